@@ -1,0 +1,73 @@
+//! Who a peer is. The transport establishes this and attaches it to each request; no message can.
+
+use std::fmt;
+
+use tonic::{Request, Status};
+
+use crate::ids::{NodeName, UserName};
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Identity {
+    Admin(UserName),
+    User(UserName),
+    Node(NodeName),
+}
+
+/// A user or an admin who is making a call.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Caller {
+    pub name: UserName,
+    pub admin: bool,
+}
+
+impl Caller {
+    /// Whether the caller may read or signal a job of this owner.
+    pub fn may_touch(&self, owner: &str) -> bool {
+        self.admin || self.name.as_str() == owner
+    }
+}
+
+impl Identity {
+    pub fn user<T>(request: &Request<T>) -> Result<Caller, Status> {
+        match Self::of(request)? {
+            Self::Admin(name) => Ok(Caller { name: name.clone(), admin: true }),
+            Self::User(name) => Ok(Caller { name: name.clone(), admin: false }),
+            other => Err(other.lacks("a user's")),
+        }
+    }
+
+    pub fn admin<T>(request: &Request<T>) -> Result<UserName, Status> {
+        match Self::of(request)? {
+            Self::Admin(name) => Ok(name.clone()),
+            other => Err(other.lacks("an admin's")),
+        }
+    }
+
+    pub fn node<T>(request: &Request<T>) -> Result<NodeName, Status> {
+        match Self::of(request)? {
+            Self::Node(name) => Ok(name.clone()),
+            other => Err(other.lacks("a node's")),
+        }
+    }
+
+    fn of<T>(request: &Request<T>) -> Result<&Self, Status> {
+        let missing = || Status::unauthenticated("this call needs a client certificate");
+        request.extensions().get().ok_or_else(missing)
+    }
+
+    fn lacks(&self, needed: &str) -> Status {
+        Status::permission_denied(format!(
+            "this call needs {needed} certificate, not that of {self}"
+        ))
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Admin(name) => write!(formatter, "admin {name}"),
+            Self::User(name) => write!(formatter, "user {name}"),
+            Self::Node(name) => write!(formatter, "node {name}"),
+        }
+    }
+}

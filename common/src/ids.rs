@@ -1,0 +1,245 @@
+//! The names of jobs, nodes, users, shares and processes, each checked once where it enters.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use mpictl_proto::v1 as pb;
+
+/// Text that is not the kind of name that was needed.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not a {kind}: {rule}")]
+pub struct NameError {
+    text: String,
+    kind: &'static str,
+    rule: &'static str,
+}
+
+impl NameError {
+    fn new(text: &str, kind: &'static str, rule: &'static str) -> Self {
+        Self { text: text.chars().take(80).collect(), kind, rule }
+    }
+}
+
+impl From<NameError> for tonic::Status {
+    fn from(error: NameError) -> Self {
+        Self::invalid_argument(error.to_string())
+    }
+}
+
+/// Twelve random base-32 digits: safe in a path, and with 60 bits never met twice in practice.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId([u8; 12]);
+
+impl JobId {
+    /// Crockford's alphabet, which leaves out the letters that are read as digits.
+    const DIGITS: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
+
+    pub fn random() -> Result<Self, getrandom::Error> {
+        getrandom::u64().map(Self::from_bits)
+    }
+
+    pub fn from_bits(bits: u64) -> Self {
+        Self(std::array::from_fn(|place| Self::DIGITS[(bits >> (5 * (11 - place))) as usize % 32]))
+    }
+}
+
+impl FromStr for JobId {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        <[u8; 12]>::try_from(text.trim().to_ascii_lowercase().as_bytes())
+            .ok()
+            .filter(|digits| digits.iter().all(|digit| Self::DIGITS.contains(digit)))
+            .map(Self)
+            .ok_or_else(|| NameError::new(text, "job id", "`mpictl status` lists the ids"))
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&String::from_utf8_lossy(&self.0))
+    }
+}
+
+impl fmt::Debug for JobId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
+
+/// Defines a name that is safe in a path, a certificate and a terminal, and sorts n2 before n10.
+macro_rules! name {
+    ($(#[$doc:meta])* $type:ident, $kind:literal, $marks:literal, $rule:literal) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq, Hash)]
+        pub struct $type(Arc<str>);
+
+        impl $type {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = NameError;
+
+            fn from_str(text: &str) -> Result<Self, NameError> {
+                let allowed = |c: char| c.is_ascii_alphanumeric() || $marks.contains(c);
+                let valid = (1..=253).contains(&text.len()) && text.chars().all(allowed);
+                if valid && !text.starts_with(['.', '-']) {
+                    Ok(Self(text.into()))
+                } else {
+                    Err(NameError::new(text, $kind, $rule))
+                }
+            }
+        }
+
+        impl Ord for $type {
+            fn cmp(&self, other: &Self) -> Ordering {
+                natord::compare(&self.0, &other.0).then_with(|| self.0.cmp(&other.0))
+            }
+        }
+
+        impl PartialOrd for $type {
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.pad(&self.0)
+            }
+        }
+    };
+}
+
+name!(
+    /// An agent's name, unique within its cluster.
+    NodeName, "node name", "._-:",
+    "use 1 to 253 letters, digits and . _ - : with no . or - first"
+);
+name!(
+    /// A user's name, which is also the Unix account that a standing cluster runs their ranks as.
+    UserName, "user name", "._-@$",
+    "use 1 to 253 letters, digits and . _ - @ $ with no . or - first"
+);
+
+/// One attempt of a job, which on any one node names that node's share.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShareId {
+    pub job: JobId,
+    pub attempt: u32,
+}
+
+impl TryFrom<&pb::ShareId> for ShareId {
+    type Error = NameError;
+
+    fn try_from(id: &pb::ShareId) -> Result<Self, NameError> {
+        Ok(Self { job: id.job.parse()?, attempt: id.attempt })
+    }
+}
+
+impl From<ShareId> for pb::ShareId {
+    fn from(id: ShareId) -> Self {
+        Self { job: id.job.to_string(), attempt: id.attempt }
+    }
+}
+
+/// Written `JOB.ATTEMPT`, which is safe as a file name.
+impl fmt::Display for ShareId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}.{}", self.job, self.attempt)
+    }
+}
+
+impl FromStr for ShareId {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let parse = |(job, attempt): (&str, &str)| {
+            Some(Self { job: job.parse().ok()?, attempt: attempt.parse().ok()? })
+        };
+        text.split_once('.')
+            .and_then(parse)
+            .ok_or_else(|| NameError::new(text, "share id", "write JOB.ATTEMPT"))
+    }
+}
+
+/// A process within an attempt. Written `R` in world 0 and `W.R` in a spawned world.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ProcessId {
+    pub world: u32,
+    pub rank: u32,
+}
+
+impl From<pb::Process> for ProcessId {
+    fn from(process: pb::Process) -> Self {
+        Self { world: process.world, rank: process.rank }
+    }
+}
+
+/// Protobuf reads an absent message as one of zeros.
+impl From<Option<pb::Process>> for ProcessId {
+    fn from(process: Option<pb::Process>) -> Self {
+        process.unwrap_or_default().into()
+    }
+}
+
+impl From<ProcessId> for pb::Process {
+    fn from(process: ProcessId) -> Self {
+        Self { world: process.world, rank: process.rank }
+    }
+}
+
+impl fmt::Display for ProcessId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.world {
+            0 => write!(formatter, "{}", self.rank),
+            world => write!(formatter, "{world}.{}", self.rank),
+        }
+    }
+}
+
+impl FromStr for ProcessId {
+    type Err = NameError;
+
+    fn from_str(text: &str) -> Result<Self, NameError> {
+        let (world, rank) = text.split_once('.').unwrap_or(("0", text));
+        match (world.parse(), rank.parse()) {
+            (Ok(world), Ok(rank)) => Ok(Self { world, rank }),
+            _ => Err(NameError::new(text, "rank", "write RANK or WORLD.RANK")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn job_ids_read_back_in_any_letter_case() {
+        let id = JobId::from_bits(0x0123_4567_89ab_cdef);
+        assert_eq!(id.to_string().to_uppercase().parse(), Ok(id));
+        assert!("../../../etc".parse::<JobId>().is_err());
+    }
+
+    #[test]
+    fn names_sort_naturally_and_are_safe_in_paths() {
+        let mut names: Vec<NodeName> = ["n10", "n2", "n1"].map(|n| n.parse().unwrap()).into();
+        names.sort();
+        assert_eq!(names.iter().map(NodeName::as_str).collect::<Vec<_>>(), ["n1", "n2", "n10"]);
+        for bad in ["", "..", "a/b", "a b", "-a", "a\n"] {
+            assert!(bad.parse::<NodeName>().is_err(), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn only_spawned_processes_show_their_world() {
+        for text in ["3", "2.7"] {
+            assert_eq!(text.parse::<ProcessId>().unwrap().to_string(), text);
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! What the coordinator, agents and clients of mpictl must agree on.
+
+pub mod collective;
+pub mod identity;
+pub mod ids;
+pub mod plan;
+pub mod signal;
+pub mod spec;
+pub mod states;
+pub mod transport;
+pub mod units;
+pub mod verdict;

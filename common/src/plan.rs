@@ -1,0 +1,57 @@
+//! Which share each rank of a world belongs to. Plans stay in blocks, so that their size follows
+//! how irregular a placement is and not how many ranks it has.
+
+use std::ops::Range;
+
+use mpictl_proto::v1 as pb;
+
+/// Folds runs of `(share, ranks)`, given in rank order, into a plan.
+pub fn from_runs(world: u32, runs: impl IntoIterator<Item = (u32, u32)>) -> pb::WorldPlan {
+    let mut blocks: Vec<pb::Block> = Vec::new();
+    for (share, ranks) in runs {
+        match blocks.last_mut() {
+            Some(last)
+                if last.ranks_per_share == ranks && last.first_share + last.shares == share =>
+            {
+                last.shares += 1;
+            }
+            _ => blocks.push(pb::Block { first_share: share, shares: 1, ranks_per_share: ranks }),
+        }
+    }
+    pb::WorldPlan { world, blocks }
+}
+
+/// Each run of consecutive ranks with its share, in rank order. A share may have several.
+pub fn runs(plan: &pb::WorldPlan) -> impl Iterator<Item = (u32, Range<u32>)> {
+    let counts = plan.blocks.iter().flat_map(|block| {
+        (0..block.shares).map(|step| (block.first_share + step, block.ranks_per_share))
+    });
+    counts.scan(0, |next, (share, ranks)| {
+        let first = *next;
+        *next += ranks;
+        Some((share, first..*next))
+    })
+}
+
+/// The ranks of one share, rising.
+pub fn ranks_of(plan: &pb::WorldPlan, share: u32) -> impl Iterator<Item = u32> {
+    runs(plan).filter(move |(owner, _)| *owner == share).flat_map(|(_, ranks)| ranks)
+}
+
+pub fn size(plan: &pb::WorldPlan) -> u32 {
+    plan.blocks.iter().map(|block| block.shares * block.ranks_per_share).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_neighbours_fold_and_unfold() {
+        let plan = from_runs(0, [(0, 2), (1, 2), (2, 1), (0, 1)]);
+        assert_eq!(plan.blocks.len(), 3);
+        assert_eq!(size(&plan), 6);
+        assert_eq!(ranks_of(&plan, 0).collect::<Vec<_>>(), [0, 1, 5]);
+        assert_eq!(ranks_of(&plan, 2).collect::<Vec<_>>(), [4]);
+    }
+}

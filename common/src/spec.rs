@@ -1,0 +1,237 @@
+//! A job's specification once it has been checked. Clients check before they submit, so that bad
+//! input starts nothing, and the coordinator checks again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mpictl_proto::v1 as pb;
+use prost::Message;
+
+use crate::signal::{Signal, SignalError};
+use crate::units::{MAX_DURATION, Size, millis};
+
+pub const MAX_RANKS: u32 = 1 << 20;
+/// Arguments and environment together; Linux's usual limit for one exec.
+pub const MAX_BYTES: usize = 2 << 20;
+pub const MAX_NAME_BYTES: usize = 256;
+pub const MAX_RESTARTS: u32 = 10_000;
+/// For each of a rank's CPUs and GPUs.
+pub const MAX_DEVICES_PER_RANK: u32 = 4096;
+/// Below this, no program gets through exec.
+pub const MIN_MEMORY: Size = Size(1 << 20);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct SpecError(String);
+
+impl From<SignalError> for SpecError {
+    fn from(error: SignalError) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl From<SpecError> for tonic::Status {
+    fn from(error: SpecError) -> Self {
+        Self::invalid_argument(error.0)
+    }
+}
+
+/// Cheap to clone.
+#[derive(Debug, Clone)]
+pub struct Spec {
+    message: Arc<pb::JobSpec>,
+    size: u32,
+    checkpoint_signal: Option<Signal>,
+}
+
+macro_rules! require {
+    ($holds:expr, $($complaint:tt)+) => {{
+        let holds: bool = $holds;
+        if !holds {
+            return Err(SpecError(format!($($complaint)+)));
+        }
+    }};
+}
+
+impl TryFrom<pb::JobSpec> for Spec {
+    type Error = SpecError;
+
+    fn try_from(message: pb::JobSpec) -> Result<Self, SpecError> {
+        let ranks: u64 = message.apps.iter().map(|app| u64::from(app.ranks)).sum();
+        require!(
+            (1..=MAX_RANKS.into()).contains(&ranks) && message.apps.iter().all(|app| app.ranks > 0),
+            "a job has 1 to {MAX_RANKS} ranks, and each program at least one; this has {ranks}"
+        );
+        let size = ranks as u32;
+        check_text(&message)?;
+        check_layout(&message, size)?;
+        check_bounds(&message)?;
+        let checkpoint_signal =
+            message.restart.as_ref().and_then(|policy| policy.checkpoint_signal);
+        let checkpoint_signal = checkpoint_signal.map(Signal::try_from).transpose()?;
+        Ok(Self { message: Arc::new(message), size, checkpoint_signal })
+    }
+}
+
+fn check_text(spec: &pb::JobSpec) -> Result<(), SpecError> {
+    let bytes = Size(spec.encoded_len() as u64);
+    let limit = Size(MAX_BYTES as u64);
+    require!(bytes <= limit, "the arguments and environment take {bytes}; the limit is {limit}");
+    require!(spec.name.len() <= MAX_NAME_BYTES, "--name takes at most {MAX_NAME_BYTES} bytes");
+    for app in &spec.apps {
+        require!(
+            app.argv.first().is_some_and(|program| !program.is_empty()),
+            "the program's name is empty"
+        );
+        require!(app.argv.iter().all(|word| !word.contains(&0)), "an argument holds a NUL byte");
+    }
+    for pb::Variable { name, value } in spec.apps.iter().flat_map(|app| &app.env).chain(&spec.env) {
+        require!(
+            !(name.is_empty() || name.contains(&b'=') || name.contains(&0) || value.contains(&0)),
+            "the variable \"{}\" has an empty name, a = in its name, or a NUL byte",
+            name.escape_ascii()
+        );
+    }
+    let checkpoint_dir = spec.restart.iter().map(|policy| &policy.checkpoint_dir);
+    for path in
+        spec.apps.iter().map(|app| &app.working_dir).chain([&spec.log_dir]).chain(checkpoint_dir)
+    {
+        let usable = path.is_empty() || (path.starts_with(b"/") && !path.contains(&0));
+        require!(usable, "\"{}\" is not an absolute path", path.escape_ascii());
+    }
+    Ok(())
+}
+
+fn check_layout(spec: &pb::JobSpec, size: u32) -> Result<(), SpecError> {
+    let (per_node, nodes) =
+        spec.layout.as_ref().map_or((None, None), |l| (l.ranks_per_node, l.nodes));
+    require!(per_node != Some(0) && nodes != Some(0), "--ppn and --nodes must be at least 1");
+    if let (Some(per_node), Some(nodes)) = (per_node, nodes) {
+        let room = u64::from(per_node) * u64::from(nodes);
+        require!(
+            u64::from(size) <= room,
+            "{size} ranks do not fit {nodes} nodes with --ppn {per_node}"
+        );
+    }
+    if let Some(rank) = spec.stdin_rank {
+        require!(rank < size, "--stdin {rank} names no rank: the last is {}", size - 1);
+    }
+    Ok(())
+}
+
+fn check_bounds(spec: &pb::JobSpec) -> Result<(), SpecError> {
+    let limits = spec.limits.unwrap_or_default();
+    require!(
+        limits.memory_bytes.is_none_or(|bytes| (MIN_MEMORY.0..1 << 43).contains(&bytes)),
+        "--mem-per-rank must be at least {MIN_MEMORY} and below 8 TiB"
+    );
+    require!(
+        limits.cpus.is_none_or(|cpus| (1..=MAX_DEVICES_PER_RANK).contains(&cpus)),
+        "--cpus-per-rank must be from 1 to {MAX_DEVICES_PER_RANK}"
+    );
+    require!(
+        limits.gpus <= MAX_DEVICES_PER_RANK,
+        "--gpus-per-rank must be at most {MAX_DEVICES_PER_RANK}"
+    );
+    require!(
+        limits.pids.is_none_or(|pids| (1..=1 << 22).contains(&pids)),
+        "--pids-per-rank must be from 1 to 4194304"
+    );
+    let restarts = spec.restart.as_ref().map_or(0, |policy| policy.restarts);
+    require!(restarts <= MAX_RESTARTS, "--restarts must be at most {MAX_RESTARTS}");
+    let timing = spec.timing.unwrap_or_default();
+    require!(
+        timing.start_timeout_ms > 0 && timing.timeout_ms != Some(0),
+        "--timeout and --start-timeout must be at least 1ms"
+    );
+    let spans =
+        [timing.timeout_ms(), timing.grace_ms, timing.queue_timeout_ms(), timing.start_timeout_ms];
+    require!(
+        spans.iter().all(|ms| *ms <= millis(MAX_DURATION)),
+        "a duration must be at most 3650d"
+    );
+    Ok(())
+}
+
+impl Spec {
+    pub fn message(&self) -> &pb::JobSpec {
+        &self.message
+    }
+
+    /// Ranks in world 0.
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    pub fn limits(&self) -> pb::RankLimits {
+        self.message.limits.unwrap_or_default()
+    }
+
+    pub fn layout(&self) -> pb::Layout {
+        self.message.layout.unwrap_or_default()
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timing().timeout_ms.map(Duration::from_millis)
+    }
+
+    pub fn grace(&self) -> Duration {
+        Duration::from_millis(self.timing().grace_ms)
+    }
+
+    pub fn queue_timeout(&self) -> Option<Duration> {
+        self.timing().queue_timeout_ms.map(Duration::from_millis)
+    }
+
+    pub fn start_timeout(&self) -> Duration {
+        Duration::from_millis(self.timing().start_timeout_ms)
+    }
+
+    pub fn restarts(&self) -> u32 {
+        self.message.restart.as_ref().map_or(0, |policy| policy.restarts)
+    }
+
+    pub fn restarts_on_any_failure(&self) -> bool {
+        self.message.restart.as_ref().is_some_and(|policy| policy.on_any_failure)
+    }
+
+    /// The signal that tells ranks that their time is up.
+    pub fn timeout_signal(&self) -> Signal {
+        self.checkpoint_signal.unwrap_or(Signal::TERM)
+    }
+
+    fn timing(&self) -> pb::Timing {
+        self.message.timing.unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn complaint(change: impl FnOnce(&mut pb::JobSpec)) -> Option<String> {
+        let mut spec = pb::JobSpec {
+            apps: vec![pb::App { argv: vec!["true".into()], ranks: 4, ..Default::default() }],
+            timing: Some(pb::Timing { start_timeout_ms: 1, ..Default::default() }),
+            ..Default::default()
+        };
+        change(&mut spec);
+        Spec::try_from(spec).err().map(|error| error.0)
+    }
+
+    #[test]
+    fn each_complaint_names_its_cause() {
+        assert_eq!(complaint(|_| ()), None);
+        assert!(complaint(|s| s.apps[0].ranks = 0).unwrap().contains("ranks"));
+        assert!(complaint(|s| s.apps[0].argv.push("a\0".into())).unwrap().contains("NUL"));
+        assert!(
+            complaint(|s| s.apps[0].argv.push(vec![b'a'; MAX_BYTES].into()))
+                .unwrap()
+                .contains("2 MiB")
+        );
+        assert!(complaint(|s| s.stdin_rank = Some(4)).unwrap().contains("the last is 3"));
+        assert!(complaint(|s| s.log_dir = "logs".into()).unwrap().contains("absolute"));
+        let layout = pb::Layout { ranks_per_node: Some(1), nodes: Some(3), ..Default::default() };
+        assert!(complaint(|s| s.layout = Some(layout)).unwrap().contains("do not fit"));
+    }
+}

@@ -1,0 +1,102 @@
+//! What carries gRPC calls to a coordinator. Clients are built on [`Transport`], so the same code
+//! talks over TLS, over a Unix socket, or straight into a coordinator in its own process.
+
+use std::path::PathBuf;
+
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tonic::body::Body;
+use tonic::transport::Endpoint;
+use tower::util::BoxCloneSyncService;
+use tower::{Service, ServiceExt};
+
+/// The largest message that clients and agents take: a status of a million ranks fits.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+/// HTTP/2 flow control for one stream, at both ends.
+pub const STREAM_WINDOW: u32 = 1 << 20;
+
+/// Far above the stream window, so that stalled streams do not hold up the rest of a connection.
+pub const CONNECTION_WINDOW: u32 = 1 << 30;
+
+/// One connection. Clones share it, and it closes with the last of them and their calls.
+pub type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
+
+/// Wraps a tonic channel or a set of routes.
+pub fn boxed<S>(service: S) -> Transport
+where
+    S: Service<http::Request<Body>, Response = http::Response<Body>>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+    S::Error: Into<tower::BoxError>,
+    S::Future: Send + 'static,
+{
+    BoxCloneSyncService::new(service.map_err(|error| tonic::Status::from_error(error.into())))
+}
+
+/// A way to make new connections to one coordinator.
+#[derive(Clone)]
+pub enum Route {
+    /// The socket of a `run` that holds its own coordinator.
+    Unix(PathBuf),
+    InProcess(Transport),
+}
+
+pub struct Connection {
+    pub transport: Transport,
+    /// Our end of a TCP connection: the one address of this host that is known to work.
+    pub local_address: Option<std::net::IpAddr>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    /// Trying again may help.
+    #[error("cannot reach the coordinator at {address}: {cause}")]
+    Unreachable { address: String, cause: String },
+    /// One end does not accept the other, and trying again will not help.
+    #[error("cannot join the coordinator at {address}: {cause}")]
+    Refused { address: String, cause: String },
+}
+
+impl Route {
+    pub async fn connect(&self) -> Result<Connection, DialError> {
+        let transport = match self {
+            Self::InProcess(transport) => transport.clone(),
+            Self::Unix(path) => {
+                let socket = path.clone();
+                let connector = tower::service_fn(move |_| {
+                    let socket = socket.clone();
+                    async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+                });
+                let channel =
+                    endpoint().connect_with_connector(connector).await.map_err(|error| {
+                        DialError::Unreachable {
+                            address: self.to_string(),
+                            cause: error.to_string(),
+                        }
+                    })?;
+                boxed(channel)
+            }
+        };
+        Ok(Connection { transport, local_address: None })
+    }
+}
+
+/// The coordinator's address, for messages.
+impl std::fmt::Display for Route {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Unix(path) => path.display().fmt(formatter),
+            Self::InProcess(_) => formatter.write_str("this process"),
+        }
+    }
+}
+
+/// The address is never used: each route brings its own connector.
+fn endpoint() -> Endpoint {
+    Endpoint::from_static("http://coordinator")
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+}

@@ -1,0 +1,1 @@
+//! The server side of PMI, with no I/O.

@@ -1,0 +1,25 @@
+//! The wire protocol and stored records of mpictl. The `.proto` files are the specification.
+
+use std::fmt;
+
+/// Package `mpictl.v1`.
+#[allow(clippy::large_enum_variant, clippy::doc_overindented_list_items)]
+pub mod v1 {
+    tonic::include_proto!("mpictl.v1");
+}
+
+/// Raised when one end starts to need something that older peers lack.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Gives messages that hold secrets a `Debug` that shows only their name.
+macro_rules! redacted {
+    ($($message:ident),*) => {$(
+        impl fmt::Debug for v1::$message {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.debug_struct(stringify!($message)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
+redacted!(EnrolRequest, CreateTokenResponse, Variable);

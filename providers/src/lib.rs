@@ -1,0 +1,1 @@
+//! Ways of getting mpictl agents started.

@@ -1,0 +1,120 @@
+//! The framing of `shepherd.proto`, and the clock that both of its ends measure leases on.
+
+use std::io;
+use std::marker::PhantomData;
+
+use bytes::{Buf, BufMut, BytesMut};
+use mpictl_common::units::millis;
+use nix::time::ClockId;
+use prost::Message;
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio_util::codec::{Decoder, Encoder, FramedRead, FramedWrite};
+
+/// A longer message is an error at either end.
+pub const MAX_FRAME_BYTES: usize = 8 << 20;
+/// The first byte of a connection that carries `ToShepherd` and `News`.
+pub const CONTROL: u8 = b'c';
+/// The first byte of a connection that carries `ToRanks` and `FromRanks`.
+pub const STREAMS: u8 = b's';
+
+const HEADER_BYTES: usize = 4;
+
+/// Reads or writes messages of type `M`, each after its length.
+#[derive(Debug)]
+pub struct Codec<M>(PhantomData<fn() -> M>);
+
+pub type Reader<M> = FramedRead<OwnedReadHalf, Codec<M>>;
+pub type Writer<M> = FramedWrite<OwnedWriteHalf, Codec<M>>;
+
+/// Frames a connection whose kind byte is already sent or read.
+pub fn split<In: Message + Default, Out: Message>(socket: UnixStream) -> (Reader<In>, Writer<Out>) {
+    let (read, write) = socket.into_split();
+    (FramedRead::new(read, Codec::default()), FramedWrite::new(write, Codec::default()))
+}
+
+/// `CLOCK_BOOTTIME`, which all processes of a node share and which runs on through a suspend.
+pub fn boot_clock_ms() -> u64 {
+    // Every kernel since 2.6.39 has this clock.
+    ClockId::CLOCK_BOOTTIME.now().map_or(0, |now| millis(now.into()))
+}
+
+impl<M> Default for Codec<M> {
+    fn default() -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<M: Message + Default> Decoder for Codec<M> {
+    type Item = M;
+    type Error = io::Error;
+
+    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<M>> {
+        let Some(header) = buffer.first_chunk::<HEADER_BYTES>() else { return Ok(None) };
+        let length = within_limit(u32::from_be_bytes(*header) as usize)?;
+        if buffer.len() < HEADER_BYTES + length {
+            buffer.reserve(HEADER_BYTES + length - buffer.len());
+            return Ok(None);
+        }
+        buffer.advance(HEADER_BYTES);
+        Ok(Some(M::decode(buffer.split_to(length).freeze())?))
+    }
+}
+
+impl<M: Message> Encoder<M> for Codec<M> {
+    type Error = io::Error;
+
+    fn encode(&mut self, message: M, buffer: &mut BytesMut) -> io::Result<()> {
+        let length = within_limit(message.encoded_len())?;
+        buffer.reserve(HEADER_BYTES + length);
+        buffer.put_u32(length as u32);
+        Ok(message.encode(buffer)?)
+    }
+}
+
+fn within_limit(length: usize) -> io::Result<usize> {
+    if length > MAX_FRAME_BYTES {
+        let cause = format!("a message of {length} bytes is over the limit of {MAX_FRAME_BYTES}");
+        return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+    }
+    Ok(length)
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_proto::v1::Input;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn an_oversized_frame_is_refused_at_both_ends() {
+        let mut codec = Codec::<Input>::default();
+        let header = (MAX_FRAME_BYTES as u32 + 1).to_be_bytes();
+        assert!(codec.decode(&mut BytesMut::from(&header[..])).is_err());
+        let input = Input { data: vec![0; MAX_FRAME_BYTES].into(), ..Input::default() };
+        assert!(codec.encode(input, &mut BytesMut::new()).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn messages_survive_any_cut(payloads in vec(vec(any::<u8>(), 0..40), 0..8), cut in 1..50usize) {
+            let input = |data: Vec<u8>| Input { data: data.into(), ..Input::default() };
+            let sent: Vec<_> = payloads.into_iter().map(input).collect();
+            let (mut codec, mut wire) = (Codec::default(), BytesMut::new());
+            for message in &sent {
+                codec.encode(message.clone(), &mut wire).unwrap();
+            }
+            let (mut buffer, mut received) = (BytesMut::new(), Vec::new());
+            for chunk in wire.chunks(cut) {
+                buffer.extend_from_slice(chunk);
+                received.extend(std::iter::from_fn(|| codec.decode(&mut buffer).unwrap()));
+            }
+            prop_assert_eq!(received, sent);
+        }
+    }
+}

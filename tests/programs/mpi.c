@@ -1,0 +1,72 @@
+/* The MPI program of the tests and the benchmarks. It is built once for each MPI library.
+ *
+ *   mpi hello            each rank prints its rank and the world's size
+ *   mpi allreduce [FILE] each rank prints those, the sum of rank + 1 over the world, the first rank
+ *                        and the number of ranks that share its node, and its host. Given a file,
+ *                        it then waits for that to exist, reduces again and prints "done".
+ *   mpi abort RANK CODE  that rank writes to stderr and calls MPI_Abort
+ *   mpi exit RANK CODE   that rank exits without MPI_Finalize
+ *   mpi segv RANK        that rank dies of SIGSEGV
+ */
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int rank, size;
+
+static int reduce(int value, MPI_Op operation, MPI_Comm among) {
+    int result;
+    MPI_Allreduce(&value, &result, 1, MPI_INT, operation, among);
+    return result;
+}
+
+static void allreduce(const char *gate) {
+    MPI_Comm node;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &node);
+    int sum = reduce(rank + 1, MPI_SUM, MPI_COMM_WORLD);
+    int first = reduce(rank, MPI_MIN, node);
+    int sharing = reduce(1, MPI_SUM, node);
+    MPI_Comm_free(&node);
+    char host[256] = {0};
+    gethostname(host, sizeof host - 1);
+    printf("rank %d of %d: sum %d, node of %d from rank %d, on %s\n", rank, size, sum, sharing,
+           first, host);
+    fflush(stdout);
+    if (gate) {
+        while (access(gate, F_OK)) usleep(10000);
+        printf("rank %d of %d: done\n", rank, reduce(1, MPI_SUM, MPI_COMM_WORLD));
+    }
+}
+
+static void misbehave(const char *mode, int code) {
+    fprintf(stderr, "rank %d of %d gives up\n", rank, size);
+    if (!strcmp(mode, "abort")) MPI_Abort(MPI_COMM_WORLD, code);
+    if (!strcmp(mode, "segv")) {
+        signal(SIGSEGV, SIG_DFL);
+        raise(SIGSEGV);
+    }
+    exit(code);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+
+    if (argc < 2 || !strcmp(argv[1], "hello")) {
+        printf("rank %d of %d\n", rank, size);
+    } else if (!strcmp(argv[1], "allreduce")) {
+        allreduce(argv[2]);
+    } else {
+        MPI_Barrier(MPI_COMM_WORLD);
+        if (argc > 2 && rank == atoi(argv[2])) misbehave(argv[1], argc > 3 ? atoi(argv[3]) : 0);
+        /* Outside MPI, so that the library does not notice the loss and fail a second rank. */
+        pause();
+    }
+
+    MPI_Finalize();
+    return 0;
+}

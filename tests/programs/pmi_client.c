@@ -1,0 +1,148 @@
+/* A PMI-1 client with no MPI library behind it, for the tests and the benchmarks.
+ *
+ * Each argument is a step, [RANK:]NAME[=VALUE]; a step with a rank is taken by that rank alone.
+ * Any answer that is wrong ends the process with code 99.
+ *
+ *   init  barrier  finalize  abort=CODE    the requests of those names
+ *   exchange=BYTES   put a value of that size, wait at a barrier, get and check every rank's
+ *   rounds=N         N times: put, barrier, get and check the next rank's value
+ *   mapping          print PMI_process_mapping
+ *   lines=N          print N numbered lines of 80 bytes, in writes that ignore their ends
+ *   say=TEXT         print a line
+ *   await=FILE       wait until the file exists
+ *   exit=CODE  pause
+ */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MAX_LINE = 2048, MAX_VALUE = 1000 };
+
+static int rank, size, server;
+static FILE *replies;
+static char kvs[MAX_LINE];
+
+static void fail(const char *what, const char *detail) {
+    fprintf(stderr, "pmi_client: rank %d: %s: %s\n", rank, what, detail);
+    exit(99);
+}
+
+static int variable(const char *name) {
+    const char *value = getenv(name);
+    if (!value) fail("not set", name);
+    return atoi(value);
+}
+
+/* Sends one request, and returns the reply, which lasts until the next. */
+static const char *ask(const char *format, ...) {
+    static char reply[MAX_LINE];
+    char request[MAX_LINE];
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(request, sizeof request, format, arguments);
+    va_end(arguments);
+    if (write(server, request, length) != length) fail("cannot send", request);
+    if (!fgets(reply, sizeof reply, replies)) fail("no reply to", request);
+    reply[strcspn(reply, "\n")] = '\0';
+    if (strstr(reply, " rc=") && !strstr(reply, " rc=0")) fail(reply, request);
+    return reply;
+}
+
+static const char *field(const char *reply, const char *label) {
+    static char value[MAX_LINE];
+    const char *start = strstr(reply, label);
+    if (!start) fail(label, reply);
+    start += strlen(label);
+    snprintf(value, sizeof value, "%.*s", (int)strcspn(start, " "), start);
+    return value;
+}
+
+static void init(void) {
+    ask("cmd=init pmi_version=1 pmi_subversion=1\n");
+    ask("cmd=get_maxes\n");
+    strcpy(kvs, field(ask("cmd=get_my_kvsname\n"), " kvsname="));
+}
+
+static void barrier(void) { ask("cmd=barrier_in\n"); }
+
+static const char *value_of(int owner, int round, int bytes) {
+    static char value[MAX_VALUE + 1];
+    int used = sprintf(value, "%d.%d.", owner, round);
+    while (used < bytes && used < MAX_VALUE) value[used++] = 'a' + owner % 26;
+    value[used] = '\0';
+    return value;
+}
+
+static void put(int round, int bytes) {
+    ask("cmd=put kvsname=%s key=k%d.%d value=%s\n", kvs, rank, round, value_of(rank, round, bytes));
+}
+
+static void check(int owner, int round, int bytes) {
+    const char *got = field(ask("cmd=get kvsname=%s key=k%d.%d\n", kvs, owner, round), " value=");
+    if (strcmp(got, value_of(owner, round, bytes))) fail("wrong value", got);
+}
+
+static void take(const char *name, const char *value) {
+    static int round;
+    int number = atoi(value);
+    if (!strcmp(name, "init")) {
+        init();
+    } else if (!strcmp(name, "barrier")) {
+        barrier();
+    } else if (!strcmp(name, "finalize")) {
+        ask("cmd=finalize\n");
+    } else if (!strcmp(name, "abort")) {
+        dprintf(server, "cmd=abort exitcode=%d\n", number);
+        pause();
+    } else if (!strcmp(name, "exchange")) {
+        put(++round, number);
+        barrier();
+        for (int owner = 0; owner < size; owner++) check(owner, round, number);
+    } else if (!strcmp(name, "rounds")) {
+        for (int done = 0; done < number; done++) {
+            put(++round, 0);
+            barrier();
+            check((rank + 1) % size, round, 0);
+        }
+    } else if (!strcmp(name, "mapping")) {
+        puts(field(ask("cmd=get kvsname=%s key=PMI_process_mapping\n", kvs), " value="));
+    } else if (!strcmp(name, "lines")) {
+        char filler[64] = {0};
+        memset(filler, 'a' + rank % 26, 63);
+        for (int line = 0; line < number; line++) printf("%05d %09d %s\n", rank, line, filler);
+    } else if (!strcmp(name, "say")) {
+        puts(value);
+    } else if (!strcmp(name, "await")) {
+        while (access(value, F_OK)) usleep(10000);
+    } else if (!strcmp(name, "exit")) {
+        exit(number);
+    } else if (!strcmp(name, "pause")) {
+        pause();
+    } else {
+        fail("no such step", name);
+    }
+    fflush(stdout);
+}
+
+int main(int argc, char **argv) {
+    rank = variable("PMI_RANK");
+    size = variable("PMI_SIZE");
+    server = variable("PMI_FD");
+    replies = fdopen(server, "r");
+    if (!replies) fail("not open", "PMI_FD");
+
+    for (int index = 1; index < argc; index++) {
+        char *name;
+        long chosen = strtol(argv[index], &name, 10);
+        if (*name == ':') {
+            if (chosen != rank) continue;
+            name++;
+        }
+        char *value = strchr(name, '=');
+        if (value) *value++ = '\0';
+        take(name, value ? value : "");
+    }
+    return 0;
+}

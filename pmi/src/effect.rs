@@ -1,0 +1,56 @@
+//! What a [`Server`](crate::Server) asks of its caller, and what the caller answers.
+
+use bytes::Bytes;
+
+use crate::{ProtocolError, Spawn};
+
+/// `local` is an index into [`World::local`](crate::World::local).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Write this to the rank's socket. The caller bounds what a rank leaves unread.
+    Reply { local: usize, bytes: Bytes },
+    /// The rank has begun to speak PMI, or has begun again after finalizing.
+    Initialized { local: usize },
+    /// Comes before the reply that lets the rank exit.
+    Finalized { local: usize },
+    /// The rank waits until the next release.
+    EnteredBarrier { local: usize },
+    /// Every local rank is in the barrier. These are their puts since the last one, possibly none.
+    Contribute(Bytes),
+    /// The rank asks for the job to end. Its further input is ignored.
+    Abort { local: usize, code: i32 },
+    /// The rank broke the protocol or a limit. Its further input is ignored.
+    Violation { local: usize, error: ProtocolError },
+    /// The rank waits until `ticket` is passed to [`Server::answer`](crate::Server::answer).
+    Request { local: usize, ticket: Ticket, request: Request },
+}
+
+/// Names one request of one server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ticket(pub u64);
+
+/// What a node cannot decide alone. Any of these may be answered with [`Answer::Failed`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Answer [`Answer::Spawned`] once every process has been executed.
+    Spawn(Spawn),
+    /// Answer [`Answer::Done`], or fail if the name is taken.
+    Publish { service: Bytes, port: Bytes },
+    /// Answer [`Answer::Port`], or fail at once if the name is unknown.
+    Lookup { service: Bytes },
+    /// Answer [`Answer::Done`], or fail if the name is unknown.
+    Unpublish { service: Bytes },
+}
+
+/// The outcome of a [`Request`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Done,
+    Port(Bytes),
+    /// `kvs_name` is that of the new world.
+    Spawned {
+        kvs_name: String,
+    },
+    /// The rank's MPI call returns an error.
+    Failed(String),
+}

@@ -2,3 +2,6 @@
 
 pub mod frame;
 pub mod process_tree;
+pub mod shepherd;
+#[allow(unsafe_code)]
+pub mod spawn;

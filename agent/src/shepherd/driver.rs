@@ -1,0 +1,311 @@
+//! The shepherd's loop: wait, turn what happened into events, and carry out the share's effects.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+use std::{fs, io, mem};
+
+use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::plan;
+use mpictl_proto::v1::{self as pb, from_ranks, order, to_ranks, to_shepherd};
+
+use super::environment::path;
+use super::input::Input;
+use super::launch::Launcher;
+use super::link::{Heard, Link};
+use super::output::Output;
+use super::pmi_host::PmiHost;
+use super::poller::{Poller, Token};
+use super::process::{Process, now};
+use super::share::{Effect, Event, RankEvent, Share};
+use super::shared_memory::SharedMemory;
+use crate::{process_tree, spawn};
+
+/// An agent that has not sent `Setup` by now has died.
+const SETUP_PATIENCE: Duration = Duration::from_secs(60);
+/// How many ranks are started between two looks at orders and failures.
+const START_BATCH: usize = 8;
+
+pub fn run() -> io::Result<()> {
+    let limit = spawn::prepare()?;
+    let poller = Rc::new(Poller::new()?);
+    let mut process = Process::new(&poller)?;
+    let mut link = Link::on_stdin(&poller)?;
+    let mut heard = VecDeque::new();
+    let Some(mut setup) = await_setup(&poller, &mut process, &mut link, &mut heard)? else {
+        return Ok(());
+    };
+    let id = ShareId::try_from(&setup.id.take().unwrap_or_default()).map_err(io::Error::other)?;
+    let node: NodeName = setup.node.parse().map_err(io::Error::other)?;
+    let assign = setup.assign.take().unwrap_or_default();
+    let in_company = assign.plan.as_ref().is_some_and(|plan| plan::size(plan) > 1);
+    let mut driver = Driver {
+        share: Share::new(node.clone(), &assign, setup.beat.unwrap_or_default(), now()),
+        effects: Vec::new(),
+        launcher: Launcher::new(id, node.clone(), limit)?,
+        output: Output::new(assign.output_window_bytes as usize, in_company, &poller)?,
+        input: None,
+        pmi: PmiHost::new(&poller),
+        aborts: Vec::new(),
+        shared_memory: SharedMemory::watch(Path::new("/dev/shm")),
+        job_dir: path(&setup.job_dir).map(PathBuf::from),
+        attempt: id.attempt,
+        node,
+        poller,
+        process,
+        link,
+        heard,
+    };
+    match driver.launcher.prepare(&setup, assign, &mut driver.output, &mut driver.pmi) {
+        Ok(()) => driver.handle(Event::Prepared),
+        Err(verdict) => driver.handle(Event::Failed(verdict)),
+    }
+    driver.run()
+}
+
+/// Leaves in `heard` whatever came after it.
+fn await_setup(
+    poller: &Poller,
+    process: &mut Process,
+    link: &mut Link,
+    heard: &mut VecDeque<Heard>,
+) -> io::Result<Option<pb::Setup>> {
+    let deadline = now() + SETUP_PATIENCE;
+    process.set_alarm(Some(deadline))?;
+    while now() < deadline {
+        for token in poller.ready(true)? {
+            if token == Token::Signals {
+                process.reap()?;
+            }
+            link.hear(token, heard)?;
+        }
+        while let Some(next) = heard.pop_front() {
+            match next {
+                Heard::Control(to_shepherd::Message::Setup(setup)) => return Ok(Some(setup)),
+                Heard::ControlClosed => return Ok(None),
+                _ => {}
+            }
+        }
+        if process.terminated {
+            return Ok(None);
+        }
+    }
+    Err(io::Error::other("the agent sent no job"))
+}
+
+struct Driver {
+    share: Share,
+    effects: Vec<Effect>,
+    launcher: Launcher,
+    output: Output,
+    /// With the slot of the rank that reads it.
+    input: Option<(usize, Input)>,
+    pmi: PmiHost,
+    /// Slots and codes, held back until earlier deaths have been judged.
+    aborts: Vec<(usize, i32)>,
+    shared_memory: SharedMemory,
+    job_dir: Option<PathBuf>,
+    attempt: u32,
+    node: NodeName,
+    poller: Rc<Poller>,
+    process: Process,
+    link: Link,
+    heard: VecDeque<Heard>,
+}
+
+impl Driver {
+    fn run(&mut self) -> io::Result<()> {
+        loop {
+            while let Some(heard) = self.heard.pop_front() {
+                self.act_on(heard)?;
+            }
+            self.start_some()?;
+            if let Some((_, input)) = &mut self.input {
+                input.pump()?;
+            }
+            self.pump_output()?;
+            let exited = self.decide()?;
+            self.flush()?;
+            if exited {
+                return Ok(());
+            }
+            self.wait()?;
+        }
+    }
+
+    fn wait(&mut self) -> io::Result<()> {
+        let deadlines = [self.share.deadline(), self.output.deadline()];
+        self.process.set_alarm(deadlines.into_iter().flatten().min())?;
+        let idle = self.share.next_to_start(now()).is_none();
+        let mut signalled = false;
+        for token in self.poller.ready(idle)? {
+            match token {
+                Token::Signals => signalled = true,
+                Token::Pmi(slot) => self.pmi.serve(slot)?,
+                other => self.link.hear(other, &mut self.heard)?,
+            }
+        }
+        self.take_pmi_events();
+        if signalled || !self.aborts.is_empty() { self.judge_deaths() } else { Ok(()) }
+    }
+
+    fn handle(&mut self, event: Event) {
+        self.share.handle(event, now(), &mut self.effects);
+    }
+
+    fn act_on(&mut self, heard: Heard) -> io::Result<()> {
+        use to_shepherd::Message::{Beat, Order, Repeat, Setup};
+        match heard {
+            Heard::ControlOpened | Heard::Control(Repeat(_)) => self.handle(Event::Repeat),
+            Heard::ControlClosed => self.handle(Event::AgentGone),
+            Heard::Control(Beat(beat)) => self.handle(Event::Beat(beat)),
+            Heard::Control(Order(pb::Order { kind: Some(order) })) => {
+                // A rank that is already dead was not stopped by us.
+                if matches!(order, order::Kind::Stop(_)) {
+                    self.judge_deaths()?;
+                }
+                self.handle(Event::Order(order));
+            }
+            Heard::Control(Setup(_) | Order(_)) => {}
+            Heard::StreamsOpened => {
+                self.output.window.rewind();
+                self.input.iter_mut().for_each(|(_, input)| input.rewind());
+            }
+            Heard::Streams(to_ranks::Message::Delivered(last)) => {
+                self.output.window.delivered(last)
+            }
+            Heard::Streams(to_ranks::Message::Input(data)) => {
+                if let Some((_, input)) = &mut self.input {
+                    input.receive(data);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn start_some(&mut self) -> io::Result<()> {
+        for _ in 0..START_BATCH {
+            let Some(slot) = self.share.next_to_start(now()) else { break };
+            let mut stdin = None;
+            if self.launcher.reads_input(slot) {
+                let (reader, writer) = io::pipe()?;
+                self.input = Some((slot, Input::new(self.attempt, writer, &self.poller)?));
+                stdin = Some(reader);
+            }
+            match self.launcher.start(slot, stdin, &mut self.output, &mut self.pmi) {
+                Ok(pid) => self.handle(Event::Rank(slot, RankEvent::Started { pid })),
+                Err(verdict) => self.handle(Event::Failed(verdict)),
+            }
+        }
+        Ok(())
+    }
+
+    fn take_pmi_events(&mut self) {
+        for event in mem::take(&mut self.pmi.events) {
+            match event {
+                Event::Rank(slot, RankEvent::Aborted { code }) => self.aborts.push((slot, code)),
+                event => self.handle(event),
+            }
+        }
+    }
+
+    /// A rank's abort comes before its own exit. It comes after the exits of others, because MPI
+    /// libraries abort when they find a peer dead.
+    fn judge_deaths(&mut self) -> io::Result<()> {
+        let mut exits = Vec::new();
+        for (pid, exit) in self.process.reap()? {
+            let Some(slot) = self.share.slot_of(pid) else { continue };
+            self.pmi.drain(slot)?;
+            if let Some((_, input)) = self.input.as_mut().filter(|(reader, _)| *reader == slot) {
+                input.close();
+            }
+            exits.push((slot, RankEvent::Exited(exit)));
+        }
+        if self.process.terminated {
+            self.handle(Event::Abandon("its shepherd was sent SIGTERM".into()));
+        }
+        self.take_pmi_events();
+        let aborts = mem::take(&mut self.aborts);
+        let (own, others): (Vec<_>, Vec<_>) =
+            exits.into_iter().partition(|(slot, _)| aborts.iter().any(|abort| abort.0 == *slot));
+        let aborts = aborts.into_iter().map(|(slot, code)| (slot, RankEvent::Aborted { code }));
+        for (slot, event) in others.into_iter().chain(aborts).chain(own) {
+            self.handle(Event::Rank(slot, event));
+        }
+        Ok(())
+    }
+
+    fn pump_output(&mut self) -> io::Result<()> {
+        self.output.pump(now())?;
+        for error in mem::take(&mut self.output.log_errors) {
+            self.handle(Event::Notice(format!("node {}: {error}", self.node)));
+        }
+        Ok(())
+    }
+
+    /// Runs the share until it has nothing more to say. Returns whether it has exited.
+    fn decide(&mut self) -> io::Result<bool> {
+        loop {
+            if self.output.is_drained() {
+                self.handle(Event::Drained);
+            }
+            self.share.tick(now(), &mut self.effects);
+            if self.effects.is_empty() {
+                return Ok(false);
+            }
+            for effect in mem::take(&mut self.effects) {
+                match effect {
+                    Effect::Send(news) => self.link.tell(news)?,
+                    Effect::Signal(signal) => {
+                        self.share.live_pids().for_each(|pid| spawn::signal_group(pid, signal));
+                    }
+                    Effect::Inspect => self.shared_memory.inspect(|| {
+                        process_tree::descendants(std::process::id())
+                            .iter()
+                            .map(|p| p.pid)
+                            .collect()
+                    }),
+                    Effect::ReleaseBarrier { world, data } => {
+                        self.pmi.release(world, data)?;
+                        self.take_pmi_events();
+                    }
+                    Effect::Sweep => self.sweep()?,
+                    Effect::Exit { abandoned } => {
+                        self.output.salvage();
+                        self.job_dir.iter().filter(|_| abandoned).for_each(|dir| empty(dir));
+                        return Ok(true);
+                    }
+                }
+            }
+        }
+    }
+
+    fn sweep(&mut self) -> io::Result<()> {
+        for pid in self.process.kill_descendants()? {
+            let notice =
+                format!("node {}: process {pid} of the job could not be killed", self.node);
+            self.handle(Event::Notice(notice));
+        }
+        self.shared_memory.remove(|| process_tree::table().iter().map(|e| e.process.pid).collect());
+        self.output.finish();
+        self.pump_output()?;
+        self.handle(Event::Swept);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.link.flush(|| {
+            let wanted = self.input.as_mut().and_then(|(_, input)| input.next_to_send());
+            let wanted = wanted.map(from_ranks::Message::InputWanted);
+            wanted.or_else(|| self.output.window.next_to_send().map(from_ranks::Message::Batch))
+        })
+    }
+}
+
+/// The agent's next start removes whatever this cannot.
+fn empty(dir: &Path) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+    }
+}

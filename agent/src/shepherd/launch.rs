@@ -1,0 +1,228 @@
+//! Turns a `Setup` into running ranks, or into a verdict that says why not.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, PipeReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use mpictl_common::ids::{NodeName, ProcessId, ShareId};
+use mpictl_common::spec::Spec;
+use mpictl_common::units::count;
+use mpictl_common::{plan, verdict};
+use mpictl_pmi::{LocalRank, World, process_mapping};
+use mpictl_proto::v1::{self as pb, StreamKind, Verdict};
+use nix::errno::Errno;
+use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
+
+use super::environment::{self, Environment, Place, path};
+use super::output::Output;
+use super::pmi_host::PmiHost;
+use crate::spawn::{DescriptorLimit, Program, StartError, Step, Surroundings};
+
+/// For the shepherd's own sockets and pollers, and the rank that is being started.
+const SPARE_DESCRIPTORS: usize = 40;
+
+struct Slot {
+    process: ProcessId,
+    local_rank: usize,
+    program: usize,
+}
+
+pub struct Launcher {
+    id: ShareId,
+    node: NodeName,
+    limit: DescriptorLimit,
+    null: File,
+    programs: Vec<Program>,
+    slots: Vec<Slot>,
+    /// The rank that reads the client's input.
+    reader: Option<ProcessId>,
+}
+
+impl Launcher {
+    pub fn new(id: ShareId, node: NodeName, limit: DescriptorLimit) -> io::Result<Self> {
+        let null = File::open("/dev/null")?;
+        Ok(Self { id, node, limit, null, programs: Vec::new(), slots: Vec::new(), reader: None })
+    }
+
+    /// Becomes the job's user, and only then makes the job's directories.
+    pub fn prepare(
+        &mut self,
+        setup: &pb::Setup,
+        assign: pb::Assign,
+        output: &mut Output,
+        pmi: &mut PmiHost,
+    ) -> Result<(), Verdict> {
+        if let Some(account) = &setup.account {
+            let failed =
+                |errno: Errno| format!("cannot become uid {}: {}", account.uid, errno.desc());
+            become_user(account).map_err(|errno| self.trouble(failed(errno)))?;
+        }
+        let spec = Spec::try_from(assign.spec.unwrap_or_default()).map_err(|e| self.trouble(e))?;
+        let spec = spec.message();
+        // The agent's directory is shared by all users, and output is for its owner alone.
+        for (root, mode) in [(&setup.log_dir, 0o700), (&spec.log_dir, 0o777)] {
+            if let Some(root) = path(root) {
+                output.logs.add(root, self.id, mode).map_err(|error| self.trouble(error))?;
+            }
+        }
+        if let Some(dir) = environment::checkpoint_dir(spec) {
+            fs::create_dir_all(dir).map_err(|error| {
+                self.trouble(format!("cannot make {dir:?}: {error}; check --checkpoint-dir"))
+            })?;
+        }
+        let reader = spec.stdin_rank.filter(|_| !spec.detached);
+        self.reader = reader.map(|rank| ProcessId { world: 0, rank });
+        let plan = assign.plan.unwrap_or_default();
+        let job_dir = path(&setup.job_dir).unwrap_or(Path::new("/"));
+        pmi.add_world(plan.world, self.add_world(spec, &plan, assign.share, job_dir)?);
+        self.check_descriptors(output.logs.copies())
+    }
+
+    pub fn reads_input(&self, slot: usize) -> bool {
+        Some(self.slots[slot].process) == self.reader
+    }
+
+    /// Returns the rank's pid. Without `stdin` it reads end of file.
+    pub fn start(
+        &mut self,
+        slot: usize,
+        stdin: Option<PipeReader>,
+        output: &mut Output,
+        pmi: &mut PmiHost,
+    ) -> Result<u32, Verdict> {
+        let Slot { process, local_rank, program } = self.slots[slot];
+        let mut wire = || -> io::Result<(_, _, UnixStream, _)> {
+            let stdout = output.open(process, StreamKind::Stdout)?;
+            let stderr = output.open(process, StreamKind::Stderr)?;
+            Ok((
+                stdout,
+                stderr,
+                pmi.connect(slot)?,
+                environment::of_rank(process.rank, local_rank)?,
+            ))
+        };
+        let (stdout, stderr, socket, env) = wire()
+            .map_err(|error| self.trouble(format!("cannot start rank {process}: {error}")))?;
+        let started = self.programs[program].start(&Surroundings {
+            stdin: stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd),
+            stdout: stdout.as_fd(),
+            stderr: stderr.as_fd(),
+            pmi: socket.as_fd(),
+            env: &env,
+            descriptor_limit: self.limit,
+            cgroups: &[],
+            cpus: None,
+        });
+        started.map_err(|error| self.explain(process, &self.programs[program], error))
+    }
+
+    /// The world's ranks in this share take the next slots.
+    fn add_world(
+        &mut self,
+        spec: &pb::JobSpec,
+        plan: &pb::WorldPlan,
+        share: u32,
+        job_dir: &Path,
+    ) -> Result<World, Verdict> {
+        let ranks: Vec<u32> = plan::ranks_of(plan, share).collect();
+        let (world, size) = (plan.world, plan::size(plan));
+        let place = Place { id: self.id, node: &self.node, world, size, local_size: ranks.len() };
+        let (mut local, mut end) = (Vec::new(), 0);
+        for (appnum, app) in (0..).zip(&spec.apps) {
+            end += app.ranks;
+            let own = local.len()..ranks.partition_point(|rank| *rank < end);
+            let Some((name, arguments)) = app.argv.split_first().filter(|_| !own.is_empty()) else {
+                continue;
+            };
+            for local_rank in own {
+                let process = ProcessId { world, rank: ranks[local_rank] };
+                self.slots.push(Slot { process, local_rank, program: self.programs.len() });
+                local.push(LocalRank { rank: process.rank, appnum });
+            }
+            let directory = path(&app.working_dir).unwrap_or(job_dir);
+            let env = Environment::new(spec, app, directory, place);
+            let program = env
+                .entries()
+                .and_then(|all| Program::new(name, arguments, all, env.search_path(), directory));
+            self.programs.push(program.map_err(|error| self.trouble(error))?);
+        }
+        if end != size {
+            return Err(self.trouble(format!("the job has {end} ranks and its plan has {size}")));
+        }
+        let runs = plan::runs(plan).map(|(share, ranks)| (share, ranks.end - ranks.start));
+        Ok(World {
+            kvs_name: format!("mpictl-{}-{}-{world}", self.id.job, self.id.attempt),
+            size,
+            universe_size: None,
+            spawned_by: None,
+            local,
+            mapping: process_mapping(runs),
+        })
+    }
+
+    fn check_descriptors(&self, log_copies: usize) -> Result<(), Verdict> {
+        let needed = self.slots.len() * (3 + 2 * log_copies) + SPARE_DESCRIPTORS;
+        if needed as u64 <= self.limit.hard {
+            return Ok(());
+        }
+        Err(self.trouble(format!(
+            "starting {} takes {needed} open files and the hard limit is {}; \
+             raise it with `ulimit -Hn` or LimitNOFILE=",
+            count(self.slots.len(), "rank"),
+            self.limit.hard
+        )))
+    }
+
+    fn explain(&self, process: ProcessId, program: &Program, error: StartError) -> Verdict {
+        let StartError { step, errno } = error;
+        let (node, name, cause) = (&self.node, program.name(), errno.desc());
+        let missing = matches!(errno, Errno::ENOENT | Errno::ENOTDIR);
+        let verdict = if missing { verdict::not_found } else { verdict::not_executable };
+        let cannot = |what| self.trouble(format!("cannot {what} rank {process}: {cause}"));
+        match step {
+            Step::Process if errno == Errno::EAGAIN => self.trouble(format!(
+                "cannot start rank {process}: too many processes; check `ulimit -u` and TasksMax="
+            )),
+            Step::Process => cannot("start"),
+            Step::Cgroup => cannot("apply the limits of"),
+            Step::Affinity => cannot("bind"),
+            Step::Directory => verdict(format!(
+                "cannot enter {:?} on node {node}: {cause}; choose a directory with --wdir",
+                program.directory()
+            )),
+            Step::Exec => {
+                let found = program.candidates().find(|candidate| candidate.exists());
+                let cause = match (missing, found) {
+                    (true, Some(file)) => format!(
+                        "the interpreter or loader that {file:?} names is missing; \
+                         check its #! line, which must not end in CRLF"
+                    ),
+                    (true, None) if !name.as_encoded_bytes().contains(&b'/') => {
+                        "it is not in the job's PATH; write its path, such as ./NAME".to_owned()
+                    }
+                    (false, Some(file)) if file.is_dir() => "it is a directory".to_owned(),
+                    _ => cause.to_owned(),
+                };
+                verdict(format!("cannot run {name:?} on node {node}: {cause}"))
+            }
+        }
+    }
+
+    fn trouble(&self, what: impl Display) -> Verdict {
+        verdict::internal(format!("node {}: {what}", self.node))
+    }
+}
+
+fn become_user(account: &pb::Account) -> Result<(), Errno> {
+    let uid = Uid::from_raw(account.uid);
+    // An unprivileged agent may not set its groups, even to what they are.
+    if uid == geteuid() && !uid.is_root() {
+        return Ok(());
+    }
+    setgroups(&account.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    setgid(Gid::from_raw(account.gid))?;
+    setuid(uid)
+}

@@ -1,0 +1,34 @@
+//! The shepherd: one small process for each share, which starts its ranks, owns their pipes and
+//! PMI sockets, and outlives them until the agent releases it.
+//!
+//! [`share`] makes the decisions. Everything else here carries them out, on one thread around one
+//! `epoll`, and speaks `shepherd.proto` on the listening socket that is its standard input.
+
+mod connection;
+mod driver;
+mod environment;
+mod input;
+mod launch;
+mod link;
+mod output;
+mod pmi_host;
+mod poller;
+mod process;
+pub mod share;
+mod shared_memory;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use mpictl_common::verdict::EXIT_LAUNCHER;
+
+/// Call this before any thread is started. If it fails, the ranks die with the process.
+pub fn main() -> ExitCode {
+    match driver::run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "mpictl shepherd: {error}");
+            ExitCode::from(EXIT_LAUNCHER)
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Joins the ranks' PMI sockets to one server for each world, and turns what the servers find into
+//! events for the share.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use mpictl_common::verdict;
+use mpictl_pmi::{Answer, Effect, Request, Server, World};
+use nix::sys::epoll::EpollFlags;
+
+use super::connection::Connection;
+use super::poller::{Poller, Token};
+use super::share::{Event, RankEvent};
+
+const READ_BYTES: usize = 16 << 10;
+/// Enough reads to empty a socket, and few enough to end if a rank's child keeps writing.
+const DRAIN_READS: usize = 64;
+
+struct Hosted {
+    server: Server,
+    /// The world's ranks have consecutive slots.
+    first_slot: usize,
+}
+
+struct Seat {
+    world: u32,
+    connection: Option<Connection>,
+}
+
+pub struct PmiHost {
+    poller: Rc<Poller>,
+    worlds: BTreeMap<u32, Hosted>,
+    /// By slot.
+    seats: Vec<Seat>,
+    buffer: Vec<u8>,
+    /// For the caller to take.
+    pub events: Vec<Event>,
+}
+
+impl PmiHost {
+    pub fn new(poller: &Rc<Poller>) -> Self {
+        Self {
+            poller: Rc::clone(poller),
+            worlds: BTreeMap::new(),
+            seats: Vec::new(),
+            buffer: vec![0; READ_BYTES],
+            events: Vec::new(),
+        }
+    }
+
+    /// The world's local ranks take the next slots.
+    pub fn add_world(&mut self, number: u32, world: World) {
+        let first_slot = self.seats.len();
+        self.seats.extend(world.local.iter().map(|_| Seat { world: number, connection: None }));
+        self.worlds.insert(number, Hosted { server: Server::new(world), first_slot });
+    }
+
+    /// Returns the rank's end of its socket.
+    pub fn connect(&mut self, slot: usize) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        self.seats[slot].connection = Some(Connection::new(ours, &self.poller, Token::Pmi(slot))?);
+        Ok(theirs)
+    }
+
+    /// A rank that leaves replies unread is not heard until it reads them, which bounds them.
+    pub fn serve(&mut self, slot: usize) -> io::Result<()> {
+        match &mut self.seats[slot].connection {
+            Some(connection) if !connection.unsent.is_empty() => {
+                connection.flush(EpollFlags::empty())
+            }
+            _ => self.read(slot).map(drop),
+        }
+    }
+
+    /// The rank has exited: hear its last words, and hang up.
+    pub fn drain(&mut self, slot: usize) -> io::Result<()> {
+        for _ in 0..DRAIN_READS {
+            if !self.read(slot)? {
+                break;
+            }
+        }
+        self.seats[slot].connection = None;
+        Ok(())
+    }
+
+    pub fn release(&mut self, world: u32, data: Bytes) -> io::Result<()> {
+        let mut effects = Vec::new();
+        if let Some(hosted) = self.worlds.get_mut(&world)
+            && let Err(error) = hosted.server.release(data, &mut effects)
+        {
+            let message = format!("a PMI barrier could not be completed: {error}");
+            self.events.push(Event::Failed(verdict::internal(message)));
+        }
+        self.carry_out(world, effects)
+    }
+
+    /// Whether there was anything to read.
+    fn read(&mut self, slot: usize) -> io::Result<bool> {
+        let Seat { world, connection } = &mut self.seats[slot];
+        let world = *world;
+        let Some(hosted) = self.worlds.get_mut(&world) else { return Ok(false) };
+        let Some(data) = connection.as_ref().and_then(|open| open.read(&mut self.buffer)) else {
+            *connection = None;
+            return Ok(false);
+        };
+        let (heard, mut effects) = (!data.is_empty(), Vec::new());
+        hosted.server.receive(slot - hosted.first_slot, data, &mut effects);
+        self.carry_out(world, effects).map(|()| heard)
+    }
+
+    fn carry_out(&mut self, world: u32, effects: Vec<Effect>) -> io::Result<()> {
+        let Some(Hosted { server, first_slot }) = self.worlds.get_mut(&world) else {
+            return Ok(());
+        };
+        let rank = |local, event| Event::Rank(*first_slot + local, event);
+        let mut effects = VecDeque::from(effects);
+        while let Some(effect) = effects.pop_front() {
+            self.events.push(match effect {
+                Effect::Reply { local, bytes } => {
+                    if let Some(connection) = &mut self.seats[*first_slot + local].connection {
+                        connection.unsent.extend_from_slice(&bytes);
+                        connection.flush(EpollFlags::empty())?;
+                    }
+                    continue;
+                }
+                Effect::Initialized { local } => rank(local, RankEvent::Initialized),
+                Effect::Finalized { local } => rank(local, RankEvent::Finalized),
+                Effect::EnteredBarrier { local } => rank(local, RankEvent::EnteredBarrier),
+                Effect::Contribute(data) => Event::Contributed { world, data },
+                Effect::Abort { local, code } => rank(local, RankEvent::Aborted { code }),
+                Effect::Violation { local, error } => {
+                    rank(local, RankEvent::Violated(error.to_string()))
+                }
+                Effect::Request { ticket, request, .. } => {
+                    let refusal = format!("{} is not supported", call_of(&request));
+                    let mut more = Vec::new();
+                    server.answer(ticket, Answer::Failed(refusal.clone()), &mut more);
+                    effects.extend(more);
+                    Event::Notice(refusal)
+                }
+            });
+        }
+        Ok(())
+    }
+}
+
+fn call_of(request: &Request) -> &'static str {
+    match request {
+        Request::Spawn(_) => "MPI_Comm_spawn",
+        Request::Publish { .. } => "MPI_Publish_name",
+        Request::Lookup { .. } => "MPI_Lookup_name",
+        Request::Unpublish { .. } => "MPI_Unpublish_name",
+    }
+}

@@ -1,0 +1,59 @@
+//! How long the ranks may live without word from the coordinator or the agent.
+
+use std::time::Duration;
+
+use mpictl_common::units::show_duration;
+use mpictl_proto::v1 as pb;
+
+#[derive(Debug)]
+pub(super) struct Lease {
+    coordinator: Term,
+    agent: Term,
+}
+
+#[derive(Debug)]
+struct Term {
+    start: Duration,
+    length: Duration,
+}
+
+impl Term {
+    fn end(&self) -> Duration {
+        self.start.saturating_add(self.length)
+    }
+}
+
+impl Lease {
+    pub fn new(terms: pb::Lease, beat: pb::Beat, now: Duration) -> Self {
+        let ms = Duration::from_millis;
+        Self {
+            coordinator: Term { start: ms(beat.renewed_at_ms), length: ms(terms.coordinator_ms) },
+            agent: Term { start: now, length: ms(terms.agent_ms) },
+        }
+    }
+
+    pub fn heard_agent(&mut self, now: Duration) {
+        self.agent.start = now;
+    }
+
+    /// A restarted agent knows of no renewal yet, so an older time shortens nothing.
+    pub fn renew(&mut self, beat: pb::Beat) {
+        let renewed_at = Duration::from_millis(beat.renewed_at_ms);
+        self.coordinator.start = self.coordinator.start.max(renewed_at);
+    }
+
+    pub fn end(&self) -> Duration {
+        self.coordinator.end().min(self.agent.end())
+    }
+
+    /// The cause, once the lease has run out.
+    pub fn expiry(&self, now: Duration) -> Option<String> {
+        [
+            (&self.agent, "its agent was silent"),
+            (&self.coordinator, "it could not reach the coordinator"),
+        ]
+        .into_iter()
+        .find(|(term, _)| term.end() <= now)
+        .map(|(term, cause)| format!("{cause} for {}", show_duration(term.length)))
+    }
+}

@@ -1,0 +1,380 @@
+//! Every decision about one share of a job. No I/O: events and the time go in, effects come out.
+//!
+//! ```text
+//! ASSIGNED --Prepared--> INITIALIZED --last Started--> RUNNING
+//!     any of these --no rank is alive or will start: Sweep, Swept--> FINISHED or ERROR_FINISHED
+//! ```
+//!
+//! A driver passes each event to [`Share::handle`], starts the ranks that [`Share::next_to_start`]
+//! names, and calls [`Share::tick`] after each group of events and at [`Share::deadline`]. Times
+//! are on the node's boot clock. Ranks are known by their slot, their index within the share.
+//!
+//! A failure is only reported. Ranks are stopped on an order, or when the share is abandoned.
+
+mod barriers;
+mod lease;
+mod ranks;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use mpictl_common::ids::{NodeName, ProcessId};
+use mpictl_common::signal::Signal;
+use mpictl_common::states::State;
+use mpictl_common::{plan, verdict};
+use mpictl_proto::v1::{self as pb, ShareState, news, order};
+use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
+
+use self::barriers::Barriers;
+use self::lease::Lease;
+use self::ranks::{Failure, Ranks};
+pub use crate::spawn::{Ending, Exit};
+
+/// How long a change that decides nothing may wait for others to share its report.
+const GATHER: Duration = Duration::from_millis(100);
+/// Later notices are dropped.
+const MAX_NOTICES: usize = 32;
+
+#[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "events are handled as they are made")]
+pub enum Event {
+    Order(order::Kind),
+    Beat(pb::Beat),
+    /// The agent has connected anew, or asked to hear everything again.
+    Repeat,
+    /// The agent's control connection has closed.
+    AgentGone,
+    /// Kill the ranks, report the node as lost for this cause, and exit.
+    Abandon(String),
+    /// Limits and files are in place.
+    Prepared,
+    /// The job cannot go on, through no act of a rank.
+    Failed(pb::Verdict),
+    Notice(String),
+    Rank(usize, RankEvent),
+    /// Every local rank of this world is in its barrier, having put this data.
+    Contributed {
+        world: u32,
+        data: Bytes,
+    },
+    /// The answer to [`Effect::Sweep`].
+    Swept,
+    /// After `Swept`: all output is acknowledged.
+    Drained,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum RankEvent {
+    Started {
+        pid: u32,
+    },
+    Initialized,
+    EnteredBarrier,
+    Finalized,
+    Aborted {
+        code: i32,
+    },
+    /// It sent something that is not PMI.
+    Violated(String),
+    Exited(Exit),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect {
+    /// For the agent. It may be dropped while there is no connection.
+    Send(news::Kind),
+    /// To the process group of every live rank.
+    Signal(Signal),
+    /// The ranks are about to be killed: note what they would leave behind.
+    Inspect,
+    /// Let this world's local ranks out of their barrier.
+    ReleaseBarrier { world: u32, data: Bytes },
+    /// No rank is left: kill their descendants and read what their pipes hold.
+    Sweep,
+    /// The last effect. An abandoned share cannot count on its agent to clean up.
+    Exit { abandoned: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stopping {
+    No,
+    Grace { kill_at: Duration },
+    Killed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Preparing,
+    Live,
+    Sweeping,
+    Swept,
+    Drained,
+    Exited,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Leaving {
+    Released,
+    Abandoned,
+}
+
+#[derive(Debug)]
+pub struct Share {
+    node: NodeName,
+    ranks: Ranks,
+    barriers: BTreeMap<u32, Barriers>,
+    lease: Option<Lease>,
+    phase: Phase,
+    stopping: Stopping,
+    suspended: bool,
+    leaving: Option<Leaving>,
+    /// The share's present state, less its ranks.
+    summary: pb::Report,
+    /// The summary as it was last sent.
+    reported: Option<pb::Report>,
+    report_at: Option<Duration>,
+}
+
+impl Share {
+    /// `beat` is the start of the first lease.
+    pub fn new(node: NodeName, assign: &pb::Assign, beat: pb::Beat, now: Duration) -> Self {
+        let mut share = Self {
+            node,
+            ranks: Ranks::default(),
+            barriers: BTreeMap::new(),
+            lease: assign.lease.map(|terms| Lease::new(terms, beat, now)),
+            phase: Phase::Preparing,
+            stopping: Stopping::No,
+            suspended: false,
+            leaving: None,
+            summary: pb::Report::default(),
+            reported: None,
+            report_at: None,
+        };
+        if let Some(plan) = &assign.plan {
+            share.add_world(plan, assign.share);
+        }
+        share
+    }
+
+    /// The world's ranks in this share take the next slots, in rising order.
+    fn add_world(&mut self, plan: &pb::WorldPlan, share: u32) {
+        let world = plan.world;
+        plan::ranks_of(plan, share).for_each(|rank| self.ranks.add(ProcessId { world, rank }));
+        let alone = plan::runs(plan).all(|(owner, _)| owner == share);
+        self.barriers.insert(world, Barriers::new(world, alone));
+    }
+
+    /// The slot to start now, which must be answered with `Started` or `Failed`.
+    pub fn next_to_start(&self, now: Duration) -> Option<usize> {
+        let leased = self.lease.as_ref().is_none_or(|lease| now < lease.end());
+        let may = self.phase == Phase::Live && leased && !self.suspended && !self.is_doomed();
+        self.ranks.next_unstarted().filter(|_| may)
+    }
+
+    /// The pids of the ranks that are started and not yet reaped.
+    pub fn live_pids(&self) -> impl Iterator<Item = u32> {
+        self.ranks.live_pids()
+    }
+
+    pub fn slot_of(&self, pid: u32) -> Option<usize> {
+        self.ranks.slot_of(pid)
+    }
+
+    /// When `tick` is next needed if nothing else happens.
+    pub fn deadline(&self) -> Option<Duration> {
+        let kill_at = match self.stopping {
+            Stopping::Grace { kill_at } => Some(kill_at),
+            Stopping::No | Stopping::Killed => None,
+        };
+        let lease = self.lease.as_ref().filter(|_| self.leaving.is_none()).map(Lease::end);
+        let next = [kill_at, lease, self.report_at].into_iter().flatten().min();
+        next.filter(|_| self.phase != Phase::Exited)
+    }
+
+    pub fn handle(&mut self, event: Event, now: Duration, effects: &mut Vec<Effect>) {
+        if self.phase == Phase::Exited {
+            return;
+        }
+        if let (Some(lease), Event::Order(_) | Event::Beat(_) | Event::Repeat) =
+            (&mut self.lease, &event)
+        {
+            lease.heard_agent(now);
+        }
+        match event {
+            Event::Order(order) => self.obey(order, now, effects),
+            Event::Beat(beat) => self.lease.iter_mut().for_each(|lease| lease.renew(beat)),
+            Event::Repeat => {
+                self.ranks.mark_all_changed();
+                self.report(effects);
+                self.barriers.values().for_each(|barriers| barriers.offer_again(effects));
+            }
+            Event::AgentGone if self.lease.is_none() => self.abandon("its agent died", effects),
+            Event::AgentGone => {}
+            Event::Abandon(cause) => self.abandon(&cause, effects),
+            Event::Prepared => self.advance(Phase::Preparing, Phase::Live),
+            Event::Failed(verdict) => self.fail(Failure { verdict, fatal: true }),
+            Event::Notice(notice) => {
+                let notices = &mut self.summary.notices;
+                if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
+                    notices.push(notice);
+                }
+            }
+            Event::Rank(slot, event) => {
+                let stopped = self.stopping != Stopping::No;
+                if let Some(failure) = self.ranks.apply(slot, event, stopped, &self.node) {
+                    self.fail(failure);
+                }
+                self.report_at.get_or_insert(now + GATHER);
+            }
+            Event::Contributed { world, data } => {
+                if let Some(barriers) = self.barriers.get_mut(&world) {
+                    barriers.contribute(data, effects);
+                }
+            }
+            Event::Swept => self.advance(Phase::Sweeping, Phase::Swept),
+            Event::Drained => self.advance(Phase::Swept, Phase::Drained),
+        }
+    }
+
+    /// Acts on whatever is due, and reports. Beats that have arrived should be handled first.
+    pub fn tick(&mut self, now: Duration, effects: &mut Vec<Effect>) {
+        if self.phase == Phase::Exited {
+            return;
+        }
+        if let Some(cause) = self.lease.as_ref().and_then(|lease| lease.expiry(now)) {
+            self.abandon(&cause, effects);
+        }
+        if matches!(self.stopping, Stopping::Grace { kill_at } if kill_at <= now) {
+            self.kill(effects);
+        }
+        let more_to_start = self.ranks.next_unstarted().is_some() && !self.is_doomed();
+        if matches!(self.phase, Phase::Preparing | Phase::Live)
+            && !more_to_start
+            && self.ranks.live_pids().next().is_none()
+        {
+            self.phase = Phase::Sweeping;
+            effects.push(Effect::Sweep);
+            // The end state follows at once, and one report can carry both.
+            return;
+        }
+        self.summarise();
+        if self.reported.as_ref() != Some(&self.summary)
+            || self.report_at.is_some_and(|at| at <= now)
+        {
+            self.report(effects);
+        }
+        if let (Some(leaving), Phase::Swept | Phase::Drained) = (self.leaving, self.phase) {
+            self.phase = Phase::Exited;
+            effects.push(Effect::Exit { abandoned: leaving == Leaving::Abandoned });
+        }
+    }
+
+    fn obey(&mut self, order: order::Kind, now: Duration, effects: &mut Vec<Effect>) {
+        match order {
+            order::Kind::Assign(_) => {}
+            order::Kind::Stop(stop) => self.stop(stop, now, effects),
+            order::Kind::Deliver(deliver) => {
+                effects.extend(Signal::try_from(deliver.signal).map(Effect::Signal));
+            }
+            order::Kind::Suspend(pb::Suspend { suspended }) => {
+                if self.stopping == Stopping::No && suspended != self.suspended {
+                    self.suspended = suspended;
+                    // The kernel discards SIGTSTP in a group that leads its own session.
+                    effects.push(Effect::Signal(if suspended { SIGSTOP } else { SIGCONT }.into()));
+                }
+            }
+            order::Kind::ReleaseChunk(chunk) => {
+                let mut worlds = self.barriers.values_mut();
+                if let Err(error) = worlds.try_for_each(|world| world.receive(&chunk, effects)) {
+                    let verdict = verdict::internal(error.to_string());
+                    self.fail(Failure { verdict, fatal: true });
+                }
+            }
+            order::Kind::Release(_) => {
+                self.leaving = Some(Leaving::Released);
+                self.kill(effects);
+            }
+        }
+    }
+
+    fn stop(&mut self, stop: pb::Stop, now: Duration, effects: &mut Vec<Effect>) {
+        let deadline = now.saturating_add(Duration::from_millis(stop.grace_ms));
+        match self.stopping {
+            Stopping::No => {
+                self.stopping = Stopping::Grace { kill_at: deadline };
+                let signal = Signal::try_from(stop.signal).unwrap_or(Signal::TERM);
+                // A suspended rank would not act on the signal.
+                let signals = [signal, SIGCONT.into()].map(Effect::Signal);
+                effects.extend([Effect::Inspect].into_iter().chain(signals));
+            }
+            Stopping::Grace { kill_at } => {
+                self.stopping = Stopping::Grace { kill_at: kill_at.min(deadline) };
+            }
+            Stopping::Killed => {}
+        }
+    }
+
+    fn kill(&mut self, effects: &mut Vec<Effect>) {
+        if self.stopping != Stopping::Killed && self.ranks.live_pids().next().is_some() {
+            effects.extend([Effect::Inspect, Effect::Signal(Signal::KILL)]);
+        }
+        self.stopping = Stopping::Killed;
+    }
+
+    fn abandon(&mut self, cause: &str, effects: &mut Vec<Effect>) {
+        if self.leaving.is_some() {
+            return;
+        }
+        self.leaving = Some(Leaving::Abandoned);
+        // Once everything is delivered, nothing is lost with the node.
+        if self.phase != Phase::Drained {
+            self.fail(Failure { verdict: verdict::node_lost(&self.node, cause), fatal: true });
+        }
+        self.kill(effects);
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.summary.failure.get_or_insert(failure.verdict);
+        self.summary.fatal |= failure.fatal;
+    }
+
+    fn is_doomed(&self) -> bool {
+        self.summary.fatal || self.stopping != Stopping::No
+    }
+
+    fn advance(&mut self, from: Phase, to: Phase) {
+        if self.phase == from {
+            self.phase = to;
+        }
+    }
+
+    fn summarise(&mut self) {
+        let state = match self.phase {
+            _ if self.summary.state().is_final() => self.summary.state(),
+            Phase::Preparing => ShareState::Assigned,
+            Phase::Live | Phase::Sweeping if self.ranks.next_unstarted().is_none() => {
+                ShareState::Running
+            }
+            Phase::Live => ShareState::Initialized,
+            Phase::Sweeping => self.summary.state(),
+            _ if self.summary.failure.is_none() && self.ranks.all_finished() => {
+                ShareState::Finished
+            }
+            Phase::Swept | Phase::Drained | Phase::Exited => ShareState::ErrorFinished,
+        };
+        self.summary.set_state(state);
+        self.summary.drained = self.phase == Phase::Drained;
+    }
+
+    fn report(&mut self, effects: &mut Vec<Effect>) {
+        self.summarise();
+        self.reported = Some(self.summary.clone());
+        self.report_at = None;
+        let report = pb::Report { ranks: self.ranks.take_changes(), ..self.summary.clone() };
+        effects.push(Effect::Send(news::Kind::Report(report)));
+    }
+}

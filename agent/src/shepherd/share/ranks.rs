@@ -1,0 +1,145 @@
+//! The state of each rank, and the judgement of what it does.
+//!
+//! ```text
+//! NOT_STARTED -> STARTED -> WIRING_UP <-> FINALIZED
+//!                   any of these three -> FINISHED, ERROR_FINISHED or KILLED
+//! ```
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use mpictl_common::ids::{NodeName, ProcessId};
+use mpictl_common::states::State;
+use mpictl_common::units::millis;
+use mpictl_common::verdict::{self, Culprit};
+use mpictl_proto::v1::{self as pb, RankState};
+
+use super::{Ending, RankEvent};
+
+pub(super) struct Failure {
+    pub verdict: pb::Verdict,
+    /// False if the other ranks may be left to finish.
+    pub fatal: bool,
+}
+
+#[derive(Debug)]
+struct Rank {
+    status: pb::RankStatus,
+    /// It failed while alive, so however it ends, it did not end well.
+    at_fault: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Ranks {
+    slots: Vec<Rank>,
+    /// Ranks start in order of slot.
+    started: usize,
+    /// Slots by pid.
+    live: BTreeMap<u32, usize>,
+    changed: BTreeSet<usize>,
+}
+
+impl Ranks {
+    pub fn add(&mut self, process: ProcessId) {
+        let status = pb::RankStatus { process: Some(process.into()), ..Default::default() };
+        self.slots.push(Rank { status, at_fault: false });
+    }
+
+    pub fn next_unstarted(&self) -> Option<usize> {
+        (self.started < self.slots.len()).then_some(self.started)
+    }
+
+    pub fn live_pids(&self) -> impl Iterator<Item = u32> {
+        self.live.keys().copied()
+    }
+
+    pub fn slot_of(&self, pid: u32) -> Option<usize> {
+        self.live.get(&pid).copied()
+    }
+
+    pub fn all_finished(&self) -> bool {
+        self.slots.iter().all(|rank| rank.status.state() == RankState::Finished)
+    }
+
+    pub fn mark_all_changed(&mut self) {
+        self.changed.extend(0..self.slots.len());
+    }
+
+    pub fn take_changes(&mut self) -> Vec<pb::RankStatus> {
+        mem::take(&mut self.changed).into_iter().map(|slot| self.slots[slot].status).collect()
+    }
+
+    /// Nothing that a rank does once it is `stopped` is a failure.
+    pub fn apply(
+        &mut self,
+        slot: usize,
+        event: RankEvent,
+        stopped: bool,
+        node: &NodeName,
+    ) -> Option<Failure> {
+        let Rank { status, at_fault } = self.slots.get_mut(slot)?;
+        let state = status.state();
+        let in_turn = match event {
+            RankEvent::Started { .. } => slot == self.started,
+            _ => state != RankState::NotStarted && !state.is_final(),
+        };
+        if !in_turn {
+            return None;
+        }
+        self.changed.insert(slot);
+        let who = Culprit { process: status.process.into(), node, pid: status.pid() };
+        let verdict = match event {
+            RankEvent::Started { pid } => {
+                self.started += 1;
+                self.live.insert(pid, slot);
+                status.pid = Some(pid);
+                status.set_state(RankState::Started);
+                None
+            }
+            RankEvent::Initialized => {
+                status.set_state(RankState::WiringUp);
+                None
+            }
+            RankEvent::EnteredBarrier => {
+                status.barriers += 1;
+                None
+            }
+            RankEvent::Finalized => {
+                status.set_state(RankState::Finalized);
+                None
+            }
+            RankEvent::Aborted { code } => Some(verdict::abort(who, code)),
+            RankEvent::Violated(cause) => {
+                Some(verdict::internal(format!("{who} broke the PMI protocol: {cause}")))
+            }
+            RankEvent::Exited(exit) => {
+                self.live.remove(&who.pid);
+                let verdict = judge(who, state, exit.ending).filter(|_| !stopped);
+                status.set_state(match (verdict.is_some() || *at_fault, stopped) {
+                    (true, _) => RankState::ErrorFinished,
+                    (false, true) => RankState::Killed,
+                    (false, false) => RankState::Finished,
+                });
+                status.exit_code = Some(match exit.ending {
+                    Ending::Code(code) => code.into(),
+                    Ending::Signal(signal) => signal.exit_code(),
+                });
+                status.cpu_ms = Some(millis(exit.cpu));
+                status.peak_memory_bytes = Some(exit.peak_memory_bytes);
+                let fatal = state != RankState::Finalized;
+                return verdict.map(|verdict| Failure { verdict, fatal });
+            }
+        };
+        let verdict = verdict.filter(|_| !stopped)?;
+        *at_fault = true;
+        Some(Failure { verdict, fatal: true })
+    }
+}
+
+fn judge(who: Culprit<'_>, state: RankState, ending: Ending) -> Option<pb::Verdict> {
+    match ending {
+        Ending::Code(0) => (state == RankState::WiringUp).then(|| verdict::no_finalize(who)),
+        Ending::Code(code) => Some(verdict::rank_exit(who, code)),
+        Ending::Signal(signal) => Some(verdict::rank_signal(who, signal)),
+    }
+}

@@ -1,0 +1,129 @@
+//! What a rank does between `clone` and `exec`.
+//!
+//! It runs in its parent's memory while the parent is suspended, so it only makes system calls:
+//! it must not allocate, lock or panic. It reports by writing to the [`Plan`].
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::{mem, ptr};
+
+use nix::errno::Errno;
+use nix::sched::sched_setaffinity;
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, sigprocmask};
+use nix::unistd::{Pid, getppid, setsid, write};
+
+use super::program::{PMI_FD, Step, Surroundings};
+
+pub(super) const SHELL: &CStr = c"/bin/sh";
+
+/// Several times what an unoptimised build uses.
+const STACK_BYTES: usize = 64 << 10;
+
+#[repr(align(16))]
+struct Stack(mem::MaybeUninit<[u8; STACK_BYTES]>);
+
+pub(super) struct Plan<'a> {
+    pub surroundings: &'a Surroundings<'a>,
+    pub directory: &'a CStr,
+    /// The paths to try, in order.
+    pub candidates: &'a [CString],
+    /// [`SHELL`], the program's name, its arguments and a null.
+    pub shell_argv: &'a mut [*const c_char],
+    /// Ends in a null.
+    pub envp: &'a [*const c_char],
+    pub parent: Pid,
+    /// Set by the child: the last candidate that it tried.
+    pub tried: usize,
+    /// Set by the child.
+    pub failure: Option<(Step, Errno)>,
+}
+
+/// Returns once the child has passed `exec` or exited.
+pub(super) fn launch(plan: &mut Plan<'_>) -> Result<Pid, Errno> {
+    let mut stack = Stack(mem::MaybeUninit::uninit());
+    let top = stack.0.as_mut_ptr().wrapping_add(1).cast();
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: CLONE_VFORK suspends this thread for as long as the child uses the stack and the
+    // plan, so both outlive that use and have a single user.
+    let pid = unsafe { libc::clone(enter, top, flags, ptr::from_mut(plan).cast()) };
+    Errno::result(pid).map(Pid::from_raw)
+}
+
+extern "C" fn enter(plan: *mut c_void) -> c_int {
+    // SAFETY: this is the pointer that `launch` made from its exclusive reference.
+    let plan = unsafe { &mut *plan.cast::<Plan<'_>>() };
+    plan.failure = Some(match settle_in(plan) {
+        Ok(()) => (Step::Exec, exec(plan)),
+        Err(failure) => failure,
+    });
+    127
+}
+
+fn settle_in(plan: &Plan<'_>) -> Result<(), (Step, Errno)> {
+    let Surroundings { cgroups, cpus, .. } = plan.surroundings;
+    for cgroup in *cgroups {
+        write(cgroup, b"0").map_err(|errno| (Step::Cgroup, errno))?;
+    }
+    if let Some(cpus) = cpus {
+        sched_setaffinity(Pid::from_raw(0), cpus).map_err(|errno| (Step::Affinity, errno))?;
+    }
+    detach(plan).map_err(|errno| (Step::Process, errno))?;
+    // SAFETY: the path is a live C string.
+    let entered = unsafe { libc::chdir(plan.directory.as_ptr()) };
+    Errno::result(entered).map(drop).map_err(|errno| (Step::Directory, errno))
+}
+
+fn detach(plan: &Plan<'_>) -> Result<(), Errno> {
+    let Surroundings { stdin, stdout, stderr, pmi, descriptor_limit: limit, .. } =
+        *plan.surroundings;
+    setsid()?;
+    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    if getppid() != plan.parent {
+        return Err(Errno::ESRCH);
+    }
+    // The sources are all above 2, and PMI_FD comes last in case it is one of them.
+    for (source, target) in [(stdin, 0), (stdout, 1), (stderr, 2), (pmi, PMI_FD)] {
+        install(source, target)?;
+    }
+    setrlimit(Resource::RLIMIT_NOFILE, limit.soft, limit.hard)?;
+    sigprocmask(SigmaskHow::SIG_SETMASK, Some(&SigSet::empty()), None)
+}
+
+fn install(source: BorrowedFd<'_>, target: c_int) -> Result<(), Errno> {
+    // SAFETY: the child has its own descriptor table, so nothing that the parent owns is closed.
+    let result = unsafe {
+        if source.as_raw_fd() == target {
+            libc::fcntl(target, libc::F_SETFD, 0)
+        } else {
+            libc::dup2(source.as_raw_fd(), target)
+        }
+    };
+    Errno::result(result).map(drop)
+}
+
+/// Searches as `execvp` does, and returns only if nothing could be run.
+fn exec(plan: &mut Plan<'_>) -> Errno {
+    let mut outcome = Errno::ENOENT;
+    let (shell_argv, envp) = (plan.shell_argv.as_mut_ptr(), plan.envp.as_ptr());
+    for (index, path) in plan.candidates.iter().enumerate() {
+        plan.tried = index;
+        // SAFETY: both arrays hold live C strings up to a null, and `shell_argv` has at least two
+        // entries before its null.
+        unsafe { libc::execve(path.as_ptr(), shell_argv.add(1), envp) };
+        match Errno::last() {
+            Errno::ENOEXEC => {
+                // SAFETY: as above; the entry that is replaced is the program's name.
+                unsafe {
+                    shell_argv.add(1).write(path.as_ptr());
+                    libc::execve(SHELL.as_ptr(), shell_argv, envp);
+                }
+                return Errno::ENOEXEC;
+            }
+            Errno::EACCES => outcome = Errno::EACCES,
+            Errno::ENOENT | Errno::ENOTDIR | Errno::ESTALE | Errno::ENODEV | Errno::ETIMEDOUT => {}
+            other => return other,
+        }
+    }
+    outcome
+}

@@ -1,0 +1,43 @@
+//! Clears the state that this process inherited and would otherwise hand on to ranks.
+
+use std::{fs, io, ptr};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+/// The limit on open files as it was before [`prepare`] raised it. Ranks get it back, because
+/// programs that use `select` break on descriptors above 1023.
+#[derive(Debug, Clone, Copy)]
+pub struct DescriptorLimit {
+    pub soft: u64,
+    pub hard: u64,
+}
+
+/// Gives every signal its default action, marks inherited descriptors close-on-exec, and raises
+/// the limit on open files as far as it goes. The caller blocks the signals that it must survive.
+pub fn prepare() -> io::Result<DescriptorLimit> {
+    default_dispositions();
+    for entry in fs::read_dir("/proc/self/fd")? {
+        let fd = entry?.file_name().to_str().and_then(|name| name.parse().ok());
+        if let Some(fd @ 3..) = fd {
+            // SAFETY: setting this flag touches no memory and closes nothing in this process.
+            unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+        }
+    }
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+    Ok(DescriptorLimit { soft, hard })
+}
+
+/// Uses the bare system call, as glibc hides two signals that its `posix_spawn` leaves ignored.
+fn default_dispositions() {
+    const SIGSET_BYTES: usize = 8;
+    let default = [0u64; 4];
+    for signal in 1..=64 {
+        // SAFETY: the array is as large as the kernel's `sigaction`, and all zeros mean SIG_DFL.
+        // The call fails harmlessly for SIGKILL and SIGSTOP.
+        unsafe {
+            let old = ptr::null_mut::<u64>();
+            libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), old, SIGSET_BYTES)
+        };
+    }
+}

@@ -1,0 +1,14 @@
+//! Starting, signalling and reaping ranks: the only unsafe code in mpictl.
+//!
+//! Call [`prepare`] once, while the process has a single thread. From then on every descriptor
+//! must be opened close-on-exec and no signal handler may be installed, which is what lets
+//! [`Program::start`] share the caller's memory and do so little before `exec`.
+
+mod child;
+mod inheritance;
+mod program;
+mod wait;
+
+pub use inheritance::{DescriptorLimit, prepare};
+pub use program::{PMI_FD, Program, StartError, Step, Surroundings};
+pub use wait::{Ending, Exit, reap, signal_group};

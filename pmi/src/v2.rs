@@ -60,12 +60,23 @@ pub fn parse(body: &[u8], dialect: Dialect) -> Result<(Command, Envelope), Proto
         b"name-unpublish" => Command::Forward(Request::Unpublish { service: service()? }),
         b"spawn" => Command::Forward(Request::Spawn(Spawn::from_v2(fields)?)),
         b"job-connect" | b"job-disconnect" | b"ring" => Command::Declined,
-        b"abort" => Command::Abort { code: fields.exit_code() },
+        b"abort" => Command::Abort { code: abort_code(fields) },
         b"finalize" => Command::Finalize,
         other => return Err(ProtocolError::unsupported(other)),
     };
     let thread = fields.get("thrid").map(|_| fields.key("thrid")).transpose()?;
     Ok((command, Envelope::V2 { request: name, thread, dialect }))
+}
+
+/// `PMI2_Abort` takes no code, so MPICH's client always sends -1 and Slurm's sends none. The real
+/// one is in the MPI library's text: `application called MPI_Abort(MPI_COMM_WORLD, 7) - process 1`.
+fn abort_code(fields: Fields) -> i32 {
+    let from_text = || {
+        let text = str::from_utf8(fields.get("message").or(fields.get("msg"))?).ok()?;
+        let (arguments, _) = text.split_once("MPI_Abort(")?.1.rsplit_once(')')?;
+        arguments.rsplit_once(", ")?.1.parse().ok()
+    };
+    from_text().unwrap_or_else(|| fields.exit_code())
 }
 
 fn split_escaped(mut rest: &[u8]) -> Vec<Field<'_>> {

@@ -86,8 +86,11 @@ fn names_are_answered_for_both_dialects_at_once() {
 }
 
 #[test]
-fn an_abort_without_a_code_is_a_failure() {
+fn an_abort_takes_its_code_from_the_text_and_is_otherwise_a_failure() {
+    let called = "application called MPI_Abort(MPI_COMM_WORLD, 7) - process 1";
     for (text, code) in [
+        (mpich(&format!("cmd=abort;exitcode=-1;message={called};")), 7),
+        (slurm(&format!("cmd=abort;isworld=TRUE;msg={called};")), 7),
         (mpich("cmd=abort;exitcode=-1;message=bad input;"), -1),
         (slurm("cmd=abort;isworld=TRUE;msg=bad input;"), 1),
     ] {

@@ -3,8 +3,8 @@
 use bytes::{Bytes, BytesMut};
 use mpictl_proto::v1 as pb;
 
-/// Well under gRPC's 4 MiB, and small enough that a heartbeat never waits long behind one.
-const CHUNK_BYTES: usize = 1 << 20;
+/// Small, because a coordinator holds an encoded chunk for every node that it is sending to.
+const CHUNK_BYTES: usize = 64 << 10;
 
 /// The most that one contribution, or one release, may hold.
 pub const MAX_BYTES: usize = 256 << 20;

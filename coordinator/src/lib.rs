@@ -1,1 +1,7 @@
-//! The coordinator of mpictl.
+//! The coordinator of mpictl: it enrols agents, queues and places jobs, joins barriers, and keeps
+//! jobs and their output.
+//!
+//! [`cluster`] makes every decision and does no I/O. One task owns it and carries out its effects;
+//! the gRPC services check callers and pass events to that task. Output never goes through it.
+
+pub mod cluster;

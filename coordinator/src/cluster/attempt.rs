@@ -1,0 +1,171 @@
+//! One placed attempt of a job: its shares, their ranks, and the tallies that let a report about
+//! one share be judged without looking at the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mpictl_common::ids::{NodeName, ProcessId};
+use mpictl_common::plan;
+use mpictl_common::states::State;
+use mpictl_common::verdict::{self, Culprit};
+use mpictl_proto::v1::{self as pb, RankState, ShareState};
+
+use super::Time;
+use super::collectives::Collectives;
+use super::placement::Resources;
+
+pub struct Attempt {
+    pub shares: Vec<Share>,
+    pub worlds: Vec<World>,
+    pub collectives: Collectives,
+    /// Shares whose node's link is down.
+    pub suspects: BTreeSet<u32>,
+    /// Shares that may be owed an order.
+    pub owed: BTreeSet<u32>,
+    /// Every share has run, whatever it does now.
+    pub has_run: bool,
+    /// When the last rank was known to be gone. Bookings are given back then.
+    pub ranks_gone_at: Option<Time>,
+    /// No next attempt may start before this, since a lost node has not confirmed its end.
+    pub fence: Option<Time>,
+    pub tally: Tally,
+}
+
+/// How many shares have got at least this far.
+#[derive(Default)]
+pub struct Tally {
+    pub running: usize,
+    pub ended: usize,
+    pub done: usize,
+}
+
+pub struct Share {
+    pub node: NodeName,
+    pub incarnation: String,
+    pub booking: Resources,
+    pub enforcement: pb::Enforcement,
+    pub state: ShareState,
+    /// Nothing more will come from it.
+    pub done: bool,
+    pub lost: bool,
+    /// The node may have been sent its assignment.
+    pub assigned: bool,
+    /// Its node was already suspect when a rank elsewhere failed, and so may be the real cause.
+    pub failed_first: bool,
+    pub told: Told,
+    pub ranks: BTreeMap<ProcessId, pb::RankStatus>,
+}
+
+/// What a share has been sent on its node's present link.
+#[derive(Default)]
+pub struct Told {
+    pub stop: Option<pb::Stop>,
+    pub suspended: Option<bool>,
+}
+
+pub struct World {
+    pub plan: pb::WorldPlan,
+    most_barriers: u64,
+    /// Of the ranks that have exited, the one that entered the fewest barriers, and its share.
+    first_out: Option<(u64, ProcessId, u32)>,
+}
+
+impl Share {
+    pub fn new(node: NodeName, incarnation: String, booking: Resources) -> Self {
+        Self {
+            node,
+            incarnation,
+            booking,
+            enforcement: pb::Enforcement::default(),
+            state: ShareState::Assigned,
+            done: false,
+            lost: false,
+            assigned: false,
+            failed_first: false,
+            told: Told::default(),
+            ranks: BTreeMap::new(),
+        }
+    }
+}
+
+impl Attempt {
+    pub fn new(mut shares: Vec<Share>, plan: pb::WorldPlan) -> Self {
+        for (number, ranks) in plan::runs(&plan) {
+            let Some(share) = shares.get_mut(number as usize) else { continue };
+            share.ranks.extend(ranks.map(|rank| {
+                let process = ProcessId { world: plan.world, rank };
+                (process, pb::RankStatus { process: Some(process.into()), ..Default::default() })
+            }));
+        }
+        Self {
+            owed: (0..shares.len() as u32).collect(),
+            shares,
+            worlds: vec![World { plan, most_barriers: 0, first_out: None }],
+            collectives: Collectives::default(),
+            suspects: BTreeSet::new(),
+            has_run: false,
+            ranks_gone_at: None,
+            fence: None,
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn share_mut(&mut self, number: u32) -> Option<&mut Share> {
+        self.shares.get_mut(number as usize)
+    }
+
+    pub fn owe_all(&mut self) {
+        self.owed.extend(0..self.shares.len() as u32);
+    }
+
+    /// Takes in ranks and state from a report. Neither ever moves backwards.
+    pub fn update(&mut self, number: u32, report: &pb::Report) {
+        let Some(share) = self.shares.get_mut(number as usize) else { return };
+        for rank in &report.ranks {
+            let process = ProcessId::from(rank.process);
+            let Some(known) =
+                share.ranks.get_mut(&process).filter(|known| !known.state().is_final())
+            else {
+                continue;
+            };
+            *known = pb::RankStatus { process: known.process, ..*rank };
+            let Some(world) = self.worlds.get_mut(process.world as usize) else { continue };
+            world.most_barriers = world.most_barriers.max(rank.barriers);
+            if rank.state().is_final() {
+                let out = (rank.barriers, process, number);
+                world.first_out = Some(world.first_out.map_or(out, |first| first.min(out)));
+            }
+        }
+        self.raise(number, report.state(), report.drained && report.state().is_final());
+    }
+
+    /// Ends a share that will report no more.
+    pub fn cut_short(&mut self, number: u32) {
+        let Some(share) = self.share_mut(number) else { return };
+        let alive = |rank: &&mut pb::RankStatus| !rank.state().is_final();
+        share.ranks.values_mut().filter(alive).for_each(|rank| rank.set_state(RankState::Killed));
+        self.raise(number, ShareState::ErrorFinished, true);
+    }
+
+    /// The verdict on a rank that has exited while others wait in a barrier that it never entered.
+    pub fn missed_barrier(&self) -> Option<pb::Verdict> {
+        self.worlds.iter().find_map(|world| {
+            let (_, process, number) =
+                world.first_out.filter(|(barriers, ..)| *barriers < world.most_barriers)?;
+            let share = self.shares.get(number as usize)?;
+            let pid = share.ranks.get(&process)?.pid();
+            Some(verdict::missed_barrier(Culprit { process, node: &share.node, pid }))
+        })
+    }
+
+    fn raise(&mut self, number: u32, state: ShareState, done: bool) {
+        let Some(share) = self.shares.get_mut(number as usize) else { return };
+        if !share.state.is_final() && state > share.state {
+            self.tally.running +=
+                usize::from(share.state < ShareState::Running && state >= ShareState::Running);
+            self.tally.ended += usize::from(state.is_final());
+            share.state = state;
+        }
+        self.tally.done += usize::from(done && !share.done);
+        share.done |= done;
+    }
+}

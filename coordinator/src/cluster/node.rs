@@ -1,0 +1,78 @@
+//! What the coordinator knows of one node: its facts, its link, and what jobs have booked on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mpictl_common::ids::{JobId, NodeName};
+use mpictl_proto::v1 as pb;
+
+use super::Time;
+use super::placement::Resources;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Link {
+    Up,
+    Down,
+    Lost,
+}
+
+pub struct Node {
+    pub facts: pb::NodeFacts,
+    pub incarnation: String,
+    pub stateful: bool,
+    pub link: Link,
+    pub heard: Time,
+    pub booked: Resources,
+    /// The jobs whose present attempt has a share here, with the share's number.
+    pub shares: BTreeMap<JobId, u32>,
+    /// The jobs that wait for this node to release a share.
+    pub releasing: BTreeSet<JobId>,
+}
+
+impl Node {
+    pub fn restore(stored: pb::StoredNode, now: Time) -> Self {
+        Self {
+            facts: stored.facts.unwrap_or_default(),
+            incarnation: stored.incarnation,
+            stateful: stored.stateful,
+            link: if stored.lost { Link::Lost } else { Link::Down },
+            heard: now,
+            booked: Resources::default(),
+            shares: BTreeMap::new(),
+            releasing: BTreeSet::new(),
+        }
+    }
+
+    pub fn stored(&self, name: &NodeName) -> pb::StoredNode {
+        pb::StoredNode {
+            name: name.to_string(),
+            facts: Some(self.facts.clone()),
+            incarnation: self.incarnation.clone(),
+            stateful: self.stateful,
+            lost: self.link == Link::Lost,
+        }
+    }
+
+    pub fn state(&self) -> pb::NodeState {
+        match self.link {
+            Link::Up => pb::NodeState::Initialized,
+            Link::Down => pb::NodeState::Suspect,
+            Link::Lost => pb::NodeState::Lost,
+        }
+    }
+
+    pub fn is_linked(&self) -> bool {
+        self.link == Link::Up
+    }
+
+    pub fn capacity(&self) -> Resources {
+        Resources {
+            cores: self.facts.cores.into(),
+            memory: self.facts.memory_bytes,
+            gpus: self.facts.gpus.into(),
+        }
+    }
+
+    pub fn free(&self) -> Resources {
+        self.capacity() - self.booked
+    }
+}

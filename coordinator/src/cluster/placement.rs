@@ -1,0 +1,284 @@
+//! Dealing a job's ranks to nodes: arithmetic over what each node offers, in the order given.
+
+use std::ops::{Add, Sub};
+
+use mpictl_common::spec::Spec;
+use mpictl_common::units::{Size, count};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Resources {
+    pub cores: u64,
+    pub memory: u64,
+    pub gpus: u64,
+}
+
+impl Resources {
+    fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            cores: join(self.cores, other.cores),
+            memory: join(self.memory, other.memory),
+            gpus: join(self.gpus, other.gpus),
+        }
+    }
+
+    fn times(self, ranks: u32) -> Self {
+        self.zip(self, |each, _| each.saturating_mul(ranks.into()))
+    }
+}
+
+impl Add for Resources {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+}
+
+/// Stops at zero, since an agent may come back with less than is booked on it.
+impl Sub for Resources {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
+    }
+}
+
+/// Consecutive ranks on one node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Portion {
+    /// An index into the offers.
+    pub offer: usize,
+    pub ranks: u32,
+    /// Never more than was offered: oversubscribed ranks book only the cores that there are.
+    pub booking: Resources,
+}
+
+pub struct Demand {
+    ranks: u32,
+    each: Resources,
+    shape: Shape,
+    oversubscribe: bool,
+}
+
+enum Shape {
+    /// As many to each node as its free cores hold.
+    Fill,
+    /// So many nodes with so many ranks each, the larger shares first.
+    Fixed([(u32, u32); 2]),
+}
+
+impl Demand {
+    pub fn of(spec: &Spec) -> Self {
+        let (ranks, limits, layout) = (spec.size(), spec.limits(), spec.layout());
+        let shape = match (layout.ranks_per_node, layout.nodes) {
+            (Some(each), _) => {
+                Shape::Fixed([(ranks / each, each), ((ranks % each).min(1), ranks % each)])
+            }
+            (None, Some(nodes)) => {
+                let nodes = nodes.min(ranks);
+                let (each, fuller) = (ranks / nodes, ranks % nodes);
+                Shape::Fixed([(fuller, each + 1), (nodes - fuller, each)])
+            }
+            (None, None) => Shape::Fill,
+        };
+        let each = Resources {
+            cores: limits.cpus.unwrap_or(1).into(),
+            memory: limits.memory_bytes(),
+            gpus: limits.gpus.into(),
+        };
+        Self { ranks, each, shape, oversubscribe: layout.oversubscribe }
+    }
+
+    /// The portions in rank order, if all ranks fit.
+    pub fn place(&self, offers: &[Resources]) -> Option<Vec<Portion>> {
+        let counts = match self.shape {
+            Shape::Fill => self.fill(offers)?,
+            Shape::Fixed(groups) => self.fix(groups, offers)?,
+        };
+        let portion = |(offer, ranks): (usize, u32)| {
+            let booking = self.each.times(ranks).zip(offers[offer], u64::min);
+            Portion { offer, ranks, booking }
+        };
+        Some(counts.into_iter().enumerate().filter(|(_, ranks)| *ranks > 0).map(portion).collect())
+    }
+
+    /// Why `place` failed, in numbers. `have` follows an amount on offer, as in "4 free".
+    pub fn shortfall(&self, offers: &[Resources], have: &str) -> String {
+        let need = self.each.times(self.ranks);
+        let total = offers.iter().fold(Resources::default(), |sum, offer| sum + *offer);
+        if offers.is_empty() {
+            return format!("needs {}, and no node can take it", count(need.cores, "core"));
+        }
+        if need.cores > total.cores && !self.oversubscribe {
+            return format!("needs {}, with {} {have}", count(need.cores, "core"), total.cores);
+        }
+        if need.memory > total.memory {
+            return format!(
+                "needs {} of memory, with {} {have}",
+                Size(need.memory),
+                Size(total.memory)
+            );
+        }
+        if need.gpus > total.gpus {
+            return format!("needs {}, with {} {have}", count(need.gpus, "GPU"), total.gpus);
+        }
+        match self.shape {
+            Shape::Fill => {
+                let room: u64 = offers.iter().map(|offer| u64::from(self.room(*offer))).sum();
+                let (ranks, each) = (count(self.ranks, "rank"), self.describe(1));
+                format!("needs room for {ranks} of {each}, with room for {room} {have}")
+            }
+            Shape::Fixed([(big_nodes, big), (small_nodes, small)]) => {
+                let holding =
+                    |ranks| offers.iter().filter(|offer| self.room(**offer) >= ranks).count();
+                let short_of_big = holding(big) < big_nodes as usize;
+                let (nodes, ranks) =
+                    if short_of_big { (big_nodes, big) } else { (big_nodes + small_nodes, small) };
+                let (nodes, each) = (count(nodes, "node"), self.describe(ranks));
+                format!("needs {nodes} of {each}, with {} {have}", holding(ranks))
+            }
+        }
+    }
+
+    fn describe(&self, ranks: u32) -> String {
+        let need = self.each.times(ranks);
+        let mut parts = vec![count(need.cores, "core")];
+        parts.extend((need.memory > 0).then(|| Size(need.memory).to_string()));
+        parts.extend((need.gpus > 0).then(|| count(need.gpus, "GPU")));
+        parts.join(" and ")
+    }
+
+    /// The most ranks that an offer can take.
+    fn room(&self, offer: Resources) -> u32 {
+        self.room_within(if self.oversubscribe {
+            Resources { cores: u64::MAX, ..offer }
+        } else {
+            offer
+        })
+    }
+
+    fn room_within(&self, offer: Resources) -> u32 {
+        let fits = offer.zip(self.each, |have, each| have.checked_div(each).unwrap_or(u64::MAX));
+        fits.cores.min(fits.memory).min(fits.gpus).min(self.ranks.into()) as u32
+    }
+
+    fn fill(&self, offers: &[Resources]) -> Option<Vec<u32>> {
+        let mut left = self.ranks;
+        let mut counts = vec![0; offers.len()];
+        for (count, offer) in counts.iter_mut().zip(offers) {
+            *count = self.room_within(*offer).min(left);
+            left -= *count;
+        }
+        // Ranks beyond the free cores go evenly to the nodes that can take more.
+        while left > 0 {
+            let open: Vec<usize> =
+                (0..offers.len()).filter(|&i| counts[i] < self.room(offers[i])).collect();
+            let round = left.checked_div(open.len() as u32)?.max(1);
+            for index in open {
+                let more = round.min(left).min(self.room(offers[index]) - counts[index]);
+                counts[index] += more;
+                left -= more;
+            }
+        }
+        Some(counts)
+    }
+
+    /// A node that holds a larger share holds a smaller one, so choosing for the larger first
+    /// finds a placement whenever there is one.
+    fn fix(&self, groups: [(u32, u32); 2], offers: &[Resources]) -> Option<Vec<u32>> {
+        let mut counts = vec![0; offers.len()];
+        for (nodes, ranks) in groups {
+            let mut able = counts
+                .iter_mut()
+                .zip(offers)
+                .filter(|(count, offer)| **count == 0 && self.room(**offer) >= ranks);
+            for _ in 0..nodes {
+                *able.next()?.0 = ranks;
+            }
+        }
+        Some(counts)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_proto::v1 as pb;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn demand(
+        ranks: u32,
+        ranks_per_node: Option<u32>,
+        nodes: Option<u32>,
+        oversubscribe: bool,
+    ) -> Demand {
+        Demand::of(&crate::cluster::tests::spec(ranks, |spec| {
+            spec.layout = Some(pb::Layout { ranks_per_node, nodes, oversubscribe });
+            spec.limits =
+                Some(pb::RankLimits { memory_bytes: Some(1 << 30), ..Default::default() });
+        }))
+    }
+
+    fn offers(cores: &[u64]) -> Vec<Resources> {
+        cores.iter().map(|&cores| Resources { cores, memory: 8 << 30, gpus: 0 }).collect()
+    }
+
+    fn counts(demand: Demand, cores: &[u64]) -> Vec<(usize, u32)> {
+        demand
+            .place(&offers(cores))
+            .unwrap()
+            .iter()
+            .map(|portion| (portion.offer, portion.ranks))
+            .collect()
+    }
+
+    #[test]
+    fn ranks_fill_nodes_in_order() {
+        assert_eq!(counts(demand(5, None, None, false), &[2, 0, 4, 4]), [(0, 2), (2, 3)]);
+        assert_eq!(
+            counts(demand(5, Some(2), None, false), &[4, 4, 4, 4]),
+            [(0, 2), (1, 2), (2, 1)]
+        );
+        assert_eq!(counts(demand(7, None, Some(3), false), &[4, 4, 4]), [(0, 3), (1, 2), (2, 2)]);
+        assert_eq!(counts(demand(2, None, Some(3), false), &[4, 4, 4]), [(0, 1), (1, 1)]);
+        assert_eq!(counts(demand(9, None, None, true), &[2, 2]), [(0, 5), (1, 4)]);
+    }
+
+    #[test]
+    fn a_shortfall_is_given_in_numbers() {
+        let why = |demand: Demand, cores: &[u64]| demand.shortfall(&offers(cores), "free");
+        assert_eq!(why(demand(8, None, None, false), &[2, 2]), "needs 8 cores, with 4 free");
+        assert_eq!(
+            why(demand(9, None, None, true), &[2]),
+            "needs 9 GiB of memory, with 8 GiB free"
+        );
+        assert_eq!(
+            why(demand(6, Some(3), None, false), &[4, 2]),
+            "needs 2 nodes of 3 cores and 3 GiB, with 1 free"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_rank_is_placed_and_nothing_is_overbooked(
+            ranks in 1..30u32,
+            ppn in proptest::option::of(1..6u32),
+            nodes in proptest::option::of(1..6u32),
+            oversubscribe: bool,
+            cores in proptest::collection::vec(0..9u64, 0..7),
+        ) {
+            let demand = demand(ranks, ppn, nodes.filter(|_| ppn.is_none()), oversubscribe);
+            if let Some(portions) = demand.place(&offers(&cores)) {
+                prop_assert_eq!(portions.iter().map(|portion| portion.ranks).sum::<u32>(), ranks);
+                for Portion { offer, ranks, booking } in portions {
+                    prop_assert!(booking.cores <= cores[offer] && ranks <= 8);
+                    prop_assert!(oversubscribe || u64::from(ranks) == booking.cores);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! The cluster driven by hand, with a store that answers at once unless a test holds it back.
+
+use std::time::Duration;
+
+use mpictl_common::collective;
+use mpictl_proto::v1::{JobState, RankState, Reason, ShareState, news, order, to_node};
+
+use super::*;
+
+pub fn spec(ranks: u32, change: impl FnOnce(&mut pb::JobSpec)) -> Spec {
+    let mut spec = pb::JobSpec {
+        apps: vec![pb::App { argv: vec!["app".into()], ranks, ..Default::default() }],
+        timing: Some(pb::Timing {
+            grace_ms: 10_000,
+            start_timeout_ms: 300_000,
+            ..Default::default()
+        }),
+        detached: true,
+        ..Default::default()
+    };
+    change(&mut spec);
+    spec.try_into().unwrap()
+}
+
+struct Rig {
+    cluster: Cluster,
+    now: Time,
+    disk: Result<(), String>,
+    orders: Vec<(String, order::Kind)>,
+    ended: HashMap<JobId, pb::JobStatus>,
+    rejected: Vec<JobId>,
+    jobs: u64,
+}
+
+impl Rig {
+    /// Nodes n1, n2 and so on, of one core each.
+    fn new(nodes: u32) -> Self {
+        let cluster =
+            Cluster::new(Settings { timeouts: Timeouts::default(), standing: true }, Time(0));
+        let (orders, ended, rejected) = Default::default();
+        let mut rig =
+            Self { cluster, now: Time(0), disk: Ok(()), orders, ended, rejected, jobs: 0 };
+        (1..=nodes).for_each(|node| rig.hello(node, &[]));
+        rig
+    }
+
+    fn send(&mut self, event: Event) {
+        self.cluster.handle(event, self.now);
+        self.settle();
+    }
+
+    fn settle(&mut self) {
+        for effect in self.cluster.settle(self.now) {
+            match effect {
+                Effect::Save(job, record) => {
+                    if let (Record::Ended { status, .. }, Ok(())) = (record, &self.disk) {
+                        self.ended.insert(job, *status);
+                    }
+                    self.send(Event::Saved(job, self.disk.clone()));
+                }
+                Effect::Send(node, message) => {
+                    let to_node::Message::Order(order) = *message else { continue };
+                    self.orders.push((node.to_string(), order.order.unwrap().kind.unwrap()));
+                }
+                Effect::Reject(job, _) => self.rejected.push(job),
+                _ => {}
+            }
+        }
+    }
+
+    /// Lets time pass, with heartbeats from the nodes named.
+    fn wait(&mut self, seconds: u64, alive: &[u32]) {
+        for _ in 0..seconds {
+            self.now = self.now + Duration::from_secs(1);
+            alive
+                .iter()
+                .for_each(|node| self.send(Event::Ping(name(*node), pb::Heartbeat::default())));
+            self.settle();
+        }
+    }
+
+    fn hello(&mut self, node: u32, shares: &[ShareId]) {
+        let facts = pb::NodeFacts { cores: 1, ..Default::default() };
+        let hello = Hello {
+            facts,
+            incarnation: "boot".into(),
+            stateful: true,
+            shares: shares.iter().copied().collect(),
+        };
+        self.send(Event::LinkUp(name(node), Box::new(hello)));
+    }
+
+    fn submit(&mut self, spec: Spec) -> ShareId {
+        self.jobs += 1;
+        let job = JobId::from_bits(self.jobs);
+        self.send(Event::Submit {
+            job,
+            owner: "user".parse().unwrap(),
+            request_id: job.to_string(),
+            spec,
+        });
+        ShareId { job, attempt: 1 }
+    }
+
+    fn report(
+        &mut self,
+        node: u32,
+        id: ShareId,
+        state: ShareState,
+        change: impl FnOnce(&mut pb::Report),
+    ) {
+        let mut report = pb::Report {
+            state: state.into(),
+            drained: state >= ShareState::Finished,
+            ..Default::default()
+        };
+        change(&mut report);
+        self.send(Event::News(name(node), id, news::Kind::Report(report)));
+    }
+
+    fn fail(&mut self, node: u32, id: ShareId, exit_code: u32) {
+        let failure =
+            pb::Verdict { reason: Reason::RankExit.into(), exit_code, message: "exited".into() };
+        self.report(node, id, ShareState::ErrorFinished, |report| {
+            (report.failure, report.fatal) = (Some(failure), true)
+        });
+    }
+
+    fn contribute(&mut self, node: u32, id: ShareId, sequence: u64, has_release: bool) {
+        let collective = pb::CollectiveId {
+            participants: vec![Default::default()],
+            sequence,
+            ..Default::default()
+        };
+        for chunk in collective::chunks(&collective, &format!("{node}").into()) {
+            self.send(Event::News(
+                name(node),
+                id,
+                news::Kind::Contribution(pb::CollectiveChunk { has_release, ..chunk }),
+            ));
+        }
+    }
+
+    /// The orders since the last call, as `n1 Assign`.
+    fn orders(&mut self) -> Vec<String> {
+        let kind = |kind: order::Kind| format!("{kind:?}").split('(').next().unwrap().to_owned();
+        self.orders.drain(..).map(|(node, order)| format!("{node} {}", kind(order))).collect()
+    }
+
+    fn verdict(&self, id: ShareId) -> (Reason, u32) {
+        let verdict = self.ended[&id.job].verdict.as_ref().unwrap();
+        (verdict.reason(), verdict.exit_code)
+    }
+}
+
+fn name(node: u32) -> NodeName {
+    format!("n{node}").parse().unwrap()
+}
+
+fn restartable(spec: &mut pb::JobSpec) {
+    spec.restart = Some(pb::RestartPolicy { restarts: 1, ..Default::default() });
+}
+
+#[test]
+fn the_first_failure_decides_and_stops_the_rest() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(2, |_| ()));
+    assert_eq!(rig.orders(), ["n1 Assign", "n2 Assign"]);
+    rig.fail(2, id, 3);
+    assert_eq!(rig.orders(), ["n1 Stop"]);
+    rig.fail(1, id, 9);
+    assert_eq!(rig.orders(), ["n1 Release", "n2 Release"]);
+    assert_eq!(rig.verdict(id), (Reason::RankExit, 3));
+    assert!(
+        rig.cluster.summary(id.job).unwrap().verdict.is_none(),
+        "the end is shown only once the nodes are clean"
+    );
+    [1, 2].into_iter().for_each(|node| {
+        rig.send(Event::News(name(node), id, news::Kind::Released(pb::Released {})))
+    });
+    assert_eq!(rig.cluster.job_count(), 0);
+}
+
+#[test]
+fn a_rank_that_skips_a_barrier_fails_the_job_in_either_order() {
+    for order in [[1, 2], [2, 1]] {
+        let mut rig = Rig::new(2);
+        let id = rig.submit(spec(2, |_| ()));
+        for node in order {
+            let (share, state, barriers) = if node == 1 {
+                (ShareState::Finished, RankState::Finished, 0)
+            } else {
+                (ShareState::Running, RankState::WiringUp, 1)
+            };
+            let process = Some(pb::Process { world: 0, rank: node - 1 });
+            let rank =
+                pb::RankStatus { process, state: state.into(), barriers, ..Default::default() };
+            rig.report(node, id, share, |report| report.ranks = vec![rank]);
+        }
+        rig.report(2, id, ShareState::ErrorFinished, |_| ());
+        assert_eq!(rig.verdict(id), (Reason::NoFinalize, 1));
+    }
+}
+
+#[test]
+fn jobs_start_in_order_and_a_hopeless_one_blocks_nobody() {
+    let mut rig = Rig::new(2);
+    let refused = rig.submit(spec(3, |_| ()));
+    assert_eq!(rig.verdict(refused), (Reason::Unschedulable, 125));
+    let patient =
+        rig.submit(spec(3, |spec| spec.timing.as_mut().unwrap().queue_timeout_ms = Some(5000)));
+    let [first, wide, narrow] = [1, 2, 1].map(|ranks| rig.submit(spec(ranks, |_| ())));
+    let state = |rig: &Rig, id: ShareId| rig.cluster.summary(id.job).unwrap().state();
+    assert_eq!(
+        [first, wide, narrow].map(|id| state(&rig, id)),
+        [JobState::Starting, JobState::Pending, JobState::Pending]
+    );
+    rig.report(1, first, ShareState::Finished, |_| ());
+    assert_eq!([wide, narrow].map(|id| state(&rig, id)), [JobState::Starting, JobState::Pending]);
+    rig.wait(5, &[1, 2]);
+    assert!(
+        rig.ended[&patient.job]
+            .verdict
+            .as_ref()
+            .unwrap()
+            .message
+            .contains("needs 3 cores, with 2 in the cluster")
+    );
+}
+
+#[test]
+fn a_restart_waits_out_the_lost_nodes_lease() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(1, restartable));
+    rig.report(1, id, ShareState::Running, |_| ());
+    rig.orders();
+    rig.wait(38, &[2]);
+    assert_eq!(rig.orders(), [""; 0]);
+    rig.wait(1, &[2]);
+    assert_eq!(rig.orders(), ["n2 Assign"]);
+    rig.fail(1, id, 3);
+    rig.report(2, ShareId { attempt: 2, ..id }, ShareState::Finished, |_| ());
+    assert_eq!(rig.verdict(id), (Reason::None, 0));
+}
+
+#[test]
+fn a_node_that_went_first_takes_the_blame_from_ranks() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(2, |_| ()));
+    rig.send(Event::LinkDown(name(2)));
+    rig.fail(1, id, 15);
+    rig.wait(36, &[1]);
+    assert_eq!(rig.verdict(id), (Reason::NodeLost, 125));
+}
+
+#[test]
+fn a_new_link_gets_again_only_what_it_lacks() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(2, |_| ()));
+    rig.orders();
+    rig.hello(1, &[]);
+    assert_eq!(rig.orders(), ["n1 Assign"]);
+    [1, 2].into_iter().for_each(|node| rig.contribute(node, id, 1, false));
+    assert_eq!(rig.orders(), ["n1 ReleaseChunk", "n2 ReleaseChunk"]);
+    rig.hello(1, &[id]);
+    rig.hello(2, &[id]);
+    rig.orders();
+    rig.contribute(1, id, 1, true);
+    rig.contribute(2, id, 1, false);
+    assert_eq!(rig.orders(), ["n2 ReleaseChunk"]);
+}
+
+#[test]
+fn a_full_disk_refuses_new_jobs_and_still_kills_old_ones() {
+    let mut rig = Rig::new(2);
+    let old = rig.submit(spec(1, |_| ()));
+    rig.orders();
+    rig.disk = Err("disk full".into());
+    let new = rig.submit(spec(1, |_| ()));
+    assert_eq!(rig.rejected, [new.job]);
+    assert_eq!(rig.cluster.node_statuses()[1].free_cores, 1);
+    rig.send(Event::Kill {
+        job: old.job,
+        signal: Signal::TERM,
+        now: false,
+        by: "user".parse().unwrap(),
+    });
+    rig.report(1, old, ShareState::ErrorFinished, |_| ());
+    assert_eq!(rig.orders(), ["n1 Stop"]);
+    assert_eq!(rig.cluster.summary(old.job).unwrap().state(), JobState::Killed);
+    rig.disk = Ok(());
+    rig.wait(1, &[1, 2]);
+    assert_eq!(
+        (rig.orders(), rig.verdict(old)),
+        (vec!["n1 Release".to_owned()], (Reason::Killed, 143))
+    );
+}

@@ -1,0 +1,93 @@
+//! Time as the cluster sees it, the timeouts that follow from the node timeout, and pending alarms.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Add;
+use std::time::Duration;
+
+use mpictl_common::ids::{JobId, NodeName};
+use mpictl_common::units::millis;
+
+/// Milliseconds since the Unix epoch, on a clock that never steps while one coordinator runs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(pub u64);
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(millis(duration)))
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Timeouts {
+    pub node: Duration,
+    pub orphan: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self { node: Duration::from_secs(30), orphan: Duration::from_secs(600) }
+    }
+}
+
+impl Timeouts {
+    pub fn heartbeat(self) -> Duration {
+        (self.node / 10).clamp(Duration::from_millis(100), Duration::from_secs(10))
+    }
+
+    pub fn suspect_after(self) -> Duration {
+        self.heartbeat() * 3
+    }
+
+    /// An outage can start just before one heartbeat and end just after another, so two are added:
+    /// one that is shorter than the node timeout then never loses a node.
+    pub fn lost_after(self) -> Duration {
+        self.node + self.heartbeat() * 2
+    }
+
+    pub fn orphaned_after(self) -> Duration {
+        self.orphan.max(self.node) + self.heartbeat() * 2
+    }
+
+    /// A lease ends no later than its node is lost. This is for the kill and for clock drift.
+    pub fn lease_margin(self) -> Duration {
+        self.heartbeat().max(Duration::from_secs(1))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Alarm {
+    Node(NodeName),
+    Job(JobId),
+}
+
+/// At most one pending time for each alarm.
+#[derive(Default)]
+pub struct Alarms {
+    by_time: BTreeSet<(Time, Alarm)>,
+    times: HashMap<Alarm, Time>,
+}
+
+impl Alarms {
+    pub fn set(&mut self, alarm: Alarm, time: Option<Time>) {
+        if let Some(old) = self.times.remove(&alarm) {
+            self.by_time.remove(&(old, alarm.clone()));
+        }
+        if let Some(time) = time {
+            self.times.insert(alarm.clone(), time);
+            self.by_time.insert((time, alarm));
+        }
+    }
+
+    pub fn next(&self) -> Option<Time> {
+        self.by_time.first().map(|(time, _)| *time)
+    }
+
+    pub fn pop_due(&mut self, now: Time) -> Option<Alarm> {
+        self.next().filter(|time| *time <= now)?;
+        let (_, alarm) = self.by_time.pop_first()?;
+        self.times.remove(&alarm);
+        Some(alarm)
+    }
+}

@@ -5,3 +5,4 @@
 //! the gRPC services check callers and pass events to that task. Output never goes through it.
 
 pub mod cluster;
+pub mod streams;

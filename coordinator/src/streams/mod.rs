@@ -1,0 +1,112 @@
+//! The coordinator's part in the ranks' standard streams: it stores output, and relays output and
+//! input between a job's shares and its attached client. `streams.proto` gives the protocol.
+//!
+//! The engine says which jobs and attempts exist, by calls that never block. The gRPC layer checks
+//! role and ownership, reads the `open` message, and hands over the rest of the call.
+
+mod logs;
+mod relay;
+mod store;
+mod terminal;
+#[cfg(test)]
+mod tests;
+mod upload;
+
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use mpictl_common::ids::{JobId, NodeName, ShareId};
+use mpictl_proto::v1 as pb;
+use tokio_stream::Stream;
+use tonic::Status;
+use tonic::codegen::BoxStream;
+
+use relay::Relay;
+pub use store::{LogCaps, LogStore, LogStoreError};
+
+#[derive(Clone)]
+pub struct Streams {
+    store: LogStore,
+    relays: Arc<DashMap<JobId, Arc<Relay>>>,
+}
+
+impl Streams {
+    pub fn new(store: LogStore) -> Self {
+        Self { store, relays: Arc::default() }
+    }
+
+    /// A job was submitted, or was found unfinished after a restart.
+    pub fn job_live(&self, job: JobId, attached: bool) {
+        self.store.job_live(job);
+        self.relays.entry(job).or_insert_with(|| Arc::new(Relay::new(attached)));
+    }
+
+    /// A node's index is its share's number. A later call may add nodes at the end.
+    pub fn attempt_placed(&self, id: ShareId, nodes: Vec<NodeName>) {
+        if let Some(relay) = self.relay(id.job) {
+            relay.place(id.attempt, nodes);
+        }
+    }
+
+    pub fn attempt_over(&self, id: ShareId) {
+        if let Some(relay) = self.relay(id.job) {
+            relay.end_attempt(id.attempt);
+        }
+    }
+
+    /// The client is gone for good, so output waits for it no longer.
+    pub fn detach(&self, job: JobId) {
+        if let Some(relay) = self.relay(job) {
+            relay.detach();
+        }
+    }
+
+    /// The terminal and the followers of the logs get what is left, and then a clean end.
+    pub fn job_over(&self, job: JobId) {
+        if let Some((_, relay)) = self.relays.remove(&job) {
+            relay.close();
+        }
+        self.store.job_over(job);
+    }
+
+    /// Deletes the stored output of a job that is over.
+    pub fn expire(&self, job: JobId) {
+        self.store.expire(job);
+    }
+
+    /// Serves `Streams.Upload`. A node that holds no such share gets NOT_FOUND.
+    pub fn upload(
+        &self,
+        node: NodeName,
+        id: ShareId,
+        inbound: impl Stream<Item = Result<pb::FromRanks, Status>> + Send + Unpin + 'static,
+    ) -> Result<BoxStream<pb::ToRanks>, Status> {
+        let relay = self.relay(id.job).ok_or_else(relay::no_such_share)?;
+        upload::serve(relay, self.store.clone(), &node, id, inbound)
+    }
+
+    /// Serves `Streams.Terminal`. For a job that is over, it ends at once.
+    pub fn terminal(
+        &self,
+        job: JobId,
+        inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Send + Unpin + 'static,
+    ) -> Result<BoxStream<pb::ToTerminal>, Status> {
+        match self.relay(job) {
+            Some(relay) => terminal::serve(relay, inbound),
+            None => Ok(Box::pin(tokio_stream::empty())),
+        }
+    }
+
+    /// Serves `Streams.Logs`.
+    pub fn logs(
+        &self,
+        job: JobId,
+        request: pb::LogsRequest,
+    ) -> Result<BoxStream<pb::LogsResponse>, Status> {
+        logs::serve(self.store.clone(), job, request)
+    }
+
+    fn relay(&self, job: JobId) -> Option<Arc<Relay>> {
+        self.relays.get(&job).map(|relay| Arc::clone(&relay))
+    }
+}

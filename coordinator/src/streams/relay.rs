@@ -1,0 +1,329 @@
+//! The switchboard of one live job: which uploads and which terminal are connected, and what goes
+//! from one to the other. No call blocks, and only output ever waits for room, so acknowledgements
+//! always get through.
+//!
+//! The relay keeps no copy of anything. When something may have been lost, it ends the upload
+//! concerned, and the ends send it again.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use mpictl_common::ids::NodeName;
+use mpictl_proto::v1 as pb;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tonic::Status;
+
+/// Batches on their way to the terminal. Past this, uploads wait.
+const OUTPUT_QUEUE: usize = 4;
+
+/// Input on its way to a share: the client's window, with room for repeats. Past this, the upload
+/// is ended, and the next one asks for the input again.
+const INPUT_QUEUE_BYTES: usize = 4 << 20;
+
+/// What a queued message is charged beyond its data, which bounds the number of small ones.
+const INPUT_OVERHEAD_BYTES: usize = 256;
+
+pub fn no_such_share() -> Status {
+    Status::not_found("this node holds no share of that attempt, or the attempt is over")
+}
+
+fn send_again() -> Status {
+    Status::unavailable("the job's client has changed; open the upload again")
+}
+
+pub struct Relay {
+    state: Mutex<State>,
+    audience_changed: Notify,
+}
+
+struct State {
+    audience: Audience,
+    attempt: Option<Attempt>,
+    /// Tells each connection from those that it replaced.
+    serial: u64,
+}
+
+enum Audience {
+    Detached,
+    Awaited,
+    Present(Terminal),
+}
+
+struct Terminal {
+    serial: u64,
+    output: mpsc::Sender<pb::Output>,
+    /// The latest request for input, if the terminal has not taken it yet.
+    wanted: Option<pb::InputWanted>,
+    wanted_changed: Arc<Notify>,
+    end: oneshot::Sender<Status>,
+}
+
+struct Attempt {
+    number: u32,
+    shares: HashMap<NodeName, u32>,
+    uploads: HashMap<u32, Upload>,
+    reader: Option<Reader>,
+}
+
+/// The upload that last asked for input.
+struct Reader {
+    upload: UploadId,
+    wanted: pb::InputWanted,
+    /// Input that starts beyond this would leave a gap.
+    next: u64,
+}
+
+struct Upload {
+    serial: u64,
+    /// The last batch that was given to a terminal.
+    sent: u64,
+    delivered: watch::Sender<u64>,
+    input: mpsc::UnboundedSender<(pb::Input, OwnedSemaphorePermit)>,
+    input_room: Arc<Semaphore>,
+    end: oneshot::Sender<Status>,
+}
+
+#[derive(Clone, Copy)]
+pub struct UploadId {
+    pub share: u32,
+    serial: u64,
+}
+
+/// What the relay has for one upload.
+pub struct UploadPort {
+    pub id: UploadId,
+    pub delivered: watch::Receiver<u64>,
+    pub input: mpsc::UnboundedReceiver<(pb::Input, OwnedSemaphorePermit)>,
+    pub end: oneshot::Receiver<Status>,
+}
+
+/// What the relay has for one terminal. When the job is over, `end` and `output` are just closed.
+pub struct TerminalPort {
+    pub serial: u64,
+    pub output: mpsc::Receiver<pb::Output>,
+    pub wanted_changed: Arc<Notify>,
+    pub end: oneshot::Receiver<Status>,
+}
+
+impl Relay {
+    pub fn new(attached: bool) -> Self {
+        let audience = if attached { Audience::Awaited } else { Audience::Detached };
+        Self {
+            state: Mutex::new(State { audience, attempt: None, serial: 0 }),
+            audience_changed: Notify::new(),
+        }
+    }
+
+    pub fn place(&self, number: u32, nodes: Vec<NodeName>) {
+        let shares = nodes.into_iter().zip(0..).collect();
+        match &mut self.state().attempt {
+            Some(attempt) if attempt.number == number => attempt.shares = shares,
+            slot => *slot = Some(Attempt { number, shares, uploads: HashMap::new(), reader: None }),
+        }
+    }
+
+    pub fn end_attempt(&self, number: u32) {
+        self.state().attempt.take_if(|attempt| attempt.number == number);
+    }
+
+    pub fn detach(&self) {
+        self.change_audience(&mut self.state(), Audience::Detached);
+    }
+
+    pub fn close(&self) {
+        let mut state = self.state();
+        state.attempt = None;
+        state.audience = Audience::Awaited;
+    }
+
+    /// Replaces the share's last upload.
+    pub fn open_upload(&self, node: &NodeName, attempt: u32) -> Result<UploadPort, Status> {
+        let mut state = self.state();
+        let serial = state.next_serial();
+        let attempt = state.attempt(attempt).ok_or_else(no_such_share)?;
+        let share = *attempt.shares.get(node).ok_or_else(no_such_share)?;
+        let (delivered, delivered_port) = watch::channel(0);
+        let (input, input_port) = mpsc::unbounded_channel();
+        let (end, end_port) = oneshot::channel();
+        let input_room = Arc::new(Semaphore::new(INPUT_QUEUE_BYTES));
+        attempt.end_upload(share, Status::aborted("a newer upload has replaced this one"));
+        attempt
+            .uploads
+            .insert(share, Upload { serial, sent: 0, delivered, input, input_room, end });
+        let id = UploadId { share, serial };
+        Ok(UploadPort { id, delivered: delivered_port, input: input_port, end: end_port })
+    }
+
+    pub fn close_upload(&self, id: UploadId) {
+        if let Some(attempt) = &mut self.state().attempt
+            && attempt.upload(id).is_some()
+        {
+            attempt.uploads.remove(&id.share);
+        }
+    }
+
+    /// Hands a batch to the terminal, waiting for one to connect and to have room. A detached job's
+    /// batch is acknowledged at once.
+    pub async fn forward(&self, from: UploadId, batch: pb::Batch) -> Result<(), Status> {
+        let pb::Batch { sequence, pieces } = batch;
+        let (terminal, attempt) = loop {
+            let changed = self.audience_changed.notified();
+            {
+                let State { audience, attempt, .. } = &mut *self.state();
+                let attempt = attempt.as_mut().ok_or_else(no_such_share)?;
+                let upload = attempt.upload(from).ok_or_else(send_again)?;
+                match audience {
+                    Audience::Detached => {
+                        upload.acknowledge(sequence);
+                        return Ok(());
+                    }
+                    Audience::Present(terminal) => {
+                        upload.sent = upload.sent.max(sequence);
+                        break (terminal.output.clone(), attempt.number);
+                    }
+                    Audience::Awaited => {}
+                }
+            }
+            changed.await;
+        };
+        let id = Some(pb::BatchId { attempt, share: from.share, sequence });
+        terminal.send(pb::Output { id, pieces }).await.map_err(|_| send_again())
+    }
+
+    pub fn want_input(&self, from: UploadId, mut wanted: pb::InputWanted) {
+        let State { audience, attempt, .. } = &mut *self.state();
+        let Some(attempt) = attempt else { return };
+        if attempt.upload(from).is_none() {
+            return;
+        }
+        wanted.attempt = attempt.number;
+        let last = attempt.reader.take().filter(|reader| reader.upload.serial == from.serial);
+        wanted.again |= last.is_none();
+        let next = last.map_or(0, |reader| reader.next).max(wanted.offset);
+        attempt.reader = Some(Reader { upload: from, wanted, next });
+        if let Audience::Present(terminal) = audience {
+            wanted.again |= terminal.wanted.is_some_and(|untaken| untaken.again);
+            terminal.wanted = Some(wanted);
+            terminal.wanted_changed.notify_one();
+        }
+    }
+
+    /// Replaces the last terminal.
+    pub fn open_terminal(&self) -> Result<TerminalPort, Status> {
+        let mut state = self.state();
+        if matches!(state.audience, Audience::Detached) {
+            return Err(detached());
+        }
+        let serial = state.next_serial();
+        let (output, output_port) = mpsc::channel(OUTPUT_QUEUE);
+        let (end, end_port) = oneshot::channel();
+        let reader = state.attempt.as_ref().and_then(|attempt| attempt.reader.as_ref());
+        let wanted = reader.map(|reader| pb::InputWanted { again: true, ..reader.wanted });
+        let wanted_changed = Arc::new(Notify::new());
+        wanted_changed.notify_one();
+        let terminal =
+            Terminal { serial, output, wanted, wanted_changed: Arc::clone(&wanted_changed), end };
+        self.change_audience(&mut state, Audience::Present(terminal));
+        Ok(TerminalPort { serial, output: output_port, wanted_changed, end: end_port })
+    }
+
+    pub fn close_terminal(&self, serial: u64) {
+        let mut state = self.state();
+        if state.terminal(serial).is_some() {
+            self.change_audience(&mut state, Audience::Awaited);
+        }
+    }
+
+    pub fn take_wanted(&self, terminal: u64) -> Option<pb::InputWanted> {
+        self.state().terminal(terminal)?.wanted.take()
+    }
+
+    pub fn delivered(&self, batch: pb::BatchId) {
+        if let Some(attempt) = self.state().attempt(batch.attempt)
+            && let Some(upload) = attempt.uploads.get(&batch.share)
+        {
+            upload.acknowledge(batch.sequence);
+        }
+    }
+
+    /// Input that has nowhere to go is dropped: the share's next upload asks for it again.
+    pub fn input(&self, input: pb::Input) {
+        let mut state = self.state();
+        let Some(attempt) = state.attempt(input.attempt) else { return };
+        let Some(reader) = attempt.reader.as_mut().filter(|reader| input.offset <= reader.next)
+        else {
+            return;
+        };
+        reader.next = reader.next.max(input.offset.saturating_add(input.data.len() as u64));
+        let id = reader.upload;
+        let Some(upload) = attempt.upload(id) else { return };
+        let cost = u32::try_from(input.data.len() + INPUT_OVERHEAD_BYTES).unwrap_or(u32::MAX);
+        match Arc::clone(&upload.input_room).try_acquire_many_owned(cost) {
+            Ok(room) => drop(upload.input.send((input, room))),
+            Err(_) => attempt.end_upload(id.share, Status::unavailable("too much input is queued")),
+        }
+    }
+
+    fn change_audience(&self, state: &mut State, audience: Audience) {
+        let status = match audience {
+            Audience::Detached => detached(),
+            _ => Status::aborted("a newer terminal has replaced this one"),
+        };
+        if let Audience::Present(old) = std::mem::replace(&mut state.audience, audience) {
+            let _ = old.end.send(status);
+            let uploads = state.attempt.iter_mut().map(|attempt| &mut attempt.uploads);
+            for (_, upload) in uploads.flat_map(|all| all.extract_if(|_, one| one.is_in_doubt())) {
+                let _ = upload.end.send(send_again());
+            }
+        }
+        self.audience_changed.notify_waiters();
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn detached() -> Status {
+    Status::failed_precondition("the job is detached; `mpictl logs --follow` shows its output")
+}
+
+impl State {
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    fn attempt(&mut self, number: u32) -> Option<&mut Attempt> {
+        self.attempt.as_mut().filter(|attempt| attempt.number == number)
+    }
+
+    fn terminal(&mut self, serial: u64) -> Option<&mut Terminal> {
+        match &mut self.audience {
+            Audience::Present(terminal) if terminal.serial == serial => Some(terminal),
+            _ => None,
+        }
+    }
+}
+
+impl Attempt {
+    fn upload(&mut self, id: UploadId) -> Option<&mut Upload> {
+        self.uploads.get_mut(&id.share).filter(|upload| upload.serial == id.serial)
+    }
+
+    fn end_upload(&mut self, share: u32, status: Status) {
+        if let Some(upload) = self.uploads.remove(&share) {
+            let _ = upload.end.send(status);
+        }
+    }
+}
+
+impl Upload {
+    fn acknowledge(&self, sequence: u64) {
+        self.delivered.send_modify(|delivered| *delivered = sequence.max(*delivered));
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.sent > *self.delivered.borrow()
+    }
+}

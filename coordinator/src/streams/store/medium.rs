@@ -1,0 +1,125 @@
+//! Where segments are kept: in files, or in memory. Calls block, and know nothing of caps.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+use mpictl_common::ids::JobId;
+
+use super::disk::Disk;
+use super::index::{Index, StreamKey};
+
+#[derive(Debug, Clone, Copy)]
+pub struct SegmentId {
+    pub job: JobId,
+    pub stream: StreamKey,
+    pub start: u64,
+}
+
+pub enum Medium {
+    Disk(Disk),
+    Memory(Mutex<Memory>),
+}
+
+#[derive(Default)]
+pub struct Memory {
+    jobs: HashMap<JobId, HashMap<(StreamKey, u64), Vec<u8>>>,
+    /// Ended jobs that still hold data, oldest first.
+    ended: VecDeque<JobId>,
+}
+
+fn lock(memory: &Mutex<Memory>) -> MutexGuard<'_, Memory> {
+    memory.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Medium {
+    pub fn check_room(&self) -> io::Result<()> {
+        match self {
+            Self::Disk(disk) => disk.check_room(),
+            Self::Memory(_) => Ok(()),
+        }
+    }
+
+    /// Adds all of `data` or none to a segment that is `length` long, making it if that is zero.
+    pub fn append(&self, id: SegmentId, length: u64, data: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Disk(disk) => disk.append(id, length, data),
+            Self::Memory(memory) => {
+                let mut memory = lock(memory);
+                let job = memory.jobs.entry(id.job).or_default();
+                job.entry((id.stream, id.start)).or_default().extend_from_slice(data);
+                Ok(())
+            }
+        }
+    }
+
+    /// Gives nothing if the segment has been removed.
+    pub fn read(&self, id: SegmentId, at: u64, length: usize) -> io::Result<Bytes> {
+        match self {
+            Self::Disk(disk) => disk.read(id, at, length),
+            Self::Memory(memory) => {
+                let memory = lock(memory);
+                let data = memory.jobs.get(&id.job).and_then(|job| job.get(&(id.stream, id.start)));
+                let data = data.and_then(|data| data.get(at as usize..at as usize + length));
+                Ok(Bytes::copy_from_slice(data.unwrap_or_default()))
+            }
+        }
+    }
+
+    pub fn remove(&self, id: SegmentId) -> io::Result<()> {
+        match self {
+            Self::Disk(disk) => disk.remove(id),
+            Self::Memory(memory) => {
+                if let Some(job) = lock(memory).jobs.get_mut(&id.job) {
+                    job.remove(&(id.stream, id.start));
+                }
+                Ok(())
+            }
+        }
+    }
+
+    pub fn index(&self, job: JobId) -> io::Result<Index> {
+        Ok(Index::from_segments(match self {
+            Self::Disk(disk) => disk.list(job)?,
+            Self::Memory(memory) => (lock(memory).jobs.get(&job).into_iter().flatten())
+                .map(|(&(stream, start), data)| (stream, start..start + data.len() as u64))
+                .collect(),
+        }))
+    }
+
+    /// Puts a job at the back of the line for [`Self::oldest_ended`], or takes it out if it is empty.
+    pub fn mark_ended(&self, job: JobId, holds_data: bool) -> io::Result<()> {
+        match self {
+            Self::Disk(disk) => disk.mark_ended(job, holds_data),
+            Self::Memory(memory) => {
+                let ended = &mut lock(memory).ended;
+                ended.retain(|other| *other != job);
+                ended.extend(holds_data.then_some(job));
+                Ok(())
+            }
+        }
+    }
+
+    /// Up to `count` ended jobs that hold data, oldest first.
+    pub fn oldest_ended(
+        &self,
+        count: usize,
+        is_live: impl Fn(JobId) -> bool,
+    ) -> io::Result<VecDeque<JobId>> {
+        match self {
+            Self::Disk(disk) => disk.oldest_ended(count, is_live),
+            Self::Memory(memory) => Ok(lock(memory).ended.iter().take(count).copied().collect()),
+        }
+    }
+
+    pub fn remove_job(&self, job: JobId) -> io::Result<()> {
+        match self {
+            Self::Disk(disk) => disk.remove_job(job),
+            Self::Memory(memory) => {
+                lock(memory).jobs.remove(&job);
+                self.mark_ended(job, false)
+            }
+        }
+    }
+}

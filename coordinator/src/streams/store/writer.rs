@@ -1,0 +1,271 @@
+//! Decides what is stored and what is dropped. It never fails: what cannot be written becomes a gap
+//! that readers report. It remembers live jobs only.
+
+use std::collections::{BinaryHeap, HashMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mpictl_common::ids::{JobId, ShareId};
+use mpictl_proto::v1::{self as pb, StreamKind};
+use tokio::sync::watch;
+
+use super::LogCaps;
+use super::index::{Extent, Index, StreamKey};
+use super::medium::{Medium, SegmentId};
+
+/// Two for each of 32,768 ranks on one node. Further streams are relayed but not stored.
+const MAX_STREAMS_PER_SHARE: u32 = 1 << 16;
+
+/// Only a stream full of gaps gets this many. Past it, the oldest is dropped.
+const MAX_SEGMENTS: usize = 64;
+
+/// The longest line that is kept whole, and the size of a stream's first segments.
+const LINE_BYTES: u64 = 64 << 10;
+
+/// How many ended jobs one scan finds for the total cap to take.
+const SCAN_JOBS: usize = 1024;
+
+/// Trouble that comes back sooner than this is the same trouble, and gets no new warning.
+const CALM: Duration = Duration::from_secs(600);
+
+pub struct Writer {
+    medium: Arc<Medium>,
+    caps: LogCaps,
+    used: u64,
+    live: HashMap<JobId, LiveJob>,
+    oldest_ended: VecDeque<JobId>,
+    last_trouble: Option<Instant>,
+}
+
+struct LiveJob {
+    index: watch::Sender<Index>,
+    /// By attempt and share.
+    stream_counts: HashMap<(u32, u32), u32>,
+}
+
+impl Writer {
+    pub fn new(medium: Arc<Medium>, caps: LogCaps, used: u64) -> Self {
+        let (live, oldest_ended) = Default::default();
+        Self { medium, caps, used, live, oldest_ended, last_trouble: None }
+    }
+
+    pub fn job_live(&mut self, job: JobId) {
+        if !self.live.contains_key(&job) {
+            let index = watch::Sender::new(self.load(job));
+            self.live.insert(job, LiveJob { index, stream_counts: HashMap::new() });
+        }
+    }
+
+    pub fn watch(&self, job: JobId) -> Option<watch::Receiver<Index>> {
+        self.live.get(&job).map(|live| live.index.subscribe())
+    }
+
+    pub fn job_over(&mut self, job: JobId) {
+        if let Some(live) = self.live.remove(&job) {
+            let index = live.index.borrow();
+            for (stream, extent) in index.iter() {
+                if extent.segments.back().map_or(0, |last| last.end) < extent.end {
+                    self.mark_end(job, stream, extent);
+                }
+            }
+            self.check(self.medium.mark_ended(job, index.stored() > 0));
+        }
+    }
+
+    pub fn expire(&mut self, job: JobId) {
+        self.live.remove(&job);
+        self.used = self.used.saturating_sub(self.load(job).stored());
+        self.check(self.medium.remove_job(job));
+    }
+
+    pub fn append(&mut self, id: ShareId, share: u32, pieces: &[pb::Piece]) {
+        let room = self.check(self.medium.check_room()).is_some();
+        for piece in pieces {
+            let process = piece.process.into();
+            let stream = StreamKey { attempt: id.attempt, process, kind: piece.stream() };
+            let Some(mut extent) = self.admit(id.job, share, stream, piece) else { continue };
+            let repeated = extent.end.saturating_sub(piece.offset);
+            if room && let Some(fresh) = piece.data.get(repeated as usize..) {
+                let written =
+                    self.write(id.job, stream, &mut extent, piece.offset + repeated, fresh);
+                self.check(written);
+            }
+            extent.end = extent.end.max(piece.offset + piece.data.len() as u64);
+            extent.closed |= piece.closed;
+            self.cap_rank(id.job, stream, extent);
+        }
+        if self.used > self.caps.total.0 {
+            // Making some room to spare keeps the search for what to drop rare.
+            let target = self.caps.total.0 - self.caps.total.0 / 16;
+            self.empty_ended_jobs(target);
+            self.trim_live_jobs(target);
+        }
+    }
+
+    /// The extent of a piece's stream, if it is to be stored.
+    fn admit(
+        &mut self,
+        job: JobId,
+        share: u32,
+        stream: StreamKey,
+        piece: &pb::Piece,
+    ) -> Option<Extent> {
+        if let Some(extent) = self.extent(job, stream) {
+            return Some(extent);
+        }
+        let counts = &mut self.live.get_mut(&job)?.stream_counts;
+        let count = counts.entry((stream.attempt, share)).or_default();
+        (!piece.data.is_empty() && *count < MAX_STREAMS_PER_SHARE).then(|| {
+            *count += 1;
+            Extent::default()
+        })
+    }
+
+    fn write(
+        &mut self,
+        job: JobId,
+        stream: StreamKey,
+        extent: &mut Extent,
+        mut offset: u64,
+        mut data: &[u8],
+    ) -> io::Result<()> {
+        let largest = (self.caps.per_rank.0.min(self.caps.total.0) / 8).max(256);
+        while !data.is_empty() {
+            // Segments grow with their stream, so dropping one never takes most of it.
+            let limit = (extent.stored() / 3).max(LINE_BYTES).min(largest);
+            let last = extent.segments.back().filter(|last| last.end == offset);
+            let length = last.map(|last| offset - last.start).filter(|length| *length < limit);
+            let length = length.unwrap_or(0);
+            let part;
+            (part, data) = data.split_at(cut(data, limit - length, limit.min(LINE_BYTES)));
+            let start = offset - length;
+            self.medium.append(SegmentId { job, stream, start }, length, part)?;
+            self.used += part.len() as u64;
+            offset += part.len() as u64;
+            extent.segments.pop_back_if(|last| last.start == start);
+            extent.segments.push_back(start..offset);
+        }
+        Ok(())
+    }
+
+    /// Publishes a stream's new extent. The larger of the rank's streams gives way, so that a flood
+    /// on one leaves the other readable.
+    fn cap_rank(&mut self, job: JobId, stream: StreamKey, mut extent: Extent) {
+        let kind = match stream.kind {
+            StreamKind::Stdout => StreamKind::Stderr,
+            StreamKind::Stderr => StreamKind::Stdout,
+        };
+        let sibling = StreamKey { kind, ..stream };
+        let mut other = self.extent(job, sibling).unwrap_or_default();
+        while extent.segments.len() > MAX_SEGMENTS {
+            self.drop_oldest(job, stream, &mut extent);
+        }
+        while extent.stored() + other.stored() > self.caps.per_rank.0 {
+            if extent.stored() >= other.stored() {
+                self.drop_oldest(job, stream, &mut extent);
+            } else {
+                self.drop_oldest(job, sibling, &mut other);
+                self.publish(job, sibling, other.clone());
+            }
+        }
+        self.publish(job, stream, extent);
+    }
+
+    /// Takes from the oldest ended jobs, and leaves a mark of how long each stream was.
+    fn empty_ended_jobs(&mut self, target: u64) {
+        while self.used > target {
+            if self.oldest_ended.is_empty() {
+                self.find_ended_jobs();
+            }
+            let Some(job) = self.oldest_ended.pop_front() else { return };
+            for (stream, extent) in self.load(job).iter() {
+                self.mark_end(job, stream, extent);
+                let mut extent = extent.clone();
+                while !extent.segments.is_empty() {
+                    self.drop_oldest(job, stream, &mut extent);
+                }
+            }
+            if self.check(self.medium.mark_ended(job, false)).is_none() {
+                return;
+            }
+        }
+    }
+
+    fn find_ended_jobs(&mut self) {
+        let live = self.live.values().map(|live| live.index.borrow().stored()).sum();
+        if self.used <= live {
+            return;
+        }
+        let scan = self.medium.oldest_ended(SCAN_JOBS, |job| self.live.contains_key(&job));
+        match self.check(scan) {
+            // Someone else has deleted their files.
+            Some(jobs) if jobs.is_empty() => self.used = live,
+            jobs => self.oldest_ended = jobs.unwrap_or_default(),
+        }
+    }
+
+    /// Takes from the largest streams.
+    fn trim_live_jobs(&mut self, target: u64) {
+        if self.used <= target {
+            return;
+        }
+        let mut largest = BinaryHeap::new();
+        for (job, live) in &self.live {
+            let index = live.index.borrow();
+            largest.extend(index.iter().map(|(stream, extent)| (extent.stored(), *job, stream)));
+        }
+        while self.used > target
+            && let Some((1.., job, stream)) = largest.pop()
+            && let Some(mut extent) = self.extent(job, stream)
+        {
+            self.drop_oldest(job, stream, &mut extent);
+            largest.push((extent.stored(), job, stream));
+            self.publish(job, stream, extent);
+        }
+    }
+
+    fn drop_oldest(&mut self, job: JobId, stream: StreamKey, extent: &mut Extent) {
+        if let Some(oldest) = extent.segments.pop_front() {
+            self.used = self.used.saturating_sub(oldest.end - oldest.start);
+            self.check(self.medium.remove(SegmentId { job, stream, start: oldest.start }));
+        }
+    }
+
+    fn mark_end(&mut self, job: JobId, stream: StreamKey, extent: &Extent) {
+        self.check(self.medium.append(SegmentId { job, stream, start: extent.end }, 0, &[]));
+    }
+
+    fn load(&mut self, job: JobId) -> Index {
+        self.check(self.medium.index(job)).unwrap_or_default()
+    }
+
+    fn extent(&self, job: JobId, stream: StreamKey) -> Option<Extent> {
+        self.live.get(&job)?.index.borrow().get(stream).cloned()
+    }
+
+    fn publish(&self, job: JobId, stream: StreamKey, extent: Extent) {
+        if let Some(live) = self.live.get(&job) {
+            live.index.send_modify(|index| index.set(stream, extent));
+        }
+    }
+
+    fn check<T>(&mut self, result: io::Result<T>) -> Option<T> {
+        let warn = |cause: &io::Error| {
+            if self.last_trouble.replace(Instant::now()).is_none_or(|last| last.elapsed() > CALM) {
+                tracing::warn!(%cause, "cannot store logs; jobs carry on, but logs will have gaps");
+            }
+        };
+        result.inspect_err(warn).ok()
+    }
+}
+
+/// How much of `data` goes into a segment with `room` left: up to `slack` more, to finish a line.
+fn cut(data: &[u8], room: u64, slack: u64) -> usize {
+    let room = room as usize;
+    if data.len() <= room {
+        return data.len();
+    }
+    let rest = &data[room - 1..];
+    room + memchr::memchr(b'\n', &rest[..rest.len().min(slack as usize)]).unwrap_or(0)
+}

@@ -1,0 +1,97 @@
+//! One share's `Upload` call. Each batch is checked, stored, and then forwarded. Replies flow
+//! independently, so a batch that waits for the terminal holds up no acknowledgement and no input.
+
+use std::sync::Arc;
+
+use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_proto::v1::{self as pb, from_ranks, to_ranks};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt};
+use tonic::Status;
+use tonic::codegen::BoxStream;
+
+use super::relay::{Relay, UploadId, UploadPort, no_such_share};
+use super::store::LogStore;
+
+const MAX_BATCH_BYTES: usize = 512 << 10;
+const MAX_BATCH_PIECES: usize = 1 << 16;
+
+/// Decades of output at any real speed, and far from overflow.
+const MAX_OFFSET: u64 = 1 << 62;
+
+pub fn serve(
+    relay: Arc<Relay>,
+    store: LogStore,
+    node: &NodeName,
+    id: ShareId,
+    inbound: impl Stream<Item = Result<pb::FromRanks, Status>> + Send + Unpin + 'static,
+) -> Result<BoxStream<pb::ToRanks>, Status> {
+    let UploadPort { id: upload, mut delivered, mut input, end } =
+        relay.open_upload(node, id.attempt)?;
+    let (replies, outbound) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let reply = async {
+            while let Ok(slot) = replies.reserve().await {
+                let message = tokio::select! {
+                    biased;
+                    Ok(()) = delivered.changed() => {
+                        to_ranks::Message::Delivered(*delivered.borrow_and_update())
+                    }
+                    Some((input, _room)) = input.recv() => to_ranks::Message::Input(input),
+                    () = replies.closed() => return,
+                };
+                slot.send(Ok(pb::ToRanks { message: Some(message) }));
+            }
+        };
+        let status = tokio::select! {
+            biased;
+            status = end => status.unwrap_or_else(|_| no_such_share()),
+            () = reply => Status::cancelled("the agent has left"),
+            Err(status) = receive(&relay, &store, id, upload, inbound) => status,
+        };
+        relay.close_upload(upload);
+        drop(input);
+        let _ = replies.send(Err(status)).await;
+    });
+    Ok(Box::pin(ReceiverStream::new(outbound)))
+}
+
+async fn receive(
+    relay: &Relay,
+    store: &LogStore,
+    id: ShareId,
+    upload: UploadId,
+    mut inbound: impl Stream<Item = Result<pb::FromRanks, Status>> + Unpin,
+) -> Result<(), Status> {
+    while let Some(message) = inbound.next().await {
+        match message?.message {
+            Some(from_ranks::Message::Batch(mut batch)) => {
+                check(&batch)?;
+                batch.pieces = store.append(id, upload.share, batch.pieces).await?;
+                relay.forward(upload, batch).await?;
+            }
+            Some(from_ranks::Message::InputWanted(wanted)) => relay.want_input(upload, wanted),
+            Some(from_ranks::Message::Open(_)) | None => {}
+        }
+    }
+    Ok(())
+}
+
+fn check(batch: &pb::Batch) -> Result<(), Status> {
+    let pieces = &batch.pieces;
+    let fault = if batch.sequence == 0 {
+        "has no sequence number"
+    } else if pieces.len() > MAX_BATCH_PIECES {
+        "has more than 65,536 pieces"
+    } else if pieces.iter().map(|piece| piece.data.len()).sum::<usize>() > MAX_BATCH_BYTES {
+        "holds more than 512 KiB"
+    } else if pieces.iter().any(|piece| piece.offset > MAX_OFFSET) {
+        "has an impossible offset"
+    } else if pieces.iter().any(|piece| pb::StreamKind::try_from(piece.stream).is_err()) {
+        "names an unknown stream"
+    } else {
+        return Ok(());
+    };
+    Err(Status::invalid_argument(format!("a batch of output {fault}")))
+}

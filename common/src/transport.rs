@@ -2,6 +2,7 @@
 //! talks over TLS, over a Unix socket, or straight into a coordinator in its own process.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
@@ -9,6 +10,8 @@ use tonic::body::Body;
 use tonic::transport::Endpoint;
 use tower::util::BoxCloneSyncService;
 use tower::{Service, ServiceExt};
+
+use crate::trust::{self, Credentials};
 
 /// The largest message that clients and agents take: a status of a million ranks fits.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
@@ -39,6 +42,7 @@ where
 /// A way to make new connections to one coordinator.
 #[derive(Clone)]
 pub enum Route {
+    Tls(Arc<Credentials>),
     /// The socket of a `run` that holds its own coordinator.
     Unix(PathBuf),
     InProcess(Transport),
@@ -58,11 +62,18 @@ pub enum DialError {
     /// One end does not accept the other, and trying again will not help.
     #[error("cannot join the coordinator at {address}: {cause}")]
     Refused { address: String, cause: String },
+    /// Trying again helps once the name's holder, if it has no state directory, is `LOST`.
+    #[error(
+        "cannot join the coordinator at {address}: the node name {name} is bound to another key; \
+         choose another --name, or wait until that node is LOST if it has no state directory"
+    )]
+    NameTaken { address: String, name: String },
 }
 
 impl Route {
     pub async fn connect(&self) -> Result<Connection, DialError> {
         let transport = match self {
+            Self::Tls(credentials) => return trust::connect(credentials).await,
             Self::InProcess(transport) => transport.clone(),
             Self::Unix(path) => {
                 let socket = path.clone();
@@ -88,6 +99,7 @@ impl Route {
 impl std::fmt::Display for Route {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
+            Self::Tls(credentials) => credentials.address().fmt(formatter),
             Self::Unix(path) => path.display().fmt(formatter),
             Self::InProcess(_) => formatter.write_str("this process"),
         }

@@ -5,4 +5,5 @@
 //! the gRPC services check callers and pass events to that task. Output never goes through it.
 
 pub mod cluster;
+pub mod database;
 pub mod streams;

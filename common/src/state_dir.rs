@@ -1,0 +1,127 @@
+//! The private directory where a coordinator or an agent keeps what must outlive its process.
+//!
+//! One process holds it at a time, and `layout.toml` says which role and version wrote it.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+const LAYOUT_FILE: &str = "layout.toml";
+const STICKY: u32 = 0o1000;
+
+/// Holds the directory's lock until it is dropped or the process dies.
+#[derive(Debug)]
+pub struct StateDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the state directory {path:?}: {problem}")]
+pub struct StateDirError {
+    pub path: PathBuf,
+    pub problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("another process is using it; stop that one, or choose another directory")]
+    InUse,
+    #[error("it holds the state of an mpictl {0}; give each role a directory of its own")]
+    OtherRole(String),
+    #[error("a newer mpictl wrote it (layout {found}, and this one knows {known}); upgrade mpictl")]
+    Newer { found: u32, known: u32 },
+    #[error("it belongs to uid {0}; run as that user, or choose another directory")]
+    OtherOwner(u32),
+    #[error("it is shared with other things and would be made private; name a new directory in it")]
+    Shared,
+    #[error("its {LAYOUT_FILE} is damaged; restore it from a backup, or choose another directory")]
+    Damaged,
+    #[error("{0}")]
+    Io(#[from] io::Error),
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Layout {
+    role: String,
+    version: u32,
+}
+
+impl StateDir {
+    /// Makes the directory if need be. One of an older version is marked as of this one.
+    pub fn open(path: &Path, role: &'static str, version: u32) -> Result<Self, StateDirError> {
+        Self::claim(path, &Layout { role: role.to_owned(), version })
+            .map_err(|problem| StateDirError { path: path.to_owned(), problem })
+    }
+
+    /// An absolute path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn claim(path: &Path, ours: &Layout) -> Result<Self, Problem> {
+        let path = std::path::absolute(path)?;
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        make_private(&path)?;
+        let lock = File::options().create(true).append(true).open(path.join("lock"))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Problem::InUse,
+            TryLockError::Error(error) => error.into(),
+        })?;
+        let file = path.join(LAYOUT_FILE);
+        match read_layout(&file)? {
+            Some(found) if found == *ours => {}
+            Some(found) if found.role != ours.role => {
+                return Err(Problem::OtherRole(found.role.escape_debug().to_string()));
+            }
+            Some(found) if found.version > ours.version => {
+                return Err(Problem::Newer { found: found.version, known: ours.version });
+            }
+            _ => write_private(&file, toml::to_string(ours).map_err(io::Error::other)?.as_bytes())?,
+        }
+        Ok(Self { path, _lock: lock })
+    }
+}
+
+fn read_layout(file: &Path) -> Result<Option<Layout>, Problem> {
+    match fs::read(file) {
+        Ok(bytes) => toml::from_slice(&bytes).map(Some).map_err(|_| Problem::Damaged),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn make_private(path: &Path) -> Result<(), Problem> {
+    let metadata = fs::metadata(path)?;
+    if metadata.uid() != nix::unistd::geteuid().as_raw() {
+        return Err(Problem::OtherOwner(metadata.uid()));
+    }
+    if metadata.mode() & 0o777 == 0o700 {
+        return Ok(());
+    }
+    // A slip such as `--state-dir /var/lib` must not lock everyone else out of it.
+    let foreign = |entry: fs::DirEntry| entry.path().is_dir() && entry.file_name() != "lost+found";
+    if !path.join(LAYOUT_FILE).exists() {
+        let mut entries = fs::read_dir(path)?.flatten().peekable();
+        let public = metadata.mode() & STICKY != 0 && entries.peek().is_some();
+        if public || entries.any(foreign) {
+            return Err(Problem::Shared);
+        }
+    }
+    Ok(fs::set_permissions(path, Permissions::from_mode(0o700))?)
+}
+
+/// Replaces a file with one of mode 0600. After a crash it holds either the old or the new bytes.
+pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let directory = path.parent().unwrap_or(&path);
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    File::open(directory)?.sync_all()
+}

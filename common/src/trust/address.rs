@@ -1,0 +1,83 @@
+//! Where a coordinator is dialled: `HOST[:PORT]`, or several of them with commas between.
+
+use std::fmt;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+
+pub const DEFAULT_PORT: u16 = 7733;
+
+const MAX_HOSTS: usize = 8;
+
+/// One to eight ways to reach the same coordinator, the preferred one first.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Address(Vec<Host>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Host {
+    pub name: String,
+    pub port: u16,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{0:?} is not an address: write HOST, HOST:PORT or [IPV6]:PORT, \
+     or up to {MAX_HOSTS} of them with commas between"
+)]
+pub struct AddressError(String);
+
+impl Address {
+    /// Reads an address whose hosts take `port` unless they name their own.
+    pub fn with_default_port(text: &str, port: u16) -> Result<Self, AddressError> {
+        text.split(',')
+            .map(|host| Host::parse(host.trim(), port))
+            .collect::<Option<Vec<_>>>()
+            .filter(|hosts| hosts.len() <= MAX_HOSTS)
+            .map(Self)
+            .ok_or_else(|| AddressError(text.chars().take(80).collect()))
+    }
+
+    pub(super) fn hosts(&self) -> &[Host] {
+        &self.0
+    }
+}
+
+impl Host {
+    fn parse(text: &str, default_port: u16) -> Option<Self> {
+        let ipv6 = |text: &str| text.parse::<Ipv6Addr>().ok().map(|ip| ip.to_string());
+        let bracketed = |text: &str| ipv6(text.strip_prefix('[')?.strip_suffix(']')?);
+        if let Some(name) = ipv6(text).or_else(|| bracketed(text)) {
+            return Some(Self { name, port: default_port });
+        }
+        let (name, port) = match text.rsplit_once(':') {
+            Some((name, port)) => (name, port.parse().ok().filter(|port| *port != 0)?),
+            None => (text, default_port),
+        };
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        let plain = (1..=253).contains(&name.len()) && name.chars().all(allowed);
+        Some(Self { name: if plain { name.to_ascii_lowercase() } else { bracketed(name)? }, port })
+    }
+}
+
+impl FromStr for Address {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        Self::with_default_port(text, DEFAULT_PORT)
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self(vec![Host { name: address.ip().to_canonical().to_string(), port: address.port() }])
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |Host { name, port }: &Host| match name.contains(':') {
+            true => format!("[{name}]:{port}"),
+            false => format!("{name}:{port}"),
+        };
+        formatter.pad(&self.0.iter().map(show).collect::<Vec<_>>().join(","))
+    }
+}

@@ -1,0 +1,179 @@
+//! All that a peer needs in order to connect, and the TOML profile that keeps it.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rustls::ClientConfig;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use serde::{Deserialize, Serialize};
+
+use super::certificate::Principal;
+use super::{Address, Key, KeyHash, tls};
+use crate::identity::Identity;
+use crate::state_dir::write_private;
+
+/// A real profile is under 2 KiB.
+const MAX_FILE_BYTES: u64 = 64 << 10;
+
+/// A coordinator's address and CA, with a certificate and the key that it certifies.
+#[derive(Clone)]
+pub struct Credentials {
+    address: Address,
+    ca_pem: String,
+    certificate_pem: String,
+    key: Key,
+    pin: KeyHash,
+    principal: Principal,
+    tls: Arc<ClientConfig>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CredentialsError {
+    #[error("cannot read {path:?}: {cause}")]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("cannot write {path:?}: {cause}")]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("cannot use {path:?}: {cause}; restore the file, or replace it with a new one")]
+    Damaged { path: PathBuf, cause: String },
+    #[error("{0}")]
+    Invalid(String),
+    #[error("cannot make a key: {0}")]
+    Generate(rcgen::Error),
+}
+
+impl CredentialsError {
+    pub(super) fn in_file(self, path: &Path) -> Self {
+        Self::Damaged { path: path.to_owned(), cause: self.to_string() }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Profile {
+    address: String,
+    ca: String,
+    certificate: String,
+    key: String,
+}
+
+impl Credentials {
+    pub fn new(
+        address: Address,
+        ca_pem: String,
+        certificate_pem: String,
+        key: Key,
+    ) -> Result<Self, CredentialsError> {
+        let invalid = |cause: &str| CredentialsError::Invalid(cause.to_owned());
+        let der = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).ok();
+        let pin = der(&ca_pem)
+            .and_then(|ca| KeyHash::in_certificate(&ca))
+            .ok_or_else(|| invalid("the CA is not a certificate in PEM"))?;
+        let (principal, certificate) = der(&certificate_pem)
+            .and_then(|der| Some((Principal::read(&der)?, der)))
+            .ok_or_else(|| invalid("the certificate is not one of a user or a node, in PEM"))?;
+        let tls = tls::client_config(pin, Some((certificate, &key)))
+            .map_err(|_| invalid("the key does not belong to the certificate"))?;
+        Ok(Self { address, ca_pem, certificate_pem, key, pin, principal, tls })
+    }
+
+    pub fn load(path: &Path) -> Result<Self, CredentialsError> {
+        Self::from_profile(&read(path)?).map_err(|error| error.in_file(path))
+    }
+
+    /// Writes the profile atomically with mode 0600, making its directory if need be.
+    pub fn save(&self, path: &Path) -> Result<(), CredentialsError> {
+        let profile = toml::to_string(&Profile {
+            address: self.address.to_string(),
+            ca: self.ca_pem.clone(),
+            certificate: self.certificate_pem.clone(),
+            key: self.key.expose_pem(),
+        })
+        .map_err(|error| CredentialsError::Invalid(error.to_string()))?;
+        let identity = &self.principal.identity;
+        write(
+            path,
+            &format!("# Whoever can read this mpictl profile can act as {identity}.\n{profile}"),
+        )
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.principal.identity.clone()
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// The same credentials, for a coordinator that has moved.
+    pub fn at(self, address: Address) -> Self {
+        Self { address, ..self }
+    }
+
+    pub fn expires(&self) -> SystemTime {
+        self.principal.expires
+    }
+
+    /// The hash of the CA's key, which tells one cluster from another.
+    pub fn pin(&self) -> KeyHash {
+        self.pin
+    }
+
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    pub fn ca_pem(&self) -> &str {
+        &self.ca_pem
+    }
+
+    pub fn certificate_pem(&self) -> &str {
+        &self.certificate_pem
+    }
+
+    pub(super) fn tls(&self) -> Arc<ClientConfig> {
+        self.tls.clone()
+    }
+
+    fn from_profile(text: &str) -> Result<Self, CredentialsError> {
+        // The parser's own rendering quotes the line, which may be the key.
+        let profile: Profile = toml::from_str(text).map_err(|error| {
+            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+            let line = 1 + before.filter(|byte| *byte == b'\n').count();
+            CredentialsError::Invalid(format!("line {line}: {}", error.message().escape_debug()))
+        })?;
+        let address = profile.address.parse::<Address>();
+        let address = address.map_err(|error| CredentialsError::Invalid(error.to_string()))?;
+        Self::new(address, profile.ca, profile.certificate, Key::from_pem(&profile.key)?)
+    }
+}
+
+impl std::fmt::Debug for Credentials {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Credentials({} at {}, ..)", self.principal.identity, self.address)
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<String, CredentialsError> {
+    let mut text = String::new();
+    let length = File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+        .map_err(|cause| CredentialsError::Read { path: path.to_owned(), cause })?;
+    if length as u64 > MAX_FILE_BYTES {
+        return Err(CredentialsError::Invalid("it is larger than 64 KiB".into()).in_file(path));
+    }
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub(super) fn write(path: &Path, text: &str) -> Result<(), CredentialsError> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path.parent().unwrap_or(path))
+        .and_then(|()| write_private(path, text.as_bytes()))
+        .map_err(|cause| CredentialsError::Write { path: path.to_owned(), cause })
+}

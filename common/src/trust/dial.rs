@@ -1,0 +1,197 @@
+//! Makes one TLS connection to a coordinator, and says plainly why when it cannot.
+//!
+//! A connection is returned only when each end has accepted the other. It never reconnects: once
+//! it breaks, its calls fail with `UNAVAILABLE`, and the caller dials again.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::uri::{Authority, Scheme, Uri};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::pki_types::ServerName;
+use rustls::{AlertDescription as Alert, CertificateError, ClientConfig, Error};
+use tokio::io::AsyncBufReadExt;
+use tokio::net::{TcpStream, lookup_host};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tonic::Status;
+use tonic::body::Body;
+
+use super::address::Host;
+use super::certificate::{SERVER_NAME, role_and_name};
+use super::{Address, Credentials, tls};
+use crate::transport::{CONNECTION_WINDOW, Connection, DialError, STREAM_WINDOW, boxed};
+use crate::units::show_duration;
+
+/// For the look-up, the connection and the handshake of one host together.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long one candidate is tried alone before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// In rising order of how much it tells the user.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Failure {
+    Dns(String),
+    Unreachable(String),
+    Refused(&'static str),
+    NameTaken,
+}
+
+pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, DialError> {
+    let identity = credentials.identity();
+    dial(credentials.address(), credentials.tls(), role_and_name(&identity).1).await
+}
+
+/// `name` is ours, for the message that says it is taken.
+pub(super) async fn dial(
+    address: &Address,
+    config: Arc<ClientConfig>,
+    name: &str,
+) -> Result<Connection, DialError> {
+    let attempts = address.hosts().iter().map(|host| dial_host(host.clone(), config.clone()));
+    let connection = match first_of(attempts.collect()).await {
+        Ok(stream) => speak_http2(stream).await.map_err(explain),
+        Err(failure) => Err(failure),
+    };
+    connection.map_err(|failure| {
+        let address = address.to_string();
+        match failure {
+            Failure::Dns(cause) | Failure::Unreachable(cause) => {
+                DialError::Unreachable { address, cause }
+            }
+            Failure::Refused(cause) => DialError::Refused { address, cause: cause.to_owned() },
+            Failure::NameTaken => DialError::NameTaken { address, name: name.to_owned() },
+        }
+    })
+}
+
+/// The first success, or the most telling failure.
+async fn first_of<T: Send + 'static>(
+    attempts: Vec<impl Future<Output = Result<T, Failure>> + Send + 'static>,
+) -> Result<T, Failure> {
+    let mut waiting = attempts.into_iter();
+    let mut running = JoinSet::new();
+    let mut worst = Failure::Dns("DNS has no address for it".into());
+    loop {
+        running.extend(waiting.next());
+        tokio::select! {
+            ended = running.join_next() => match ended {
+                Some(Ok(Ok(success))) => return Ok(success),
+                Some(Ok(Err(failure))) => worst = worst.max(failure),
+                Some(Err(error)) => worst = worst.max(Failure::Unreachable(error.to_string())),
+                None => return Err(worst),
+            },
+            () = sleep(HEAD_START), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<TcpStream>, Failure> {
+    let deadline = tokio::time::Instant::now() + DIAL_TIMEOUT;
+    let silence = || format!("no answer within {}", show_duration(DIAL_TIMEOUT));
+    let dns = |cause| Failure::Dns(format!("DNS cannot resolve {} ({cause})", host.name));
+    let found = timeout(DIAL_TIMEOUT, lookup_host((host.name.as_str(), host.port)))
+        .await
+        .map_err(|_| dns(silence()))?
+        .map_err(|error| {
+            dns(error.to_string().replace("failed to lookup address information: ", ""))
+        })?;
+    let attempts = found.map(|address| {
+        let handshake = handshake(address, config.clone());
+        async move {
+            match tokio::time::timeout_at(deadline, handshake).await {
+                Ok(stream) => stream.map_err(explain),
+                Err(_) => Err(Failure::Unreachable(silence())),
+            }
+        }
+    });
+    first_of(attempts.collect()).await
+}
+
+async fn handshake(
+    address: SocketAddr,
+    config: Arc<ClientConfig>,
+) -> io::Result<TlsStream<TcpStream>> {
+    let socket = TcpStream::connect(address).await?;
+    tls::tune(&socket)?;
+    let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
+    let mut stream = TlsConnector::from(config).connect(name, socket).await?;
+    // In TLS 1.3 the server judges our certificate after our side of the handshake has ended.
+    // What it sends next is either an alert or its HTTP/2 settings.
+    if stream.fill_buf().await?.is_empty() {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(stream)
+}
+
+fn explain(error: io::Error) -> Failure {
+    use CertificateError::{ExpiredContext, NotValidYetContext};
+    let Some(tls) = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) else {
+        return Failure::Unreachable(match error.kind() {
+            io::ErrorKind::ConnectionRefused => "connection refused; is it running?".into(),
+            io::ErrorKind::UnexpectedEof => "it closed the connection during the handshake".into(),
+            _ => error.to_string(),
+        });
+    };
+    Failure::Refused(match tls {
+        Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
+            "its CA is not the pinned one; check the address, or get a token or profile of this cluster"
+        }
+        Error::InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. }) => {
+            "its certificate is not valid at this machine's time; set both clocks right"
+        }
+        Error::InvalidCertificate(_) => {
+            "its certificate is not that of this cluster's coordinator; check the address"
+        }
+        Error::AlertReceived(Alert::AccessDenied) => return Failure::NameTaken,
+        Error::AlertReceived(Alert::CertificateExpired) => {
+            "our certificate has expired; get a new token or profile from an admin"
+        }
+        Error::AlertReceived(
+            Alert::UnknownCA
+            | Alert::BadCertificate
+            | Alert::DecryptError
+            | Alert::UnsupportedCertificate
+            | Alert::CertificateUnknown,
+        ) => "it does not accept our certificate; get a new token or profile from an admin",
+        other => {
+            let cause =
+                format!("what answers there does not speak its TLS ({other}); check the port");
+            return Failure::Unreachable(cause);
+        }
+    })
+}
+
+async fn speak_http2(stream: TlsStream<TcpStream>) -> io::Result<Connection> {
+    let local_address = Some(stream.get_ref().0.local_addr()?.ip().to_canonical());
+    let (sender, driver) = http2::Builder::new(TokioExecutor::new())
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(io::Error::other)?;
+    tokio::spawn(driver);
+    let transport = boxed(tower::service_fn(move |request| call(sender.clone(), request)));
+    Ok(Connection { transport, local_address })
+}
+
+async fn call(
+    mut sender: http2::SendRequest<Body>,
+    mut request: http::Request<Body>,
+) -> Result<http::Response<Body>, Status> {
+    let mut uri = std::mem::take(request.uri_mut()).into_parts();
+    uri.scheme = Some(Scheme::HTTPS);
+    uri.authority = Some(Authority::from_static(SERVER_NAME));
+    *request.uri_mut() =
+        Uri::from_parts(uri).map_err(|error| Status::internal(error.to_string()))?;
+    match sender.send_request(request).await {
+        Ok(response) => Ok(response.map(Body::new)),
+        Err(error) => Err(Status::unavailable(format!("the connection was lost ({error})"))),
+    }
+}

@@ -1,0 +1,56 @@
+//! Trades a join token for credentials. The secret is sent only over a connection to the pinned
+//! CA's coordinator, and the private key is never sent.
+
+use std::time::Duration;
+
+use mpictl_proto::PROTOCOL_VERSION;
+use mpictl_proto::v1::{self as pb, enrolment_client::EnrolmentClient};
+use tonic::Code;
+
+use super::dial::dial;
+use super::{Credentials, JoinToken, Key, tls};
+use crate::ids::NodeName;
+use crate::transport::DialError;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Makes one attempt. A node token needs `node`, and a user token takes none.
+/// Repeating it with the same key and name spends no further use of the token.
+pub async fn enrol(
+    token: &JoinToken,
+    key: &Key,
+    node: Option<&NodeName>,
+) -> Result<Credentials, DialError> {
+    let address = || token.address().to_string();
+    let refused = |cause: String| DialError::Refused { address: address(), cause };
+    let unreachable =
+        |cause: &str| DialError::Unreachable { address: address(), cause: cause.into() };
+    let name = node.map_or("", NodeName::as_str);
+
+    let signing_request = rcgen::CertificateParams::default()
+        .serialize_request(key.pair())
+        .map_err(|error| refused(format!("our key cannot sign ({error})")))?;
+    let request = pb::EnrolRequest {
+        secret: token.secret().to_vec().into(),
+        signing_request: signing_request.der().to_vec().into(),
+        node: node.map(NodeName::to_string),
+        protocol_version: PROTOCOL_VERSION,
+    };
+    let config =
+        tls::client_config(token.pin(), None).map_err(|error| refused(error.to_string()))?;
+    let mut client = EnrolmentClient::new(dial(token.address(), config, name).await?.transport);
+    let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.enrol(request))
+        .await
+        .map_err(|_| unreachable("it did not answer the enrolment within 30s"))?
+        .map_err(|status| match status.code() {
+            Code::AlreadyExists => DialError::NameTaken { address: address(), name: name.into() },
+            Code::PermissionDenied
+            | Code::InvalidArgument
+            | Code::FailedPrecondition
+            | Code::Unimplemented => refused(status.message().to_owned()),
+            _ => unreachable(status.message()),
+        })?
+        .into_inner();
+    Credentials::new(token.address().clone(), answer.ca_pem, answer.certificate_pem, key.clone())
+        .map_err(|error| refused(format!("its answer is unusable: {error}")))
+}

@@ -1,0 +1,21 @@
+//! How a peer comes to trust a coordinator, and proves who it is.
+//!
+//! A joiner makes a [`Key`], and [`enrol`] trades a [`JoinToken`] for [`Credentials`], with which
+//! [`Route::Tls`](crate::transport::Route::Tls) connects. The coordinator is recognised by the key
+//! of its CA, never by the address that was dialled.
+
+mod address;
+pub mod certificate;
+mod credentials;
+mod dial;
+mod enrol;
+mod key;
+pub mod tls;
+mod token;
+
+pub use address::{Address, AddressError, DEFAULT_PORT};
+pub use credentials::{Credentials, CredentialsError};
+pub(crate) use dial::connect;
+pub use enrol::enrol;
+pub use key::{Key, KeyHash};
+pub use token::{JoinToken, Secret, TokenError};

@@ -5,5 +5,13 @@
 //! the gRPC services check callers and pass events to that task. Output never goes through it.
 
 pub mod cluster;
-pub mod database;
+mod database;
+mod engine;
+mod server;
+mod services;
+pub mod standing;
+mod store;
 pub mod streams;
+pub mod trust;
+
+pub use self::server::{Coordinator, OpenError, Standing};

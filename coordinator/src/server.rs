@@ -1,0 +1,142 @@
+//! A running coordinator, and the ways to reach it that need no certificate.
+
+use std::path::Path;
+use std::time::Duration;
+
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::NodeName;
+use mpictl_common::transport::{self, CONNECTION_WINDOW, STREAM_WINDOW, Transport};
+use mpictl_common::units::millis;
+use tokio::net::{UnixListener, UnixStream};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::body::Body;
+use tonic::transport::Server;
+use tower::ServiceExt;
+
+use crate::cluster::{Cluster, Event, RestoreError, Settings, Time, Timeouts};
+use crate::engine::{self, Clock, Engine, Handle};
+use crate::store::{Store, StoreError, Write};
+use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
+use crate::trust::Trust;
+
+/// The settings of a coordinator with a state directory.
+#[derive(Debug, Clone, Copy)]
+pub struct Standing {
+    pub node_timeout: Duration,
+    pub orphan_timeout: Duration,
+    /// How long an ended job and its logs are kept.
+    pub keep_jobs: Duration,
+    pub log_caps: LogCaps,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("jobs.db holds a damaged record: {0}")]
+    Restore(#[from] RestoreError),
+    #[error(transparent)]
+    Logs(#[from] LogStoreError),
+}
+
+/// Clones share one coordinator, which runs for as long as the tokio runtime that it was made in.
+#[derive(Clone)]
+pub struct Coordinator {
+    pub(crate) engine: Handle,
+    pub(crate) settings: Settings,
+    pub(crate) store: Store,
+    pub(crate) streams: Streams,
+}
+
+impl Coordinator {
+    /// For one `run`: nothing is stored, there are no leases, and ranks run as their agent's user.
+    /// A job that no registered node can hold is refused, so wait for [`Self::nodes_registered`].
+    pub fn in_memory() -> Self {
+        let settings = Settings { timeouts: Timeouts::default(), standing: false };
+        let (store, streams, clock) =
+            (Store::in_memory(), Streams::new(LogStore::in_memory()), Clock::start());
+        let (handle, inbox) = engine::channel();
+        let cluster = Cluster::new(settings, clock.now());
+        tokio::spawn(
+            Engine::new(cluster, settings, clock, store.clone(), streams.clone(), None).run(inbox),
+        );
+        Self { engine: handle, settings, store, streams }
+    }
+
+    /// Carries on from the state in `dir`, which the caller has locked.
+    pub fn open(dir: &Path, standing: Standing, trust: Trust) -> Result<Self, OpenError> {
+        let timeouts = Timeouts { node: standing.node_timeout, orphan: standing.orphan_timeout };
+        let settings = Settings { timeouts, standing: true };
+        let (handle, inbox) = engine::channel();
+        let reporter = handle.clone();
+        let (store, saved) =
+            Store::open(&dir.join("jobs.db"), move |outcomes| reporter.report(outcomes))?;
+        let streams = Streams::new(LogStore::open(&dir.join("logs"), standing.log_caps)?);
+
+        let attached = |job: &mpictl_proto::v1::StoredJob| {
+            Some((job.id.parse().ok()?, !job.spec.as_ref()?.detached))
+        };
+        let live: Vec<_> = saved.jobs.iter().filter_map(attached).collect();
+        let clock = Clock::start();
+        let cluster = Cluster::restore(settings, saved.nodes, saved.jobs, clock.now())?;
+        let mut engine =
+            Engine::new(cluster, settings, clock, store.clone(), streams.clone(), Some(trust));
+        live.into_iter().for_each(|(job, attached)| engine.track(job, attached));
+        engine.settle();
+        tokio::spawn(engine.run(inbox));
+        tokio::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
+        Ok(Self { engine: handle, settings, store, streams })
+    }
+
+    /// Calls made straight into this coordinator, as `identity`.
+    pub fn transport(&self, identity: Identity) -> Transport {
+        transport::boxed(self.routes().map_request(move |mut request: http::Request<Body>| {
+            request.extensions_mut().insert(identity.clone());
+            request
+        }))
+    }
+
+    /// Serves processes of our own user, as `identity`.
+    pub async fn serve_unix(
+        &self,
+        listener: UnixListener,
+        identity: Identity,
+    ) -> Result<(), tonic::transport::Error> {
+        let ours = |socket: &UnixStream| {
+            socket.peer_cred().is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
+        };
+        let incoming = UnixListenerStream::new(listener)
+            .filter(move |socket| socket.as_ref().map_or(true, ours));
+        Server::builder()
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .serve_with_incoming(self.transport(identity), incoming)
+            .await
+    }
+
+    /// A provider knows that this node has ended, and its ranks with it.
+    pub fn node_gone(&self, node: NodeName, cause: String) {
+        let engine = self.engine.clone();
+        tokio::spawn(async move {
+            engine.tell(|engine| engine.handle(Event::NodeGone(node, cause))).await
+        });
+    }
+
+    /// Waits until this many agents are linked.
+    pub async fn nodes_registered(&self, count: usize) {
+        if let Ok(mut linked) = self.engine.ask(|engine| engine.link_count()).await {
+            let _ = linked.wait_for(|linked| *linked >= count).await;
+        }
+    }
+}
+
+async fn expire_jobs(store: Store, clock: Clock, keep: Duration) {
+    let mut ticks = tokio::time::interval(
+        (keep / 10).clamp(Duration::from_millis(200), Duration::from_secs(5)),
+    );
+    loop {
+        ticks.tick().await;
+        store.write(vec![Write::Expire(Time(clock.now().0.saturating_sub(millis(keep))))]);
+    }
+}

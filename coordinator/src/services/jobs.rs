@@ -1,0 +1,173 @@
+//! Submitting, reading, watching and signalling jobs.
+
+use std::collections::HashSet;
+
+use mpictl_common::identity::{Caller, Identity};
+use mpictl_common::ids::JobId;
+use mpictl_common::signal::Signal;
+use mpictl_common::spec::Spec;
+use mpictl_common::states::State;
+use mpictl_proto::v1::jobs_server::Jobs;
+use mpictl_proto::v1::{self as pb, JobState};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::WatchStream;
+use tonic::codegen::BoxStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::check_version;
+use crate::Coordinator;
+use crate::cluster::Event;
+use crate::engine::Receipt;
+
+const MAX_LIVE_JOBS: usize = 50_000;
+const MAX_LISTED_JOBS: u32 = 10_000;
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// What the caller may see of a job.
+fn visible(caller: &Caller, status: pb::JobStatus) -> pb::JobStatus {
+    if caller.may_touch(&status.user) {
+        return status;
+    }
+    pb::JobStatus {
+        id: status.id,
+        user: status.user,
+        state: status.state,
+        size: status.size,
+        ..Default::default()
+    }
+}
+
+async fn stored(receipt: Receipt) -> Result<(), Status> {
+    let outcome =
+        receipt.await.map_err(|_| Status::unavailable("the coordinator is shutting down"))?;
+    outcome.map_err(|cause| {
+        Status::resource_exhausted(format!(
+            "the coordinator cannot store the job ({cause}); free space in its state directory"
+        ))
+    })
+}
+
+#[tonic::async_trait]
+impl Jobs for Coordinator {
+    type WatchStream = BoxStream<pb::JobStatus>;
+    type AttachStream = BoxStream<pb::AttachResponse>;
+
+    async fn submit(
+        &self,
+        request: Request<pb::SubmitRequest>,
+    ) -> Result<Response<pb::SubmitResponse>, Status> {
+        let user = Identity::user(&request)?.name;
+        let pb::SubmitRequest { request_id, spec, protocol_version } = request.into_inner();
+        check_version(protocol_version)?;
+        if !(1..=MAX_REQUEST_ID_BYTES).contains(&request_id.len()) {
+            return Err(Status::invalid_argument(format!(
+                "a request id has 1 to {MAX_REQUEST_ID_BYTES} bytes"
+            )));
+        }
+        let spec = Spec::try_from(spec.unwrap_or_default())?;
+        let job = JobId::random().map_err(|error| Status::internal(error.to_string()))?;
+        let attached = !spec.message().detached;
+        let event =
+            Event::Submit { job, owner: user.clone(), request_id: request_id.clone(), spec };
+        let receipt = self.engine.ask(move |engine| {
+            (engine.cluster.job_count() < MAX_LIVE_JOBS).then(|| {
+                engine.handle(event);
+                engine.track(job, attached);
+                engine.receipt(job)
+            })
+        });
+        let outcome = match receipt.await? {
+            Some(receipt) => stored(receipt).await,
+            None => Err(Status::resource_exhausted(format!(
+                "{MAX_LIVE_JOBS} jobs are waiting or running; try again later"
+            ))),
+        };
+        // The store refuses a second job with the same request id before any node has heard of it.
+        let job = match outcome {
+            Ok(()) => job,
+            Err(refusal) => self.store.submitted(&user, &request_id).await?.ok_or(refusal)?,
+        };
+        Ok(Response::new(pb::SubmitResponse { job: job.to_string() }))
+    }
+
+    async fn get(
+        &self,
+        request: Request<pb::GetRequest>,
+    ) -> Result<Response<pb::JobStatus>, Status> {
+        let caller = Identity::user(&request)?;
+        Ok(Response::new(visible(&caller, self.find(request.get_ref().job.parse()?, true).await?)))
+    }
+
+    async fn list(
+        &self,
+        request: Request<pb::ListRequest>,
+    ) -> Result<Response<pb::ListResponse>, Status> {
+        let caller = Identity::user(&request)?;
+        let mut jobs = self.engine.ask(|engine| engine.cluster.summaries()).await?;
+        let live: HashSet<String> = jobs.iter().map(|job| job.id.clone()).collect();
+        let ended = self.store.latest(request.get_ref().ended_limit.min(MAX_LISTED_JOBS)).await?;
+        jobs.extend(ended.into_iter().filter(|job| !live.contains(&job.id)));
+        jobs.sort_by_key(|job| std::cmp::Reverse(job.submitted_at_ms));
+        Ok(Response::new(pb::ListResponse {
+            jobs: jobs.into_iter().map(|job| visible(&caller, job)).collect(),
+        }))
+    }
+
+    async fn watch(
+        &self,
+        request: Request<pb::WatchRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let caller = Identity::user(&request)?;
+        let summaries = WatchStream::new(self.summaries(request.get_ref().job.parse()?).await?);
+        // `None` follows the final summary at once, so the stream does not wait for a slow reader's job.
+        let marked = futures_util::StreamExt::flat_map(summaries, |summary| {
+            let end = summary.state().is_final().then_some(None);
+            tokio_stream::iter([Some(summary)].into_iter().chain(end))
+        });
+        Ok(Response::new(Box::pin(
+            marked.map_while(move |summary| Some(Ok(visible(&caller, summary?)))),
+        )))
+    }
+
+    async fn attach(
+        &self,
+        request: Request<Streaming<pb::AttachRequest>>,
+    ) -> Result<Response<Self::AttachStream>, Status> {
+        let caller = Identity::user(&request)?;
+        self.attachment(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn kill(
+        &self,
+        request: Request<pb::KillRequest>,
+    ) -> Result<Response<pb::KillResponse>, Status> {
+        let caller = Identity::user(&request)?;
+        let pb::KillRequest { job, signal, now } = request.into_inner();
+        let (job, signal) = (job.parse()?, Signal::try_from(signal)?);
+        self.owned(&caller, job).await?;
+        let receipt = self.engine.ask(move |engine| {
+            engine.handle(Event::Kill { job, signal, now, by: caller.name });
+            engine.receipt(job)
+        });
+        stored(receipt.await?).await?;
+        Ok(Response::new(pb::KillResponse {}))
+    }
+
+    async fn signal(
+        &self,
+        request: Request<pb::SignalRequest>,
+    ) -> Result<Response<pb::SignalResponse>, Status> {
+        let caller = Identity::user(&request)?;
+        let (job, signal) =
+            (request.get_ref().job.parse()?, Signal::try_from(request.get_ref().signal)?);
+        let state = self.owned(&caller, job).await?.state();
+        if !matches!(state, JobState::Starting | JobState::Running) {
+            return Err(Status::failed_precondition(format!(
+                "job {job} is {}, so it has no ranks to signal",
+                state.name()
+            )));
+        }
+        self.engine.tell(move |engine| engine.handle(Event::Signal(job, signal))).await;
+        Ok(Response::new(pb::SignalResponse {}))
+    }
+}

@@ -1,0 +1,95 @@
+//! The gRPC services. Each call first checks its caller's role, then parses its message, and only
+//! then reaches the engine.
+
+mod attach;
+mod control;
+mod jobs;
+mod streams;
+
+use mpictl_common::identity::{Caller, Identity};
+use mpictl_common::ids::JobId;
+use mpictl_common::transport::MAX_MESSAGE_BYTES;
+use mpictl_proto::v1::control_server::ControlServer;
+use mpictl_proto::v1::jobs_server::JobsServer;
+use mpictl_proto::v1::nodes_server::{Nodes, NodesServer};
+use mpictl_proto::v1::streams_server::StreamsServer;
+use mpictl_proto::{PROTOCOL_VERSION, v1 as pb};
+use tonic::service::Routes;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::Coordinator;
+
+/// How long a streaming call may take to say what it is about.
+const OPENING_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
+
+impl Coordinator {
+    /// Every service but enrolment and tokens. Whoever serves these attaches the peer's [`Identity`].
+    pub fn routes(&self) -> Routes {
+        Routes::new(JobsServer::new(self.clone()))
+            .add_service(NodesServer::new(self.clone()))
+            .add_service(
+                ControlServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+            )
+            .add_service(StreamsServer::new(self.clone()))
+    }
+
+    /// A job leaves the engine only after it is stored, so asking in this order misses none.
+    async fn find(&self, job: JobId, with_shares: bool) -> Result<pb::JobStatus, Status> {
+        let live = self.engine.ask(move |engine| {
+            if with_shares { engine.cluster.status(job) } else { engine.cluster.summary(job) }
+        });
+        match live.await? {
+            Some(status) => Ok(status),
+            None => self.store.ended(job, with_shares).await?.ok_or_else(|| {
+                Status::not_found(format!(
+                    "there is no job {job}; `mpictl status` lists the jobs that are kept"
+                ))
+            }),
+        }
+    }
+
+    /// The summary of a job that the caller may read and signal.
+    async fn owned(&self, caller: &Caller, job: JobId) -> Result<pb::JobStatus, Status> {
+        let summary = self.find(job, false).await?;
+        if !caller.may_touch(&summary.user) {
+            let owner = summary.user;
+            return Err(Status::permission_denied(format!(
+                "job {job} belongs to {owner}; only they or an admin may do this"
+            )));
+        }
+        Ok(summary)
+    }
+}
+
+#[tonic::async_trait]
+impl Nodes for Coordinator {
+    async fn list(
+        &self,
+        request: Request<pb::ListNodesRequest>,
+    ) -> Result<Response<pb::ListNodesResponse>, Status> {
+        Identity::user(&request)?;
+        let nodes = self.engine.ask(|engine| engine.cluster.node_statuses()).await?;
+        Ok(Response::new(pb::ListNodesResponse { nodes }))
+    }
+}
+
+async fn opening<T>(stream: &mut Streaming<T>) -> Result<T, Status> {
+    let first = tokio::time::timeout(OPENING_TIMEOUT, stream.message()).await;
+    first
+        .map_err(|_| Status::deadline_exceeded("the call said nothing"))??
+        .ok_or_else(wrong_opening)
+}
+
+fn wrong_opening() -> Status {
+    Status::invalid_argument("the call did not start with its opening message")
+}
+
+/// Older peers are served, since fields are only added. A newer one may need what we lack.
+pub fn check_version(peer: u32) -> Result<(), Status> {
+    if peer > PROTOCOL_VERSION {
+        return Err(Status::failed_precondition(format!(
+            "this mpictl speaks protocol {peer} and the coordinator only {PROTOCOL_VERSION}; upgrade the coordinator first"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Who may open which of the ranks' streams. What flows in them is the business of `crate::streams`.
+
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::ShareId;
+use mpictl_proto::v1::streams_server::Streams;
+use mpictl_proto::v1::{self as pb, from_ranks, from_terminal};
+use tonic::codegen::BoxStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{opening, wrong_opening};
+use crate::Coordinator;
+
+#[tonic::async_trait]
+impl Streams for Coordinator {
+    type UploadStream = BoxStream<pb::ToRanks>;
+    type TerminalStream = BoxStream<pb::ToTerminal>;
+    type LogsStream = BoxStream<pb::LogsResponse>;
+
+    async fn upload(
+        &self,
+        request: Request<Streaming<pb::FromRanks>>,
+    ) -> Result<Response<Self::UploadStream>, Status> {
+        let node = Identity::node(&request)?;
+        let mut inbound = request.into_inner();
+        let Some(from_ranks::Message::Open(id)) = opening(&mut inbound).await?.message else {
+            return Err(wrong_opening());
+        };
+        self.streams.upload(node, ShareId::try_from(&id)?, inbound).map(Response::new)
+    }
+
+    async fn terminal(
+        &self,
+        request: Request<Streaming<pb::FromTerminal>>,
+    ) -> Result<Response<Self::TerminalStream>, Status> {
+        let caller = Identity::user(&request)?;
+        let mut inbound = request.into_inner();
+        let Some(from_terminal::Message::Open(job)) = opening(&mut inbound).await?.message else {
+            return Err(wrong_opening());
+        };
+        let job = job.parse()?;
+        self.owned(&caller, job).await?;
+        self.streams.terminal(job, inbound).map(Response::new)
+    }
+
+    async fn logs(
+        &self,
+        request: Request<pb::LogsRequest>,
+    ) -> Result<Response<Self::LogsStream>, Status> {
+        let caller = Identity::user(&request)?;
+        let request = request.into_inner();
+        let job = request.job.parse()?;
+        let size = self.owned(&caller, job).await?.size;
+        if let Some(process) =
+            request.processes.iter().find(|process| process.world == 0 && process.rank >= size)
+        {
+            return Err(Status::not_found(format!(
+                "job {job} has no rank {}: the last is {}",
+                process.rank,
+                size - 1
+            )));
+        }
+        self.streams.logs(job, request).map(Response::new)
+    }
+}

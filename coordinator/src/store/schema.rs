@@ -1,0 +1,150 @@
+//! The tables of `jobs.db` and every statement on them. Rows hold the messages of `stored.proto`.
+
+use std::path::Path;
+
+use mpictl_common::ids::{JobId, NameError, UserName};
+use mpictl_proto::v1 as pb;
+use prost::Message;
+use rusqlite::{Connection, OptionalExtension, Params, params};
+
+use crate::cluster::{Record, Time};
+use crate::database::{self, DatabaseError};
+
+/// Only ever appended to. A job's row holds `live` until it ends, and then `summary` and `status`.
+const MIGRATIONS: &[&str] = &["
+    CREATE TABLE jobs (
+        id TEXT NOT NULL UNIQUE,
+        user TEXT NOT NULL,
+        request_id TEXT NOT NULL,
+        ended_at_ms INTEGER,
+        summary BLOB,
+        status BLOB,
+        live BLOB,
+        UNIQUE (user, request_id)
+    ) STRICT;
+    CREATE INDEX jobs_by_end ON jobs (ended_at_ms);
+    CREATE TABLE nodes (name TEXT PRIMARY KEY, node BLOB NOT NULL) STRICT;
+"];
+
+/// Jobs deleted in one commit, so that expiry never holds up a submission for long.
+const EXPIRY_BATCH: u32 = 2000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error(transparent)]
+    Open(#[from] DatabaseError),
+    #[error("jobs.db: {0}")]
+    Sql(#[from] rusqlite::Error),
+    #[error("jobs.db holds a damaged record: {0}")]
+    Record(#[from] prost::DecodeError),
+    #[error("jobs.db holds a damaged record: {0}")]
+    Name(#[from] NameError),
+    #[error("cannot start the database writer: {0}")]
+    Thread(#[from] std::io::Error),
+}
+
+/// What a coordinator carries on from.
+#[derive(Default)]
+pub struct Saved {
+    pub nodes: Vec<pb::StoredNode>,
+    /// In order of arrival.
+    pub jobs: Vec<pb::StoredJob>,
+}
+
+pub fn open(path: &Path) -> Result<Connection, StoreError> {
+    let db = database::open(path, MIGRATIONS)?;
+    // Overwritten rows hold environments.
+    db.pragma_update(None, "secure_delete", true)?;
+    Ok(db)
+}
+
+pub fn load(db: &Connection) -> Result<Saved, StoreError> {
+    let mut jobs: Vec<pb::StoredJob> =
+        messages(db, "SELECT live FROM jobs WHERE ended_at_ms IS NULL ORDER BY rowid", [])?;
+    jobs.sort_by_key(|job| job.submitted_at_ms);
+    Ok(Saved { nodes: messages(db, "SELECT node FROM nodes", [])?, jobs })
+}
+
+pub fn ended(
+    db: &Connection,
+    id: JobId,
+    with_shares: bool,
+) -> Result<Option<pb::JobStatus>, StoreError> {
+    let query =
+        "SELECT iif(?2, status, summary) FROM jobs WHERE id = ?1 AND ended_at_ms IS NOT NULL";
+    Ok(messages(db, query, params![id.to_string(), with_shares])?.pop())
+}
+
+pub fn latest(db: &Connection, limit: u32) -> Result<Vec<pb::JobStatus>, StoreError> {
+    messages(
+        db,
+        "SELECT summary FROM jobs WHERE ended_at_ms IS NOT NULL ORDER BY ended_at_ms DESC LIMIT ?1",
+        [limit],
+    )
+}
+
+pub fn submitted(
+    db: &Connection,
+    user: &UserName,
+    request_id: &str,
+) -> Result<Option<JobId>, StoreError> {
+    let mut query = db.prepare_cached("SELECT id FROM jobs WHERE user = ?1 AND request_id = ?2")?;
+    let id: Option<String> =
+        query.query_row([user.as_str(), request_id], |row| row.get(0)).optional()?;
+    Ok(id.map(|id| id.parse()).transpose()?)
+}
+
+/// Fails on a constraint if another job has the same request id.
+pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<usize> {
+    match record {
+        Record::Live(job) => db
+            .prepare_cached(
+                "INSERT INTO jobs (id, user, request_id, live) VALUES (?1, ?2, ?3, ?4)
+                 ON CONFLICT (id) DO UPDATE SET live = ?4",
+            )?
+            .execute(params![job.id, job.user, job.request_id, job.encode_to_vec()]),
+        Record::Ended { request_id, status } => db
+            .prepare_cached(
+                "INSERT INTO jobs (id, user, request_id, ended_at_ms, summary, status) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+                 ON CONFLICT (id) DO UPDATE SET live = NULL, ended_at_ms = ?4, summary = ?5, status = ?6",
+            )?
+            .execute(params![
+                status.id,
+                status.user,
+                request_id,
+                status.ended_at_ms() as i64,
+                summary(status).encode_to_vec(),
+                status.encode_to_vec()
+            ]),
+    }
+}
+
+pub fn save_node(db: &Connection, node: &pb::StoredNode) -> rusqlite::Result<usize> {
+    db.prepare_cached("INSERT OR REPLACE INTO nodes VALUES (?1, ?2)")?
+        .execute(params![node.name, node.encode_to_vec()])
+}
+
+/// Deletes the oldest jobs that ended before `cutoff`, and names them.
+pub fn expire(db: &Connection, cutoff: Time) -> Result<Vec<JobId>, StoreError> {
+    let mut delete = db.prepare_cached(
+        "DELETE FROM jobs WHERE rowid IN (SELECT rowid FROM jobs WHERE ended_at_ms < ?1 ORDER BY ended_at_ms LIMIT ?2)
+         RETURNING id",
+    )?;
+    let ids =
+        delete.query_map(params![cutoff.0 as i64, EXPIRY_BATCH], |row| row.get::<_, String>(0))?;
+    ids.map(|id| Ok(id?.parse()?)).collect()
+}
+
+pub fn summary(status: &pb::JobStatus) -> pb::JobStatus {
+    pb::JobStatus { shares: Vec::new(), ..status.clone() }
+}
+
+fn messages<M: Message + Default>(
+    db: &Connection,
+    query: &str,
+    params: impl Params,
+) -> Result<Vec<M>, StoreError> {
+    let mut query = db.prepare_cached(query)?;
+    let rows = query.query_map(params, |row| row.get::<_, Vec<u8>>(0))?;
+    rows.map(|bytes| Ok(M::decode(bytes?.as_slice())?)).collect()
+}

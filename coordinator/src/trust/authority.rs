@@ -1,0 +1,86 @@
+//! The cluster's CA. Peers pin its key and not its certificate, so the key is all that is stored.
+
+use std::time::{Duration, SystemTime};
+
+use mpictl_common::identity::Identity;
+use mpictl_common::trust::certificate::{SERVER_NAME, subject};
+use mpictl_common::trust::{Key, KeyHash};
+use rcgen::{
+    BasicConstraints, Certificate, CertificateParams, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose, PublicKeyData,
+};
+use rustls::pki_types::CertificateDer;
+
+const DAY: Duration = Duration::from_secs(86_400);
+const VALIDITY: Duration = DAY.saturating_mul(30);
+const CA_VALIDITY: Duration = DAY.saturating_mul(36_500);
+/// A certificate is valid from this long before it is made, for peers whose clocks are behind.
+const CLOCK_SKEW: Duration = DAY;
+
+pub struct Authority {
+    key: Key,
+    params: CertificateParams,
+    certificate: Certificate,
+}
+
+impl Authority {
+    pub fn new(key: Key) -> Result<Self, rcgen::Error> {
+        let mut params = valid_for(CA_VALIDITY, named("mpictl cluster CA"));
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        Ok(Self { certificate: params.self_signed(key.pair())?, key, params })
+    }
+
+    pub fn pin(&self) -> KeyHash {
+        self.key.hash()
+    }
+
+    pub fn pem(&self) -> String {
+        self.certificate.pem()
+    }
+
+    pub fn der(&self) -> CertificateDer<'static> {
+        self.certificate.der().clone()
+    }
+
+    /// A client's certificate, in PEM. It is not valid for a server.
+    pub fn certify(
+        &self,
+        identity: &Identity,
+        key: &impl PublicKeyData,
+    ) -> Result<String, rcgen::Error> {
+        let mut params = valid_for(VALIDITY, subject(identity));
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        Ok(self.sign(&params, key)?.pem())
+    }
+
+    /// The coordinator's own certificate, then the CA's, in which peers find the key that they pin.
+    pub fn server_chain(&self, key: &Key) -> Result<Vec<CertificateDer<'static>>, rcgen::Error> {
+        let mut params = valid_for(VALIDITY, named(SERVER_NAME));
+        params.subject_alt_names = vec![rcgen::SanType::DnsName(SERVER_NAME.try_into()?)];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        Ok(vec![self.sign(&params, key.pair())?.into(), self.der()])
+    }
+
+    fn sign(
+        &self,
+        params: &CertificateParams,
+        key: &impl PublicKeyData,
+    ) -> Result<Certificate, rcgen::Error> {
+        params.signed_by(key, &Issuer::from_params(&self.params, self.key.pair()))
+    }
+}
+
+fn named(name: &str) -> DistinguishedName {
+    let mut subject = DistinguishedName::new();
+    subject.push(DnType::CommonName, name);
+    subject
+}
+
+fn valid_for(validity: Duration, subject: DistinguishedName) -> CertificateParams {
+    let (mut params, now) = (CertificateParams::default(), SystemTime::now());
+    params.not_before = (now - CLOCK_SKEW).into();
+    params.not_after = (now + validity).into();
+    params.distinguished_name = subject;
+    params
+}

@@ -5,3 +5,17 @@ pub mod process_tree;
 pub mod shepherd;
 #[allow(unsafe_code)]
 pub mod spawn;
+
+mod backoff;
+mod config;
+mod enrolment;
+mod facts;
+mod link;
+mod node;
+mod share;
+mod shares;
+mod store;
+mod uplink;
+
+pub use config::{AgentError, Config, Join};
+pub use node::run;

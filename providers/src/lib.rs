@@ -1,1 +1,3 @@
 //! Ways of getting mpictl agents started.
+
+pub mod local;

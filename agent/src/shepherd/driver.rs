@@ -28,7 +28,7 @@ const SETUP_PATIENCE: Duration = Duration::from_secs(60);
 const START_BATCH: usize = 8;
 
 pub fn run() -> io::Result<()> {
-    let limit = spawn::prepare()?;
+    let mut limit = spawn::prepare()?;
     let poller = Rc::new(Poller::new()?);
     let mut process = Process::new(&poller)?;
     let mut link = Link::on_stdin(&poller)?;
@@ -36,6 +36,7 @@ pub fn run() -> io::Result<()> {
     let Some(mut setup) = await_setup(&poller, &mut process, &mut link, &mut heard)? else {
         return Ok(());
     };
+    limit.soft = setup.open_files.unwrap_or(limit.soft);
     let id = ShareId::try_from(&setup.id.take().unwrap_or_default()).map_err(io::Error::other)?;
     let node: NodeName = setup.node.parse().map_err(io::Error::other)?;
     let assign = setup.assign.take().unwrap_or_default();

@@ -1,0 +1,70 @@
+//! The pauses between tries at something that keeps failing.
+
+use std::time::Duration;
+
+use mpictl_common::transport::DialError;
+
+use crate::AgentError;
+
+/// No pause is longer, so a coordinator that comes up is soon found.
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+
+/// The first retry is immediate. After it the pauses double, with jitter, so that a cluster's
+/// agents do not come back in step.
+#[derive(Default)]
+pub struct Backoff {
+    ceiling: Duration,
+}
+
+impl Backoff {
+    pub async fn pause(&mut self, cap: Duration) {
+        match self.next(cap) {
+            Duration::ZERO => tokio::task::yield_now().await,
+            pause => tokio::time::sleep(pause).await,
+        }
+    }
+
+    fn next(&mut self, cap: Duration) -> Duration {
+        let pause = self.ceiling.min(cap).mul_f64(0.5 + fastrand::f64() / 2.0);
+        self.ceiling = (self.ceiling * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        pause
+    }
+}
+
+/// One outage of the coordinator, in which each cause is logged once.
+#[derive(Default)]
+pub struct Redial {
+    backoff: Backoff,
+    last_cause: String,
+}
+
+impl Redial {
+    /// Returns when it is time to try again, or fails if no try can succeed.
+    pub async fn after(&mut self, error: DialError, cap: Duration) -> Result<(), AgentError> {
+        if let DialError::Refused { .. } = error {
+            return Err(AgentError::Refused(error));
+        }
+        let cause = error.to_string();
+        if cause != self.last_cause {
+            tracing::warn!("{cause} (trying again until it works)");
+            self.last_cause = cause;
+        }
+        self.backoff.pause(cap).await;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_grow_from_nothing_to_the_cap() {
+        let (mut backoff, cap) = (Backoff::default(), Duration::from_millis(300));
+        let pauses: Vec<_> = (0..100).map(|_| backoff.next(cap)).collect();
+        assert_eq!(pauses[0], Duration::ZERO);
+        assert!(pauses[1] <= SHORTEST_PAUSE);
+        assert!(pauses[6..].iter().all(|pause| (cap / 2..=cap).contains(pause)));
+    }
+}

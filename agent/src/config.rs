@@ -1,0 +1,65 @@
+//! What an agent is started with, and the reasons that it can stop for.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::{NameError, NodeName};
+use mpictl_common::state_dir::StateDirError;
+use mpictl_common::transport::{DialError, Route};
+use mpictl_common::trust::{CredentialsError, JoinToken};
+use mpictl_common::units::Size;
+
+#[derive(Debug, Clone, Default)]
+pub struct Config {
+    /// By default the name that the agent enrolled under, or else the host's.
+    pub name: Option<NodeName>,
+    /// With one, the agent keeps its key, and its jobs outlive it.
+    pub state_dir: Option<PathBuf>,
+    /// By default, what the affinity mask and the cgroup allow.
+    pub cores: Option<u32>,
+    pub memory: Option<Size>,
+    pub gpus: u32,
+    pub attributes: BTreeMap<String, String>,
+    /// Every job's output is also kept here.
+    pub log_dir: Option<PathBuf>,
+    pub allow_root: bool,
+}
+
+/// How the agent finds its coordinator.
+pub enum Join {
+    /// No token is needed once the state directory holds credentials.
+    Token(Option<JoinToken>),
+    Route(Route),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error(
+        "this agent has not joined a cluster: make a token with `mpictl token create`, \
+         and give it with --token-file or MPICTL_TOKEN"
+    )]
+    NoToken,
+    #[error("the host's name cannot name this node, so give --name: {0}")]
+    HostName(NameError),
+    #[error(
+        "the state directory holds the credentials of {enrolled}, not of node {wanted}: \
+         change --name, or choose another directory"
+    )]
+    OtherName { enrolled: Identity, wanted: NodeName },
+    #[error("cannot use {path:?}: {cause}")]
+    File { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    StateDir(#[from] StateDirError),
+    #[error(transparent)]
+    Credentials(#[from] CredentialsError),
+    #[error(transparent)]
+    Refused(DialError),
+}
+
+impl AgentError {
+    pub(crate) fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::File { path: path.into(), cause }
+    }
+}

@@ -1,0 +1,60 @@
+//! Gets the agent its credentials: from its state directory, or else for a join token.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::NodeName;
+use mpictl_common::trust::{Credentials, JoinToken, Key, enrol};
+
+use crate::backoff::{LONGEST_PAUSE, Redial};
+use crate::{AgentError, facts};
+
+const CREDENTIALS_FILE: &str = "credentials.toml";
+const KEY_FILE: &str = "key.pem";
+
+/// Waits for as long as the coordinator cannot be reached.
+pub async fn credentials(
+    wanted: Option<NodeName>,
+    state_dir: Option<&Path>,
+    token: Option<JoinToken>,
+) -> Result<(NodeName, Credentials), AgentError> {
+    let file = state_dir.map(|dir| dir.join(CREDENTIALS_FILE));
+    let saved = file.as_deref().filter(|file| file.exists()).map(Credentials::load).transpose()?;
+    let name = match (saved.as_ref().map(Credentials::identity), wanted) {
+        (Some(Identity::Node(name)), None) => name,
+        (enrolled, wanted) => {
+            let wanted = wanted.map_or_else(facts::default_name, Ok)?;
+            if let Some(enrolled) = enrolled.filter(|it| *it != Identity::Node(wanted.clone())) {
+                return Err(AgentError::OtherName { enrolled, wanted });
+            }
+            wanted
+        }
+    };
+    // A service is given its token on every start, long after it was spent.
+    let usable = |saved: &Credentials, token: &JoinToken| {
+        saved.pin() == token.pin() && saved.expires() > SystemTime::now()
+    };
+    let token = match (saved, token) {
+        (Some(saved), None) => return Ok((name, saved)),
+        (Some(saved), Some(token)) if usable(&saved, &token) => {
+            return Ok((name, saved.at(token.address().clone())));
+        }
+        (_, token) => token.ok_or(AgentError::NoToken)?,
+    };
+
+    // The key is saved first, so that a crash after the token is spent does not lock us out.
+    let key =
+        state_dir.map_or_else(Key::generate, |dir| Key::load_or_create(&dir.join(KEY_FILE)))?;
+    let mut redial = Redial::default();
+    let credentials = loop {
+        match enrol(&token, &key, Some(&name)).await {
+            Ok(credentials) => break credentials,
+            Err(error) => redial.after(error, LONGEST_PAUSE).await?,
+        }
+    };
+    if let Some(file) = file {
+        credentials.save(&file)?;
+    }
+    Ok((name, credentials))
+}

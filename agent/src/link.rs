@@ -1,0 +1,229 @@
+//! The agent's end of `node.proto`: dials, says Hello, pings, and hands orders to the shares. When
+//! anything goes wrong it dials again, and both ends say again what still holds.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{PollNext, select_with_strategy};
+use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route};
+use mpictl_common::units::{MAX_DURATION, show_duration};
+use mpictl_proto::v1::control_client::ControlClient;
+use mpictl_proto::v1::{self as pb, from_node, news, order, to_node};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming};
+
+use crate::AgentError;
+use crate::backoff::{LONGEST_PAUSE, Redial};
+use crate::frame::boot_clock_ms;
+use crate::shares::Shares;
+use crate::uplink::{FASTEST_HEARTBEAT, Signals, Uplink, share_news};
+
+const SILENT_HEARTBEATS: u32 = 3;
+/// A dial gets one heartbeat, so that a lost SYN costs no node, but never less than this.
+const SHORTEST_DIAL: Duration = Duration::from_secs(1);
+const FIRST_DIAL: Duration = Duration::from_secs(5);
+const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
+/// The link's own small messages, which go ahead of news. When it is full we dial again.
+const URGENT_QUEUE: usize = 16_384;
+/// When it is full, shares stop reading from their shepherds.
+const NEWS_QUEUE: usize = 32;
+
+pub struct Link {
+    name: NodeName,
+    route: Route,
+    hello: pb::Hello,
+    signals: Signals,
+    call: Option<Call>,
+}
+
+struct Call {
+    urgent: mpsc::Sender<pb::FromNode>,
+    inbound: Streaming<pb::ToNode>,
+}
+
+/// Why a link must be made again.
+struct Broke(String);
+
+impl Link {
+    pub fn new(name: NodeName, route: Route, hello: pb::Hello, signals: Signals) -> Self {
+        Self { name, route, hello, signals, call: None }
+    }
+
+    /// Ends only when the coordinator refuses this agent.
+    pub async fn keep(&mut self, shares: &mut Shares) -> Result<Infallible, AgentError> {
+        let mut redial = Redial::default();
+        loop {
+            let error = match self.open(shares).await {
+                Ok((call, heartbeat)) => {
+                    let opened = Instant::now();
+                    let call = self.call.insert(call);
+                    let Err(Broke(cause)) =
+                        call.serve(&self.name, heartbeat, shares, &self.signals).await;
+                    // A link that breaks as soon as it is made must not become a busy loop.
+                    if opened.elapsed() >= heartbeat {
+                        redial = Redial::default();
+                    }
+                    self.unreachable(cause)
+                }
+                Err(error) => error,
+            };
+            self.call = None;
+            self.signals.uplink.send_replace(None);
+            let cap = self.signals.heartbeat.borrow().map_or(LONGEST_PAUSE, |beat| beat / 2);
+            redial.after(error, cap).await?;
+        }
+    }
+
+    /// A coordinator in our own process is going too, and is not waited for.
+    pub async fn say_goodbye(self) {
+        let Some(Call { urgent, mut inbound }) = self.call else { return };
+        let _ = urgent.try_send(from_node(from_node::Message::Goodbye(pb::Goodbye {})));
+        drop(urgent);
+        if !matches!(self.route, Route::InProcess(_)) {
+            let heard = async { while let Ok(Some(_)) = inbound.message().await {} };
+            let _ = timeout(GOODBYE_PATIENCE, heard).await;
+        }
+    }
+
+    async fn open(&self, shares: &mut Shares) -> Result<(Call, Duration), DialError> {
+        let limit = self.signals.heartbeat.borrow().map_or(FIRST_DIAL, |it| it.max(SHORTEST_DIAL));
+        let silent = |limit| self.unreachable(format!("no answer within {}", show_duration(limit)));
+        let connection =
+            timeout(limit, self.route.connect()).await.map_err(|_| silent(limit))??;
+
+        let mut hello = pb::Hello { shares: shares.held(), ..self.hello.clone() };
+        let address = connection.local_address.map(|address| address.to_string());
+        hello.facts.get_or_insert_default().address = address.unwrap_or_default();
+        let (urgent, first) = mpsc::channel(URGENT_QUEUE);
+        let (news, second) = mpsc::channel(NEWS_QUEUE);
+        let _ = urgent.try_send(from_node(from_node::Message::Hello(hello)));
+        let [first, second] = [first, second].map(ReceiverStream::new);
+        let outbound = select_with_strategy(first, second, |(): &mut ()| PollNext::Left);
+
+        let sent_at_ms = boot_clock_ms();
+        let mut client =
+            ControlClient::new(connection.transport).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let greeting = async {
+            let mut inbound = client.link(outbound).await?.into_inner();
+            match inbound.message().await?.and_then(|first| first.message) {
+                Some(to_node::Message::Welcome(welcome)) => Ok((inbound, welcome)),
+                _ => Err(Status::unavailable("it sent no welcome")),
+            }
+        };
+        let patience = limit * SILENT_HEARTBEATS;
+        let greeted = timeout(patience, greeting).await.map_err(|_| silent(patience))?;
+        let (inbound, welcome) = greeted.map_err(|status| self.turned_away(&status))?;
+
+        let mut call = Call { urgent, inbound };
+        for id in welcome.stale.iter().filter_map(|id| id.try_into().ok()) {
+            call.release(id, shares).map_err(|Broke(cause)| self.unreachable(cause))?;
+        }
+        let heartbeat =
+            Duration::from_millis(welcome.heartbeat_ms).clamp(FASTEST_HEARTBEAT, MAX_DURATION);
+        let uplink = Uplink::new(news, self.route.clone(), heartbeat.max(FIRST_DIAL));
+        self.signals.heartbeat.send_replace(Some(heartbeat));
+        self.signals.renewed_at_ms.send_replace(sent_at_ms);
+        self.signals.uplink.send_replace(Some(Arc::new(uplink)));
+        if !matches!(self.route, Route::InProcess(_)) {
+            tracing::info!(node = %self.name, coordinator = %self.route, "connected");
+        }
+        Ok((call, heartbeat))
+    }
+
+    fn unreachable(&self, cause: String) -> DialError {
+        DialError::Unreachable { address: self.route.to_string(), cause }
+    }
+
+    fn turned_away(&self, status: &Status) -> DialError {
+        let cause = status.message().to_owned();
+        match status.code() {
+            Code::Unauthenticated
+            | Code::PermissionDenied
+            | Code::InvalidArgument
+            | Code::FailedPrecondition
+            | Code::Unimplemented => DialError::Refused { address: self.route.to_string(), cause },
+            _ => self.unreachable(cause),
+        }
+    }
+}
+
+impl Call {
+    async fn serve(
+        &mut self,
+        node: &NodeName,
+        heartbeat: Duration,
+        shares: &mut Shares,
+        signals: &Signals,
+    ) -> Result<Infallible, Broke> {
+        // Silence is counted in pings, so time that we spent stopped is not held against the peer.
+        let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
+        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut unanswered = 0;
+        loop {
+            tokio::select! {
+                biased;
+                _ = pings.tick() => {
+                    if unanswered == SILENT_HEARTBEATS {
+                        let silence = show_duration(heartbeat * SILENT_HEARTBEATS);
+                        return Err(Broke(format!("it was silent for {silence}")));
+                    }
+                    unanswered += 1;
+                    self.send(from_node(from_node::Message::Ping(pb::Heartbeat { sent_at_ms: boot_clock_ms() })))?;
+                }
+                id = shares.next_released() => self.send(released(id))?,
+                message = self.inbound.message() => {
+                    let message = message.map_err(|status| Broke(status.message().to_owned()))?;
+                    unanswered = 0;
+                    match message.ok_or_else(|| Broke("it closed the link".into()))?.message {
+                        Some(to_node::Message::Pong(pong)) => {
+                            signals.renewed_at_ms.send_replace(pong.sent_at_ms.min(boot_clock_ms()));
+                        }
+                        Some(to_node::Message::Order(order)) => self.obey(node, order, shares)?,
+                        Some(to_node::Message::Welcome(_)) | None => {}
+                    }
+                }
+            }
+        }
+    }
+
+    fn obey(
+        &mut self,
+        node: &NodeName,
+        order: pb::ShareOrder,
+        shares: &mut Shares,
+    ) -> Result<(), Broke> {
+        let id = order.id.and_then(|id| ShareId::try_from(&id).ok());
+        let (Some(id), Some(kind)) = (id, order.order.and_then(|order| order.kind)) else {
+            return Ok(());
+        };
+        match kind {
+            order::Kind::Assign(assign) => shares.assign(id, node, assign),
+            order::Kind::Release(_) => self.release(id, shares)?,
+            kind => shares
+                .pass_on(id, pb::Order { kind: Some(kind) })
+                .map_err(|_| Broke(format!("the shepherd of {id} has fallen behind its orders")))?,
+        }
+        Ok(())
+    }
+
+    /// A Released that an earlier link lost is said again here, when the order is repeated.
+    fn release(&mut self, id: ShareId, shares: &Shares) -> Result<(), Broke> {
+        if shares.release(id) { Ok(()) } else { self.send(released(id)) }
+    }
+
+    fn send(&mut self, message: pb::FromNode) -> Result<(), Broke> {
+        self.urgent.try_send(message).map_err(|_| Broke("it has stopped reading".into()))
+    }
+}
+
+fn from_node(message: from_node::Message) -> pb::FromNode {
+    pb::FromNode { message: Some(message) }
+}
+
+fn released(id: ShareId) -> pb::FromNode {
+    share_news(id, news::Kind::Released(pb::Released {}))
+}

@@ -1,0 +1,108 @@
+//! An agent's life: take back what an earlier one left, join, keep the link, and shut down.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use mpictl_common::transport::Route;
+use mpictl_proto::v1::Hello;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use crate::link::Link;
+use crate::share::{self, Site};
+use crate::shares::Shares;
+use crate::store::{Store, random_incarnation};
+use crate::uplink::Signals;
+use crate::{AgentError, Config, Join, enrolment, facts};
+
+/// Serves a coordinator until `shutdown` or a refusal. With a state directory, jobs are then left
+/// running for the next agent; without one, they are killed and every trace of them is removed.
+///
+/// This process becomes a subreaper, and must run `shepherd::main` when its first argument is
+/// `shepherd`. It should start no other children that have process groups of their own.
+pub async fn run(
+    config: Config,
+    join: Join,
+    shutdown: impl Future<Output = ()>,
+) -> Result<(), AgentError> {
+    let store = config.state_dir.as_deref().map(Store::open).transpose()?;
+    let usable = |dir| make_log_dir(dir).map_err(AgentError::file(dir));
+    let log_dir = config.log_dir.as_deref().map(usable).transpose()?;
+    // Where this is forbidden, strays are still found by their environments.
+    let _ = nix::sys::prctl::set_child_subreaper(true);
+    let open_files = raise_descriptor_limit();
+    let site = Arc::new(Site { store, log_dir, allow_root: config.allow_root, open_files });
+
+    let signals = Signals::default();
+    let mut shares = Shares::recover(Arc::clone(&site), signals.clone())?;
+    share::sweep_in_background();
+
+    let mut link = None;
+    let serve = async {
+        link.insert(prepare(&config, join, &site, &signals).await?).keep(&mut shares).await
+    };
+    let outcome = tokio::select! {
+        biased;
+        () = shutdown => Ok(()),
+        outcome = serve => outcome.map(|never| match never {}),
+        never = signals.keep_beating() => match never {},
+    };
+    if site.store.is_none() {
+        // The coordinator hears of no share's end, or it would blame the ranks and not the node.
+        signals.uplink.send_replace(None);
+        shares.release_all().await;
+        if let Some(link) = link {
+            link.say_goodbye().await;
+        }
+    }
+    outcome
+}
+
+async fn prepare(
+    config: &Config,
+    join: Join,
+    site: &Site,
+    signals: &Signals,
+) -> Result<Link, AgentError> {
+    let store = site.store.as_ref();
+    let (name, route) = match join {
+        Join::Route(route) => (config.name.clone().map_or_else(facts::default_name, Ok)?, route),
+        Join::Token(token) => {
+            let (name, credentials) =
+                enrolment::credentials(config.name.clone(), store.map(Store::path), token).await?;
+            (name, Route::Tls(Arc::new(credentials)))
+        }
+    };
+    let mut facts = facts::gather(config);
+    // A coordinator in our own process runs jobs as whoever we are.
+    if !matches!(route, Route::InProcess(_)) {
+        facts.only_user = facts::only_user();
+    }
+    let hello = Hello {
+        protocol_version: mpictl_proto::PROTOCOL_VERSION,
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        facts: Some(facts),
+        incarnation: store.map_or_else(random_incarnation, |store| store.incarnation.clone()),
+        stateful: store.is_some(),
+        shares: Vec::new(),
+    };
+    Ok(Link::new(name, route, hello, signals.clone()))
+}
+
+/// Shepherds write there as their jobs' users, so root makes one that every user can add to.
+fn make_log_dir(dir: &Path) -> io::Result<PathBuf> {
+    if !dir.is_dir() {
+        fs::create_dir_all(dir)?;
+        if nix::unistd::geteuid().is_root() {
+            fs::set_permissions(dir, fs::Permissions::from_mode(0o1777))?;
+        }
+    }
+    std::path::absolute(dir)
+}
+
+/// Each share takes six descriptors. Returns the soft limit that ranks are to have.
+fn raise_descriptor_limit() -> Option<u64> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok().map(|()| soft)
+}

@@ -1,0 +1,82 @@
+//! The control connection to one shepherd: beats and orders go down it, and news comes up.
+
+use std::io;
+
+use futures_util::{SinkExt, StreamExt};
+use mpictl_proto::v1::to_shepherd::Message;
+use mpictl_proto::v1::{self as pb, Reason, Verdict, news, order};
+use tokio::net::UnixStream;
+
+use super::Share;
+use crate::frame::{self, Reader, Writer};
+
+/// Returns when the shepherd hangs up or talks nonsense. `lost` is set to its verdict if it says
+/// that it is leaving because its lease ran out.
+pub async fn talk(
+    share: &Share,
+    socket: UnixStream,
+    setup: Option<pb::ToShepherd>,
+    lost: &mut Option<Verdict>,
+) {
+    let (reader, mut writer) = frame::split(socket);
+    let write = async {
+        // After a failed write, the shepherd's last news is still there to be read.
+        let _ = send_down(share, &mut writer, setup).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        () = write => {}
+        () = pass_up(share, reader, lost) => {}
+    }
+}
+
+async fn send_down(
+    share: &Share,
+    writer: &mut Writer<pb::ToShepherd>,
+    setup: Option<pb::ToShepherd>,
+) -> io::Result<()> {
+    let mut beats = share.signals.renewed_at_ms.subscribe();
+    let mut links = share.signals.uplink.subscribe();
+    match setup {
+        Some(setup) => writer.send(setup).await?,
+        None => beats.mark_changed(),
+    }
+    loop {
+        let message = tokio::select! {
+            biased;
+            () = share.mailbox.released() => break,
+            _ = beats.changed() => Message::Beat(pb::Beat { renewed_at_ms: *beats.borrow_and_update() }),
+            _ = links.changed() => match *links.borrow_and_update() {
+                Some(_) => Message::Repeat(pb::Repeat {}),
+                None => continue,
+            },
+            order = share.mailbox.next() => Message::Order(order),
+        };
+        writer.send(pb::ToShepherd { message: Some(message) }).await?;
+    }
+    let release = pb::Order { kind: Some(order::Kind::Release(pb::Release {})) };
+    writer.send(pb::ToShepherd { message: Some(Message::Order(release)) }).await
+}
+
+/// News that finds no link is dropped, since the next link brings a Repeat.
+async fn pass_up(share: &Share, mut reader: Reader<pb::News>, lost: &mut Option<Verdict>) {
+    let mut links = share.signals.uplink.subscribe();
+    while let Some(Ok(news)) = reader.next().await {
+        let Some(kind @ (news::Kind::Report(_) | news::Kind::Contribution(_))) = news.kind else {
+            continue;
+        };
+        if let news::Kind::Report(pb::Report { failure: Some(verdict), .. }) = &kind
+            && verdict.reason() == Reason::NodeLost
+        {
+            *lost = Some(verdict.clone());
+        }
+        let Some(uplink) = links.borrow_and_update().clone() else { continue };
+        tokio::select! {
+            biased;
+            () = share.mailbox.released() => {}
+            () = uplink.tell(share.id, kind) => {}
+            _ = links.changed() => {}
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The way to a shepherd's listening socket. It is held as a descriptor and not as a path, so the
+//! socket's file may be unlinked, and the job's user cannot put another in its place.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+
+use nix::unistd::Uid;
+use rustix::fs::{Mode, OFlags};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+
+pub struct Door(OwnedFd);
+
+impl Door {
+    /// `path` must lie in a directory that only the agent can enter.
+    pub fn bind(path: &Path) -> io::Result<(UnixListener, Self)> {
+        Ok((UnixListener::bind(path)?, Self::open(path)?))
+    }
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        Ok(Self(rustix::fs::open(path, flags, Mode::empty())?))
+    }
+
+    /// `kind` is one of the bytes in [`crate::frame`].
+    pub async fn connect(&self, kind: u8) -> io::Result<UnixStream> {
+        let path = format!("/proc/self/fd/{}", self.0.as_raw_fd());
+        let mut socket = UnixStream::connect(path).await?;
+        // These are the credentials of whoever called `listen`: an agent, never the shepherd.
+        if socket.peer_cred()?.uid() != Uid::effective().as_raw() {
+            return Err(io::Error::other("another user is listening on the shepherd's socket"));
+        }
+        socket.write_all(&[kind]).await?;
+        Ok(socket)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_door_opens_after_its_file_is_gone() {
+        let temp = tempfile::tempdir().unwrap();
+        let (listener, door) = Door::bind(&temp.path().join("socket")).unwrap();
+        drop(temp);
+        drop(door.connect(b'c').await.unwrap());
+        let mut said = String::new();
+        listener.accept().unwrap().0.read_to_string(&mut said).unwrap();
+        assert_eq!(said, "c");
+    }
+}

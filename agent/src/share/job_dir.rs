@@ -1,0 +1,175 @@
+//! Job directories: private to the job's user, and directly under the temporary directory, where
+//! that user can reach them. Once one is handed over, nothing inside it is trusted.
+//!
+//! A stateful agent finds its directories again through its records. A stateless one leaves only
+//! the directory's name, `mpictl-AGENTUID-JOB.ATTEMPT-RANDOM-NODE`, and holds a lock on it, so that
+//! any later agent can tell that it is abandoned.
+
+use std::ffi::CString;
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use mpictl_common::ids::{NodeName, ShareId};
+use nix::unistd::Uid;
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, unlinkat};
+use rustix::io::Errno;
+
+use super::strays::Marks;
+
+/// Each level holds a descriptor and a stack frame. What lies deeper is left, and reported.
+const MAX_DEPTH: usize = 512;
+/// A new directory is lost only to a sweep that finds it in the instant before it is locked.
+const CREATE_TRIES: usize = 4;
+
+/// An unguessable path for a directory that no sweep will touch.
+pub fn recorded_path(id: ShareId) -> io::Result<PathBuf> {
+    under_temp(format!("mpictl-job-{id}-{:012x}", random()?))
+}
+
+/// Makes the directory, which must not exist, and opens it.
+pub fn create(path: &Path) -> io::Result<File> {
+    DirBuilder::new().mode(0o700).create(path)?;
+    open(path)
+}
+
+/// Makes a directory that is swept once the returned file has been closed.
+pub fn create_locked(id: ShareId, node: &NodeName) -> io::Result<(PathBuf, File)> {
+    for _ in 0..CREATE_TRIES {
+        let name = format!("mpictl-{}-{id}-{:012x}-{node:.128}", Uid::effective(), random()?);
+        let path = under_temp(name)?;
+        DirBuilder::new().mode(0o700).create(&path)?;
+        let dir = match open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            opened => opened?,
+        };
+        // A file system without locks keeps sweeps out too.
+        let taken = matches!(dir.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
+        if !taken && path.exists() {
+            return Ok((path, dir));
+        }
+    }
+    Err(io::Error::other("another process keeps removing it"))
+}
+
+/// Removes what crashed stateless agents of our uid left in `temp`, after `before` has been told
+/// whose it was. Any user can forge a name, so the marks carry the uid that owns the directory.
+pub fn sweep(temp: &Path, before: impl Fn(Marks)) {
+    let us = Uid::effective();
+    let prefix = format!("mpictl-{us}-");
+    let abandoned = |entry: &fs::DirEntry| {
+        let name = entry.file_name();
+        let (id, rest) = name.to_str()?.strip_prefix(&prefix)?.split_once('-')?;
+        let (id, node) = (id.parse().ok()?, rest.split_once('-')?.1.parse().ok()?);
+        let dir = open(&entry.path()).ok()?;
+        let uid = dir.metadata().ok()?.uid();
+        let ours = us.is_root() || uid == us.as_raw();
+        (ours && dir.try_lock().is_ok()).then_some((dir, Marks { id, node, uid }))
+    };
+    for entry in fs::read_dir(temp).into_iter().flatten().flatten() {
+        if let Some((_lock, marks)) = abandoned(&entry) {
+            before(marks);
+            // What cannot be removed now is tried again at the next start.
+            let _ = remove(&entry.path());
+        }
+    }
+}
+
+/// Removes a tree without following links, whatever permissions the job left on it.
+pub fn remove(path: &Path) -> io::Result<()> {
+    Ok(remove_at(CWD, &CString::new(path.as_os_str().as_bytes())?, 0)?)
+}
+
+fn remove_at(parent: BorrowedFd<'_>, name: &CString, depth: usize) -> Result<(), Errno> {
+    match unlinkat(parent, name, AtFlags::empty()) {
+        Ok(()) | Err(Errno::NOENT) => return Ok(()),
+        Err(Errno::ISDIR) if depth < MAX_DEPTH => {}
+        Err(errno) => return Err(errno),
+    }
+    // This follows a link that was just swapped in. Root has no need of it, and anyone else is the
+    // job's own user.
+    if !Uid::effective().is_root() {
+        chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
+    }
+    let dir = openat(parent, name, DIRECTORY, Mode::empty())?;
+    let mut outcome = Ok(());
+    for entry in Dir::read_from(&dir)? {
+        let name = entry?.file_name().to_owned();
+        if !matches!(name.as_bytes(), b"." | b"..") {
+            outcome = outcome.and(remove_at(dir.as_fd(), &name, depth + 1));
+        }
+    }
+    match outcome.and_then(|()| unlinkat(parent, name, AtFlags::REMOVEDIR)) {
+        Err(Errno::NOENT) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+fn open(path: &Path) -> io::Result<File> {
+    Ok(openat(CWD, path, DIRECTORY, Mode::empty())?.into())
+}
+
+fn under_temp(name: String) -> io::Result<PathBuf> {
+    std::path::absolute(temp_dir().join(name))
+}
+
+/// `TMPDIR`, unless that is empty or unset.
+pub fn temp_dir() -> PathBuf {
+    Some(std::env::temp_dir()).filter(|dir| dir != Path::new("")).unwrap_or_else(|| "/tmp".into())
+}
+
+fn random() -> io::Result<u64> {
+    Ok(getrandom::u64()? >> 16)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use mpictl_common::ids::JobId;
+
+    use super::*;
+
+    #[test]
+    fn removal_follows_no_link_and_minds_no_permission() {
+        let temp = tempfile::tempdir().unwrap();
+        let (job, other) = (temp.path().join("job"), temp.path().join("other"));
+        fs::create_dir_all(job.join("closed/inner")).unwrap();
+        fs::create_dir_all(other.join("kept")).unwrap();
+        symlink(&other, job.join("closed/link")).unwrap();
+        fs::set_permissions(job.join("closed"), fs::Permissions::from_mode(0o000)).unwrap();
+        remove(&job).unwrap();
+        symlink(&other, &job).unwrap();
+        remove(&job).unwrap();
+        remove(&job).unwrap();
+        assert!(!job.exists() && other.join("kept").exists());
+    }
+
+    #[test]
+    fn a_sweep_takes_only_abandoned_directories() {
+        let temp = tempfile::tempdir().unwrap();
+        let id = ShareId { job: JobId::random().unwrap(), attempt: 2 };
+        let node: NodeName = "rack-1".parse().unwrap();
+        let (made, _lock) = create_locked(id, &node).unwrap();
+        let name = made.file_name().unwrap().to_str().unwrap();
+        remove(&made).unwrap();
+        let [abandoned, held, recorded] = [
+            temp.path().join(name),
+            temp.path().join(format!("{name}0")),
+            temp.path().join(recorded_path(id).unwrap().file_name().unwrap()),
+        ];
+        let dirs = [&abandoned, &held, &recorded].map(|path| create(path).unwrap());
+        dirs[1].try_lock_shared().unwrap();
+
+        let seen = RefCell::new(Vec::new());
+        sweep(temp.path(), |marks| seen.borrow_mut().push((marks.id, marks.node)));
+        assert_eq!(seen.into_inner(), [(id, node)]);
+        assert!(!abandoned.exists() && held.exists() && recorded.exists());
+    }
+}

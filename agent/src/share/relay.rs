@@ -1,0 +1,70 @@
+//! Joins a shepherd's streams connection to an Upload call. It keeps no copy of anything: when the
+//! call breaks, it connects to the shepherd anew, which then sends again what is not delivered.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::SinkExt;
+use mpictl_common::ids::ShareId;
+use mpictl_common::transport::{MAX_MESSAGE_BYTES, Transport};
+use mpictl_proto::v1::streams_client::StreamsClient;
+use mpictl_proto::v1::{FromRanks, ToRanks, from_ranks};
+use tokio_stream::StreamExt;
+use tonic::{Code, Status};
+
+use super::door::Door;
+use crate::backoff::Backoff;
+use crate::frame::{self, Reader, Writer};
+use crate::uplink::Uplink;
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// Returns when the coordinator says that the share is over.
+pub async fn run(id: ShareId, door: &Door, uplink: Arc<Uplink>) {
+    let mut backoff = Backoff::default();
+    let mut broken = None;
+    loop {
+        if let Ok(socket) = door.connect(frame::STREAMS).await
+            && let (mut reader, writer) = frame::split(socket)
+            && let Some(Ok(first)) = reader.next().await
+            && let Some(transport) = uplink.streams(broken.take().as_ref()).await
+        {
+            match upload(id, &transport, first, reader, writer, &mut backoff).await {
+                Err(status) if status.code() == Code::NotFound => return,
+                // A status that the coordinator sent has no source, and proves the connection good.
+                Err(status)
+                    if std::error::Error::source(&status).is_some()
+                        || status.code() == Code::Unavailable =>
+                {
+                    broken = Some(transport);
+                }
+                _ => {}
+            }
+        }
+        backoff.pause(LONGEST_PAUSE).await;
+    }
+}
+
+async fn upload(
+    id: ShareId,
+    transport: &Transport,
+    first: FromRanks,
+    reader: Reader<FromRanks>,
+    mut writer: Writer<ToRanks>,
+    backoff: &mut Backoff,
+) -> Result<(), Status> {
+    let open = FromRanks { message: Some(from_ranks::Message::Open(id.into())) };
+    let rest = tokio_stream::once(first)
+        .chain(reader.map_while(Result::ok))
+        .filter(|from| !matches!(from.message, Some(from_ranks::Message::Open(_))));
+    let mut client =
+        StreamsClient::new(transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let mut inbound = client.upload(tokio_stream::once(open).chain(rest)).await?.into_inner();
+    while let Some(message) = inbound.message().await? {
+        if writer.send(message).await.is_err() {
+            break;
+        }
+        *backoff = Backoff::default();
+    }
+    Ok(())
+}

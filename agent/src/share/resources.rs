@@ -1,0 +1,132 @@
+//! Everything that a share takes from its node, and the giving back of it.
+//!
+//! With a state directory, each thing is recorded before it is made. Dropping this gives nothing
+//! back, since a share may outlive its agent: a record or an unlocked job directory leads the next
+//! agent to it.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_proto::v1::Account;
+use nix::unistd::Uid;
+
+use super::door::Door;
+use super::shepherd_process::ShepherdProcess;
+use super::strays::{self, Marks};
+use super::{Site, StartError, job_dir};
+use crate::process_tree::Process;
+use crate::store::{Record, short_path};
+
+pub struct Resources {
+    id: ShareId,
+    site: Arc<Site>,
+    record: Record,
+    job_dir: Option<PathBuf>,
+    /// Keeps sweeps out of the job directory.
+    lock: Option<File>,
+    /// Present while the job may have processes.
+    marks: Option<Marks>,
+    /// A dead shepherd whose orphans are our children.
+    dead_child: Option<Process>,
+}
+
+impl Resources {
+    pub fn new(id: ShareId, site: Arc<Site>) -> Self {
+        let record = Record::default();
+        Self { id, site, record, job_dir: None, lock: None, marks: None, dead_child: None }
+    }
+
+    /// Makes the shepherd's socket and the job directory.
+    pub fn acquire(
+        &mut self,
+        node: &NodeName,
+        account: Option<&Account>,
+    ) -> Result<(UnixListener, Door, PathBuf), StartError> {
+        let no_dir = |error| StartError::JobDir(job_dir::temp_dir(), error);
+        let uid = account.map_or(Uid::current().as_raw(), |account| account.uid);
+        let (path, dir, socket) = match &self.site.store {
+            Some(store) => {
+                let path = job_dir::recorded_path(self.id).map_err(no_dir)?;
+                self.record = Record {
+                    incarnation: store.incarnation.clone(),
+                    node: node.to_string(),
+                    uid,
+                    job_dir: path.as_os_str().as_bytes().to_vec(),
+                    ..Record::default()
+                };
+                store.save(self.id, &self.record).map_err(StartError::Record)?;
+                let dir = job_dir::create(&path).map_err(no_dir)?;
+                (path, dir, store.socket(self.id))
+            }
+            None => {
+                let (path, dir) = job_dir::create_locked(self.id, node).map_err(no_dir)?;
+                let socket = short_path(&dir, "socket");
+                (path, dir, socket)
+            }
+        };
+        self.job_dir = Some(path.clone());
+        let dir = self.lock.insert(dir);
+        let (listener, door) = Door::bind(&socket)?;
+        if self.site.store.is_none() {
+            fs::remove_file(socket)?;
+        }
+        if let Some(account) = account {
+            std::os::unix::fs::fchown(dir, Some(uid), Some(account.gid)).map_err(no_dir)?;
+        }
+        self.marks = Some(Marks { id: self.id, node: node.clone(), uid });
+        Ok((listener, door, path))
+    }
+
+    pub fn note_shepherd(&mut self, shepherd: Process) -> Result<(), StartError> {
+        let Some(store) = &self.site.store else { return Ok(()) };
+        self.record.shepherd_pid = Some(shepherd.pid);
+        self.record.shepherd_started = shepherd.started;
+        store.save(self.id, &self.record).map_err(StartError::Record)
+    }
+
+    /// Takes over what an earlier agent recorded. After a reboot there are only files to remove,
+    /// and this gives nothing.
+    pub fn inherit(&mut self, record: Record) -> Option<(NodeName, Option<Process>, Option<Door>)> {
+        let path = PathBuf::from(OsString::from_vec(record.job_dir));
+        self.job_dir = path.is_absolute().then_some(path);
+        let store = self.site.store.as_ref().filter(|it| it.incarnation == record.incarnation)?;
+        let node: NodeName = record.node.parse().ok()?;
+        self.marks = Some(Marks { id: self.id, node: node.clone(), uid: record.uid });
+        let process = |pid| Process { pid, started: record.shepherd_started };
+        Some((node, record.shepherd_pid.map(process), Door::open(&store.socket(self.id)).ok()))
+    }
+
+    /// A shepherd that left well when it was told to has killed everything itself, which spares a
+    /// good run the search.
+    pub fn shepherd_left(&mut self, shepherd: &ShepherdProcess, released: bool) {
+        self.marks.take_if(|_| released && shepherd.succeeded());
+        self.dead_child = shepherd.is_child().then(|| shepherd.process());
+    }
+
+    /// Call this once the shepherd is gone. It leaves the record.
+    pub async fn clean(mut self) {
+        if self.marks.is_none() {
+            self.job_dir.take_if(|dir| fs::remove_dir(dir).is_ok());
+        }
+        if self.marks.is_some() || self.job_dir.is_some() {
+            let _ = tokio::task::spawn_blocking(move || self.clean_thoroughly()).await;
+        }
+    }
+
+    fn clean_thoroughly(self) {
+        let share = self.id;
+        for process in self.marks.iter().flat_map(|marks| strays::kill(marks, self.dead_child)) {
+            tracing::warn!(%share, pid = process.pid, "a process has survived SIGKILL");
+        }
+        if let Some(path) = &self.job_dir
+            && let Err(error) = job_dir::remove(path)
+        {
+            tracing::warn!(%share, ?path, %error, "cannot remove the job directory");
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! A shepherd as a process: started by this agent, or taken over from an earlier one.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use mpictl_common::ids::NodeName;
+use mpictl_common::verdict;
+use mpictl_proto::v1::Verdict;
+use nix::sys::signal::Signal;
+use rustix::fs::{MemfdFlags, memfd_create};
+use tokio::net::unix::pipe;
+use tokio::process::{Child, Command};
+
+use super::strays;
+use crate::process_tree::Process;
+
+/// How much of a dead shepherd's standard error goes into the verdict.
+const LAST_WORDS_BYTES: usize = 400;
+/// A shepherd that outlasts SIGKILL by this much is stuck in the kernel, and is left there.
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct ShepherdProcess {
+    process: Process,
+    handle: Handle,
+    status: Option<ExitStatus>,
+}
+
+enum Handle {
+    Child {
+        child: Child,
+        stderr: File,
+    },
+    /// A pidfd. It is never read: the wrapper is tokio's safe way to await a descriptor.
+    Adopted(pipe::Receiver),
+}
+
+impl ShepherdProcess {
+    /// Runs no code between fork and exec, so the cost does not grow with the agent's memory.
+    pub fn start(listener: UnixListener) -> io::Result<Self> {
+        // A shepherd may outlive us, and must not keep a reader of our caller's pipes waiting.
+        close_fds::set_fds_cloexec_threadsafe(3, &[]);
+        let stderr = File::from(memfd_create("shepherd-stderr", MemfdFlags::CLOEXEC)?);
+        let mut shepherds = strays::shepherds();
+        let mut child = Command::new("/proc/self/exe")
+            .arg0("mpictl")
+            .arg("shepherd")
+            .env_clear()
+            .process_group(0)
+            .stdin(OwnedFd::from(listener))
+            .stdout(Stdio::null())
+            .stderr(stderr.try_clone()?)
+            .spawn()?;
+        let Some(process) = child.id().and_then(Process::identify) else {
+            child.start_kill()?;
+            return Err(io::Error::other("/proc does not show it; mount this pid namespace's own"));
+        };
+        shepherds.insert(process.pid);
+        Ok(Self { process, handle: Handle::Child { child, stderr }, status: None })
+    }
+
+    /// Nothing if it is gone, or if it cannot be watched, in which case it is killed.
+    pub fn adopt(process: Process) -> Option<Self> {
+        let pidfd = process.pidfd().and_then(pipe::Receiver::from_owned_fd_unchecked);
+        let pidfd = pidfd.inspect_err(|_| _ = process.kill()).ok()?;
+        Some(Self { process, handle: Handle::Adopted(pidfd), status: None })
+    }
+
+    pub fn process(&self) -> Process {
+        self.process
+    }
+
+    pub fn is_child(&self) -> bool {
+        matches!(self.handle, Handle::Child { .. })
+    }
+
+    /// Only a parent can know this.
+    pub fn succeeded(&self) -> bool {
+        self.status.is_some_and(|status| status.success())
+    }
+
+    /// May be cancelled, and called again after it has returned.
+    pub async fn exit(&mut self) {
+        match &mut self.handle {
+            Handle::Child { child, .. } => self.status = child.wait().await.ok(),
+            Handle::Adopted(pidfd) => drop(pidfd.readable().await),
+        }
+    }
+
+    pub async fn kill(&mut self) {
+        self.process.kill();
+        let _ = tokio::time::timeout(KILL_PATIENCE, self.exit()).await;
+    }
+
+    /// For a shepherd that has left without a Release. It does so in good order only when its
+    /// lease has run out or it is told to by a signal.
+    pub fn verdict(&self, node: &NodeName) -> Verdict {
+        let how = match self.status.map(|status| (status.code(), status.signal())) {
+            Some((Some(0), _)) => return verdict::node_lost(node, "the job's lease there ran out"),
+            Some((Some(code), _)) => format!("exited with code {code}"),
+            Some((_, Some(signal))) => {
+                format!(
+                    "was killed by {}",
+                    Signal::try_from(signal).map_or("a signal", Signal::as_str)
+                )
+            }
+            _ => "died".to_owned(),
+        };
+        let (pid, words) = (self.process.pid, self.last_words());
+        let colon = if words.is_empty() { "" } else { ": " };
+        verdict::internal(format!("the shepherd on node {node} (pid {pid}) {how}{colon}{words}"))
+    }
+
+    fn last_words(&self) -> String {
+        let Handle::Child { stderr, .. } = &self.handle else { return String::new() };
+        let mut bytes = [0; LAST_WORDS_BYTES];
+        let length = stderr.read_at(&mut bytes, 0).unwrap_or(0);
+        String::from_utf8_lossy(&bytes[..length]).split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+}
+
+impl Drop for ShepherdProcess {
+    fn drop(&mut self) {
+        strays::shepherds().remove(&self.process.pid);
+    }
+}

@@ -1,0 +1,131 @@
+//! Kills what is left of a share whose shepherd did not do so itself.
+//!
+//! The agent is a subreaper, so the processes of a shepherd that it started become its children.
+//! Those of a shepherd that an earlier agent started go to init, and are known only by the marks
+//! in their environments.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use mpictl_common::ids::{NodeName, ShareId};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::{Pid, getpgid, getpgrp};
+
+use crate::process_tree::{self, Entry, Process};
+
+/// A process that outlasts this is stuck in the kernel, and will die when it comes out.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Children belong to the whole process, so this list does too.
+static SHEPHERDS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
+
+/// The children that are shepherds, and so no orphans. Hold this across starting one.
+pub fn shepherds() -> MutexGuard<'static, BTreeSet<u32>> {
+    SHEPHERDS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What tells the processes of one share from all others.
+#[derive(Debug, Clone)]
+pub struct Marks {
+    pub id: ShareId,
+    pub node: NodeName,
+    pub uid: u32,
+}
+
+impl Marks {
+    fn are_on(&self, pid: u32) -> bool {
+        let wanted = [
+            format!("MPICTL_JOB={}", self.id.job),
+            format!("MPICTL_ATTEMPT={}", self.id.attempt),
+            format!("MPICTL_NODE={}", self.node),
+        ];
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let has = |mark: &String| environment.split(|&b| b == 0).any(|set| set == mark.as_bytes());
+        wanted.iter().all(has)
+    }
+}
+
+/// Blocks until the share's processes are dead, and returns any that would not die. `child` is its
+/// dead shepherd, if this process started it.
+pub fn kill(marks: &Marks, child: Option<Process>) -> Vec<Process> {
+    // A process with no marks is known only until its parent dies, so each find is remembered.
+    let mut known = HashSet::new();
+    let find = || {
+        let table = process_tree::table();
+        let orphans = child.map_or_else(Vec::new, |shepherd| orphans(&table, shepherd));
+        for orphan in orphans.iter().filter(|orphan| orphan.zombie) {
+            let _ = waitpid(Pid::from_raw(orphan.process.pid as i32), Some(WaitPidFlag::WNOHANG));
+        }
+        let belongs = |entry: &&Entry| {
+            let pid = entry.process.pid;
+            let is_new_find = || {
+                real_uid(pid) == Some(marks.uid) && (orphans.contains(entry) || marks.are_on(pid))
+            };
+            let alive = !entry.zombie && pid != std::process::id();
+            alive && (known.contains(&entry.process) || is_new_find())
+        };
+        let mut found: Vec<_> = table.iter().filter(belongs).map(|entry| entry.process).collect();
+        found.extend(process_tree::descendants_in(&table, found.iter().map(|root| root.pid)));
+        known.extend(found.iter().copied());
+        found
+    };
+    process_tree::kill_all(find, PATIENCE)
+}
+
+/// A live shepherd keeps its own orphans, so ours come from dead ones. The exception is what a
+/// shell started before it became this program, such as the reader in `> >(tee log)`, which is
+/// older than the shepherd or in our process group.
+fn orphans(table: &[Entry], shepherd: Process) -> Vec<Entry> {
+    let shepherds = shepherds();
+    let adopted = |entry: &&Entry| {
+        let Process { pid, started } = entry.process;
+        entry.parent == std::process::id()
+            && started >= shepherd.started
+            && !shepherds.contains(&pid)
+            && getpgid(Some(Pid::from_raw(pid as i32))) != Ok(getpgrp())
+    };
+    table.iter().filter(adopted).copied().collect()
+}
+
+fn real_uid(pid: u32) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let ids = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Uid:"))?;
+    str::from_utf8(ids).ok()?.split_whitespace().next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use mpictl_common::ids::JobId;
+    use nix::unistd::Uid;
+
+    use super::*;
+
+    #[test]
+    fn marked_processes_die_with_their_unmarked_children() {
+        let id = ShareId { job: JobId::random().unwrap(), attempt: 1 };
+        let marks = |node: &str, uid| Marks { id, node: node.parse().unwrap(), uid };
+        let mut rank = Command::new("sh")
+            .args(["-c", "env -i sh -c 'echo $$; exec sleep 60' & wait"])
+            .env("MPICTL_JOB", id.job.to_string())
+            .envs([("MPICTL_ATTEMPT", "1"), ("MPICTL_NODE", "n10")])
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut line = String::new();
+        BufReader::new(rank.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let both = [rank.id(), line.trim().parse().unwrap()].map(|p| Process::identify(p).unwrap());
+
+        let us = Uid::current().as_raw();
+        kill(&marks("n1", us), None);
+        kill(&marks("n10", us + 1), None);
+        assert_eq!(both.map(Process::is_alive), [true; 2]);
+        assert_eq!(kill(&marks("n10", us), None), []);
+        assert_eq!(both.map(Process::is_alive), [false; 2]);
+        rank.wait().unwrap();
+    }
+}

@@ -1,0 +1,75 @@
+//! The shares that an agent holds, each from its Assign until nothing of it is left. Holding one is
+//! what keeps a repeated Assign from starting it twice.
+//!
+//! Each has a task of its own. Dropping this ends the tasks and leaves the shepherds running.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_proto::v1 as pb;
+use tokio::task::JoinSet;
+
+use crate::AgentError;
+use crate::share::{Mailbox, Origin, Overflow, Share, Site};
+use crate::uplink::Signals;
+
+pub struct Shares {
+    site: Arc<Site>,
+    signals: Signals,
+    mailboxes: HashMap<ShareId, Mailbox>,
+    tasks: JoinSet<ShareId>,
+}
+
+impl Shares {
+    /// Starts with the shares that the state directory records.
+    pub fn recover(site: Arc<Site>, signals: Signals) -> Result<Self, AgentError> {
+        let records = site.store.as_ref().map(|store| store.records()).transpose()?;
+        let mut shares = Self { site, signals, mailboxes: HashMap::new(), tasks: JoinSet::new() };
+        for (id, record) in records.into_iter().flatten() {
+            shares.hold(id, Origin::Recorded(record));
+        }
+        Ok(shares)
+    }
+
+    pub fn held(&self) -> Vec<pb::ShareId> {
+        self.mailboxes.keys().map(|&id| id.into()).collect()
+    }
+
+    pub fn assign(&mut self, id: ShareId, node: &NodeName, assign: pb::Assign) {
+        if !self.mailboxes.contains_key(&id) {
+            self.hold(id, Origin::Assigned(node.clone(), Box::new(assign)));
+        }
+    }
+
+    pub fn pass_on(&self, id: ShareId, order: pb::Order) -> Result<(), Overflow> {
+        self.mailboxes.get(&id).map_or(Ok(()), |mailbox| mailbox.post(order))
+    }
+
+    /// False if there is no such share. Otherwise `next_released` gives it in time.
+    pub fn release(&self, id: ShareId) -> bool {
+        self.mailboxes.get(&id).map(Mailbox::release).is_some()
+    }
+
+    pub async fn next_released(&mut self) -> ShareId {
+        while let Some(ended) = self.tasks.join_next().await {
+            if let Ok(id) = ended {
+                self.mailboxes.remove(&id);
+                return id;
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub async fn release_all(mut self) {
+        self.mailboxes.values().for_each(Mailbox::release);
+        while self.tasks.join_next().await.is_some() {}
+    }
+
+    fn hold(&mut self, id: ShareId, origin: Origin) {
+        let mailbox = Mailbox::default();
+        self.mailboxes.insert(id, mailbox.clone());
+        let (site, signals) = (Arc::clone(&self.site), self.signals.clone());
+        self.tasks.spawn(Share { id, site, signals, mailbox }.live(origin));
+    }
+}

@@ -1,0 +1,91 @@
+//! What shares see of the link to the coordinator. They watch it, and it never waits for them.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mpictl_common::ids::ShareId;
+use mpictl_common::transport::{Route, Transport};
+use mpictl_proto::v1::{FromNode, News, ShareNews, from_node, news};
+use tokio::sync::{Mutex, mpsc, watch};
+
+/// No coordinator asks for a faster heartbeat, so this serves until one has been heard.
+pub const FASTEST_HEARTBEAT: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Default)]
+pub struct Signals {
+    /// Absent while the agent is dialling.
+    pub uplink: watch::Sender<Option<Arc<Uplink>>>,
+    /// When we sent the last ping or Hello that was answered. Each send is a Beat to every shepherd.
+    pub renewed_at_ms: watch::Sender<u64>,
+    /// Absent until the first Welcome.
+    pub heartbeat: watch::Sender<Option<Duration>>,
+}
+
+impl Signals {
+    /// Tells shepherds that the agent is alive, whatever the link is doing.
+    pub async fn keep_beating(&self) -> Infallible {
+        loop {
+            let heartbeat = self.heartbeat.borrow().unwrap_or(FASTEST_HEARTBEAT);
+            tokio::time::sleep(heartbeat).await;
+            self.renewed_at_ms.send_modify(|_| {});
+        }
+    }
+}
+
+/// One link, from its Welcome to its end.
+pub struct Uplink {
+    news: mpsc::Sender<FromNode>,
+    route: Route,
+    dial_limit: Duration,
+    streams: Mutex<Option<Arc<Transport>>>,
+}
+
+pub fn share_news(id: ShareId, kind: news::Kind) -> FromNode {
+    let news = ShareNews { id: Some(id.into()), news: Some(News { kind: Some(kind) }) };
+    FromNode { message: Some(from_node::Message::News(news)) }
+}
+
+impl Uplink {
+    pub fn new(news: mpsc::Sender<FromNode>, route: Route, dial_limit: Duration) -> Self {
+        Self { news, route, dial_limit, streams: Mutex::default() }
+    }
+
+    /// Waits for room. If the link has ended the news is dropped, to be said again on the next.
+    pub async fn tell(&self, id: ShareId, kind: news::Kind) {
+        let _ = self.news.send(share_news(id, kind)).await;
+    }
+
+    /// The connection that all uploads share, opened when the first needs it. `broken` is one that
+    /// has failed the caller, and is replaced unless that has been done already.
+    pub async fn streams(&self, broken: Option<&Arc<Transport>>) -> Option<Arc<Transport>> {
+        let mut kept = self.streams.lock().await;
+        kept.take_if(|kept| broken.is_some_and(|broken| Arc::ptr_eq(kept, broken)));
+        if kept.is_none() {
+            let dialled = tokio::time::timeout(self.dial_limit, self.route.connect()).await;
+            *kept = Some(Arc::new(dialled.ok()?.ok()?.transport));
+        }
+        kept.clone()
+    }
+}
+
+/// Runs `work` afresh on each link, dropping what it was doing on the last.
+pub async fn on_each_link<F: Future<Output = ()>>(
+    signals: &Signals,
+    mut work: impl FnMut(Arc<Uplink>) -> F,
+) -> Infallible {
+    let mut links = signals.uplink.subscribe();
+    loop {
+        let uplink = links.borrow_and_update().clone();
+        let working = async {
+            if let Some(uplink) = uplink {
+                work(uplink).await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            _ = links.changed() => {}
+            () = working => {}
+        }
+    }
+}

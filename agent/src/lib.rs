@@ -8,6 +8,7 @@ pub mod spawn;
 
 mod backoff;
 mod config;
+mod devices;
 mod enrolment;
 mod facts;
 mod link;

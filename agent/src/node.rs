@@ -9,6 +9,7 @@ use mpictl_common::transport::Route;
 use mpictl_proto::v1::Hello;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use crate::devices::Devices;
 use crate::link::Link;
 use crate::share::{self, Site};
 use crate::shares::Shares;
@@ -32,7 +33,12 @@ pub async fn run(
     // Where this is forbidden, strays are still found by their environments.
     let _ = nix::sys::prctl::set_child_subreaper(true);
     let open_files = raise_descriptor_limit();
-    let site = Arc::new(Site { store, log_dir, allow_root: config.allow_root, open_files });
+    let visible = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok());
+    let devices = Devices::new(config.gpus, &visible.unwrap_or_default());
+    let site =
+        Arc::new(Site { store, log_dir, allow_root: config.allow_root, open_files, devices });
 
     let signals = Signals::default();
     let mut shares = Shares::recover(Arc::clone(&site), signals.clone())?;

@@ -33,6 +33,8 @@ pub struct Record {
     pub shepherd_pid: Option<u32>,
     #[prost(uint64, tag = "6")]
     pub shepherd_started: u64,
+    #[prost(message, optional, tag = "10")]
+    pub devices: Option<crate::devices::Claim>,
 }
 
 pub struct Store {

@@ -3,6 +3,7 @@
 use std::io;
 
 use futures_util::{SinkExt, StreamExt};
+use mpictl_common::states::State;
 use mpictl_proto::v1::to_shepherd::Message;
 use mpictl_proto::v1::{self as pb, Reason, Verdict, news, order};
 use tokio::net::UnixStream;
@@ -70,6 +71,9 @@ async fn pass_up(share: &Share, mut reader: Reader<pb::News>, lost: &mut Option<
             && verdict.reason() == Reason::NodeLost
         {
             *lost = Some(verdict.clone());
+        }
+        if matches!(&kind, news::Kind::Report(report) if report.state().is_final()) {
+            share.site.devices.give_back(share.id);
         }
         let Some(uplink) = links.borrow_and_update().clone() else { continue };
         tokio::select! {

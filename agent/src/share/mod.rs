@@ -34,6 +34,7 @@ use self::door::Door;
 pub use self::mailbox::{Mailbox, Overflow};
 use self::resources::Resources;
 use self::shepherd_process::ShepherdProcess;
+use crate::devices::{DeviceError, Devices};
 use crate::frame;
 use crate::store::{Record, Store};
 use crate::uplink::{Signals, on_each_link};
@@ -48,6 +49,7 @@ pub struct Site {
     pub allow_root: bool,
     /// The soft limit on open files that the agent was started with.
     pub open_files: Option<u64>,
+    pub devices: Devices,
 }
 
 pub enum Origin {
@@ -67,6 +69,8 @@ pub struct Share {
 enum StartError {
     #[error(transparent)]
     Account(#[from] account::AccountError),
+    #[error(transparent)]
+    Devices(#[from] DeviceError),
     #[error("its arguments and environment are over the limit of {} MiB", frame::MAX_FRAME_BYTES >> 20)]
     TooLarge,
     #[error("cannot make a job directory in {0:?}: {1}; set TMPDIR for the agent")]
@@ -97,6 +101,7 @@ impl Share {
             Origin::Recorded(record) => self.adopt(record, &mut resources).await,
         };
         resources.clean().await;
+        self.site.devices.give_back(self.id);
         if let Some(verdict) = verdict {
             let broken = &news::Kind::Broken(pb::Broken { verdict: Some(verdict) });
             let id = self.id;
@@ -137,6 +142,7 @@ impl Share {
             return Ok(None);
         }
         let (listener, door, job_dir) = resources.acquire(node, account.as_ref())?;
+        let devices = resources.deal_devices(&assign)?;
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec().into();
         let setup = pb::Setup {
             id: Some(self.id.into()),
@@ -147,6 +153,7 @@ impl Share {
             log_dir: self.site.log_dir.as_deref().map(bytes).unwrap_or_default(),
             beat: Some(pb::Beat { renewed_at_ms: *self.signals.renewed_at_ms.borrow() }),
             open_files: self.site.open_files,
+            devices,
         };
         let setup = pb::ToShepherd { message: Some(pb::to_shepherd::Message::Setup(setup)) };
         if setup.encoded_len() > frame::MAX_FRAME_BYTES {

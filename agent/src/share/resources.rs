@@ -12,7 +12,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use mpictl_common::ids::{NodeName, ShareId};
-use mpictl_proto::v1::Account;
+use mpictl_common::plan;
+use mpictl_proto::v1::{Account, Assign, RankDevices};
 use nix::unistd::Uid;
 
 use super::door::Door;
@@ -82,6 +83,15 @@ impl Resources {
         Ok((listener, door, path))
     }
 
+    /// The claim is recorded with the shepherd, before any rank can use it.
+    pub fn deal_devices(&mut self, assign: &Assign) -> Result<Vec<RankDevices>, StartError> {
+        let limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
+        let ranks = assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).count();
+        let (claim, dealt) = self.site.devices.deal(self.id, limits, ranks)?;
+        self.record.devices = Some(claim);
+        Ok(dealt)
+    }
+
     pub fn note_shepherd(&mut self, shepherd: Process) -> Result<(), StartError> {
         let Some(store) = &self.site.store else { return Ok(()) };
         self.record.shepherd_pid = Some(shepherd.pid);
@@ -97,6 +107,7 @@ impl Resources {
         let store = self.site.store.as_ref().filter(|it| it.incarnation == record.incarnation)?;
         let node: NodeName = record.node.parse().ok()?;
         self.marks = Some(Marks { id: self.id, node: node.clone(), uid: record.uid });
+        self.site.devices.restore(self.id, record.devices.unwrap_or_default());
         let process = |pid| Process { pid, started: record.shepherd_started };
         Some((node, record.shepherd_pid.map(process), Door::open(&store.socket(self.id)).ok()))
     }

@@ -16,6 +16,7 @@ use crate::spawn::PMI_FD;
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const RANK: [&str; 2] = ["MPICTL_RANK", "PMI_RANK"];
 const LOCAL_RANK: [&str; 2] = ["MPICTL_LOCAL_RANK", "MPI_LOCALRANKID"];
+const GPUS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
 /// What the ranks of one world on one node have in common.
 #[derive(Debug, Clone, Copy)]
@@ -56,6 +57,11 @@ impl Environment {
         env
     }
 
+    /// For a node that deals out GPUs, where each rank gets its own list.
+    pub fn forget_gpus(&mut self) {
+        GPUS.iter().for_each(|name| drop(self.0.remove(name.as_bytes())));
+    }
+
     pub fn search_path(&self) -> &[u8] {
         self.get("PATH").unwrap_or_default()
     }
@@ -91,10 +97,11 @@ impl Environment {
 }
 
 /// The entries that differ from one rank to the next.
-pub fn of_rank(rank: u32, local_rank: usize) -> Result<Vec<CString>, NulError> {
+pub fn of_rank(rank: u32, local_rank: usize, gpus: Option<&str>) -> Result<Vec<CString>, NulError> {
     let rank = RANK.map(|name| format!("{name}={rank}"));
     let local_rank = LOCAL_RANK.map(|name| format!("{name}={local_rank}"));
-    rank.into_iter().chain(local_rank).map(CString::new).collect()
+    let gpus = gpus.into_iter().flat_map(|gpus| GPUS.map(|name| format!("{name}={gpus}")));
+    rank.into_iter().chain(local_rank).chain(gpus).map(CString::new).collect()
 }
 
 pub fn checkpoint_dir(spec: &pb::JobSpec) -> Option<&Path> {
@@ -130,7 +137,7 @@ mod tests {
         let place = Place { id, node: &node, world: 0, size: 4, local_size: 2 };
         let env = Environment::new(&spec, &app, Path::new("/usr"), place);
         let mut entries = env.entries().unwrap();
-        entries.extend(of_rank(3, 1).unwrap());
+        entries.extend(of_rank(3, 1, None).unwrap());
         for expected in ["A=app", "PMI_RANK=3", "PMI_SIZE=4", "PWD=/usr", "MPI_LOCALRANKID=1"] {
             let name = expected.split_inclusive('=').next().unwrap();
             let found = entries.iter().map(|e| e.to_str().unwrap()).filter(|e| e.starts_with(name));

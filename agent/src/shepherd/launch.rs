@@ -14,6 +14,7 @@ use mpictl_common::{plan, verdict};
 use mpictl_pmi::{LocalRank, World, process_mapping};
 use mpictl_proto::v1::{self as pb, StreamKind, Verdict};
 use nix::errno::Errno;
+use nix::sched::CpuSet;
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
 
 use super::environment::{self, Environment, Place, path};
@@ -37,6 +38,8 @@ pub struct Launcher {
     null: File,
     programs: Vec<Program>,
     slots: Vec<Slot>,
+    /// By slot. Empty if the agent dealt none.
+    devices: Vec<pb::RankDevices>,
     /// The rank that reads the client's input.
     reader: Option<ProcessId>,
 }
@@ -44,7 +47,8 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(id: ShareId, node: NodeName, limit: DescriptorLimit) -> io::Result<Self> {
         let null = File::open("/dev/null")?;
-        Ok(Self { id, node, limit, null, programs: Vec::new(), slots: Vec::new(), reader: None })
+        let (programs, slots, devices) = Default::default();
+        Ok(Self { id, node, limit, null, programs, slots, devices, reader: None })
     }
 
     /// Becomes the job's user, and only then makes the job's directories.
@@ -75,6 +79,7 @@ impl Launcher {
         }
         let reader = spec.stdin_rank.filter(|_| !spec.detached);
         self.reader = reader.map(|rank| ProcessId { world: 0, rank });
+        self.devices.clone_from(&setup.devices);
         let plan = assign.plan.unwrap_or_default();
         let job_dir = path(&setup.job_dir).unwrap_or(Path::new("/"));
         pmi.add_world(plan.world, self.add_world(spec, &plan, assign.share, job_dir)?);
@@ -94,6 +99,11 @@ impl Launcher {
         pmi: &mut PmiHost,
     ) -> Result<u32, Verdict> {
         let Slot { process, local_rank, program } = self.slots[slot];
+        let devices = self.devices.get(slot);
+        let cpus = devices
+            .filter(|devices| !devices.cpus.is_empty())
+            .map(|devices| cpu_set(&devices.cpus));
+        let gpus = devices.and_then(|devices| devices.gpus.as_deref());
         let mut wire = || -> io::Result<(_, _, UnixStream, _)> {
             let stdout = output.open(process, StreamKind::Stdout)?;
             let stderr = output.open(process, StreamKind::Stderr)?;
@@ -101,7 +111,7 @@ impl Launcher {
                 stdout,
                 stderr,
                 pmi.connect(slot)?,
-                environment::of_rank(process.rank, local_rank)?,
+                environment::of_rank(process.rank, local_rank, gpus)?,
             ))
         };
         let (stdout, stderr, socket, env) = wire()
@@ -114,7 +124,7 @@ impl Launcher {
             env: &env,
             descriptor_limit: self.limit,
             cgroups: &[],
-            cpus: None,
+            cpus: cpus.as_ref(),
         });
         started.map_err(|error| self.explain(process, &self.programs[program], error))
     }
@@ -143,7 +153,10 @@ impl Launcher {
                 local.push(LocalRank { rank: process.rank, appnum });
             }
             let directory = path(&app.working_dir).unwrap_or(job_dir);
-            let env = Environment::new(spec, app, directory, place);
+            let mut env = Environment::new(spec, app, directory, place);
+            if self.devices.iter().any(|devices| devices.gpus.is_some()) {
+                env.forget_gpus();
+            }
             let program = env
                 .entries()
                 .and_then(|all| Program::new(name, arguments, all, env.search_path(), directory));
@@ -214,6 +227,13 @@ impl Launcher {
     fn trouble(&self, what: impl Display) -> Verdict {
         verdict::internal(format!("node {}: {what}", self.node))
     }
+}
+
+/// The numbers came from an affinity mask, so each fits one.
+fn cpu_set(cpus: &[u32]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|cpu| set.set(*cpu as usize).unwrap_or_default());
+    set
 }
 
 fn become_user(account: &pb::Account) -> Result<(), Errno> {

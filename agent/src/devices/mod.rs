@@ -1,0 +1,127 @@
+//! The CPUs and GPUs that an agent deals out to ranks, so that its jobs keep out of each other's way.
+//! The coordinator counts them; which ones a rank gets is decided here.
+
+mod binding;
+#[cfg(test)]
+mod tests;
+mod topology;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use mpictl_common::ids::ShareId;
+use mpictl_common::units::count;
+use mpictl_proto::v1::{self as pb, Binding};
+
+use self::binding::Use;
+use self::topology::Cpu;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DeviceError {
+    #[error("cannot read the CPU topology for --bind-to: {0}")]
+    Topology(#[from] io::Error),
+    #[error("it needs {}, with {free} free", count(*needed, "GPU"))]
+    Gpus { needed: usize, free: usize },
+}
+
+/// What one share holds. An agent with a state directory records it.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Claim {
+    #[prost(uint32, repeated, tag = "1")]
+    cpus: Vec<u32>,
+    #[prost(uint32, repeated, tag = "2")]
+    masked_cpus: Vec<u32>,
+    #[prost(string, repeated, tag = "3")]
+    gpus: Vec<String>,
+}
+
+pub struct Devices {
+    gpus: Vec<String>,
+    claims: Mutex<HashMap<ShareId, Claim>>,
+}
+
+impl Devices {
+    /// `visible` is the agent's own device list, as an outer scheduler sets it. Without one, or past
+    /// its end, GPUs are numbered from 0.
+    pub fn new(gpus: u32, visible: &str) -> Self {
+        let listed: Vec<&str> =
+            visible.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+        let gpus = match listed.get(..gpus as usize) {
+            Some(named) => named.iter().map(|name| (*name).to_owned()).collect(),
+            None => (0..gpus).map(|number| number.to_string()).collect(),
+        };
+        Self { gpus, claims: Mutex::default() }
+    }
+
+    /// One entry for each rank, or none if there is nothing to tell them.
+    pub fn deal(
+        &self,
+        id: ShareId,
+        limits: pb::RankLimits,
+        ranks: usize,
+    ) -> Result<(Claim, Vec<pb::RankDevices>), DeviceError> {
+        if limits.binding() == Binding::None && limits.gpus == 0 && self.gpus.is_empty() {
+            return Ok(Default::default());
+        }
+        let cpus =
+            if limits.binding() == Binding::None { Vec::new() } else { topology::allowed()? };
+        self.deal_from(&cpus, id, limits, ranks)
+    }
+
+    /// Takes back a claim that an earlier agent made.
+    pub fn restore(&self, id: ShareId, claim: Claim) {
+        self.claims().insert(id, claim);
+    }
+
+    /// Call as soon as the share's ranks are gone, since the coordinator then books them again.
+    pub fn give_back(&self, id: ShareId) {
+        self.claims().remove(&id);
+    }
+
+    fn deal_from(
+        &self,
+        cpus: &[Cpu],
+        id: ShareId,
+        limits: pb::RankLimits,
+        ranks: usize,
+    ) -> Result<(Claim, Vec<pb::RankDevices>), DeviceError> {
+        let mut claims = self.claims();
+        let mut others = BTreeMap::<u32, Use>::new();
+        for claim in claims.values() {
+            claim.cpus.iter().for_each(|cpu| others.entry(*cpu).or_default().claims += 1);
+            claim.masked_cpus.iter().for_each(|cpu| others.entry(*cpu).or_default().masks += 1);
+        }
+        let choice = binding::choose(
+            cpus,
+            &others,
+            limits.binding(),
+            ranks,
+            limits.cpus.unwrap_or(1) as usize,
+        );
+
+        let (each, taken) = (limits.gpus as usize, |gpu: &String| {
+            claims.values().any(|claim| claim.gpus.contains(gpu))
+        });
+        let free: Vec<String> = self.gpus.iter().filter(|gpu| !taken(gpu)).cloned().collect();
+        let gpus = free
+            .get(..ranks * each)
+            .ok_or(DeviceError::Gpus { needed: ranks * each, free: free.len() })?;
+
+        // On a node with GPUs, a rank that asked for none is shown none.
+        let of_rank = |rank: usize| pb::RankDevices {
+            cpus: choice.masks.get(rank).cloned().unwrap_or_default(),
+            gpus: (!self.gpus.is_empty()).then(|| gpus[rank * each..][..each].join(",")),
+        };
+        let dealt = (0..ranks).map(of_rank).collect();
+        let claim = claims.entry(id).or_default();
+        claim.cpus.extend(choice.claimed);
+        claim.masked_cpus.extend(choice.masks.into_iter().flatten().collect::<BTreeSet<_>>());
+        claim.gpus.extend_from_slice(gpus);
+        Ok((claim.clone(), dealt))
+    }
+
+    fn claims(&self) -> MutexGuard<'_, HashMap<ShareId, Claim>> {
+        self.claims.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

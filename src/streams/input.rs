@@ -1,0 +1,145 @@
+//! Sends standard input to the rank that wants it, and keeps it until the rank's pipe has taken it.
+//! Nothing is read before the first request, so a job that takes no input leaves it to the shell.
+
+use bytes::{Buf, Bytes, BytesMut};
+use mpictl_proto::v1::{self as pb, from_terminal};
+use tokio::sync::mpsc;
+
+use super::Descriptor;
+use super::stdin::Stdin;
+
+const WINDOW_BYTES: usize = 1 << 20;
+const MESSAGE_BYTES: usize = 256 << 10;
+
+/// A request for input, and the call to answer it on.
+pub type Request = (pb::InputWanted, mpsc::UnboundedSender<from_terminal::Message>);
+
+/// Runs until `requests` closes. With no descriptor, the input is empty.
+pub async fn feed(descriptor: Option<Descriptor>, mut requests: mpsc::Receiver<Request>) {
+    let Some((wanted, mut call)) = requests.recv().await else { return };
+    let mut window = Window { ended: descriptor.is_none(), ..Window::default() };
+    window.want(wanted);
+    let stdin = descriptor.map(Stdin::start);
+    let mut reading = None;
+    loop {
+        while let Some(input) = window.next_message() {
+            let _ = call.send(from_terminal::Message::Input(input));
+        }
+        if reading.is_none() && window.room() > 0 {
+            reading = stdin.as_ref().map(|stdin| stdin.read(window.room()));
+        }
+        tokio::select! {
+            request = requests.recv() => {
+                let Some(request) = request else { return };
+                window.want(request.0);
+                call = request.1;
+            }
+            Some(data) = async { Some(reading.as_mut()?.await) } => {
+                reading = None;
+                window.add(&data.unwrap_or_default());
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Window {
+    attempt: u32,
+    /// What has been read but not yet taken, which starts at `offset`.
+    kept: BytesMut,
+    offset: u64,
+    /// How much of `kept` has been sent.
+    sent: usize,
+    ended: bool,
+    end_sent: bool,
+    /// This attempt's rank reads no more.
+    done: bool,
+}
+
+impl Window {
+    fn want(&mut self, wanted: pb::InputWanted) {
+        if wanted.attempt < self.attempt {
+            return;
+        }
+        let restarted = wanted.attempt > self.attempt;
+        if restarted {
+            (self.attempt, self.offset, self.done) = (wanted.attempt, 0, false);
+        }
+        let taken = wanted.offset.saturating_sub(self.offset).min(self.kept.len() as u64);
+        self.kept.advance(taken as usize);
+        self.offset += taken;
+        self.sent = self.sent.saturating_sub(taken as usize);
+        self.done |= wanted.done;
+        if restarted || wanted.again {
+            (self.sent, self.end_sent) = (0, false);
+        }
+    }
+
+    /// How much to read next.
+    fn room(&self) -> usize {
+        if self.ended || self.done { 0 } else { MESSAGE_BYTES.min(WINDOW_BYTES - self.kept.len()) }
+    }
+
+    /// No data means the end.
+    fn add(&mut self, data: &[u8]) {
+        self.ended |= data.is_empty();
+        self.kept.extend_from_slice(data);
+    }
+
+    fn next_message(&mut self) -> Option<pb::Input> {
+        let unsent = &self.kept[self.sent..];
+        if self.done || self.end_sent || (unsent.is_empty() && !self.ended) {
+            return None;
+        }
+        let data = Bytes::copy_from_slice(&unsent[..unsent.len().min(MESSAGE_BYTES)]);
+        let offset = self.offset + self.sent as u64;
+        self.sent += data.len();
+        self.end_sent = self.ended && self.sent == self.kept.len();
+        Some(pb::Input { attempt: self.attempt, offset, data, closed: self.end_sent })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn input_arrives_whole_through_losses_and_restarts() {
+        let source: Vec<u8> = (0..3 << 20).map(|index| (index % 251) as u8).collect();
+        for seed in 0..20 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut window, mut unread) = (Window::default(), &source[..]);
+            let mut wanted = pb::InputWanted { attempt: 1, ..Default::default() };
+            let (mut received, mut closed) = (Vec::new(), false);
+            while !closed {
+                window.want(wanted);
+                while window.room() > 0 && random.u8(..8) > 0 {
+                    let data;
+                    (data, unread) =
+                        unread.split_at(random.usize(1..=window.room()).min(unread.len()));
+                    window.add(data);
+                }
+                let last = wanted.offset;
+                wanted.again = false;
+                while let Some(input) = window.next_message() {
+                    assert!(
+                        input.offset as usize + input.data.len() <= last as usize + WINDOW_BYTES
+                    );
+                    wanted.again |= random.u8(..4) == 0;
+                    if !wanted.again {
+                        assert_eq!((input.attempt, input.offset), (wanted.attempt, wanted.offset));
+                        received.extend_from_slice(&input.data);
+                        wanted.offset += input.data.len() as u64;
+                        closed = input.closed;
+                    }
+                }
+                if random.u8(..5) == 0 {
+                    window.want(pb::InputWanted { done: true, ..wanted });
+                    assert_eq!((window.room(), window.next_message()), (0, None));
+                    wanted = pb::InputWanted { attempt: wanted.attempt + 1, ..Default::default() };
+                }
+            }
+            assert!(received == source, "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Prints a job's stored output. A follower that is cut off resumes where it was.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use mpictl_common::ids::ProcessId;
+use mpictl_common::transport::{DialError, Route, Transport};
+use mpictl_common::units::count;
+use mpictl_proto::v1 as pb;
+use tokio::time::Instant;
+use tonic::Status;
+
+use super::offsets::Offsets;
+use super::printer::Printer;
+use super::redial::{Redial, is_refusal};
+use super::weave::Chunk;
+
+/// How long a follower tries to get back. By default, jobs outlast their coordinator no longer.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// Prints stdout to stdout and stderr to stderr. A reader that closes is no error.
+pub async fn print_logs(
+    route: Route,
+    first: Transport,
+    request: pb::LogsRequest,
+    label: bool,
+) -> anyhow::Result<()> {
+    print_logs_on(Redial::new(route, first), request, Printer::standard(label)).await
+}
+
+pub(super) async fn print_logs_on(
+    redial: Redial,
+    request: pb::LogsRequest,
+    printer: Printer,
+) -> anyhow::Result<()> {
+    let reader = Reader { redial, request, offsets: Offsets::default(), cut_at: None };
+    let read = tokio::select! {
+        read = reader.run(&printer) => read,
+        _ = printer.failed() => Ok(()),
+    };
+    match printer.finish(None).await {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(anyhow!("cannot write the logs: {error}"))
+        }
+        _ => read,
+    }
+}
+
+struct Reader {
+    redial: Redial,
+    request: pb::LogsRequest,
+    offsets: Offsets,
+    cut_at: Option<Instant>,
+}
+
+impl Reader {
+    async fn run(mut self, printer: &Printer) -> anyhow::Result<()> {
+        while let Err(status) = self.call(printer).await {
+            let cause = status.message();
+            if is_refusal(&status) {
+                bail!("{cause}");
+            }
+            let lost = anyhow!("lost the coordinator at {}: {cause}", self.redial.route);
+            let cut_at = *self.cut_at.get_or_insert_with(Instant::now);
+            if !self.request.follow || cut_at.elapsed() > PATIENCE {
+                return Err(lost);
+            }
+            match self.redial.again().await {
+                Err(refusal @ DialError::Refused { .. }) => bail!("{refusal}"),
+                // The `run` that held the socket never comes back.
+                Err(_) if matches!(self.redial.route, Route::Unix(_)) => return Err(lost),
+                _ => self.request.resume = self.offsets.positions(),
+            }
+        }
+        Ok(())
+    }
+
+    async fn call(&mut self, printer: &Printer) -> Result<(), Status> {
+        let mut responses = self.redial.client().logs(self.request.clone()).await?.into_inner();
+        self.redial.worked();
+        self.cut_at = None;
+        while let Some(pb::LogsResponse { attempt, piece, gone_bytes }) =
+            responses.message().await?
+        {
+            let piece = piece.unwrap_or_default();
+            let gone = (gone_bytes > 0).then(|| Chunk::notice(gone(attempt, &piece, gone_bytes)));
+            let chunks = gone.into_iter().chain([self.offsets.admit(attempt, piece)]);
+            printer.print(chunks.collect(), || ()).await;
+        }
+        Ok(())
+    }
+}
+
+fn gone(attempt: u32, piece: &pb::Piece, bytes: u64) -> String {
+    let stream = match piece.stream() {
+        pb::StreamKind::Stdout => "stdout",
+        pb::StreamKind::Stderr => "stderr",
+    };
+    let (rank, bytes) = (ProcessId::from(piece.process), count(bytes, "byte"));
+    let attempt = if attempt > 1 { format!(" in attempt {attempt}") } else { String::new() };
+    format!(
+        "mpictl: {bytes} of rank {rank}'s {stream}{attempt} gone \
+         (the coordinator's logs were over a cap, or its disk was full)"
+    )
+}

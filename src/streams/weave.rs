@@ -1,0 +1,293 @@
+//! Merges many streams into one without splicing their lines. No I/O, and no clock of its own.
+//!
+//! While one source's line is unfinished, the others' output is held, in order of arrival, until
+//! the line ends, grows too long, or has kept them waiting too long. Unlabelled output then just
+//! goes on, since it must not gain a byte; labelled output and notices start a new line.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use memchr::{memchr_iter, memrchr};
+use mpictl_common::ids::ProcessId;
+use mpictl_proto::v1::StreamKind;
+
+const MAX_LINE_BYTES: usize = 64 << 10;
+const MAX_HOLD: Duration = Duration::from_millis(500);
+
+/// Past this, the unfinished line is given up early.
+const MAX_HELD_BYTES: usize = 24 << 20;
+
+/// What a held chunk is charged beyond its data, which bounds the number of small ones.
+const CHUNK_OVERHEAD_BYTES: usize = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RankStream {
+    pub attempt: u32,
+    pub process: ProcessId,
+    pub kind: StreamKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Rank(RankStream),
+    Launcher,
+}
+
+pub struct Chunk {
+    pub source: Source,
+    pub data: Bytes,
+    /// An unfinished line at the end will not be continued.
+    pub closed: bool,
+}
+
+impl Chunk {
+    pub fn notice(line: String) -> Self {
+        Self { source: Source::Launcher, data: (line + "\n").into(), closed: false }
+    }
+}
+
+struct OpenLine {
+    source: Source,
+    length: usize,
+    closed: bool,
+}
+
+#[derive(Default)]
+pub struct Weaver {
+    label: bool,
+    open: Option<OpenLine>,
+    /// By serial number, each with the time at which it came.
+    held: BTreeMap<u64, (Duration, Chunk)>,
+    held_by_source: BTreeSet<(Source, u64)>,
+    held_bytes: usize,
+    serial: u64,
+    ready: Vec<Bytes>,
+}
+
+impl Weaver {
+    pub fn new(label: bool) -> Self {
+        Self { label, ..Self::default() }
+    }
+
+    pub fn push(&mut self, mut chunk: Chunk, now: Duration) {
+        if self.held.is_empty() && self.owner().is_none_or(|owner| owner == chunk.source) {
+            return self.emit(chunk);
+        }
+        // A slice would keep the whole of its message in memory.
+        chunk.data = Bytes::copy_from_slice(&chunk.data);
+        self.serial += 1;
+        self.hold(self.serial, now, chunk);
+        self.release(now);
+    }
+
+    /// When [`Self::release`] will have something to let go.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.held.first_key_value().map(|(_, (arrival, _))| *arrival + MAX_HOLD)
+    }
+
+    pub fn release(&mut self, now: Duration) {
+        while let Some((&oldest, &(arrival, _))) = self.held.first_key_value() {
+            if let Some(owner) = self.owner() {
+                let next = self.held_by_source.range((owner, 0)..=(owner, u64::MAX)).next();
+                if let Some(&(_, serial)) = next {
+                    self.continue_line(serial);
+                    continue;
+                }
+                if now < arrival + MAX_HOLD && self.held_bytes <= MAX_HELD_BYTES {
+                    return;
+                }
+            }
+            if let Some((_, chunk)) = self.unhold(oldest) {
+                self.emit(chunk);
+            }
+        }
+    }
+
+    /// Lets everything go, with `last_words` at the very end.
+    pub fn finish(&mut self, last_words: Option<String>) {
+        self.release(Duration::MAX);
+        if let Some(line) = last_words {
+            self.emit(Chunk::notice(line));
+        } else if self.label && self.open.take().is_some() {
+            self.ready.push(Bytes::from_static(b"\n"));
+        }
+    }
+
+    /// What is to be written now.
+    pub fn take(&mut self) -> Vec<Bytes> {
+        std::mem::take(&mut self.ready)
+    }
+
+    /// The source that the others wait for.
+    fn owner(&self) -> Option<Source> {
+        let line = self.open.as_ref()?;
+        (!line.closed && line.length <= MAX_LINE_BYTES).then_some(line.source)
+    }
+
+    /// The start of a further line waits its turn, or one source could keep the rest waiting.
+    fn continue_line(&mut self, serial: u64) {
+        let Some((arrival, mut chunk)) = self.unhold(serial) else { return };
+        match memrchr(b'\n', &chunk.data) {
+            Some(newline) if newline + 1 < chunk.data.len() => {
+                let rest = Bytes::copy_from_slice(&chunk.data.split_off(newline + 1));
+                self.hold(serial, arrival, Chunk { data: rest, ..chunk });
+                self.emit(chunk);
+            }
+            _ => self.emit(chunk),
+        }
+    }
+
+    fn hold(&mut self, serial: u64, arrival: Duration, chunk: Chunk) {
+        self.held_bytes += chunk.data.len() + CHUNK_OVERHEAD_BYTES;
+        self.held_by_source.insert((chunk.source, serial));
+        self.held.insert(serial, (arrival, chunk));
+    }
+
+    fn unhold(&mut self, serial: u64) -> Option<(Duration, Chunk)> {
+        let (arrival, chunk) = self.held.remove(&serial)?;
+        self.held_bytes -= chunk.data.len() + CHUNK_OVERHEAD_BYTES;
+        self.held_by_source.remove(&(chunk.source, serial));
+        Some((arrival, chunk))
+    }
+
+    fn emit(&mut self, Chunk { source, data, closed }: Chunk) {
+        let continued = self.open.as_ref().filter(|line| line.source == source);
+        let written = continued.map(|line| line.length);
+        if data.is_empty() && written.is_none() {
+            return;
+        }
+        if self.open.is_some() && written.is_none() && (self.label || source == Source::Launcher) {
+            self.ready.push(Bytes::from_static(b"\n"));
+        }
+        let length = match memrchr(b'\n', &data) {
+            Some(newline) => data.len() - newline - 1,
+            None => written.unwrap_or(0) + data.len(),
+        };
+        self.open = (length > 0).then_some(OpenLine { source, length, closed });
+        match source {
+            _ if data.is_empty() => {}
+            Source::Rank(stream) if self.label => {
+                self.ready.push(labelled(stream.process, &data, written.is_some()));
+            }
+            _ => self.ready.push(data),
+        }
+    }
+}
+
+fn labelled(process: ProcessId, data: &[u8], mid_line: bool) -> Bytes {
+    let label = format!("[{process}] ");
+    let mut out = Vec::with_capacity(data.len() + label.len() * (data.len() / 32 + 1));
+    let mut start = 0;
+    for end in memchr_iter(b'\n', data).map(|newline| newline + 1).chain([data.len()]) {
+        if end > start && (start > 0 || !mid_line) {
+            out.extend_from_slice(label.as_bytes());
+        }
+        out.extend_from_slice(&data[start..end]);
+        start = end;
+    }
+    out.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: Duration = Duration::ZERO;
+
+    fn chunk(rank: usize, data: impl AsRef<[u8]>, closed: bool) -> Chunk {
+        let process = ProcessId { world: 0, rank: rank as u32 };
+        let source = Source::Rank(RankStream { attempt: 1, process, kind: StreamKind::Stdout });
+        Chunk { source, data: Bytes::copy_from_slice(data.as_ref()), closed }
+    }
+
+    fn text(weaver: &mut Weaver) -> String {
+        String::from_utf8(weaver.take().concat()).unwrap()
+    }
+
+    #[test]
+    fn a_prompt_shows_at_once_and_keeps_others_waiting_only_briefly() {
+        for (label, prompt, rest) in [(false, "? ", "b\na"), (true, "[0] ? ", "\n[1] b\n[0] a\n")] {
+            let mut weaver = Weaver::new(label);
+            weaver.push(chunk(0, "? ", false), START);
+            weaver.push(chunk(1, "b\n", false), START);
+            assert_eq!((text(&mut weaver), weaver.deadline()), (prompt.into(), Some(MAX_HOLD)));
+            weaver.release(MAX_HOLD);
+            weaver.push(chunk(0, "a", false), MAX_HOLD);
+            weaver.finish(None);
+            assert_eq!(text(&mut weaver), rest);
+        }
+    }
+
+    #[test]
+    fn nobody_waits_for_a_closed_or_overlong_line_or_beyond_the_memory_bound() {
+        let (long, flood) = (vec![b'a'; MAX_LINE_BYTES + 1], vec![b'\n'; MAX_HELD_BYTES]);
+        for chunks in [
+            vec![chunk(0, "a", false), chunk(1, "b\n", false), chunk(0, "", true)],
+            vec![chunk(0, long, false), chunk(1, "b\n", false)],
+            vec![chunk(0, "a", false), chunk(1, flood, false)],
+        ] {
+            let mut weaver = Weaver::new(false);
+            chunks.into_iter().for_each(|chunk| weaver.push(chunk, START));
+            assert_eq!(weaver.deadline(), None);
+        }
+    }
+
+    #[test]
+    fn the_launcher_speaks_on_lines_of_its_own() {
+        let mut weaver = Weaver::new(false);
+        weaver.push(chunk(0, "a", false), START);
+        weaver.push(Chunk::notice("note".into()), START);
+        weaver.push(chunk(0, "b\nc", false), START);
+        weaver.finish(Some("verdict".into()));
+        assert_eq!(text(&mut weaver), "ab\nnote\nc\nverdict\n");
+    }
+
+    /// Each rank writes lines of its own letter, cut anywhere, up to `step` milliseconds apart.
+    fn weave_at_random(seed: u64, label: bool, step: u64) -> (Vec<String>, String) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut line = |letter: &str| letter.repeat(random.usize(1..20)) + "\n";
+        let texts = ["a", "b", "c", "d"].map(|c| (0..20).map(|_| line(c)).collect::<String>());
+        let mut left = texts.each_ref().map(String::as_str);
+        let (mut weaver, mut now) = (Weaver::new(label), START);
+        while left.iter().any(|text| !text.is_empty()) {
+            let rank = random.usize(..4);
+            let data;
+            (data, left[rank]) = left[rank].split_at(random.usize(..30).min(left[rank].len()));
+            now += Duration::from_millis(random.u64(..=step));
+            weaver.push(chunk(rank, data, left[rank].is_empty()), now);
+            assert!(weaver.deadline().is_none_or(|deadline| deadline > now), "seed {seed}");
+        }
+        assert_eq!(weaver.held_bytes, 0, "seed {seed}");
+        (texts.into(), text(&mut weaver))
+    }
+
+    #[test]
+    fn lines_that_end_in_time_come_out_whole_and_in_order() {
+        for seed in 0..200 {
+            let (texts, woven) = weave_at_random(seed, false, 2);
+            for text in texts {
+                let own = woven.split_inclusive('\n').filter(|line| line.starts_with(&text[..1]));
+                assert_eq!(own.collect::<String>(), text, "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn late_lines_gain_no_byte_unlabelled_and_keep_their_label_otherwise() {
+        let sorted = |text: String| {
+            let mut bytes = text.into_bytes();
+            bytes.sort_unstable();
+            bytes
+        };
+        for seed in 0..200 {
+            let (texts, woven) = weave_at_random(seed, false, 400);
+            assert_eq!(sorted(woven), sorted(texts.concat()), "seed {seed}");
+            let (texts, woven) = weave_at_random(seed, true, 400);
+            for (rank, text) in texts.iter().enumerate() {
+                let own = woven.lines().filter_map(|line| line.strip_prefix(&format!("[{rank}] ")));
+                assert_eq!(own.collect::<String>(), text.replace('\n', ""), "seed {seed}");
+            }
+        }
+    }
+}

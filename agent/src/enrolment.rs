@@ -3,11 +3,12 @@
 use std::path::Path;
 use std::time::SystemTime;
 
+use mpictl_common::backoff::LONGEST_PAUSE;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
 use mpictl_common::trust::{Credentials, JoinToken, Key, enrol};
 
-use crate::backoff::{LONGEST_PAUSE, Redial};
+use crate::redial::Redial;
 use crate::{AgentError, facts};
 
 const CREDENTIALS_FILE: &str = "credentials.toml";

@@ -6,13 +6,13 @@ pub mod shepherd;
 #[allow(unsafe_code)]
 pub mod spawn;
 
-mod backoff;
 mod config;
 mod devices;
 mod enrolment;
 mod facts;
 mod link;
 mod node;
+mod redial;
 mod share;
 mod shares;
 mod store;

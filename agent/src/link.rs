@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{PollNext, select_with_strategy};
+use mpictl_common::backoff::LONGEST_PAUSE;
 use mpictl_common::ids::{NodeName, ShareId};
 use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route};
 use mpictl_common::units::{MAX_DURATION, show_duration};
@@ -17,8 +18,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
 use crate::AgentError;
-use crate::backoff::{LONGEST_PAUSE, Redial};
 use crate::frame::boot_clock_ms;
+use crate::redial::Redial;
 use crate::shares::Shares;
 use crate::uplink::{FASTEST_HEARTBEAT, Signals, Uplink, share_news};
 

@@ -7,7 +7,6 @@ use std::{fs, io};
 
 use mpictl_common::transport::Route;
 use mpictl_proto::v1::Hello;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::devices::Devices;
 use crate::link::Link;
@@ -32,7 +31,8 @@ pub async fn run(
     let log_dir = config.log_dir.as_deref().map(usable).transpose()?;
     // Where this is forbidden, strays are still found by their environments.
     let _ = nix::sys::prctl::set_child_subreaper(true);
-    let open_files = raise_descriptor_limit();
+    // Each share takes six descriptors. Ranks get back the limit that we started with.
+    let open_files = mpictl_common::descriptors::raise_limit();
     let visible = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
         .into_iter()
         .find_map(|name| std::env::var(name).ok());
@@ -105,10 +105,4 @@ fn make_log_dir(dir: &Path) -> io::Result<PathBuf> {
         }
     }
     std::path::absolute(dir)
-}
-
-/// Each share takes six descriptors. Returns the soft limit that ranks are to have.
-fn raise_descriptor_limit() -> Option<u64> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok().map(|()| soft)
 }

@@ -1,6 +1,8 @@
 //! What the coordinator, agents and clients of mpictl must agree on.
 
+pub mod backoff;
 pub mod collective;
+pub mod descriptors;
 pub mod identity;
 pub mod ids;
 pub mod plan;

@@ -20,6 +20,9 @@ use crate::store::{Store, StoreError, Write};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
 use crate::trust::Trust;
 
+/// The longest that a reader of the Unix socket can delay the end of a `run`.
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
+
 /// The settings of a coordinator with a state directory.
 #[derive(Debug, Clone, Copy)]
 pub struct Standing {
@@ -97,22 +100,31 @@ impl Coordinator {
         }))
     }
 
-    /// Serves processes of our own user, as `identity`.
+    /// Serves processes of our own user, as `identity`, until `stop`. Those that are connected by
+    /// then get a little longer to read their last answers.
     pub async fn serve_unix(
         &self,
         listener: UnixListener,
         identity: Identity,
-    ) -> Result<(), tonic::transport::Error> {
+        stop: impl Future<Output = ()>,
+    ) {
         let ours = |socket: &UnixStream| {
             socket.peer_cred().is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
         };
         let incoming = UnixListenerStream::new(listener)
             .filter(move |socket| socket.as_ref().map_or(true, ours));
-        Server::builder()
+        // Each connection holds a clone of the service, and so of the receiver.
+        let (connections, held) = tokio::sync::watch::channel(());
+        let service = self.transport(identity).map_request(move |request: http::Request<Body>| {
+            let _held = &held;
+            request
+        });
+        let serve = Server::builder()
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .serve_with_incoming(self.transport(identity), incoming)
-            .await
+            .serve_with_incoming(service, incoming);
+        tokio::select! { _ = serve => {}, () = stop => {} }
+        let _ = tokio::time::timeout(LAST_ANSWERS, connections.closed()).await;
     }
 
     /// A provider knows that this node has ended, and its ranks with it.

@@ -3,7 +3,6 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
 use mpictl_common::ids::ProcessId;
 use mpictl_common::transport::{DialError, Route, Transport};
 use mpictl_common::units::count;
@@ -13,8 +12,10 @@ use tonic::Status;
 
 use super::offsets::Offsets;
 use super::printer::Printer;
-use super::redial::{Redial, is_refusal};
+use super::redial::Redial;
 use super::weave::Chunk;
+use crate::client::{explain, is_broken};
+use crate::failure::Failure;
 
 /// How long a follower tries to get back. By default, jobs outlast their coordinator no longer.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -25,7 +26,7 @@ pub async fn print_logs(
     first: Transport,
     request: pb::LogsRequest,
     label: bool,
-) -> anyhow::Result<()> {
+) -> Result<(), Failure> {
     print_logs_on(Redial::new(route, first), request, Printer::standard(label)).await
 }
 
@@ -33,7 +34,7 @@ pub(super) async fn print_logs_on(
     redial: Redial,
     request: pb::LogsRequest,
     printer: Printer,
-) -> anyhow::Result<()> {
+) -> Result<(), Failure> {
     let reader = Reader { redial, request, offsets: Offsets::default(), cut_at: None };
     let read = tokio::select! {
         read = reader.run(&printer) => read,
@@ -41,7 +42,7 @@ pub(super) async fn print_logs_on(
     };
     match printer.finish(None).await {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(anyhow!("cannot write the logs: {error}"))
+            Err(Failure::launcher(format!("cannot write the logs: {error}")))
         }
         _ => read,
     }
@@ -55,19 +56,15 @@ struct Reader {
 }
 
 impl Reader {
-    async fn run(mut self, printer: &Printer) -> anyhow::Result<()> {
+    async fn run(mut self, printer: &Printer) -> Result<(), Failure> {
         while let Err(status) = self.call(printer).await {
-            let cause = status.message();
-            if is_refusal(&status) {
-                bail!("{cause}");
-            }
-            let lost = anyhow!("lost the coordinator at {}: {cause}", self.redial.route);
+            let lost = explain(&self.redial.route, &status);
             let cut_at = *self.cut_at.get_or_insert_with(Instant::now);
-            if !self.request.follow || cut_at.elapsed() > PATIENCE {
+            if !is_broken(&status) || !self.request.follow || cut_at.elapsed() > PATIENCE {
                 return Err(lost);
             }
             match self.redial.again().await {
-                Err(refusal @ DialError::Refused { .. }) => bail!("{refusal}"),
+                Err(refusal @ DialError::Refused { .. }) => return Err(refusal.into()),
                 // The `run` that held the socket never comes back.
                 Err(_) if matches!(self.redial.route, Route::Unix(_)) => return Err(lost),
                 _ => self.request.resume = self.offsets.positions(),

@@ -16,8 +16,9 @@ use tonic::{Code, Status};
 
 use super::offsets::Offsets;
 use super::printer::Printer;
-use super::redial::{Redial, is_refusal};
+use super::redial::Redial;
 use super::{Descriptor, input};
+use crate::client::is_broken;
 
 /// How long in all [`Terminal::finish`] waits for output that is still on its way.
 const LINGER: Duration = Duration::from_secs(1);
@@ -110,7 +111,7 @@ impl Link {
             match self.call().await {
                 Ok(()) => return,
                 Err(status) if status.code() == Code::NotFound => return,
-                Err(status) if is_refusal(&status) => break status.message().to_owned(),
+                Err(status) if !is_broken(&status) => break status.message().to_owned(),
                 Err(_) => {}
             }
             tokio::select! {

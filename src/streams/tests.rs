@@ -263,5 +263,5 @@ async fn logs_end_quietly_for_a_closed_reader_but_not_for_a_full_disk() {
     let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
     let full = Printer::new(Box::new(full), Box::new(io::stderr()), false);
     let error = soon(print_logs_on(rig.redial(), request, full)).await.unwrap_err();
-    assert!(error.to_string().contains("No space left"), "{error}");
+    assert!(error.message.contains("No space left"), "{error:?}");
 }

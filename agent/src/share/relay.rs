@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::SinkExt;
+use mpictl_common::backoff::Backoff;
 use mpictl_common::ids::ShareId;
 use mpictl_common::transport::{MAX_MESSAGE_BYTES, Transport};
 use mpictl_proto::v1::streams_client::StreamsClient;
@@ -13,7 +14,6 @@ use tokio_stream::StreamExt;
 use tonic::{Code, Status};
 
 use super::door::Door;
-use crate::backoff::Backoff;
 use crate::frame::{self, Reader, Writer};
 use crate::uplink::Uplink;
 

@@ -2,10 +2,6 @@
 
 use std::time::Duration;
 
-use mpictl_common::transport::DialError;
-
-use crate::AgentError;
-
 /// No pause is longer, so a coordinator that comes up is soon found.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
@@ -29,29 +25,6 @@ impl Backoff {
         let pause = self.ceiling.min(cap).mul_f64(0.5 + fastrand::f64() / 2.0);
         self.ceiling = (self.ceiling * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         pause
-    }
-}
-
-/// One outage of the coordinator, in which each cause is logged once.
-#[derive(Default)]
-pub struct Redial {
-    backoff: Backoff,
-    last_cause: String,
-}
-
-impl Redial {
-    /// Returns when it is time to try again, or fails if no try can succeed.
-    pub async fn after(&mut self, error: DialError, cap: Duration) -> Result<(), AgentError> {
-        if let DialError::Refused { .. } = error {
-            return Err(AgentError::Refused(error));
-        }
-        let cause = error.to_string();
-        if cause != self.last_cause {
-            tracing::warn!("{cause} (trying again until it works)");
-            self.last_cause = cause;
-        }
-        self.backoff.pause(cap).await;
-        Ok(())
     }
 }
 

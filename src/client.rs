@@ -1,0 +1,148 @@
+//! A user's connection to a coordinator: finding the right one, bounding each call, and dialling
+//! again when the connection breaks.
+
+use std::error::Error;
+use std::time::Duration;
+
+use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
+use mpictl_common::ids::JobId;
+use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route, Transport};
+use mpictl_common::units::show_duration;
+use mpictl_proto::v1::jobs_client::JobsClient;
+use mpictl_proto::v1::{GetRequest, JobStatus};
+use tokio::time::timeout;
+use tonic::{Code, Response, Status};
+
+use crate::failure::Failure;
+use crate::live_jobs;
+use crate::profile::{self, Profiles};
+
+/// A coordinator that takes longer over one call counts as unreachable.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct Client {
+    pub route: Route,
+    pub transport: Transport,
+}
+
+impl Client {
+    pub async fn connect(route: Route) -> Result<Self, DialError> {
+        let transport = route.connect().await?.transport;
+        Ok(Self { route, transport })
+    }
+
+    /// Connects to the standing cluster that the user has chosen.
+    pub async fn of_cluster(profiles: &Profiles) -> Result<Self, Failure> {
+        Ok(Self::connect(profile::route(profiles.required()?)?).await?)
+    }
+
+    /// Connects to whatever holds the job: one of the user's own live runs, or else their cluster.
+    /// Ids are opaque to users, so text that cannot be one is an unknown job like any other.
+    pub async fn of_job(job: &str, profiles: &Profiles) -> Result<(Self, JobId), Failure> {
+        let job = job.parse().map_err(Failure::refused)?;
+        let socket = match live_jobs::Directory::open() {
+            Ok(directory) => directory.find(job).await,
+            Err(_) => None,
+        };
+        let route = match (socket, profiles.chosen()) {
+            (Some(socket), _) => Route::Unix(socket),
+            (None, Some(profile)) => profile::route(profile)?,
+            (None, None) => {
+                return Err(Failure::refused(format!(
+                    "no job {job} is running on this machine; for a cluster's job, give --profile"
+                )));
+            }
+        };
+        Ok((Self::connect(route).await?, job))
+    }
+
+    pub fn jobs(&self) -> JobsClient<Transport> {
+        JobsClient::new(self.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    pub async fn get(&self, job: JobId) -> Result<JobStatus, Failure> {
+        self.ask(self.jobs().get(GetRequest { job: job.to_string() })).await
+    }
+
+    /// Makes a call once.
+    pub async fn ask<T>(
+        &self,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T, Failure> {
+        answer(call).await.map_err(|status| explain(&self.route, &status))
+    }
+
+    /// Replaces the connection that `status` ended, if a new one could help and can be made within
+    /// `patience`. Only a coordinator that is reached over the network ever comes back.
+    pub async fn recover(&mut self, status: &Status, patience: Duration) -> Result<(), Failure> {
+        if !is_broken(status) || !matches!(self.route, Route::Tls(_)) {
+            return Err(explain(&self.route, status));
+        }
+        let mut failure = explain(&self.route, status);
+        let dial = async {
+            let mut backoff = Backoff::default();
+            // Skipping the immediate retry paces a coordinator that connects and then fails calls.
+            backoff.pause(LONGEST_PAUSE).await;
+            loop {
+                backoff.pause(LONGEST_PAUSE).await;
+                match self.route.connect().await {
+                    Err(error @ DialError::Unreachable { .. }) => failure = error.into(),
+                    settled => return settled,
+                }
+            }
+        };
+        self.transport = match timeout(patience, dial).await {
+            Ok(connection) => connection?.transport,
+            Err(_) => {
+                let tried = show_duration(patience);
+                return Err(Failure::launcher(format!(
+                    "gave up after {tried}: {}",
+                    failure.message
+                )));
+            }
+        };
+        Ok(())
+    }
+}
+
+/// A call's answer, if it comes in time.
+pub async fn answer<T>(
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, Status> {
+    match timeout(ANSWER_TIMEOUT, call).await {
+        Ok(answered) => answered.map(Response::into_inner),
+        Err(_) => {
+            Err(Status::unavailable(format!("no answer in {}", show_duration(ANSWER_TIMEOUT))))
+        }
+    }
+}
+
+/// Whether the connection failed, as opposed to the coordinator saying no. Only a status that was
+/// made at this end has a source.
+pub fn is_broken(status: &Status) -> bool {
+    status.source().is_some()
+        || matches!(
+            status.code(),
+            Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Aborted
+        )
+}
+
+/// What to tell the user about a call that failed.
+pub fn explain(route: &Route, status: &Status) -> Failure {
+    let message = status.message();
+    if is_broken(status) {
+        let hint = match route {
+            Route::Unix(_) => "; the job's `mpictl run` has ended or is stopped",
+            _ => "",
+        };
+        return Failure::launcher(format!("lost the coordinator at {route}: {message}{hint}"));
+    }
+    match status.code() {
+        Code::InvalidArgument => Failure::usage(message),
+        Code::Internal | Code::DataLoss | Code::Unimplemented => {
+            Failure::launcher(format!("the coordinator at {route} failed: {message}"))
+        }
+        _ => Failure::refused(message),
+    }
+}

@@ -1,0 +1,91 @@
+//! `mpictl agent`.
+
+use std::io;
+use std::path::PathBuf;
+
+use clap::{Args, value_parser};
+use mpictl_agent::{AgentError, Config, Join};
+use mpictl_common::ids::NodeName;
+use mpictl_common::units::Size;
+use tracing::level_filters::LevelFilter;
+
+use super::daemon;
+use super::tokens::TokenSource;
+use crate::failure::Failure;
+
+#[derive(Args)]
+pub struct Agent {
+    #[command(flatten)]
+    token: TokenSource,
+    /// Keep the node's key there, so that the token is needed once and jobs survive a restart
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The node's name [default: the host's]
+    #[arg(long)]
+    name: Option<NodeName>,
+    /// Logical CPUs to offer [default: what the affinity mask and the cgroup allow]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 20))]
+    cores: Option<u32>,
+    /// Memory to offer [default: what the machine has and the cgroup allows]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// GPUs to offer
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=4096))]
+    gpus: u32,
+    /// An attribute of the node; may be repeated
+    #[arg(long, value_name = "K=V", value_parser = attribute)]
+    attr: Vec<(String, String)>,
+    /// Also keep every job's output there
+    #[arg(long, value_name = "DIR")]
+    log_dir: Option<PathBuf>,
+    /// Run jobs of uid 0
+    #[arg(long)]
+    allow_root: bool,
+    /// Stop when standard input closes, which ties the agent's life to its parent's
+    #[arg(long, hide = true)]
+    until_eof: bool,
+}
+
+impl Agent {
+    pub async fn execute(self) -> Result<(), Failure> {
+        daemon::log_to_stderr(if self.until_eof { LevelFilter::WARN } else { LevelFilter::INFO })?;
+        let token = self.token.read()?;
+        let (signalled, until_eof) = (daemon::shutdown()?, self.until_eof);
+        let shutdown = async move {
+            tokio::select! {
+                () = signalled => {}
+                () = end_of_input(), if until_eof => {}
+            }
+        };
+        let config = Config {
+            name: self.name,
+            state_dir: self.state_dir,
+            cores: self.cores,
+            memory: self.memory,
+            gpus: self.gpus,
+            attributes: self.attr.into_iter().collect(),
+            log_dir: self.log_dir,
+            allow_root: self.allow_root,
+        };
+        mpictl_agent::run(config, Join::Token(token), shutdown).await.map_err(|error| match error {
+            AgentError::NoToken | AgentError::HostName(_) | AgentError::OtherName { .. } => {
+                Failure::usage(error)
+            }
+            AgentError::Refused(_) | AgentError::StateDir(_) => Failure::refused(error),
+            _ => Failure::launcher(error),
+        })
+    }
+}
+
+async fn end_of_input() {
+    let _ = tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await;
+}
+
+fn attribute(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.trim().is_empty() => {
+            Ok((key.trim().into(), value.trim().into()))
+        }
+        _ => Err("write KEY=VALUE"),
+    }
+}

@@ -1,0 +1,90 @@
+//! `mpictl wait`, `mpictl kill` and `mpictl signal`.
+
+use std::time::Duration;
+
+use clap::Args;
+use mpictl_common::ids::JobId;
+use mpictl_common::signal::Signal;
+use mpictl_common::verdict::EXIT_LAUNCHER;
+use mpictl_proto::v1::{KillRequest, SignalRequest, Verdict, WatchRequest};
+use tonic::Status;
+
+use crate::client::{Client, answer};
+use crate::console;
+use crate::failure::Failure;
+use crate::profile::Profiles;
+
+/// How long a coordinator may be away: the default orphan timeout.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Args)]
+pub struct Wait {
+    /// The job's id
+    job: String,
+}
+
+#[derive(Args)]
+pub struct Kill {
+    /// The job's id
+    job: String,
+    /// Skip the grace, or what is left of it
+    #[arg(long)]
+    now: bool,
+}
+
+#[derive(Args)]
+pub struct Deliver {
+    /// The job's id
+    job: String,
+    /// A name such as USR1, or a number
+    #[arg(value_name = "SIG")]
+    signal: Signal,
+}
+
+impl Wait {
+    pub async fn execute(self, profiles: &Profiles) -> Result<u8, Failure> {
+        let (client, job) = Client::of_job(&self.job, profiles).await?;
+        let verdict = await_verdict(client, job).await?;
+        if !verdict.message.is_empty() {
+            console::say(&verdict.message);
+        }
+        Ok(verdict.exit_code.try_into().unwrap_or(EXIT_LAUNCHER))
+    }
+}
+
+impl Kill {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let (client, job) = Client::of_job(&self.job, profiles).await?;
+        let request =
+            KillRequest { job: job.to_string(), signal: Signal::TERM.number(), now: self.now };
+        client.ask(client.jobs().kill(request)).await?;
+        await_verdict(client, job).await.map(drop)
+    }
+}
+
+impl Deliver {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let (client, job) = Client::of_job(&self.job, profiles).await?;
+        let request = SignalRequest { job: job.to_string(), signal: self.signal.number() };
+        client.ask(client.jobs().signal(request)).await.map(drop)
+    }
+}
+
+async fn await_verdict(mut client: Client, job: JobId) -> Result<Verdict, Failure> {
+    loop {
+        match watch(&client, job).await {
+            Ok(verdict) => return Ok(verdict),
+            Err(status) => client.recover(&status, PATIENCE).await?,
+        }
+    }
+}
+
+async fn watch(client: &Client, job: JobId) -> Result<Verdict, Status> {
+    let mut statuses = answer(client.jobs().watch(WatchRequest { job: job.to_string() })).await?;
+    while let Some(status) = statuses.message().await? {
+        if let Some(verdict) = status.verdict {
+            return Ok(verdict);
+        }
+    }
+    Err(Status::unavailable("it closed the stream before the job ended"))
+}

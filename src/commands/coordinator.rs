@@ -1,0 +1,122 @@
+//! `mpictl coordinator`.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use mpictl_common::descriptors;
+use mpictl_common::ids::UserName;
+use mpictl_common::trust::{Address, DEFAULT_PORT};
+use mpictl_common::units::{Size, parse_duration};
+use mpictl_coordinator::Standing;
+use mpictl_coordinator::standing::{self, ServeError};
+use mpictl_coordinator::streams::LogCaps;
+use nix::unistd::{Uid, User};
+use tracing::level_filters::LevelFilter;
+
+use super::daemon;
+use crate::failure::Failure;
+
+/// Below this, an ordinary pause of a busy machine would lose nodes.
+const MIN_NODE_TIMEOUT: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Coordinator {
+    /// Where the CA, jobs and logs are kept; the first start also writes admin.toml there
+    #[arg(long, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// IP or IP:PORT [default: port 7733 on every interface]
+    #[arg(long, value_name = "ADDR", value_parser = listen_address)]
+    listen: Option<SocketAddr>,
+    /// The address that tokens and profiles carry [default: worked out from --listen]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    advertise: Option<String>,
+    /// How long a node or an attached run may be silent
+    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "30s")]
+    node_timeout: Duration,
+    /// How long ranks and clients wait for a coordinator that has gone
+    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "10m")]
+    orphan_timeout: Duration,
+    /// Stored output for each rank; the newest is kept
+    #[arg(long, value_name = "SIZE", default_value = "64M")]
+    log_cap_rank: Size,
+    /// Stored output in all
+    #[arg(long, value_name = "SIZE", default_value = "10G")]
+    log_cap_total: Size,
+    /// How long an ended job and its output are kept
+    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "7d")]
+    keep_jobs: Duration,
+}
+
+impl Coordinator {
+    pub async fn execute(self) -> Result<(), Failure> {
+        if self.node_timeout < MIN_NODE_TIMEOUT {
+            return Err(Failure::usage("--node-timeout must be at least 100ms"));
+        }
+        let listen = self.listen.unwrap_or_else(every_interface);
+        let advertise = self.advertise.map(|text| Address::with_default_port(&text, listen.port()));
+        let config = standing::Config {
+            state_dir: self.state_dir,
+            listen,
+            advertise: advertise
+                .transpose()
+                .map_err(|error| Failure::usage(format!("--advertise: {error}")))?,
+            admin: invoking_user()?,
+            settings: Standing {
+                node_timeout: self.node_timeout,
+                orphan_timeout: self.orphan_timeout,
+                keep_jobs: self.keep_jobs,
+                log_caps: LogCaps { per_rank: self.log_cap_rank, total: self.log_cap_total },
+            },
+        };
+        daemon::log_to_stderr(LevelFilter::INFO)?;
+        descriptors::raise_limit();
+        standing::serve(config, daemon::shutdown()?).await.map_err(|error| match error {
+            ServeError::StateDir(_) => Failure::refused(error),
+            _ => Failure::launcher(error),
+        })
+    }
+}
+
+/// The IPv6 wildcard covers IPv4 too, but a kernel may have been booted without it.
+fn every_interface() -> SocketAddr {
+    match Path::new("/proc/net/if_inet6").exists() {
+        true => (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(),
+        false => (Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into(),
+    }
+}
+
+fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let text = text.trim().replace("localhost", "127.0.0.1");
+    let bare = text.trim_matches(['[', ']']).parse::<IpAddr>().map(|ip| (ip, DEFAULT_PORT).into());
+    text.parse()
+        .or(bare)
+        .map_err(|_| "write an IP address, as in 10.0.0.1, 10.0.0.1:7733 or [::1]:7733")
+}
+
+/// A user with no account is named by number.
+fn invoking_user() -> Result<UserName, Failure> {
+    let uid = Uid::effective();
+    let name = User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
+    name.parse().map_err(Failure::launcher)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listening_address_may_leave_out_its_port() {
+        for (text, address) in [
+            ("127.0.0.1", "127.0.0.1:7733"),
+            ("localhost:0", "127.0.0.1:0"),
+            ("::1", "[::1]:7733"),
+            ("[::1]", "[::1]:7733"),
+            ("[::1]:9", "[::1]:9"),
+        ] {
+            assert_eq!(listen_address(text).unwrap().to_string(), address);
+        }
+        assert!(listen_address("7733").is_err());
+    }
+}

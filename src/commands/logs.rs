@@ -1,0 +1,51 @@
+//! `mpictl logs`.
+
+use clap::Args;
+use mpictl_common::ids::ProcessId;
+use mpictl_proto::v1::{LogsRequest, StreamKind};
+
+use crate::client::Client;
+use crate::failure::Failure;
+use crate::profile::Profiles;
+use crate::streams::print_logs;
+
+#[derive(Args)]
+pub struct Logs {
+    /// The job's id
+    job: String,
+    /// Only this rank, written RANK or WORLD.RANK; may be repeated
+    #[arg(long, value_name = "R", value_delimiter = ',')]
+    rank: Vec<ProcessId>,
+    /// Go on until the job has ended
+    #[arg(short, long)]
+    follow: bool,
+    /// Start this many lines before the end of each stream
+    #[arg(long, value_name = "N")]
+    tail: Option<u64>,
+    /// Only the ranks' standard output
+    #[arg(long, conflicts_with = "stderr")]
+    stdout: bool,
+    /// Only the ranks' standard error
+    #[arg(long)]
+    stderr: bool,
+    /// Start each line with its rank
+    #[arg(long)]
+    label: bool,
+}
+
+impl Logs {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let (client, job) = Client::of_job(&self.job, profiles).await?;
+        let stream =
+            self.stdout.then_some(StreamKind::Stdout).or(self.stderr.then_some(StreamKind::Stderr));
+        let request = LogsRequest {
+            job: job.to_string(),
+            processes: self.rank.into_iter().map(Into::into).collect(),
+            stream: stream.map(Into::into),
+            follow: self.follow,
+            tail_lines: self.tail,
+            resume: Vec::new(),
+        };
+        print_logs(client.route, client.transport, request, self.label).await
+    }
+}

@@ -1,0 +1,138 @@
+//! The command line. Each command has a module with its arguments and what it does.
+
+mod agent;
+mod control;
+mod coordinator;
+mod daemon;
+mod logs;
+mod status;
+mod tokens;
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use tokio::runtime::Builder;
+
+use crate::failure::Failure;
+use crate::profile::Profiles;
+use crate::run;
+
+/// Launch MPI jobs on many machines over mTLS, with no ssh
+#[derive(Parser)]
+#[command(name = "mpictl", version, max_term_width = 100)]
+#[command(after_help = "Example:\n  mpictl run -n 4 ./pi")]
+pub struct Cli {
+    /// The cluster to use [default: $MPICTL_PROFILE, else ~/.config/mpictl/profile.toml]
+    #[arg(long, global = true, value_name = "FILE", display_order = 900)]
+    profile: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a job, and exit with its code
+    #[command(override_usage = "mpictl run [OPTIONS] [--] PROGRAM [ARGS...]")]
+    #[command(after_help = "Examples:
+  mpictl run -n 4 ./pi
+  mpictl run --local-agents 3 --ppn 2 --label hostname
+  mpictl run --profile cluster.toml -n 512 --timeout 2h --detach ./solver input.dat")]
+    Run(Box<run::options::Options>),
+    /// List jobs, or show what one job is doing or waiting for
+    #[command(after_help = "Examples:\n  mpictl status\n  mpictl status 7k2m9x4bq0ta --json")]
+    Status(status::Status),
+    /// List a cluster's nodes
+    #[command(after_help = "Example:\n  mpictl nodes --json")]
+    Nodes(status::Nodes),
+    /// Print a job's output
+    #[command(after_help = "Example:\n  mpictl logs 7k2m9x4bq0ta --rank 3 --tail 20 --follow")]
+    Logs(logs::Logs),
+    /// Wait for a job to end, and exit with its code
+    #[command(after_help = "Example:\n  mpictl wait \"$(mpictl run --detach -n 64 ./solver)\"")]
+    Wait(control::Wait),
+    /// End a job: SIGTERM, then SIGKILL after its grace
+    #[command(after_help = "Example:\n  mpictl kill 7k2m9x4bq0ta")]
+    Kill(control::Kill),
+    /// Deliver a signal to every rank of a job
+    #[command(after_help = "Example:\n  mpictl signal 7k2m9x4bq0ta USR1")]
+    Signal(control::Deliver),
+    /// Make the tokens that let nodes and users join a cluster
+    #[command(subcommand, after_help = "Example:\n  mpictl token create --uses 16 > nodes.token")]
+    Token(tokens::Token),
+    /// Turn a user token into a profile
+    #[command(after_help = "Example:\n  mpictl login --token-file ada.token")]
+    Login(tokens::Login),
+    /// Run a standing cluster's coordinator
+    #[command(after_help = "Example:
+  mpictl coordinator --state-dir /var/lib/mpictl --advertise head.example.org")]
+    Coordinator(coordinator::Coordinator),
+    /// Offer this machine to a cluster as a node
+    #[command(after_help = "Example:
+  mpictl agent --token-file nodes.token --state-dir /var/lib/mpictl-agent --attr rack=r1")]
+    Agent(agent::Agent),
+}
+
+impl Cli {
+    /// The exit code.
+    pub fn execute(self) -> Result<u8, Failure> {
+        // Threads cost start-up time and memory, and only a coordinator has the work for them.
+        let mut builder = match self.command {
+            Command::Coordinator(_) => Builder::new_multi_thread(),
+            _ => Builder::new_current_thread(),
+        };
+        let runtime = builder.enable_all().build();
+        let runtime =
+            runtime.map_err(|error| Failure::launcher(format!("cannot start: {error}")))?;
+        let result = runtime.block_on(self.command.execute(Profiles::new(self.profile)));
+        // A thread that is blocked on a read or a name look-up must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    }
+}
+
+impl Command {
+    async fn execute(self, profiles: Profiles) -> Result<u8, Failure> {
+        match self {
+            Self::Run(options) => return options.into_launch(&profiles)?.run().await,
+            Self::Wait(wait) => return wait.execute(&profiles).await,
+            Self::Status(status) => status.execute(&profiles).await,
+            Self::Nodes(nodes) => nodes.execute(&profiles).await,
+            Self::Logs(logs) => logs.execute(&profiles).await,
+            Self::Kill(kill) => kill.execute(&profiles).await,
+            Self::Signal(deliver) => deliver.execute(&profiles).await,
+            Self::Token(token) => token.execute(&profiles).await,
+            Self::Login(login) => login.execute(&profiles).await,
+            Self::Coordinator(coordinator) => coordinator.execute().await,
+            Self::Agent(agent) => agent.execute().await,
+        }
+        .map(|()| 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    /// Each command's help has an example, and the docs name each of its options.
+    fn check(command: &clap::Command) {
+        let name = command.get_name();
+        let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        assert!(examples.starts_with("Example") && examples.contains(name), "{name}");
+        let options = command.get_arguments().filter(|option| !option.is_hide_set());
+        for option in options.filter_map(clap::Arg::get_long) {
+            assert!(
+                include_str!("../../docs/commands.md").contains(&format!("--{option}")),
+                "{option}"
+            );
+        }
+        command.get_subcommands().for_each(check);
+    }
+
+    #[test]
+    fn every_command_is_consistent_and_documented() {
+        Cli::command().debug_assert();
+        check(&Cli::command());
+    }
+}

@@ -1,0 +1,101 @@
+//! `mpictl status` and `mpictl nodes`.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route};
+use mpictl_proto::v1::nodes_client::NodesClient;
+use mpictl_proto::v1::{JobStatus, ListNodesRequest, ListRequest};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use crate::client::Client;
+use crate::failure::Failure;
+use crate::profile::Profiles;
+use crate::report::{self, json, lists};
+use crate::{console, live_jobs};
+
+/// A `run` that Ctrl-Z has stopped never answers, and must not hold up the list.
+const LOCAL_ANSWER: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Status {
+    /// A job's id; without one, jobs are listed
+    job: Option<String>,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
+    /// Give every rank a row, however many there are
+    #[arg(long, requires = "job")]
+    ranks: bool,
+    /// How many ended jobs to list beside the live ones [default: 20, or 10000 with --json]
+    #[arg(long, value_name = "N", conflicts_with = "job", value_parser = value_parser!(u32).range(..=10_000))]
+    ended: Option<u32>,
+}
+
+#[derive(Args)]
+pub struct Nodes {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let Some(job) = &self.job else { return self.list(profiles).await };
+        let (client, job) = Client::of_job(job, profiles).await?;
+        let status = client.get(job).await?;
+        console::print(&match self.json {
+            true => json::render(&json::job(&status))?,
+            false => report::job::render(&status, self.ranks, report::now_ms()),
+        })
+    }
+
+    async fn list(&self, profiles: &Profiles) -> Result<(), Failure> {
+        let mut jobs = local_jobs().await;
+        if profiles.chosen().is_some() {
+            let client = Client::of_cluster(profiles).await?;
+            let ended_limit = self.ended.unwrap_or(if self.json { 10_000 } else { 20 });
+            let listed = client.ask(client.jobs().list(ListRequest { ended_limit })).await?;
+            jobs.extend(listed.jobs);
+        }
+        console::print(&match self.json {
+            true => json::render(&jobs.iter().map(json::summary).collect::<Vec<_>>())?,
+            false => lists::jobs(&jobs, report::now_ms()),
+        })
+    }
+}
+
+/// The jobs of the user's own live runs, newest first.
+async fn local_jobs() -> Vec<JobStatus> {
+    let Ok(directory) = live_jobs::Directory::open() else { return Vec::new() };
+    let ask = |(job, socket)| async move {
+        let list = async {
+            let client = Client::connect(Route::Unix(socket)).await?;
+            client.ask(client.jobs().list(ListRequest { ended_limit: 1 })).await
+        };
+        let listed = timeout(LOCAL_ANSWER, list).await.inspect_err(|_| {
+            console::say(&format!("job {job} does not answer; its `mpictl run` may be stopped"));
+        });
+        // Any other failure means that the run has just ended.
+        listed.ok().and_then(Result::ok).unwrap_or_default().jobs
+    };
+    let asked: JoinSet<_> = directory.sweep().await.into_iter().map(ask).collect();
+    let mut jobs = asked.join_all().await.concat();
+    jobs.sort_by_key(|job| Reverse(job.submitted_at_ms));
+    jobs
+}
+
+impl Nodes {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let client = Client::of_cluster(profiles).await?;
+        let mut service =
+            NodesClient::new(client.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let nodes = client.ask(service.list(ListNodesRequest {})).await?.nodes;
+        console::print(&match self.json {
+            true => json::render(&nodes.iter().map(json::node).collect::<Vec<_>>())?,
+            false => lists::nodes(&nodes),
+        })
+    }
+}

@@ -1,0 +1,129 @@
+//! `mpictl token` and `mpictl login`, and where a token is read from. None is ever an argument.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::{Args, Subcommand, value_parser};
+use mpictl_common::ids::UserName;
+use mpictl_common::trust::{JoinToken, Key, enrol};
+use mpictl_common::units::{millis, parse_duration};
+use mpictl_proto::v1::CreateTokenRequest;
+use mpictl_proto::v1::tokens_client::TokensClient;
+
+use crate::client::Client;
+use crate::console;
+use crate::failure::Failure;
+use crate::profile::Profiles;
+
+/// A token takes a few hundred bytes. No more of a file than this is looked at.
+const MAX_TOKEN_FILE_BYTES: u64 = 64 << 10;
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Print a new token; only an admin may
+    #[command(after_help = "Examples:
+  mpictl token create --uses 16 > nodes.token
+  mpictl token create --user ada --ttl 1d > ada.token")]
+    Create {
+        /// Make a token for this Unix user, and not for nodes
+        #[arg(long, value_name = "NAME")]
+        user: Option<UserName>,
+        /// How many may join with it
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+        uses: u32,
+        /// How long it lasts
+        #[arg(long, value_name = "DUR", default_value = "1h", value_parser = parse_duration)]
+        ttl: Duration,
+    },
+}
+
+#[derive(Args)]
+pub struct Login {
+    #[command(flatten)]
+    token: TokenSource,
+}
+
+#[derive(Args)]
+pub struct TokenSource {
+    /// The file that holds the token, or - for standard input [default: the token in $MPICTL_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+}
+
+impl Token {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let Self::Create { user, uses, ttl } = self;
+        let client = Client::of_cluster(profiles).await?;
+        let user = user.as_ref().map(UserName::to_string);
+        let request = CreateTokenRequest { user, uses, ttl_ms: millis(ttl) };
+        let created =
+            client.ask(TokensClient::new(client.transport.clone()).create(request)).await?;
+        console::print(&created.token)
+    }
+}
+
+impl Login {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let destination = profiles.destination()?;
+        let token = self.token.read()?.ok_or_else(|| {
+            Failure::usage("login needs a token: give --token-file FILE, or set MPICTL_TOKEN")
+        })?;
+        let key = Key::generate().map_err(Failure::launcher)?;
+        let credentials = enrol(&token, &key, None).await?;
+        credentials.save(destination).map_err(Failure::launcher)?;
+        let (identity, path) = (credentials.identity(), destination.display());
+        console::say(&format!("logged in as {identity}; the profile is {path}"));
+        Ok(())
+    }
+}
+
+impl TokenSource {
+    pub fn read(&self) -> Result<Option<JoinToken>, Failure> {
+        let (origin, text) = match &self.token_file {
+            Some(path) if path == Path::new("-") => {
+                ("standard input".into(), first_line(io::stdin().lock()))
+            }
+            Some(path) => {
+                let text = File::open(path).map(BufReader::new).and_then(first_line);
+                (path.display().to_string(), text)
+            }
+            None => match std::env::var_os("MPICTL_TOKEN").filter(|text| !text.is_empty()) {
+                Some(text) => ("MPICTL_TOKEN".into(), Ok(text.to_string_lossy().into_owned())),
+                None => return Ok(None),
+            },
+        };
+        let token = text.map_err(|error| error.to_string());
+        let token =
+            token.and_then(|text| text.parse::<JoinToken>().map_err(|error| error.to_string()));
+        token
+            .map(Some)
+            .map_err(|cause| Failure::usage(format!("cannot read a token from {origin}: {cause}")))
+    }
+}
+
+/// The first line that is neither blank nor a comment. It does not wait for the end of the input.
+fn first_line(input: impl BufRead) -> io::Result<String> {
+    for line in Read::take(input, MAX_TOKEN_FILE_BYTES).lines() {
+        let line = line?;
+        let line = line.trim_start_matches('\u{feff}').trim();
+        if !line.is_empty() && !line.starts_with('#') {
+            return Ok(line.to_owned());
+        }
+    }
+    Err(io::Error::other("there is none; `mpictl token create` makes one"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_file_may_be_saved_by_any_editor() {
+        let text = "\u{feff}# for rack 1\r\n\r\n\tTOKEN \r\nrest";
+        assert_eq!(first_line(text.as_bytes()).unwrap(), "TOKEN");
+        assert!(first_line(&b"\n# nothing\n"[..]).is_err());
+        assert!(first_line(BufReader::new(io::repeat(b'\n'))).is_err());
+    }
+}

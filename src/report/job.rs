@@ -1,0 +1,203 @@
+//! One job, written to answer "why is it stuck?" on one screen whatever its size.
+
+use std::collections::BTreeMap;
+
+use mpictl_common::ids::ProcessId;
+use mpictl_common::states::{State, enforcement_name, reason_name};
+use mpictl_common::units::{Size, count};
+use mpictl_proto::v1::{JobStatus, NodeState, RankStatus, ShareStatus};
+
+use super::{fold, table};
+use crate::console::escape;
+
+/// Up to this many ranks get a row each without being asked for.
+const SMALL_JOB: usize = 16;
+/// Only the latest notices are shown.
+const NOTICES: usize = 5;
+
+struct Rank<'a> {
+    process: ProcessId,
+    status: &'a RankStatus,
+    share: &'a ShareStatus,
+}
+
+pub fn render(job: &JobStatus, every_rank: bool, now_ms: u64) -> String {
+    let mut ranks = Vec::new();
+    for share in &job.shares {
+        for status in &share.ranks {
+            ranks.push(Rank { process: status.process.into(), status, share });
+        }
+    }
+    ranks.sort_unstable_by_key(|rank| rank.process);
+
+    let mut facts = facts(job, now_ms);
+    if !job.state().is_final() {
+        facts.extend(barriers(&ranks).map(|text| ("Barrier", text)));
+    }
+    facts.extend(by(&job.shares, |share| share.enforcement()).into_iter().map(|(way, shares)| {
+        ("Limits", format!("{} on {}", enforcement_name(way), nodes(shares)))
+    }));
+    facts.extend(usage(&ranks).map(|text| ("Usage", text)));
+    let lines = facts.iter().filter(|(_, text)| !text.is_empty());
+    let lines: Vec<_> = lines.map(|(label, text)| format!("{label:<9}{}", escape(text))).collect();
+
+    let mut sections = vec![lines.join("\n")];
+    if !ranks.is_empty() {
+        sections.push(share_states(&job.shares));
+        let small = every_rank || ranks.len() <= SMALL_JOB;
+        sections.push(if small { each_rank(&ranks) } else { rank_states(&ranks) });
+    }
+    sections.join("\n\n")
+}
+
+fn facts(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
+    let mut state = job.state().name().to_owned();
+    match (table::run_time(job, now_ms), job.state().is_final()) {
+        (Some(time), true) => state += &format!(" after {time}"),
+        (Some(time), false) => state += &format!(", started {time} ago"),
+        (None, false) if job.submitted_at_ms > 0 => {
+            let waited = table::span(now_ms.saturating_sub(job.submitted_at_ms));
+            state += &format!(", submitted {waited} ago");
+        }
+        (None, _) => {}
+    }
+    if job.attempt > 1 {
+        state += &format!(", attempt {}", job.attempt);
+    }
+    let mut facts = vec![
+        ("Job", format!("{}, {}, submitted by {}", job.id, count(job.size, "rank"), job.user)),
+        ("Name", job.name.clone()),
+        ("Command", table::shorten(&table::command(job))),
+        ("State", state),
+        ("Now", job.progress.clone()),
+    ];
+    if let Some(verdict) = &job.verdict {
+        let reason = reason_name(verdict.reason()).map(|name| format!(" ({name})"));
+        facts.push(("Exit", format!("{}{}", verdict.exit_code, reason.unwrap_or_default())));
+        facts.push(("Verdict", verdict.message.clone()));
+    }
+    let latest = job.notices.iter().skip(job.notices.len().saturating_sub(NOTICES));
+    facts.extend(latest.map(|notice| ("Notice", notice.clone())));
+    facts
+}
+
+/// For each world with a barrier open, who has not reached it.
+fn barriers(ranks: &[Rank<'_>]) -> impl Iterator<Item = String> {
+    ranks.chunk_by(|a, b| a.process.world == b.process.world).filter_map(|world| {
+        let open = world.iter().map(|rank| rank.status.barriers).max()?;
+        let late: Vec<_> = world.iter().filter(|rank| rank.status.barriers < open).collect();
+        (!late.is_empty()).then(|| {
+            format!(
+                "{} of {} ranks are waiting for {} {} on {}",
+                world.len() - late.len(),
+                world.len(),
+                if late.len() == 1 { "rank" } else { "ranks" },
+                fold::ranks(late.iter().map(|rank| rank.process)),
+                nodes(late.iter().map(|rank| rank.share)),
+            )
+        })
+    })
+}
+
+fn usage(ranks: &[Rank<'_>]) -> Option<String> {
+    let peaks =
+        ranks.iter().filter_map(|rank| Some((rank.status.peak_memory_bytes?, rank.process)));
+    let (peak, process) = peaks.max()?;
+    let cpu = ranks.iter().filter_map(|rank| rank.status.cpu_ms).fold(0, u64::saturating_add);
+    let (cpu, peak) = (table::span(cpu), Size(peak));
+    Some(format!("{cpu} of CPU in all; rank {process} has the highest peak memory, {peak}"))
+}
+
+fn share_states(shares: &[ShareStatus]) -> String {
+    let groups = by(shares, |share| (share.state(), share.node_state()));
+    let rows = groups.into_iter().map(|((state, node_state), shares)| {
+        let state = match node_state {
+            NodeState::Initialized => state.name().to_owned(),
+            unusual => format!("{}, node {}", state.name(), unusual.name()),
+        };
+        [state, shares.len().to_string(), nodes(shares)]
+    });
+    table::render(["STATE", "COUNT", "NODES"], rows)
+}
+
+fn rank_states(ranks: &[Rank<'_>]) -> String {
+    let rows = by(ranks, |rank| rank.status.state()).into_iter().map(|(state, ranks)| {
+        let processes = fold::ranks(ranks.iter().map(|rank| rank.process));
+        [state.name().to_owned(), ranks.len().to_string(), processes]
+    });
+    table::render(["STATE", "COUNT", "RANKS"], rows)
+}
+
+fn each_rank(ranks: &[Rank<'_>]) -> String {
+    let rows = ranks.iter().map(|Rank { process, status, share }| {
+        [
+            process.to_string(),
+            share.node.clone(),
+            status.pid.map(|pid| pid.to_string()).unwrap_or_default(),
+            status.state().name().to_owned(),
+            status.exit_code.map(|code| code.to_string()).unwrap_or_default(),
+            status.cpu_ms.map(table::span).unwrap_or_default(),
+            status.peak_memory_bytes.map(|bytes| Size(bytes).to_string()).unwrap_or_default(),
+        ]
+    });
+    table::render(["RANK", "NODE", "PID", "STATE", "EXIT", "CPU", "PEAK MEMORY"], rows)
+}
+
+fn nodes<'a>(shares: impl IntoIterator<Item = &'a ShareStatus>) -> String {
+    let mut names: Vec<_> = shares.into_iter().map(|share| share.node.as_str()).collect();
+    names.dedup();
+    fold::names(names)
+}
+
+fn by<T, K: Ord>(items: &[T], key: impl Fn(&T) -> K) -> BTreeMap<K, Vec<&T>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for item in items {
+        groups.entry(key(item)).or_default().push(item);
+    }
+    groups
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_proto::v1::{JobState, RankState, ShareState};
+
+    use super::*;
+
+    /// 10,000 ranks on 1,000 nodes, of which the `late` ones have not reached the first barrier.
+    fn large_job(late: impl Fn(u32) -> bool) -> JobStatus {
+        let rank = |rank| RankStatus {
+            process: Some(ProcessId { world: 0, rank }.into()),
+            state: if late(rank) { RankState::Started } else { RankState::WiringUp }.into(),
+            barriers: (!late(rank)).into(),
+            ..RankStatus::default()
+        };
+        let share = |index: u32| ShareStatus {
+            node: format!("n{}", index + 1),
+            state: ShareState::Running.into(),
+            node_state: (index == 4).then_some(NodeState::Suspect.into()),
+            ranks: (index * 10..index * 10 + 10).map(rank).collect(),
+            ..ShareStatus::default()
+        };
+        let shares = (0..1000).map(share).collect();
+        JobStatus { state: JobState::Running.into(), size: 10_000, shares, ..JobStatus::default() }
+    }
+
+    #[test]
+    fn says_whom_a_barrier_waits_for_and_which_node_is_silent() {
+        let text = render(&large_job(|rank| (40..52).contains(&rank)), false, 0);
+        assert!(
+            text.contains("9988 of 10000 ranks are waiting for ranks 40-51 on n[5-6]"),
+            "{text}"
+        );
+        assert!(text.contains("RUNNING, node SUSPECT  1      n5"), "{text}");
+        assert!(text.contains("0-39,52-9999"), "{text}");
+    }
+
+    #[test]
+    fn scattered_states_still_fit_a_screen() {
+        let job = large_job(|rank| rank % 23 == 0);
+        let text = render(&job, false, 0);
+        assert!(text.lines().count() <= 24 && text.len() <= 80 * 24, "{text}");
+        assert!(render(&job, true, 0).lines().count() > 10_000);
+    }
+}

@@ -1,0 +1,187 @@
+//! The JSON of `status`, `nodes` and `--result-file`. Scripts depend on it, so keys are only ever
+//! added. Every key is always there, and what is not known is null.
+
+use std::collections::BTreeMap;
+
+use mpictl_common::ids::ProcessId;
+use mpictl_common::states::{State, enforcement_name, reason_name};
+use mpictl_proto::v1::{JobStatus, NodeState, NodeStatus, RankState, RankStatus, ShareStatus};
+use serde::Serialize;
+
+use crate::failure::Failure;
+
+#[derive(Serialize)]
+pub struct Job<'a> {
+    id: Option<&'a str>,
+    name: Option<&'a str>,
+    user: Option<&'a str>,
+    state: &'static str,
+    exit_code: Option<u32>,
+    reason: Option<String>,
+    message: Option<&'a str>,
+    progress: Option<&'a str>,
+    notices: &'a [String],
+    attempt: Option<u32>,
+    size: u32,
+    command: Option<Vec<String>>,
+    submitted_at: Option<String>,
+    started_at: Option<String>,
+    ended_at: Option<String>,
+    nodes: Option<Vec<Share<'a>>>,
+    ranks: Option<Vec<Rank<'a>>>,
+}
+
+#[derive(Serialize)]
+struct Share<'a> {
+    name: &'a str,
+    state: &'static str,
+    node_state: Option<&'static str>,
+    enforcement: &'static str,
+}
+
+#[derive(Serialize)]
+struct Rank<'a> {
+    world: u32,
+    rank: u32,
+    node: &'a str,
+    pid: Option<u32>,
+    state: Option<&'static str>,
+    exit_code: Option<u32>,
+    barriers: u64,
+    cpu_ms: Option<u64>,
+    peak_memory_bytes: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Node<'a> {
+    name: &'a str,
+    host: String,
+    address: String,
+    state: &'static str,
+    cores: u32,
+    free_cores: u32,
+    memory_bytes: u64,
+    free_memory_bytes: u64,
+    gpus: u32,
+    free_gpus: u32,
+    jobs: u32,
+    enforcement: &'static str,
+    only_user: Option<String>,
+    allow_root: bool,
+    attributes: BTreeMap<String, String>,
+}
+
+pub fn render(value: &impl Serialize) -> Result<String, Failure> {
+    serde_json::to_string_pretty(value).map_err(Failure::launcher)
+}
+
+/// A job in a list, which says nothing of its nodes and ranks.
+pub fn summary(job: &JobStatus) -> Job<'_> {
+    let verdict = job.verdict.as_ref();
+    let command = job.command.iter().map(|word| String::from_utf8_lossy(word).into_owned());
+    Job {
+        id: known(&job.id),
+        name: known(&job.name),
+        user: known(&job.user),
+        state: job.state().name(),
+        exit_code: verdict.map(|verdict| verdict.exit_code),
+        reason: verdict.and_then(|verdict| reason_name(verdict.reason())),
+        message: verdict.and_then(|verdict| known(&verdict.message)),
+        progress: known(&job.progress),
+        notices: &job.notices,
+        attempt: (job.attempt > 0).then_some(job.attempt),
+        size: job.size,
+        command: (!job.command.is_empty()).then(|| command.collect()),
+        submitted_at: time(Some(job.submitted_at_ms)),
+        started_at: time(job.started_at_ms),
+        ended_at: time(job.ended_at_ms),
+        nodes: None,
+        ranks: None,
+    }
+}
+
+pub fn job(job: &JobStatus) -> Job<'_> {
+    let mut ranks: Vec<_> =
+        job.shares.iter().flat_map(|on| on.ranks.iter().map(|status| rank(status, on))).collect();
+    ranks.sort_unstable_by_key(|rank| (rank.world, rank.rank));
+    Job { nodes: Some(job.shares.iter().map(share).collect()), ranks: Some(ranks), ..summary(job) }
+}
+
+pub fn node(node: &NodeStatus) -> Node<'_> {
+    let facts = node.facts.clone().unwrap_or_default();
+    Node {
+        name: &node.name,
+        state: node.state().name(),
+        cores: facts.cores,
+        free_cores: node.free_cores,
+        memory_bytes: facts.memory_bytes,
+        free_memory_bytes: node.free_memory_bytes,
+        gpus: facts.gpus,
+        free_gpus: node.free_gpus,
+        jobs: node.jobs,
+        enforcement: enforcement_name(facts.enforcement()),
+        host: facts.host,
+        address: facts.address,
+        only_user: facts.only_user,
+        allow_root: facts.allow_root,
+        attributes: facts.attributes.into_iter().collect(),
+    }
+}
+
+fn share(share: &ShareStatus) -> Share<'_> {
+    Share {
+        name: &share.node,
+        state: share.state().name(),
+        node_state: share
+            .node_state
+            .and_then(|state| NodeState::try_from(state).ok())
+            .map(State::name),
+        enforcement: enforcement_name(share.enforcement()),
+    }
+}
+
+fn rank<'a>(rank: &RankStatus, share: &'a ShareStatus) -> Rank<'a> {
+    let process = ProcessId::from(rank.process);
+    Rank {
+        world: process.world,
+        rank: process.rank,
+        node: &share.node,
+        pid: rank.pid,
+        state: (rank.state() != RankState::NotStarted).then(|| rank.state().name()),
+        exit_code: rank.exit_code,
+        barriers: rank.barriers,
+        cpu_ms: rank.cpu_ms,
+        peak_memory_bytes: rank.peak_memory_bytes,
+    }
+}
+
+fn known(text: &str) -> Option<&str> {
+    (!text.is_empty()).then_some(text)
+}
+
+/// RFC 3339, in UTC.
+fn time(ms: Option<u64>) -> Option<String> {
+    let ms = ms.filter(|ms| *ms > 0)?.try_into().ok()?;
+    Some(format!("{:.3}", jiff::Timestamp::from_millisecond(ms).ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, to_value};
+
+    use super::*;
+
+    #[test]
+    fn what_is_not_known_is_null_and_not_missing() {
+        let share = ShareStatus { ranks: vec![RankStatus::default()], ..ShareStatus::default() };
+        let status =
+            JobStatus { submitted_at_ms: 1500, shares: vec![share], ..JobStatus::default() };
+        let value = to_value(job(&status)).unwrap();
+        for key in ["/exit_code", "/reason", "/message", "/ranks/0/pid", "/ranks/0/state"] {
+            assert_eq!(value.pointer(key), Some(&Value::Null), "{key}");
+        }
+        assert_eq!(value["state"], "PENDING");
+        assert_eq!(value["nodes"][0]["state"], "ASSIGNED");
+        assert_eq!(value["submitted_at"], "1970-01-01T00:00:01.500Z");
+    }
+}

@@ -1,0 +1,75 @@
+//! The tables of `mpictl status` and `mpictl nodes`.
+
+use mpictl_common::states::{State, enforcement_name};
+use mpictl_common::units::Size;
+use mpictl_proto::v1::{JobStatus, NodeStatus};
+
+use super::table;
+
+pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
+    let row = |job: &JobStatus| {
+        [
+            job.id.clone(),
+            job.user.clone(),
+            job.state().name().into(),
+            job.verdict.as_ref().map(|verdict| verdict.exit_code.to_string()).unwrap_or_default(),
+            job.size.to_string(),
+            table::run_time(job, now_ms).unwrap_or_default(),
+            table::shorten(&if job.name.is_empty() {
+                table::command(job)
+            } else {
+                job.name.clone()
+            }),
+        ]
+    };
+    table::render(["JOB", "USER", "STATE", "EXIT", "RANKS", "TIME", "NAME"], jobs.iter().map(row))
+}
+
+pub fn nodes(nodes: &[NodeStatus]) -> String {
+    let row = |node: &NodeStatus| {
+        let facts = node.facts.clone().unwrap_or_default();
+        let mut attributes: Vec<_> =
+            facts.attributes.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        attributes.sort_unstable();
+        [
+            node.name.clone(),
+            table::shorten(&facts.host),
+            node.state().name().into(),
+            node.jobs.to_string(),
+            format!("{}/{}", node.free_cores, facts.cores),
+            format!("{}/{}", Size(node.free_memory_bytes), Size(facts.memory_bytes)),
+            if facts.gpus == 0 {
+                String::new()
+            } else {
+                format!("{}/{}", node.free_gpus, facts.gpus)
+            },
+            enforcement_name(facts.enforcement()).into(),
+            table::shorten(&attributes.join(",")),
+        ]
+    };
+    let header = [
+        "NODE",
+        "HOST",
+        "STATE",
+        "JOBS",
+        "FREE CORES",
+        "FREE MEMORY",
+        "FREE GPUS",
+        "LIMITS",
+        "ATTRIBUTES",
+    ];
+    table::render(header, nodes.iter().map(row))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_jobs_name_cannot_add_rows_or_steer_the_terminal() {
+        let job = JobStatus { name: "a\nb\x1b[2J".into(), ..JobStatus::default() };
+        let text = jobs(&[job], 0);
+        assert_eq!(text.lines().count(), 2);
+        assert!(text.ends_with(r"a\nb\u{1b}[2J"), "{text}");
+    }
+}

@@ -1,0 +1,220 @@
+//! An attached `run`, from submission until the job's output is delivered: passes signals on, says
+//! what the job is waiting for, and settles the exit code.
+
+use std::io;
+use std::time::Duration;
+
+use mpictl_common::ids::JobId;
+use mpictl_common::spec::Spec;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{AttachResponse, JobStatus, Reason, Verdict};
+use nix::sys::signal::Signal::{self, *};
+use nix::sys::signal::raise;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::link::{Link, News};
+use super::outcome::{Outcome, settle};
+use super::progress::Progress;
+use crate::client::Client;
+use crate::console::signed;
+use crate::failure::Failure;
+use crate::signals::Signals;
+use crate::streams::{self, Terminal};
+
+/// SIGCONT comes after SIGTSTP, so that the two together leave us running.
+pub const SIGNALS: [Signal; 8] =
+    [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
+
+/// How long a user who wants to stop or leave is kept waiting for the coordinator.
+pub const LAST_CHANCE: Duration = Duration::from_secs(2);
+
+/// A coordinator in this process stops when we do. It confirms a suspension once the orders are
+/// queued, and gets this long to write them out.
+const HAND_OVER: Duration = Duration::from_millis(50);
+
+/// Beyond this many unanswered calls, further signals to deliver are dropped.
+const MAX_CALLS: usize = 64;
+
+pub fn ends_job(signal: Signal) -> bool {
+    matches!(signal, SIGINT | SIGTERM | SIGHUP | SIGQUIT)
+}
+
+pub struct Attendant {
+    job: JobId,
+    link: Link,
+    terminal: Terminal,
+    progress: Progress,
+    status: JobStatus,
+    /// Each yields a verdict if the run is to end without the coordinator's.
+    calls: JoinSet<Result<Option<Verdict>, Failure>>,
+    /// The first signal that asked for the job's end.
+    ending: Option<Signal>,
+    cut: bool,
+    write_error: Option<io::Error>,
+    /// After Ctrl-Z: when we stop even if the ranks are not known to have.
+    stop_at: Option<Instant>,
+}
+
+impl Attendant {
+    pub fn new(client: Client, job: JobId, spec: &Spec, label: bool) -> Result<Self, Failure> {
+        let stdin = spec.message().stdin_rank.is_some();
+        let options = streams::Options { label, stdin, ranks: spec.size() };
+        Ok(Self {
+            job,
+            terminal: Terminal::start(client.route.clone(), client.transport.clone(), job, options),
+            link: Link::open(client, job),
+            progress: Progress::default(),
+            status: JobStatus { id: job.to_string(), size: spec.size(), ..JobStatus::default() },
+            calls: JoinSet::new(),
+            ending: None,
+            cut: false,
+            write_error: None,
+            stop_at: None,
+        })
+    }
+
+    /// `in_full` asks for a final status that lists nodes and ranks.
+    pub async fn attend(mut self, signals: &mut Signals, in_full: bool) -> Outcome {
+        match self.follow(signals).await {
+            Ok(()) if in_full => {
+                self.status = self.link.client().get(self.job).await.unwrap_or(self.status)
+            }
+            Ok(()) => {}
+            Err(own) => {
+                self.terminal.abandon_if_stalled();
+                // Output may be missing, so a job that went well is not reported as such.
+                let failure = self.status.verdict.take().filter(|verdict| verdict.exit_code != 0);
+                settle(&mut self.status, failure.unwrap_or(own));
+            }
+        }
+        Outcome {
+            status: self.status,
+            terminal: Some(self.terminal),
+            write_error: self.write_error,
+        }
+    }
+
+    /// Fails with a verdict of our own if the coordinator is not there to the end.
+    async fn follow(&mut self, signals: &mut Signals) -> Result<(), Verdict> {
+        loop {
+            tokio::select! {
+                news = self.link.next() => match news {
+                    News::Heard(response) => self.on_response(*response),
+                    News::Cut => self.on_cut(),
+                    News::Over(end) => return end.map_err(|failure| verdict::internal(failure.message)),
+                },
+                signal = signals.next() => self.on_signal(signal),
+                error = self.terminal.reader_closed(), if self.write_error.is_none() => {
+                    self.write_error = Some(error);
+                    self.kill(SIGPIPE);
+                }
+                Some(Ok(answered)) = self.calls.join_next() => match answered {
+                    Ok(None) => {}
+                    Ok(Some(own)) => return Err(own),
+                    Err(_) if self.status.verdict.is_some() => {}
+                    Err(failure) => self.say(&format!("cannot signal the job: {}", failure.message)),
+                },
+                () = at(self.progress.due()) => {
+                    let waiting = self.progress.take(Instant::now()).to_owned();
+                    self.say(&format!("job {}: {waiting}", self.job));
+                }
+                () = at(self.stop_at) => self.stop(),
+            }
+        }
+    }
+
+    fn on_response(&mut self, response: AttachResponse) {
+        self.cut = false;
+        self.status = response.status.unwrap_or_default();
+        for notice in self.progress.update(&self.status, Instant::now()) {
+            self.terminal.notice(signed(notice));
+        }
+        // Whoever ended the job does not want to wait for a reader that has stopped reading.
+        let hurried = |verdict: &Verdict| {
+            self.ending.is_some() || matches!(verdict.reason(), Reason::Killed | Reason::Timeout)
+        };
+        if self.status.verdict.as_ref().is_some_and(hurried) {
+            self.terminal.abandon_if_stalled();
+        }
+        if let Some(stop_at) = self.stop_at.as_mut().filter(|_| response.suspended) {
+            *stop_at = (Instant::now() + HAND_OVER).min(*stop_at);
+        }
+    }
+
+    fn on_cut(&mut self) {
+        if !std::mem::replace(&mut self.cut, true) && self.ending.is_some() {
+            self.explain_delay();
+        }
+    }
+
+    pub fn on_signal(&mut self, signal: Signal) {
+        match signal {
+            SIGTSTP => {
+                self.link.set_suspended(true);
+                self.stop_at.get_or_insert(Instant::now() + LAST_CHANCE);
+            }
+            SIGCONT => self.resume(),
+            _ if ends_job(signal) => self.end(signal),
+            _ if self.calls.len() < MAX_CALLS => {
+                let call = self.link.signal(signal.into());
+                self.calls.spawn(async { call.await.map(|()| None) });
+            }
+            _ => {}
+        }
+    }
+
+    fn end(&mut self, signal: Signal) {
+        if self.status.verdict.is_some() {
+            self.terminal.abandon_if_stalled();
+        }
+        let Some(first) = self.ending else {
+            self.ending = Some(signal);
+            if self.cut {
+                self.explain_delay();
+            }
+            return self.kill(signal);
+        };
+        let call = timeout(LAST_CHANCE, self.link.kill(first.into(), true));
+        let message = format!(
+            "left job {} without an answer from the coordinator at {}, which will end it when it can",
+            self.job,
+            self.link.client().route
+        );
+        let unheard = Verdict { message, ..verdict::killed(first.into(), "") };
+        self.calls.spawn(async { Ok(call.await.is_err().then_some(unheard)) });
+    }
+
+    fn kill(&mut self, signal: Signal) {
+        let call = self.link.kill(signal.into(), false);
+        self.calls.spawn(async { call.await.map(|()| None) });
+    }
+
+    /// SIGTSTP is caught, so only SIGSTOP can stop us. `raise` returns once we are continued.
+    fn stop(&mut self) {
+        let _ = raise(SIGSTOP);
+        self.resume();
+    }
+
+    fn resume(&mut self) {
+        if self.stop_at.take().is_some() {
+            self.link.set_suspended(false);
+        }
+    }
+
+    fn explain_delay(&mut self) {
+        let route = self.link.client().route;
+        self.say(&format!("cannot reach the coordinator at {route}; signal again to stop trying"));
+    }
+
+    fn say(&mut self, message: &str) {
+        self.terminal.notice(signed(message));
+    }
+}
+
+async fn at(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,123 @@
+//! The environment that ranks are given: the submitter's, less what would mislead them, and then
+//! the user's `--env` settings.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use mpictl_proto::v1::Variable;
+
+/// An outer launcher's variables, and mpictl's own, which include a token. A final `*` matches any
+/// ending.
+const LAUNCHER: &[&str] = &[
+    "MPICTL_*",
+    "PMI_*",
+    "PMIX_*",
+    "HYDRA_*",
+    "HYDI_*",
+    "MPI_LOCAL*",
+    "OMPI_COMM_WORLD_*",
+    "MPIR_CVAR_CH3_INTERFACE_HOSTNAME",
+];
+
+/// Settings of the PMIx library that a user chooses, and no launcher hands down.
+const KEPT: &[&str] = &["PMIX_MCA_*"];
+
+/// What is true only on the submitting host.
+const HOST_BOUND: &[&str] = &[
+    "HOSTNAME",
+    "HOST",
+    "DISPLAY",
+    "WAYLAND_DISPLAY",
+    "XAUTHORITY",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "XDG_RUNTIME_DIR",
+    "XDG_SESSION_*",
+    "SSH_AUTH_SOCK",
+    "SSH_AGENT_PID",
+    "SSH_CLIENT",
+    "SSH_CONNECTION",
+    "SSH_TTY",
+    "TMUX",
+    "TMUX_PANE",
+    "STY",
+    "NOTIFY_SOCKET",
+];
+
+/// One `--env NAME=VALUE`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Setting {
+    name: Vec<u8>,
+    value: Vec<u8>,
+}
+
+impl Setting {
+    pub fn parse(text: OsString) -> Result<Self, &'static str> {
+        let text = text.into_vec();
+        match text.iter().position(|byte| *byte == b'=') {
+            Some(at @ 1..) => Ok(Self { name: text[..at].into(), value: text[at + 1..].into() }),
+            _ => Err("write NAME=VALUE"),
+        }
+    }
+}
+
+pub fn for_ranks(
+    inherited: impl IntoIterator<Item = (OsString, OsString)>,
+    same_host: bool,
+    settings: &[Setting],
+) -> Vec<Variable> {
+    let forwarded = |name: &[u8]| {
+        let launcher = listed(name, LAUNCHER) && !listed(name, KEPT);
+        !launcher && !name.contains(&b'=') && (same_host || !listed(name, HOST_BOUND))
+    };
+    let variables: BTreeMap<_, _> = inherited
+        .into_iter()
+        .map(|(name, value)| (name.into_vec(), value.into_vec()))
+        .filter(|(name, _)| forwarded(name))
+        .chain(settings.iter().map(|setting| (setting.name.clone(), setting.value.clone())))
+        .collect();
+    let variable =
+        |(name, value): (Vec<u8>, Vec<u8>)| Variable { name: name.into(), value: value.into() };
+    variables.into_iter().map(variable).collect()
+}
+
+fn listed(name: &[u8], patterns: &[&str]) -> bool {
+    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix.as_bytes()),
+        None => name == pattern.as_bytes(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(same_host: bool) -> Vec<String> {
+        let all =
+            ["DISPLAY", "HOSTS", "MPICTL_TOKEN", "PATH", "PMIX_MCA_gds", "PMIX_RANK", "PMI_FD"];
+        let variables = for_ranks(all.map(|name| (name.into(), "x".into())), same_host, &[]);
+        variables.iter().map(|variable| variable.name.escape_ascii().to_string()).collect()
+    }
+
+    #[test]
+    fn launcher_variables_never_travel_and_host_ones_stay_on_the_host() {
+        assert_eq!(names(true), ["DISPLAY", "HOSTS", "PATH", "PMIX_MCA_gds"]);
+        assert_eq!(names(false), ["HOSTS", "PATH", "PMIX_MCA_gds"]);
+    }
+
+    #[test]
+    fn a_setting_wins_and_keeps_its_bytes() {
+        let setting = Setting::parse(OsString::from_vec(b"A=b=\xff\n".into())).unwrap();
+        let variables = for_ranks([("A".into(), "old".into())], true, &[setting]);
+        assert_eq!(variables, [Variable { name: "A".into(), value: b"b=\xff\n"[..].into() }]);
+        assert!(Setting::parse("A".into()).is_err() && Setting::parse("=b".into()).is_err());
+    }
+
+    #[test]
+    fn the_docs_list_every_pattern() {
+        let docs = include_str!("../../docs/commands.md");
+        for pattern in [LAUNCHER, KEPT, HOST_BOUND].concat() {
+            assert!(docs.contains(&format!("`{pattern}`")), "{pattern}");
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Keeps a job attached: sends heartbeats on its `Attach` stream, opens the stream again when it
+//! breaks or falls silent, and carries requests over whichever connection is current.
+
+use std::time::Duration;
+
+use mpictl_common::ids::JobId;
+use mpictl_common::signal::Signal;
+use mpictl_common::states::State;
+use mpictl_proto::v1::{AttachRequest, AttachResponse, KillRequest, SignalRequest};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::WatchStream;
+use tonic::Status;
+
+use crate::client::{Client, answer, explain, is_broken};
+use crate::failure::Failure;
+
+/// Silence is counted in heartbeats and not in time, since this process may have been stopped.
+const UNANSWERED_HEARTBEATS: u32 = 3;
+/// These two hold until the coordinator has given its own.
+const FIRST_HEARTBEAT: Duration = Duration::from_secs(5);
+const FIRST_PATIENCE: Duration = Duration::from_secs(30);
+
+pub enum News {
+    Heard(Box<AttachResponse>),
+    /// The connection is broken, and a new one is being dialled.
+    Cut,
+    /// The job has ended and its output is delivered, or else the coordinator is given up.
+    Over(Result<(), Failure>),
+}
+
+pub struct Link {
+    job: JobId,
+    news: mpsc::Receiver<News>,
+    client: watch::Receiver<Client>,
+    suspended: watch::Sender<bool>,
+    _keeper: JoinSet<()>,
+}
+
+impl Link {
+    pub fn open(client: Client, job: JobId) -> Self {
+        // When this is full the keeper waits; its reader never blocks.
+        let (news_sender, news) = mpsc::channel(16);
+        let (current, client) = watch::channel(client);
+        let suspended = watch::Sender::new(false);
+        let keeper = Keeper {
+            job,
+            news: news_sender,
+            current,
+            suspended: suspended.clone(),
+            heartbeat: FIRST_HEARTBEAT,
+            patience: FIRST_PATIENCE,
+        };
+        Self { job, news, client, suspended, _keeper: JoinSet::from_iter([keeper.run()]) }
+    }
+
+    pub async fn next(&mut self) -> News {
+        let lost = || News::Over(Err(Failure::launcher("the link to the coordinator failed")));
+        self.news.recv().await.unwrap_or_else(lost)
+    }
+
+    pub fn client(&self) -> Client {
+        self.client.borrow().clone()
+    }
+
+    pub fn set_suspended(&self, suspended: bool) {
+        self.suspended.send_replace(suspended);
+    }
+
+    /// Asks on each new connection until the coordinator has answered.
+    pub fn kill(
+        &self,
+        signal: Signal,
+        now: bool,
+    ) -> impl Future<Output = Result<(), Failure>> + use<> {
+        let request = KillRequest { job: self.job.to_string(), signal: signal.number(), now };
+        let mut clients = self.client.clone();
+        async move {
+            loop {
+                let client = clients.borrow_and_update().clone();
+                let mut jobs = client.jobs();
+                let changed = tokio::select! {
+                    answered = jobs.kill(request.clone()) => match answered {
+                        Ok(_) => return Ok(()),
+                        Err(status) if is_broken(&status) => clients.changed().await,
+                        Err(status) => return Err(explain(&client.route, &status)),
+                    },
+                    changed = clients.changed() => changed,
+                };
+                // With the keeper gone, the job is over one way or another.
+                if changed.is_err() {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Asks once, since a repeat could deliver the signal twice.
+    pub fn signal(&self, signal: Signal) -> impl Future<Output = Result<(), Failure>> + use<> {
+        let request = SignalRequest { job: self.job.to_string(), signal: signal.number() };
+        let client = self.client();
+        async move { client.ask(client.jobs().signal(request)).await.map(drop) }
+    }
+}
+
+struct Keeper {
+    job: JobId,
+    news: mpsc::Sender<News>,
+    current: watch::Sender<Client>,
+    /// Each send, changed or not, puts a request on the stream.
+    suspended: watch::Sender<bool>,
+    heartbeat: Duration,
+    patience: Duration,
+}
+
+impl Keeper {
+    async fn run(mut self) {
+        let mut client = self.current.borrow().clone();
+        let end = loop {
+            let Err(status) = self.attach(&client).await else { break Ok(()) };
+            if is_broken(&status) {
+                let _ = self.news.send(News::Cut).await;
+            }
+            if let Err(failure) = client.recover(&status, self.patience).await {
+                break Err(failure);
+            }
+            self.current.send_replace(client.clone());
+        };
+        let _ = self.news.send(News::Over(end)).await;
+    }
+
+    async fn attach(&mut self, client: &Client) -> Result<(), Status> {
+        let job = self.job.to_string();
+        let requests = WatchStream::new(self.suspended.subscribe())
+            .map(move |suspended| AttachRequest { job: job.clone(), suspended });
+        let mut responses = answer(client.jobs().attach(requests)).await?;
+        let (mut sent_at, mut unanswered, mut ended) = (Instant::now(), 0, false);
+        loop {
+            tokio::select! {
+                biased;
+                response = responses.message() => match response? {
+                    Some(response) => {
+                        unanswered = 0;
+                        ended = response.status.as_ref().is_some_and(|job| job.state().is_final());
+                        self.hear(response).await;
+                    }
+                    None if ended => return Ok(()),
+                    None => return Err(Status::unavailable("it closed the stream before the job ended")),
+                },
+                () = sleep_until(sent_at + self.heartbeat) => {
+                    if unanswered == UNANSWERED_HEARTBEATS {
+                        return Err(Status::unavailable("it does not answer heartbeats"));
+                    }
+                    (sent_at, unanswered) = (Instant::now(), unanswered + 1);
+                    self.suspended.send_modify(|_| {});
+                }
+            }
+        }
+    }
+
+    async fn hear(&mut self, response: AttachResponse) {
+        let span = |ms| {
+            (ms > 0).then(|| Duration::from_millis(ms).min(mpictl_common::units::MAX_DURATION))
+        };
+        self.heartbeat = span(response.heartbeat_ms).unwrap_or(self.heartbeat);
+        self.patience = span(response.orphan_timeout_ms).unwrap_or(self.patience);
+        let _ = self.news.send(News::Heard(Box::new(response))).await;
+    }
+}

@@ -1,0 +1,162 @@
+//! Runs one job from start to end: reaches a coordinator, submits, attends, and cleans up.
+//!
+//! A front end turns its own arguments into a [`Launch`]; [`options`] is that of `mpictl run`.
+
+mod attend;
+mod environment;
+mod link;
+pub mod options;
+mod outcome;
+mod place;
+mod progress;
+mod result_file;
+mod site;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use mpictl_common::ids::JobId;
+use mpictl_common::spec::Spec;
+use mpictl_common::verdict::{self, EXIT_LAUNCHER};
+use mpictl_proto::PROTOCOL_VERSION;
+use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
+use tokio::time::{Instant, timeout};
+
+use self::attend::Attendant;
+use self::outcome::Outcome;
+use self::place::Place;
+use self::result_file::ResultFile;
+use self::site::Site;
+use crate::client::{Client, answer, explain};
+use crate::console;
+use crate::failure::{EXIT_REFUSED, Failure};
+use crate::report::json;
+use crate::signals::Signals;
+
+/// How long a submission is offered again after its connection breaks.
+const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Launch {
+    pub place: Place,
+    pub spec: Spec,
+    pub label: bool,
+    pub result_file: Option<PathBuf>,
+}
+
+impl Launch {
+    /// The job's exit code. A refusal is 125 here, since 1 is a code that programs use.
+    pub async fn run(self) -> Result<u8, Failure> {
+        self.carry_out().await.map_err(|failure| match failure.code {
+            EXIT_REFUSED => Failure { code: EXIT_LAUNCHER, ..failure },
+            _ => failure,
+        })
+    }
+
+    async fn carry_out(&self) -> Result<u8, Failure> {
+        if self.spec.message().detached {
+            return self.detach().await;
+        }
+        let result_file = self.result_file.as_deref().map(ResultFile::check).transpose()?;
+        let mut signals = Signals::listen(&attend::SIGNALS)?;
+        let mut site = Site::default();
+        let outcome = match self.start(&mut site, &mut signals).await {
+            Ok((attendant, job)) => {
+                site.publish(job);
+                site.keep_up(attendant.attend(&mut signals, result_file.is_some())).await
+            }
+            Err(Unstarted::Interrupted(verdict)) => Outcome::without_job(verdict),
+            Err(Unstarted::Failed(failure)) if failure.code == verdict::EXIT_USAGE => {
+                site.close().await;
+                return Err(failure);
+            }
+            Err(Unstarted::Failed(failure)) => {
+                Outcome::without_job(verdict::internal(failure.message))
+            }
+        };
+        let recorded = result_file.map(|file| record(&file, &outcome.status));
+        site.close().await;
+        Ok(outcome.conclude(recorded.and_then(Result::err), &mut signals).await)
+    }
+
+    async fn detach(&self) -> Result<u8, Failure> {
+        let Place::Cluster(profile) = &self.place else {
+            return Err(Failure::usage(
+                "--detach needs a standing cluster: on this machine a job ends with its `mpictl run`",
+            ));
+        };
+        let mut client = Client::connect(crate::profile::route(profile)?).await?;
+        console::print(&submit(&mut client, &self.spec).await?.to_string())?;
+        Ok(0)
+    }
+
+    async fn start(
+        &self,
+        site: &mut Site,
+        signals: &mut Signals,
+    ) -> Result<(Attendant, JobId), Unstarted> {
+        let mut client = tokio::select! {
+            client = site.open(&self.place, self.spec.start_timeout()) => client?,
+            signal = signals.next_of(attend::ends_job) => return Err(Unstarted::by(signal)),
+        };
+        let (job, signal) = {
+            let mut submitted = std::pin::pin!(submit(&mut client, &self.spec));
+            tokio::select! {
+                job = &mut submitted => (job?, None),
+                // The job may exist already, and only its id lets us end it.
+                signal = signals.next_of(attend::ends_job) => {
+                    match timeout(attend::LAST_CHANCE, submitted).await {
+                        Ok(Ok(job)) => (job, Some(signal)),
+                        _ => return Err(Unstarted::by(signal)),
+                    }
+                }
+            }
+        };
+        let mut attendant = Attendant::new(client, job, &self.spec, self.label)?;
+        if let Some(signal) = signal {
+            attendant.on_signal(signal);
+        }
+        Ok((attendant, job))
+    }
+}
+
+enum Unstarted {
+    Failed(Failure),
+    Interrupted(Verdict),
+}
+
+impl Unstarted {
+    fn by(signal: nix::sys::signal::Signal) -> Self {
+        Self::Interrupted(verdict::killed(signal.into(), "its user before it started"))
+    }
+}
+
+impl From<Failure> for Unstarted {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+/// Every try carries the same request id, so at most one job is made.
+async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
+    let mut random = [0; 16];
+    getrandom::fill(&mut random).map_err(Failure::launcher)?;
+    let deadline = Instant::now() + SUBMIT_PATIENCE;
+    loop {
+        let request = SubmitRequest {
+            request_id: format!("{:032x}", u128::from_ne_bytes(random)),
+            spec: Some(spec.message().clone()),
+            protocol_version: PROTOCOL_VERSION,
+        };
+        match answer(client.jobs().submit(request)).await {
+            Ok(response) => return response.job.parse().map_err(Failure::launcher),
+            Err(status) if Instant::now() < deadline => {
+                client.recover(&status, SUBMIT_PATIENCE).await?
+            }
+            Err(status) => return Err(explain(&client.route, &status)),
+        }
+    }
+}
+
+fn record(file: &ResultFile, status: &JobStatus) -> Result<(), Failure> {
+    file.write(&json::render(&json::job(status))?)
+}

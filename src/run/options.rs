@@ -1,0 +1,341 @@
+//! The options of `mpictl run`, and how they become a checked [`Launch`].
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, ValueEnum, value_parser};
+use mpictl_common::signal::Signal;
+use mpictl_common::spec::{MAX_RANKS, Spec};
+use mpictl_common::units::{Size, millis, parse_duration};
+use mpictl_proto::v1 as pb;
+
+use super::Launch;
+use super::environment::{self, Setting};
+use super::place::{On, Place};
+use crate::failure::Failure;
+use crate::profile::Profiles;
+
+/// Each is a process with a TLS connection, and they all share one machine.
+const MAX_LOCAL_AGENTS: i64 = 256;
+
+#[derive(Debug, Args)]
+pub struct Options {
+    /// The program and its arguments, passed on as they are
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    layout: Layout,
+    #[command(flatten)]
+    surroundings: Surroundings,
+    #[command(flatten)]
+    timing: Timing,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Ranks and nodes")]
+struct Layout {
+    /// How many ranks [default: nodes x ppn]
+    #[arg(short = 'n', value_name = "N", value_parser = rank_count())]
+    ranks: Option<u32>,
+    /// Ranks on each node
+    #[arg(long, value_name = "P", value_parser = rank_count())]
+    ppn: Option<u32>,
+    /// Spread the ranks evenly over this many nodes
+    #[arg(long, value_name = "K", value_parser = rank_count())]
+    nodes: Option<u32>,
+    /// Let ranks outnumber a cluster's free cores
+    #[arg(long)]
+    oversubscribe: bool,
+    /// Where to run [default: the cluster of a profile if there is one, else local]
+    #[arg(long, value_name = "PLACE", ignore_case = true)]
+    on: Option<On>,
+    /// Start K agents, n1 to nK, on this machine and run across them
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_LOCAL_AGENTS))]
+    local_agents: Option<u32>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Environment, input and output")]
+struct Surroundings {
+    /// Set a variable for every rank; may be repeated
+    #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(Setting::parse))]
+    env: Vec<Setting>,
+    /// Do not forward this shell's environment
+    #[arg(long)]
+    no_inherit_env: bool,
+    /// Where ranks start [default: the current directory]
+    #[arg(long, value_name = "DIR")]
+    wdir: Option<PathBuf>,
+    /// A name to show in `mpictl status`
+    #[arg(long)]
+    name: Option<String>,
+    /// Start each line of output with its rank
+    #[arg(long)]
+    label: bool,
+    /// Also keep output on each node, as DIR/JOB/ATTEMPT/WORLD.RANK.stdout and .stderr
+    #[arg(long, value_name = "DIR")]
+    log_dir: Option<PathBuf>,
+    /// Write the job's final status there, as JSON
+    #[arg(long, value_name = "FILE", conflicts_with = "detach")]
+    result_file: Option<PathBuf>,
+    /// The rank that reads standard input; the others read end of file [default: 0]
+    #[arg(long, value_name = "RANK|none")]
+    stdin: Option<Stdin>,
+    /// Print the job's id and leave it running on the cluster
+    #[arg(long)]
+    detach: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Time and restarts")]
+struct Timing {
+    /// End the job this long after it first runs, with exit code 124
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// Time between asking ranks to stop and SIGKILL
+    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "10s")]
+    grace: Duration,
+    /// The longest wait for nodes, including ones that have not joined yet
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    queue_timeout: Option<Duration>,
+    /// The longest time from placement until every rank has started
+    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "5m")]
+    start_timeout: Duration,
+    /// How many more attempts may follow the first
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restarts: u32,
+    /// Which failures lead to another attempt
+    #[arg(long, value_name = "CAUSE", ignore_case = true, default_value = "node-loss")]
+    restart_on: RestartOn,
+    /// Send this instead of SIGTERM when the timeout passes
+    #[arg(long, value_name = "SIG")]
+    checkpoint_signal: Option<Signal>,
+    /// A directory that outlives attempts, given to ranks as MPICTL_CHECKPOINT_DIR
+    #[arg(long, value_name = "DIR")]
+    checkpoint_dir: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Limits for each rank")]
+struct Limits {
+    /// Memory, such as 512M or 4G
+    #[arg(long, value_name = "SIZE")]
+    mem_per_rank: Option<Size>,
+    /// Logical CPUs
+    #[arg(long, value_name = "N")]
+    cpus_per_rank: Option<u32>,
+    /// Processes and threads
+    #[arg(long, value_name = "N")]
+    pids_per_rank: Option<u32>,
+    /// GPUs, named in CUDA_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    gpus_per_rank: u32,
+    /// Use only nodes that enforce limits with cgroups
+    #[arg(long)]
+    require_limits: bool,
+    /// Keep each rank on CPUs of its own
+    #[arg(long, value_name = "UNIT", ignore_case = true, default_value = "none")]
+    bind_to: BindTo,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum RestartOn {
+    NodeLoss,
+    Any,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum BindTo {
+    None,
+    Core,
+    Socket,
+    Numa,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Stdin(Option<u32>);
+
+impl FromStr for Stdin {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.parse() {
+            Ok(rank) => Ok(Self(Some(rank))),
+            Err(_) if text.eq_ignore_ascii_case("none") => Ok(Self(None)),
+            Err(_) => Err("write a rank's number, or none"),
+        }
+    }
+}
+
+fn rank_count() -> impl TypedValueParser<Value = u32> {
+    value_parser!(u32).range(1..=i64::from(MAX_RANKS))
+}
+
+impl Options {
+    pub fn into_launch(self, profiles: &Profiles) -> Result<Launch, Failure> {
+        let variable = std::env::var_os("MPICTL_ON");
+        let variable = variable.as_ref().map(|text| text.to_string_lossy());
+        let Layout { on, local_agents, .. } = self.layout;
+        let place = Place::choose(on, local_agents, variable.as_deref(), profiles)?;
+        let spec = Spec::try_from(self.spec(&place)?).map_err(Failure::usage)?;
+        let Surroundings { label, result_file, .. } = self.surroundings;
+        Ok(Launch { place, spec, label, result_file })
+    }
+
+    fn spec(&self, place: &Place) -> Result<pb::JobSpec, Failure> {
+        let Self { command, layout, surroundings, timing, limits } = self;
+        let (ranks, layout) = layout.resolve(place);
+        let inherited =
+            (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
+        Ok(pb::JobSpec {
+            name: surroundings.name.clone().unwrap_or_default(),
+            apps: vec![pb::App {
+                argv: command.iter().map(|word| word.clone().into_vec().into()).collect(),
+                ranks,
+                working_dir: absolute(surroundings.wdir.as_deref().or(Some(Path::new("."))))?,
+                env: Vec::new(),
+            }],
+            env: environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env),
+            layout: Some(layout),
+            limits: Some(limits.message()),
+            timing: Some(pb::Timing {
+                timeout_ms: timing.timeout.map(millis),
+                grace_ms: millis(timing.grace),
+                queue_timeout_ms: timing.queue_timeout.map(millis),
+                start_timeout_ms: millis(timing.start_timeout),
+            }),
+            restart: Some(pb::RestartPolicy {
+                restarts: timing.restarts,
+                on_any_failure: timing.restart_on == RestartOn::Any,
+                checkpoint_signal: timing.checkpoint_signal.map(Signal::number),
+                checkpoint_dir: absolute(timing.checkpoint_dir.as_deref())?,
+            }),
+            stdin_rank: surroundings.stdin_rank()?,
+            log_dir: absolute(surroundings.log_dir.as_deref())?,
+            detached: surroundings.detach,
+        })
+    }
+}
+
+impl Layout {
+    /// The number of ranks, and how they are dealt.
+    fn resolve(&self, place: &Place) -> (u32, pb::Layout) {
+        let nodes = self.nodes.or(self.local_agents);
+        let ranks = self.ranks.unwrap_or(nodes.unwrap_or(1).saturating_mul(self.ppn.unwrap_or(1)));
+        let all_agents = self.local_agents.filter(|_| self.ppn.is_none());
+        let layout = pb::Layout {
+            ranks_per_node: self.ppn,
+            nodes: self.nodes.or(all_agents.map(|agents| agents.min(ranks))),
+            oversubscribe: self.oversubscribe || place.is_this_machine(),
+        };
+        (ranks, layout)
+    }
+}
+
+impl Surroundings {
+    fn stdin_rank(&self) -> Result<Option<u32>, Failure> {
+        match (self.stdin, self.detach) {
+            (Some(Stdin(Some(_))), true) => {
+                Err(Failure::usage("a detached job has no input: leave out --stdin or --detach"))
+            }
+            (Some(Stdin(rank)), _) => Ok(rank),
+            (None, detach) => Ok((!detach).then_some(0)),
+        }
+    }
+}
+
+impl Limits {
+    fn message(&self) -> pb::RankLimits {
+        let binding = match self.bind_to {
+            BindTo::None => pb::Binding::None,
+            BindTo::Core => pb::Binding::Core,
+            BindTo::Socket => pb::Binding::Socket,
+            BindTo::Numa => pb::Binding::Numa,
+        };
+        pb::RankLimits {
+            memory_bytes: self.mem_per_rank.map(|size| size.0),
+            cpus: self.cpus_per_rank,
+            pids: self.pids_per_rank,
+            require_cgroups: self.require_limits,
+            gpus: self.gpus_per_rank,
+            binding: binding.into(),
+        }
+    }
+}
+
+/// A path as nodes need it; empty for none. It may exist only on them, so it is not looked at.
+fn absolute(path: Option<&Path>) -> Result<Bytes, Failure> {
+    let Some(path) = path else { return Ok(Bytes::new()) };
+    let path = std::path::absolute(path).map_err(|error| {
+        Failure::usage(format!("cannot read the current directory: {error}; change to another"))
+    })?;
+    Ok(path.into_os_string().into_vec().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Run {
+        #[command(flatten)]
+        options: Options,
+    }
+
+    fn launch(line: &str) -> Result<Launch, String> {
+        let run = Run::try_parse_from(line.split(' ')).map_err(|error| error.to_string())?;
+        run.options.into_launch(&Profiles::default()).map_err(|failure| failure.message)
+    }
+
+    #[test]
+    fn everything_after_the_program_is_the_programs() {
+        let launch = launch("run --on local -n 2 echo -- -n 3  --help :").unwrap();
+        assert_eq!(
+            launch.spec.message().apps[0].argv,
+            ["echo", "--", "-n", "3", "", "--help", ":"]
+        );
+        assert_eq!(launch.spec.size(), 2);
+    }
+
+    #[test]
+    fn ranks_default_to_nodes_times_ppn() {
+        for (options, ranks, nodes) in [
+            ("--on local", 1, None),
+            ("--on local --ppn 3", 3, None),
+            ("--on local --nodes 2 --ppn 3", 6, Some(2)),
+            ("--local-agents 3", 3, Some(3)),
+            ("--local-agents 3 -n 2", 2, Some(2)),
+            ("--local-agents 3 --ppn 2", 6, None),
+            ("--local-agents 3 --nodes 2", 2, Some(2)),
+        ] {
+            let spec = launch(&format!("run {options} true")).unwrap().spec;
+            assert_eq!((spec.size(), spec.layout().nodes), (ranks, nodes), "{options}");
+        }
+    }
+
+    #[test]
+    fn bad_input_names_what_is_wrong() {
+        for (options, complaint) in [
+            ("-n 0", "-n"),
+            ("--lable", "--lable"),
+            ("--mem-per-rank 512", "binary unit"),
+            ("--stdin 1", "--stdin"),
+            ("--stdin 0 --detach", "no input"),
+            ("--env A", "NAME=VALUE"),
+            ("--local-agents 257", "256"),
+            ("--nodes 1048576 --ppn 1048576", "1048576 ranks"),
+        ] {
+            let error = launch(&format!("run --on local {options} true")).err().unwrap();
+            assert!(error.contains(complaint), "{options}: {error}");
+        }
+    }
+}

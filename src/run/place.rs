@@ -1,0 +1,96 @@
+//! Where a job runs. The choice is made once, from what the user said, and never from what happens
+//! to be reachable.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+
+use crate::failure::Failure;
+use crate::profile::Profiles;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum On {
+    /// This machine, with no set-up
+    Local,
+    /// The standing cluster of a profile
+    Cluster,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Place {
+    /// A coordinator and an agent inside this process.
+    Local,
+    /// A coordinator inside this process, and this many agents as its children.
+    LocalAgents(u32),
+    /// The standing cluster of this profile.
+    Cluster(PathBuf),
+}
+
+impl Place {
+    /// `variable` is the value of `MPICTL_ON`.
+    pub fn choose(
+        on: Option<On>,
+        local_agents: Option<u32>,
+        variable: Option<&str>,
+        profiles: &Profiles,
+    ) -> Result<Self, Failure> {
+        let on = match (on, local_agents, variable.filter(|text| !text.is_empty())) {
+            (None | Some(On::Local), Some(count), _) => return Ok(Self::LocalAgents(count)),
+            (Some(_), Some(_), _) => {
+                return Err(Failure::usage("--local-agents runs on this machine: leave out --on"));
+            }
+            (Some(on), None, _) => on,
+            (None, None, Some(text)) if profiles.option.is_none() => {
+                On::from_str(text.trim(), true).map_err(|_| {
+                    Failure::usage(format!("MPICTL_ON is {text:?}: write local or cluster"))
+                })?
+            }
+            _ if profiles.chosen().is_some() => On::Cluster,
+            _ => On::Local,
+        };
+        match on {
+            On::Local => Ok(Self::Local),
+            On::Cluster => Ok(Self::Cluster(profiles.required()?.into())),
+        }
+    }
+
+    pub fn is_this_machine(&self) -> bool {
+        matches!(self, Self::Local | Self::LocalAgents(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_source_beats_the_ones_after_it() {
+        let default = tempfile::NamedTempFile::new().unwrap();
+        let cluster = |path: &str| Ok(Place::Cluster(path.into()));
+        let mut profiles = Profiles {
+            option: Some("option".into()),
+            variable: Some("variable".into()),
+            default: Some(default.path().into()),
+        };
+        assert_eq!(Place::choose(None, Some(3), None, &profiles), Ok(Place::LocalAgents(3)));
+        assert_eq!(Place::choose(Some(On::Local), None, None, &profiles), Ok(Place::Local));
+        assert_eq!(Place::choose(None, None, Some("local"), &profiles), cluster("option"));
+        profiles.option = None;
+        assert_eq!(Place::choose(None, None, Some("LOCAL"), &profiles), Ok(Place::Local));
+        assert_eq!(Place::choose(None, None, Some(""), &profiles), cluster("variable"));
+        profiles.variable = None;
+        let path = default.path().to_str().unwrap();
+        assert_eq!(Place::choose(None, None, None, &profiles), cluster(path));
+        drop(default);
+        assert_eq!(Place::choose(None, None, None, &profiles), Ok(Place::Local));
+    }
+
+    #[test]
+    fn a_cluster_that_is_asked_for_never_becomes_this_machine() {
+        let none = Profiles::default();
+        assert!(Place::choose(Some(On::Cluster), None, None, &none).is_err());
+        assert!(Place::choose(Some(On::Cluster), Some(2), None, &none).is_err());
+        assert!(Place::choose(None, None, Some("cluster"), &none).is_err());
+        assert!(Place::choose(None, None, Some("elsewhere"), &none).is_err());
+    }
+}

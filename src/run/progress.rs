@@ -1,0 +1,83 @@
+//! Decides what an attached `run` says while its job lives: nothing at all for a quick, good run.
+
+use std::time::Duration;
+
+use mpictl_proto::v1::{JobState, JobStatus};
+use tokio::time::Instant;
+
+/// A wait shorter than this is not worth a word.
+const QUIET: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Progress {
+    notices_told: usize,
+    /// When the job last began to wait or to start, and what it is waiting for now.
+    waiting: Option<(Instant, String)>,
+    told: String,
+}
+
+impl Progress {
+    /// The notices that are new in this status.
+    pub fn update<'a>(&mut self, status: &'a JobStatus, now: Instant) -> &'a [String] {
+        let since = self.waiting.take().map_or(now, |(since, _)| since);
+        if matches!(status.state(), JobState::Pending | JobState::Starting) {
+            self.waiting = Some((since, status.progress.clone()));
+        } else {
+            self.told.clear();
+        }
+        let new = status.notices.get(self.notices_told..).unwrap_or_default();
+        self.notices_told += new.len();
+        new
+    }
+
+    /// When [`take`](Self::take) should next be called.
+    pub fn due(&self) -> Option<Instant> {
+        let (since, text) = self.waiting.as_ref()?;
+        (!text.is_empty() && *text != self.told).then(|| *since + QUIET)
+    }
+
+    /// What the job is waiting for. Changes within the next [`QUIET`] are told as one.
+    pub fn take(&mut self, now: Instant) -> &str {
+        if let Some((since, text)) = &mut self.waiting {
+            *since = now;
+            self.told.clone_from(text);
+        }
+        &self.told
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn status(state: JobState, progress: &str) -> JobStatus {
+        JobStatus { state: state.into(), progress: progress.into(), ..JobStatus::default() }
+    }
+
+    #[test]
+    fn a_wait_is_told_once_and_only_if_it_lasts() {
+        let (mut progress, start) = (Progress::default(), Instant::now());
+        progress.update(&status(JobState::Pending, "2 cores short"), start);
+        progress.update(&status(JobState::Pending, "1 core short"), start + QUIET / 2);
+        assert_eq!(progress.due(), Some(start + QUIET));
+        assert_eq!(progress.take(start + QUIET), "1 core short");
+        assert_eq!(progress.due(), None);
+
+        progress.update(&status(JobState::Starting, "n1 is starting"), start + QUIET);
+        assert_eq!(progress.due(), Some(start + 2 * QUIET));
+        progress.update(&status(JobState::Running, "stopping"), start + QUIET);
+        assert_eq!(progress.due(), None);
+    }
+
+    #[test]
+    fn each_notice_is_told_once_even_if_the_list_shrinks() {
+        let mut progress = Progress::default();
+        let mut new = |notices: &[&str]| {
+            let notices = notices.iter().map(ToString::to_string).collect();
+            progress
+                .update(&JobStatus { notices, ..JobStatus::default() }, Instant::now())
+                .join(",")
+        };
+        assert_eq!([new(&["a"]), new(&["a"]), new(&[]), new(&["a", "b"])], ["a", "", "", "b"]);
+    }
+}

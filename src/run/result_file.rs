@@ -1,0 +1,82 @@
+//! `--result-file`: checked before the job starts, and replaced in one step when it has ended.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::failure::Failure;
+
+pub struct ResultFile {
+    path: PathBuf,
+    /// Written first and then renamed. Absent for a link, a pipe or a device such as `/dev/stdout`,
+    /// which must be written through and not replaced.
+    draft: Option<PathBuf>,
+}
+
+impl ResultFile {
+    pub fn check(path: &Path) -> Result<Self, Failure> {
+        let refuse = |cause: io::Error| Failure::usage(complaint(path, cause));
+        if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            return Err(refuse(io::ErrorKind::IsADirectory.into()));
+        }
+        if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            return Ok(Self { path: path.into(), draft: None });
+        }
+        let unique = getrandom::u64().map_err(Failure::launcher)?;
+        let draft = path.with_file_name(format!(".mpictl-{unique:x}"));
+        fs::File::create_new(&draft).and_then(|_| fs::remove_file(&draft)).map_err(refuse)?;
+        Ok(Self { path: path.into(), draft: Some(draft) })
+    }
+
+    pub fn write(&self, json: &str) -> Result<(), Failure> {
+        let written = match &self.draft {
+            None => OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .open(&self.path)
+                .and_then(|mut file| writeln!(file, "{json}")),
+            Some(draft) => fs::File::create_new(draft)
+                .and_then(|mut file| writeln!(file, "{json}"))
+                .and_then(|()| fs::rename(draft, &self.path))
+                .inspect_err(|_| drop(fs::remove_file(draft))),
+        };
+        written.map_err(|cause| Failure::launcher(complaint(&self.path, cause)))
+    }
+}
+
+fn complaint(path: &Path, cause: io::Error) -> String {
+    format!("cannot write the --result-file {}: {cause}", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_appears_until_the_result_does() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("result.json");
+        let file = ResultFile::check(&path).unwrap();
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
+        file.write("{}").unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap(), "{}\n");
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_link_is_written_through() {
+        let directory = tempfile::tempdir().unwrap();
+        let (link, target) = (directory.path().join("link"), directory.path().join("target"));
+        std::os::unix::fs::symlink(&target, &link).unwrap();
+        ResultFile::check(&link).unwrap().write("{}").unwrap();
+        assert_eq!(fs::read_to_string(&target).unwrap(), "{}\n");
+    }
+
+    #[test]
+    fn a_path_that_cannot_be_written_is_refused_at_once() {
+        let directory = tempfile::tempdir().unwrap();
+        assert!(ResultFile::check(directory.path()).is_err());
+        assert!(ResultFile::check(&directory.path().join("missing/result.json")).is_err());
+    }
+}

@@ -1,0 +1,163 @@
+//! What a run sets up in order to have a coordinator to talk to, and takes down afterwards.
+//!
+//! Call `open`, then `publish` once the job has an id, attend the job inside `keep_up`, and `close`
+//! whatever came of those.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use mpictl_agent::Join;
+use mpictl_common::descriptors;
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::{JobId, NodeName};
+use mpictl_common::transport::Route;
+use mpictl_common::trust::Address;
+use mpictl_common::units::{count, show_duration};
+use mpictl_coordinator::Coordinator;
+use mpictl_coordinator::trust::Trust;
+use mpictl_providers::local::LocalAgents;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::place::Place;
+use crate::client::Client;
+use crate::failure::Failure;
+use crate::{live_jobs, profile};
+
+/// Dead runs' sockets are swept once a job has lasted this long, which keeps it off the launch path.
+const SWEEP_DELAY: Duration = Duration::from_secs(1);
+
+/// Empty for a standing cluster.
+#[derive(Default)]
+pub struct Site {
+    coordinator: Option<(Coordinator, Identity)>,
+    /// The agent inside this process, which yields its name and why it stopped.
+    own_agent: JoinSet<(NodeName, String)>,
+    local_agents: LocalAgents,
+    socket: JoinSet<()>,
+    closing: watch::Sender<()>,
+}
+
+impl Site {
+    /// Returns once the place's nodes have joined, or `patience` has passed.
+    pub async fn open(&mut self, place: &Place, patience: Duration) -> Result<Client, Failure> {
+        let (coordinator, nodes) = match place {
+            Place::Cluster(profile) => return Ok(Client::connect(profile::route(profile)?).await?),
+            Place::Local => (self.start_own_agent()?, 1),
+            Place::LocalAgents(count) => (self.start_local_agents(*count, patience).await?, *count),
+        };
+        tokio::select! {
+            joined = timeout(patience, coordinator.nodes_registered(nodes as usize)) => joined.map_err(|_| {
+                let (nodes, patience) = (count(nodes, "local agent"), show_duration(patience));
+                Failure::launcher(format!("{nodes} took more than {patience} to join; raise --start-timeout"))
+            })?,
+            (node, cause) = self.lost() => {
+                return Err(Failure::launcher(format!("node {node} did not start: {cause}")));
+            }
+        }
+        let user = own_identity()?;
+        let route = Route::InProcess(coordinator.transport(user.clone()));
+        self.coordinator = Some((coordinator, user));
+        Ok(Client::connect(route).await?)
+    }
+
+    /// Lets the user's other commands find the job. A run does not depend on that working.
+    pub fn publish(&mut self, job: JobId) {
+        let Some((coordinator, user)) = self.coordinator.clone() else { return };
+        let Ok(directory) = live_jobs::Directory::open() else { return };
+        let Ok((listener, entry)) = directory.publish(job) else { return };
+        let closed = self.closed();
+        self.socket.spawn(async move {
+            let stop = async {
+                let sweep = async {
+                    sleep(SWEEP_DELAY).await;
+                    directory.sweep().await;
+                    std::future::pending().await
+                };
+                tokio::select! { () = closed => {}, () = sweep => {} }
+                drop(entry);
+            };
+            coordinator.serve_unix(listener, user, stop).await;
+        });
+    }
+
+    /// Tells the coordinator of agents that die while `work` goes on.
+    pub async fn keep_up<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        loop {
+            tokio::select! {
+                biased;
+                done = &mut work => return done,
+                (node, cause) = self.lost() => if let Some((coordinator, _)) = &self.coordinator {
+                    coordinator.node_gone(node, cause);
+                },
+            }
+        }
+    }
+
+    /// Returns when the agents have cleaned up, and other commands have had their last answers.
+    pub async fn close(self) {
+        self.closing.send_replace(());
+        tokio::join!(self.own_agent.join_all(), self.local_agents.stop(), self.socket.join_all());
+    }
+
+    fn start_own_agent(&mut self) -> Result<Coordinator, Failure> {
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        let name = host.to_string_lossy().parse::<NodeName>().or_else(|_| "localhost".parse());
+        let name = name.map_err(Failure::launcher)?;
+        let coordinator = Coordinator::in_memory();
+        let route = Route::InProcess(coordinator.transport(Identity::Node(name.clone())));
+        let config = mpictl_agent::Config { name: Some(name.clone()), ..Default::default() };
+        let agent = mpictl_agent::run(config, Join::Route(route), self.closed());
+        self.own_agent.spawn(async move {
+            (
+                name,
+                agent.await.map_or_else(|error| error.to_string(), |()| "its agent stopped".into()),
+            )
+        });
+        Ok(coordinator)
+    }
+
+    async fn start_local_agents(
+        &mut self,
+        count: u32,
+        ttl: Duration,
+    ) -> Result<Coordinator, Failure> {
+        let no_port = |error| {
+            Failure::launcher(format!("cannot listen on loopback for --local-agents: {error}"))
+        };
+        let listener =
+            Trust::listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).map_err(no_port)?;
+        let address = listener.local_addr().map_err(no_port)?.to_string().parse::<Address>();
+        let trust =
+            Trust::ephemeral(address.map_err(Failure::launcher)?).map_err(Failure::launcher)?;
+        let token = trust.create_token(None, count, ttl).await.map_err(Failure::launcher)?;
+        let coordinator = Coordinator::in_memory();
+        self.local_agents = LocalAgents::start(count, &token).await.map_err(Failure::launcher)?;
+        // Only now, so that the agents have the user's own limit to pass on to ranks.
+        descriptors::raise_limit();
+        let routes = trust.add_services(coordinator.routes());
+        tokio::spawn(async move { trust.serve(listener, routes).await });
+        Ok(coordinator)
+    }
+
+    async fn lost(&mut self) -> (NodeName, String) {
+        tokio::select! {
+            Some(Ok(loss)) = self.own_agent.join_next() => loss,
+            loss = self.local_agents.lost() => loss,
+        }
+    }
+
+    fn closed(&self) -> impl Future<Output = ()> + use<> {
+        let mut closing = self.closing.subscribe();
+        async move { drop(closing.changed().await) }
+    }
+}
+
+/// The name is only for show here, so it is not worth a question to a directory service.
+fn own_identity() -> Result<Identity, Failure> {
+    let named = std::env::var("USER").ok().and_then(|name| name.parse().ok());
+    let name = named.map_or_else(|| nix::unistd::geteuid().to_string().parse(), Ok);
+    name.map(Identity::User).map_err(Failure::launcher)
+}

@@ -4,8 +4,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use mpictl_common::ids::UserName;
 use mpictl_common::transport::Route;
 use mpictl_common::trust::Credentials;
+use nix::unistd::{Uid, User};
 
 use crate::failure::Failure;
 
@@ -60,6 +62,13 @@ impl Profiles {
 /// The way to the cluster that a profile describes.
 pub fn route(profile: &Path) -> Result<Route, Failure> {
     Ok(Route::Tls(Arc::new(Credentials::load(profile).map_err(Failure::usage)?)))
+}
+
+/// Who the user is where no profile says. One with no account is named by number.
+pub fn unix_user() -> Result<UserName, Failure> {
+    let uid = Uid::effective();
+    let name = User::from_uid(uid).ok().flatten().and_then(|user| user.name.parse().ok());
+    name.map_or_else(|| uid.to_string().parse(), Ok).map_err(Failure::launcher)
 }
 
 /// An empty variable counts as unset.

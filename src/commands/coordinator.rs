@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use clap::Args;
 use mpictl_common::descriptors;
-use mpictl_common::ids::UserName;
 use mpictl_common::trust::{Address, DEFAULT_PORT};
 use mpictl_common::units::{Size, parse_duration};
 use mpictl_coordinator::Standing;
 use mpictl_coordinator::standing::{self, ServeError};
 use mpictl_coordinator::streams::LogCaps;
-use nix::unistd::{Uid, User};
 use tracing::level_filters::LevelFilter;
 
 use super::daemon;
 use crate::failure::Failure;
+use crate::profile::unix_user;
 
 /// Below this, an ordinary pause of a busy machine would lose nodes.
 const MIN_NODE_TIMEOUT: Duration = Duration::from_millis(100);
@@ -62,7 +61,7 @@ impl Coordinator {
             advertise: advertise
                 .transpose()
                 .map_err(|error| Failure::usage(format!("--advertise: {error}")))?,
-            admin: invoking_user()?,
+            admin: unix_user()?,
             settings: Standing {
                 node_timeout: self.node_timeout,
                 orphan_timeout: self.orphan_timeout,
@@ -93,13 +92,6 @@ fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     text.parse()
         .or(bare)
         .map_err(|_| "write an IP address, as in 10.0.0.1, 10.0.0.1:7733 or [::1]:7733")
-}
-
-/// A user with no account is named by number.
-fn invoking_user() -> Result<UserName, Failure> {
-    let uid = Uid::effective();
-    let name = User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
-    name.parse().map_err(Failure::launcher)
 }
 
 #[cfg(test)]

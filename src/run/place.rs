@@ -10,9 +10,7 @@ use crate::profile::Profiles;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum On {
-    /// This machine, with no set-up
     Local,
-    /// The standing cluster of a profile
     Cluster,
 }
 

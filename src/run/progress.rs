@@ -11,6 +11,7 @@ const QUIET: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub struct Progress {
     notices_told: usize,
+    state: JobState,
     /// When the job last began to wait or to start, and what it is waiting for now.
     waiting: Option<(Instant, String)>,
     told: String,
@@ -19,7 +20,8 @@ pub struct Progress {
 impl Progress {
     /// The notices that are new in this status.
     pub fn update<'a>(&mut self, status: &'a JobStatus, now: Instant) -> &'a [String] {
-        let since = self.waiting.take().map_or(now, |(since, _)| since);
+        let same_state = std::mem::replace(&mut self.state, status.state()) == status.state();
+        let since = self.waiting.take().filter(|_| same_state).map_or(now, |(since, _)| since);
         if matches!(status.state(), JobState::Pending | JobState::Starting) {
             self.waiting = Some((since, status.progress.clone()));
         } else {
@@ -63,9 +65,9 @@ mod tests {
         assert_eq!(progress.take(start + QUIET), "1 core short");
         assert_eq!(progress.due(), None);
 
-        progress.update(&status(JobState::Starting, "n1 is starting"), start + QUIET);
-        assert_eq!(progress.due(), Some(start + 2 * QUIET));
-        progress.update(&status(JobState::Running, "stopping"), start + QUIET);
+        progress.update(&status(JobState::Starting, "n1 is starting"), start + 9 * QUIET);
+        assert_eq!(progress.due(), Some(start + 10 * QUIET));
+        progress.update(&status(JobState::Running, "stopping"), start + 9 * QUIET);
         assert_eq!(progress.due(), None);
     }
 

@@ -155,9 +155,8 @@ impl Site {
     }
 }
 
-/// The name is only for show here, so it is not worth a question to a directory service.
+/// The name is only for show here, so `USER` may save a question to a directory service.
 fn own_identity() -> Result<Identity, Failure> {
     let named = std::env::var("USER").ok().and_then(|name| name.parse().ok());
-    let name = named.map_or_else(|| nix::unistd::geteuid().to_string().parse(), Ok);
-    name.map(Identity::User).map_err(Failure::launcher)
+    named.map_or_else(profile::unix_user, Ok).map(Identity::User)
 }

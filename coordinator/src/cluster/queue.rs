@@ -83,7 +83,7 @@ impl Cluster {
             (Some(shortfall), _) if job.spec.queue_timeout().is_none() => {
                 let which = if job.attempt == 1 { "the job".to_owned() } else { format!("attempt {}", job.attempt) };
                 job.fail(verdict::unschedulable(format!(
-                    "{which} can never fit: it {shortfall}\nAsk for less, or wait for more nodes with --queue-timeout."
+                    "{which} can never fit: it {shortfall}; ask for less, or wait for more nodes with --queue-timeout."
                 )));
             }
             (shortfall, Phase::Queued(waiting)) => (waiting.hopeless, waiting.shortfall) = (shortfall.is_some(), shortfall),

@@ -195,6 +195,7 @@ impl Options {
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
         Ok(pb::JobSpec {
+            universe_size: None,
             name: surroundings.name.clone().unwrap_or_default(),
             apps: vec![pb::App {
                 argv: command.iter().map(|word| word.clone().into_vec().into()).collect(),

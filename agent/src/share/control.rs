@@ -64,9 +64,9 @@ async fn send_down(
 async fn pass_up(share: &Share, mut reader: Reader<pb::News>, lost: &mut Option<Verdict>) {
     let mut links = share.signals.uplink.subscribe();
     while let Some(Ok(news)) = reader.next().await {
-        let Some(kind @ (news::Kind::Report(_) | news::Kind::Contribution(_))) = news.kind else {
-            continue;
-        };
+        let ours =
+            |kind: &news::Kind| matches!(kind, news::Kind::Broken(_) | news::Kind::Released(_));
+        let Some(kind) = news.kind.filter(|kind| !ours(kind)) else { continue };
         if let news::Kind::Report(pb::Report { failure: Some(verdict), .. }) = &kind
             && verdict.reason() == Reason::NodeLost
         {

@@ -1,6 +1,6 @@
 //! The shepherd's loop: wait, turn what happened into events, and carry out the share's effects.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
@@ -8,7 +8,8 @@ use std::{fs, io, mem};
 
 use mpictl_common::ids::{NodeName, ShareId};
 use mpictl_common::plan;
-use mpictl_proto::v1::{self as pb, from_ranks, order, to_ranks, to_shepherd};
+use mpictl_pmi::Ticket;
+use mpictl_proto::v1::{self as pb, from_ranks, news, order, to_ranks, to_shepherd};
 
 use super::environment::path;
 use super::input::Input;
@@ -18,6 +19,7 @@ use super::output::Output;
 use super::pmi_host::PmiHost;
 use super::poller::{Poller, Token};
 use super::process::{Process, now};
+use super::requests;
 use super::share::{Effect, Event, RankEvent, Share};
 use super::shared_memory::SharedMemory;
 use crate::{process_tree, spawn};
@@ -49,9 +51,10 @@ pub fn run() -> io::Result<()> {
         input: None,
         pmi: PmiHost::new(&poller),
         aborts: Vec::new(),
+        asked: BTreeMap::new(),
         shared_memory: SharedMemory::watch(Path::new("/dev/shm")),
         job_dir: path(&setup.job_dir).map(PathBuf::from),
-        attempt: id.attempt,
+        id,
         node,
         poller,
         process,
@@ -105,9 +108,11 @@ struct Driver {
     pmi: PmiHost,
     /// Slots and codes, held back until earlier deaths have been judged.
     aborts: Vec<(usize, i32)>,
+    /// The slot and ticket of each request that is with the coordinator, by its number.
+    asked: BTreeMap<u64, (usize, Ticket)>,
     shared_memory: SharedMemory,
     job_dir: Option<PathBuf>,
-    attempt: u32,
+    id: ShareId,
     node: NodeName,
     poller: Rc<Poller>,
     process: Process,
@@ -166,6 +171,11 @@ impl Driver {
                 if matches!(order, order::Kind::Stop(_)) {
                     self.judge_deaths()?;
                 }
+                if let order::Kind::World(world) = &order
+                    && self.share.is_new_world(world)
+                {
+                    self.launcher.add_world(world, &mut self.pmi);
+                }
                 self.handle(Event::Order(order));
             }
             Heard::Control(Setup(_) | Order(_)) => {}
@@ -191,12 +201,12 @@ impl Driver {
             let mut stdin = None;
             if self.launcher.reads_input(slot) {
                 let (reader, writer) = io::pipe()?;
-                self.input = Some((slot, Input::new(self.attempt, writer, &self.poller)?));
+                self.input = Some((slot, Input::new(self.id.attempt, writer, &self.poller)?));
                 stdin = Some(reader);
             }
             match self.launcher.start(slot, stdin, &mut self.output, &mut self.pmi) {
                 Ok(pid) => self.handle(Event::Rank(slot, RankEvent::Started { pid })),
-                Err(verdict) => self.handle(Event::Failed(verdict)),
+                Err(verdict) => self.handle(Event::Unstartable(slot, verdict)),
             }
         }
         Ok(())
@@ -208,6 +218,10 @@ impl Driver {
                 Event::Rank(slot, RankEvent::Aborted { code }) => self.aborts.push((slot, code)),
                 event => self.handle(event),
             }
+        }
+        for (slot, ticket, request) in mem::take(&mut self.pmi.requests) {
+            let request = requests::from_pmi(request, self.launcher.parent(slot));
+            self.asked.insert(self.share.ask(request, &mut self.effects), (slot, ticket));
         }
     }
 
@@ -260,6 +274,19 @@ impl Driver {
                     Effect::Send(news) => self.link.tell(news)?,
                     Effect::Signal(signal) => {
                         self.share.live_pids().for_each(|pid| spawn::signal_group(pid, signal));
+                    }
+                    Effect::SignalRank(pid, signal) => spawn::signal_group(pid, signal),
+                    Effect::Answered(answer) => {
+                        if let Some((slot, ticket)) = self.asked.remove(&answer.number) {
+                            self.pmi.answer(slot, ticket, requests::to_pmi(answer, self.id))?;
+                            self.take_pmi_events();
+                        }
+                    }
+                    Effect::Fetch(process) => {
+                        self.link.tell(news::Kind::Fetched(pb::Fetched {
+                            process: Some(process.into()),
+                            data: None,
+                        }))?;
                     }
                     Effect::Inspect => self.shared_memory.inspect(|| {
                         process_tree::descendants(std::process::id())

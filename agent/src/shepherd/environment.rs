@@ -48,6 +48,9 @@ impl Environment {
         env.set("PMI_FD", PMI_FD.to_string());
         env.set("PMI_SIZE", place.size.to_string());
         env.set("MPI_LOCALNRANKS", place.local_size.to_string());
+        if place.world > 0 {
+            env.set("PMI_SPAWNED", "1");
+        }
         if let Some(dir) = checkpoint_dir(spec) {
             env.set("MPICTL_CHECKPOINT_DIR", dir.as_os_str().as_bytes());
         }
@@ -102,6 +105,11 @@ pub fn of_rank(rank: u32, local_rank: usize, gpus: Option<&str>) -> Result<Vec<C
     let local_rank = LOCAL_RANK.map(|name| format!("{name}={local_rank}"));
     let gpus = gpus.into_iter().flat_map(|gpus| GPUS.map(|name| format!("{name}={gpus}")));
     rank.into_iter().chain(local_rank).chain(gpus).map(CString::new).collect()
+}
+
+/// MPICH hashes this into its world id, so no two worlds may share one.
+pub fn kvs_name(id: ShareId, world: u32) -> String {
+    format!("mpictl-{}-{}-{world}", id.job, id.attempt)
 }
 
 pub fn checkpoint_dir(spec: &pb::JobSpec) -> Option<&Path> {

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, PipeReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use mpictl_common::ids::{NodeName, ProcessId, ShareId};
 use mpictl_common::spec::Spec;
@@ -17,9 +17,10 @@ use nix::errno::Errno;
 use nix::sched::CpuSet;
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
 
-use super::environment::{self, Environment, Place, path};
+use super::environment::{self, Environment, Place, kvs_name, path};
 use super::output::Output;
 use super::pmi_host::PmiHost;
+use super::requests::Parent;
 use crate::spawn::{DescriptorLimit, Program, StartError, Step, Surroundings};
 
 /// For the shepherd's own sockets and pollers, and the rank that is being started.
@@ -31,12 +32,22 @@ struct Slot {
     program: usize,
 }
 
+/// One app of a world, ready for its ranks here.
+struct Prepared {
+    app: pb::App,
+    search_path: Vec<u8>,
+    program: Result<Program, Verdict>,
+}
+
 pub struct Launcher {
     id: ShareId,
     node: NodeName,
     limit: DescriptorLimit,
     null: File,
-    programs: Vec<Program>,
+    spec: pb::JobSpec,
+    share: u32,
+    job_dir: PathBuf,
+    programs: Vec<Prepared>,
     slots: Vec<Slot>,
     /// By slot. Empty if the agent dealt none.
     devices: Vec<pb::RankDevices>,
@@ -47,8 +58,20 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(id: ShareId, node: NodeName, limit: DescriptorLimit) -> io::Result<Self> {
         let null = File::open("/dev/null")?;
-        let (programs, slots, devices) = Default::default();
-        Ok(Self { id, node, limit, null, programs, slots, devices, reader: None })
+        let (spec, share, job_dir, programs, slots, devices) = Default::default();
+        Ok(Self {
+            id,
+            node,
+            limit,
+            null,
+            spec,
+            share,
+            job_dir,
+            programs,
+            slots,
+            devices,
+            reader: None,
+        })
     }
 
     /// Becomes the job's user, and only then makes the job's directories.
@@ -81,9 +104,22 @@ impl Launcher {
         self.reader = reader.map(|rank| ProcessId { world: 0, rank });
         self.devices.clone_from(&setup.devices);
         let plan = assign.plan.unwrap_or_default();
-        let job_dir = path(&setup.job_dir).unwrap_or(Path::new("/"));
-        pmi.add_world(plan.world, self.add_world(spec, &plan, assign.share, job_dir)?);
+        if plan::size(&plan) != spec.apps.iter().map(|app| app.ranks).sum::<u32>() {
+            return Err(self.trouble("the job's plan does not match its size"));
+        }
+        self.job_dir = path(&setup.job_dir).unwrap_or(Path::new("/")).to_owned();
+        (self.spec, self.share) = (spec.clone(), assign.share);
+        self.add_world(
+            &pb::SpawnedWorld { plan: Some(plan), apps: spec.apps.clone(), ..Default::default() },
+            pmi,
+        );
         self.check_descriptors(output.logs.copies())
+    }
+
+    pub fn parent(&self, slot: usize) -> Parent<'_> {
+        let Slot { process, program, .. } = self.slots[slot];
+        let Prepared { app, search_path, .. } = &self.programs[program];
+        Parent { process, app, search_path }
     }
 
     pub fn reads_input(&self, slot: usize) -> bool {
@@ -99,6 +135,7 @@ impl Launcher {
         pmi: &mut PmiHost,
     ) -> Result<u32, Verdict> {
         let Slot { process, local_rank, program } = self.slots[slot];
+
         let devices = self.devices.get(slot);
         let cpus = devices
             .filter(|devices| !devices.cpus.is_empty())
@@ -116,7 +153,8 @@ impl Launcher {
         };
         let (stdout, stderr, socket, env) = wire()
             .map_err(|error| self.trouble(format!("cannot start rank {process}: {error}")))?;
-        let started = self.programs[program].start(&Surroundings {
+        let ready = self.programs[program].program.as_mut().map_err(|verdict| verdict.clone())?;
+        let started = ready.start(&Surroundings {
             stdin: stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd),
             stdout: stdout.as_fd(),
             stderr: stderr.as_fd(),
@@ -126,22 +164,18 @@ impl Launcher {
             cgroups: &[],
             cpus: cpus.as_ref(),
         });
-        started.map_err(|error| self.explain(process, &self.programs[program], error))
+        let ready = self.programs[program].program.as_ref().map_err(Clone::clone)?;
+        started.map_err(|error| self.explain(process, ready, error))
     }
 
     /// The world's ranks in this share take the next slots.
-    fn add_world(
-        &mut self,
-        spec: &pb::JobSpec,
-        plan: &pb::WorldPlan,
-        share: u32,
-        job_dir: &Path,
-    ) -> Result<World, Verdict> {
-        let ranks: Vec<u32> = plan::ranks_of(plan, share).collect();
+    pub fn add_world(&mut self, spawned: &pb::SpawnedWorld, pmi: &mut PmiHost) {
+        let Some(plan) = &spawned.plan else { return };
+        let ranks: Vec<u32> = plan::ranks_of(plan, self.share).collect();
         let (world, size) = (plan.world, plan::size(plan));
         let place = Place { id: self.id, node: &self.node, world, size, local_size: ranks.len() };
         let (mut local, mut end) = (Vec::new(), 0);
-        for (appnum, app) in (0..).zip(&spec.apps) {
+        for (appnum, app) in (0..).zip(&spawned.apps) {
             end += app.ranks;
             let own = local.len()..ranks.partition_point(|rank| *rank < end);
             let Some((name, arguments)) = app.argv.split_first().filter(|_| !own.is_empty()) else {
@@ -152,28 +186,34 @@ impl Launcher {
                 self.slots.push(Slot { process, local_rank, program: self.programs.len() });
                 local.push(LocalRank { rank: process.rank, appnum });
             }
-            let directory = path(&app.working_dir).unwrap_or(job_dir);
-            let mut env = Environment::new(spec, app, directory, place);
+            let directory = path(&app.working_dir).unwrap_or(&self.job_dir);
+            let mut env = Environment::new(&self.spec, app, directory, place);
             if self.devices.iter().any(|devices| devices.gpus.is_some()) {
                 env.forget_gpus();
             }
             let program = env
                 .entries()
-                .and_then(|all| Program::new(name, arguments, all, env.search_path(), directory));
-            self.programs.push(program.map_err(|error| self.trouble(error))?);
+                .and_then(|all| Program::new(name, arguments, all, env.search_path(), directory))
+                .map_err(|error| self.trouble(error));
+            self.programs.push(Prepared {
+                app: app.clone(),
+                search_path: env.search_path().to_vec(),
+                program,
+            });
         }
-        if end != size {
-            return Err(self.trouble(format!("the job has {end} ranks and its plan has {size}")));
+        if local.is_empty() {
+            return;
         }
         let runs = plan::runs(plan).map(|(share, ranks)| (share, ranks.end - ranks.start));
-        Ok(World {
-            kvs_name: format!("mpictl-{}-{}-{world}", self.id.job, self.id.attempt),
+        let hosted = World {
+            kvs_name: kvs_name(self.id, world),
             size,
-            universe_size: None,
-            spawned_by: None,
+            universe_size: self.spec.universe_size,
+            spawned_by: spawned.parent.map(|parent| kvs_name(self.id, parent.world)),
             local,
             mapping: process_mapping(runs),
-        })
+        };
+        pmi.add_world(world, hosted, &spawned.preput);
     }
 
     fn check_descriptors(&self, log_copies: usize) -> Result<(), Verdict> {

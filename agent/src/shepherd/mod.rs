@@ -14,6 +14,7 @@ mod output;
 mod pmi_host;
 mod poller;
 mod process;
+mod requests;
 pub mod share;
 mod shared_memory;
 

@@ -1,14 +1,15 @@
 //! Joins the ranks' PMI sockets to one server for each world, and turns what the servers find into
 //! events for the share.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use mpictl_common::verdict;
-use mpictl_pmi::{Answer, Effect, Request, Server, World};
+use mpictl_pmi::{Answer, Effect, Request, Server, Ticket, World};
+use mpictl_proto::v1 as pb;
 use nix::sys::epoll::EpollFlags;
 
 use super::connection::Connection;
@@ -38,6 +39,8 @@ pub struct PmiHost {
     buffer: Vec<u8>,
     /// For the caller to take.
     pub events: Vec<Event>,
+    /// For the caller to take and answer, each with its slot.
+    pub requests: Vec<(usize, Ticket, Request)>,
 }
 
 impl PmiHost {
@@ -48,14 +51,17 @@ impl PmiHost {
             seats: Vec::new(),
             buffer: vec![0; READ_BYTES],
             events: Vec::new(),
+            requests: Vec::new(),
         }
     }
 
     /// The world's local ranks take the next slots.
-    pub fn add_world(&mut self, number: u32, world: World) {
+    pub fn add_world(&mut self, number: u32, world: World, preput: &[pb::Variable]) {
         let first_slot = self.seats.len();
         self.seats.extend(world.local.iter().map(|_| Seat { world: number, connection: None }));
-        self.worlds.insert(number, Hosted { server: Server::new(world), first_slot });
+        let mut server = Server::new(world);
+        preput.iter().for_each(|pair| server.preput(&pair.name, &pair.value));
+        self.worlds.insert(number, Hosted { server, first_slot });
     }
 
     /// Returns the rank's end of its socket.
@@ -97,6 +103,14 @@ impl PmiHost {
         self.carry_out(world, effects)
     }
 
+    pub fn answer(&mut self, slot: usize, ticket: Ticket, answer: Answer) -> io::Result<()> {
+        let (world, mut effects) = (self.seats[slot].world, Vec::new());
+        if let Some(hosted) = self.worlds.get_mut(&world) {
+            hosted.server.answer(ticket, answer, &mut effects);
+        }
+        self.carry_out(world, effects)
+    }
+
     /// Whether there was anything to read.
     fn read(&mut self, slot: usize) -> io::Result<bool> {
         let Seat { world, connection } = &mut self.seats[slot];
@@ -112,12 +126,11 @@ impl PmiHost {
     }
 
     fn carry_out(&mut self, world: u32, effects: Vec<Effect>) -> io::Result<()> {
-        let Some(Hosted { server, first_slot }) = self.worlds.get_mut(&world) else {
+        let Some(Hosted { first_slot, .. }) = self.worlds.get_mut(&world) else {
             return Ok(());
         };
         let rank = |local, event| Event::Rank(*first_slot + local, event);
-        let mut effects = VecDeque::from(effects);
-        while let Some(effect) = effects.pop_front() {
+        for effect in effects {
             self.events.push(match effect {
                 Effect::Reply { local, bytes } => {
                     if let Some(connection) = &mut self.seats[*first_slot + local].connection {
@@ -134,24 +147,12 @@ impl PmiHost {
                 Effect::Violation { local, error } => {
                     rank(local, RankEvent::Violated(error.to_string()))
                 }
-                Effect::Request { ticket, request, .. } => {
-                    let refusal = format!("{} is not supported", call_of(&request));
-                    let mut more = Vec::new();
-                    server.answer(ticket, Answer::Failed(refusal.clone()), &mut more);
-                    effects.extend(more);
-                    Event::Notice(refusal)
+                Effect::Request { local, ticket, request } => {
+                    self.requests.push((*first_slot + local, ticket, request));
+                    continue;
                 }
             });
         }
         Ok(())
-    }
-}
-
-fn call_of(request: &Request) -> &'static str {
-    match request {
-        Request::Spawn(_) => "MPI_Comm_spawn",
-        Request::Publish { .. } => "MPI_Publish_name",
-        Request::Lookup { .. } => "MPI_Lookup_name",
-        Request::Unpublish { .. } => "MPI_Unpublish_name",
     }
 }

@@ -12,11 +12,17 @@ use mpictl_proto::v1::{self as pb, RankState, ShareState};
 use super::Time;
 use super::collectives::Collectives;
 use super::placement::Resources;
+use super::requests::Requests;
+use super::spawn::PendingSpawn;
+use super::world::World;
 
 pub struct Attempt {
     pub shares: Vec<Share>,
     pub worlds: Vec<World>,
     pub collectives: Collectives,
+    pub requests: Requests,
+    /// Waiting for cores.
+    pub spawns: Vec<PendingSpawn>,
     /// Shares whose node's link is down.
     pub suspects: BTreeSet<u32>,
     /// Shares that may be owed an order.
@@ -52,6 +58,9 @@ pub struct Share {
     /// Its node was already suspect when a rank elsewhere failed, and so may be the real cause.
     pub failed_first: bool,
     pub told: Told,
+    /// The last world that has ranks here. The share cannot end before it has dealt with that one.
+    pub last_world: u32,
+    pub worlds_dealt_with: u32,
     pub ranks: BTreeMap<ProcessId, pb::RankStatus>,
 }
 
@@ -60,13 +69,9 @@ pub struct Share {
 pub struct Told {
     pub stop: Option<pb::Stop>,
     pub suspended: Option<bool>,
-}
-
-pub struct World {
-    pub plan: pb::WorldPlan,
-    most_barriers: u64,
-    /// Of the ranks that have exited, the one that entered the fewest barriers, and its share.
-    first_out: Option<(u64, ProcessId, u32)>,
+    /// For each spawned world, whether it was cancelled.
+    pub worlds: Vec<bool>,
+    pub fetches: BTreeSet<ProcessId>,
 }
 
 impl Share {
@@ -82,31 +87,49 @@ impl Share {
             assigned: false,
             failed_first: false,
             told: Told::default(),
+            last_world: 0,
+            worlds_dealt_with: 0,
             ranks: BTreeMap::new(),
         }
     }
 }
 
 impl Attempt {
-    pub fn new(mut shares: Vec<Share>, plan: pb::WorldPlan) -> Self {
-        for (number, ranks) in plan::runs(&plan) {
-            let Some(share) = shares.get_mut(number as usize) else { continue };
-            share.ranks.extend(ranks.map(|rank| {
-                let process = ProcessId { world: plan.world, rank };
-                (process, pb::RankStatus { process: Some(process.into()), ..Default::default() })
-            }));
-        }
-        Self {
-            owed: (0..shares.len() as u32).collect(),
+    pub fn new(shares: Vec<Share>, plan: pb::WorldPlan) -> Self {
+        let mut attempt = Self {
+            owed: BTreeSet::new(),
             shares,
-            worlds: vec![World { plan, most_barriers: 0, first_out: None }],
+            worlds: Vec::new(),
             collectives: Collectives::default(),
+            requests: Requests::default(),
+            spawns: Vec::new(),
             suspects: BTreeSet::new(),
             has_run: false,
             ranks_gone_at: None,
             fence: None,
             tally: Tally::default(),
+        };
+        attempt.add_world(World::new(plan, None));
+        attempt
+    }
+
+    /// A share that had ended runs again if it is given ranks.
+    pub fn add_world(&mut self, world: World) {
+        for (number, ranks) in plan::runs(&world.plan) {
+            let Some(share) = self.shares.get_mut(number as usize) else { continue };
+            share.ranks.extend(ranks.map(|rank| {
+                let process = ProcessId { world: world.plan.world, rank };
+                (process, pb::RankStatus { process: Some(process.into()), ..Default::default() })
+            }));
+            share.last_world = world.plan.world;
+            self.tally.done -= usize::from(std::mem::take(&mut share.done));
+            if share.state.is_final() {
+                share.state = ShareState::Running;
+                self.tally.ended -= 1;
+            }
         }
+        self.worlds.push(world);
+        self.owe_all();
     }
 
     pub fn share_mut(&mut self, number: u32) -> Option<&mut Share> {
@@ -128,14 +151,15 @@ impl Attempt {
                 continue;
             };
             *known = pb::RankStatus { process: known.process, ..*rank };
-            let Some(world) = self.worlds.get_mut(process.world as usize) else { continue };
-            world.most_barriers = world.most_barriers.max(rank.barriers);
-            if rank.state().is_final() {
-                let out = (rank.barriers, process, number);
-                world.first_out = Some(world.first_out.map_or(out, |first| first.min(out)));
-            }
+            self.worlds
+                .get_mut(process.world as usize)
+                .into_iter()
+                .for_each(|world| world.note(rank, number));
         }
-        self.raise(number, report.state(), report.drained && report.state().is_final());
+        share.worlds_dealt_with = share.worlds_dealt_with.max(report.spawned_worlds);
+        let behind = report.spawned_worlds < share.last_world;
+        let state = if behind { report.state().min(ShareState::Running) } else { report.state() };
+        self.raise(number, state, report.drained && state.is_final());
     }
 
     /// Ends a share that will report no more.
@@ -149,8 +173,7 @@ impl Attempt {
     /// The verdict on a rank that has exited while others wait in a barrier that it never entered.
     pub fn missed_barrier(&self) -> Option<pb::Verdict> {
         self.worlds.iter().find_map(|world| {
-            let (_, process, number) =
-                world.first_out.filter(|(barriers, ..)| *barriers < world.most_barriers)?;
+            let (process, number) = world.absentee()?;
             let share = self.shares.get(number as usize)?;
             let pid = share.ranks.get(&process)?.pid();
             Some(verdict::missed_barrier(Culprit { process, node: &share.node, pid }))

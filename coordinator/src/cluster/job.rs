@@ -59,7 +59,7 @@ impl Releases {
 
 pub enum Phase {
     Queued(Waiting),
-    Placed(Attempt),
+    Placed(Box<Attempt>),
     /// Waiting to be stored, and for its nodes to clean up.
     Ended {
         shares: Vec<pb::ShareStatus>,
@@ -212,6 +212,10 @@ impl Job {
 
     pub fn report(&mut self, number: u32, report: pb::Report) {
         let judging = self.verdict.is_none();
+        report
+            .failed_worlds
+            .iter()
+            .for_each(|(world, cause)| self.cancel_world(*world, &cut(cause)));
         let Some(attempt) = self.placed() else { return };
         attempt.update(number, &report);
         let missed = attempt.missed_barrier();
@@ -228,11 +232,21 @@ impl Job {
         if let Some(missed) = missed {
             self.fail(missed);
         }
-        for notice in report.notices.iter().map(|notice| cut(notice)) {
-            if self.notices.len() < MAX_NOTICES && !self.notices.contains(&notice) {
-                self.notices.push(notice);
-            }
+        report.notices.iter().for_each(|notice| self.notice(notice));
+    }
+
+    pub fn notice(&mut self, text: &str) {
+        let text = cut(text);
+        if self.notices.len() < MAX_NOTICES && !self.notices.contains(&text) {
+            self.notices.push(text);
         }
+    }
+
+    pub fn fetched(&mut self, number: u32, fetched: pb::Fetched) {
+        let Some(attempt) = self.placed() else { return };
+        let process = fetched.process.into();
+        attempt.share_mut(number).map(|share| share.told.fetches.remove(&process));
+        attempt.requests.fetched(number, process, fetched.data);
     }
 
     pub fn broken(&mut self, number: u32, verdict: Option<pb::Verdict>) {
@@ -250,7 +264,9 @@ impl Job {
         let Some(attempt) = self.placed() else { return false };
         let has_run = attempt.has_run;
         let Some(share) = attempt.share_mut(number) else { return false };
-        let was_held = share.assigned && (has_run || share.state != ShareState::Assigned);
+        let original = share.ranks.keys().next().is_some_and(|first| first.world == 0);
+        let was_held =
+            share.assigned && ((has_run && original) || share.state != ShareState::Assigned);
         if share.incarnation != incarnation || (was_held && !held) {
             return false;
         }

@@ -31,6 +31,7 @@ pub enum Deadline {
     Queue(Duration),
     Start,
     Reader,
+    Spawn,
 }
 
 impl Job {
@@ -47,6 +48,7 @@ impl Job {
             Phase::Placed(attempt) => {
                 let start = (!attempt.has_run && self.stop.is_none())
                     .then(|| self.since + self.spec.start_timeout());
+                let spawn = attempt.spawns.iter().map(|spawn| (spawn.give_up_at, Deadline::Spawn));
                 let reader = attempt
                     .ranks_gone_at
                     .filter(|_| {
@@ -54,7 +56,12 @@ impl Job {
                     })
                     .map(|gone_at| (gone_at + READER_PATIENCE, Deadline::Reader));
                 (
-                    start.map(|at| (at, Deadline::Start)).or(reader),
+                    start
+                        .map(|at| (at, Deadline::Start))
+                        .into_iter()
+                        .chain(reader)
+                        .chain(spawn)
+                        .min_by_key(|(at, _)| *at),
                     attempt.ranks_gone_at.is_none() || self.will_restart(),
                 )
             }
@@ -106,6 +113,14 @@ impl Cluster {
                 Link::Lost => missing.push((number, share.node.clone())),
             }
         }
+        let spawned = attempt.worlds.iter().filter_map(|world| world.spawned.as_ref());
+        for (number, booking) in spawned.flat_map(|spawned| &spawned.bookings) {
+            let node = attempt
+                .shares
+                .get(*number as usize)
+                .and_then(|share| self.nodes.get_mut(&share.node));
+            node.into_iter().for_each(|node| node.booked = node.booked + *booking);
+        }
         let nodes = attempt.shares.iter().map(|share| share.node.clone()).collect();
         self.effects.push(Effect::AttemptPlaced(share_id, nodes));
         self.touched.insert(id);
@@ -118,6 +133,7 @@ impl Cluster {
         self.note_progress(id);
         self.apply_deadlines(id);
         self.note_progress(id);
+        self.note_worlds(id);
         let Some(job) = self.jobs.get(&id) else { return };
         match &job.phase {
             Phase::Queued(_) if job.verdict.is_some() => self.end(id),
@@ -163,6 +179,7 @@ impl Cluster {
                         "the job passed its --start-timeout of {limit}: {why}"
                     )));
                 }
+                Deadline::Spawn => self.reschedule = true,
                 Deadline::Reader => {
                     job.ended_at = Some(self.now);
                     job.saving.dirty = true;
@@ -222,7 +239,7 @@ impl Cluster {
     }
 
     /// Takes the job out of the queue or off its nodes, which are to be released once this is stored.
-    fn leave_phase(&mut self, id: JobId, next: Phase) -> Option<Attempt> {
+    fn leave_phase(&mut self, id: JobId, next: Phase) -> Option<Box<Attempt>> {
         let job = self.jobs.get_mut(&id)?;
         job.saving.dirty = true;
         self.reschedule |= self.queue.remove(&job.arrival).is_some();

@@ -108,6 +108,8 @@ impl Cluster {
             Kind::Report(report) => self.change(id.job, |job| job.report(number, report)),
             Kind::Broken(broken) => self.change(id.job, |job| job.broken(number, broken.verdict)),
             Kind::Contribution(chunk) => self.contribute(id, number, &chunk),
+            Kind::Request(request) => self.request(id.job, number, request),
+            Kind::Fetched(fetched) => self.change(id.job, |job| job.fetched(number, fetched)),
             Kind::Released(_) => {}
         }
     }

@@ -14,10 +14,13 @@ mod orders;
 mod placement;
 mod queue;
 mod records;
+mod requests;
+mod spawn;
 mod status;
 #[cfg(test)]
 mod tests;
 mod time;
+mod world;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -111,6 +114,8 @@ pub struct Cluster {
     jobs: HashMap<JobId, Job>,
     /// Jobs that wait for nodes, by order of arrival.
     queue: BTreeMap<u64, JobId>,
+    /// Jobs with a spawn that waits for cores.
+    spawning: BTreeSet<JobId>,
     arrivals: u64,
     alarms: Alarms,
     /// Jobs that `settle` must look at.
@@ -130,6 +135,7 @@ impl Cluster {
             nodes: BTreeMap::new(),
             jobs: HashMap::new(),
             queue: BTreeMap::new(),
+            spawning: BTreeSet::new(),
             arrivals: 0,
             alarms: Alarms::default(),
             touched: BTreeSet::new(),

@@ -64,6 +64,15 @@ impl Node {
         self.link == Link::Up
     }
 
+    /// Whether a host that a user wrote means this node: its name, its address, or its host's name
+    /// with or without the domain, in any letter case.
+    pub fn answers_to(&self, name: &NodeName, host: &str) -> bool {
+        let short = self.facts.host.split('.').next().unwrap_or_default();
+        [name.as_str(), &self.facts.host, short, &self.facts.address]
+            .iter()
+            .any(|known| known.eq_ignore_ascii_case(host))
+    }
+
     pub fn capacity(&self) -> Resources {
         Resources {
             cores: self.facts.cores.into(),

@@ -160,12 +160,16 @@ impl Job {
             .clamp(SHARE_OUTPUT_WINDOW.0, SHARE_OUTPUT_WINDOW.1);
         for number in std::mem::take(&mut attempt.owed) {
             let Some(share) = attempt.shares.get_mut(number as usize) else { continue };
-            if share.done || attempt.suspects.contains(&number) {
+            if share.lost || attempt.suspects.contains(&number) || (share.done && !share.assigned) {
                 continue;
+            }
+            // A node must not hold a share or a world that a restarted coordinator would not know.
+            let new_worlds = share.told.worlds.len() + 1 < attempt.worlds.len();
+            if !self.saving.is_done() && (!share.assigned || new_worlds) {
+                attempt.owed.insert(number);
             }
             if !share.assigned {
                 if !self.saving.is_done() {
-                    attempt.owed.insert(number);
                     continue;
                 }
                 let assign = pb::Assign {
@@ -179,6 +183,23 @@ impl Job {
                 (share.assigned, share.told.suspended) = (true, Some(false));
                 effects.push(order(&share.node, id, Kind::Assign(assign)));
             }
+            let worlds =
+                attempt.worlds.iter().filter_map(|world| Some(&world.spawned.as_ref()?.message));
+            for (index, world) in worlds.enumerate().filter(|_| self.saving.is_done()) {
+                if share.told.worlds.get(index) != Some(&world.cancelled) {
+                    share.told.worlds.resize(share.told.worlds.len().max(index + 1), false);
+                    share.told.worlds[index] = world.cancelled;
+                    effects.push(order(&share.node, id, Kind::World(world.clone())));
+                }
+            }
+            for process in attempt.requests.wanted_from(number) {
+                if share.told.fetches.insert(process) {
+                    effects.push(order(&share.node, id, Kind::Fetch(process.into())));
+                }
+            }
+            if share.done {
+                continue;
+            }
             let suspended = self.client.suspended && stop.is_none();
             if share.told.suspended.replace(suspended) != Some(suspended) {
                 effects.push(order(&share.node, id, Kind::Suspend(pb::Suspend { suspended })));
@@ -186,6 +207,11 @@ impl Job {
             if let Some(stop) = stop.filter(|stop| share.told.stop.replace(*stop) != Some(*stop)) {
                 effects.push(order(&share.node, id, Kind::Stop(stop)));
             }
+        }
+        // One that meets a broken link is sent again when its request is.
+        for (number, answer) in attempt.requests.take_unsent() {
+            let share = attempt.shares.get(number as usize);
+            effects.extend(share.map(|share| order(&share.node, id, Kind::Answer(answer))));
         }
     }
 

@@ -89,6 +89,11 @@ impl Demand {
         Self { ranks, each, shape, oversubscribe: layout.oversubscribe }
     }
 
+    /// Spawned ranks have the job's limits, and go wherever there is room.
+    pub fn for_spawn(spec: &Spec, ranks: u32) -> Self {
+        Self { ranks, shape: Shape::Fill, ..Self::of(spec) }
+    }
+
     /// The portions in rank order, if all ranks fit.
     pub fn place(&self, offers: &[Resources]) -> Option<Vec<Portion>> {
         let counts = match self.shape {

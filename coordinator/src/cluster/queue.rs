@@ -14,18 +14,28 @@ use super::placement::{Demand, Resources};
 
 /// Which nodes count, and how much of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Basis {
+pub(super) enum Basis {
     /// What is free on the nodes that are in service.
     Now,
     /// All of every node that is not lost.
     Ever,
 }
 
+impl Basis {
+    /// What follows an amount on offer.
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Now => "free",
+            Self::Ever => "in the cluster",
+        }
+    }
+}
+
 /// What the nodes offer one job, in natural order of name.
 #[derive(Default)]
-struct Market<'a> {
-    nodes: Vec<(&'a NodeName, &'a Node)>,
-    offers: Vec<Resources>,
+pub(super) struct Market<'a> {
+    pub nodes: Vec<(&'a NodeName, &'a Node)>,
+    pub offers: Vec<Resources>,
     /// Why other nodes offer nothing, and how many each reason covers.
     left_out: Vec<(&'static str, usize)>,
 }
@@ -55,6 +65,7 @@ impl Cluster {
         if !std::mem::take(&mut self.reschedule) {
             return;
         }
+        self.place_spawns();
         let mut after = 0;
         while let Some((&arrival, &id)) = self.queue.range(after..).next() {
             after = arrival + 1;
@@ -78,7 +89,7 @@ impl Cluster {
         let shortfall = demand
             .place(&market.offers)
             .is_none()
-            .then(|| market.shortfall(&demand, "in the cluster"));
+            .then(|| market.shortfall(&demand, Basis::Ever.describe()));
         self.change(id, |job| match (shortfall, &mut job.phase) {
             (Some(shortfall), _) if job.spec.queue_timeout().is_none() => {
                 let which = if job.attempt == 1 { "the job".to_owned() } else { format!("attempt {}", job.attempt) };
@@ -96,7 +107,7 @@ impl Cluster {
         let Some(job) = self.jobs.get(&id) else { return true };
         let (demand, market) = (Demand::of(&job.spec), self.market(job, Basis::Now));
         let Some(portions) = demand.place(&market.offers) else {
-            let shortfall = Some(market.shortfall(&demand, "free"));
+            let shortfall = Some(market.shortfall(&demand, Basis::Now.describe()));
             self.change(id, |job| {
                 if let Phase::Queued(waiting) = &mut job.phase {
                     waiting.shortfall = shortfall;
@@ -112,13 +123,13 @@ impl Cluster {
         let (attempt, now) = (Attempt::new(shares.collect(), plan), self.now);
         self.queue.remove(&job.arrival);
         self.change(id, |job| {
-            (job.phase, job.since, job.saving.dirty) = (Phase::Placed(attempt), now, true)
+            (job.phase, job.since, job.saving.dirty) = (Phase::Placed(attempt.into()), now, true)
         });
         self.occupy(id);
         true
     }
 
-    fn market(&self, job: &Job, basis: Basis) -> Market<'_> {
+    pub(super) fn market(&self, job: &Job, basis: Basis) -> Market<'_> {
         let mut market = Market::default();
         for (name, node) in &self.nodes {
             match self.objection(job, node, basis) {

@@ -10,6 +10,8 @@ use super::Time;
 use super::attempt::{Attempt, Share};
 use super::job::{Client, Job, Phase, Saving, Stop, Waiting};
 use super::placement::Resources;
+use super::requests::Asker;
+use super::world::{Spawned, World};
 
 /// A stored record that this version would not have written.
 #[derive(Debug, thiserror::Error)]
@@ -49,6 +51,14 @@ impl Job {
                 stored.shares = attempt.shares.iter().map(Share::stored).collect();
                 stored.fenced = attempt.fence.is_some();
                 stored.running = attempt.has_run;
+                stored.spawned = attempt
+                    .worlds
+                    .iter()
+                    .filter_map(|world| world.spawned.as_ref())
+                    .map(Spawned::stored)
+                    .collect();
+                stored.names = attempt.requests.names.values().cloned().collect();
+                stored.answers = attempt.requests.stored_answers();
             }
             Phase::Ended { .. } => {}
         }
@@ -63,12 +73,22 @@ impl Job {
                     stored.shares.into_iter().map(Share::restore).collect::<Result<_, _>>()?;
                 let mut attempt = Attempt::new(shares, plan);
                 attempt.has_run = stored.running;
+                for spawned in stored.spawned.into_iter().map(Spawned::restore) {
+                    attempt.requests.open.extend(spawned.asker);
+                    attempt.add_world(World::new(
+                        spawned.message.plan.clone().unwrap_or_default(),
+                        Some(spawned),
+                    ));
+                }
+                attempt.requests.names =
+                    stored.names.into_iter().map(|name| (name.key.clone(), name)).collect();
+                attempt.requests.answers = stored.answers.into_iter().map(Asker::restore).collect();
                 for number in 0..attempt.shares.len() as u32 {
                     if attempt.share_mut(number).is_some_and(|share| share.lost) {
                         attempt.cut_short(number);
                     }
                 }
-                Phase::Placed(attempt)
+                Phase::Placed(attempt.into())
             }
         };
         let spec = stored.spec.unwrap_or_default().try_into()?;
@@ -128,5 +148,39 @@ impl Share {
             assigned: true,
             ..Self::new(stored.node.parse()?, stored.incarnation, booking)
         })
+    }
+}
+
+impl Spawned {
+    fn stored(&self) -> pb::StoredWorld {
+        let booking = |&(share, booking): &(u32, Resources)| pb::StoredBooking {
+            share,
+            cores: booking.cores as u32,
+            memory_bytes: booking.memory,
+            gpus: booking.gpus as u32,
+        };
+        pb::StoredWorld {
+            world: Some(self.message.clone()),
+            bookings: self.bookings.iter().map(booking).collect(),
+            awaited: self.asker.map(|asker| asker.stored(None)),
+        }
+    }
+
+    fn restore(stored: pb::StoredWorld) -> Self {
+        let booking = |stored: pb::StoredBooking| {
+            (
+                stored.share,
+                Resources {
+                    cores: stored.cores.into(),
+                    memory: stored.memory_bytes,
+                    gpus: stored.gpus.into(),
+                },
+            )
+        };
+        Self {
+            message: stored.world.unwrap_or_default(),
+            bookings: stored.bookings.into_iter().map(booking).collect(),
+            asker: stored.awaited.map(|awaited| Asker::restore(awaited).0),
+        }
     }
 }

@@ -125,7 +125,10 @@ impl Job {
             }
             Phase::Queued(_) => vec!["waiting behind earlier jobs".to_owned()],
             Phase::Placed(attempt) => {
-                [self.activity(attempt), silent_nodes(attempt)].into_iter().flatten().collect()
+                [self.activity(attempt), attempt.spawn_progress(), silent_nodes(attempt)]
+                    .into_iter()
+                    .flatten()
+                    .collect()
             }
             Phase::Ended { .. } => Vec::new(),
         };

@@ -3,6 +3,7 @@
 //! ```text
 //! ASSIGNED --Prepared--> INITIALIZED --last Started--> RUNNING
 //!     any of these --no rank is alive or will start: Sweep, Swept--> FINISHED or ERROR_FINISHED
+//!     FINISHED --a spawned world with ranks here--> RUNNING
 //! ```
 //!
 //! A driver passes each event to [`Share::handle`], starts the ranks that [`Share::next_to_start`]
@@ -14,8 +15,10 @@
 mod barriers;
 mod lease;
 mod ranks;
+mod requests;
 #[cfg(test)]
 mod tests;
+mod worlds;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,12 +28,13 @@ use mpictl_common::ids::{NodeName, ProcessId};
 use mpictl_common::signal::Signal;
 use mpictl_common::states::State;
 use mpictl_common::{plan, verdict};
-use mpictl_proto::v1::{self as pb, ShareState, news, order};
+use mpictl_proto::v1::{self as pb, ShareState, news, order, request};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use self::barriers::Barriers;
 use self::lease::Lease;
 use self::ranks::{Failure, Ranks};
+use self::requests::Requests;
 pub use crate::spawn::{Ending, Exit};
 
 /// How long a change that decides nothing may wait for others to share its report.
@@ -53,6 +57,8 @@ pub enum Event {
     Prepared,
     /// The job cannot go on, through no act of a rank.
     Failed(pb::Verdict),
+    /// The rank in this slot could not be started.
+    Unstartable(usize, pb::Verdict),
     Notice(String),
     Rank(usize, RankEvent),
     /// Every local rank of this world is in its barrier, having put this data.
@@ -88,6 +94,12 @@ pub enum Effect {
     Send(news::Kind),
     /// To the process group of every live rank.
     Signal(Signal),
+    /// To the process group of the rank with this pid.
+    SignalRank(u32, Signal),
+    /// The one answer to [`Share::ask`].
+    Answered(pb::Answer),
+    /// Another share wants what this process has posted: send `Fetched`.
+    Fetch(ProcessId),
     /// The ranks are about to be killed: note what they would leave behind.
     Inspect,
     /// Let this world's local ranks out of their barrier.
@@ -124,6 +136,10 @@ enum Leaving {
 #[derive(Debug)]
 pub struct Share {
     node: NodeName,
+    /// Its number within the attempt.
+    number: u32,
+    last_world: u32,
+    requests: Requests,
     ranks: Ranks,
     barriers: BTreeMap<u32, Barriers>,
     lease: Option<Lease>,
@@ -143,6 +159,9 @@ impl Share {
     pub fn new(node: NodeName, assign: &pb::Assign, beat: pb::Beat, now: Duration) -> Self {
         let mut share = Self {
             node,
+            number: assign.share,
+            last_world: 0,
+            requests: Requests::default(),
             ranks: Ranks::default(),
             barriers: BTreeMap::new(),
             lease: assign.lease.map(|terms| Lease::new(terms, beat, now)),
@@ -155,24 +174,29 @@ impl Share {
             report_at: None,
         };
         if let Some(plan) = &assign.plan {
-            share.add_world(plan, assign.share);
+            share.add_world(plan);
         }
         share
     }
 
     /// The world's ranks in this share take the next slots, in rising order.
-    fn add_world(&mut self, plan: &pb::WorldPlan, share: u32) {
-        let world = plan.world;
+    fn add_world(&mut self, plan: &pb::WorldPlan) {
+        let (world, share) = (plan.world, self.number);
         plan::ranks_of(plan, share).for_each(|rank| self.ranks.add(ProcessId { world, rank }));
         let alone = plan::runs(plan).all(|(owner, _)| owner == share);
         self.barriers.insert(world, Barriers::new(world, alone));
     }
 
-    /// The slot to start now, which must be answered with `Started` or `Failed`.
+    /// The slot to start now, which must be answered with `Started` or `Unstartable`.
     pub fn next_to_start(&self, now: Duration) -> Option<usize> {
         let leased = self.lease.as_ref().is_none_or(|lease| now < lease.end());
         let may = self.phase == Phase::Live && leased && !self.suspended && !self.is_doomed();
         self.ranks.next_unstarted().filter(|_| may)
+    }
+
+    /// Returns the number that the answer will carry.
+    pub fn ask(&mut self, request: request::Kind, effects: &mut Vec<Effect>) -> u64 {
+        self.requests.ask(request, effects)
     }
 
     /// The pids of the ranks that are started and not yet reaped.
@@ -211,12 +235,14 @@ impl Share {
                 self.ranks.mark_all_changed();
                 self.report(effects);
                 self.barriers.values().for_each(|barriers| barriers.offer_again(effects));
+                self.requests.ask_again(effects);
             }
             Event::AgentGone if self.lease.is_none() => self.abandon("its agent died", effects),
             Event::AgentGone => {}
             Event::Abandon(cause) => self.abandon(&cause, effects),
             Event::Prepared => self.advance(Phase::Preparing, Phase::Live),
             Event::Failed(verdict) => self.fail(Failure { verdict, fatal: true }),
+            Event::Unstartable(slot, verdict) => self.cannot_start(slot, verdict),
             Event::Notice(notice) => {
                 let notices = &mut self.summary.notices;
                 if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
@@ -294,6 +320,12 @@ impl Share {
                     self.fail(Failure { verdict, fatal: true });
                 }
             }
+            order::Kind::World(world) => {
+                self.hear_of_world(&world, effects);
+                self.report_at.get_or_insert(now + GATHER);
+            }
+            order::Kind::Answer(answer) => self.requests.receive(answer, effects),
+            order::Kind::Fetch(process) => effects.push(Effect::Fetch(process.into())),
             order::Kind::Release(_) => {
                 self.leaving = Some(Leaving::Released);
                 self.kill(effects);
@@ -367,6 +399,7 @@ impl Share {
             Phase::Swept | Phase::Drained | Phase::Exited => ShareState::ErrorFinished,
         };
         self.summary.set_state(state);
+        self.summary.spawned_worlds = self.spawned_worlds_dealt_with();
         self.summary.drained = self.phase == Phase::Drained;
     }
 

@@ -27,6 +27,8 @@ struct Rank {
     status: pb::RankStatus,
     /// It failed while alive, so however it ends, it did not end well.
     at_fault: bool,
+    /// Its world was given up, so however it ends, it is no failure.
+    cancelled: bool,
 }
 
 #[derive(Debug, Default)]
@@ -42,7 +44,7 @@ pub(super) struct Ranks {
 impl Ranks {
     pub fn add(&mut self, process: ProcessId) {
         let status = pb::RankStatus { process: Some(process.into()), ..Default::default() };
-        self.slots.push(Rank { status, at_fault: false });
+        self.slots.push(Rank { status, at_fault: false, cancelled: false });
     }
 
     pub fn next_unstarted(&self) -> Option<usize> {
@@ -58,7 +60,41 @@ impl Ranks {
     }
 
     pub fn all_finished(&self) -> bool {
-        self.slots.iter().all(|rank| rank.status.state() == RankState::Finished)
+        self.slots.iter().all(|rank| rank.cancelled || rank.status.state() == RankState::Finished)
+    }
+
+    pub fn world_of(&self, slot: usize) -> u32 {
+        self.slots.get(slot).map_or(0, |rank| ProcessId::from(rank.status.process).world)
+    }
+
+    /// Gives up a world, and returns the pids of its live ranks.
+    pub fn cancel(&mut self, world: u32) -> Vec<u32> {
+        let own = |rank: &&mut Rank| ProcessId::from(rank.status.process).world == world;
+        self.slots.iter_mut().filter(own).for_each(|rank| rank.cancelled = true);
+        self.pass_cancelled();
+        self.live
+            .iter()
+            .filter(|(_, slot)| self.world_of(**slot) == world)
+            .map(|(pid, _)| *pid)
+            .collect()
+    }
+
+    /// Starts no more of a world whose turn it is.
+    pub fn skip_unstarted(&mut self, world: u32) {
+        let own = |rank: &&mut Rank| ProcessId::from(rank.status.process).world == world;
+        self.slots[self.started..]
+            .iter_mut()
+            .take_while(own)
+            .for_each(|rank| rank.cancelled = true);
+        self.pass_cancelled();
+    }
+
+    fn pass_cancelled(&mut self) {
+        while let Some(rank) = self.slots.get_mut(self.started).filter(|rank| rank.cancelled) {
+            rank.status.set_state(RankState::Killed);
+            self.changed.insert(self.started);
+            self.started += 1;
+        }
     }
 
     pub fn mark_all_changed(&mut self) {
@@ -77,7 +113,8 @@ impl Ranks {
         stopped: bool,
         node: &NodeName,
     ) -> Option<Failure> {
-        let Rank { status, at_fault } = self.slots.get_mut(slot)?;
+        let Rank { status, at_fault, cancelled } = self.slots.get_mut(slot)?;
+        let stopped = stopped || *cancelled;
         let state = status.state();
         let in_turn = match event {
             RankEvent::Started { .. } => slot == self.started,
@@ -94,7 +131,8 @@ impl Ranks {
                 self.live.insert(pid, slot);
                 status.pid = Some(pid);
                 status.set_state(RankState::Started);
-                None
+                self.pass_cancelled();
+                return None;
             }
             RankEvent::Initialized => {
                 status.set_state(RankState::WiringUp);
@@ -138,6 +176,10 @@ impl Ranks {
 
 fn judge(who: Culprit<'_>, state: RankState, ending: Ending) -> Option<pb::Verdict> {
     match ending {
+        // Its parents would wait for it for ever.
+        Ending::Code(0) if state == RankState::Started && who.process.world > 0 => {
+            Some(verdict::missed_barrier(who))
+        }
         Ending::Code(0) => (state == RankState::WiringUp).then(|| verdict::no_finalize(who)),
         Ending::Code(code) => Some(verdict::rank_exit(who, code)),
         Ending::Signal(signal) => Some(verdict::rank_signal(who, signal)),

@@ -1,0 +1,21 @@
+//! Drives the built `mpictl` as a user would. It is one test binary so that it is linked once; the
+//! rig is in `rig/`, and every other module is a subject.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic is how a test fails")]
+
+mod rig;
+
+mod environment;
+mod failures;
+mod input;
+mod logs;
+mod mpi;
+mod output;
+mod placement;
+mod queueing;
+mod signals;
+mod status;
+mod strangers;
+mod trust;
+mod usage;
+mod users;

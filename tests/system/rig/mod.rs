@@ -1,0 +1,116 @@
+//! What the system tests stand on. A test makes a [`Sandbox`], perhaps a [`Cluster`] in it, and
+//! types commands through a [`Client`]. Nothing here has a fixed port, path or name, so any number
+//! of tests and of checkouts can run at once.
+
+mod client;
+mod cluster;
+mod command;
+mod network;
+mod processes;
+pub mod programs;
+mod sandbox;
+mod terminal;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+pub use client::{Client, Ended};
+pub use cluster::Cluster;
+pub use command::{Outcome, Process};
+pub use network::Network;
+pub use processes::{bytes_written, is_stopped, peak_memory, sockets};
+pub use sandbox::Sandbox;
+pub use terminal::Terminal;
+
+/// Reached only by a test that fails, so it can be far above what a loaded machine needs. Ranks
+/// that must not end by themselves, and graces that must not pass, last ten minutes.
+const DEADLINE: Duration = Duration::from_secs(90);
+
+/// A rank that says it has started, and then runs until it is stopped.
+pub const HOLD: &str = "echo ready; exec sleep 600";
+/// A shell command that returns once the test has written the file `go`.
+pub const GATE: &str = "until [ -e go ]; do sleep 0.05; done";
+
+/// Returns the first value that `probe` gives, or panics at the deadline.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        let waited = start.elapsed();
+        assert!(waited < DEADLINE, "waited {DEADLINE:?} for {what}");
+        std::thread::sleep(
+            (waited / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// Says why the calling test cannot run here. Under `CI=true` that is a failure.
+#[track_caller]
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "CI skips no test: {why}");
+    // Not eprintln!, whose output is hidden when a test passes.
+    let test = std::thread::current();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or("a test"));
+}
+
+/// `None`, after a [`skip`], for anyone but root.
+#[track_caller]
+pub fn root() -> Option<()> {
+    let is_root = nix::unistd::geteuid().is_root();
+    if !is_root {
+        skip("it needs root");
+    }
+    is_root.then_some(())
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from:\n{text}");
+    }
+}
+
+/// The same arbitrary bytes every time.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    bytes
+}
+
+/// Makes three tests of each function: on one machine, on two local agents, and on a standing
+/// cluster of two agents. With agents, the first half of the ranks is on n1 and the rest on n2.
+macro_rules! everywhere {
+    ($(fn $name:ident($client:ident) $body:block)*) => {$(
+        fn $name($client: &$crate::rig::Client) $body
+
+        mod $name {
+            use $crate::rig::{Cluster, Sandbox};
+
+            #[test]
+            fn on_one_machine() {
+                super::$name(&Sandbox::new().client());
+            }
+
+            #[test]
+            fn on_local_agents() {
+                super::$name(&Sandbox::new().client().running_with("--local-agents 2"));
+            }
+
+            #[test]
+            fn on_a_cluster() {
+                let sandbox = Sandbox::new();
+                let cluster = Cluster::with_agents(&sandbox, 2);
+                super::$name(&cluster.admin().running_with("--nodes 2"));
+            }
+        }
+    )*};
+}
+pub(crate) use everywhere;

@@ -1,0 +1,84 @@
+//! Several hosts on one machine. Each has its own network, host name, IPC and /dev/shm, no name
+//! service and no server of any kind. Their cables meet at a bridge in one more namespace, so the
+//! machine's own network is never touched. No namespace has a name: each lasts as long as the
+//! process that holds it.
+//!
+//! `network.client(host).command("nft ...")` cuts a link, and `ss -K` resets one.
+
+use std::net::Ipv4Addr;
+
+use super::{Client, Process, Sandbox, root, skip};
+
+/// MPI libraries list network devices in /sys, which shows those of the namespace that mounted it.
+const FURNISH_HOST: &str = r#"set -e
+hostname "$0"
+mkdir "../$0" "../$0/cgroup"
+echo '127.0.0.1 localhost' > "../$0/hosts"
+mount --bind "../$0/hosts" /etc/hosts
+[ ! -e /etc/resolv.conf ] || mount --bind /dev/null /etc/resolv.conf
+mount -t tmpfs tmpfs /dev/shm
+mount --rbind /sys/fs/cgroup "../$0/cgroup"
+mount -t sysfs sysfs /sys
+mount --rbind "../$0/cgroup" /sys/fs/cgroup
+echo ready
+exec sleep infinity"#;
+
+pub struct Network<'a> {
+    sandbox: &'a Sandbox,
+    holders: Vec<Process>,
+}
+
+impl<'a> Network<'a> {
+    /// Host 0 and `nodes` more; `None`, after a skip, where namespaces cannot be made.
+    pub fn new(sandbox: &'a Sandbox, nodes: usize) -> Option<Self> {
+        root()?;
+        let trial =
+            sandbox.command("unshare --net --mount ip link add name br0 type bridge").finish();
+        if trial.code != 0 {
+            skip(&format!("it needs network namespaces and iproute2: {}", trial.stderr.trim()));
+            return None;
+        }
+        let bridge = "ip link add name br0 up type bridge && echo ready && exec sleep infinity";
+        let mut switch = sandbox.command("unshare --net").sh(bridge).start_resident();
+        switch.wait_for_output("ready", 1);
+
+        let mut network = Self { sandbox, holders: Vec::new() };
+        for host in 0..=nodes {
+            let unshare = sandbox.command("unshare --net --uts --ipc --mount");
+            let mut holder = unshare.sh(FURNISH_HOST).arg(Self::name(host)).start_resident();
+            holder.wait_for_output("ready", 1);
+            let cable = format!(
+                "link add name port{host} up master br0 type veth peer name eth0 netns {}\n",
+                holder.pid()
+            );
+            network.holders.push(holder);
+            let at_switch = format!("nsenter --target {} --net ip -batch -", switch.pid());
+            sandbox.command(&at_switch).input(cable).succeed();
+            let plug = format!(
+                "link set lo up\naddress add {}/24 dev eth0\nlink set eth0 up\n",
+                network.address(host)
+            );
+            network.client(host).command("ip -batch -").input(plug).succeed();
+        }
+        Some(network)
+    }
+
+    pub fn hosts(&self) -> usize {
+        self.holders.len()
+    }
+
+    pub fn name(host: usize) -> String {
+        format!("host{host}")
+    }
+
+    /// From a range that is reserved for documentation.
+    pub fn address(&self, host: usize) -> Ipv4Addr {
+        Ipv4Addr::new(192, 0, 2, 10 + host as u8)
+    }
+
+    pub fn client(&self, host: usize) -> Client<'a> {
+        let entry =
+            format!("nsenter --target {} --net --uts --ipc --mount", self.holders[host].pid());
+        self.sandbox.client().entering(entry.split(' ').map(str::to_owned).collect())
+    }
+}

@@ -1,0 +1,69 @@
+//! Finds the processes that one test started, however they have hidden since.
+//!
+//! The mark is a unique value of RLIMIT_LOCKS, which Linux no longer enforces. Unlike a variable, a
+//! parent or a session, it survives a cleared environment, a double fork and a change of user.
+
+use std::fs;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::unistd::Pid;
+
+#[derive(Clone, Copy)]
+pub struct Mark(u64);
+
+impl Mark {
+    pub fn new() -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Self(u64::from(std::process::id()) << 32 | MADE.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Goes in front of a command, and becomes it.
+    pub fn wrapper(self) -> [String; 2] {
+        ["prlimit".into(), format!("--locks={}", self.0)]
+    }
+
+    /// Zombies are left out: they hold nothing, and reaping orphans is up to the machine's init.
+    pub fn bearers(self) -> Vec<Pid> {
+        let mark = self.0.to_string();
+        let bears = |pid: &Pid| field(*pid, "limits", "Max file locks").as_ref() == Some(&mark);
+        fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+            .map(Pid::from_raw)
+            .filter(bears)
+            .filter(|pid| field(*pid, "status", "State:").is_some_and(|state| state != "Z"))
+            .collect()
+    }
+}
+
+pub fn is_stopped(pid: Pid) -> bool {
+    field(pid, "status", "State:").is_some_and(|state| state == "T")
+}
+
+/// The most resident memory that the process has had, in bytes.
+pub fn peak_memory(pid: Pid) -> u64 {
+    field(pid, "status", "VmHWM:").unwrap().parse::<u64>().unwrap() * 1024
+}
+
+pub fn bytes_written(pid: Pid) -> u64 {
+    field(pid, "io", "wchar:").unwrap().parse().unwrap()
+}
+
+/// How many sockets it has open.
+pub fn sockets(pid: Pid) -> usize {
+    let open = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+    let targets = open.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+}
+
+pub fn command_line(pid: Pid) -> String {
+    let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).replace('\0', " ")
+}
+
+/// The word after `label` in a file of /proc/PID; `None` once the process is gone.
+fn field(pid: Pid, file: &str, label: &str) -> Option<String> {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
+    let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
+    rest.split_whitespace().next().map(str::to_owned)
+}

@@ -1,0 +1,49 @@
+//! The C programs that tests run as ranks. Each is compiled at most once in a run.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use super::skip;
+
+type Program = LazyLock<Option<PathBuf>>;
+
+/// tests/programs/pmi_client.c, which needs no MPI library.
+pub fn pmi_client() -> &'static Path {
+    static PROGRAM: Program = LazyLock::new(|| compile("cc", "tests/programs/pmi_client.c"));
+    PROGRAM.as_ref().expect("building mpictl needs cc too")
+}
+
+/// tests/programs/mpi.c, linked with MPICH; `None`, after a skip, if that is not installed.
+pub fn mpich() -> Option<&'static Path> {
+    static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "tests/programs/mpi.c"));
+    or_skip(&PROGRAM, "MPICH")
+}
+
+/// examples/pi.c, likewise.
+pub fn pi() -> Option<&'static Path> {
+    static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "examples/pi.c"));
+    or_skip(&PROGRAM, "MPICH")
+}
+
+fn or_skip(program: &'static Program, library: &str) -> Option<&'static Path> {
+    if program.is_none() {
+        skip(&format!("it needs {library}, which scripts/test installs"));
+    }
+    program.as_deref()
+}
+
+/// `None` if there is no such compiler.
+fn compile(compiler: &str, source: &str) -> Option<PathBuf> {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
+    let name = format!("{}-{compiler}", source.file_stem()?.display());
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(&name);
+    // Renamed into place, since another run in this checkout may be executing the last build.
+    let draft = program.with_file_name(format!("{name}.{}", std::process::id()));
+    let mut command = Command::new(compiler);
+    command.args(["-O2", "-Wall", "-Wextra", "-o"]).arg(&draft).arg(&source);
+    let output = command.output().ok()?;
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    std::fs::rename(draft, &program).unwrap();
+    Some(program)
+}

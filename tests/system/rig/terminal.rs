@@ -1,0 +1,56 @@
+//! An interactive shell on a pseudo-terminal, for what only job control can show.
+
+use std::fs::OpenOptions;
+use std::io::{Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+
+use nix::fcntl::OFlag;
+use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
+
+use super::{Client, wait_until};
+
+pub struct Terminal {
+    master: PtyMaster,
+    /// What has appeared since the last thing that was expected.
+    unread: String,
+}
+
+impl Terminal {
+    /// In this shell, `$MPICTL` is the binary.
+    pub fn open(client: &Client) -> Self {
+        let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
+        let master = posix_openpt(flags).unwrap();
+        grantpt(&master).unwrap();
+        unlockpt(&master).unwrap();
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).custom_flags(OFlag::O_NOCTTY.bits());
+        let device = options.open(ptsname_r(&master).unwrap()).unwrap();
+        client
+            .command("setsid --ctty")
+            .sh("stty -echo; exec bash --norc --noediting -i >&0 2>&0")
+            .env("MPICTL", env!("CARGO_BIN_EXE_mpictl"))
+            .env("PS1", "prompt> ")
+            .stdin(device)
+            .start_resident();
+        let mut terminal = Self { master, unread: String::new() };
+        terminal.expect("prompt> ");
+        terminal
+    }
+
+    pub fn press(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, text: &str) {
+        wait_until(&format!("{text:?} on the terminal"), || {
+            let mut buffer = [0; 4096];
+            let count = self.master.read(&mut buffer).unwrap_or(0);
+            let fresh = String::from_utf8_lossy(&buffer[..count]);
+            // The test runner shows this only if the test fails.
+            eprint!("{fresh}");
+            self.unread.push_str(&fresh);
+            self.unread.find(text).map(|at| self.unread.drain(..at + text.len())).is_some()
+        });
+    }
+}

@@ -7,6 +7,8 @@ use tokio::time::Instant;
 
 /// A wait shorter than this is not worth a word.
 const QUIET: Duration = Duration::from_millis(500);
+/// A large job or a busy machine takes seconds to start, and that is still a run that goes well.
+const QUIET_START: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Progress {
@@ -35,7 +37,9 @@ impl Progress {
     /// When [`take`](Self::take) should next be called.
     pub fn due(&self) -> Option<Instant> {
         let (since, text) = self.waiting.as_ref()?;
-        (!text.is_empty() && *text != self.told).then(|| *since + QUIET)
+        let silent_start = self.state == JobState::Starting && self.told.is_empty();
+        let quiet = if silent_start { QUIET_START } else { QUIET };
+        (!text.is_empty() && *text != self.told).then(|| *since + quiet)
     }
 
     /// What the job is waiting for. Changes within the next [`QUIET`] are told as one.
@@ -69,6 +73,13 @@ mod tests {
         assert_eq!(progress.due(), Some(start + 10 * QUIET));
         progress.update(&status(JobState::Running, "stopping"), start + 9 * QUIET);
         assert_eq!(progress.due(), None);
+    }
+
+    #[test]
+    fn a_job_that_never_waited_may_take_a_while_to_start_in_silence() {
+        let (mut progress, start) = (Progress::default(), Instant::now());
+        progress.update(&status(JobState::Starting, "0 of 1 node ready"), start);
+        assert_eq!(progress.due(), Some(start + QUIET_START));
     }
 
     #[test]

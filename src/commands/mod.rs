@@ -7,6 +7,7 @@ mod daemon;
 mod logs;
 mod status;
 mod tokens;
+mod watch;
 
 use std::path::PathBuf;
 

@@ -10,6 +10,7 @@ use mpictl_proto::v1::{JobStatus, ListNodesRequest, ListRequest};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use super::watch;
 use crate::client::Client;
 use crate::failure::Failure;
 use crate::profile::Profiles;
@@ -26,6 +27,9 @@ pub struct Status {
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
+    /// Show it again as it changes, until the job ends
+    #[arg(long)]
+    watch: bool,
     /// Give every rank a row, however many there are
     #[arg(long, requires = "job")]
     ranks: bool,
@@ -43,16 +47,33 @@ pub struct Nodes {
 
 impl Status {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
-        let Some(job) = &self.job else { return self.list(profiles).await };
-        let (client, job) = Client::of_job(job, profiles).await?;
-        let status = client.get(job).await?;
-        console::print(&match self.json {
-            true => json::render(&json::job(&status))?,
-            false => report::job::render(&status, self.ranks, report::now_ms()),
-        })
+        match (&self.job, self.watch) {
+            (Some(job), watch) => {
+                let (client, job) = Client::of_job(job, profiles).await?;
+                match watch {
+                    true => watch::job(&client, job, |status| self.render(status)).await,
+                    false => console::print(&self.render(&client.get(job).await?)?),
+                }
+            }
+            (None, true) => {
+                let mut screen = watch::Screen::default();
+                while screen.show(self.list(profiles).await?) {
+                    tokio::time::sleep(watch::INTERVAL).await;
+                }
+                Ok(())
+            }
+            (None, false) => console::print(&self.list(profiles).await?),
+        }
     }
 
-    async fn list(&self, profiles: &Profiles) -> Result<(), Failure> {
+    fn render(&self, status: &JobStatus) -> Result<String, Failure> {
+        match self.json {
+            true => json::render(&json::job(status)),
+            false => Ok(report::job::render(status, self.ranks, report::now_ms())),
+        }
+    }
+
+    async fn list(&self, profiles: &Profiles) -> Result<String, Failure> {
         let mut jobs = local_jobs().await;
         if profiles.chosen().is_some() {
             let client = Client::of_cluster(profiles).await?;
@@ -60,7 +81,7 @@ impl Status {
             let listed = client.ask(client.jobs().list(ListRequest { ended_limit })).await?;
             jobs.extend(listed.jobs);
         }
-        console::print(&match self.json {
+        Ok(match self.json {
             true => json::render(&jobs.iter().map(json::summary).collect::<Vec<_>>())?,
             false => lists::jobs(&jobs, report::now_ms()),
         })

@@ -12,13 +12,14 @@ everywhere! {
         let awkward: [&[u8]; 8] =
             [b"", b"a  b", b"$HOME;*'\"\\", b"x=\n=y", b"\xff\xfe", b":", b"--", b"--help"];
         let words = awkward.map(OsStr::from_bytes);
-        let printed = words.iter().fold(client.run("printf <%s>"), |run, word| run.arg(word));
+        let run = client.run("-n 2").sh(r#"[ $MPICTL_RANK = 0 ] || printf '<%s>' "$@""#).arg("sh");
+        let outcome = words.iter().fold(run, |run, word| run.arg(word)).words("-n 5").finish();
         let expected = awkward.map(|word| [b"<", word, b">"].concat()).concat();
-        assert_eq!(printed.words("-n 5").finish().stdout, [&*expected, b"<-n><5>"].concat());
+        assert_eq!(outcome.stdout, [&*expected, b"<-n><5>"].concat());
 
-        let run = client.run("--env").arg(OsStr::from_bytes(b"GIVEN=a=b\n\xff"));
+        let run = client.run("-n 2 --env").arg(OsStr::from_bytes(b"GIVEN=a=b\n\xff"));
         let run = run.env("INHERITED", OsStr::from_bytes(b"\xfe c")).env("GIVEN", "overridden");
-        let outcome = run.words("printenv GIVEN INHERITED").finish();
+        let outcome = run.sh("[ $MPICTL_RANK = 0 ] || printenv GIVEN INHERITED").finish();
         assert_eq!(outcome.stdout, b"a=b\n\xff\n\xfe c\n");
     }
 
@@ -39,23 +40,24 @@ everywhere! {
     fn ranks_start_in_the_submitters_directory_or_the_given_one(client) {
         let inner = client.sandbox.path("inner");
         std::fs::create_dir(&inner).unwrap();
-        assert_eq!(client.run("pwd -P").succeed(), format!("{}\n", inner.parent().unwrap().display()));
-        assert_eq!(client.run("--wdir inner pwd -P").succeed(), format!("{}\n", inner.display()));
+        for (options, expected) in [("", inner.parent().unwrap()), ("--wdir inner", &inner)] {
+            let printed = client.run(options).words("-n 2 pwd -P").succeed();
+            assert_eq!(printed, format!("{}\n", expected.display()).repeat(2));
+        }
     }
 
     fn no_descriptor_signal_mask_or_raised_limit_leaks(client) {
-        let careless = ["bash", "-c", r#"ulimit -Sn 700; exec "$@" 57</dev/null"#, "bash"];
-        let script = r#"echo "$PMI_FD"; ls /proc/$$/fd; :"#;
-        let printed = client.run("").sh(script).under(&careless).succeed();
+        let careless = ["bash", "-c", r#"exec "$@" 57</dev/null"#, "bash"];
+        let script = "[ $MPICTL_RANK = 3 ] || exit 0; echo $PMI_FD; ls /proc/$$/fd; :";
+        let printed = client.run("-n 4").sh(script).under(&careless).succeed();
         let (pmi, open) = printed.split_once('\n').unwrap();
         assert_eq!(open.lines().collect::<BTreeSet<_>>(), BTreeSet::from(["0", "1", "2", pmi]));
 
-        let run = client.run("grep -E ^Sig(Blk|Ign) /proc/self/status");
+        let run = client.run("-n 2 grep -E ^Sig(Blk|Ign) /proc/self/status");
         let masks = run.under(&["env", "--block-signal=ALRM"]).succeed();
-        assert_eq!(masks, "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n");
+        assert_eq!(masks, "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n".repeat(2));
 
-        let usual = client.command("").sh("ulimit -Sn").succeed();
-        assert_eq!(client.run("").sh("ulimit -Sn").succeed(), usual);
+        assert_eq!(client.run("-n 2").sh("ulimit -Sn").succeed(), "1024\n1024\n");
     }
 
     fn an_outer_launchers_variables_and_secrets_are_held_back(client) {
@@ -74,10 +76,11 @@ everywhere! {
 #[test]
 fn a_thousand_ranks_start_under_a_soft_limit_of_1024_descriptors() {
     let sandbox = Sandbox::new();
-    // The barrier keeps them all alive at once.
+    // That is the sandbox's limit. The barrier keeps them all alive at once.
     let run = sandbox.client().run("-n 1000").sh(r#"ulimit -Sn; exec "$0" init barrier finalize"#);
-    let printed = run.arg(pmi_client()).under(&["prlimit", "--nofile=1024:"]).succeed();
-    assert_eq!(printed, "1024\n".repeat(1000));
+    let outcome = run.arg(pmi_client()).finish();
+    // On a busy machine this start lasts long enough for progress to be reported on stderr.
+    assert_eq!((outcome.code, outcome.text()), (0, "1024\n".repeat(1000)), "{}", outcome.stderr);
     sandbox.assert_nothing_left();
 }
 

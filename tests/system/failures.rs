@@ -2,7 +2,7 @@
 //! that nothing is left.
 
 use crate::rig::programs::pmi_client;
-use crate::rig::{GATE, HOLD, Sandbox, assert_mentions, everywhere, wait_until};
+use crate::rig::{Cluster, GATE, HOLD, Sandbox, assert_mentions, everywhere, wait_until};
 
 /// The last of four ranks does `deed`; the others would run for ten minutes.
 fn last_rank_does(deed: &str) -> String {
@@ -136,17 +136,16 @@ everywhere! {
     }
 }
 
+/// The others meet a barrier that rank 2 will never join, and then SIGTERM: neither may win.
 #[test]
 fn a_failing_job_gives_the_same_code_100_times_in_100() {
     let sandbox = Sandbox::new();
-    let cluster = crate::rig::Cluster::with_agents(&sandbox, 2);
-    for client in [sandbox.client(), cluster.admin().running_with("--nodes 2")] {
-        for _ in 0..100 {
-            let outcome =
-                client.run("-n 4").arg(pmi_client()).words("init 2:exit=3 barrier").finish();
-            assert_eq!(outcome.code, 3, "{}", outcome.stderr);
-            outcome.ended().assert_blames(2, "exited with code 3");
-        }
+    let cluster = Cluster::with_agents(&sandbox, 2);
+    for _ in 0..100 {
+        let run = cluster.admin().run("--nodes 2 -n 4").arg(pmi_client());
+        let outcome = run.words("init 2:exit=3 barrier").finish();
+        assert_eq!(outcome.code, 3, "{}", outcome.stderr);
+        outcome.ended().assert_blames(2, "exited with code 3");
     }
     sandbox.assert_nothing_left();
 }

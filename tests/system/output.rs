@@ -3,11 +3,13 @@
 use std::io::{BufRead, BufReader, Read};
 use std::process::Stdio;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::rig::programs::pmi_client;
 use crate::rig::{
-    Client, GATE, Process, Sandbox, bytes_written, everywhere, noise, peak_memory, wait_until,
+    Client, GATE, Process, Sandbox, Terminal, bytes_written, everywhere, noise, peak_memory,
+    wait_until,
 };
 
 /// Checks what `pmi_client lines=COUNT` wrote: every line whole, in order, and none missing.
@@ -37,6 +39,10 @@ fn stalled_flood(client: &Client, options: &str) -> (Process, String) {
         unchanged == 25
     });
     (run, job)
+}
+
+fn wait_until_dead(ranks: &[Pid]) {
+    wait_until("the ranks to die", || ranks.iter().all(|pid| kill(*pid, None).is_err()));
 }
 
 everywhere! {
@@ -84,9 +90,7 @@ everywhere! {
         }
         let ranks = client.rank_pids(&job);
         client.mpictl(&format!("kill {job}")).succeed();
-        wait_until("the ranks to die", || {
-            ranks.iter().all(|pid| nix::sys::signal::kill(*pid, None).is_err())
-        });
+        wait_until_dead(&ranks);
         let mut rest = String::new();
         run.take_stdout().read_to_string(&mut rest).unwrap();
         assert!(rest.len() > 65_536, "what was written before the kill is delivered");
@@ -97,9 +101,7 @@ everywhere! {
         let (run, job) = stalled_flood(client, "");
         let ranks = client.rank_pids(&job);
         run.signal(Signal::SIGINT);
-        wait_until("the ranks to die", || {
-            ranks.iter().all(|pid| nix::sys::signal::kill(*pid, None).is_err())
-        });
+        wait_until_dead(&ranks);
         run.signal(Signal::SIGINT);
         assert_eq!(run.finish().code, 130);
         client.sandbox.assert_nothing_left();
@@ -135,7 +137,7 @@ fn a_label_starts_every_line_with_its_rank() {
 #[test]
 fn ranks_write_to_pipes_even_from_a_terminal() {
     let sandbox = Sandbox::new();
-    let mut terminal = crate::rig::Terminal::open(&sandbox.client());
+    let mut terminal = Terminal::open(&sandbox.client());
     terminal.press("$MPICTL run sh -c '[ -p /dev/stdout ] && [ -p /dev/stderr ] && echo pipes'\n");
     terminal.expect("pipes");
 }

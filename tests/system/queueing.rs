@@ -33,7 +33,7 @@ fn a_job_that_can_never_fit_is_refused_with_the_shortfall() {
         ("-n 9", &["9", "8"][..]),
         ("--nodes 3", &["3", "2"]),
         ("-n 5 --ppn 5", &["5"]),
-        ("--mem-per-rank 900T", &["900"]),
+        ("--mem-per-rank 7T", &["7 TiB"]),
     ] {
         let outcome = client.run(options).words("touch started").finish();
         assert_mentions(client.assert_failed(&outcome, 125, "unschedulable").message(), numbers);

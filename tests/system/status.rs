@@ -118,3 +118,14 @@ fn a_jobs_environment_is_never_shown() {
     client.mpictl(&format!("kill {job}")).succeed();
     sandbox.assert_nothing_left();
 }
+
+#[test]
+fn a_watched_list_shows_jobs_as_they_come() {
+    let sandbox = Sandbox::new();
+    let mut watch = sandbox.client().mpictl("status --watch").start();
+    watch.wait_for_output("STATE", 1);
+    let run = sandbox.client().run("--name newcomer").sh(GATE).start();
+    watch.wait_for_output("newcomer", 1);
+    sandbox.write("go", "");
+    run.finish().success();
+}

@@ -73,8 +73,11 @@ fn a_state_directory_or_a_port_in_use_is_named() {
     let same_state = format!("coordinator --listen {} --state-dir", Cluster::free_address());
     let outcome =
         client.mpictl(&same_state).arg(cluster.admin_profile().parent().unwrap()).finish();
-    outcome.assert_refused(&["in use"]);
+    outcome.assert_refused(&["/coordinator", "another process"]);
     let same_port = format!("coordinator --state-dir other --listen {}", cluster.address);
     client.mpictl(&same_port).finish().assert_refused(&[&cluster.address.to_string()]);
-    cluster.agent(&client, "n1", &cluster.token("")).finish().assert_refused(&["in use"]);
+    cluster
+        .agent(&client, "n1", &cluster.token(""))
+        .finish()
+        .assert_refused(&["/n1", "another process"]);
 }

@@ -33,6 +33,8 @@ impl<'a> Invocation<'a> {
         let mut command = Command::new(wrapper);
         command
             .arg(mark)
+            // The usual soft limit, whatever this machine has, so that raising it is always tested.
+            .arg("--nofile=1024:")
             .env_clear()
             .env("PATH", "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin")
             .env("HOME", sandbox.root().join("home"))

@@ -16,7 +16,7 @@ use super::processes::{Mark, command_line};
 use super::{Client, wait_until};
 
 const SHOWN_FILES: usize = 40;
-const SHOWN_BYTES: usize = 3000;
+const SHOWN_BYTES: usize = 2000;
 
 pub struct Sandbox {
     root: TempDir,
@@ -119,6 +119,8 @@ impl Sandbox {
         let mut shown: Vec<Vec<u8>> = Vec::new();
         for file in entries(&self.root().join("output")) {
             let bytes = fs::read(&file).unwrap_or_default();
+            let json = serde_json::from_slice::<serde_json::Value>(&bytes);
+            let bytes = json.map_or(bytes, |json| json.to_string().into_bytes());
             let end = &bytes[bytes.len().saturating_sub(SHOWN_BYTES)..];
             if !end.is_empty() && shown.len() < SHOWN_FILES && shown.iter().all(|seen| seen != end)
             {

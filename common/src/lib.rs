@@ -2,6 +2,8 @@
 
 pub mod backoff;
 pub mod collective;
+pub mod constraint;
+pub mod demand;
 pub mod descriptors;
 pub mod identity;
 pub mod ids;

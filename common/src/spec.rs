@@ -1,12 +1,13 @@
 //! A job's specification once it has been checked. Clients check before they submit, so that bad
 //! input starts nothing, and the coordinator checks again.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use mpictl_proto::v1 as pb;
 use prost::Message;
 
+use crate::constraint::Constraints;
 use crate::signal::{Signal, SignalError};
 use crate::units::{MAX_DURATION, Size, millis};
 
@@ -41,6 +42,7 @@ impl From<SpecError> for tonic::Status {
 pub struct Spec {
     message: Arc<pb::JobSpec>,
     size: u32,
+    constraints: Arc<Constraints>,
     checkpoint_signal: Option<Signal>,
 }
 
@@ -69,7 +71,11 @@ impl TryFrom<pb::JobSpec> for Spec {
         let checkpoint_signal =
             message.restart.as_ref().and_then(|policy| policy.checkpoint_signal);
         let checkpoint_signal = checkpoint_signal.map(Signal::try_from).transpose()?;
-        Ok(Self { message: Arc::new(message), size, checkpoint_signal })
+        let constraints = Constraints::parse(
+            message.layout.as_ref().map_or(&[], |layout| &layout.constraints[..]),
+        );
+        let constraints = Arc::new(constraints.map_err(|error| SpecError(error.to_string()))?);
+        Ok(Self { message: Arc::new(message), size, constraints, checkpoint_signal })
     }
 }
 
@@ -167,8 +173,13 @@ impl Spec {
         self.message.limits.unwrap_or_default()
     }
 
-    pub fn layout(&self) -> pb::Layout {
-        self.message.layout.unwrap_or_default()
+    pub fn layout(&self) -> &pb::Layout {
+        static NONE: LazyLock<pb::Layout> = LazyLock::new(pb::Layout::default);
+        self.message.layout.as_ref().unwrap_or(&NONE)
+    }
+
+    pub fn constraints(&self) -> &Constraints {
+        &self.constraints
     }
 
     pub fn timeout(&self) -> Option<Duration> {

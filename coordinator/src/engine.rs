@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
+use mpictl_common::demand::Wanted;
 use mpictl_common::ids::{JobId, NodeName};
 use mpictl_common::states::{State, reason_name};
 use mpictl_common::units::millis;
@@ -105,6 +106,7 @@ pub struct Engine {
     trust: Option<Trust>,
     links: HashMap<NodeName, (Session, Link)>,
     link_count: watch::Sender<usize>,
+    wanted: watch::Sender<Wanted>,
     watched: HashMap<JobId, Watched>,
     sessions: u64,
 }
@@ -118,7 +120,7 @@ impl Engine {
         streams: Streams,
         trust: Option<Trust>,
     ) -> Self {
-        let (links, link_count, watched) = Default::default();
+        let (links, link_count, wanted, watched) = Default::default();
         Self {
             cluster,
             settings,
@@ -128,6 +130,7 @@ impl Engine {
             trust,
             links,
             link_count,
+            wanted,
             watched,
             sessions: 0,
         }
@@ -217,6 +220,10 @@ impl Engine {
         self.link_count.subscribe()
     }
 
+    pub fn wanted(&self) -> watch::Receiver<Wanted> {
+        self.wanted.subscribe()
+    }
+
     fn unlink(&mut self, node: &NodeName) {
         if self.links.remove(node).is_some() {
             tracing::info!(%node, "link closed");
@@ -302,6 +309,9 @@ impl Engine {
             Effect::AttemptPlaced(id, nodes) => {
                 tracing::info!(job = %id.job, attempt = id.attempt, nodes = nodes.len(), "job placed");
                 self.streams.attempt_placed(id, nodes);
+            }
+            Effect::Wanted(wanted) => {
+                self.wanted.send_if_modified(|last| std::mem::replace(last, wanted) != *last);
             }
             Effect::AttemptOver(id) => self.streams.attempt_over(id),
             Effect::Detach(job) => self.streams.detach(job),

@@ -3,18 +3,20 @@
 use std::path::Path;
 use std::time::Duration;
 
+use mpictl_common::demand::Wanted;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
 use mpictl_common::transport::{self, CONNECTION_WINDOW, STREAM_WINDOW, Transport};
 use mpictl_common::units::millis;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::watch;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::body::Body;
 use tonic::transport::Server;
 use tower::ServiceExt;
 
-use crate::cluster::{Cluster, Event, RestoreError, Settings, Time, Timeouts};
+use crate::cluster::{Cluster, Event, Mode, ProviderNews, RestoreError, Settings, Time, Timeouts};
 use crate::engine::{self, Clock, Engine, Handle};
 use crate::store::{Store, StoreError, Write};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
@@ -56,7 +58,17 @@ impl Coordinator {
     /// For one `run`: nothing is stored, there are no leases, and ranks run as their agent's user.
     /// A job that no registered node can hold is refused, so wait for [`Self::nodes_registered`].
     pub fn in_memory() -> Self {
-        let settings = Settings { timeouts: Timeouts::default(), standing: false };
+        Self::unstored(Settings { timeouts: Timeouts::default(), mode: Mode::Local })
+    }
+
+    /// For one job whose agents a provider brings. Submit at once: the job waits for them for its
+    /// queue timeout, or else its start timeout, and says through [`Self::wanted`] what it lacks.
+    pub fn provided(node_timeout: Duration) -> Self {
+        let timeouts = Timeouts { node: node_timeout, orphan: node_timeout };
+        Self::unstored(Settings { timeouts, mode: Mode::Provided })
+    }
+
+    fn unstored(settings: Settings) -> Self {
         let (store, streams, clock) =
             (Store::in_memory(), Streams::new(LogStore::in_memory()), Clock::start());
         let (handle, inbox) = engine::channel();
@@ -70,7 +82,7 @@ impl Coordinator {
     /// Carries on from the state in `dir`, which the caller has locked.
     pub fn open(dir: &Path, standing: Standing, trust: Trust) -> Result<Self, OpenError> {
         let timeouts = Timeouts { node: standing.node_timeout, orphan: standing.orphan_timeout };
-        let settings = Settings { timeouts, standing: true };
+        let settings = Settings { timeouts, mode: Mode::Standing };
         let (handle, inbox) = engine::channel();
         let reporter = handle.clone();
         let (store, saved) =
@@ -133,6 +145,15 @@ impl Coordinator {
         tokio::spawn(async move {
             engine.tell(|engine| engine.handle(Event::NodeGone(node, cause))).await
         });
+    }
+
+    pub async fn wanted(&self) -> Result<watch::Receiver<Wanted>, tonic::Status> {
+        self.engine.ask(|engine| engine.wanted()).await
+    }
+
+    /// News that comes before the job is submitted is dropped.
+    pub async fn hear_provider(&self, news: ProviderNews) {
+        self.engine.tell(|engine| engine.handle(Event::Provider(news))).await;
     }
 
     /// Waits until this many agents are linked.

@@ -94,6 +94,9 @@ impl Cli {
 impl Command {
     async fn execute(self, profiles: Profiles) -> Result<u8, Failure> {
         match self {
+            Self::Run(options) if options.is_dry_run() => {
+                return options.into_launch(&profiles)?.dry_run().await;
+            }
             Self::Run(options) => return options.into_launch(&profiles)?.run().await,
             Self::Wait(wait) => return wait.execute(&profiles).await,
             Self::Status(status) => status.execute(&profiles).await,

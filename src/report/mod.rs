@@ -1,10 +1,10 @@
 //! Jobs and nodes as scripts and people read them. Nothing here does I/O.
 
-mod fold;
+pub mod fold;
 pub mod job;
 pub mod json;
 pub mod lists;
-mod table;
+pub mod table;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -3,6 +3,7 @@
 //! A front end turns its own arguments into a [`Launch`]; [`options`] is that of `mpictl run`.
 
 mod attend;
+mod dry_run;
 mod environment;
 mod link;
 pub mod options;

@@ -53,6 +53,21 @@ struct Layout {
     /// Let ranks outnumber a cluster's free cores
     #[arg(long)]
     oversubscribe: bool,
+    /// Use only nodes whose attributes pass, as in 'rack=a;gpus>=2'; may be repeated
+    #[arg(long, value_name = "EXPR")]
+    constraint: Vec<String>,
+    /// Use at most one agent on each host
+    #[arg(long)]
+    distinct_hosts: bool,
+    /// Spread the job evenly over the values of this attribute
+    #[arg(long, value_name = "ATTR")]
+    spread: Option<String>,
+    /// Keep the job within one value of this attribute, whichever fits
+    #[arg(long, value_name = "ATTR")]
+    pack: Option<String>,
+    /// Show where the ranks would go, and start nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Where to run [default: the cluster of a profile if there is one, else local]
     #[arg(long, value_name = "PLACE", ignore_case = true)]
     on: Option<On>,
@@ -179,6 +194,9 @@ fn rank_count() -> impl TypedValueParser<Value = u32> {
 }
 
 impl Options {
+    pub fn is_dry_run(&self) -> bool {
+        self.layout.dry_run
+    }
     pub fn into_launch(self, profiles: &Profiles) -> Result<Launch, Failure> {
         let variable = std::env::var_os("MPICTL_ON");
         let variable = variable.as_ref().map(|text| text.to_string_lossy());
@@ -233,6 +251,10 @@ impl Layout {
         let all_agents = self.local_agents.filter(|_| self.ppn.is_none());
         let layout = pb::Layout {
             ranks_per_node: self.ppn,
+            constraints: self.constraint.clone(),
+            distinct_hosts: self.distinct_hosts,
+            spread: self.spread.clone(),
+            pack: self.pack.clone(),
             nodes: self.nodes.or(all_agents.map(|agents| agents.min(ranks))),
             oversubscribe: self.oversubscribe || place.is_this_machine(),
         };

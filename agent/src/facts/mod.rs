@@ -3,6 +3,9 @@
 
 mod cgroup_limits;
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
 use mpictl_common::ids::NodeName;
 use mpictl_proto::v1::{Enforcement, NodeFacts};
 use nix::unistd::{Uid, User};
@@ -13,6 +16,8 @@ use crate::{AgentError, Config};
 pub fn gather(config: &Config) -> NodeFacts {
     NodeFacts {
         host: host(),
+        arch: std::env::consts::ARCH.to_owned(),
+        cpu_model: cpu_model().unwrap_or_default(),
         cores: config.cores.unwrap_or_else(cores),
         memory_bytes: config.memory.map_or_else(memory_bytes, |size| size.0),
         gpus: config.gpus,
@@ -42,6 +47,14 @@ fn host() -> String {
 /// The standard library takes the lesser of the affinity mask and the cgroup's quota, v1 or v2.
 fn cores() -> u32 {
     std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
+}
+
+/// The kernel writes the file as it is read, so stopping at the first CPU keeps this cheap.
+fn cpu_model() -> Option<String> {
+    let lines = BufReader::with_capacity(512, File::open("/proc/cpuinfo").ok()?).lines();
+    let model =
+        |line: String| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim().to_owned());
+    lines.map_while(Result::ok).take_while(|line| !line.is_empty()).find_map(model)
 }
 
 fn memory_bytes() -> u64 {

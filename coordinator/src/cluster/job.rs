@@ -39,6 +39,8 @@ pub struct Job {
     pub last_attempt: bool,
     pub client: Client,
     pub notices: Vec<String>,
+    /// What the job's provider is waiting for.
+    pub provider_says: Option<String>,
     pub saving: Saving,
     pub releases: Releases,
 }
@@ -142,6 +144,7 @@ impl Job {
             last_attempt: false,
             client: Client { heard: now, ..Client::default() },
             notices: Vec::new(),
+            provider_says: None,
             saving: Saving { dirty: true, ..Saving::default() },
             releases: Releases::default(),
         }
@@ -175,8 +178,12 @@ impl Job {
 
     /// Ends the attempt. The first failure keeps the verdict.
     pub fn fail(&mut self, verdict: pb::Verdict) {
+        self.fail_with(verdict, Signal::TERM);
+    }
+
+    pub fn fail_with(&mut self, verdict: pb::Verdict, signal: Signal) {
         self.blame(verdict);
-        self.order_stop(Stop { signal: Signal::TERM, now: false });
+        self.order_stop(Stop { signal, now: false });
     }
 
     /// Ends the job. A failure that would only have led to a restart does not keep the verdict.

@@ -18,7 +18,7 @@ use mpictl_proto::v1::Reason;
 use super::attempt::Attempt;
 use super::job::{Job, Phase, Stop, Waiting};
 use super::node::Link;
-use super::{Cluster, Effect, Settings, Time};
+use super::{Cluster, Effect, Mode, Settings, Time};
 
 /// How long a stopped job's end is kept from watchers for the sake of a slow reader of its output.
 const READER_PATIENCE: Duration = Duration::from_secs(1);
@@ -42,7 +42,9 @@ impl Job {
                 (Some((self.since, Deadline::Fence)), true)
             }
             Phase::Queued(_) => (
-                self.spec.queue_timeout().map(|limit| (self.since + limit, Deadline::Queue(limit))),
+                settings
+                    .patience(&self.spec)
+                    .map(|limit| (self.since + limit, Deadline::Queue(limit))),
                 true,
             ),
             Phase::Placed(attempt) => {
@@ -69,7 +71,7 @@ impl Job {
         };
         let timeout =
             self.started_at.zip(self.spec.timeout()).filter(|_| working && !self.last_attempt);
-        let depends = settings.standing
+        let depends = settings.mode != Mode::Local
             && !self.spec.message().detached
             && !self.client.excused
             && !self.client.gone;
@@ -169,8 +171,13 @@ impl Cluster {
                 }
                 Deadline::Queue(limit) => {
                     let (limit, why) = (show_duration(limit), job.progress());
+                    let option = if job.spec.queue_timeout().is_some() {
+                        "--queue-timeout"
+                    } else {
+                        "--start-timeout"
+                    };
                     job.fail(verdict::unschedulable(format!(
-                        "the job passed its --queue-timeout of {limit} while {why}"
+                        "the job passed its {option} of {limit} while {why}"
                     )));
                 }
                 Deadline::Start => {

@@ -4,14 +4,17 @@
 //! effects in order. Call `settle` again no later than [`Cluster::next_deadline`]. Events about
 //! jobs, attempts or nodes that are gone are ordinary, and are dropped.
 
+mod arrangement;
 mod attempt;
 mod collectives;
 mod job;
 mod lifecycle;
 mod links;
+mod market;
 mod node;
 mod orders;
 mod placement;
+mod provision;
 mod queue;
 mod records;
 mod requests;
@@ -23,7 +26,9 @@ mod time;
 mod world;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
+use mpictl_common::demand::Wanted;
 use mpictl_common::ids::{JobId, NodeName, ShareId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
@@ -32,6 +37,7 @@ use mpictl_proto::v1 as pb;
 use self::job::Job;
 pub use self::links::Hello;
 use self::node::Node;
+pub use self::provision::ProviderNews;
 pub use self::records::RestoreError;
 use self::time::{Alarm, Alarms};
 pub use self::time::{Time, Timeouts};
@@ -39,9 +45,24 @@ pub use self::time::{Time, Timeouts};
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
     pub timeouts: Timeouts,
-    /// Ranks run as their submitter and hold leases, and attached clients can be lost. False where
-    /// the coordinator lives and dies with the one client.
-    pub standing: bool,
+    pub mode: Mode,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// Everything is on one machine and ends with the one client, so there are no leases.
+    Local,
+    /// A provider brings agents for the one job, whose ranks run as whoever the agents run as.
+    Provided,
+    /// Ranks run as their submitter.
+    Standing,
+}
+
+impl Settings {
+    /// How long a job or a spawn waits for nodes that have not joined.
+    fn patience(self, spec: &Spec) -> Option<Duration> {
+        spec.queue_timeout().or((self.mode == Mode::Provided).then(|| spec.start_timeout()))
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -73,6 +94,7 @@ pub enum Event {
     ClientDown(JobId),
     /// The outcome of the job's one outstanding [`Effect::Save`].
     Saved(JobId, Result<(), String>),
+    Provider(ProviderNews),
     /// The coordinator itself did not run for a while, so silence proves nothing.
     Stalled,
 }
@@ -98,6 +120,8 @@ pub enum Effect {
     Detach(JobId),
     /// The last effect that watchers of the job need.
     Over(JobId),
+    /// For the provider. It may be the same as the last.
+    Wanted(Wanted),
 }
 
 #[derive(Debug, Clone)]
@@ -187,6 +211,7 @@ impl Cluster {
             }
             Event::ClientDown(job) => self.change(job, |job| job.client_down(now)),
             Event::Saved(job, result) => self.saved(job, result),
+            Event::Provider(news) => self.hear_provider(&news),
             Event::Stalled => {
                 self.nodes.values_mut().for_each(|node| node.heard = now);
                 self.jobs.values_mut().for_each(|job| job.client.heard = now);

@@ -73,6 +73,18 @@ impl Node {
             .any(|known| known.eq_ignore_ascii_case(host))
     }
 
+    /// What the agent declared, or else one of those that every node has.
+    pub fn attribute<'a>(&'a self, name: &'a NodeName, key: &str) -> Option<&'a str> {
+        let facts = &self.facts;
+        facts.attributes.get(key).map(String::as_str).or(match key {
+            "node" => Some(name.as_str()),
+            "host" | "hostname" => Some(&facts.host),
+            "arch" => Some(&facts.arch),
+            "cpu_model" => Some(&facts.cpu_model),
+            _ => None,
+        })
+    }
+
     pub fn capacity(&self) -> Resources {
         Resources {
             cores: self.facts.cores.into(),

@@ -12,7 +12,7 @@ use mpictl_proto::v1::{self as pb, order::Kind, to_node::Message};
 
 use super::job::{Job, Phase};
 use super::time::Alarm;
-use super::{Cluster, Effect, Record, Settings};
+use super::{Cluster, Effect, Mode, Record, Settings};
 
 const SAVE_RETRY: Duration = Duration::from_secs(1);
 
@@ -176,7 +176,7 @@ impl Job {
                     share: number,
                     spec: Some(self.spec.message().clone()),
                     plan: attempt.worlds.first().map(|world| world.plan.clone()),
-                    user: settings.standing.then(|| self.owner.to_string()),
+                    user: (settings.mode == Mode::Standing).then(|| self.owner.to_string()),
                     lease,
                     output_window_bytes: window,
                 };
@@ -228,10 +228,12 @@ impl Job {
         }
     }
 
-    fn lease(&self, Settings { timeouts, standing }: Settings) -> Option<pb::Lease> {
-        let may_restart = self.attempt <= self.spec.restarts();
-        standing.then(|| pb::Lease {
-            coordinator_ms: millis(if may_restart {
+    fn lease(&self, Settings { timeouts, mode }: Settings) -> Option<pb::Lease> {
+        // Only a standing coordinator can come back, and only a last attempt can safely wait for it.
+        let short = mode == Mode::Provided || self.attempt <= self.spec.restarts();
+        (mode != Mode::Local).then(|| pb::Lease {
+            coordinator_suspends: mode == Mode::Provided,
+            coordinator_ms: millis(if short {
                 timeouts.lost_after()
             } else {
                 timeouts.orphaned_after()

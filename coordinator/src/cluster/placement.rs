@@ -60,6 +60,7 @@ pub struct Demand {
     oversubscribe: bool,
 }
 
+#[derive(Clone, Copy)]
 enum Shape {
     /// As many to each node as its free cores hold.
     Fill,
@@ -89,9 +90,35 @@ impl Demand {
         Self { ranks, each, shape, oversubscribe: layout.oversubscribe }
     }
 
-    /// Spawned ranks have the job's limits, and go wherever there is room.
-    pub fn for_spawn(spec: &Spec, ranks: u32) -> Self {
-        Self { ranks, shape: Shape::Fill, ..Self::of(spec) }
+    /// So many ranks with the same limits, to go wherever there is room.
+    pub fn part(&self, ranks: u32) -> Self {
+        Self { ranks, shape: Shape::Fill, ..*self }
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.ranks
+    }
+
+    /// If the layout fixes them: how many nodes, and the most and the fewest ranks on one.
+    pub fn fixed_shares(&self) -> Option<(u32, u32, u32)> {
+        let Shape::Fixed(groups) = self.shape else { return None };
+        let sizes = || groups.iter().filter(|(nodes, _)| *nodes > 0).map(|(_, ranks)| *ranks);
+        Some((groups[0].0 + groups[1].0, sizes().max()?, sizes().min()?))
+    }
+
+    /// The room that further nodes must bring, in ranks.
+    pub fn lacking(&self, offers: &[Resources]) -> u32 {
+        let holding =
+            |ranks| offers.iter().filter(|offer| self.room(**offer) >= ranks).count() as u32;
+        match (self.shape, self.fixed_shares()) {
+            (Shape::Fixed([(big_nodes, big), _]), Some((nodes, largest, smallest))) => {
+                big_nodes.saturating_sub(holding(big)).max(nodes.saturating_sub(holding(smallest)))
+                    * largest
+            }
+            _ => {
+                offers.iter().fold(self.ranks, |left, offer| left.saturating_sub(self.room(*offer)))
+            }
+        }
     }
 
     /// The portions in rank order, if all ranks fit.
@@ -154,7 +181,7 @@ impl Demand {
     }
 
     /// The most ranks that an offer can take.
-    fn room(&self, offer: Resources) -> u32 {
+    pub fn room(&self, offer: Resources) -> u32 {
         self.room_within(if self.oversubscribe {
             Resources { cores: u64::MAX, ..offer }
         } else {
@@ -220,7 +247,8 @@ mod tests {
         oversubscribe: bool,
     ) -> Demand {
         Demand::of(&crate::cluster::tests::spec(ranks, |spec| {
-            spec.layout = Some(pb::Layout { ranks_per_node, nodes, oversubscribe });
+            spec.layout =
+                Some(pb::Layout { ranks_per_node, nodes, oversubscribe, ..Default::default() });
             spec.limits =
                 Some(pb::RankLimits { memory_bytes: Some(1 << 30), ..Default::default() });
         }))

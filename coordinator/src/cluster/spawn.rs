@@ -10,8 +10,8 @@ use mpictl_proto::v1::{self as pb, answer::Result as Outcome, request::Kind};
 
 use super::attempt::{Attempt, Share};
 use super::job::{Job, Phase};
+use super::market::Basis;
 use super::placement::{Demand, Resources};
-use super::queue::Basis;
 use super::requests::Asker;
 use super::world::{Spawned, World};
 use super::{Cluster, Effect, Time};
@@ -46,7 +46,8 @@ impl Cluster {
             Some(Kind::Fetch(process)) => attempt.fetch(asker, process.into()),
             Some(Kind::Spawn(spawn)) => match check(&job.spec, &spawn) {
                 Ok(()) => {
-                    let give_up_at = self.now + job.spec.queue_timeout().unwrap_or(PATIENCE);
+                    let give_up_at =
+                        self.now + self.settings.patience(&job.spec).unwrap_or(PATIENCE);
                     attempt.spawns.push(PendingSpawn { asker, spawn, give_up_at });
                     self.spawning.insert(id);
                     self.reschedule = true;
@@ -85,7 +86,7 @@ impl Cluster {
             let hopeless = self
                 .fit(job, &pending.spawn, Basis::Ever)
                 .err()
-                .filter(|_| job.spec.queue_timeout().is_none());
+                .filter(|_| self.settings.patience(&job.spec).is_none());
             if hopeless.is_none() && self.now < pending.give_up_at {
                 self.spawning.insert(id);
                 return self.change(id, |job| {
@@ -100,7 +101,7 @@ impl Cluster {
     }
 
     fn fit(&self, job: &Job, spawn: &pb::Spawn, basis: Basis) -> Result<Vec<Run>, String> {
-        let mut market = self.market(job, basis);
+        let mut market = self.market(&job.spec, &job.owner, basis);
         let mut runs = Vec::new();
         for (index, app) in spawn.apps.iter().enumerate() {
             let hosts = spawn.hosts.get(index).map_or(&[][..], |list| &list.hosts);
@@ -113,7 +114,7 @@ impl Cluster {
                 })
                 .collect();
             let offers: Vec<Resources> = usable.iter().map(|&node| market.offers[node]).collect();
-            let demand = Demand::for_spawn(&job.spec, app.ranks);
+            let demand = Demand::of(&job.spec).part(app.ranks);
             let Some(portions) = demand.place(&offers) else {
                 let among = if hosts.is_empty() {
                     String::new()
@@ -230,10 +231,17 @@ impl Attempt {
         }
     }
 
-    /// What a spawn that is waiting for cores asks for.
+    /// In the spawns that are waiting for cores.
+    pub fn ranks_to_spawn(&self) -> u32 {
+        self.spawns
+            .iter()
+            .flat_map(|pending| &pending.spawn.apps)
+            .fold(0, |sum, app| sum.saturating_add(app.ranks))
+    }
+
     pub fn spawn_progress(&self) -> Option<String> {
-        let ranks: u32 = self.spawns.first()?.spawn.apps.iter().map(|app| app.ranks).sum();
-        Some(format!("MPI_Comm_spawn is waiting for room for {}", count(ranks, "rank")))
+        let ranks = count(self.ranks_to_spawn(), "rank");
+        (!self.spawns.is_empty()).then(|| format!("MPI_Comm_spawn is waiting for room for {ranks}"))
     }
 }
 

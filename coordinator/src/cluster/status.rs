@@ -120,6 +120,9 @@ impl Job {
             Phase::Queued(Waiting { fenced: true, .. }) => {
                 vec!["waiting for the lost node's lease to run out".to_owned()]
             }
+            Phase::Queued(_) if let Some(says) = &self.provider_says => {
+                vec![format!("waiting for nodes: {says}")]
+            }
             Phase::Queued(Waiting { shortfall: Some(lacks), .. }) => {
                 vec![format!("waiting for nodes: it {lacks}")]
             }

@@ -36,7 +36,7 @@ impl Rig {
     /// Nodes n1, n2 and so on, of one core each.
     fn new(nodes: u32) -> Self {
         let cluster =
-            Cluster::new(Settings { timeouts: Timeouts::default(), standing: true }, Time(0));
+            Cluster::new(Settings { timeouts: Timeouts::default(), mode: Mode::Standing }, Time(0));
         let (orders, ended, rejected) = Default::default();
         let mut rig =
             Self { cluster, now: Time(0), disk: Ok(()), orders, ended, rejected, jobs: 0 };

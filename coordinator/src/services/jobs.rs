@@ -90,6 +90,15 @@ impl Jobs for Coordinator {
         Ok(Response::new(pb::SubmitResponse { job: job.to_string() }))
     }
 
+    async fn plan(
+        &self,
+        request: Request<pb::PlanRequest>,
+    ) -> Result<Response<pb::PlanResponse>, Status> {
+        let user = Identity::user(&request)?.name;
+        let spec = Spec::try_from(request.into_inner().spec.unwrap_or_default())?;
+        self.engine.ask(move |engine| engine.cluster.plan(&spec, &user)).await.map(Response::new)
+    }
+
     async fn get(
         &self,
         request: Request<pb::GetRequest>,

@@ -9,6 +9,9 @@ use mpictl_proto::v1 as pb;
 pub(super) struct Lease {
     coordinator: Term,
     agent: Term,
+    /// The coordinator is suspended whenever the ranks are.
+    coordinator_suspends: bool,
+    paused: bool,
 }
 
 #[derive(Debug)]
@@ -29,11 +32,21 @@ impl Lease {
         Self {
             coordinator: Term { start: ms(beat.renewed_at_ms), length: ms(terms.coordinator_ms) },
             agent: Term { start: now, length: ms(terms.agent_ms) },
+            coordinator_suspends: terms.coordinator_suspends,
+            paused: false,
         }
     }
 
+    /// While the lease is paused, the agent's word stands for the coordinator's.
     pub fn heard_agent(&mut self, now: Duration) {
         self.agent.start = now;
+        if self.paused {
+            self.coordinator.start = now;
+        }
+    }
+
+    pub fn suspend(&mut self, suspended: bool) {
+        self.paused = suspended && self.coordinator_suspends;
     }
 
     /// A restarted agent knows of no renewal yet, so an older time shortens nothing.

@@ -307,6 +307,7 @@ impl Share {
                 effects.extend(Signal::try_from(deliver.signal).map(Effect::Signal));
             }
             order::Kind::Suspend(pb::Suspend { suspended }) => {
+                self.lease.iter_mut().for_each(|lease| lease.suspend(suspended));
                 if self.stopping == Stopping::No && suspended != self.suspended {
                     self.suspended = suspended;
                     // The kernel discards SIGTSTP in a group that leads its own session.

@@ -7,7 +7,8 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 const SECOND: Duration = Duration::from_secs(1);
-const LEASE: pb::Lease = pb::Lease { coordinator_ms: 60_000, agent_ms: 10_000 };
+const LEASE: pb::Lease =
+    pb::Lease { coordinator_ms: 60_000, agent_ms: 10_000, coordinator_suspends: false };
 
 /// Share 0 of a world, with a driver that sweeps at once.
 struct Rig {

@@ -1,0 +1,16 @@
+//! What a coordinator tells a provider: a snapshot of the agents that its one job still lacks.
+
+use std::collections::BTreeMap;
+
+use crate::ids::NodeName;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Wanted {
+    /// Ranks that the registered agents have no room for. A provider takes off the room on the
+    /// agents that it has started and that are not yet in `nodes`.
+    pub ranks: u32,
+    /// The room that a new agent must have, if the job's layout fixes that.
+    pub ranks_per_agent: Option<u32>,
+    /// Every agent that has registered, and whether it is still alive. One that is not should be released.
+    pub nodes: BTreeMap<NodeName, bool>,
+}

@@ -125,3 +125,32 @@ pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.persist(&path)?;
     File::open(directory)?.sync_all()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_has_one_holder_one_role_and_no_way_back() {
+        let parent = tempfile::tempdir().unwrap();
+        let path = parent.path().join("a/b");
+        let problem = |role, version| StateDir::open(&path, role, version).unwrap_err().problem;
+        let held = StateDir::open(&path, "agent", 1).unwrap();
+        assert_eq!(held.path().metadata().unwrap().mode() & 0o777, 0o700);
+        assert!(matches!(problem("agent", 1), Problem::InUse));
+        drop(held);
+        assert!(matches!(problem("coordinator", 1), Problem::OtherRole(role) if role == "agent"));
+        StateDir::open(&path, "agent", 2).unwrap();
+        assert!(matches!(problem("agent", 1), Problem::Newer { found: 2, known: 1 }));
+    }
+
+    #[test]
+    fn a_directory_that_holds_other_things_keeps_its_mode() {
+        let parent = tempfile::tempdir().unwrap();
+        fs::set_permissions(&parent, Permissions::from_mode(0o755)).unwrap();
+        fs::create_dir(parent.path().join("other")).unwrap();
+        let error = StateDir::open(parent.path(), "agent", 1).unwrap_err();
+        assert!(matches!(error.problem, Problem::Shared));
+        assert_eq!(parent.path().metadata().unwrap().mode() & 0o777, 0o755);
+    }
+}

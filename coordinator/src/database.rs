@@ -65,3 +65,31 @@ fn apply(connection: &mut Connection, pending: &[&str], version: usize) -> rusql
     transaction.pragma_update(None, "user_version", version as i64)?;
     transaction.commit()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn migrations_apply_once_wholly_and_only_forwards() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("test.db");
+        let (create, insert) = ("CREATE TABLE t (a)", "INSERT INTO t VALUES (1)");
+        open(&path, &[create]).unwrap();
+        assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o600);
+        assert!(matches!(
+            open(&path, &[create, insert, "nonsense"]),
+            Err(DatabaseError::Open { .. })
+        ));
+        for _ in 0..2 {
+            let db = open(&path, &[create, insert]).unwrap();
+            assert_eq!(db.query_row("SELECT count(*) FROM t", [], |row| row.get(0)), Ok(1));
+        }
+        assert!(matches!(
+            open(&path, &[create]),
+            Err(DatabaseError::Newer { found: 2, known: 1, .. })
+        ));
+    }
+}

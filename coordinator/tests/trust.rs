@@ -9,6 +9,7 @@ use mpictl_common::trust::{Credentials, JoinToken, Key, certificate, enrol, tls}
 use mpictl_coordinator::Coordinator;
 use mpictl_coordinator::trust::Trust;
 use mpictl_proto::v1::{self as pb, control_client, jobs_client, nodes_client, tokens_client};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tonic::Code;
@@ -203,8 +204,11 @@ async fn a_node_name_belongs_to_one_key_across_restarts() {
 #[tokio::test]
 async fn garbage_and_stalled_handshakes_keep_nobody_out() {
     let member = admin(&serve(None));
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
     let mut stalled = Vec::new();
-    for _ in 0..100 {
+    // More than the coordinator has room for.
+    for _ in 0..1100 {
         stalled.push(socket(&member).await);
     }
     let mut garbage = socket(&member).await;
@@ -221,4 +225,126 @@ fn the_build_does_not_gather_cpu_jitter() {
         aws_lc_rs::try_fips_cpu_jitter_entropy().is_err(),
         "build with AWS_LC_SYS_NO_JITTER_ENTROPY=1"
     );
+}
+
+#[tokio::test]
+async fn freeing_a_name_closes_the_connections_of_its_old_key() {
+    let trust = serve(None);
+    let (token, key) = (token(&trust, None, 1).await, Key::generate().unwrap());
+    let name = "n1".parse().unwrap();
+    let node = enrol(&token, &key, Some(&name)).await.unwrap();
+    let old = connect(&node).await.unwrap();
+    enrol(&token, &key, Some(&name)).await.unwrap();
+    assert_eq!(codes(old.clone()).await[3], Code::Ok, "a repeated enrolment disturbs nothing");
+    trust.unbind(&name).await.unwrap();
+    assert_eq!(codes(old).await, [Code::Unavailable; 4]);
+    assert_eq!(codes(connect(&node).await.unwrap()).await[3], Code::Ok);
+}
+
+#[tokio::test]
+async fn an_expired_certificate_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let member = admin(&serve(Some(dir.path())));
+    let ca_key = Key::load_or_create(&dir.path().join("ca.key")).unwrap();
+    let issuer = rcgen::Issuer::from_ca_cert_pem(member.ca_pem(), ca_key.pair()).unwrap();
+    let until = |year| {
+        let mut params = rcgen::CertificateParams::default();
+        params.distinguished_name = certificate::subject(&member.identity());
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
+        let pem = params.signed_by(member.key().pair(), &issuer).unwrap().pem();
+        Credentials::new(
+            member.address().clone(),
+            member.ca_pem().into(),
+            pem,
+            member.key().clone(),
+        )
+    };
+    connect(&until(3000).unwrap()).await.unwrap();
+    assert!(refusal(connect(&until(2020).unwrap()).await).contains("has expired"));
+}
+
+#[tokio::test]
+async fn tls_1_2_is_refused() {
+    let hello = [
+        &[22, 3, 1, 0, 55, 1, 0, 0, 51, 3, 3][..], // A ClientHello of version 1.2,
+        &[7; 32],
+        &[0, 0, 2, 0xc0, 0x2b, 1, 0], // with one of that version's suites,
+        &[0, 8, 0, 13, 0, 4, 0, 2, 8, 7], // which accepts Ed25519 signatures.
+    ];
+    let mut socket = socket(&admin(&serve(None))).await;
+    socket.write_all(&hello.concat()).await.unwrap();
+    let mut answer = Vec::new();
+    socket.read_to_end(&mut answer).await.unwrap();
+    assert!(matches!(answer[..], [21, .., 2, 70]), "not the alert protocol_version: {answer:?}");
+}
+
+#[tokio::test]
+async fn dialling_tries_each_address_and_names_the_cause() {
+    let member = admin(&serve(None));
+    let at = |address: String| member.clone().at(address.parse().unwrap());
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let closed = closed.local_addr().unwrap();
+    // The empty label makes the resolver fail without asking a server.
+    for (address, expected) in [("a..b".into(), "DNS"), (closed.to_string(), "connection refused")]
+    {
+        match connect(&at(address)).await.err() {
+            Some(DialError::Unreachable { cause, .. }) => {
+                assert!(cause.contains(expected), "{cause}")
+            }
+            other => panic!("{other:?}"),
+        }
+    }
+    let silent = Trust::listen("127.0.0.1:0".parse().unwrap()).unwrap();
+    let several = format!("{closed},{},{}", silent.local_addr().unwrap(), member.address());
+    assert_eq!(codes(connect(&at(several)).await.unwrap()).await[0], Code::Ok);
+}
+
+#[tokio::test]
+async fn the_directory_records_keys_and_creators_but_no_secret() {
+    let dir = tempfile::tempdir().unwrap();
+    let trust = serve(Some(dir.path()));
+    let (first, _second) = (admin(&trust), admin(&trust));
+    let request = pb::CreateTokenRequest { user: None, uses: 2, ttl_ms: 3_600_000 };
+    let mut client = tokens_client::TokensClient::new(connect(&first).await.unwrap());
+    let token: JoinToken =
+        client.create(request).await.unwrap().into_inner().token.parse().unwrap();
+    let node = join(&token, Some("n1")).await.unwrap();
+
+    let db = rusqlite::Connection::open(dir.path().join("trust.db")).unwrap();
+    let query = "SELECT length(id), creator, uses, uses_left, (SELECT count(*) FROM principals),
+        (SELECT key FROM principals WHERE role = 'node') FROM tokens";
+    let row = db.query_row(query, [], |row| <(u8, String, u8, u8, u8, [u8; 32])>::try_from(row));
+    assert_eq!(row.unwrap(), (12, "ada".into(), 2, 1, 3, node.key().hash().0));
+    for file in std::fs::read_dir(dir.path()).unwrap() {
+        let bytes = std::fs::read(file.unwrap().path()).unwrap();
+        assert!(memchr::memmem::find(&bytes, token.secret()).is_none());
+    }
+
+    std::fs::remove_file(dir.path().join("ca.key")).unwrap();
+    let error = Trust::open(dir.path(), first.address().clone()).err().unwrap();
+    assert!(error.to_string().contains("is missing"), "{error}");
+}
+
+#[tokio::test]
+async fn a_profile_survives_an_editor_and_its_errors_hide_the_key() {
+    use std::os::unix::fs::MetadataExt;
+    let (dir, trust) = (tempfile::tempdir().unwrap(), serve(None));
+    let (path, member) = (dir.path().join("new/profile.toml"), admin(&trust));
+    member.save(&path).unwrap();
+    assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o600);
+    let text = std::fs::read_to_string(&path).unwrap();
+    let load = |text: String| {
+        std::fs::write(&path, text).unwrap();
+        Credentials::load(&path)
+    };
+    let edited = load(format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+    assert_eq!(codes(connect(&edited).await.unwrap()).await[0], Code::Ok);
+
+    let key = member.key().expose_pem();
+    let error = load(text.replace("key = \"\"\"", "key = \"\"")).unwrap_err().to_string();
+    assert!(error.contains("profile.toml") && error.contains("line "), "{error}");
+    assert!(!error.contains(&key.lines().nth(1).unwrap()[24..40]), "{error}");
+    let swapped = load(text.replace(&key, &admin(&trust).key().expose_pem())).unwrap_err();
+    assert!(swapped.to_string().contains("does not belong"), "{swapped}");
 }

@@ -81,3 +81,25 @@ impl fmt::Display for Address {
         formatter.pad(&self.0.iter().map(show).collect::<Vec<_>>().join(","))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_take_the_default_port_and_ipv6_takes_brackets() {
+        for (text, shown) in [
+            (" Head.Example ", "head.example:7733"),
+            ("::1", "[::1]:7733"),
+            ("[FD00::0:1]", "[fd00::1]:7733"),
+            ("[::1]:80, 10.0.0.1", "[::1]:80,10.0.0.1:7733"),
+        ] {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), shown);
+        }
+        for bad in
+            ["", "a:", "a:0", "a:65536", "a b", "a,", "[a]:1", "http://a", "a,b,c,d,e,f,g,h,i"]
+        {
+            assert!(bad.parse::<Address>().is_err(), "{bad:?}");
+        }
+    }
+}

@@ -89,3 +89,50 @@ impl fmt::Debug for JoinToken {
         write!(formatter, "JoinToken({}, ..)", self.address)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn tokens() -> impl Strategy<Value = JoinToken> {
+        let address = r"(([a-z0-9.-]{1,20}|\[fd00::[1-9a-f]{1,4}\])(:[1-9][0-9]{0,3})?,){1,3}";
+        (address, any::<[u8; 32]>(), any::<Secret>()).prop_map(|(address, pin, secret)| {
+            JoinToken::new(address.trim_end_matches(',').parse().unwrap(), KeyHash(pin), secret)
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn tokens_read_back_as_editors_save_them(
+            token in tokens(),
+            before in "\u{feff}?(# note\r\n)?[ \t\r\n]{0,3}",
+            after in "[ \t\r\n]{0,3}",
+        ) {
+            let text = token.expose();
+            prop_assert_eq!(format!("{token:?}"), format!("JoinToken({}, ..)", token.address()));
+            prop_assert_eq!(format!("{text}\n{text}").parse::<JoinToken>(), Err(TokenError::SeveralLines));
+            prop_assert_eq!(format!("{before}{text}{after}").parse(), Ok(token));
+        }
+
+        #[test]
+        fn a_token_cut_short_is_refused(token in tokens(), cut: prop::sample::Index) {
+            let text = token.expose();
+            prop_assert!(text[..cut.index(text.len())].parse::<JoinToken>().is_err());
+        }
+
+        #[test]
+        fn an_altered_token_is_refused_or_reads_back(token in tokens(), at: prop::sample::Index, extra: char) {
+            let mut text = token.expose();
+            text.insert(at.index(text.len()), extra);
+            if let Ok(altered) = text.parse::<JoinToken>() {
+                prop_assert_eq!(altered.secret(), token.secret());
+                prop_assert_eq!(altered.expose().parse(), Ok(altered));
+            }
+        }
+    }
+}

@@ -12,7 +12,7 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 
 const DAY: Duration = Duration::from_secs(86_400);
-const VALIDITY: Duration = DAY.saturating_mul(30);
+pub const VALIDITY: Duration = DAY.saturating_mul(30);
 const CA_VALIDITY: Duration = DAY.saturating_mul(36_500);
 /// A certificate is valid from this long before it is made, for peers whose clocks are behind.
 const CLOCK_SKEW: Duration = DAY;

@@ -1,5 +1,6 @@
-//! `trust.db`: join tokens by the hash of their secret, who used each, and which key each node name
-//! is bound to. Every method but [`Ledger::holder`] may wait for the disk.
+//! `trust.db`: join tokens by the hash of their secret, who made and used each, every key that was
+//! certified, and which key each node name is bound to. Every method but [`Ledger::holder`] and
+//! [`Ledger::tenure`] may wait for the disk.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -10,14 +11,22 @@ use mpictl_common::identity::Identity;
 use mpictl_common::ids::{NodeName, UserName};
 use mpictl_common::trust::KeyHash;
 use mpictl_common::trust::certificate::role_and_name;
-use mpictl_common::units::millis;
+use mpictl_common::units::{MAX_DURATION, millis};
 use rusqlite::{Connection, OptionalExtension, Result, params};
+use tokio::sync::watch;
+
+use super::authority::VALIDITY;
 
 /// Only ever appended to.
 pub const MIGRATIONS: &[&str] = &["
     CREATE TABLE tokens (
         hash BLOB PRIMARY KEY,
+        -- Names the token in listings, and tells nothing of its secret.
+        id TEXT NOT NULL AS (lower(hex(substr(hash, 1, 6)))),
         user TEXT,
+        -- Null when the coordinator's own process made it.
+        creator TEXT,
+        uses INTEGER NOT NULL,
         uses_left INTEGER NOT NULL,
         expires_at_ms INTEGER NOT NULL
     ) STRICT;
@@ -28,9 +37,17 @@ pub const MIGRATIONS: &[&str] = &["
         PRIMARY KEY (token, key, name)
     ) STRICT;
     CREATE TABLE nodes (name TEXT PRIMARY KEY, key BLOB NOT NULL) STRICT;
+    CREATE TABLE principals (
+        role TEXT NOT NULL,
+        name TEXT NOT NULL,
+        key BLOB NOT NULL,
+        expires_at_ms INTEGER NOT NULL,
+        PRIMARY KEY (role, name, key)
+    ) STRICT;
 "];
 
 pub struct Grant {
+    pub creator: Option<UserName>,
     pub user: Option<UserName>,
     pub uses: u32,
     pub ttl: Duration,
@@ -57,7 +74,19 @@ pub enum Refusal {
 pub struct Ledger {
     db: Mutex<Connection>,
     /// A copy of `nodes`, for handshakes to read. It changes only under the lock on `db`.
-    bindings: DashMap<NodeName, KeyHash>,
+    bindings: DashMap<NodeName, Binding>,
+}
+
+struct Binding {
+    key: KeyHash,
+    /// Sends nothing: its receivers learn that it was dropped.
+    tenure: watch::Sender<()>,
+}
+
+impl Binding {
+    fn to(key: KeyHash) -> Self {
+        Self { key, tenure: watch::Sender::new(()) }
+    }
 }
 
 impl Ledger {
@@ -69,22 +98,37 @@ impl Ledger {
         {
             let (name, key) = row?;
             if let Ok(name) = name.parse() {
-                bindings.insert(name, KeyHash(key));
+                bindings.insert(name, Binding::to(KeyHash(key)));
             }
         }
         Ok(Self { db: Mutex::new(db), bindings })
     }
 
     pub fn holder(&self, node: &NodeName) -> Option<KeyHash> {
-        self.bindings.get(node).map(|key| *key)
+        self.bindings.get(node).map(|binding| binding.key)
+    }
+
+    /// If `key` holds the name, a future that ends when it no longer does.
+    pub fn tenure(
+        &self,
+        node: &NodeName,
+        key: KeyHash,
+    ) -> Option<impl Future<Output = ()> + use<>> {
+        let mut tenure = self.bindings.get(node).filter(|held| held.key == key)?.tenure.subscribe();
+        Some(async move { while tenure.changed().await.is_ok() {} })
+    }
+
+    pub fn add_principal(&self, identity: &Identity, key: KeyHash) -> Result<()> {
+        store_principal(&self.db(), identity, key)
     }
 
     pub fn add_token(&self, secret: &[u8], grant: &Grant) -> Result<()> {
-        let insert = "INSERT INTO tokens VALUES (?1, ?2, ?3, CAST(unixepoch('subsec') * 1000 AS INTEGER) + ?4)";
-        let user = grant.user.as_ref().map(UserName::as_str);
-        self.db()
-            .execute(insert, params![hash(secret), user, grant.uses, millis(grant.ttl) as i64])
-            .map(drop)
+        let insert = "INSERT INTO tokens (hash, user, creator, uses, uses_left, expires_at_ms)
+            VALUES (?1, ?2, ?3, ?4, ?4, CAST(unixepoch('subsec') * 1000 AS INTEGER) + ?5)";
+        let [user, creator] =
+            [&grant.user, &grant.creator].map(|name| name.as_ref().map(UserName::as_str));
+        let ttl = millis(grant.ttl.min(MAX_DURATION)) as i64;
+        self.db().execute(insert, params![hash(secret), user, creator, grant.uses, ttl]).map(drop)
     }
 
     /// Spends one use of a token, unless this key has already used it for this name.
@@ -125,8 +169,11 @@ impl Ledger {
         {
             return Ok(Err(Refusal::NameTaken));
         }
+        store_principal(&transaction, &identity, key)?;
         transaction.commit()?;
-        node.map(|node| self.bindings.insert(node, key));
+        if let Some(node) = node {
+            self.bindings.entry(node).or_insert_with(|| Binding::to(key));
+        }
         Ok(Ok(identity))
     }
 
@@ -135,7 +182,7 @@ impl Ledger {
         let db = self.db();
         let bound = store_binding(&db, node, key)?;
         if bound {
-            self.bindings.insert(node.clone(), key);
+            self.bindings.entry(node.clone()).or_insert_with(|| Binding::to(key));
         }
         Ok(bound)
     }
@@ -155,6 +202,13 @@ impl Ledger {
 fn store_binding(db: &Connection, node: &NodeName, key: KeyHash) -> Result<bool> {
     let insert = "INSERT INTO nodes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET key = key WHERE key = ?2";
     Ok(db.execute(insert, params![node.as_str(), key.0])? == 1)
+}
+
+/// Records a key that is about to be certified.
+fn store_principal(db: &Connection, identity: &Identity, key: KeyHash) -> Result<()> {
+    let insert = "REPLACE INTO principals VALUES (?1, ?2, ?3, unixepoch() * 1000 + ?4)";
+    let (role, name) = role_and_name(identity);
+    db.execute(insert, params![role, name, key.0, millis(VALIDITY) as i64]).map(drop)
 }
 
 fn hash(secret: &[u8]) -> Vec<u8> {

@@ -8,19 +8,15 @@ use std::time::{Duration, Instant};
 
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use mpictl_common::identity::Identity;
+use mpictl_common::ids::NodeName;
 use mpictl_common::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
 use mpictl_common::trust::certificate::Principal;
-use mpictl_common::trust::{Key, tls};
-use rustls::client::danger::HandshakeSignatureValid;
-use rustls::pki_types::{CertificateDer, UnixTime};
+use mpictl_common::trust::{Key, KeyHash, tls};
 use rustls::server::WebPkiClientVerifier;
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{
-    CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig,
-    SignatureScheme,
-};
+use rustls::{Error, RootCertStore, ServerConfig};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -30,12 +26,19 @@ use tonic::body::Body;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
-use super::ledger::Ledger;
+use super::lobby::{Lobby, Seat};
+use super::members::Members;
 use super::{Trust, TrustError};
 
 /// Room for every agent to dial at once; the kernel caps it at `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
+/// Past this many handshakes, connections wait in the backlog, and stalled ones make way for them.
+const MAX_HANDSHAKES: usize = 1024;
+const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same for connections without a certificate, whose enrolments may queue for the disk.
+const MAX_STRANGERS: usize = 1024;
+const STRANGER_GRACE: Duration = Duration::from_secs(5);
 /// A connection without a certificate is closed after this long, and has little room meanwhile.
 const STRANGER_LIFE: Duration = Duration::from_secs(30);
 const STRANGER_WINDOW: u32 = 64 << 10;
@@ -46,6 +49,21 @@ const MAX_STREAMS: u32 = 16_384;
 const REISSUE: Duration = Duration::from_secs(86_400);
 /// Accepting fails when descriptors run out, and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// How many stalled connections of each kind then give their descriptors up.
+const EVICTIONS_PER_PAUSE: usize = 64;
+
+enum Peer {
+    Member(Principal),
+    Stranger(Seat),
+}
+
+/// What all connections to one port share.
+struct Port {
+    trust: Trust,
+    routes: Routes,
+    stranger_routes: Routes,
+    strangers: Lobby,
+}
 
 impl Trust {
     /// An IPv6 address takes IPv4 connections too.
@@ -62,7 +80,17 @@ impl Trust {
 
     /// Returns only if no certificate can be made for the coordinator.
     pub async fn serve(&self, listener: TcpListener, routes: Routes) -> TrustError {
-        let routes = routes.prepare();
+        let refuse = || async {
+            Status::unauthenticated("this call needs a client certificate").into_http::<Body>()
+        };
+        let enrolment = Routes::new(self.enrolment()).into_axum_router().fallback(refuse);
+        let port = Arc::new(Port {
+            trust: self.clone(),
+            routes: routes.prepare(),
+            stranger_routes: Routes::from(enrolment).prepare(),
+            strangers: Lobby::new(MAX_STRANGERS, STRANGER_GRACE, STRANGER_LIFE),
+        });
+        let handshakes = Lobby::new(MAX_HANDSHAKES, HANDSHAKE_GRACE, HANDSHAKE_TIMEOUT);
         let mut issued: Option<(Instant, TlsAcceptor)> = None;
         let mut failing = false;
         loop {
@@ -77,7 +105,8 @@ impl Trust {
             let Ok(accepted) = timeout(REISSUE, listener.accept()).await else { continue };
             match (std::mem::replace(&mut failing, accepted.is_err()), accepted) {
                 (_, Ok((socket, peer))) => {
-                    let connection = self.clone().converse(acceptor, socket, routes.clone());
+                    let Ok(seat) = handshakes.enter().await else { continue };
+                    let connection = port.clone().converse(seat, acceptor, socket);
                     tokio::spawn(async move {
                         if let Err(error) = connection.await {
                             tracing::debug!(%peer, %error, "connection ended");
@@ -87,6 +116,10 @@ impl Trust {
                 (was_failing, Err(error)) => {
                     if !was_failing {
                         tracing::warn!(%error, "cannot accept connections");
+                    }
+                    for _ in 0..EVICTIONS_PER_PAUSE {
+                        handshakes.make_room();
+                        port.strangers.make_room();
                     }
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
@@ -112,47 +145,75 @@ impl Trust {
         config.send_tls13_tickets = 0;
         Ok((Instant::now(), Arc::new(config).into()))
     }
+}
 
+impl Port {
     async fn converse(
-        self,
+        self: Arc<Self>,
+        seat: Seat,
         acceptor: TlsAcceptor,
         socket: TcpStream,
-        routes: Routes,
     ) -> Result<(), tower::BoxError> {
         tls::tune(&socket)?;
-        let stream = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
-        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let mut http = http2::Builder::new(TokioExecutor::new());
-        let Some(Principal { identity, key, .. }) = certificate.and_then(Principal::read) else {
-            let refuse = || async {
-                Status::unauthenticated("this call needs a client certificate").into_http::<Body>()
+        // A stranger keeps its first seat until it has the second, so it is always counted.
+        let admission = async {
+            let stream = acceptor.accept(socket).await?;
+            let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+            let peer = match certificate.and_then(Principal::read) {
+                Some(principal) => Peer::Member(principal),
+                None => Peer::Stranger(self.strangers.enter().await?),
             };
-            let routes =
-                Routes::from(Routes::new(self.enrolment()).into_axum_router().fallback(refuse));
-            http.initial_stream_window_size(STRANGER_WINDOW)
-                .initial_connection_window_size(STRANGER_WINDOW);
-            http.max_concurrent_streams(STRANGER_STREAMS);
-            let service =
-                hyper::service::service_fn(move |request| answer(routes.clone(), None, request));
-            return Ok(timeout(
-                STRANGER_LIFE,
-                http.serve_connection(TokioIo::new(stream), service),
-            )
-            .await??);
+            Ok::<_, tower::BoxError>((stream, peer))
         };
-        if let Identity::Node(node) = identity.clone()
-            && self.ledger.holder(&node) != Some(key)
-            && !self.with_ledger(move |ledger| ledger.bind(&node, key)).await?
-        {
-            return Err("another key took the node's name during the handshake".into());
+        let (stream, peer) = seat.during(Box::pin(admission)).await??;
+        let mut http = http2::Builder::new(TokioExecutor::new());
+        match peer {
+            Peer::Stranger(seat) => {
+                http.initial_stream_window_size(STRANGER_WINDOW)
+                    .initial_connection_window_size(STRANGER_WINDOW)
+                    .max_concurrent_streams(STRANGER_STREAMS);
+                let service =
+                    service_fn(|request| answer(self.stranger_routes.clone(), None, request));
+                Ok(seat.during(http.serve_connection(TokioIo::new(stream), service)).await??)
+            }
+            Peer::Member(Principal { identity, key, .. }) => {
+                let tenure = match &identity {
+                    Identity::Node(node) => Some(self.claim(node, key).await?),
+                    Identity::Admin(_) | Identity::User(_) => None,
+                };
+                let unbound = async {
+                    match tenure {
+                        Some(tenure) => tenure.await,
+                        None => std::future::pending().await,
+                    }
+                };
+                http.initial_stream_window_size(STREAM_WINDOW)
+                    .initial_connection_window_size(CONNECTION_WINDOW)
+                    .max_concurrent_streams(MAX_STREAMS);
+                let service = service_fn(|request| {
+                    answer(self.routes.clone(), Some(identity.clone()), request)
+                });
+                tokio::select! {
+                    biased;
+                    () = unbound => Err("the node's name was freed".into()),
+                    ended = http.serve_connection(TokioIo::new(stream), service) => Ok(ended?),
+                }
+            }
         }
-        http.initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW);
-        http.max_concurrent_streams(MAX_STREAMS);
-        let service = hyper::service::service_fn(move |request| {
-            answer(routes.clone(), Some(identity.clone()), request)
-        });
-        Ok(http.serve_connection(TokioIo::new(stream), service).await?)
+    }
+
+    /// Takes a node's name back if it is free. The future ends when the name is freed again.
+    async fn claim(
+        &self,
+        node: &NodeName,
+        key: KeyHash,
+    ) -> Result<impl Future<Output = ()> + use<>, tower::BoxError> {
+        if self.trust.ledger.holder(node).is_none() {
+            let node = node.clone();
+            self.trust.with_ledger(move |ledger| ledger.bind(&node, key)).await?;
+        }
+        let lost = "the node's name changed hands during the handshake";
+        Ok(self.trust.ledger.tenure(node, key).ok_or(lost)?)
     }
 }
 
@@ -163,66 +224,4 @@ async fn answer(
 ) -> Result<http::Response<Body>, std::convert::Infallible> {
     identity.map(|identity| request.extensions_mut().insert(identity));
     routes.oneshot(request.map(Body::new)).await
-}
-
-/// Accepts our CA's certificates, less those for a node name that another key holds.
-struct Members {
-    signed: Arc<dyn ClientCertVerifier>,
-    ledger: Arc<Ledger>,
-}
-
-impl std::fmt::Debug for Members {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("Members")
-    }
-}
-
-impl ClientCertVerifier for Members {
-    fn client_auth_mandatory(&self) -> bool {
-        false
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &[]
-    }
-
-    fn verify_client_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        let verified = self.signed.verify_client_cert(certificate, &[], now)?;
-        match Principal::read(certificate).ok_or(CertificateError::BadEncoding)? {
-            Principal { identity: Identity::Node(node), key, .. }
-                if self.ledger.holder(&node).is_some_and(|holder| holder != key) =>
-            {
-                // The peer sees this as the alert "access denied".
-                Err(CertificateError::ApplicationVerificationFailure.into())
-            }
-            _ => Ok(verified),
-        }
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.signed.verify_tls12_signature(message, certificate, signature)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.signed.verify_tls13_signature(message, certificate, signature)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.signed.supported_verify_schemes()
-    }
 }

@@ -3,9 +3,11 @@
 mod authority;
 mod ledger;
 mod listener;
+mod lobby;
+mod members;
 mod service;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +23,10 @@ use crate::database::{self, DatabaseError};
 pub enum TrustError {
     #[error(transparent)]
     Database(#[from] DatabaseError),
+    #[error(
+        "the cluster's CA key {0:?} is missing; restore it, or start a new cluster in an empty directory"
+    )]
+    CaMissing(PathBuf),
     #[error("trust.db: {0}")]
     Sql(#[from] rusqlite::Error),
     #[error(transparent)]
@@ -39,14 +45,21 @@ pub enum TrustError {
 pub struct Trust {
     authority: Arc<Authority>,
     ledger: Arc<Ledger>,
+    /// Callers queue here, so that a crowd of them does not take a thread each.
+    ledger_turn: Arc<tokio::sync::Mutex<()>>,
     advertise: Address,
 }
 
 impl Trust {
     /// Makes the CA on the first call for this directory.
     pub fn open(dir: &Path, advertise: Address) -> Result<Self, TrustError> {
-        let db = database::open(&dir.join("trust.db"), ledger::MIGRATIONS)?;
-        Self::new(Key::load_or_create(&dir.join("ca.key"))?, db, advertise)
+        let (key, db) = (dir.join("ca.key"), dir.join("trust.db"));
+        // The key is written first and whole, so no crash leaves a database without it.
+        if db.exists() && !key.exists() {
+            return Err(TrustError::CaMissing(key));
+        }
+        let key = Key::load_or_create(&key)?;
+        Self::new(key, database::open(&db, ledger::MIGRATIONS)?, advertise)
     }
 
     /// A CA that ends with the process.
@@ -58,13 +71,17 @@ impl Trust {
         Ok(Self {
             authority: Arc::new(Authority::new(key)?),
             ledger: Arc::new(Ledger::load(db)?),
+            ledger_turn: Arc::default(),
             advertise,
         })
     }
 
+    /// Each call certifies a new key, and earlier ones stay valid. Waits for the disk.
     pub fn admin_credentials(&self, name: UserName) -> Result<Credentials, TrustError> {
         let key = Key::generate()?;
-        let certificate = self.authority.certify(&Identity::Admin(name), key.pair())?;
+        let identity = Identity::Admin(name);
+        self.ledger.add_principal(&identity, key.hash())?;
+        let certificate = self.authority.certify(&identity, key.pair())?;
         Ok(Credentials::new(self.advertise.clone(), self.authority.pem(), certificate, key)?)
     }
 
@@ -75,14 +92,18 @@ impl Trust {
         uses: u32,
         ttl: Duration,
     ) -> Result<JoinToken, TrustError> {
+        self.grant(Grant { creator: None, user, uses, ttl }).await
+    }
+
+    async fn grant(&self, grant: Grant) -> Result<JoinToken, TrustError> {
         let mut secret = Secret::default();
         getrandom::fill(&mut secret)?;
-        self.with_ledger(move |ledger| ledger.add_token(&secret, &Grant { user, uses, ttl }))
-            .await?;
+        self.with_ledger(move |ledger| ledger.add_token(&secret, &grant)).await?;
         Ok(JoinToken::new(self.advertise.clone(), self.authority.pin(), secret))
     }
 
-    /// Lets another key take a node's name. Its old key may take it back until one does.
+    /// Lets another key take a node's name, and closes the node's connections.
+    /// Its old key may take the name back, by connecting again, until another key has.
     pub async fn unbind(&self, node: &NodeName) -> Result<(), TrustError> {
         let node = node.clone();
         self.with_ledger(move |ledger| ledger.unbind(&node)).await
@@ -94,6 +115,7 @@ impl Trust {
         work: impl FnOnce(&Ledger) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, TrustError> {
         let ledger = Arc::clone(&self.ledger);
+        let _turn = self.ledger_turn.lock().await;
         Ok(tokio::task::spawn_blocking(move || work(&ledger)).await??)
     }
 }

@@ -12,7 +12,7 @@ use rcgen::CertificateSigningRequestParams;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::ledger::Refusal;
+use super::ledger::{Grant, Refusal};
 use super::{Trust, TrustError};
 use crate::services::check_version;
 
@@ -80,8 +80,13 @@ impl Tokens for Trust {
                 "a token has 1 to {MAX_USES} uses, and lasts from 1ms to 3650d"
             )));
         }
-        let token =
-            self.create_token(user.as_deref().map(str::parse).transpose()?, uses, ttl).await?;
+        let grant = Grant {
+            creator: Some(admin.clone()),
+            user: user.as_deref().map(str::parse).transpose()?,
+            uses,
+            ttl,
+        };
+        let token = self.grant(grant).await?;
         tracing::info!(%admin, user, uses, "token made");
         Ok(Response::new(pb::CreateTokenResponse { token: token.expose() }))
     }

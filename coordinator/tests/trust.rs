@@ -208,7 +208,7 @@ async fn garbage_and_stalled_handshakes_keep_nobody_out() {
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
     let mut stalled = Vec::new();
     // More than the coordinator has room for.
-    for _ in 0..1100 {
+    for _ in 0..4200 {
         stalled.push(socket(&member).await);
     }
     let mut garbage = socket(&member).await;

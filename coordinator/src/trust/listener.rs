@@ -33,11 +33,12 @@ use super::{Trust, TrustError};
 /// Room for every agent to dial at once; the kernel caps it at `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 /// Past this many handshakes, connections wait in the backlog, and stalled ones make way for them.
-const MAX_HANDSHAKES: usize = 1024;
-const HANDSHAKE_GRACE: Duration = Duration::from_secs(1);
+const MAX_HANDSHAKES: usize = 4096;
+/// Half of a dialler's patience. With much less, a crowd of real agents on busy CPUs displaces itself.
+const HANDSHAKE_GRACE: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same for connections without a certificate, whose enrolments may queue for the disk.
-const MAX_STRANGERS: usize = 1024;
+const MAX_STRANGERS: usize = 4096;
 const STRANGER_GRACE: Duration = Duration::from_secs(5);
 /// A connection without a certificate is closed after this long, and has little room meanwhile.
 const STRANGER_LIFE: Duration = Duration::from_secs(30);

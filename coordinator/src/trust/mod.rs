@@ -14,6 +14,7 @@ use std::time::Duration;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{NodeName, UserName};
 use mpictl_common::trust::{Address, Credentials, CredentialsError, JoinToken, Key, Secret};
+use tokio::sync::{mpsc, oneshot};
 
 use self::authority::Authority;
 use self::ledger::{Grant, Ledger};
@@ -37,16 +38,22 @@ pub enum TrustError {
     Tls(#[from] rustls::Error),
     #[error("the kernel gave no random bytes: {0}")]
     Random(#[from] getrandom::Error),
-    #[error(transparent)]
-    Task(#[from] tokio::task::JoinError),
+    #[error("cannot start the thread that writes trust.db: {0}")]
+    Thread(#[from] std::io::Error),
+    #[error("the thread that writes trust.db has stopped; restart the coordinator")]
+    Stopped,
 }
+
+/// Errands that may wait for the ledger's thread. Further callers wait for room.
+const MAX_ERRANDS: usize = 4096;
+
+type Errand = Box<dyn FnOnce(&Ledger) + Send>;
 
 #[derive(Clone)]
 pub struct Trust {
     authority: Arc<Authority>,
     ledger: Arc<Ledger>,
-    /// Callers queue here, so that a crowd of them does not take a thread each.
-    ledger_turn: Arc<tokio::sync::Mutex<()>>,
+    clerk: mpsc::Sender<Errand>,
     advertise: Address,
 }
 
@@ -68,12 +75,15 @@ impl Trust {
     }
 
     fn new(key: Key, db: rusqlite::Connection, advertise: Address) -> Result<Self, TrustError> {
-        Ok(Self {
-            authority: Arc::new(Authority::new(key)?),
-            ledger: Arc::new(Ledger::load(db)?),
-            ledger_turn: Arc::default(),
-            advertise,
-        })
+        let ledger = Arc::new(Ledger::load(db)?);
+        let (clerk, mut errands) = mpsc::channel::<Errand>(MAX_ERRANDS);
+        let kept = Arc::clone(&ledger);
+        std::thread::Builder::new().name("trust".into()).spawn(move || {
+            while let Some(errand) = errands.blocking_recv() {
+                errand(&kept);
+            }
+        })?;
+        Ok(Self { authority: Arc::new(Authority::new(key)?), ledger, clerk, advertise })
     }
 
     /// Each call certifies a new key, and earlier ones stay valid. Waits for the disk.
@@ -109,13 +119,14 @@ impl Trust {
         self.with_ledger(move |ledger| ledger.unbind(&node)).await
     }
 
-    /// Commits wait for the disk, so they stay off the runtime's threads.
+    /// Commits wait for the disk, so one thread of their own makes them, in order of arrival.
     async fn with_ledger<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Ledger) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, TrustError> {
-        let ledger = Arc::clone(&self.ledger);
-        let _turn = self.ledger_turn.lock().await;
-        Ok(tokio::task::spawn_blocking(move || work(&ledger)).await??)
+        let (reply, answer) = oneshot::channel();
+        let errand = Box::new(move |ledger: &Ledger| drop(reply.send(work(ledger))));
+        self.clerk.send(errand).await.map_err(|_| TrustError::Stopped)?;
+        Ok(answer.await.map_err(|_| TrustError::Stopped)??)
     }
 }

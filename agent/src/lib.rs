@@ -6,6 +6,7 @@ pub mod shepherd;
 #[allow(unsafe_code)]
 pub mod spawn;
 
+mod cgroup;
 mod config;
 mod devices;
 mod enrolment;

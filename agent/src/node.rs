@@ -8,6 +8,7 @@ use std::{fs, io};
 use mpictl_common::transport::Route;
 use mpictl_proto::v1::Hello;
 
+use crate::cgroup::Home;
 use crate::devices::Devices;
 use crate::link::Link;
 use crate::share::{self, Site};
@@ -37,12 +38,23 @@ pub async fn run(
         .into_iter()
         .find_map(|name| std::env::var(name).ok());
     let devices = Devices::new(config.gpus, &visible.unwrap_or_default());
-    let site =
-        Arc::new(Site { store, log_dir, allow_root: config.allow_root, open_files, devices });
+    let cgroups = match join {
+        // It serves one job, and changes nothing unless that job has limits.
+        Join::Route(Route::InProcess(_)) => Home::find(),
+        _ => Home::find().settled(),
+    };
+    let site = Arc::new(Site {
+        store,
+        log_dir,
+        allow_root: config.allow_root,
+        open_files,
+        devices,
+        cgroups,
+    });
 
     let signals = Signals::default();
     let mut shares = Shares::recover(Arc::clone(&site), signals.clone())?;
-    share::sweep_in_background();
+    share::sweep_in_background(Arc::clone(&site));
 
     let mut link = None;
     let serve = async {
@@ -62,6 +74,7 @@ pub async fn run(
             link.say_goodbye().await;
         }
     }
+    site.cgroups.leave();
     outcome
 }
 
@@ -81,6 +94,7 @@ async fn prepare(
         }
     };
     let mut facts = facts::gather(config);
+    facts.set_enforcement(site.cgroups.enforcement());
     // A coordinator in our own process runs jobs as whoever we are.
     if !matches!(route, Route::InProcess(_)) {
         facts.only_user = facts::only_user();

@@ -13,6 +13,8 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
 /// Between rounds of killing, which gives the last round's victims time to die.
 const ROUND_PAUSE: Duration = Duration::from_millis(1);
+/// The unit of times in `/proc`, whatever the kernel's own clock rate.
+const TICK: Duration = Duration::from_millis(10);
 
 /// One process, told from later owners of its pid by when it started.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,6 +29,9 @@ pub struct Process {
 pub struct Entry {
     pub process: Process,
     pub parent: u32,
+    pub session: u32,
+    /// With that of the children that it has waited for.
+    pub cpu: Duration,
     /// Every thread has exited, and only the exit status is left.
     pub zombie: bool,
 }
@@ -40,10 +45,15 @@ impl Entry {
     fn parse(pid: u32, stat: &[u8]) -> Option<Self> {
         let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
         let fields: Vec<_> = after_name.split_ascii_whitespace().take(20).collect();
-        let [state, parent, .., threads, _, started] = <[&str; 20]>::try_from(fields).ok()?;
+        let fields = <[&str; 20]>::try_from(fields).ok()?;
+        let [state, parent, _, session, .., threads, _, started] = fields;
+        let ticks: u64 = fields[11..15].iter().filter_map(|time| time.parse::<u64>().ok()).sum();
         Some(Self {
             process: Process { pid, started: started.parse().ok()? },
             parent: parent.parse().ok()?,
+            // It is -1 for a process that is being reaped.
+            session: session.parse().unwrap_or(0),
+            cpu: TICK.saturating_mul(ticks.try_into().unwrap_or(u32::MAX)),
             // A process whose first thread has exited shows as Z while its others run on.
             zombie: matches!(state, "Z" | "X") && matches!(threads, "0" | "1"),
         })
@@ -132,9 +142,10 @@ mod tests {
 
     #[test]
     fn a_command_name_cannot_forge_fields() {
-        let stat = b"7 (a) Z 1 \xff) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 999 0 0\n";
+        let stat = b"7 (a) Z 1 \xff) S 42 7 7 0 -1 0 0 0 0 0 1 2 3 4 20 0 1 0 999 0 0\n";
         let process = Process { pid: 7, started: 999 };
-        assert_eq!(Entry::parse(7, stat), Some(Entry { process, parent: 42, zombie: false }));
+        let entry = Entry { process, parent: 42, session: 7, cpu: TICK * 10, zombie: false };
+        assert_eq!(Entry::parse(7, stat), Some(entry));
         assert_eq!(Entry::parse(7, b"7 (short) S 1"), None);
     }
 

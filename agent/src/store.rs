@@ -35,6 +35,8 @@ pub struct Record {
     pub shepherd_started: u64,
     #[prost(message, optional, tag = "10")]
     pub devices: Option<crate::devices::Claim>,
+    #[prost(string, repeated, tag = "11")]
+    pub cgroups: Vec<String>,
 }
 
 pub struct Store {

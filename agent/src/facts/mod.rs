@@ -1,18 +1,18 @@
 //! What a node tells the coordinator about itself. Gathering it reads a few small files and asks no
 //! name server, since `mpictl run` pays for it on every launch.
 
-mod cgroup_limits;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
 use mpictl_common::ids::NodeName;
-use mpictl_proto::v1::{Enforcement, NodeFacts};
+use mpictl_proto::v1::NodeFacts;
 use nix::unistd::{Uid, User};
 
+use crate::cgroup::Membership;
 use crate::{AgentError, Config};
 
-/// All but the address, which each link fills in, and `only_user`.
+/// All but the address, which each link fills in, `enforcement` and `only_user`.
 pub fn gather(config: &Config) -> NodeFacts {
     NodeFacts {
         host: host(),
@@ -22,7 +22,6 @@ pub fn gather(config: &Config) -> NodeFacts {
         memory_bytes: config.memory.map_or_else(memory_bytes, |size| size.0),
         gpus: config.gpus,
         attributes: config.attributes.clone().into_iter().collect(),
-        enforcement: Enforcement::Polling.into(),
         allow_root: config.allow_root,
         ..NodeFacts::default()
     }
@@ -59,7 +58,7 @@ fn cpu_model() -> Option<String> {
 
 fn memory_bytes() -> u64 {
     let installed = nix::sys::sysinfo::sysinfo().map_or(0, |system| system.ram_total());
-    cgroup_limits::memory().map_or(installed, |limit| limit.min(installed))
+    Membership::own().memory_limit().map_or(installed, |limit| limit.min(installed))
 }
 
 #[cfg(test)]

@@ -34,6 +34,7 @@ use self::door::Door;
 pub use self::mailbox::{Mailbox, Overflow};
 use self::resources::Resources;
 use self::shepherd_process::ShepherdProcess;
+use crate::cgroup::Home;
 use crate::devices::{DeviceError, Devices};
 use crate::frame;
 use crate::store::{Record, Store};
@@ -50,6 +51,7 @@ pub struct Site {
     /// The soft limit on open files that the agent was started with.
     pub open_files: Option<u64>,
     pub devices: Devices,
+    pub cgroups: Home,
 }
 
 pub enum Origin {
@@ -82,8 +84,11 @@ enum StartError {
 }
 
 /// Clears away what crashed stateless agents left. No launch waits for it, nor does our exit.
-pub fn sweep_in_background() {
-    let sweep = || job_dir::sweep(&job_dir::temp_dir(), |marks| drop(strays::kill(&marks, None)));
+pub fn sweep_in_background(site: Arc<Site>) {
+    let sweep = move || {
+        site.cgroups.sweep();
+        job_dir::sweep(&job_dir::temp_dir(), |marks| drop(strays::kill(&marks, None)));
+    };
     // If no thread can be had, the next agent sweeps.
     let _ = std::thread::Builder::new().name("sweep".into()).spawn(sweep);
 }
@@ -143,6 +148,7 @@ impl Share {
         }
         let (listener, door, job_dir) = resources.acquire(node, account.as_ref())?;
         let devices = resources.deal_devices(&assign)?;
+        let cgroups = resources.make_cgroups(&assign)?;
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec().into();
         let setup = pb::Setup {
             id: Some(self.id.into()),
@@ -154,6 +160,7 @@ impl Share {
             beat: Some(pb::Beat { renewed_at_ms: *self.signals.renewed_at_ms.borrow() }),
             open_files: self.site.open_files,
             devices,
+            cgroups,
         };
         let setup = pb::ToShepherd { message: Some(pb::to_shepherd::Message::Setup(setup)) };
         if setup.encoded_len() > frame::MAX_FRAME_BYTES {

@@ -13,13 +13,14 @@ use std::sync::Arc;
 
 use mpictl_common::ids::{NodeName, ShareId};
 use mpictl_common::plan;
-use mpictl_proto::v1::{Account, Assign, RankDevices};
+use mpictl_proto::v1::{Account, Assign, Cgroup, RankDevices};
 use nix::unistd::Uid;
 
 use super::door::Door;
 use super::shepherd_process::ShepherdProcess;
 use super::strays::{self, Marks};
 use super::{Site, StartError, job_dir};
+use crate::cgroup;
 use crate::process_tree::Process;
 use crate::store::{Record, short_path};
 
@@ -34,12 +35,22 @@ pub struct Resources {
     marks: Option<Marks>,
     /// A dead shepherd whose orphans are our children.
     dead_child: Option<Process>,
+    cgroup_locks: Vec<cgroup::job::Lock>,
 }
 
 impl Resources {
     pub fn new(id: ShareId, site: Arc<Site>) -> Self {
-        let record = Record::default();
-        Self { id, site, record, job_dir: None, lock: None, marks: None, dead_child: None }
+        let (record, cgroup_locks) = Default::default();
+        Self {
+            id,
+            site,
+            record,
+            job_dir: None,
+            lock: None,
+            marks: None,
+            dead_child: None,
+            cgroup_locks,
+        }
     }
 
     /// Makes the shepherd's socket and the job directory.
@@ -92,6 +103,25 @@ impl Resources {
         Ok(dealt)
     }
 
+    /// Jobs that can outlive their agent always get one. If it cannot be made, the shepherd says
+    /// what that costs the job.
+    pub fn make_cgroups(&mut self, assign: &Assign) -> Result<Vec<Cgroup>, StartError> {
+        let limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
+        let mut planned = self.site.cgroups.plan(self.id, limits, self.site.store.is_some());
+        self.record.cgroups = planned.iter().map(|group| group.path.clone()).collect();
+        if let Some(store) = self.site.store.as_ref().filter(|_| !planned.is_empty()) {
+            store.save(self.id, &self.record).map_err(StartError::Record)?;
+        }
+        match self.site.cgroups.make(&planned) {
+            Ok(locks) => self.cgroup_locks = locks,
+            Err(error) => {
+                tracing::warn!(share = %self.id, %error, "the job runs without cgroups");
+                planned.clear();
+            }
+        }
+        Ok(planned)
+    }
+
     pub fn note_shepherd(&mut self, shepherd: Process) -> Result<(), StartError> {
         let Some(store) = &self.site.store else { return Ok(()) };
         self.record.shepherd_pid = Some(shepherd.pid);
@@ -107,6 +137,7 @@ impl Resources {
         let store = self.site.store.as_ref().filter(|it| it.incarnation == record.incarnation)?;
         let node: NodeName = record.node.parse().ok()?;
         self.marks = Some(Marks { id: self.id, node: node.clone(), uid: record.uid });
+        self.record.cgroups = record.cgroups;
         self.site.devices.restore(self.id, record.devices.unwrap_or_default());
         let process = |pid| Process { pid, started: record.shepherd_started };
         Some((node, record.shepherd_pid.map(process), Door::open(&store.socket(self.id)).ok()))
@@ -124,13 +155,18 @@ impl Resources {
         if self.marks.is_none() {
             self.job_dir.take_if(|dir| fs::remove_dir(dir).is_ok());
         }
-        if self.marks.is_some() || self.job_dir.is_some() {
+        if self.marks.is_some() || self.job_dir.is_some() || !self.record.cgroups.is_empty() {
             let _ = tokio::task::spawn_blocking(move || self.clean_thoroughly()).await;
         }
     }
 
     fn clean_thoroughly(self) {
         let share = self.id;
+        for path in &self.record.cgroups {
+            if let Err(error) = cgroup::job::destroy(path.as_ref()) {
+                tracing::warn!(%share, %error, "a cgroup is left for the agent's next start");
+            }
+        }
         for process in self.marks.iter().flat_map(|marks| strays::kill(marks, self.dead_child)) {
             tracing::warn!(%share, pid = process.pid, "a process has survived SIGKILL");
         }

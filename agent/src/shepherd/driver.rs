@@ -127,6 +127,7 @@ impl Driver {
                 self.act_on(heard)?;
             }
             self.start_some()?;
+            self.watch_limits();
             if let Some((_, input)) = &mut self.input {
                 input.pump()?;
             }
@@ -141,7 +142,8 @@ impl Driver {
     }
 
     fn wait(&mut self) -> io::Result<()> {
-        let deadlines = [self.share.deadline(), self.output.deadline()];
+        let deadlines =
+            [self.share.deadline(), self.output.deadline(), self.launcher.limits.deadline()];
         self.process.set_alarm(deadlines.into_iter().flatten().min())?;
         let idle = self.share.next_to_start(now()).is_none();
         let mut signalled = false;
@@ -212,6 +214,11 @@ impl Driver {
         Ok(())
     }
 
+    fn watch_limits(&mut self) {
+        let notices = mem::take(&mut self.launcher.limits.notices).into_iter().map(Event::Notice);
+        notices.chain(self.launcher.limits.sample(now())).for_each(|event| self.handle(event));
+    }
+
     fn take_pmi_events(&mut self) {
         for event in mem::take(&mut self.pmi.events) {
             match event {
@@ -229,8 +236,11 @@ impl Driver {
     /// libraries abort when they find a peer dead.
     fn judge_deaths(&mut self) -> io::Result<()> {
         let mut exits = Vec::new();
-        for (pid, exit) in self.process.reap()? {
-            let Some(slot) = self.share.slot_of(pid) else { continue };
+        for (pid, mut exit) in self.process.reap()? {
+            let slot = self.share.slot_of(pid);
+            let out_of_memory = self.launcher.limits.reaped(pid, slot, &mut exit);
+            let Some(slot) = slot else { continue };
+            exits.extend(out_of_memory.map(|event| (slot, event)));
             self.pmi.drain(slot)?;
             if let Some((_, input)) = self.input.as_mut().filter(|(reader, _)| *reader == slot) {
                 input.close();
@@ -301,6 +311,9 @@ impl Driver {
                     Effect::Sweep => self.sweep()?,
                     Effect::Exit { abandoned } => {
                         self.output.salvage();
+                        if abandoned {
+                            self.launcher.limits.abandon();
+                        }
                         self.job_dir.iter().filter(|_| abandoned).for_each(|dir| empty(dir));
                         return Ok(true);
                     }

@@ -18,8 +18,10 @@ use nix::sched::CpuSet;
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
 
 use super::environment::{self, Environment, Place, kvs_name, path};
+use super::limits::Limits;
 use super::output::Output;
 use super::pmi_host::PmiHost;
+use super::process::now;
 use super::requests::Parent;
 use crate::spawn::{DescriptorLimit, Program, StartError, Step, Surroundings};
 
@@ -53,6 +55,7 @@ pub struct Launcher {
     devices: Vec<pb::RankDevices>,
     /// The rank that reads the client's input.
     reader: Option<ProcessId>,
+    pub limits: Limits,
 }
 
 impl Launcher {
@@ -71,6 +74,7 @@ impl Launcher {
             slots,
             devices,
             reader: None,
+            limits: Limits::default(),
         })
     }
 
@@ -82,6 +86,7 @@ impl Launcher {
         output: &mut Output,
         pmi: &mut PmiHost,
     ) -> Result<(), Verdict> {
+        self.limits.prepare(&self.node, setup, &assign)?;
         if let Some(account) = &setup.account {
             let failed =
                 |errno: Errno| format!("cannot become uid {}: {}", account.uid, errno.desc());
@@ -136,6 +141,7 @@ impl Launcher {
     ) -> Result<u32, Verdict> {
         let Slot { process, local_rank, program } = self.slots[slot];
 
+        let cgroups = self.limits.admit(&self.node, slot)?;
         let devices = self.devices.get(slot);
         let cpus = devices
             .filter(|devices| !devices.cpus.is_empty())
@@ -161,11 +167,13 @@ impl Launcher {
             pmi: socket.as_fd(),
             env: &env,
             descriptor_limit: self.limit,
-            cgroups: &[],
+            cgroups: &cgroups.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
             cpus: cpus.as_ref(),
         });
         let ready = self.programs[program].program.as_ref().map_err(Clone::clone)?;
-        started.map_err(|error| self.explain(process, ready, error))
+        let pid = started.map_err(|error| self.explain(process, ready, error))?;
+        self.limits.started(slot, process, pid, now());
+        Ok(pid)
     }
 
     /// The world's ranks in this share take the next slots.

@@ -9,6 +9,7 @@ mod driver;
 mod environment;
 mod input;
 mod launch;
+mod limits;
 mod link;
 mod output;
 mod pmi_host;

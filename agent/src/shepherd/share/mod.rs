@@ -27,6 +27,7 @@ use bytes::Bytes;
 use mpictl_common::ids::{NodeName, ProcessId};
 use mpictl_common::signal::Signal;
 use mpictl_common::states::State;
+use mpictl_common::units::Size;
 use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, ShareState, news, order, request};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
@@ -85,6 +86,16 @@ pub enum RankEvent {
     },
     /// It sent something that is not PMI.
     Violated(String),
+    /// Its totals so far, in time and in bytes.
+    Used {
+        cpu: Duration,
+        peak: u64,
+    },
+    /// It passed its limit, and it or one of its processes has been killed for that.
+    OutOfMemory {
+        limit: Size,
+        peak: Size,
+    },
     Exited(Exit),
 }
 

@@ -150,6 +150,13 @@ impl Ranks {
             RankEvent::Violated(cause) => {
                 Some(verdict::internal(format!("{who} broke the PMI protocol: {cause}")))
             }
+            RankEvent::Used { cpu, peak } => {
+                (status.cpu_ms, status.peak_memory_bytes) = (Some(millis(cpu)), Some(peak));
+                None
+            }
+            RankEvent::OutOfMemory { limit, peak } => {
+                Some(verdict::out_of_memory(who, limit, peak))
+            }
             RankEvent::Exited(exit) => {
                 self.live.remove(&who.pid);
                 let verdict = judge(who, state, exit.ending).filter(|_| !stopped);

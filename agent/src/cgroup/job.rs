@@ -1,0 +1,136 @@
+//! A share's group in one hierarchy, from its making to its removal.
+//!
+//! The agent that made it and the share's shepherd each hold a shared lock on its directory. A
+//! group that nobody holds has lost both, so any agent of the same user may clear it away.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use mpictl_common::ids::ShareId;
+
+use super::{CgroupError, files};
+use crate::process_tree::{self, Process};
+use crate::store::random_incarnation;
+
+const PREFIX: &str = "mpictl-";
+/// A group that stays busy for longer holds a process that is stuck in the kernel.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A killed process keeps its group busy until it has given back its memory.
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+/// A new group is lost only to a sweep that finds it in the instant before it is locked.
+const MAKE_TRIES: usize = 8;
+
+/// Keeps sweeps out until it is dropped.
+pub struct Lock {
+    _directory: File,
+}
+
+/// Several agents beneath one group may each have a share of the same attempt.
+pub(super) fn new_name(id: ShareId) -> String {
+    format!("{PREFIX}{id}-{}", random_incarnation())
+}
+
+fn is_of_a_share(group: &Path) -> bool {
+    let id = || group.file_name()?.to_str()?.strip_prefix(PREFIX)?.split_once('-');
+    id().is_some_and(|(id, _)| id.parse::<ShareId>().is_ok())
+}
+
+pub(super) fn make(group: &Path) -> Result<Lock, CgroupError> {
+    let attempt = || files::make(group).and_then(|()| hold(group));
+    for _ in 1..MAKE_TRIES {
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            outcome => return outcome,
+        }
+    }
+    attempt()
+}
+
+/// Fails with `NotFound` if a sweep came first.
+pub(super) fn hold(group: &Path) -> Result<Lock, CgroupError> {
+    let lock = || {
+        let directory = File::open(group)?;
+        // Any user can lock the directory, so this never waits.
+        if directory.try_lock_shared().is_err() {
+            let _ = fs::remove_dir(group);
+        }
+        fs::metadata(group).map(|_| Lock { _directory: directory })
+    };
+    lock().map_err(CgroupError::of("lock the cgroup", group))
+}
+
+pub(super) fn sweep(parent: &Path) {
+    let us = nix::unistd::geteuid().as_raw();
+    for group in files::children(parent).filter(|group| is_of_a_share(group)) {
+        let Ok(directory) = File::open(&group) else { continue };
+        if directory.metadata().is_ok_and(|it| it.uid() == us) && directory.try_lock().is_ok() {
+            // What cannot be removed now is tried again at the next start.
+            let _ = destroy(&group);
+        }
+    }
+}
+
+/// Blocks until everything in the group is dead and the group is gone. It may be gone already.
+pub fn destroy(group: &Path) -> Result<(), CgroupError> {
+    // The path may come from a damaged record.
+    if !is_of_a_share(group) {
+        return Ok(());
+    }
+    let start = Instant::now();
+    loop {
+        match remove(group) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy && start.elapsed() < PATIENCE => {
+            }
+            outcome => return outcome.map_err(CgroupError::of("remove the cgroup", group)),
+        }
+        kill(group, PATIENCE.saturating_sub(start.elapsed()));
+        std::thread::sleep(RETRY_PAUSE);
+    }
+}
+
+/// Removes the group and those beneath it, if they are empty.
+pub(super) fn remove(group: &Path) -> io::Result<()> {
+    let outcome = fs::remove_dir(group).or_else(|_| {
+        files::children(group).try_for_each(|child| remove(&child))?;
+        fs::remove_dir(group)
+    });
+    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+fn kill(group: &Path, patience: Duration) {
+    // Where the kernel has either file, forks cannot outrun the killing.
+    let _ = files::set(group, "cgroup.kill", 1).or_else(|_| files::set(group, "pids.max", 0));
+    process_tree::kill_all(|| members(group), patience);
+}
+
+/// The list is read twice, in case a pid changed hands before it was identified.
+fn members(group: &Path) -> Vec<Process> {
+    let mut found: Vec<_> = files::pids(group).into_iter().filter_map(Process::identify).collect();
+    let mut still = files::pids(group);
+    still.sort_unstable();
+    found.retain(|process| still.binary_search(&process.pid).is_ok());
+    found.extend(files::children(group).flat_map(|child| members(&child)));
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_common::ids::JobId;
+
+    use super::*;
+
+    #[test]
+    fn a_sweep_takes_only_the_groups_of_shares_that_nobody_holds() {
+        let parent = tempfile::tempdir().unwrap();
+        let id = ShareId { job: JobId::random().unwrap(), attempt: 1 };
+        let names = [new_name(id), new_name(id), "mpictl-agent".into(), "mpictl-a-b".into()];
+        let groups = names.map(|name| parent.path().join(name));
+        groups.iter().for_each(|group| drop(make(group).unwrap()));
+        let _held = hold(&groups[1]).unwrap();
+        sweep(parent.path());
+        assert_eq!(groups.map(|group| group.exists()), [false, true, true, true]);
+    }
+}

@@ -1,0 +1,86 @@
+//! Finds which rank each of the shepherd's descendants belongs to.
+//!
+//! A process belongs where it did last time, else with its parent. An orphan that was never seen
+//! belongs to the rank whose session it is in, or else to the one that its environment names.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::DirEntryExt;
+
+use mpictl_common::ids::ProcessId;
+
+use crate::process_tree::{self, Entry, Process};
+
+#[derive(Default)]
+pub struct Census {
+    /// Slots by the pid of a rank, which is also its session.
+    sessions: HashMap<u32, usize>,
+    slots: HashMap<ProcessId, usize>,
+    members: HashMap<Process, usize>,
+    /// Processes that are not ours and so are not read again, by pid. The inode of a directory in
+    /// `/proc` changes when its pid changes hands.
+    strangers: HashMap<u32, u64>,
+}
+
+impl Census {
+    pub fn add_rank(&mut self, slot: usize, process: ProcessId, pid: u32) {
+        self.sessions.insert(pid, slot);
+        self.slots.insert(process, slot);
+    }
+
+    /// The slot of a process that was there at the last count.
+    pub fn slot_of(&self, pid: u32) -> Option<usize> {
+        self.members.iter().find(|(process, _)| process.pid == pid).map(|(_, slot)| *slot)
+    }
+
+    /// The live processes of each slot that has any.
+    pub fn count(&mut self) -> HashMap<usize, Vec<Entry>> {
+        let table = self.read_table();
+        let by_pid: HashMap<_, _> = table.iter().map(|entry| (entry.process.pid, entry)).collect();
+        let mut owners = HashMap::new();
+        let mut trees: HashMap<usize, Vec<Entry>> = HashMap::new();
+        for process in process_tree::descendants_in(&table, [std::process::id()]) {
+            let Some(&entry) = by_pid.get(&process.pid) else { continue };
+            let slot = (self.members.get(&process).or_else(|| owners.get(&entry.parent)))
+                .or_else(|| self.sessions.get(&entry.session))
+                .or_else(|| self.slots.get(&named_by(process.pid)?));
+            if let Some(&slot) = slot {
+                owners.insert(process.pid, slot);
+                trees.entry(slot).or_default().push(*entry);
+            }
+        }
+        let members = trees.iter().flat_map(|(slot, tree)| tree.iter().map(|e| (e.process, *slot)));
+        self.members = members.collect();
+        trees
+    }
+
+    fn read_table(&mut self) -> Vec<Entry> {
+        let (mut table, mut strangers) = (Vec::new(), HashMap::new());
+        for name in fs::read_dir("/proc").into_iter().flatten().flatten() {
+            let Some(pid) = name.file_name().to_str().and_then(|it| it.parse().ok()) else {
+                continue;
+            };
+            if self.strangers.get(&pid) != Some(&name.ino()) {
+                let Some(entry) = Entry::read(pid) else { continue };
+                // One whose parent comes later in the list, as after pids wrap, is read each time.
+                let foreign = entry.parent == 0 || strangers.contains_key(&entry.parent);
+                if !foreign || pid == std::process::id() {
+                    table.push(entry);
+                    continue;
+                }
+            }
+            strangers.insert(pid, name.ino());
+        }
+        self.strangers = strangers;
+        table
+    }
+}
+
+fn named_by(pid: u32) -> Option<ProcessId> {
+    let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+    let number = |name: &[u8]| {
+        let value = environment.split(|&byte| byte == 0).find_map(|set| set.strip_prefix(name))?;
+        str::from_utf8(value).ok()?.parse().ok()
+    };
+    Some(ProcessId { world: number(b"MPICTL_WORLD=")?, rank: number(b"MPICTL_RANK=")? })
+}

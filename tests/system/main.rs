@@ -8,6 +8,7 @@ mod rig;
 mod environment;
 mod failures;
 mod input;
+mod limits;
 mod logs;
 mod mpi;
 mod output;

@@ -1,0 +1,137 @@
+//! A cgroup of a test's own, beneath the test's, in which mpictl is started as a service manager
+//! would start it. Whatever mpictl makes is then found beneath the pen.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{Client, Sandbox, root, skip, wait_until};
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
+/// Under v2, scripts/test-cgroup2 runs the tests in this leaf of a group that is theirs.
+const TESTS_LEAF: &str = "mpictl-tests";
+/// Joins the groups that `$0` lists, or an earlier agent's leaf there, and runs the rest.
+const ENTER: &str = r#"for group in $0; do
+    [ ! -d "$group/mpictl-agent" ] || group=$group/mpictl-agent
+    echo 0 > "$group/cgroup.procs" || exit
+done
+exec "$@""#;
+
+pub struct Pen<'a> {
+    sandbox: &'a Sandbox,
+    /// One for each hierarchy.
+    groups: Vec<PathBuf>,
+    pub unified: bool,
+}
+
+impl<'a> Pen<'a> {
+    /// `None`, after a skip, where no cgroup can be made.
+    pub fn new(sandbox: &'a Sandbox) -> Option<Self> {
+        root()?;
+        let unified = Path::new(MOUNT).join("cgroup.controllers").exists();
+        let mut pen = Self { sandbox, groups: Vec::new(), unified };
+        if let Err(error) = pen.make() {
+            skip(&format!("it needs cgroups of its own, as scripts/test-cgroup2 gives: {error}"));
+            return None;
+        }
+        Some(pen)
+    }
+
+    fn make(&mut self) -> std::io::Result<()> {
+        let name = format!("rig-{:016x}", fastrand::u64(..));
+        for controller in CONTROLLERS {
+            let mut own = self.group_of("self", controller);
+            if self.unified {
+                if own.ends_with(TESTS_LEAF) {
+                    own.pop();
+                }
+                fs::write(own.join("cgroup.subtree_control"), format!("+{controller}"))?;
+            }
+            let group = own.join(&name);
+            if !self.groups.contains(&group) {
+                fs::create_dir(&group)?;
+                self.groups.push(group.clone());
+            }
+            // To be throttled, a rank must first get more than one CPU on a busy machine.
+            if controller == "cpu" {
+                let (file, most) =
+                    if self.unified { ("cpu.weight", "10000") } else { ("cpu.shares", "102400") };
+                fs::write(group.join(file), most)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn client(&self) -> Client<'a> {
+        let groups: Vec<_> = self.groups.iter().map(|group| group.to_str().unwrap()).collect();
+        self.sandbox
+            .client()
+            .entering(["sh", "-c", ENTER, &groups.join(" ")].map(Into::into).into())
+    }
+
+    /// Hands the pen to a user.
+    pub fn delegate(&self, user: &str) {
+        for group in &self.groups {
+            self.sandbox.command("chown -R").arg(user).arg(group).succeed();
+        }
+    }
+
+    pub fn enforcement(&self) -> &'static str {
+        if self.unified { "cgroup-v2" } else { "cgroup-v1" }
+    }
+
+    /// The directory of a process's group.
+    pub fn group_of(&self, pid: impl std::fmt::Display, controller: &str) -> PathBuf {
+        let controller = if self.unified { "" } else { controller };
+        let lines = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
+        let path = lines.lines().find_map(|line| {
+            let (names, path) = line.split_once(':')?.1.split_once(":/")?;
+            names.split(',').any(|name| name == controller).then_some(path)
+        });
+        Path::new(MOUNT).join(controller).join(path.unwrap_or(""))
+    }
+
+    /// Every group beneath the pen, children first.
+    pub fn contents(&self) -> Vec<PathBuf> {
+        self.groups.iter().flat_map(|group| beneath(group)).collect()
+    }
+
+    /// Waits until no group is left but the leaf of an agent.
+    #[track_caller]
+    pub fn assert_no_job_left(&self) {
+        wait_until("the cgroups of the jobs to be gone", || {
+            self.contents().iter().all(|group| group.ends_with("mpictl-agent"))
+        });
+    }
+}
+
+impl Drop for Pen<'_> {
+    fn drop(&mut self) {
+        // After a failure there are processes to kill first, and they take a moment to go.
+        for _ in 0..500 {
+            let groups = self.contents().into_iter().chain(self.groups.clone());
+            let busy: Vec<_> =
+                groups.filter(|it| fs::remove_dir(it).is_err() && it.exists()).collect();
+            if busy.is_empty() {
+                return;
+            }
+            for group in busy {
+                let pids = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+                for pid in pids.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 0) {
+                    let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+                }
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+fn beneath(group: &Path) -> Vec<PathBuf> {
+    let children = fs::read_dir(group).into_iter().flatten().flatten().map(|entry| entry.path());
+    let with_own = |child: PathBuf| beneath(&child).into_iter().chain([child]);
+    children.filter(|child| child.is_dir()).flat_map(with_own).collect()
+}

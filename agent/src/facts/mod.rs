@@ -1,7 +1,6 @@
 //! What a node tells the coordinator about itself. Gathering it reads a few small files and asks no
 //! name server, since `mpictl run` pays for it on every launch.
 
-
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 

@@ -5,6 +5,7 @@
 mod client;
 mod cluster;
 mod command;
+mod libraries;
 mod network;
 mod pen;
 mod processes;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 pub use client::{Client, Ended};
 pub use cluster::Cluster;
 pub use command::{Outcome, Process};
+pub use libraries::Library;
 pub use network::Network;
 pub use pen::Pen;
 pub use processes::{bytes_written, is_stopped, peak_memory, sockets};

@@ -35,12 +35,16 @@ fn or_skip(program: &'static Program, library: &str) -> Option<&'static Path> {
 
 /// `None` if there is no such compiler.
 fn compile(compiler: &str, source: &str) -> Option<PathBuf> {
+    build(Command::new(compiler), compiler, source)
+}
+
+/// `flavour` keeps apart the builds of one source.
+pub(super) fn build(mut command: Command, flavour: &str, source: &str) -> Option<PathBuf> {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
-    let name = format!("{}-{compiler}", source.file_stem()?.display());
+    let name = format!("{}-{flavour}", source.file_stem()?.display());
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(&name);
     // Renamed into place, since another run in this checkout may be executing the last build.
     let draft = program.with_file_name(format!("{name}.{}", std::process::id()));
-    let mut command = Command::new(compiler);
     command.args(["-O2", "-Wall", "-Wextra", "-o"]).arg(&draft).arg(&source);
     let output = command.output().ok()?;
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -97,6 +97,7 @@ impl Link {
             timeout(limit, self.route.connect()).await.map_err(|_| silent(limit))??;
 
         let mut hello = pb::Hello { shares: shares.held(), ..self.hello.clone() };
+        self.signals.address.send_replace(connection.local_address);
         let address = connection.local_address.map(|address| address.to_string());
         hello.facts.get_or_insert_default().address = address.unwrap_or_default();
         let (urgent, first) = mpsc::channel(URGENT_QUEUE);

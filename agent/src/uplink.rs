@@ -1,6 +1,7 @@
 //! What shares see of the link to the coordinator. They watch it, and it never waits for them.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,8 @@ pub struct Signals {
     pub renewed_at_ms: watch::Sender<u64>,
     /// Absent until the first Welcome.
     pub heartbeat: watch::Sender<Option<Duration>>,
+    /// Our end of the latest link.
+    pub address: watch::Sender<Option<IpAddr>>,
 }
 
 impl Signals {

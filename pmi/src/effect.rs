@@ -23,6 +23,9 @@ pub enum Effect {
     Violation { local: usize, error: ProtocolError },
     /// The rank waits until `ticket` is passed to [`Server::answer`](crate::Server::answer).
     Request { local: usize, ticket: Ticket, request: Request },
+    /// A rank asks for the node's hwloc file, and waits for
+    /// [`Server::supply_topology`](crate::Server::supply_topology).
+    TopologyWanted,
 }
 
 /// Names one request of one server.

@@ -17,6 +17,8 @@ use crate::reply::Envelope;
 use crate::store::Store;
 use crate::{Answer, Effect, ProtocolError, ReleaseError, Ticket, World};
 
+const TOPOLOGY_KEY: &str = "PMI_hwloc_xmlfile";
+
 /// Serves one world on one node. Every method appends its effects to `out`.
 pub struct Server {
     world: World,
@@ -24,6 +26,7 @@ pub struct Server {
     store: Store,
     /// Keys that the launcher supplies, which may differ from node to node.
     provided: HashMap<Bytes, Bytes>,
+    topology_supplied: bool,
     node_attributes: HashMap<Bytes, Bytes>,
     node_attribute_bytes: usize,
     in_barrier: usize,
@@ -56,6 +59,7 @@ enum Wait {
     Barrier,
     Answer(Ticket),
     NodeAttribute(Bytes),
+    Topology,
 }
 
 enum Outcome {
@@ -75,6 +79,7 @@ impl Server {
             world,
             store: Store::default(),
             provided,
+            topology_supplied: false,
             node_attributes: HashMap::new(),
             node_attribute_bytes: 0,
             in_barrier: 0,
@@ -83,8 +88,8 @@ impl Server {
         }
     }
 
-    /// Makes a key readable at once, on this node only: a spawn's preput, or a launcher's key such
-    /// as `PMI_hwloc_xmlfile`. PMI-1 clients cut a value at its first space.
+    /// Makes a key readable at once, on this node only. PMI-1 clients cut a value at its first
+    /// space.
     pub fn preput(&mut self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
         let [key, value] = [key.as_ref(), value.as_ref()].map(Bytes::copy_from_slice);
         self.provided.insert(key, value);
@@ -126,6 +131,14 @@ impl Server {
             Answer::Failed(reason) => envelope.failed(reason),
         };
         self.wake(&Wait::Answer(ticket), reply, out);
+        self.serve_ready(out);
+    }
+
+    /// Completes an [`Effect::TopologyWanted`] with a path on this node, for all ranks and for good.
+    pub fn supply_topology(&mut self, file: Option<&[u8]>, out: &mut Vec<Effect>) {
+        self.topology_supplied = true;
+        file.into_iter().for_each(|file| self.preput(TOPOLOGY_KEY, file));
+        self.wake(&Wait::Topology, |envelope| envelope.value(file), out);
         self.serve_ready(out);
     }
 
@@ -225,6 +238,10 @@ impl Server {
                 envelope.ok(&[])
             }
             Command::Get { kvs, .. } if foreign(&kvs) => envelope.value(None),
+            Command::Get { key, .. } if key == TOPOLOGY_KEY && !self.topology_supplied => {
+                out.push(Effect::TopologyWanted);
+                return Ok(Outcome::Wait(Wait::Topology));
+            }
             Command::Get { key, .. } => {
                 let provided = || self.provided.get(&key).map(|value| &**value);
                 envelope.value(self.store.get(&key).or_else(provided))

@@ -53,6 +53,9 @@ struct Layout {
     /// Let ranks outnumber a cluster's free cores
     #[arg(long)]
     oversubscribe: bool,
+    /// MPI_UNIVERSE_SIZE, from which some programs work out how many ranks to spawn
+    #[arg(long, value_name = "N", value_parser = rank_count())]
+    universe_size: Option<u32>,
     /// Use only nodes whose attributes pass, as in 'rack=a;gpus>=2'; may be repeated
     #[arg(long, value_name = "EXPR")]
     constraint: Vec<String>,
@@ -213,7 +216,7 @@ impl Options {
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
         Ok(pb::JobSpec {
-            universe_size: None,
+            universe_size: self.layout.universe_size,
             name: surroundings.name.clone().unwrap_or_default(),
             apps: vec![pb::App {
                 argv: command.iter().map(|word| word.clone().into_vec().into()).collect(),

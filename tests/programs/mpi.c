@@ -1,6 +1,7 @@
 /* The MPI program of the tests and the benchmarks. It is built once for each MPI library.
  *
  *   mpi hello            each rank prints its rank and the world's size
+ *   mpi deaf             the same, after forgetting what the launcher put in its environment
  *   mpi allreduce [FILE] each rank prints those, the sum of rank + 1 over the world, the first rank
  *                        and the number of ranks that share its node, and its host. Given a file,
  *                        it then waits for that to exist, reduces again and prints "done".
@@ -51,12 +52,22 @@ static void misbehave(const char *mode, int code) {
     exit(code);
 }
 
+static void forget_launcher(void) {
+    char *path = getenv("PATH"), *home = getenv("HOME"), *temp = getenv("TMPDIR");
+    clearenv();
+    if (path) setenv("PATH", path, 1);
+    if (home) setenv("HOME", home, 1);
+    if (temp) setenv("TMPDIR", temp, 1);
+}
+
 int main(int argc, char **argv) {
+    int deaf = argc > 1 && !strcmp(argv[1], "deaf");
+    if (deaf) forget_launcher();
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
 
-    if (argc < 2 || !strcmp(argv[1], "hello")) {
+    if (argc < 2 || deaf || !strcmp(argv[1], "hello")) {
         printf("rank %d of %d\n", rank, size);
     } else if (!strcmp(argv[1], "allreduce")) {
         allreduce(argv[2]);

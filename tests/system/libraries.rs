@@ -82,6 +82,13 @@ impl Subject {
         self.expect(2, "dynamic", steps, &expected);
     }
 
+    fn universe(self) {
+        let options = "--local-agents 2 --universe-size 9";
+        if let Some(lines) = self.lines(&Sandbox::new().client(), options, "dynamic", "universe") {
+            assert_eq!(lines, ["universe of 9"; 2]);
+        }
+    }
+
     fn session(self) {
         self.expect(2, "dynamic", "session", &["rank 0 of 2", "rank 1 of 2"]);
     }
@@ -104,21 +111,11 @@ macro_rules! matrix {
 
 matrix! {
     // Debian builds it on UCX, where it never sends a spawn request.
-    system_mpich = SystemMpich: hello allreduce abort names session;
-    mpich_5 = Mpich5: hello allreduce abort spawn names session;
-    mvapich = Mvapich: hello allreduce abort spawn names session;
-    mvapich_pmi_2 = Mvapich "--env MPIR_CVAR_PMI_VERSION=2": hello allreduce abort spawn names session;
-    intel_mpi = IntelMpi: hello allreduce abort spawn names session;
-}
-
-#[test]
-fn an_open_mpi_program_that_finds_no_launcher_is_a_world_of_one() {
-    for library in [Library::SystemOpenMpi, Library::OpenMpi5] {
-        let Some(program) = library.program("mpi") else { return };
-        let sandbox = Sandbox::new();
-        let run = sandbox.client().run("env -i HOME=. PATH=/usr/bin:/bin").arg(program);
-        assert_eq!(run.finish().text(), "rank 0 of 1\n");
-    }
+    system_mpich = SystemMpich: hello allreduce abort names universe session;
+    mpich_5 = Mpich5: hello allreduce abort spawn names universe session;
+    mvapich = Mvapich: hello allreduce abort spawn names universe session;
+    mvapich_pmi_2 = Mvapich "--env MPIR_CVAR_PMI_VERSION=2": hello allreduce abort spawn names universe session;
+    intel_mpi = IntelMpi: hello allreduce abort spawn names universe session;
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod rig;
 
 mod environment;
 mod failures;
+mod hints;
 mod input;
 mod libraries;
 mod limits;

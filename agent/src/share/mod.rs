@@ -161,6 +161,7 @@ impl Share {
             open_files: self.site.open_files,
             devices,
             cgroups,
+            address: self.signals.address.borrow().map(|ip| ip.to_string()).unwrap_or_default(),
         };
         let setup = pb::ToShepherd { message: Some(pb::to_shepherd::Message::Setup(setup)) };
         if setup.encoded_len() > frame::MAX_FRAME_BYTES {

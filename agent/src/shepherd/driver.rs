@@ -237,6 +237,7 @@ impl Driver {
     fn judge_deaths(&mut self) -> io::Result<()> {
         let mut exits = Vec::new();
         for (pid, mut exit) in self.process.reap()? {
+            self.pmi.topology.reaped(pid);
             let slot = self.share.slot_of(pid);
             let out_of_memory = self.launcher.limits.reaped(pid, slot, &mut exit);
             let Some(slot) = slot else { continue };
@@ -329,6 +330,11 @@ impl Driver {
             self.handle(Event::Notice(notice));
         }
         self.shared_memory.remove(|| process_tree::table().iter().map(|e| e.process.pid).collect());
+        if let Some(warning) =
+            self.share.ended_unwired().then(|| self.launcher.unwired_warning()).flatten()
+        {
+            self.handle(Event::Notice(warning));
+        }
         self.output.finish();
         self.pump_output()?;
         self.handle(Event::Swept);

@@ -13,7 +13,7 @@ use nix::unistd::{User, geteuid};
 
 use crate::spawn::PMI_FD;
 
-const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const RANK: [&str; 2] = ["MPICTL_RANK", "PMI_RANK"];
 const LOCAL_RANK: [&str; 2] = ["MPICTL_LOCAL_RANK", "MPI_LOCALRANKID"];
 const GPUS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
@@ -86,11 +86,11 @@ impl Environment {
         }
     }
 
-    fn get(&self, name: &str) -> Option<&[u8]> {
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
         self.0.get(name.as_bytes()).map(Vec::as_slice)
     }
 
-    fn set(&mut self, name: &str, value: impl Into<Vec<u8>>) {
+    pub fn set(&mut self, name: &str, value: impl Into<Vec<u8>>) {
         self.0.insert(name.into(), value.into());
     }
 

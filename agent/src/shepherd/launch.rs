@@ -18,7 +18,9 @@ use nix::sched::CpuSet;
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
 
 use super::environment::{self, Environment, Place, kvs_name, path};
+use super::hints::{Hints, Topology};
 use super::limits::Limits;
+use super::linkage::mpi_library;
 use super::output::Output;
 use super::pmi_host::PmiHost;
 use super::process::now;
@@ -55,6 +57,7 @@ pub struct Launcher {
     devices: Vec<pb::RankDevices>,
     /// The rank that reads the client's input.
     reader: Option<ProcessId>,
+    hints: Hints,
     pub limits: Limits,
 }
 
@@ -74,6 +77,7 @@ impl Launcher {
             slots,
             devices,
             reader: None,
+            hints: Hints::default(),
             limits: Limits::default(),
         })
     }
@@ -92,6 +96,7 @@ impl Launcher {
                 |errno: Errno| format!("cannot become uid {}: {}", account.uid, errno.desc());
             become_user(account).map_err(|errno| self.trouble(failed(errno)))?;
         }
+        self.hints = Hints::new(setup, &assign);
         let spec = Spec::try_from(assign.spec.unwrap_or_default()).map_err(|e| self.trouble(e))?;
         let spec = spec.message();
         // The agent's directory is shared by all users, and output is for its owner alone.
@@ -105,6 +110,7 @@ impl Launcher {
                 self.trouble(format!("cannot make {dir:?}: {error}; check --checkpoint-dir"))
             })?;
         }
+        pmi.topology = Topology::new(spec);
         let reader = spec.stdin_rank.filter(|_| !spec.detached);
         self.reader = reader.map(|rank| ProcessId { world: 0, rank });
         self.devices.clone_from(&setup.devices);
@@ -196,6 +202,7 @@ impl Launcher {
             }
             let directory = path(&app.working_dir).unwrap_or(&self.job_dir);
             let mut env = Environment::new(&self.spec, app, directory, place);
+            self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
             if self.devices.iter().any(|devices| devices.gpus.is_some()) {
                 env.forget_gpus();
             }
@@ -222,6 +229,22 @@ impl Launcher {
             mapping: process_mapping(runs),
         };
         pmi.add_world(world, hosted, &spawned.preput);
+    }
+
+    /// What to tell the user if no rank here has wired up. It names no node, so it is said once.
+    pub fn unwired_warning(&self) -> Option<String> {
+        let size: u32 = self.spec.apps.iter().map(|app| app.ranks).sum();
+        let programs = self.programs.iter().filter(|_| size > 1);
+        programs.filter_map(|prepared| prepared.program.as_ref().ok()).find_map(|program| {
+            let library = mpi_library(&program.candidates().next()?)?;
+            Some(format!(
+                "warning: {:?} links {} but ended without wiring up, so if it called MPI_Init it \
+                 probably ran as {size} separate worlds of one; check that its library was built \
+                 for PMI or PMIx",
+                program.name(),
+                library.escape_debug()
+            ))
+        })
     }
 
     fn check_descriptors(&self, log_copies: usize) -> Result<(), Verdict> {

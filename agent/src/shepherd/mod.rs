@@ -7,10 +7,12 @@
 mod connection;
 mod driver;
 mod environment;
+mod hints;
 mod input;
 mod launch;
 mod limits;
 mod link;
+mod linkage;
 mod output;
 mod pmi_host;
 mod poller;

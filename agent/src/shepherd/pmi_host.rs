@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
@@ -13,6 +14,7 @@ use mpictl_proto::v1 as pb;
 use nix::sys::epoll::EpollFlags;
 
 use super::connection::Connection;
+use super::hints::Topology;
 use super::poller::{Poller, Token};
 use super::share::{Event, RankEvent};
 
@@ -37,6 +39,7 @@ pub struct PmiHost {
     /// By slot.
     seats: Vec<Seat>,
     buffer: Vec<u8>,
+    pub topology: Topology,
     /// For the caller to take.
     pub events: Vec<Event>,
     /// For the caller to take and answer, each with its slot.
@@ -50,6 +53,7 @@ impl PmiHost {
             worlds: BTreeMap::new(),
             seats: Vec::new(),
             buffer: vec![0; READ_BYTES],
+            topology: Topology::default(),
             events: Vec::new(),
             requests: Vec::new(),
         }
@@ -126,10 +130,11 @@ impl PmiHost {
     }
 
     fn carry_out(&mut self, world: u32, effects: Vec<Effect>) -> io::Result<()> {
-        let Some(Hosted { first_slot, .. }) = self.worlds.get_mut(&world) else {
+        let Some(Hosted { first_slot, server }) = self.worlds.get_mut(&world) else {
             return Ok(());
         };
         let rank = |local, event| Event::Rank(*first_slot + local, event);
+        let mut consequences = Vec::new();
         for effect in effects {
             self.events.push(match effect {
                 Effect::Reply { local, bytes } => {
@@ -151,8 +156,14 @@ impl PmiHost {
                     self.requests.push((*first_slot + local, ticket, request));
                     continue;
                 }
+                Effect::TopologyWanted => {
+                    let file = self.topology.find();
+                    let file = file.as_ref().map(|file| file.as_os_str().as_bytes());
+                    server.supply_topology(file, &mut consequences);
+                    continue;
+                }
             });
         }
-        Ok(())
+        if consequences.is_empty() { Ok(()) } else { self.carry_out(world, consequences) }
     }
 }

@@ -1,16 +1,19 @@
 //! What a job's nodes are told, and when. An order follows the storing of the decision behind it, so
 //! that no node ever acts on something that a restarted coordinator would not know.
 
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use mpictl_common::collective;
 use mpictl_common::ids::{JobId, NodeName, ShareId};
 use mpictl_common::signal::Signal;
 use mpictl_common::units::millis;
-use mpictl_common::verdict;
+use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, order::Kind, to_node::Message};
 
+use super::attempt::Attempt;
 use super::job::{Job, Phase};
+use super::node::Node;
 use super::time::Alarm;
 use super::{Cluster, Effect, Mode, Record, Settings};
 
@@ -23,6 +26,20 @@ const SHARE_OUTPUT_WINDOW: (u32, u32) = (256 << 10, 2 << 20);
 fn order(node: &NodeName, id: ShareId, kind: Kind) -> Effect {
     let order = pb::ShareOrder { id: Some(id.into()), order: Some(pb::Order { kind: Some(kind) }) };
     Effect::Send(node.clone(), Message::Order(order).into())
+}
+
+/// Of world 0.
+fn ranks_by_host<'a>(
+    attempt: &Attempt,
+    nodes: &'a BTreeMap<NodeName, Node>,
+) -> HashMap<&'a str, u32> {
+    let mut counts = HashMap::new();
+    for (share, ranks) in attempt.worlds.iter().take(1).flat_map(|world| plan::runs(&world.plan)) {
+        if let Some(node) = attempt.shares.get(share as usize).and_then(|it| nodes.get(&it.node)) {
+            *counts.entry(node.facts.host.as_str()).or_default() += ranks.end - ranks.start;
+        }
+    }
+    counts
 }
 
 impl Cluster {
@@ -46,7 +63,7 @@ impl Cluster {
         let mut clean = false;
         if job.saving.is_done_or_failing() {
             self.effects.push(Effect::Acknowledge(id));
-            job.order_shares(self.settings, &mut self.effects);
+            job.order_shares(self.settings, &self.nodes, &mut self.effects);
             job.order_releases(&mut self.effects);
             clean = job.releases.awaited.is_empty() || !job.saving.is_done();
             job.announced |=
@@ -149,7 +166,12 @@ impl Cluster {
 }
 
 impl Job {
-    fn order_shares(&mut self, settings: Settings, effects: &mut Vec<Effect>) {
+    fn order_shares(
+        &mut self,
+        settings: Settings,
+        nodes: &BTreeMap<NodeName, Node>,
+        effects: &mut Vec<Effect>,
+    ) {
         let (id, lease) = (self.share_id(), self.lease(settings));
         let stop = self.stop.map(|stop| pb::Stop {
             signal: stop.signal.number(),
@@ -158,6 +180,11 @@ impl Job {
         let Phase::Placed(attempt) = &mut self.phase else { return };
         let window = (JOB_OUTPUT_WINDOW / attempt.shares.len().max(1) as u32)
             .clamp(SHARE_OUTPUT_WINDOW.0, SHARE_OUTPUT_WINDOW.1);
+        let unassigned = |number: &u32| {
+            attempt.shares.get(*number as usize).is_some_and(|share| !share.assigned)
+        };
+        let assigning = attempt.owed.iter().any(unassigned);
+        let crowds = if assigning { ranks_by_host(attempt, nodes) } else { HashMap::new() };
         for number in std::mem::take(&mut attempt.owed) {
             let Some(share) = attempt.shares.get_mut(number as usize) else { continue };
             if share.lost || attempt.suspects.contains(&number) || (share.done && !share.assigned) {
@@ -179,6 +206,10 @@ impl Job {
                     user: (settings.mode == Mode::Standing).then(|| self.owner.to_string()),
                     lease,
                     output_window_bytes: window,
+                    ranks_on_host: nodes
+                        .get(&share.node)
+                        .and_then(|node| crowds.get(node.facts.host.as_str()).copied())
+                        .unwrap_or_default(),
                 };
                 (share.assigned, share.told.suspended) = (true, Some(false));
                 effects.push(order(&share.node, id, Kind::Assign(assign)));

@@ -56,6 +56,7 @@ fn run(input: &[u8], read: usize, stray: &[u8]) -> Vec<Effect> {
                 };
                 server.answer(ticket, answer, &mut out);
             }
+            Effect::TopologyWanted => server.supply_topology(Some(b"/topology.xml"), &mut out),
             _ => {}
         }
     }

@@ -10,7 +10,7 @@ const READY: &str = "cmd=response_to_init rc=0 pmi_version=1 pmi_subversion=1\n"
 #[test]
 fn start_up_questions_are_answered_on_the_node() {
     let mut node = Node::new(3..4);
-    node.0.preput("PMI_hwloc_xmlfile", "/run/topology.xml");
+    node.0.supply_topology(Some(b"/run/topology.xml"), &mut Vec::new());
     for (request, expected) in [
         ("get_maxes", "maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=16384"),
         ("get_appnum", "appnum rc=0 appnum=1"),
@@ -126,4 +126,15 @@ fn a_violation_names_its_cause_and_closes_only_that_rank() {
         assert_eq!(node.send(0, INIT), []);
         assert_eq!(node.send(1, INIT), [reply(1, READY)]);
     }
+}
+
+#[test]
+fn the_launcher_is_asked_for_the_topology_only_when_a_rank_wants_it() {
+    let (get, mut node) = ("cmd=get kvsname=kvs_7 key=PMI_hwloc_xmlfile\n", Node::new(0..2));
+    assert_eq!(node.send(1, get), [Effect::TopologyWanted]);
+    let mut out = Vec::new();
+    node.0.supply_topology(None, &mut out);
+    let missing = node.ask(get);
+    assert!(missing.starts_with("cmd=get_result rc=1"), "{missing}");
+    assert_eq!(out, [reply(1, &missing)]);
 }

@@ -219,6 +219,11 @@ impl Share {
         self.ranks.slot_of(pid)
     }
 
+    /// Whether a rank ran to an end of its own, and none ever spoke to us.
+    pub fn ended_unwired(&self) -> bool {
+        self.ranks.ended_unwired()
+    }
+
     /// When `tick` is next needed if nothing else happens.
     pub fn deadline(&self) -> Option<Duration> {
         let kill_at = match self.stopping {

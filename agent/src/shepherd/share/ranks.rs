@@ -39,6 +39,7 @@ pub(super) struct Ranks {
     /// Slots by pid.
     live: BTreeMap<u32, usize>,
     changed: BTreeSet<usize>,
+    any_spoke: bool,
 }
 
 impl Ranks {
@@ -61,6 +62,14 @@ impl Ranks {
 
     pub fn all_finished(&self) -> bool {
         self.slots.iter().all(|rank| rank.cancelled || rank.status.state() == RankState::Finished)
+    }
+
+    /// Higher codes are a loader's or a signal's, and the program may not have got to `MPI_Init`.
+    pub fn ended_unwired(&self) -> bool {
+        let ran = |rank: &Rank| {
+            rank.status.state() != RankState::Killed && matches!(rank.status.exit_code, Some(..126))
+        };
+        !self.any_spoke && self.slots.iter().any(ran)
     }
 
     pub fn world_of(&self, slot: usize) -> u32 {
@@ -124,6 +133,7 @@ impl Ranks {
             return None;
         }
         self.changed.insert(slot);
+        self.any_spoke |= matches!(event, RankEvent::Initialized | RankEvent::Aborted { .. });
         let who = Culprit { process: status.process.into(), node, pid: status.pid() };
         let verdict = match event {
             RankEvent::Started { pid } => {

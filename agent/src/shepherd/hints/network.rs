@@ -1,0 +1,92 @@
+//! The network on which this node reached the coordinator, and so very likely reaches its peers.
+//! Left alone, a library may pick one such as docker0, which has the same address on every node.
+//! Only TCP is steered: RDMA adapters stay the library's choice.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::net::if_::InterfaceFlags;
+
+use crate::shepherd::environment::{Environment, path};
+
+const ADDRESS: [&str; 2] = ["PMI_HOSTNAME", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME"];
+const LIBFABRIC: [&str; 2] = ["FI_TCP_IFACE", "FI_SOCKETS_IFACE"];
+const UCX: &str = "UCX_NET_DEVICES";
+const OPEN_MPI: &str = "OMPI_MCA_btl_tcp_if_include";
+const OTHER_WAYS_TO_CHOOSE: [&str; 2] =
+    ["MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE", "OMPI_MCA_btl_tcp_if_exclude"];
+
+pub struct Network {
+    address: IpAddr,
+    /// Absent if there is no other to mistake it for.
+    interface: Option<String>,
+}
+
+impl Network {
+    /// `None` for loopback, which says nothing about the way to other hosts.
+    pub fn around(address: IpAddr) -> Option<Self> {
+        let address = address.to_canonical();
+        (!address.is_loopback()).then(|| Self { address, interface: among_several(address) })
+    }
+
+    pub fn add_to(&self, env: &mut Environment) {
+        let settings = [ADDRESS, LIBFABRIC, [UCX, OPEN_MPI], OTHER_WAYS_TO_CHOOSE];
+        if settings.as_flattened().iter().any(|name| env.get(name).is_some()) {
+            return;
+        }
+        // MPICH's TCP code knows no other kind.
+        if self.address.is_ipv4() {
+            ADDRESS.iter().for_each(|name| env.set(name, self.address.to_string()));
+        }
+        let Some(interface) = self.interface.as_deref() else { return };
+        LIBFABRIC.iter().for_each(|name| env.set(name, interface));
+        if suits_ucx(interface) {
+            env.set(UCX, interface);
+        }
+        if !open_mpi_files(env).any(|file| chooses_interfaces(&file)) {
+            env.set(OPEN_MPI, interface);
+        }
+    }
+}
+
+/// The interface that has `address`, if another is up and has one too.
+fn among_several(address: IpAddr) -> Option<String> {
+    let up = |entry: &InterfaceAddress| {
+        entry.flags & (InterfaceFlags::IFF_UP | InterfaceFlags::IFF_LOOPBACK)
+            == InterfaceFlags::IFF_UP
+    };
+    let addressed = |entry: InterfaceAddress| {
+        let socket = entry.address?;
+        let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+        let ip = v4.or_else(|| socket.as_sockaddr_in6().map(|it| it.ip().into()))?;
+        // A second address of an interface may be labelled eth0:1.
+        Some((ip, entry.interface_name.split(':').next()?.to_owned()))
+    };
+    let all: Vec<_> = getifaddrs().ok()?.filter(up).filter_map(addressed).collect();
+    let (_, name) = all.iter().find(|(ip, _)| *ip == address)?;
+    all.iter().any(|(_, other)| other != name).then(|| name.clone())
+}
+
+/// UCX has one list for devices of all kinds, and passes over bridges.
+fn suits_ucx(interface: &str) -> bool {
+    let has_rdma = fs::read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some());
+    !has_rdma && !Path::new("/sys/class/net").join(interface).join("bridge").exists()
+}
+
+/// The user's, Debian's, and those of the installations in `PATH`.
+fn open_mpi_files(env: &Environment) -> impl Iterator<Item = PathBuf> {
+    let own = env.get("HOME").and_then(path).map(|home| home.join(".openmpi/mca-params.conf"));
+    let programs = env.search_path().split(|byte| *byte == b':').filter_map(path);
+    let dirs = programs.map(|bin| bin.join("../etc")).chain(["/etc/openmpi".into()]);
+    own.into_iter().chain(dirs.map(|dir| dir.join("openmpi-mca-params.conf")))
+}
+
+/// Open MPI gives up TCP if it is told both what to include and what to exclude.
+fn chooses_interfaces(file: &Path) -> bool {
+    const MAX_BYTES: u64 = 1 << 20;
+    let plain = fs::metadata(file).is_ok_and(|it| it.is_file() && it.len() <= MAX_BYTES);
+    let chooses = |line: &[u8]| line.trim_ascii_start().starts_with(b"btl_tcp_if_");
+    plain && fs::read(file).is_ok_and(|text| text.split(|byte| *byte == b'\n').any(chooses))
+}

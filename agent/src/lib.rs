@@ -15,6 +15,7 @@ mod link;
 mod node;
 mod redial;
 mod share;
+mod shared_memory;
 mod shares;
 mod store;
 mod uplink;

@@ -53,7 +53,7 @@ pub async fn run(
     });
 
     let signals = Signals::default();
-    let mut shares = Shares::recover(Arc::clone(&site), signals.clone())?;
+    let mut shares = Shares::recover(Arc::clone(&site), signals.clone()).await?;
     share::sweep_in_background(Arc::clone(&site));
 
     let mut link = None;

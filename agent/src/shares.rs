@@ -11,7 +11,7 @@ use mpictl_proto::v1 as pb;
 use tokio::task::JoinSet;
 
 use crate::AgentError;
-use crate::share::{Mailbox, Origin, Overflow, Share, Site};
+use crate::share::{self, Mailbox, Origin, Overflow, Share, Site};
 use crate::uplink::Signals;
 
 pub struct Shares {
@@ -23,11 +23,15 @@ pub struct Shares {
 
 impl Shares {
     /// Starts with the shares that the state directory records.
-    pub fn recover(site: Arc<Site>, signals: Signals) -> Result<Self, AgentError> {
+    pub async fn recover(site: Arc<Site>, signals: Signals) -> Result<Self, AgentError> {
         let records = site.store.as_ref().map(|store| store.records()).transpose()?;
         let mut shares = Self { site, signals, mailboxes: HashMap::new(), tasks: JoinSet::new() };
         for (id, record) in records.into_iter().flatten() {
-            shares.hold(id, Origin::Recorded(record));
+            if record.shepherd_pid.is_some() {
+                shares.hold(id, Origin::Recorded(record));
+            } else {
+                share::discard(id, &shares.site, record).await;
+            }
         }
         Ok(shares)
     }

@@ -9,10 +9,11 @@ use mpictl_proto::v1::{self as pb, Reason, Verdict, news, order};
 use tokio::net::UnixStream;
 
 use super::Share;
+use super::watchdog::Watchdog;
 use crate::frame::{self, Reader, Writer};
 
-/// Returns when the shepherd hangs up or talks nonsense. `lost` is set to its verdict if it says
-/// that it is leaving because its lease ran out.
+/// Returns when the shepherd hangs up, talks nonsense or hangs. `lost` is set to its verdict if it
+/// says that it is leaving because its lease ran out.
 pub async fn talk(
     share: &Share,
     socket: UnixStream,
@@ -20,15 +21,19 @@ pub async fn talk(
     lost: &mut Option<Verdict>,
 ) {
     let (reader, mut writer) = frame::split(socket);
+    let watchdog = Watchdog::default();
     let write = async {
         // After a failed write, the shepherd's last news is still there to be read.
-        let _ = send_down(share, &mut writer, setup).await;
+        let _ = send_down(share, &mut writer, setup, &watchdog).await;
         std::future::pending().await
     };
     tokio::select! {
         biased;
         () = write => {}
-        () = pass_up(share, reader, lost) => {}
+        () = pass_up(share, reader, lost, &watchdog) => {}
+        () = watchdog.hung(&share.mailbox) => {
+            tracing::warn!(share = %share.id, "the shepherd does not answer, and will be killed");
+        }
     }
 }
 
@@ -36,6 +41,7 @@ async fn send_down(
     share: &Share,
     writer: &mut Writer<pb::ToShepherd>,
     setup: Option<pb::ToShepherd>,
+    watchdog: &Watchdog,
 ) -> io::Result<()> {
     let mut beats = share.signals.renewed_at_ms.subscribe();
     let mut links = share.signals.uplink.subscribe();
@@ -52,6 +58,7 @@ async fn send_down(
                 Some(_) => Message::Repeat(pb::Repeat {}),
                 None => continue,
             },
+            () = watchdog.question() => Message::Repeat(pb::Repeat {}),
             order = share.mailbox.next() => Message::Order(order),
         };
         writer.send(pb::ToShepherd { message: Some(message) }).await?;
@@ -61,7 +68,12 @@ async fn send_down(
 }
 
 /// News that finds no link is dropped, since the next link brings a Repeat.
-async fn pass_up(share: &Share, mut reader: Reader<pb::News>, lost: &mut Option<Verdict>) {
+async fn pass_up(
+    share: &Share,
+    mut reader: Reader<pb::News>,
+    lost: &mut Option<Verdict>,
+    watchdog: &Watchdog,
+) {
     let mut links = share.signals.uplink.subscribe();
     while let Some(Ok(news)) = reader.next().await {
         let ours =
@@ -74,6 +86,9 @@ async fn pass_up(share: &Share, mut reader: Reader<pb::News>, lost: &mut Option<
         }
         if matches!(&kind, news::Kind::Report(report) if report.state().is_final()) {
             share.site.devices.give_back(share.id);
+        }
+        if let news::Kind::Report(report) = &kind {
+            watchdog.heard_report(report.state().is_final());
         }
         let Some(uplink) = links.borrow_and_update().clone() else { continue };
         tokio::select! {

@@ -57,7 +57,7 @@ pub fn create_locked(id: ShareId, node: &NodeName) -> io::Result<(PathBuf, File)
 
 /// Removes what crashed stateless agents of our uid left in `temp`, after `before` has been told
 /// whose it was. Any user can forge a name, so the marks carry the uid that owns the directory.
-pub fn sweep(temp: &Path, before: impl Fn(Marks)) {
+pub fn sweep(temp: &Path, before: impl Fn(&Path, Marks)) {
     let us = Uid::effective();
     let prefix = format!("mpictl-{us}-");
     let abandoned = |entry: &fs::DirEntry| {
@@ -71,7 +71,7 @@ pub fn sweep(temp: &Path, before: impl Fn(Marks)) {
     };
     for entry in fs::read_dir(temp).into_iter().flatten().flatten() {
         if let Some((_lock, marks)) = abandoned(&entry) {
-            before(marks);
+            before(&entry.path(), marks);
             // What cannot be removed now is tried again at the next start.
             let _ = remove(&entry.path());
         }
@@ -168,7 +168,7 @@ mod tests {
         dirs[1].try_lock_shared().unwrap();
 
         let seen = RefCell::new(Vec::new());
-        sweep(temp.path(), |marks| seen.borrow_mut().push((marks.id, marks.node)));
+        sweep(temp.path(), |_, marks| seen.borrow_mut().push((marks.id, marks.node)));
         assert_eq!(seen.into_inner(), [(id, node)]);
         assert!(!abandoned.exists() && held.exists() && recorded.exists());
     }

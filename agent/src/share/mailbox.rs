@@ -2,10 +2,13 @@
 //! holds up nothing else, and a release goes ahead of whatever is queued.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-use mpictl_proto::v1::Order;
+use mpictl_common::units::MAX_DURATION;
+use mpictl_proto::v1::{Order, order};
 use prost::Message;
 use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 
 /// The bounds are far above the largest release of a collective.
 const MAX_ORDERS: usize = 16_384;
@@ -25,10 +28,16 @@ struct Queue {
 pub struct Mailbox {
     queue: watch::Sender<Queue>,
     released: watch::Sender<bool>,
+    /// When the Stops so far will have led to SIGKILL.
+    kill_at: watch::Sender<Option<Instant>>,
 }
 
 impl Mailbox {
     pub fn post(&self, order: Order) -> Result<(), Overflow> {
+        if let Some(order::Kind::Stop(stop)) = &order.kind {
+            let due = Instant::now() + Duration::from_millis(stop.grace_ms).min(MAX_DURATION);
+            self.kill_at.send_modify(|at| *at = Some(at.map_or(due, |at| at.min(due))));
+        }
         let mut outcome = Ok(());
         self.queue.send_modify(|queue| {
             queue.bytes += order.encoded_len();
@@ -58,6 +67,18 @@ impl Mailbox {
         }
     }
 
+    pub async fn grace_over(&self) {
+        let mut kill_at = self.kill_at.subscribe();
+        loop {
+            let due = *kill_at.borrow_and_update();
+            match due {
+                None => drop(kill_at.changed().await),
+                Some(due) if timeout_at(due, kill_at.changed()).await.is_err() => return,
+                Some(_) => {}
+            }
+        }
+    }
+
     pub fn release(&self) {
         self.released.send_replace(true);
     }
@@ -73,7 +94,7 @@ impl Mailbox {
 
 #[cfg(test)]
 mod tests {
-    use mpictl_proto::v1::{Deliver, order};
+    use mpictl_proto::v1::Deliver;
 
     use super::*;
 

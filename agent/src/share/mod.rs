@@ -16,6 +16,7 @@ mod relay;
 mod resources;
 mod shepherd_process;
 mod strays;
+mod watchdog;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -36,9 +37,9 @@ use self::resources::Resources;
 use self::shepherd_process::ShepherdProcess;
 use crate::cgroup::Home;
 use crate::devices::{DeviceError, Devices};
-use crate::frame;
 use crate::store::{Record, Store};
 use crate::uplink::{Signals, on_each_link};
+use crate::{frame, shared_memory};
 
 /// How long a shepherd has to leave, once it is released or has hung up, before it gets SIGKILL.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -87,10 +88,23 @@ enum StartError {
 pub fn sweep_in_background(site: Arc<Site>) {
     let sweep = move || {
         site.cgroups.sweep();
-        job_dir::sweep(&job_dir::temp_dir(), |marks| drop(strays::kill(&marks, None)));
+        job_dir::sweep(&job_dir::temp_dir(), |job_dir, marks| {
+            strays::kill(&marks, None);
+            shared_memory::remove_noted(shared_memory::DIRECTORY.as_ref(), job_dir, marks.uid);
+        });
     };
     // If no thread can be had, the next agent sweeps.
     let _ = std::thread::Builder::new().name("sweep".into()).spawn(sweep);
+}
+
+/// Undoes a share whose agent died before it had a shepherd. No rank of it can have started, so the
+/// coordinator is free to assign it again.
+pub async fn discard(id: ShareId, site: &Arc<Site>, record: Record) {
+    let mut resources = Resources::new(id, Arc::clone(site));
+    resources.inherit(record);
+    resources.clean().await;
+    site.devices.give_back(id);
+    site.store.iter().for_each(|store| store.forget(id));
 }
 
 impl Share {

@@ -20,9 +20,9 @@ use super::door::Door;
 use super::shepherd_process::ShepherdProcess;
 use super::strays::{self, Marks};
 use super::{Site, StartError, job_dir};
-use crate::cgroup;
 use crate::process_tree::Process;
 use crate::store::{Record, short_path};
+use crate::{cgroup, shared_memory};
 
 pub struct Resources {
     id: ShareId,
@@ -169,6 +169,9 @@ impl Resources {
         }
         for process in self.marks.iter().flat_map(|marks| strays::kill(marks, self.dead_child)) {
             tracing::warn!(%share, pid = process.pid, "a process has survived SIGKILL");
+        }
+        if let (Some(marks), Some(job_dir)) = (&self.marks, &self.job_dir) {
+            shared_memory::remove_noted(shared_memory::DIRECTORY.as_ref(), job_dir, marks.uid);
         }
         if let Some(path) = &self.job_dir
             && let Err(error) = job_dir::remove(path)

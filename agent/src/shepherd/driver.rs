@@ -21,7 +21,7 @@ use super::poller::{Poller, Token};
 use super::process::{Process, now};
 use super::requests;
 use super::share::{Effect, Event, RankEvent, Share};
-use super::shared_memory::SharedMemory;
+use crate::shared_memory::{self, SharedMemory};
 use crate::{process_tree, spawn};
 
 /// An agent that has not sent `Setup` by now has died.
@@ -52,7 +52,10 @@ pub fn run() -> io::Result<()> {
         pmi: PmiHost::new(&poller),
         aborts: Vec::new(),
         asked: BTreeMap::new(),
-        shared_memory: SharedMemory::watch(Path::new("/dev/shm")),
+        shared_memory: SharedMemory::watch(
+            Path::new(shared_memory::DIRECTORY),
+            path(&setup.job_dir),
+        ),
         job_dir: path(&setup.job_dir).map(PathBuf::from),
         id,
         node,
@@ -167,7 +170,10 @@ impl Driver {
         match heard {
             Heard::ControlOpened | Heard::Control(Repeat(_)) => self.handle(Event::Repeat),
             Heard::ControlClosed => self.handle(Event::AgentGone),
-            Heard::Control(Beat(beat)) => self.handle(Event::Beat(beat)),
+            Heard::Control(Beat(beat)) => {
+                self.shared_memory.look(descendants);
+                self.handle(Event::Beat(beat));
+            }
             Heard::Control(Order(pb::Order { kind: Some(order) })) => {
                 // A rank that is already dead was not stopped by us.
                 if matches!(order, order::Kind::Stop(_)) {
@@ -242,6 +248,9 @@ impl Driver {
             let out_of_memory = self.launcher.limits.reaped(pid, slot, &mut exit);
             let Some(slot) = slot else { continue };
             exits.extend(out_of_memory.map(|event| (slot, event)));
+            if exit.ending != spawn::Ending::Code(0) {
+                self.shared_memory.note_failure();
+            }
             self.pmi.drain(slot)?;
             if let Some((_, input)) = self.input.as_mut().filter(|(reader, _)| *reader == slot) {
                 input.close();
@@ -299,12 +308,7 @@ impl Driver {
                             data: None,
                         }))?;
                     }
-                    Effect::Inspect => self.shared_memory.inspect(|| {
-                        process_tree::descendants(std::process::id())
-                            .iter()
-                            .map(|p| p.pid)
-                            .collect()
-                    }),
+                    Effect::Inspect => self.shared_memory.inspect(descendants),
                     Effect::ReleaseBarrier { world, data } => {
                         self.pmi.release(world, data)?;
                         self.take_pmi_events();
@@ -329,7 +333,7 @@ impl Driver {
                 format!("node {}: process {pid} of the job could not be killed", self.node);
             self.handle(Event::Notice(notice));
         }
-        self.shared_memory.remove(|| process_tree::table().iter().map(|e| e.process.pid).collect());
+        self.shared_memory.remove(shared_memory::every_process);
         if let Some(warning) =
             self.share.ended_unwired().then(|| self.launcher.unwired_warning()).flatten()
         {
@@ -348,6 +352,10 @@ impl Driver {
             wanted.or_else(|| self.output.window.next_to_send().map(from_ranks::Message::Batch))
         })
     }
+}
+
+fn descendants() -> Vec<u32> {
+    process_tree::descendants(std::process::id()).iter().map(|process| process.pid).collect()
 }
 
 /// The agent's next start removes whatever this cannot.

@@ -19,7 +19,6 @@ mod poller;
 mod process;
 mod requests;
 pub mod share;
-mod shared_memory;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

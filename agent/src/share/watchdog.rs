@@ -1,0 +1,47 @@
+//! Notices a shepherd that will never carry out a Stop, because it is stopped itself or stuck on a
+//! file system. One that is only busy still answers when it is asked to repeat itself.
+
+use std::time::Duration;
+
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use super::Mailbox;
+
+/// Before each question. A shepherd in good order has ended its ranks before the first.
+const PAUSE: Duration = Duration::from_secs(2);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Watchdog {
+    question: Notify,
+    /// Whether the shepherd has said that its ranks are gone. Each send is a sign of life.
+    ended: watch::Sender<bool>,
+}
+
+impl Watchdog {
+    /// Resolves when the shepherd is to be sent a Repeat.
+    pub async fn question(&self) {
+        self.question.notified().await;
+    }
+
+    pub fn heard_report(&self, ended: bool) {
+        self.ended.send_replace(ended);
+    }
+
+    /// Resolves if the grace is over, ranks may be left, and the shepherd does not answer.
+    pub async fn hung(&self, mailbox: &Mailbox) {
+        mailbox.grace_over().await;
+        let mut ended = self.ended.subscribe();
+        loop {
+            sleep(PAUSE).await;
+            if *ended.borrow_and_update() {
+                return std::future::pending().await;
+            }
+            self.question.notify_one();
+            if timeout(ANSWER_PATIENCE, ended.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! Removes the shared memory that killed ranks had no chance to remove.
+//!
+//! A file counts as theirs if it appeared after the share began, belongs to the job's user, and was
+//! mapped shared or open for both reading and writing in one of the job's processes, as `shm_open`
+//! leaves it. It is spared if any other process that we can see still uses it so.
+//!
+//! The dead cannot be asked what they used. So the shepherd also looks at each heartbeat, and keeps
+//! a note in the job directory for whichever agent cleans up if it is killed itself.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::unistd::geteuid;
+use rustix::fs::{Mode, OFlags};
+
+use crate::process_tree::{self, Entry};
+
+pub const DIRECTORY: &str = "/dev/shm";
+const NOTE: &str = ".mpictl-shared-memory";
+/// Room for tens of thousands of files. Those beyond it are left.
+const MAX_NOTE_BYTES: u64 = 4 << 20;
+
+/// The numbers tell a file from a later one of the same name, and from one in another container.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Segment {
+    path: PathBuf,
+    device: u64,
+    inode: u64,
+}
+
+impl Segment {
+    fn is_at(&self, path: &Path) -> bool {
+        fs::symlink_metadata(path).is_ok_and(|it| (it.dev(), it.ino()) == (self.device, self.inode))
+    }
+
+    /// Whether its path means this file to that process.
+    fn is_seen_by(&self, pid: u32) -> bool {
+        let mut path = OsString::from(format!("/proc/{pid}/root"));
+        path.push(&self.path);
+        self.is_at(path.as_ref())
+    }
+
+    fn noted(&self) -> Vec<u8> {
+        [format!("{} ", self.inode).as_bytes(), self.path.as_os_str().as_bytes(), b"\0"].concat()
+    }
+}
+
+pub struct SharedMemory {
+    dir: PathBuf,
+    note: Option<PathBuf>,
+    /// Inode numbers from before the first rank.
+    earlier: HashSet<u64>,
+    /// What the job used at the last look, each with a process that did.
+    in_use: BTreeMap<Segment, u32>,
+    /// What a look has found the job not to use. No later look searches for these.
+    unused: BTreeSet<Segment>,
+    attributed: BTreeSet<Segment>,
+}
+
+impl SharedMemory {
+    pub fn watch(dir: &Path, job_dir: Option<&Path>) -> Self {
+        let earlier = entries(dir).map(|entry| entry.ino()).collect();
+        let (in_use, unused, attributed) = Default::default();
+        let note = job_dir.map(|job_dir| job_dir.join(NOTE));
+        Self { dir: resolved(dir), note, earlier, in_use, unused, attributed }
+    }
+
+    /// Notes what the job uses now. `job` lists its live processes, and is called only if a file is
+    /// new or has changed hands.
+    pub fn look(&mut self, job: impl FnOnce() -> Vec<u32>) {
+        let (unused, sought) = self.new_segments().partition(|it| self.unused.contains(it));
+        let users: BTreeSet<_> = self.in_use.values().copied().collect();
+        let (in_use, rest) =
+            find_users(sought, users.into_iter().chain(std::iter::once_with(job).flatten()));
+        self.unused = unused;
+        self.unused.extend(rest);
+        self.set_in_use(in_use);
+    }
+
+    /// A rank has failed, so what dead processes used at the last look is to be removed.
+    pub fn note_failure(&mut self) {
+        let is_dead = |pid| Entry::read(pid).is_none_or(|entry| entry.zombie);
+        let orphaned = self.in_use.iter().filter(|(_, user)| is_dead(**user));
+        self.attributed.extend(orphaned.map(|(segment, _)| segment.clone()));
+    }
+
+    /// The ranks are about to be killed, so what they use is to be removed. `job` is as for `look`.
+    pub fn inspect(&mut self, job: impl FnOnce() -> Vec<u32>) {
+        let (used, _) =
+            find_users(self.new_segments().collect(), std::iter::once_with(job).flatten());
+        self.attributed.extend(used.into_keys());
+    }
+
+    /// `others` lists the processes that are left, and is called only if there is a file to remove.
+    pub fn remove(&mut self, others: impl FnOnce() -> Vec<u32>) {
+        remove_unused(std::mem::take(&mut self.attributed), others);
+        self.set_in_use(BTreeMap::new());
+    }
+
+    fn set_in_use(&mut self, in_use: BTreeMap<Segment, u32>) {
+        if let Some(path) = self.note.as_ref().filter(|_| !in_use.keys().eq(self.in_use.keys())) {
+            let note: Vec<_> = in_use.keys().flat_map(Segment::noted).collect();
+            // On a full disk we lose only the help that the note would give after our death.
+            let _ = if note.is_empty() { fs::remove_file(path) } else { fs::write(path, note) };
+        }
+        self.in_use = in_use;
+    }
+
+    fn new_segments(&self) -> impl Iterator<Item = Segment> {
+        let new = entries(&self.dir).filter(|entry| !self.earlier.contains(&entry.ino()));
+        owned_by(geteuid().as_raw(), new)
+    }
+}
+
+/// For an agent, once the job's processes are dead. The job's user can write anything into the
+/// note, so it only chooses among that user's own files in `dir`.
+pub fn remove_noted(dir: &Path, job_dir: &Path, uid: u32) {
+    let Some(note) = read_note(job_dir) else { return };
+    let noted: HashSet<_> = note.split_inclusive(|byte| *byte == 0).collect();
+    let left = owned_by(uid, entries(resolved(dir))).filter(|it| noted.contains(&*it.noted()));
+    remove_unused(left.collect(), every_process);
+}
+
+pub fn every_process() -> Vec<u32> {
+    process_tree::table().iter().map(|entry| entry.process.pid).collect()
+}
+
+fn read_note(job_dir: &Path) -> Option<Vec<u8>> {
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let dir = rustix::fs::open(job_dir, flags | OFlags::DIRECTORY, Mode::empty()).ok()?;
+    let file = File::from(rustix::fs::openat(dir, NOTE, flags, Mode::empty()).ok()?);
+    file.metadata().ok().filter(fs::Metadata::is_file)?;
+    let mut note = Vec::new();
+    file.take(MAX_NOTE_BYTES).read_to_end(&mut note).ok().map(|_| note)
+}
+
+fn remove_unused(mut segments: BTreeSet<Segment>, others: impl FnOnce() -> Vec<u32>) {
+    segments.retain(|it| it.is_at(&it.path));
+    for segment in find_users(segments, std::iter::once_with(others).flatten()).1 {
+        // Another share on this host may have got there first.
+        let _ = fs::remove_file(segment.path);
+    }
+}
+
+/// Gives those in use, each with a user, and the rest. It takes no more of `pids` than it needs.
+fn find_users(
+    mut sought: BTreeSet<Segment>,
+    mut pids: impl Iterator<Item = u32>,
+) -> (BTreeMap<Segment, u32>, BTreeSet<Segment>) {
+    let mut found = BTreeMap::new();
+    while !sought.is_empty()
+        && let Some(pid) = pids.next()
+    {
+        let used = used_by(pid);
+        let is_used = |it: &Segment| used.contains(&it.path) && it.is_seen_by(pid);
+        found.extend(sought.extract_if(.., is_used).map(|it| (it, pid)));
+    }
+    (found, sought)
+}
+
+/// The kernel names files without symbolic links.
+fn resolved(dir: &Path) -> PathBuf {
+    dir.canonicalize().unwrap_or_else(|_| dir.into())
+}
+
+fn entries<P: AsRef<Path>>(dir: P) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(dir).into_iter().flatten().flatten()
+}
+
+fn owned_by(uid: u32, all: impl Iterator<Item = fs::DirEntry>) -> impl Iterator<Item = Segment> {
+    all.filter_map(move |entry| {
+        let file = entry.metadata().ok().filter(|file| file.is_file() && file.uid() == uid)?;
+        Some(Segment { path: entry.path(), device: file.dev(), inode: file.ino() })
+    })
+}
+
+fn used_by(pid: u32) -> HashSet<PathBuf> {
+    const READ_WRITE: u32 = 0o600;
+    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let maps = String::from_utf8_lossy(&maps);
+    let mapped = maps.lines().filter_map(|line| {
+        let shared = line.split(' ').nth(1)?.ends_with('s');
+        line.find('/').filter(|_| shared).map(|start| PathBuf::from(&line[start..]))
+    });
+    // The mode of such a link shows how the file was opened.
+    let open = entries(format!("/proc/{pid}/fd"))
+        .filter(|link| link.metadata().is_ok_and(|link| link.mode() & READ_WRITE == READ_WRITE))
+        .filter_map(|link| fs::read_link(link.path()).ok());
+    mapped.chain(open).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn us() -> Vec<u32> {
+        vec![std::process::id()]
+    }
+
+    fn names(dir: impl AsRef<Path>) -> Vec<String> {
+        let names = entries(dir).map(|entry| entry.file_name().into_string().unwrap());
+        names.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    #[test]
+    fn only_new_files_that_the_job_alone_shared_are_removed() {
+        let dir = tempfile::tempdir().unwrap();
+        let share = |name| File::create_new(dir.path().join(name)).unwrap();
+        let older = share("older");
+        let mut memory = SharedMemory::watch(dir.path(), None);
+        drop(share("unrelated"));
+        let (segment, _still_used) = (share("segment"), share("still-used"));
+        let result = File::create(dir.path().join("result")).unwrap();
+        memory.inspect(us);
+        drop((older, segment, result));
+        memory.remove(us);
+        assert_eq!(names(&dir), ["older", "result", "still-used", "unrelated"]);
+    }
+
+    #[test]
+    fn the_note_names_what_was_in_use_at_the_last_look_and_serves_only_its_owner() {
+        let [dir, job_dir] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let mut memory = SharedMemory::watch(dir.path(), Some(job_dir.path()));
+        let [finished, segment] =
+            ["finished", "segment"].map(|name| File::create_new(dir.path().join(name)).unwrap());
+        memory.look(us);
+        drop(finished);
+        memory.look(us);
+        memory.look(|| panic!("nothing has changed, so there is no need for a search"));
+        drop(segment);
+
+        let uid = geteuid().as_raw();
+        remove_noted(dir.path(), job_dir.path(), uid + 1);
+        assert_eq!(names(&dir), ["finished", "segment"]);
+        // A child that another test is starting holds our descriptors until its exec.
+        for _ in (0..100).take_while(|_| names(&dir).len() == 2) {
+            remove_noted(dir.path(), job_dir.path(), uid);
+        }
+        assert_eq!(names(&dir), ["finished"]);
+        memory.remove(us);
+        assert!(names(&job_dir).is_empty());
+    }
+}

@@ -274,6 +274,7 @@ impl Engine {
                 );
                 return Some(Write::Node(node));
             }
+            Effect::ForgetNode(node) => return Some(Write::NoNode(node)),
             Effect::Send(node, message) => {
                 // A node that is this far behind gets everything again on a new link.
                 if self

@@ -242,6 +242,21 @@ impl Job {
         report.notices.iter().for_each(|notice| self.notice(notice));
     }
 
+    /// A Stop goes out even while the store is failing, so a restart can lose its cause. Ranks that
+    /// it ended report no failure, and must not pass for a success.
+    pub fn account_for_forgotten_stop(&mut self) {
+        if let (None, Phase::Placed(attempt)) = (&self.verdict, &self.phase)
+            && attempt.tally.done == attempt.shares.len()
+            && attempt.shares.iter().any(|share| share.state == ShareState::ErrorFinished)
+        {
+            self.last_attempt = true;
+            self.blame(verdict::internal(
+                "the job was stopped while the coordinator could not write its state directory, \
+                 and the cause was lost when that restarted",
+            ));
+        }
+    }
+
     pub fn notice(&mut self, text: &str) {
         let text = cut(text);
         if self.notices.len() < MAX_NOTICES && !self.notices.contains(&text) {

@@ -136,7 +136,8 @@ impl Cluster {
         self.apply_deadlines(id);
         self.note_progress(id);
         self.note_worlds(id);
-        let Some(job) = self.jobs.get(&id) else { return };
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.account_for_forgotten_stop();
         match &job.phase {
             Phase::Queued(_) if job.verdict.is_some() => self.end(id),
             Phase::Placed(attempt) if attempt.tally.done == attempt.shares.len() => {

@@ -4,6 +4,7 @@
 //! Up -> Down   the link closed, or we closed it after three missed heartbeats
 //! any -> Lost  silent for the node timeout, or known to have ended; its shares are lost
 //! any -> Up    a Hello
+//! Lost -> gone it has no state, and has been silent for so long that no rank of it can be alive
 //! ```
 
 use std::collections::BTreeSet;
@@ -13,6 +14,7 @@ use mpictl_common::units::{millis, show_duration};
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, news::Kind, to_node::Message};
 
+use super::job::{Job, Phase};
 use super::node::{Link, Node};
 use super::time::Alarm;
 use super::{Cluster, Effect};
@@ -117,9 +119,10 @@ impl Cluster {
     /// Applies the time that a node has been silent, and sets its next alarm.
     pub(super) fn check_silence(&mut self, name: &NodeName) {
         let timeouts = self.settings.timeouts;
-        let Some(node) = self.nodes.get(name).filter(|node| node.link != Link::Lost) else {
-            return;
-        };
+        let Some(node) = self.nodes.get(name) else { return };
+        if node.link == Link::Lost {
+            return self.prune(name);
+        }
         let suspect_at = node.heard + timeouts.suspect_after();
         let lost_at = node.heard + timeouts.lost_after();
         if self.now >= lost_at {
@@ -152,8 +155,26 @@ impl Cluster {
         for (job, number) in shares {
             self.lose_share(job, number, name, cause);
         }
-        self.alarms.set(Alarm::Node(name.clone()), None);
+        self.prune(name);
         self.nodes_changed = true;
+    }
+
+    /// Forgets a lost node with no state once that is due. Containers come and go under new names,
+    /// and would otherwise pile up.
+    fn prune(&mut self, name: &NodeName) {
+        let (timeouts, alarm) = (self.settings.timeouts, Alarm::Node(name.clone()));
+        let due = self.nodes.get(name).filter(|node| !node.stateful);
+        let due = due.map(|node| node.heard + timeouts.forgotten_after());
+        // Such a job has yet to give its booking back to the node of this name.
+        let is_placed_there = |job: &Job| matches!(&job.phase, Phase::Placed(it) if it.shares.iter().any(|it| it.node == *name));
+        if due.is_none_or(|due| self.now < due) {
+            self.alarms.set(alarm, due);
+        } else if self.jobs.values().any(is_placed_there) {
+            self.alarms.set(alarm, Some(self.now + timeouts.lost_after()));
+        } else {
+            self.nodes.remove(name);
+            self.effects.push(Effect::ForgetNode(name.clone()));
+        }
     }
 
     pub(super) fn lose_share(&mut self, id: JobId, number: u32, name: &NodeName, cause: &str) {

@@ -106,6 +106,8 @@ pub enum Effect {
     /// Answer with [`Event::Saved`].
     Save(JobId, Record),
     SaveNode(Box<pb::StoredNode>),
+    /// Delete what `SaveNode` stored.
+    ForgetNode(NodeName),
     /// A node with no state is lost, so another agent may take its name.
     FreeName(NodeName),
     /// Everything asked of the job so far is stored, so those who asked may be answered.

@@ -162,6 +162,15 @@ fn restartable(spec: &mut pb::JobSpec) {
 }
 
 #[test]
+fn ranks_that_were_stopped_for_a_forgotten_cause_are_no_success() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(2, restartable));
+    rig.report(1, id, ShareState::ErrorFinished, |_| ());
+    rig.report(2, id, ShareState::Finished, |_| ());
+    assert_eq!(rig.verdict(id), (Reason::Internal, 125));
+}
+
+#[test]
 fn the_first_failure_decides_and_stops_the_rest() {
     let mut rig = Rig::new(2);
     let id = rig.submit(spec(2, |_| ()));

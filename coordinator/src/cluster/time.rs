@@ -50,6 +50,11 @@ impl Timeouts {
         self.orphan.max(self.node) + self.heartbeat() * 2
     }
 
+    /// Every lease on a lost node has run out by then, and it has been on show for a while.
+    pub fn forgotten_after(self) -> Duration {
+        self.orphaned_after() + self.node
+    }
+
     /// A lease ends no later than its node is lost. This is for the kill and for clock drift.
     pub fn lease_margin(self) -> Duration {
         self.heartbeat().max(Duration::from_secs(1))

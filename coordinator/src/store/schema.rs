@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use mpictl_common::ids::{JobId, NameError, UserName};
+use mpictl_common::ids::{JobId, NameError, NodeName, UserName};
 use mpictl_proto::v1 as pb;
 use prost::Message;
 use rusqlite::{Connection, OptionalExtension, Params, params};
@@ -122,6 +122,10 @@ pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<usize> {
 pub fn save_node(db: &Connection, node: &pb::StoredNode) -> rusqlite::Result<usize> {
     db.prepare_cached("INSERT OR REPLACE INTO nodes VALUES (?1, ?2)")?
         .execute(params![node.name, node.encode_to_vec()])
+}
+
+pub fn delete_node(db: &Connection, node: &NodeName) -> rusqlite::Result<usize> {
+    db.prepare_cached("DELETE FROM nodes WHERE name = ?1")?.execute([node.as_str()])
 }
 
 /// Deletes the oldest jobs that ended before `cutoff`, and names them.

@@ -4,7 +4,7 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use mpictl_common::ids::JobId;
+use mpictl_common::ids::{JobId, NodeName};
 use mpictl_proto::v1 as pb;
 use rusqlite::{Connection, ErrorCode};
 
@@ -19,6 +19,7 @@ const ERASE_AT_LEAST: Duration = Duration::from_secs(5);
 pub enum Write {
     Job(JobId, Record),
     Node(Box<pb::StoredNode>),
+    NoNode(NodeName),
     /// Delete jobs that ended before this.
     Expire(Time),
 }
@@ -65,7 +66,7 @@ pub fn start(
 pub fn failed(batch: &[Write], cause: &str) -> Vec<Outcome> {
     let job = |write: &Write| match write {
         Write::Job(id, _) => Some(Outcome::Saved(*id, Err(cause.to_owned()))),
-        Write::Node(_) | Write::Expire(_) => None,
+        Write::Node(_) | Write::NoNode(_) | Write::Expire(_) => None,
     };
     batch.iter().filter_map(job).collect()
 }
@@ -80,7 +81,7 @@ fn commit_or_fail(db: &mut Connection, batch: &mut Vec<Write>, failing: &mut boo
         _ => {}
     }
     let outcomes = result.unwrap_or_else(|error| failed(batch, &error.to_string()));
-    batch.retain(|write| *failing && matches!(write, Write::Node(_)));
+    batch.retain(|write| *failing && matches!(write, Write::Node(_) | Write::NoNode(_)));
     outcomes
 }
 
@@ -102,6 +103,7 @@ fn commit(db: &mut Connection, batch: &[Write]) -> Result<Vec<Outcome>, StoreErr
                 },
             )),
             Write::Node(node) => drop(schema::save_node(&transaction, node)?),
+            Write::NoNode(node) => drop(schema::delete_node(&transaction, node)?),
             Write::Expire(cutoff) => outcomes
                 .extend(schema::expire(&transaction, *cutoff)?.into_iter().map(Outcome::Expired)),
         }

@@ -143,6 +143,7 @@ impl Attendant {
     }
 
     fn on_cut(&mut self) {
+        self.terminal.dial_again();
         if !std::mem::replace(&mut self.cut, true) && self.ending.is_some() {
             self.explain_delay();
         }

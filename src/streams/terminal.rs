@@ -36,6 +36,7 @@ pub struct Options {
 pub struct Terminal {
     printer: Printer,
     finishing: watch::Sender<bool>,
+    cuts: watch::Sender<()>,
     link: JoinHandle<()>,
 }
 
@@ -58,6 +59,7 @@ impl Terminal {
         let (input, requests) = mpsc::channel(1);
         tokio::spawn(input::feed(stdin, requests));
         let finishing = watch::Sender::new(false);
+        let cuts = watch::Sender::new(());
         let link = Link {
             job,
             redial,
@@ -65,9 +67,15 @@ impl Terminal {
             printer: printer.clone(),
             input,
             finishing: finishing.subscribe(),
+            cuts: cuts.subscribe(),
             linger: LINGER,
         };
-        Self { printer, finishing, link: tokio::spawn(link.run()) }
+        Self { printer, finishing, cuts, link: tokio::spawn(link.run()) }
+    }
+
+    /// The call has no heartbeat of its own, and TCP is slow to notice that a silence has ended.
+    pub fn dial_again(&self) {
+        self.cuts.send_replace(());
     }
 
     /// Resolves once stdout or stderr has given EPIPE or another error. Output for that descriptor
@@ -102,6 +110,7 @@ struct Link {
     printer: Printer,
     input: mpsc::Sender<input::Request>,
     finishing: watch::Receiver<bool>,
+    cuts: watch::Receiver<()>,
     linger: Duration,
 }
 
@@ -114,15 +123,22 @@ impl Link {
                 Err(status) if !is_broken(&status) => break status.message().to_owned(),
                 Err(_) => {}
             }
+            let dial = async {
+                loop {
+                    match self.redial.again().await {
+                        Err(DialError::Unreachable { .. }) => {}
+                        settled => return settled,
+                    }
+                }
+            };
             tokio::select! {
                 biased;
                 _ = self.finishing.wait_for(|finishing| *finishing) => return,
-                dialled = self.redial.again() => {
-                    if let Err(refusal @ DialError::Refused { .. }) = dialled {
-                        break refusal.to_string();
-                    }
-                }
+                dialled = dial => if let Err(refusal) = dialled {
+                    break refusal.to_string();
+                },
             }
+            self.cuts.mark_unchanged();
         };
         self.printer.notice(format!("mpictl: cannot receive the job's output: {cause}"));
     }
@@ -134,10 +150,12 @@ impl Link {
         let outbound = UnboundedReceiverStream::new(outbound)
             .map(|message| pb::FromTerminal { message: Some(message) });
         let mut client = self.redial.client();
-        let Some(response) = self.patiently(client.terminal(outbound)).await else { return Ok(()) };
-        let mut inbound = response?.into_inner();
+        let Some(response) = self.patiently(client.terminal(outbound)).await? else {
+            return Ok(());
+        };
+        let mut inbound = response.into_inner();
         self.redial.worked();
-        while let Some(Some(message)) = self.patiently(inbound.message()).await.transpose()? {
+        while let Some(Some(message)) = self.patiently(inbound.message()).await? {
             match message.message {
                 Some(to_terminal::Message::Output(pb::Output { id, pieces })) => {
                     let id = id.unwrap_or_default();
@@ -155,17 +173,21 @@ impl Link {
         Ok(())
     }
 
-    /// Waits for the coordinator: without limit, until the terminal is finishing.
-    async fn patiently<T>(&mut self, future: impl Future<Output = T>) -> Option<T> {
+    /// Waits for the coordinator: without limit, until the terminal is finishing or cut off.
+    async fn patiently<T>(
+        &mut self,
+        future: impl Future<Output = Result<T, Status>>,
+    ) -> Result<Option<T>, Status> {
         tokio::pin!(future);
         tokio::select! {
             biased;
             _ = self.finishing.wait_for(|finishing| *finishing) => {}
-            output = &mut future => return Some(output),
+            output = &mut future => return output.map(Some),
+            Ok(()) = self.cuts.changed() => return Err(Status::unavailable("the link is silent")),
         }
         let started = Instant::now();
         let output = tokio::time::timeout(self.linger, future).await.ok();
         self.linger = self.linger.saturating_sub(started.elapsed());
-        output
+        output.transpose()
     }
 }

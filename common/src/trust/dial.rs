@@ -34,6 +34,9 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long one candidate is tried alone before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
 
+/// The kernel repeats a lost SYN ever more slowly, and would miss a link that is mended just in time.
+const SYN_INTERVAL: Duration = Duration::from_secs(1);
+
 /// In rising order of how much it tells the user.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Failure {
@@ -114,11 +117,28 @@ async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<Tc
     first_of(attempts.collect()).await
 }
 
+/// The first try stays open beside the later ones, for the sake of a link that is merely slow.
+async fn open_socket(address: SocketAddr) -> io::Result<TcpStream> {
+    let afresh = async {
+        sleep(SYN_INTERVAL).await;
+        loop {
+            if let Ok(answer) = timeout(SYN_INTERVAL, TcpStream::connect(address)).await {
+                return answer;
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        answer = TcpStream::connect(address) => answer,
+        answer = afresh => answer,
+    }
+}
+
 async fn handshake(
     address: SocketAddr,
     config: Arc<ClientConfig>,
 ) -> io::Result<TlsStream<TcpStream>> {
-    let socket = TcpStream::connect(address).await?;
+    let socket = open_socket(address).await?;
     tls::tune(&socket)?;
     let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
     let mut stream = TlsConnector::from(config).connect(name, socket).await?;

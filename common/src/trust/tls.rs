@@ -28,12 +28,13 @@ pub fn provider() -> Arc<CryptoProvider> {
 
 /// Sends small messages at once, and drops an idle connection 90 s after its peer's host vanishes.
 /// The peer's kernel answers these probes, so unlike HTTP/2 pings they spare a stopped process.
+/// They start early, since only they tell an idle `wait` that the coordinator's host has restarted.
 pub fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let probes = TcpKeepalive::new()
-        .with_time(Duration::from_secs(30))
-        .with_interval(Duration::from_secs(10))
-        .with_retries(6);
+        .with_time(Duration::from_secs(5))
+        .with_interval(Duration::from_secs(5))
+        .with_retries(17);
     SockRef::from(socket).set_tcp_keepalive(&probes)
 }
 

@@ -6,6 +6,7 @@
  *   init  barrier  finalize  abort=CODE    the requests of those names
  *   exchange=BYTES   put a value of that size, wait at a barrier, get and check every rank's
  *   rounds=N         N times: put, barrier, get and check the next rank's value
+ *   march=FILE       rounds with numbered lines between them, until rank 0 finds the file
  *   mapping          print PMI_process_mapping
  *   lines=N          print N numbered lines of 80 bytes, in writes that ignore their ends
  *   say=TEXT         print a line
@@ -84,6 +85,22 @@ static void check(int owner, int round, int bytes) {
     if (strcmp(got, value_of(owner, round, bytes))) fail("wrong value", got);
 }
 
+/* Lines are "ATTEMPT RANK NUMBER FILLER", and the last has "end" for its filler. A round's lines fit
+ * one atomic write, so a rank that is killed leaves no half of one. */
+static void march(const char *file, int *round) {
+    int attempt = variable("MPICTL_ATTEMPT"), line = 0;
+    for (int over = 0; !over; usleep(20000)) {
+        put(++*round, 0);
+        if (rank == 0) ask("cmd=put kvsname=%s key=over%d value=%d\n", kvs, *round, !access(file, F_OK));
+        barrier();
+        check((rank + 1) % size, *round, 0);
+        over = atoi(field(ask("cmd=get kvsname=%s key=over%d\n", kvs, *round), " value="));
+        for (int count = 0; count < 20; count++) printf("%d %d %d %060d\n", attempt, rank, line++, 0);
+        fflush(stdout);
+    }
+    printf("%d %d %d end\n", attempt, rank, line);
+}
+
 static void take(const char *name, const char *value) {
     static int round;
     int number = atoi(value);
@@ -106,6 +123,8 @@ static void take(const char *name, const char *value) {
             barrier();
             check((rank + 1) % size, round, 0);
         }
+    } else if (!strcmp(name, "march")) {
+        march(value, &round);
     } else if (!strcmp(name, "mapping")) {
         puts(field(ask("cmd=get kvsname=%s key=PMI_process_mapping\n", kvs), " value="));
     } else if (!strcmp(name, "lines")) {

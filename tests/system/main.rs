@@ -5,10 +5,12 @@
 
 mod rig;
 
+mod chaos;
 mod environment;
 mod failures;
 mod hints;
 mod input;
+mod leftovers;
 mod libraries;
 mod limits;
 mod logs;
@@ -16,10 +18,13 @@ mod mpi;
 mod output;
 mod placement;
 mod queueing;
+mod restarts;
 mod signals;
 mod spawn;
 mod status;
+mod storage;
 mod strangers;
+mod survival;
 mod trust;
 mod usage;
 mod users;

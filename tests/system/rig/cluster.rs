@@ -65,7 +65,7 @@ impl<'a> Cluster<'a> {
         let mut coordinator = command.start_resident();
         wait_until("the coordinator to answer", || {
             assert!(coordinator.is_running(), "the coordinator has exited");
-            self.admin_profile().exists() && self.admin().mpictl("nodes").finish().code == 0
+            self.admin().mpictl("nodes").finish().code == 0
         });
         self.coordinator = Some(coordinator);
     }

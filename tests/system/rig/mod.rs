@@ -6,12 +6,15 @@ mod client;
 mod cluster;
 mod command;
 mod libraries;
+pub mod march;
 mod network;
 mod pen;
 mod processes;
 pub mod programs;
 mod sandbox;
+mod small_disk;
 mod terminal;
+mod testbed;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -24,7 +27,9 @@ pub use network::Network;
 pub use pen::Pen;
 pub use processes::{bytes_written, is_stopped, peak_memory, sockets};
 pub use sandbox::Sandbox;
+pub use small_disk::SmallDisk;
 pub use terminal::Terminal;
+pub use testbed::Testbed;
 
 /// Reached only by a test that fails, so it can be far above what a loaded machine needs. Ranks
 /// that must not end by themselves, and graces that must not pass, last ten minutes.

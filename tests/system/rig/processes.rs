@@ -45,6 +45,10 @@ pub fn peak_memory(pid: Pid) -> u64 {
     field(pid, "status", "VmHWM:").unwrap().parse::<u64>().unwrap() * 1024
 }
 
+pub fn parent(pid: Pid) -> Option<Pid> {
+    field(pid, "status", "PPid:")?.parse().ok().map(Pid::from_raw)
+}
+
 pub fn bytes_written(pid: Pid) -> u64 {
     field(pid, "io", "wchar:").unwrap().parse().unwrap()
 }

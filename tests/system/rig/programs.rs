@@ -26,6 +26,12 @@ pub fn pi() -> Option<&'static Path> {
     or_skip(&PROGRAM, "MPICH")
 }
 
+/// examples/checkpoint.c, likewise.
+pub fn checkpoint() -> Option<&'static Path> {
+    static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "examples/checkpoint.c"));
+    or_skip(&PROGRAM, "MPICH")
+}
+
 fn or_skip(program: &'static Program, library: &str) -> Option<&'static Path> {
     if program.is_none() {
         skip(&format!("it needs {library}, which scripts/test installs"));

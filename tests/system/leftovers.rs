@@ -1,0 +1,128 @@
+//! What is cleared away after a shepherd, an agent or a rank has died with no chance to do so.
+
+use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use crate::rig::{GATE, Process, Sandbox, Testbed, assert_mentions, wait_until};
+use crate::survival::{LITTER, SHORT_TIMEOUT, assert_usable};
+
+/// Its heartbeat is 1 s, which is how often a shepherd looks at shared memory.
+const BRISK: &str = "--node-timeout 10s";
+
+/// A job whose rank on n2 has a stray child, shared memory, and a file that it has finished with.
+/// Gives that rank once its shepherd has seen all this.
+fn litter(bed: &Testbed) -> (Process, Pid) {
+    let client = bed.user();
+    let script = format!("echo 42 >/dev/shm/result; exec 9<>/dev/shm/segment; {LITTER}");
+    let mut run = client.run("--nodes 2").sh(&script).start();
+    run.wait_for_output("ready", 2);
+    wait_until("both shepherds to note the shared memory", || {
+        let dirs = client.sandbox.root().join("tmp").read_dir().unwrap().flatten();
+        dirs.filter(|dir| dir.path().join(".mpictl-shared-memory").exists()).count() == 2
+    });
+    (run, client.rank_pids(&client.running_job())[1])
+}
+
+#[track_caller]
+fn assert_swept(bed: &Testbed) {
+    assert_usable(bed);
+    for node in [1, 2] {
+        assert_eq!(bed.host(node).command("ls /dev/shm").succeed(), "result\n", "on n{node}");
+    }
+}
+
+#[test]
+fn a_killed_shepherd_fails_its_job_and_leaves_nothing() {
+    let sandbox = Sandbox::new();
+    let Some(mut bed) = Testbed::in_namespaces(&sandbox, 2, BRISK) else { return };
+    for adopted in [false, true] {
+        let (run, rank) = litter(&bed);
+        if adopted {
+            bed.stop_agent(2, SIGKILL);
+            bed.wait_for_node(2, "SUSPECT");
+            bed.start_agent(2);
+            bed.wait_for_node(2, "INITIALIZED");
+        }
+        kill(bed.shepherd_of(rank), SIGKILL).unwrap();
+        let ended = bed.user().assert_failed(&run.finish(), 125, "internal");
+        assert_mentions(ended.message(), &["shepherd on node n2"]);
+        assert_swept(&bed);
+    }
+}
+
+#[test]
+fn a_rank_that_crashes_leaves_no_shared_memory_and_one_that_finishes_keeps_its_files() {
+    let sandbox = Sandbox::new();
+    let Some(bed) = Testbed::in_namespaces(&sandbox, 2, BRISK) else { return };
+    let (run, rank) = litter(&bed);
+    kill(rank, SIGKILL).unwrap();
+    bed.user().assert_failed(&run.finish(), 137, "rank_signal");
+    assert_swept(&bed);
+
+    let run = bed.user().run("").sh(&format!("exec 9<>/dev/shm/kept; {GATE}")).start();
+    wait_until("the shepherd to note the file", || {
+        sandbox.command("").sh("test -e ../tmp/*/.mpictl-shared-memory").finish().code == 0
+    });
+    sandbox.write("go", "");
+    run.finish().success();
+    bed.assert_clean();
+    bed.host(1).command("test -e /dev/shm/kept").succeed();
+}
+
+#[test]
+fn an_agents_next_start_sweeps_up_after_it_died_with_its_shepherd() {
+    let sandbox = Sandbox::new();
+    let Some(mut bed) = Testbed::in_namespaces(&sandbox, 2, BRISK) else { return };
+    let (run, rank) = litter(&bed);
+    let shepherd = bed.shepherd_of(rank);
+    bed.stop_agent(2, SIGKILL);
+    kill(shepherd, SIGKILL).unwrap();
+    bed.start_agent(2);
+    let ended = bed.user().assert_failed(&run.finish(), 125, "node_lost");
+    assert_mentions(ended.message(), &["node n2"]);
+    assert_swept(&bed);
+}
+
+#[test]
+fn an_agent_with_no_state_sweeps_up_after_the_last_and_takes_its_name_once_that_is_lost() {
+    let sandbox = Sandbox::new();
+    let Some(mut bed) = Testbed::in_namespaces(&sandbox, 1, SHORT_TIMEOUT) else { return };
+    // On the desk, which is host 2.
+    bed.start_stateless_agent(2);
+    let (run, rank) = litter(&bed);
+    let shepherd = bed.shepherd_of(rank);
+    bed.stop_agent(2, SIGKILL);
+    kill(shepherd, SIGKILL).unwrap();
+    bed.wait_for_node(2, "SUSPECT");
+    bed.start_stateless_agent(2);
+    let ended = bed.user().assert_failed(&run.finish(), 125, "node_lost");
+    assert_mentions(ended.message(), &["node n2"]);
+    assert_swept(&bed);
+}
+
+#[test]
+fn the_next_run_sweeps_up_after_one_that_died_with_its_shepherd() {
+    for options in ["", "--local-agents 2"] {
+        let sandbox = Sandbox::new();
+        let mut run = sandbox.client().run(options).words("-n 2").sh(LITTER).start();
+        run.wait_for_output("ready", 2);
+        let all = sandbox.mpictl_processes();
+        for signal in [SIGSTOP, SIGKILL] {
+            // Once its parent is dead, a stopped process may be hung up before its turn.
+            all.iter().for_each(|pid| _ = kill(*pid, signal));
+        }
+        wait_until("mpictl to be gone", || sandbox.mpictl_processes().is_empty());
+        let next = sandbox.client().run("").sh(GATE).start();
+        wait_until("the old job's directories and socket to go", || {
+            let job = sandbox.client().running_job();
+            let dirs =
+                ["tmp", "run/mpictl"].map(|dir| sandbox.root().join(dir).read_dir().unwrap());
+            let mut files = dirs.into_iter().flatten().flatten();
+            files.all(|file| file.file_name().to_string_lossy().contains(&job))
+        });
+        sandbox.write("go", "");
+        next.finish().success();
+        sandbox.assert_nothing_left();
+    }
+}

@@ -5,6 +5,7 @@ mod commands;
 mod console;
 mod failure;
 mod live_jobs;
+mod mpiexec;
 mod profile;
 mod report;
 mod run;
@@ -16,11 +17,15 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if words.first().is_some_and(|name| mpiexec::is_called(name)) {
+        words.insert(1, "mpiexec".into());
+    }
     // A shepherd forks, so it must start before anything that could make a thread.
-    if std::env::args_os().nth(1).is_some_and(|word| word == "shepherd") {
+    if words.get(1).is_some_and(|word| word == "shepherd") {
         return mpictl_agent::shepherd::main();
     }
-    ExitCode::from(commands::Cli::parse().execute().unwrap_or_else(|failure| {
+    ExitCode::from(commands::Cli::parse_from(words).execute().unwrap_or_else(|failure| {
         console::say(&failure.message);
         failure.code
     }))

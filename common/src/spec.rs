@@ -8,6 +8,8 @@ use mpictl_proto::v1 as pb;
 use prost::Message;
 
 use crate::constraint::Constraints;
+use crate::hosts::{self, MAX_HOSTS, MAX_RUNS};
+use crate::ids::NodeName;
 use crate::signal::{Signal, SignalError};
 use crate::units::{MAX_DURATION, Size, millis};
 
@@ -67,6 +69,7 @@ impl TryFrom<pb::JobSpec> for Spec {
         let size = ranks as u32;
         check_text(&message)?;
         check_layout(&message, size)?;
+        message.layout.iter().try_for_each(|layout| check_hosts(layout, size))?;
         check_bounds(&message)?;
         let checkpoint_signal =
             message.restart.as_ref().and_then(|policy| policy.checkpoint_signal);
@@ -122,6 +125,25 @@ fn check_layout(spec: &pb::JobSpec, size: u32) -> Result<(), SpecError> {
     if let Some(rank) = spec.stdin_rank {
         require!(rank < size, "--stdin {rank} names no rank: the last is {}", size - 1);
     }
+    Ok(())
+}
+
+fn check_hosts(layout: &pb::Layout, size: u32) -> Result<(), SpecError> {
+    let pb::Layout { hosts, ranks_per_node, nodes, distinct_hosts, spread, pack, .. } = layout;
+    let arranged = ranks_per_node.or(*nodes).is_some() || spread.is_some() || pack.is_some();
+    require!(
+        hosts.is_empty() || !(arranged || *distinct_hosts),
+        "a job that names its hosts can ask for no other arrangement"
+    );
+    require!(hosts.len() <= MAX_HOSTS, "a job names at most {MAX_HOSTS} hosts");
+    for run in hosts {
+        run.host.parse::<NodeName>().map_err(|error| SpecError(error.to_string()))?;
+        require!(run.ranks > 0, "host {} is given no ranks", run.host);
+    }
+    require!(
+        hosts::deal(hosts, size).nth(MAX_RUNS).is_none(),
+        "the ranks would change host more than {MAX_RUNS} times; give each host more slots"
+    );
     Ok(())
 }
 
@@ -244,5 +266,20 @@ mod tests {
         assert!(complaint(|s| s.log_dir = "logs".into()).unwrap().contains("absolute"));
         let layout = pb::Layout { ranks_per_node: Some(1), nodes: Some(3), ..Default::default() };
         assert!(complaint(|s| s.layout = Some(layout)).unwrap().contains("do not fit"));
+    }
+
+    #[test]
+    fn named_hosts_are_checked_and_their_turns_limited() {
+        let with = |hosts: &[(&str, u32)], ranks| {
+            let run = |&(host, ranks): &(&str, u32)| pb::HostRun { host: host.into(), ranks };
+            let layout =
+                pb::Layout { hosts: hosts.iter().map(run).collect(), ..Default::default() };
+            complaint(|s| (s.layout, s.apps[0].ranks) = (Some(layout), ranks))
+        };
+        assert_eq!(with(&[("a", 1)], MAX_RANKS), None);
+        assert_eq!(with(&[("a", 8), ("b", 8)], MAX_RANKS), None);
+        assert!(with(&[("a", 1), ("b", 1)], MAX_RANKS).unwrap().contains("more slots"));
+        assert!(with(&[("a", 0)], 1).unwrap().contains("no ranks"));
+        assert!(with(&[("a\n", 1)], 1).unwrap().contains("not a node name"));
     }
 }

@@ -7,7 +7,7 @@ use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
-use mpictl_common::ids::{NameError, NodeName};
+use mpictl_common::ids::NodeName;
 use mpictl_common::trust::JoinToken;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin, Command};
@@ -20,8 +20,6 @@ const KEPT_STDERR_BYTES: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LocalError {
-    #[error(transparent)]
-    Name(#[from] NameError),
     #[error("cannot start the local agent {0}: {1}; ask for fewer with --local-agents")]
     Start(NodeName, io::Error),
 }
@@ -35,18 +33,17 @@ pub struct LocalAgents {
 }
 
 impl LocalAgents {
-    /// Starts agents `n1` to `n{count}`, and returns without waiting for them to join.
-    pub async fn start(count: u32, token: &JoinToken) -> Result<Self, LocalError> {
+    /// Starts an agent for each name, and returns without waiting for them to join.
+    pub async fn start(names: &[NodeName], token: &JoinToken) -> Result<Self, LocalError> {
         let mut agents = Self::default();
         let line = format!("{}\n", token.expose());
-        for number in 1..=count {
-            let name: NodeName = format!("n{number}").parse()?;
+        for name in names {
             let mut command = Command::new("/proc/self/exe");
             command.arg0("mpictl").env_remove("MPICTL_TOKEN");
             command.args(["agent", "--token-file", "-", "--name", name.as_str(), "--until-eof"]);
             if let Err(error) = agents.add(name.clone(), command, &line).await {
                 agents.stop().await;
-                return Err(LocalError::Start(name, error));
+                return Err(LocalError::Start(name.clone(), error));
             }
         }
         Ok(agents)

@@ -9,6 +9,7 @@ mod status;
 mod tokens;
 mod watch;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
@@ -16,7 +17,7 @@ use tokio::runtime::Builder;
 
 use crate::failure::Failure;
 use crate::profile::Profiles;
-use crate::run;
+use crate::{mpiexec, run};
 
 /// Launch MPI jobs on many machines over mTLS, with no ssh
 #[derive(Parser)]
@@ -39,6 +40,17 @@ enum Command {
   mpictl run --local-agents 3 --ppn 2 --label hostname
   mpictl run --profile cluster.toml -n 512 --timeout 2h --detach ./solver input.dat")]
     Run(Box<run::options::Options>),
+    /// Run a job from Hydra's command line, as when called as mpiexec or mpirun
+    #[command(
+        disable_help_flag = true,
+        after_help = "Examples:\n  mpictl mpiexec -n 4 ./pi\n  mpictl mpiexec -help"
+    )]
+    Mpiexec {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        words: Vec<OsString>,
+    },
+    #[command(hide = true)]
+    Bridge(mpiexec::singleton::Bridge),
     /// List jobs, or show what one job is doing or waiting for
     #[command(after_help = "Examples:\n  mpictl status\n  mpictl status 7k2m9x4bq0ta --json")]
     Status(status::Status),
@@ -98,6 +110,8 @@ impl Command {
                 return options.into_launch(&profiles)?.dry_run().await;
             }
             Self::Run(options) => return options.into_launch(&profiles)?.run().await,
+            Self::Mpiexec { words } => return mpiexec::execute(words, profiles).await,
+            Self::Bridge(bridge) => bridge.execute().await,
             Self::Wait(wait) => return wait.execute(&profiles).await,
             Self::Status(status) => status.execute(&profiles).await,
             Self::Nodes(nodes) => nodes.execute(&profiles).await,
@@ -131,7 +145,7 @@ mod tests {
                 "{option}"
             );
         }
-        command.get_subcommands().for_each(check);
+        command.get_subcommands().filter(|command| !command.is_hide_set()).for_each(check);
     }
 
     #[test]

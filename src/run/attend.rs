@@ -20,7 +20,7 @@ use crate::client::Client;
 use crate::console::signed;
 use crate::failure::Failure;
 use crate::signals::Signals;
-use crate::streams::{self, Terminal};
+use crate::streams::{self, Style, Terminal};
 
 /// SIGCONT comes after SIGTSTP, so that the two together leave us running.
 pub const SIGNALS: [Signal; 8] =
@@ -57,9 +57,9 @@ pub struct Attendant {
 }
 
 impl Attendant {
-    pub fn new(client: Client, job: JobId, spec: &Spec, label: bool) -> Result<Self, Failure> {
+    pub fn new(client: Client, job: JobId, spec: &Spec, style: Style) -> Result<Self, Failure> {
         let stdin = spec.message().stdin_rank.is_some();
-        let options = streams::Options { label, stdin, ranks: spec.size() };
+        let options = streams::Options { style, stdin, ranks: spec.size() };
         Ok(Self {
             job,
             terminal: Terminal::start(client.route.clone(), client.transport.clone(), job, options),

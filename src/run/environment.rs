@@ -68,7 +68,7 @@ pub fn for_ranks(
 ) -> Vec<Variable> {
     let forwarded = |name: &[u8]| {
         let launcher = listed(name, LAUNCHER) && !listed(name, KEPT);
-        !launcher && !name.contains(&b'=') && (same_host || !listed(name, HOST_BOUND))
+        !launcher && !name.contains(&b'=') && (same_host || !is_host_bound(name))
     };
     let variables: BTreeMap<_, _> = inherited
         .into_iter()
@@ -79,6 +79,10 @@ pub fn for_ranks(
     let variable =
         |(name, value): (Vec<u8>, Vec<u8>)| Variable { name: name.into(), value: value.into() };
     variables.into_iter().map(variable).collect()
+}
+
+pub fn is_host_bound(name: &[u8]) -> bool {
+    listed(name, HOST_BOUND)
 }
 
 fn listed(name: &[u8], patterns: &[&str]) -> bool {

@@ -4,11 +4,11 @@
 
 mod attend;
 mod dry_run;
-mod environment;
+pub mod environment;
 mod link;
 pub mod options;
 mod outcome;
-mod place;
+pub mod place;
 mod progress;
 mod result_file;
 mod site;
@@ -33,6 +33,7 @@ use crate::console;
 use crate::failure::{EXIT_REFUSED, Failure};
 use crate::report::json;
 use crate::signals::Signals;
+use crate::streams::Style;
 
 /// How long a submission is offered again after its connection breaks.
 const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
@@ -40,7 +41,9 @@ const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
 pub struct Launch {
     pub place: Place,
     pub spec: Spec,
-    pub label: bool,
+    pub style: Style,
+    /// Say at the end how each rank exited.
+    pub list_exit_codes: bool,
     pub result_file: Option<PathBuf>,
 }
 
@@ -63,7 +66,10 @@ impl Launch {
         let outcome = match self.start(&mut site, &mut signals).await {
             Ok((attendant, job)) => {
                 site.publish(job);
-                site.keep_up(attendant.attend(&mut signals, result_file.is_some())).await
+                site.keep_up(
+                    attendant.attend(&mut signals, result_file.is_some() || self.list_exit_codes),
+                )
+                .await
             }
             Err(Unstarted::Interrupted(verdict)) => Outcome::without_job(verdict),
             Err(Unstarted::Failed(failure)) if failure.code == verdict::EXIT_USAGE => {
@@ -74,6 +80,9 @@ impl Launch {
                 Outcome::without_job(verdict::internal(failure.message))
             }
         };
+        if self.list_exit_codes {
+            outcome.list_exit_codes();
+        }
         let recorded = result_file.map(|file| record(&file, &outcome.status));
         site.close().await;
         Ok(outcome.conclude(recorded.and_then(Result::err), &mut signals).await)
@@ -112,7 +121,7 @@ impl Launch {
                 }
             }
         };
-        let mut attendant = Attendant::new(client, job, &self.spec, self.label)?;
+        let mut attendant = Attendant::new(client, job, &self.spec, self.style.clone())?;
         if let Some(signal) = signal {
             attendant.on_signal(signal);
         }

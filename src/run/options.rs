@@ -19,9 +19,10 @@ use super::environment::{self, Setting};
 use super::place::{On, Place};
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::streams::Style;
 
 /// Each is a process with a TLS connection, and they all share one machine.
-const MAX_LOCAL_AGENTS: i64 = 256;
+pub const MAX_LOCAL_AGENTS: i64 = 256;
 
 #[derive(Debug, Args)]
 pub struct Options {
@@ -207,7 +208,13 @@ impl Options {
         let place = Place::choose(on, local_agents, variable.as_deref(), profiles)?;
         let spec = Spec::try_from(self.spec(&place)?).map_err(Failure::usage)?;
         let Surroundings { label, result_file, .. } = self.surroundings;
-        Ok(Launch { place, spec, label, result_file })
+        Ok(Launch {
+            place,
+            spec,
+            style: Style::labelled(label),
+            list_exit_codes: false,
+            result_file,
+        })
     }
 
     fn spec(&self, place: &Place) -> Result<pb::JobSpec, Failure> {
@@ -254,6 +261,7 @@ impl Layout {
         let all_agents = self.local_agents.filter(|_| self.ppn.is_none());
         let layout = pb::Layout {
             ranks_per_node: self.ppn,
+            hosts: Vec::new(),
             constraints: self.constraint.clone(),
             distinct_hosts: self.distinct_hosts,
             spread: self.spread.clone(),
@@ -292,12 +300,13 @@ impl Limits {
             require_cgroups: self.require_limits,
             gpus: self.gpus_per_rank,
             binding: binding.into(),
+            rotation: None,
         }
     }
 }
 
 /// A path as nodes need it; empty for none. It may exist only on them, so it is not looked at.
-fn absolute(path: Option<&Path>) -> Result<Bytes, Failure> {
+pub fn absolute(path: Option<&Path>) -> Result<Bytes, Failure> {
     let Some(path) = path else { return Ok(Bytes::new()) };
     let path = std::path::absolute(path).map_err(|error| {
         Failure::usage(format!("cannot read the current directory: {error}; change to another"))

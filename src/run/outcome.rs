@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use mpictl_common::signal::Signal;
 use mpictl_common::verdict::{self, EXIT_LAUNCHER};
-use mpictl_proto::v1::{JobStatus, Reason, Verdict};
+use mpictl_proto::v1::{JobStatus, RankStatus, Reason, ShareStatus, Verdict};
 
 use super::attend::ends_job;
 use crate::console;
@@ -25,6 +25,19 @@ impl Outcome {
         let mut status = JobStatus::default();
         settle(&mut status, verdict);
         Self { status, terminal: None, write_error: None }
+    }
+
+    /// One line for each node, with `-` for a rank that has no code.
+    pub fn list_exit_codes(&self) {
+        let code = |rank: &RankStatus| rank.exit_code.map_or("-".into(), |code| code.to_string());
+        let line = |share: &ShareStatus| {
+            let codes: Vec<String> = share.ranks.iter().map(code).collect();
+            console::signed(&format!("exit codes on {}: {}", share.node, codes.join(",")))
+        };
+        let lines = self.status.shares.iter().map(line).reduce(|a, b| a + "\n" + &b);
+        if let (Some(terminal), Some(lines)) = (&self.terminal, lines) {
+            terminal.notice(lines);
+        }
     }
 
     /// Gives the exit code. `mishap` is a failure of our own that came after the job's end.

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use mpictl_common::ids::NodeName;
 
 use crate::failure::Failure;
 use crate::profile::Profiles;
@@ -18,8 +19,8 @@ pub enum On {
 pub enum Place {
     /// A coordinator and an agent inside this process.
     Local,
-    /// A coordinator inside this process, and this many agents as its children.
-    LocalAgents(u32),
+    /// A coordinator inside this process, and agents of these names as its children.
+    LocalAgents(Vec<NodeName>),
     /// The standing cluster of this profile.
     Cluster(PathBuf),
 }
@@ -33,7 +34,13 @@ impl Place {
         profiles: &Profiles,
     ) -> Result<Self, Failure> {
         let on = match (on, local_agents, variable.filter(|text| !text.is_empty())) {
-            (None | Some(On::Local), Some(count), _) => return Ok(Self::LocalAgents(count)),
+            (None | Some(On::Local), Some(count), _) => {
+                let names = (1..=count).map(|number| format!("n{number}").parse());
+                return names
+                    .collect::<Result<_, _>>()
+                    .map(Self::LocalAgents)
+                    .map_err(Failure::launcher);
+            }
             (Some(_), Some(_), _) => {
                 return Err(Failure::usage("--local-agents runs on this machine: leave out --on"));
             }
@@ -70,7 +77,8 @@ mod tests {
             variable: Some("variable".into()),
             default: Some(default.path().into()),
         };
-        assert_eq!(Place::choose(None, Some(3), None, &profiles), Ok(Place::LocalAgents(3)));
+        let agents = Place::LocalAgents(["n1", "n2"].map(|name| name.parse().unwrap()).into());
+        assert_eq!(Place::choose(None, Some(2), None, &profiles), Ok(agents));
         assert_eq!(Place::choose(Some(On::Local), None, None, &profiles), Ok(Place::Local));
         assert_eq!(Place::choose(None, None, Some("local"), &profiles), cluster("option"));
         profiles.option = None;

@@ -45,10 +45,12 @@ impl Site {
         let (coordinator, nodes) = match place {
             Place::Cluster(profile) => return Ok(Client::connect(profile::route(profile)?).await?),
             Place::Local => (self.start_own_agent()?, 1),
-            Place::LocalAgents(count) => (self.start_local_agents(*count, patience).await?, *count),
+            Place::LocalAgents(names) => {
+                (self.start_local_agents(names, patience).await?, names.len())
+            }
         };
         tokio::select! {
-            joined = timeout(patience, coordinator.nodes_registered(nodes as usize)) => joined.map_err(|_| {
+            joined = timeout(patience, coordinator.nodes_registered(nodes)) => joined.map_err(|_| {
                 let (nodes, patience) = (count(nodes, "local agent"), show_duration(patience));
                 Failure::launcher(format!("{nodes} took more than {patience} to join; raise --start-timeout"))
             })?,
@@ -121,7 +123,7 @@ impl Site {
 
     async fn start_local_agents(
         &mut self,
-        count: u32,
+        names: &[NodeName],
         ttl: Duration,
     ) -> Result<Coordinator, Failure> {
         let no_port = |error| {
@@ -132,9 +134,10 @@ impl Site {
         let address = listener.local_addr().map_err(no_port)?.to_string().parse::<Address>();
         let trust =
             Trust::ephemeral(address.map_err(Failure::launcher)?).map_err(Failure::launcher)?;
-        let token = trust.create_token(None, count, ttl).await.map_err(Failure::launcher)?;
+        let token =
+            trust.create_token(None, names.len() as u32, ttl).await.map_err(Failure::launcher)?;
         let coordinator = Coordinator::in_memory();
-        self.local_agents = LocalAgents::start(count, &token).await.map_err(Failure::launcher)?;
+        self.local_agents = LocalAgents::start(names, &token).await.map_err(Failure::launcher)?;
         // Only now, so that the agents have the user's own limit to pass on to ranks.
         descriptors::raise_limit();
         let routes = trust.add_services(coordinator.routes());

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use tonic::Status;
 
 use super::offsets::Offsets;
+use super::pattern::Style;
 use super::printer::Printer;
 use super::redial::Redial;
 use super::weave::Chunk;
@@ -27,7 +28,8 @@ pub async fn print_logs(
     request: pb::LogsRequest,
     label: bool,
 ) -> Result<(), Failure> {
-    print_logs_on(Redial::new(route, first), request, Printer::standard(label)).await
+    print_logs_on(Redial::new(route, first), request, Printer::standard(Style::labelled(label)))
+        .await
 }
 
 pub(super) async fn print_logs_on(

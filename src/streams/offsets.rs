@@ -23,7 +23,7 @@ impl Offsets {
         let repeated = received.saturating_sub(offset).min(data.len() as u64);
         *received = offset.saturating_add(data.len() as u64).max(*received);
         data.advance(repeated as usize);
-        Chunk { source: Source::Rank(stream), data, closed }
+        Chunk::new(Source::Rank(stream), data, closed)
     }
 
     pub fn positions(&self) -> Vec<pb::Position> {

@@ -15,18 +15,19 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Status};
 
 use super::offsets::Offsets;
+use super::pattern::{Origin, Style};
 use super::printer::Printer;
 use super::redial::Redial;
+use super::weave::Chunk;
 use super::{Descriptor, input};
 use crate::client::is_broken;
 
 /// How long in all [`Terminal::finish`] waits for output that is still on its way.
 const LINGER: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Options {
-    /// Start each line with its rank.
-    pub label: bool,
+    pub style: Style,
     /// Read standard input when a rank wants it. Otherwise the rank reads an empty input.
     pub stdin: bool,
     /// How many ranks to make room for. More may come.
@@ -44,7 +45,7 @@ impl Terminal {
     /// Uses `first` until it breaks, and then `route`.
     pub fn start(route: Route, first: Transport, job: JobId, options: Options) -> Self {
         let stdin = options.stdin.then(|| Box::new(io::stdin()) as Descriptor);
-        let printer = Printer::standard(options.label);
+        let printer = Printer::standard(options.style);
         Self::start_on(Redial::new(route, first), job, options.ranks, printer, stdin)
     }
 
@@ -157,9 +158,13 @@ impl Link {
         self.redial.worked();
         while let Some(Some(message)) = self.patiently(inbound.message()).await? {
             match message.message {
-                Some(to_terminal::Message::Output(pb::Output { id, pieces })) => {
+                Some(to_terminal::Message::Output(pb::Output { id, pieces, node })) => {
                     let id = id.unwrap_or_default();
-                    let chunks = pieces.into_iter().map(|one| self.offsets.admit(id.attempt, one));
+                    let origin = Origin { share: id.share, node: node.into() };
+                    let chunks = pieces.into_iter().map(|one| Chunk {
+                        origin: origin.clone(),
+                        ..self.offsets.admit(id.attempt, one)
+                    });
                     let answers = answers.clone();
                     let answer = move || drop(answers.send(from_terminal::Message::Delivered(id)));
                     self.printer.print(chunks.collect(), answer).await;

@@ -122,7 +122,11 @@ fn piece(rank: u32, kind: StreamKind, offset: usize, data: &str) -> pb::Piece {
 fn printer(label: bool, flags: OFlag) -> (Printer, PipeReader, PipeReader) {
     let ((stdout, to_stdout), (stderr, to_stderr)) = (io::pipe().unwrap(), io::pipe().unwrap());
     fcntl(&to_stdout, FcntlArg::F_SETFL(flags)).unwrap();
-    (Printer::new(Box::new(to_stdout), Box::new(to_stderr), label), stdout, stderr)
+    (
+        Printer::new(Box::new(to_stdout), Box::new(to_stderr), super::Style::labelled(label)),
+        stdout,
+        stderr,
+    )
 }
 
 fn collect(pipe: PipeReader) -> JoinHandle<String> {
@@ -154,7 +158,11 @@ async fn output_survives_cuts_and_a_non_blocking_descriptor() {
 #[tokio::test]
 async fn lines_stay_whole_where_stdout_and_stderr_are_one() {
     let (rig, (both, writer)) = (Rig::new(true), io::pipe().unwrap());
-    let printer = Printer::new(Box::new(writer.try_clone().unwrap()), Box::new(writer), true);
+    let printer = Printer::new(
+        Box::new(writer.try_clone().unwrap()),
+        Box::new(writer),
+        super::Style::labelled(true),
+    );
     let terminal = rig.attach(printer, None);
     let pieces = vec![
         piece(0, StreamKind::Stdout, 0, "a"),
@@ -261,7 +269,7 @@ async fn logs_end_quietly_for_a_closed_reader_but_not_for_a_full_disk() {
     let closed = printer(false, OFlag::empty()).0;
     soon(print_logs_on(rig.redial(), request.clone(), closed)).await.unwrap();
     let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
-    let full = Printer::new(Box::new(full), Box::new(io::stderr()), false);
+    let full = Printer::new(Box::new(full), Box::new(io::stderr()), super::Style::labelled(false));
     let error = soon(print_logs_on(rig.redial(), request, full)).await.unwrap_err();
     assert!(error.message.contains("No space left"), "{error:?}");
 }

@@ -12,6 +12,8 @@ use memchr::{memchr_iter, memrchr};
 use mpictl_common::ids::ProcessId;
 use mpictl_proto::v1::StreamKind;
 
+use super::pattern::{Origin, Pattern};
+
 const MAX_LINE_BYTES: usize = 64 << 10;
 const MAX_HOLD: Duration = Duration::from_millis(500);
 
@@ -36,14 +38,19 @@ pub enum Source {
 
 pub struct Chunk {
     pub source: Source,
+    pub origin: Origin,
     pub data: Bytes,
     /// An unfinished line at the end will not be continued.
     pub closed: bool,
 }
 
 impl Chunk {
+    pub fn new(source: Source, data: Bytes, closed: bool) -> Self {
+        Self { source, origin: Origin::default(), data, closed }
+    }
+
     pub fn notice(line: String) -> Self {
-        Self { source: Source::Launcher, data: (line + "\n").into(), closed: false }
+        Self::new(Source::Launcher, (line + "\n").into(), false)
     }
 }
 
@@ -55,7 +62,7 @@ struct OpenLine {
 
 #[derive(Default)]
 pub struct Weaver {
-    label: bool,
+    label: Option<Pattern>,
     open: Option<OpenLine>,
     /// By serial number, each with the time at which it came.
     held: BTreeMap<u64, (Duration, Chunk)>,
@@ -66,7 +73,7 @@ pub struct Weaver {
 }
 
 impl Weaver {
-    pub fn new(label: bool) -> Self {
+    pub fn new(label: Option<Pattern>) -> Self {
         Self { label, ..Self::default() }
     }
 
@@ -109,7 +116,7 @@ impl Weaver {
         self.release(Duration::MAX);
         if let Some(line) = last_words {
             self.emit(Chunk::notice(line));
-        } else if self.label && self.open.take().is_some() {
+        } else if self.label.is_some() && self.open.take().is_some() {
             self.ready.push(Bytes::from_static(b"\n"));
         }
     }
@@ -131,7 +138,11 @@ impl Weaver {
         match memrchr(b'\n', &chunk.data) {
             Some(newline) if newline + 1 < chunk.data.len() => {
                 let rest = Bytes::copy_from_slice(&chunk.data.split_off(newline + 1));
-                self.hold(serial, arrival, Chunk { data: rest, ..chunk });
+                self.hold(
+                    serial,
+                    arrival,
+                    Chunk { data: rest, origin: chunk.origin.clone(), ..chunk },
+                );
                 self.emit(chunk);
             }
             _ => self.emit(chunk),
@@ -151,13 +162,16 @@ impl Weaver {
         Some((arrival, chunk))
     }
 
-    fn emit(&mut self, Chunk { source, data, closed }: Chunk) {
+    fn emit(&mut self, Chunk { source, origin, data, closed }: Chunk) {
         let continued = self.open.as_ref().filter(|line| line.source == source);
         let written = continued.map(|line| line.length);
         if data.is_empty() && written.is_none() {
             return;
         }
-        if self.open.is_some() && written.is_none() && (self.label || source == Source::Launcher) {
+        if self.open.is_some()
+            && written.is_none()
+            && (self.label.is_some() || source == Source::Launcher)
+        {
             self.ready.push(Bytes::from_static(b"\n"));
         }
         let length = match memrchr(b'\n', &data) {
@@ -167,21 +181,20 @@ impl Weaver {
         self.open = (length > 0).then_some(OpenLine { source, length, closed });
         match source {
             _ if data.is_empty() => {}
-            Source::Rank(stream) if self.label => {
-                self.ready.push(labelled(stream.process, &data, written.is_some()));
+            Source::Rank(stream) if let Some(label) = &self.label => {
+                self.ready.push(labelled(&label.render(stream, &origin), &data, written.is_some()));
             }
             _ => self.ready.push(data),
         }
     }
 }
 
-fn labelled(process: ProcessId, data: &[u8], mid_line: bool) -> Bytes {
-    let label = format!("[{process}] ");
+fn labelled(label: &[u8], data: &[u8], mid_line: bool) -> Bytes {
     let mut out = Vec::with_capacity(data.len() + label.len() * (data.len() / 32 + 1));
     let mut start = 0;
     for end in memchr_iter(b'\n', data).map(|newline| newline + 1).chain([data.len()]) {
         if end > start && (start > 0 || !mid_line) {
-            out.extend_from_slice(label.as_bytes());
+            out.extend_from_slice(label);
         }
         out.extend_from_slice(&data[start..end]);
         start = end;
@@ -198,7 +211,7 @@ mod tests {
     fn chunk(rank: usize, data: impl AsRef<[u8]>, closed: bool) -> Chunk {
         let process = ProcessId { world: 0, rank: rank as u32 };
         let source = Source::Rank(RankStream { attempt: 1, process, kind: StreamKind::Stdout });
-        Chunk { source, data: Bytes::copy_from_slice(data.as_ref()), closed }
+        Chunk::new(source, Bytes::copy_from_slice(data.as_ref()), closed)
     }
 
     fn text(weaver: &mut Weaver) -> String {
@@ -208,7 +221,7 @@ mod tests {
     #[test]
     fn a_prompt_shows_at_once_and_keeps_others_waiting_only_briefly() {
         for (label, prompt, rest) in [(false, "? ", "b\na"), (true, "[0] ? ", "\n[1] b\n[0] a\n")] {
-            let mut weaver = Weaver::new(label);
+            let mut weaver = Weaver::new(label.then(Pattern::process_label));
             weaver.push(chunk(0, "? ", false), START);
             weaver.push(chunk(1, "b\n", false), START);
             assert_eq!((text(&mut weaver), weaver.deadline()), (prompt.into(), Some(MAX_HOLD)));
@@ -227,7 +240,7 @@ mod tests {
             vec![chunk(0, long, false), chunk(1, "b\n", false)],
             vec![chunk(0, "a", false), chunk(1, flood, false)],
         ] {
-            let mut weaver = Weaver::new(false);
+            let mut weaver = Weaver::new(None);
             chunks.into_iter().for_each(|chunk| weaver.push(chunk, START));
             assert_eq!(weaver.deadline(), None);
         }
@@ -235,7 +248,7 @@ mod tests {
 
     #[test]
     fn the_launcher_speaks_on_lines_of_its_own() {
-        let mut weaver = Weaver::new(false);
+        let mut weaver = Weaver::new(None);
         weaver.push(chunk(0, "a", false), START);
         weaver.push(Chunk::notice("note".into()), START);
         weaver.push(chunk(0, "b\nc", false), START);
@@ -249,7 +262,7 @@ mod tests {
         let mut line = |letter: &str| letter.repeat(random.usize(1..20)) + "\n";
         let texts = ["a", "b", "c", "d"].map(|c| (0..20).map(|_| line(c)).collect::<String>());
         let mut left = texts.each_ref().map(String::as_str);
-        let (mut weaver, mut now) = (Weaver::new(label), START);
+        let (mut weaver, mut now) = (Weaver::new(label.then(Pattern::process_label)), START);
         while left.iter().any(|text| !text.is_empty()) {
             let rank = random.usize(..4);
             let data;

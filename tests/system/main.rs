@@ -15,6 +15,7 @@ mod libraries;
 mod limits;
 mod logs;
 mod mpi;
+mod mpiexec;
 mod output;
 mod placement;
 mod queueing;

@@ -2,6 +2,7 @@
 //! The coordinator counts them; which ones a rank gets is decided here.
 
 mod binding;
+mod rotation;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -61,11 +62,11 @@ impl Devices {
         limits: pb::RankLimits,
         ranks: usize,
     ) -> Result<(Claim, Vec<pb::RankDevices>), DeviceError> {
-        if limits.binding() == Binding::None && limits.gpus == 0 && self.gpus.is_empty() {
+        let unbound = limits.binding() == Binding::None && limits.rotation.is_none();
+        if unbound && limits.gpus == 0 && self.gpus.is_empty() {
             return Ok(Default::default());
         }
-        let cpus =
-            if limits.binding() == Binding::None { Vec::new() } else { topology::allowed()? };
+        let cpus = if unbound { Vec::new() } else { topology::allowed()? };
         self.deal_from(&cpus, id, limits, ranks)
     }
 
@@ -92,13 +93,11 @@ impl Devices {
             claim.cpus.iter().for_each(|cpu| others.entry(*cpu).or_default().claims += 1);
             claim.masked_cpus.iter().for_each(|cpu| others.entry(*cpu).or_default().masks += 1);
         }
-        let choice = binding::choose(
-            cpus,
-            &others,
-            limits.binding(),
-            ranks,
-            limits.cpus.unwrap_or(1) as usize,
-        );
+        let reserved = limits.cpus.unwrap_or(1) as usize;
+        let choice = match limits.rotation {
+            Some(rotation) => rotation::choose(cpus, rotation, ranks),
+            None => binding::choose(cpus, &others, limits.binding(), ranks, reserved),
+        };
 
         let (each, taken) = (limits.gpus as usize, |gpu: &String| {
             claims.values().any(|claim| claim.gpus.contains(gpu))

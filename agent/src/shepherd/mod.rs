@@ -25,6 +25,8 @@ use std::process::ExitCode;
 
 use mpictl_common::verdict::EXIT_LAUNCHER;
 
+pub use self::environment::kvs_name;
+
 /// Call this before any thread is started. If it fails, the ranks die with the process.
 pub fn main() -> ExitCode {
     match driver::run() {

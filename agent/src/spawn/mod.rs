@@ -6,9 +6,11 @@
 
 mod child;
 mod inheritance;
+mod pmi_socket;
 mod program;
 mod wait;
 
 pub use inheritance::{DescriptorLimit, prepare};
+pub use pmi_socket::inherited_pmi_socket;
 pub use program::{PMI_FD, Program, StartError, Step, Surroundings};
 pub use wait::{Ending, Exit, reap, signal_group};

@@ -6,8 +6,9 @@ use mpictl_common::units::count;
 use mpictl_proto::v1::Enforcement;
 
 use super::arrangement::{Candidate, arrange};
+use super::named_hosts::{self, Allotment};
 use super::node::{Link, Node};
-use super::placement::{Demand, Portion, Resources};
+use super::placement::{Demand, Resources};
 use super::{Cluster, Mode};
 
 /// Which nodes count, and how much of them.
@@ -46,10 +47,17 @@ pub struct Market<'a> {
 }
 
 impl Market<'_> {
-    /// The portions of world 0 in rank order, or what it lacks, as in "needs 8 cores, with 4 free".
-    pub fn place(&self) -> Result<Vec<Portion>, String> {
+    /// Where world 0 goes, or what it lacks, as in "needs 8 cores, with 4 free".
+    pub fn place(&self) -> Result<Allotment, String> {
+        if !self.spec.layout().hosts.is_empty() {
+            return named_hosts::allot(self.spec, self, self.basis)
+                .map_err(|lacks| self.with_objections(lacks));
+        }
         let demand = Demand::of(self.spec);
-        arrange(&demand, &self.candidates()).ok_or_else(|| self.shortfall(&demand))
+        let portions =
+            arrange(&demand, &self.candidates()).ok_or_else(|| self.shortfall(&demand))?;
+        let runs = (0..).zip(portions.iter().map(|portion| portion.ranks)).collect();
+        Ok(Allotment { portions, runs })
     }
 
     pub fn candidates(&self) -> Vec<Candidate<'_>> {
@@ -83,6 +91,10 @@ impl Market<'_> {
             text =
                 format!("needs {ranks} {wishes}, which the {cores} {have} on {nodes} do not allow");
         }
+        self.with_objections(text)
+    }
+
+    fn with_objections(&self, mut text: String) -> String {
         for (objection, nodes) in &self.left_out {
             let (fail, nodes) = (if *nodes == 1 { "fails" } else { "fail" }, count(*nodes, "node"));
             text += &match objection {

@@ -11,6 +11,7 @@ mod job;
 mod lifecycle;
 mod links;
 mod market;
+mod named_hosts;
 mod node;
 mod orders;
 mod placement;

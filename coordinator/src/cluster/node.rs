@@ -68,9 +68,11 @@ impl Node {
     /// with or without the domain, in any letter case.
     pub fn answers_to(&self, name: &NodeName, host: &str) -> bool {
         let short = self.facts.host.split('.').next().unwrap_or_default();
+        let adds_domain = |(first, _): (&str, _)| first.eq_ignore_ascii_case(&self.facts.host);
         [name.as_str(), &self.facts.host, short, &self.facts.address]
             .iter()
             .any(|known| known.eq_ignore_ascii_case(host))
+            || host.split_once('.').is_some_and(adds_domain)
     }
 
     /// What the agent declared, or else one of those that every node has.

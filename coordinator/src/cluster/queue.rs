@@ -9,6 +9,7 @@ use mpictl_proto::v1 as pb;
 use super::attempt::{Attempt, Share};
 use super::job::{Phase, Waiting};
 use super::market::{Basis, Market};
+use super::named_hosts::Allotment;
 use super::{Cluster, Effect, Mode};
 
 impl Cluster {
@@ -80,7 +81,11 @@ impl Cluster {
                 } else {
                     format!("attempt {}", job.attempt)
                 };
-                let remedy = "ask for less, or wait for more nodes with --queue-timeout";
+                let remedy = if job.spec.layout().hosts.is_empty() {
+                    "ask for less, or wait for more nodes with --queue-timeout"
+                } else {
+                    "`mpictl nodes` lists the nodes"
+                };
                 job.fail(verdict::unschedulable(format!(
                     "{which} can never fit: it {shortfall}; {remedy}"
                 )));
@@ -119,13 +124,10 @@ impl Cluster {
 
 /// The shares and the plan of world 0, or what it lacks.
 fn allot(market: &Market<'_>) -> Result<(Vec<Share>, pb::WorldPlan), String> {
-    let portions = market.place()?;
+    let Allotment { portions, runs } = market.place()?;
     let shares = portions.iter().map(|portion| {
         let (name, node) = market.nodes[portion.offer];
         Share::new(name.clone(), node.incarnation.clone(), portion.booking)
     });
-    Ok((
-        shares.collect(),
-        plan::from_runs(0, (0..).zip(portions.iter().map(|portion| portion.ranks))),
-    ))
+    Ok((shares.collect(), plan::from_runs(0, runs)))
 }

@@ -102,9 +102,12 @@ impl Cluster {
 
     fn fit(&self, job: &Job, spawn: &pb::Spawn, basis: Basis) -> Result<Vec<Run>, String> {
         let mut market = self.market(&job.spec, &job.owner, basis);
+        // Without a hint, children stay on the hosts that the job named, if it named any.
+        let named: Vec<_> = job.spec.layout().hosts.iter().map(|run| run.host.clone()).collect();
         let mut runs = Vec::new();
         for (index, app) in spawn.apps.iter().enumerate() {
-            let hosts = spawn.hosts.get(index).map_or(&[][..], |list| &list.hosts);
+            let hinted = spawn.hosts.get(index).filter(|list| !list.hosts.is_empty());
+            let hosts = hinted.map_or(&named, |list| &list.hosts);
             let usable: Vec<usize> = (0..market.nodes.len())
                 .filter(|&node| {
                     hosts.is_empty()

@@ -74,6 +74,7 @@ struct Reader {
 }
 
 struct Upload {
+    node: NodeName,
     serial: u64,
     /// The last batch that was given to a terminal.
     sent: u64,
@@ -147,9 +148,10 @@ impl Relay {
         let (end, end_port) = oneshot::channel();
         let input_room = Arc::new(Semaphore::new(INPUT_QUEUE_BYTES));
         attempt.end_upload(share, Status::aborted("a newer upload has replaced this one"));
-        attempt
-            .uploads
-            .insert(share, Upload { serial, sent: 0, delivered, input, input_room, end });
+        attempt.uploads.insert(
+            share,
+            Upload { node: node.clone(), serial, sent: 0, delivered, input, input_room, end },
+        );
         let id = UploadId { share, serial };
         Ok(UploadPort { id, delivered: delivered_port, input: input_port, end: end_port })
     }
@@ -166,7 +168,7 @@ impl Relay {
     /// batch is acknowledged at once.
     pub async fn forward(&self, from: UploadId, batch: pb::Batch) -> Result<(), Status> {
         let pb::Batch { sequence, pieces } = batch;
-        let (terminal, attempt) = loop {
+        let (terminal, node, attempt) = loop {
             let changed = self.audience_changed.notified();
             {
                 let State { audience, attempt, .. } = &mut *self.state();
@@ -179,7 +181,7 @@ impl Relay {
                     }
                     Audience::Present(terminal) => {
                         upload.sent = upload.sent.max(sequence);
-                        break (terminal.output.clone(), attempt.number);
+                        break (terminal.output.clone(), upload.node.to_string(), attempt.number);
                     }
                     Audience::Awaited => {}
                 }
@@ -187,7 +189,7 @@ impl Relay {
             changed.await;
         };
         let id = Some(pb::BatchId { attempt, share: from.share, sequence });
-        terminal.send(pb::Output { id, pieces }).await.map_err(|_| send_again())
+        terminal.send(pb::Output { id, pieces, node }).await.map_err(|_| send_again())
     }
 
     pub fn want_input(&self, from: UploadId, mut wanted: pb::InputWanted) {

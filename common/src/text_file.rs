@@ -1,0 +1,60 @@
+//! Small text files as people save them: UTF-8 with or without a byte-order mark, or UTF-16 as
+//! Windows writes it, with any of the three line endings.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::units::Size;
+
+/// Room for a line for each of a million ranks.
+pub const MAX_BYTES: Size = Size(32 << 20);
+
+/// Names the file, and the line if there is one.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct FileError(String);
+
+impl FileError {
+    pub fn new(path: &Path, cause: impl Display) -> Self {
+        Self(format!("{}: {cause}", path.display()))
+    }
+
+    /// Lines are numbered from 1.
+    pub fn at(path: &Path, line: usize, cause: impl Display) -> Self {
+        Self(format!("{}:{line}: {cause}", path.display()))
+    }
+}
+
+/// The file's text, with every line ending made a line feed.
+pub fn read(path: &Path) -> Result<String, FileError> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES.0 + 1).read_to_end(&mut bytes))
+        .map_err(|error| FileError::new(path, format!("cannot be read: {error}")))?;
+    if bytes.len() as u64 > MAX_BYTES.0 {
+        return Err(FileError::new(path, format!("is larger than the limit of {MAX_BYTES}")));
+    }
+    let text = decode(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    match text.split('\n').position(|line| line.contains('\0')) {
+        Some(index) => Err(FileError::at(path, index + 1, "this is not text; save it as UTF-8")),
+        None => Ok(text),
+    }
+}
+
+/// What cannot be decoded becomes U+FFFD, so that a comment in an old code page does no harm.
+fn decode(bytes: &[u8]) -> String {
+    let wide = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks();
+        let units = pairs.iter().map(|pair| unit(*pair)).chain(odd.iter().map(|_| 0xfffd));
+        String::from_utf16_lossy(&units.collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=255, 0, ..] => wide(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=255, ..] => wide(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    // Joining files leaves marks in the middle too.
+    text.replace('\u{feff}', "")
+}

@@ -1,0 +1,118 @@
+//! `mpictl mpiexec`, and the binary called as `mpiexec` or `mpirun`: Hydra's command line, turned
+//! into the same [`Launch`] as that of `mpictl run`.
+
+mod arguments;
+mod hosts;
+pub mod singleton;
+mod variables;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::time::Duration;
+
+use mpictl_common::hosts::Hosts;
+use mpictl_common::spec::Spec;
+use mpictl_common::units::{millis, parse_duration};
+use mpictl_proto::v1 as pb;
+
+use self::arguments::{Arguments, Program, Request, Universe};
+use self::variables::Variables;
+use crate::console;
+use crate::failure::Failure;
+use crate::profile::{Profiles, path_variable};
+use crate::run::Launch;
+use crate::run::options::absolute;
+use crate::run::place::Place;
+
+const HELP: &str = include_str!("help.txt");
+/// The same as the defaults of `mpictl run`.
+const GRACE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Whether a binary started under this name is mpiexec. Distributions add a suffix after a dot.
+pub fn is_called(argv0: &OsStr) -> bool {
+    Path::new(argv0).file_prefix().is_some_and(|name| name == "mpiexec" || name == "mpirun")
+}
+
+/// The exit code.
+pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Failure> {
+    let (arguments, place, stdin_rank) = match arguments::parse(words).map_err(Failure::usage)? {
+        Request::Help => return console::print(HELP.trim_end()).map(|()| 0),
+        Request::Version => {
+            return console::print(concat!("mpiexec (mpictl) ", env!("CARGO_PKG_VERSION")))
+                .map(|()| 0);
+        }
+        // The program keeps its input, and can be reached only from this machine.
+        Request::Singleton(port) => (singleton::job(port), Place::Local, None),
+        Request::Run(mut arguments) => {
+            if let (None, Some(file)) = (&arguments.hosts, path_variable("HYDRA_HOST_FILE")) {
+                let named = |error| Failure::usage(format!("HYDRA_HOST_FILE: {error}"));
+                arguments.hosts = Some(Hosts::read(&file).map_err(named)?);
+            }
+            let place = hosts::place(&arguments, profiles)?;
+            if let Some(name) = arguments.interface.as_ref().filter(|_| place.is_this_machine()) {
+                hosts::require_interface(name)?;
+            }
+            (*arguments, place, Some(0))
+        }
+    };
+    let spec = pb::JobSpec { stdin_rank, ..spec(&arguments, &place)? };
+    let spec = Spec::try_from(spec).map_err(Failure::usage)?;
+    let Arguments { style, list_exit_codes, .. } = arguments;
+    Launch { place, spec, style, list_exit_codes, result_file: None }.run().await
+}
+
+fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
+    let (layout, slots) = hosts::layout(arguments, place)?;
+    let app = |program| app(program, arguments, slots, place);
+    let mut apps = arguments.programs.iter().map(app).collect::<Result<Vec<_>, _>>()?;
+    let global = arguments.variables.of_program(&Variables::default(), place.is_this_machine());
+    Ok(pb::JobSpec {
+        env: variables::take_common(global, &mut apps),
+        apps,
+        layout: Some(layout),
+        limits: Some(pb::RankLimits { rotation: arguments.binding, ..Default::default() }),
+        timing: Some(pb::Timing {
+            timeout_ms: timeout()?.map(millis),
+            grace_ms: millis(GRACE),
+            queue_timeout_ms: None,
+            start_timeout_ms: millis(START_TIMEOUT),
+        }),
+        universe_size: match arguments.universe {
+            Universe::Infinite => None,
+            Universe::System => Some(slots),
+            Universe::Of(size) => Some(size),
+        },
+        ..Default::default()
+    })
+}
+
+fn app(program: &Program, all: &Arguments, slots: u32, place: &Place) -> Result<pb::App, Failure> {
+    let mut env = all.variables.of_program(&program.variables, place.is_this_machine());
+    // Programs are looked up on the nodes, in the ranks' PATH.
+    if let Some(first) = &program.search_path {
+        let rest = env.extract_if(.., |variable| variable.name == "PATH").next();
+        let parts =
+            std::iter::once(first.as_bytes()).chain(rest.iter().map(|path| &path.value[..]));
+        let value = parts.collect::<Vec<_>>().join(&b':').into();
+        env.push(pb::Variable { name: "PATH".into(), value });
+    }
+    Ok(pb::App {
+        argv: program.command.iter().map(|word| word.clone().into_vec().into()).collect(),
+        ranks: program.ranks.unwrap_or(slots),
+        working_dir: absolute(program.directory.as_deref().or(Some(Path::new("."))))?,
+        env,
+    })
+}
+
+/// As in Hydra, a number that is not positive means no limit.
+fn timeout() -> Result<Option<Duration>, Failure> {
+    let text = std::env::var_os("MPIEXEC_TIMEOUT").unwrap_or_default();
+    match text.to_string_lossy().trim() {
+        text if text.is_empty() || text.parse().is_ok_and(|seconds: i64| seconds <= 0) => Ok(None),
+        text => parse_duration(text)
+            .map(Some)
+            .map_err(|error| Failure::usage(format!("MPIEXEC_TIMEOUT: {error}"))),
+    }
+}

@@ -1,0 +1,114 @@
+//! Output that goes to files named by patterns. A file is emptied at its first output, and streams
+//! that share one keep their lines whole. Every call here may block.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::pattern::Style;
+use super::weave::{Chunk, Source, Weaver};
+
+/// Past this all are closed, and each is opened again when it has more.
+const MAX_OPEN: usize = 256;
+
+pub struct Files {
+    style: Style,
+    weavers: HashMap<PathBuf, Weaver>,
+    /// The files whose weaver may have something to write, now or later.
+    busy: HashSet<PathBuf>,
+    made: HashSet<PathBuf>,
+    open: HashMap<PathBuf, File>,
+}
+
+impl Files {
+    pub fn new(style: Style) -> Self {
+        let (weavers, busy, made, open) = Default::default();
+        Self { style, weavers, busy, made, open }
+    }
+
+    pub fn push(&mut self, chunk: Chunk, now: Duration) {
+        let Source::Rank(stream) = chunk.source else { return };
+        let Some(pattern) = self.style.file(stream.kind) else { return };
+        let path = PathBuf::from(OsString::from_vec(pattern.render(stream, &chunk.origin)));
+        let weaver = self.weavers.entry(path.clone());
+        weaver.or_insert_with(|| Weaver::new(self.style.label.clone())).push(chunk, now);
+        self.busy.insert(path);
+    }
+
+    /// When [`Self::write`] will have more to write.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.busy.iter().filter_map(|path| self.weavers.get(path)?.deadline()).min()
+    }
+
+    /// Lets everything go at the next write.
+    pub fn finish(&mut self) {
+        self.weavers.values_mut().for_each(|weaver| weaver.finish(None));
+        self.busy.extend(self.weavers.keys().cloned());
+    }
+
+    /// Gives the first file that failed. The others are still written.
+    pub fn write(&mut self, now: Duration) -> Result<(), (PathBuf, io::Error)> {
+        let mut result = Ok(());
+        for path in std::mem::take(&mut self.busy) {
+            let Some(weaver) = self.weavers.get_mut(&path) else { continue };
+            weaver.release(now);
+            let data = weaver.take().concat();
+            self.busy.extend(weaver.deadline().map(|_| path.clone()));
+            if !data.is_empty() {
+                result = result.and(self.append(&path, &data).map_err(|error| (path, error)));
+            }
+        }
+        result
+    }
+
+    fn append(&mut self, path: &Path, data: &[u8]) -> io::Result<()> {
+        if let Some(file) = self.open.get_mut(path) {
+            return file.write_all(data);
+        }
+        if self.open.len() >= MAX_OPEN {
+            self.open.clear();
+        }
+        let mut file = File::options().create(true).append(true).open(path)?;
+        if self.made.insert(path.into()) && file.metadata()?.is_file() {
+            file.set_len(0)?;
+        }
+        file.write_all(data)?;
+        self.open.insert(path.into(), file);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_common::ids::ProcessId;
+    use mpictl_proto::v1::StreamKind;
+
+    use super::super::Pattern;
+    use super::super::weave::RankStream;
+    use super::*;
+
+    #[test]
+    fn more_files_than_stay_open_are_each_emptied_once() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("0"), "from an earlier run").unwrap();
+        let name = Pattern::parse(format!("{}/%r", dir.path().display()).as_bytes());
+        let mut files = Files::new(Style { stdout_file: name.ok(), ..Style::default() });
+        let ranks = 0..MAX_OPEN as u32 + 9;
+        for line in ["a\n", "b\n"] {
+            for rank in ranks.clone() {
+                let process = ProcessId { world: 0, rank };
+                let stream = RankStream { attempt: 1, process, kind: StreamKind::Stdout };
+                files.push(Chunk::new(Source::Rank(stream), line.into(), false), Duration::ZERO);
+            }
+            files.write(Duration::ZERO).unwrap();
+            assert!(files.open.len() <= MAX_OPEN);
+        }
+        for rank in ranks {
+            assert_eq!(std::fs::read(dir.path().join(rank.to_string())).unwrap(), b"a\nb\n");
+        }
+    }
+}

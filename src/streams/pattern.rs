@@ -1,0 +1,140 @@
+//! Text that depends on where output came from: the label of a line, or the name of a file.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use mpictl_proto::v1::StreamKind;
+
+use super::weave::RankStream;
+
+/// Every line of output is this much longer in memory.
+const MAX_BYTES: usize = 1024;
+
+/// What becomes of the ranks' output. By default it goes to our own streams as it is.
+#[derive(Debug, Clone, Default)]
+pub struct Style {
+    pub label: Option<Pattern>,
+    pub stdout_file: Option<Pattern>,
+    pub stderr_file: Option<Pattern>,
+}
+
+impl Style {
+    /// With or without `--label`.
+    pub fn labelled(label: bool) -> Self {
+        Self { label: label.then(Pattern::process_label), ..Self::default() }
+    }
+
+    pub(super) fn file(&self, kind: StreamKind) -> Option<&Pattern> {
+        if kind == StreamKind::Stdout { &self.stdout_file } else { &self.stderr_file }.as_ref()
+    }
+}
+
+/// The share that output came from. Stored output has the default.
+#[derive(Debug, Clone, Default)]
+pub struct Origin {
+    pub share: u32,
+    pub node: Arc<str>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Pattern(Vec<Part>);
+
+#[derive(Debug, Clone)]
+enum Part {
+    Text(Vec<u8>),
+    /// `RANK`, or `WORLD.RANK` in a spawned world.
+    Process,
+    /// Open MPI's `[JOB,RANK]<STREAM>:`, which counts worlds from 1.
+    Tag,
+    Rank,
+    World,
+    Share,
+    Node,
+    SecondsSince(Instant),
+}
+
+impl Pattern {
+    /// Hydra's language: `%r`, `%g`, `%p`, `%h`, `%t` and `%%`.
+    pub fn parse(text: &[u8]) -> Result<Self, String> {
+        if text.len() > MAX_BYTES {
+            return Err(format!("a pattern takes at most {MAX_BYTES} bytes"));
+        }
+        let (mut parts, mut rest) = (Vec::new(), text);
+        while let Some(at) = memchr::memchr(b'%', rest) {
+            parts.push(Part::Text(rest[..at].into()));
+            parts.push(match rest.get(at + 1) {
+                Some(b'r') => Part::Rank,
+                Some(b'g') => Part::World,
+                Some(b'p') => Part::Share,
+                Some(b'h') => Part::Node,
+                Some(b't') => Part::SecondsSince(Instant::now()),
+                Some(b'%') => Part::Text(b"%".into()),
+                _ => return Err("a pattern knows only %r, %g, %p, %h, %t and %%".into()),
+            });
+            rest = &rest[at + 2..];
+        }
+        parts.push(Part::Text(rest.into()));
+        Ok(Self(parts))
+    }
+
+    /// The same without `%t`, which would make a file for every line.
+    pub fn parse_file_name(text: &[u8]) -> Result<Self, String> {
+        let pattern = Self::parse(text)?;
+        if text.is_empty() || pattern.0.iter().any(|part| matches!(part, Part::SecondsSince(_))) {
+            return Err("a file's name cannot be empty or hold %t".into());
+        }
+        Ok(pattern)
+    }
+
+    pub fn process_label() -> Self {
+        Self(vec![Part::Text(b"[".into()), Part::Process, Part::Text(b"] ".into())])
+    }
+
+    pub fn open_mpi_tag() -> Self {
+        Self(vec![Part::Tag])
+    }
+
+    pub(super) fn render(
+        &self,
+        RankStream { process, kind, .. }: RankStream,
+        origin: &Origin,
+    ) -> Vec<u8> {
+        let render = |part: &Part| match part {
+            Part::Text(text) => text.clone(),
+            Part::Process => process.to_string().into(),
+            Part::Tag => {
+                let stream = if kind == StreamKind::Stdout { "stdout" } else { "stderr" };
+                format!("[{},{}]<{stream}>:", u64::from(process.world) + 1, process.rank).into()
+            }
+            Part::Rank => process.rank.to_string().into(),
+            Part::World => process.world.to_string().into(),
+            Part::Share => origin.share.to_string().into(),
+            // A name that came over the network must not lead a file into another directory.
+            Part::Node => origin.node.trim_start_matches('.').replace('/', "_").into(),
+            Part::SecondsSince(start) => start.elapsed().as_secs().to_string().into(),
+        };
+        self.0.iter().flat_map(render).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_common::ids::ProcessId;
+
+    use super::*;
+
+    #[test]
+    fn every_field_is_filled_in_and_others_are_refused() {
+        let process = ProcessId { world: 1, rank: 7 };
+        let stream = RankStream { attempt: 1, process, kind: StreamKind::Stderr };
+        let render =
+            |pattern: Pattern| pattern.render(stream, &Origin { share: 2, node: "n3".into() });
+        assert_eq!(render(Pattern::parse(b"%g.%r@%h/%p%%r\xff").unwrap()), b"1.7@n3/2%r\xff");
+        assert_eq!(render(Pattern::open_mpi_tag()), b"[2,7]<stderr>:");
+        let time = String::from_utf8(render(Pattern::parse(b"%t").unwrap())).unwrap();
+        assert!(time.parse::<u64>().is_ok(), "{time}");
+        for bad in [&b"%"[..], b"a%q", b"%t", b"", &[b'a'; MAX_BYTES + 1]] {
+            assert!(Pattern::parse_file_name(bad).is_err());
+        }
+    }
+}

@@ -58,7 +58,7 @@ impl Variables {
     }
 }
 
-/// The job's environment, which spawned ranks get too: what the global options give, less anything
+/// The job's environment, which is sent once: what the global options give, less anything
 /// that some program must not see. Each program keeps only what it lays over that.
 pub fn take_common(mut global: Vec<Variable>, apps: &mut [App]) -> Vec<Variable> {
     for app in apps.iter() {

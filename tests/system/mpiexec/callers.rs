@@ -1,7 +1,11 @@
 //! Those who run whatever is called `mpiexec`: scripts, CMake, and MPI programs started alone.
 
+use std::path::Path;
+
+use nix::sys::signal::Signal;
+
 use super::{install_as, with_program};
-use crate::rig::{Sandbox, assert_mentions, programs};
+use crate::rig::{Library, Process, Sandbox, assert_mentions, programs};
 
 #[test]
 fn the_binary_answers_to_the_names_of_launchers() {
@@ -31,4 +35,40 @@ fn ctest_runs_a_projects_tests_through_it() {
     let failed = ctest("aborts");
     assert_ne!(failed.code, 0);
     assert_mentions(&failed.text(), &["***Failed", "mpictl: rank 1 on node b"]);
+}
+
+/// With mpictl as the first `mpiexec` on its `PATH`, and a profile that must not be used.
+fn start_alone(sandbox: &Sandbox, program: &Path, steps: &str) -> Process {
+    install_as(sandbox, "mpiexec");
+    let path = format!("{}:/usr/bin:/bin", sandbox.path("bin").display());
+    let command = sandbox.command("").arg(program).words(steps);
+    command.env("PATH", path).env("MPICTL_PROFILE", "missing.toml").start()
+}
+
+#[test]
+fn a_program_started_alone_can_spawn() {
+    let Some(program) = Library::Mpich5.program("dynamic") else { return };
+    let sandbox = Sandbox::new();
+    let mut alone = start_alone(&sandbox, &program, "spawn=2 program=absent spawn=1 wait=go");
+    alone.wait_for_output("3 together", 3);
+    alone.wait_for_output("waiting", 1);
+    assert_mentions(&alone.stdout(), &["1 parents, 3 together", "child 1 of 2", "spawn failed"]);
+    sandbox.write("go", "");
+    assert_eq!(alone.finish().code, 0);
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn a_program_started_alone_and_its_children_end_together() {
+    let Some(program) = Library::Mpich5.program("dynamic") else { return };
+    let sandbox = Sandbox::new();
+    let failed = start_alone(&sandbox, &program, "program=false spawn=1").finish();
+    assert_eq!(failed.code, 143, "{}", failed.stderr);
+    sandbox.assert_nothing_left();
+
+    let sandbox = Sandbox::new();
+    let mut alone = start_alone(&sandbox, &program, "hold=never spawn=1 wait=never");
+    alone.wait_for_output("2 together", 2);
+    alone.signal(Signal::SIGKILL);
+    sandbox.assert_nothing_left();
 }

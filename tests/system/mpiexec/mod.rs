@@ -8,7 +8,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::rig::{Client, Cluster, HOLD, Sandbox, assert_mentions, skip};
+use crate::rig::{Client, Cluster, HOLD, Library, Sandbox, assert_mentions, skip};
 
 /// `None`, after a skip, if it is not installed.
 #[track_caller]
@@ -67,6 +67,26 @@ fn named_hosts_select_the_nodes_of_a_cluster() {
     fs::copy(cluster.admin_profile(), config.join("profile.toml")).unwrap();
     let elsewhere = sandbox.client().mpictl("mpiexec -H n3 true").finish();
     assert_mentions(elsewhere.refusal(125), &["n3 is not this machine", "-launcher fork"]);
+}
+
+#[test]
+fn spawned_ranks_stay_on_the_named_hosts_which_are_the_universe() {
+    let Some(program) = Library::Mpich5.program("dynamic") else { return };
+    let sandbox = Sandbox::new();
+    let cluster = Cluster::with_agents(&sandbox, 2);
+    let run = cluster.admin().mpictl("mpiexec -H n2:3 -usize SYSTEM -n 1").arg(program);
+    let printed = run.words("universe spawn=1").succeed();
+    assert_mentions(&printed, &["universe of 3", "child 0 of 1, 2 together", "on n2 in"]);
+}
+
+#[test]
+fn spawned_ranks_get_their_parents_variables() {
+    let Some(program) = Library::Mpich5.program("dynamic") else { return };
+    let sandbox = Sandbox::new();
+    script(&sandbox, "child", &format!("echo \"<$A $B>\"; exec '{}' \"$@\"", program.display()));
+    let run = sandbox.client().mpictl("mpiexec -genv A all -genv B all -env B own").arg(program);
+    let printed = run.words("program=./child spawn=1").succeed();
+    assert_mentions(&printed, &["<all own>", "1 parents, 2 together"]);
 }
 
 #[test]

@@ -34,6 +34,10 @@ impl Progress {
         new
     }
 
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
     /// When [`take`](Self::take) should next be called.
     pub fn due(&self) -> Option<Instant> {
         let (since, text) = self.waiting.as_ref()?;

@@ -7,6 +7,7 @@
 
 mod files;
 mod input;
+pub mod live_line;
 mod logs;
 mod offsets;
 mod pattern;

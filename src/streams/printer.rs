@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout};
 use super::Descriptor;
 use super::files::Files;
 use super::pattern::Style;
+use super::live_line::LiveLine;
 use super::sink::Sink;
 use super::weave::{Chunk, Source, Weaver};
 use crate::console::signed;
@@ -43,6 +44,7 @@ pub struct Printer {
 
 enum Task {
     Print(Vec<Chunk>, Arc<Receipt>),
+    Live(Option<String>, OwnedSemaphorePermit),
     Finish(Option<String>, oneshot::Sender<()>),
 }
 
@@ -119,6 +121,12 @@ impl Printer {
         }
     }
 
+    pub fn live(&self, line: Option<String>) {
+        if let Ok(room) = Arc::clone(&self.notice_room).try_acquire_owned() {
+            self.send_to_stderr(Task::Live(line, room));
+        }
+    }
+
     pub fn abandon_if_stalled(&self) {
         self.impatient.send_replace(true);
     }
@@ -160,7 +168,7 @@ async fn run_lane(
     failure: watch::Sender<Option<Errno>>,
 ) {
     let mut now = Duration::ZERO;
-    let mut finished = None;
+    let (mut finished, mut live) = (None, LiveLine::default());
     while finished.is_none() {
         let Some(arrived) = receive(&mut tasks, weaver.deadline(), &mut now).await else { return };
         let mut receipts = Vec::new();
@@ -170,7 +178,9 @@ async fn run_lane(
                     chunks.into_iter().for_each(|chunk| weaver.push(chunk, now));
                     receipts.push(receipt);
                 }
+                Task::Live(line, _room) => live.set(line),
                 Task::Finish(last_words, done) => {
+                    live.set(None);
                     weaver.finish(last_words);
                     finished = Some(done);
                     break;
@@ -178,7 +188,7 @@ async fn run_lane(
             }
         }
         weaver.release(now);
-        if let Err(errno) = sink.write(weaver.take()).await {
+        if let Err(errno) = sink.write(live.around(weaver.take())).await {
             failure.send_modify(|first| *first = first.or(Some(errno)));
         }
     }

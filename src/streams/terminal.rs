@@ -90,6 +90,11 @@ impl Terminal {
         self.printer.notice(line);
     }
 
+    /// For a stderr that is a terminal: replaces or removes the line of progress.
+    pub fn live(&self, line: Option<String>) {
+        self.printer.live(line);
+    }
+
     /// From now on, a reader that takes nothing for 2 s gets nothing more.
     pub fn abandon_if_stalled(&self) {
         self.printer.abandon_if_stalled();

@@ -6,6 +6,8 @@
 mod rig;
 
 mod chaos;
+mod attributes;
+mod devices;
 mod environment;
 mod failures;
 mod hints;

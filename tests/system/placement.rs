@@ -4,7 +4,7 @@ use crate::rig::{Client, Cluster, Sandbox, assert_mentions};
 
 /// Each rank's node, in rank order, as the ranks themselves report it.
 #[track_caller]
-fn nodes_of_ranks(client: &Client, options: &str) -> String {
+pub fn nodes_of_ranks(client: &Client, options: &str) -> String {
     let run = client.run(options).sh(r#"printf '%03d %s\n' $MPICTL_RANK $MPICTL_NODE"#);
     let lines = run.finish().sorted_lines();
     lines.iter().map(|line| &line[4..]).collect::<Vec<_>>().join(" ")

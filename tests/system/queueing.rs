@@ -75,3 +75,14 @@ fn killing_a_waiting_job_starts_nothing_and_frees_those_behind_it() {
     sandbox.assert_nothing_left();
     assert!(!sandbox.path("started").exists());
 }
+
+#[test]
+fn on_a_terminal_a_wait_is_drawn_in_place_and_erased() {
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 0);
+    let mut terminal = crate::rig::Terminal::open(&cluster.admin());
+    terminal.press("TERM=xterm $MPICTL run --queue-timeout 10m echo started\n");
+    terminal.expect("no node can take it\x1b[?7h");
+    cluster.add_agent("n1", "");
+    terminal.expect("\r\x1b[Kstarted\r\n");
+}

@@ -110,9 +110,12 @@ impl Devices {
         // On a node with GPUs, a rank that asked for none is shown none.
         let of_rank = |rank: usize| pb::RankDevices {
             cpus: choice.masks.get(rank).cloned().unwrap_or_default(),
-            gpus: (!self.gpus.is_empty()).then(|| gpus[rank * each..][..each].join(",")),
+            gpus: (!self.gpus.is_empty()).then(|| {
+                gpus.iter().skip(rank * each).take(each).cloned().collect::<Vec<_>>().join(",")
+            }),
         };
-        let dealt = (0..ranks).map(of_rank).collect();
+        // A share that a spawn added has no ranks yet, and still needs to know of the GPUs.
+        let dealt = (0..ranks.max(1)).map(of_rank).collect();
         let claim = claims.entry(id).or_default();
         claim.cpus.extend(choice.claimed);
         claim.masked_cpus.extend(choice.masks.into_iter().flatten().collect::<BTreeSet<_>>());

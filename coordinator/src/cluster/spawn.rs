@@ -250,6 +250,9 @@ impl Attempt {
 
 /// A spawn's programs are held to the same rules as a job's.
 fn check(spec: &Spec, spawn: &pb::Spawn) -> Result<(), String> {
+    if spec.limits().gpus > 0 {
+        return Err("a job with --gpus-per-rank cannot spawn".to_owned());
+    }
     let alone = pb::JobSpec {
         apps: spawn.apps.clone(),
         timing: spec.message().timing,

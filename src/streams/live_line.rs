@@ -1,0 +1,84 @@
+//! A line of progress that is redrawn in place on a terminal, and kept out of the way of other output.
+
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use crate::console;
+
+const QUIET: Duration = Duration::from_millis(500);
+const ERASE: &str = "\r\x1b[K";
+/// Without wrapping, a long line stays one line, and so can be erased.
+const NO_WRAP: [&str; 2] = ["\x1b[?7l", "\x1b[?7h"];
+
+#[derive(Default)]
+pub struct LiveLine {
+    wanted: Option<String>,
+    shown: Option<String>,
+    /// The cursor is after a rank's unfinished line, which must not be drawn over.
+    mid_line: bool,
+}
+
+impl LiveLine {
+    pub fn set(&mut self, text: Option<String>) {
+        self.wanted = text;
+    }
+
+    /// Adds to `output` what erases the line before it and draws the line after it.
+    pub fn around(&mut self, mut output: Vec<Bytes>) -> Vec<Bytes> {
+        if output.is_empty() && self.wanted == self.shown {
+            return output;
+        }
+        if let Some(last) = output.iter().rev().find_map(|data| data.last()) {
+            self.mid_line = *last != b'\n';
+        }
+        if self.shown.take().is_some() {
+            output.insert(0, ERASE.into());
+        }
+        if let Some(text) = self.wanted.as_ref().filter(|_| !self.mid_line) {
+            output.push(format!("{}{text}{}", NO_WRAP[0], NO_WRAP[1]).into());
+            self.shown = Some(text.clone());
+        }
+        output
+    }
+}
+
+/// Progress from before there is a job, and so any output of ranks to keep out of the way of.
+pub struct Waiting {
+    line: LiveLine,
+    told: String,
+    /// When the next change may be told. Quick steps are not worth a word.
+    due: Instant,
+}
+
+impl Default for Waiting {
+    fn default() -> Self {
+        Self { line: LiveLine::default(), told: String::new(), due: Instant::now() + QUIET }
+    }
+}
+
+impl Waiting {
+    pub fn show(&mut self, text: &str) {
+        if text != self.told && Instant::now() >= self.due {
+            (self.told, self.due) = (text.to_owned(), Instant::now() + QUIET);
+            if is_possible() { self.draw(Some(console::signed(text))) } else { console::say(text) }
+        }
+    }
+
+    fn draw(&mut self, text: Option<String>) {
+        self.line.set(text);
+        let _ = std::io::stderr().write_all(&self.line.around(Vec::new()).concat());
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.draw(None);
+    }
+}
+
+/// Whether stderr is a terminal that can redraw a line.
+pub fn is_possible() -> bool {
+    std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
+}

@@ -2,6 +2,7 @@
 //! again when the connection breaks.
 
 use std::error::Error;
+use std::sync::Arc;
 use std::time::Duration;
 
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
@@ -16,6 +17,7 @@ use tonic::{Code, Response, Status};
 use crate::failure::Failure;
 use crate::live_jobs;
 use crate::profile::{self, Profiles};
+use crate::yarn::Found;
 
 /// A coordinator that takes longer over one call counts as unreachable.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -24,12 +26,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Client {
     pub route: Route,
     pub transport: Transport,
+    /// For a command on a job under YARN: whom to ask once its coordinator has ended.
+    pub yarn: Option<Arc<Found>>,
 }
 
 impl Client {
     pub async fn connect(route: Route) -> Result<Self, DialError> {
         let transport = route.connect().await?.transport;
-        Ok(Self { route, transport })
+        Ok(Self { route, transport, yarn: None })
     }
 
     /// Connects to the standing cluster that the user has chosen.
@@ -37,9 +41,12 @@ impl Client {
         Ok(Self::connect(profile::route(profiles.required()?)?).await?)
     }
 
-    /// Connects to whatever holds the job: one of the user's own live runs, or else their cluster.
+    /// Connects to whatever holds the job: YARN, one of the user's own live runs, or else their cluster.
     /// Ids are opaque to users, so text that cannot be one is an unknown job like any other.
     pub async fn of_job(job: &str, profiles: &Profiles) -> Result<(Self, JobId), Failure> {
+        if let Some(found) = Found::by(job) {
+            return Self::on_yarn(found.into()).await;
+        }
         let job = job.parse().map_err(Failure::refused)?;
         let socket = match live_jobs::Directory::open() {
             Ok(directory) => directory.find(job).await,
@@ -55,6 +62,21 @@ impl Client {
             }
         };
         Ok((Self::connect(route).await?, job))
+    }
+
+    async fn on_yarn(found: Arc<Found>) -> Result<(Self, JobId), Failure> {
+        let unreached = match found.route() {
+            Some((route, job)) => match Self::connect(route).await {
+                Ok(client) => return Ok((Self { yarn: Some(found), ..client }, job)),
+                Err(error) => Failure::launcher(error),
+            },
+            None => Failure::refused(format!(
+                "{} is live, and this account holds no certificate for it: only `wait` and `kill` work from here",
+                found.id
+            )),
+        };
+        let (route, job) = found.recall().await?.ok_or(unreached)?;
+        Ok((Self { yarn: Some(found), ..Self::connect(route).await? }, job))
     }
 
     pub fn jobs(&self) -> JobsClient<Transport> {
@@ -89,6 +111,11 @@ impl Client {
                 match self.route.connect().await {
                     Err(error @ DialError::Unreachable { .. }) => failure = error.into(),
                     settled => return settled,
+                }
+                if let Some(found) = &self.yarn
+                    && let Ok(Some((route, _))) = found.recall().await
+                {
+                    self.route = route;
                 }
             }
         };

@@ -4,13 +4,16 @@ mod client;
 mod commands;
 mod console;
 mod failure;
+mod hosted;
 mod live_jobs;
 mod mpiexec;
 mod profile;
 mod report;
 mod run;
+mod settings;
 mod signals;
 mod streams;
+mod yarn;
 
 use std::process::ExitCode;
 

@@ -22,13 +22,11 @@ pub struct Profiles {
 
 impl Profiles {
     pub fn new(option: Option<PathBuf>) -> Self {
-        let config = path_variable("XDG_CONFIG_HOME")
-            .filter(|path| path.is_absolute())
-            .or_else(|| Some(path_variable("HOME")?.join(".config")));
+        let config = user_directory("XDG_CONFIG_HOME", ".config");
         Self {
             option,
             variable: path_variable("MPICTL_PROFILE"),
-            default: config.map(|config| config.join("mpictl/profile.toml")),
+            default: config.map(|config| config.join("profile.toml")),
         }
     }
 
@@ -69,6 +67,12 @@ pub fn unix_user() -> Result<UserName, Failure> {
     let uid = Uid::effective();
     let name = User::from_uid(uid).ok().flatten().and_then(|user| user.name.parse().ok());
     name.map_or_else(|| uid.to_string().parse(), Ok).map_err(Failure::launcher)
+}
+
+/// mpictl's place under one of the XDG base directories.
+pub fn user_directory(variable: &str, under_home: &str) -> Option<PathBuf> {
+    let named = path_variable(variable).filter(|path| path.is_absolute());
+    Some(named.or_else(|| Some(path_variable("HOME")?.join(under_home)))?.join("mpictl"))
 }
 
 /// An empty variable counts as unset.

@@ -15,6 +15,8 @@ use mpictl_common::units::Size;
 pub struct Config {
     /// By default the name that the agent enrolled under, or else the host's.
     pub name: Option<NodeName>,
+    /// The host as a provider knows it, in place of the kernel's name for it.
+    pub host: Option<String>,
     /// With one, the agent keeps its key, and its jobs outlive it.
     pub state_dir: Option<PathBuf>,
     /// By default, what the affinity mask and the cgroup allow.
@@ -24,6 +26,8 @@ pub struct Config {
     pub attributes: BTreeMap<String, String>,
     /// Every job's output is also kept here.
     pub log_dir: Option<PathBuf>,
+    /// With no directories beneath it, since YARN collects none.
+    pub flat_logs: bool,
     pub allow_root: bool,
 }
 

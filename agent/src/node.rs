@@ -46,6 +46,7 @@ pub async fn run(
     let site = Arc::new(Site {
         store,
         log_dir,
+        flat_logs: config.flat_logs,
         allow_root: config.allow_root,
         open_files,
         devices,

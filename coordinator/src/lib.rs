@@ -7,6 +7,7 @@
 pub mod cluster;
 mod database;
 mod engine;
+mod remains;
 mod server;
 mod services;
 pub mod standing;

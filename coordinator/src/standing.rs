@@ -1,16 +1,16 @@
 //! A standing coordinator from start to stop: its state directory, its port and the admin's profile.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::UserName;
 use mpictl_common::state_dir::{StateDir, StateDirError};
-use mpictl_common::trust::{Address, AddressError, Credentials, CredentialsError};
+use mpictl_common::trust::{Address, Credentials, CredentialsError};
 
-use crate::trust::{Trust, TrustError};
+use crate::trust::{Trust, TrustError, own_address};
 use crate::{Coordinator, OpenError, Standing};
 
 /// Of the files in the directory. The databases carry their own schema versions.
@@ -19,9 +19,6 @@ const LAYOUT_VERSION: u32 = 1;
 /// The admin's profile is made afresh when its certificate has less than this left.
 const ADMIN_RENEWAL: Duration = Duration::from_secs(20 * 86_400);
 const ADMIN_CHECK: Duration = Duration::from_secs(3600);
-
-/// Of this host's own addresses, besides its name.
-const MAX_ADVERTISED: usize = 4;
 
 pub struct Config {
     pub state_dir: PathBuf,
@@ -55,7 +52,8 @@ pub async fn serve(config: Config, shutdown: impl Future<Output = ()>) -> Result
     let listen_error = |error| ServeError::Listen(config.listen, error);
     let listener = Trust::listen(config.listen).map_err(listen_error)?;
     let bound = listener.local_addr().map_err(listen_error)?;
-    let address = config.advertise.map_or_else(|| own_address(bound), Ok)?;
+    let address =
+        config.advertise.map_or_else(|| own_address(bound).map_err(ServeError::Advertise), Ok)?;
     let trust = Trust::open(dir.path(), address.clone())?;
     let coordinator = Coordinator::open(dir.path(), config.settings, trust.clone())
         .map_err(|error| ServeError::Open(dir.path().to_owned(), error))?;
@@ -97,33 +95,4 @@ fn refresh_admin(
         _ => first_name.clone(),
     };
     Ok(trust.admin_credentials(name)?.save(path)?)
-}
-
-/// Numeric addresses come before the name, since nodes often cannot resolve it.
-fn own_address(bound: SocketAddr) -> Result<Address, ServeError> {
-    let unknown = |cause: &dyn std::fmt::Display| ServeError::Advertise(cause.to_string());
-    let with_port = |ip| SocketAddr::new(ip, bound.port()).to_string();
-    let mut hosts = vec![with_port(bound.ip())];
-    if bound.ip().is_unspecified() {
-        let interfaces = nix::ifaddrs::getifaddrs().map_err(|error| unknown(&error))?;
-        let ips = interfaces.filter_map(|interface| {
-            let address = interface.address?;
-            let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
-            let v6 = address
-                .as_sockaddr_in6()
-                .map(|v6| v6.ip())
-                .filter(|ip| bound.is_ipv6() && !ip.is_unicast_link_local());
-            v4.or(v6.map(IpAddr::V6)).filter(|ip| !ip.is_loopback())
-        });
-        hosts = ips.take(MAX_ADVERTISED).map(with_port).collect();
-        hosts.push(
-            nix::unistd::gethostname()
-                .map_err(|error| unknown(&error))?
-                .to_string_lossy()
-                .into_owned(),
-        );
-        hosts.push(with_port(std::net::Ipv4Addr::LOCALHOST.into()));
-    }
-    Address::with_default_port(&hosts.join(","), bound.port())
-        .map_err(|error: AddressError| unknown(&error))
 }

@@ -1,3 +1,12 @@
 //! Ways of getting mpictl agents started.
 
+pub mod hosting;
+pub mod link;
 pub mod local;
+pub mod settings;
+pub mod yarn;
+
+/// Every key of `--set` and `config.toml`.
+pub fn setting_keys() -> impl Iterator<Item = &'static str> {
+    hosting::KEYS.into_iter().chain(yarn::KEYS)
+}

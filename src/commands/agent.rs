@@ -66,6 +66,7 @@ impl Agent {
             attributes: self.attr.into_iter().collect(),
             log_dir: self.log_dir,
             allow_root: self.allow_root,
+            ..Config::default()
         };
         mpictl_agent::run(config, Join::Token(token), shutdown).await.map_err(|error| match error {
             AgentError::NoToken | AgentError::HostName(_) | AgentError::OtherName { .. } => {

@@ -13,6 +13,7 @@ use crate::client::{Client, answer};
 use crate::console;
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::yarn::Found;
 
 /// How long a coordinator may be away: the default orphan timeout.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -43,6 +44,9 @@ pub struct Deliver {
 
 impl Wait {
     pub async fn execute(self, profiles: &Profiles) -> Result<u8, Failure> {
+        if let Some(found) = Found::by(&self.job).filter(Found::is_foreign) {
+            found.ended().await?;
+        }
         let (client, job) = Client::of_job(&self.job, profiles).await?;
         let verdict = await_verdict(client, job).await?;
         if !verdict.message.is_empty() {
@@ -54,11 +58,20 @@ impl Wait {
 
 impl Kill {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
-        let (client, job) = Client::of_job(&self.job, profiles).await?;
+        let (client, job) = match Client::of_job(&self.job, profiles).await {
+            Ok(reached) => reached,
+            Err(failure) => return Found::by(&self.job).ok_or(failure)?.kill().await,
+        };
         let request =
             KillRequest { job: job.to_string(), signal: Signal::TERM.number(), now: self.now };
         client.ask(client.jobs().kill(request)).await?;
-        await_verdict(client, job).await.map(drop)
+        let yarn = client.yarn.clone().filter(|found| found.route().is_some());
+        await_verdict(client, job).await?;
+        // Its containers are held until YARN has been told.
+        match yarn {
+            Some(found) => found.recall().await.map(drop),
+            None => Ok(()),
+        }
     }
 }
 
@@ -70,7 +83,7 @@ impl Deliver {
     }
 }
 
-async fn await_verdict(mut client: Client, job: JobId) -> Result<Verdict, Failure> {
+pub async fn await_verdict(mut client: Client, job: JobId) -> Result<Verdict, Failure> {
     loop {
         match watch(&client, job).await {
             Ok(verdict) => return Ok(verdict),

@@ -4,7 +4,9 @@ use clap::Args;
 use mpictl_common::ids::ProcessId;
 use mpictl_proto::v1::{LogsRequest, StreamKind};
 
+use super::control::await_verdict;
 use crate::client::Client;
+use crate::console;
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::streams::print_logs;
@@ -46,6 +48,25 @@ impl Logs {
             tail_lines: self.tail,
             resume: Vec::new(),
         };
-        print_logs(client.route, client.transport, request, self.label).await
+        let Some(found) = client.yarn.clone() else {
+            return print_logs(client.route, client.transport, request, self.label).await;
+        };
+        let elsewhere = format!("`yarn logs -applicationId {}` has what YARN kept", found.id);
+        if found.lacks_logs() {
+            console::say(&format!("no output of job {job} is stored; {elsewhere}"));
+        }
+        let printed =
+            print_logs(client.route.clone(), client.transport.clone(), request, self.label);
+        let master_lost = async {
+            let _ = await_verdict(client, job).await;
+            if !found.lacks_logs() {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            biased;
+            printed = printed => printed,
+            () = master_lost, if self.follow && found.route().is_some() => Err(Failure::launcher(format!("job {job} has lost its ApplicationMaster; {elsewhere}"))),
+        }
     }
 }

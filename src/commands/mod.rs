@@ -3,7 +3,7 @@
 mod agent;
 mod control;
 mod coordinator;
-mod daemon;
+pub mod daemon;
 mod logs;
 mod status;
 mod tokens;
@@ -83,6 +83,10 @@ enum Command {
     #[command(after_help = "Example:
   mpictl agent --token-file nodes.token --state-dir /var/lib/mpictl-agent --attr rack=r1")]
     Agent(agent::Agent),
+    #[command(hide = true)]
+    YarnMaster,
+    #[command(hide = true)]
+    YarnWorker,
 }
 
 impl Cli {
@@ -122,6 +126,8 @@ impl Command {
             Self::Login(login) => login.execute(&profiles).await,
             Self::Coordinator(coordinator) => coordinator.execute().await,
             Self::Agent(agent) => agent.execute().await,
+            Self::YarnMaster => crate::yarn::container::master().await,
+            Self::YarnWorker => crate::yarn::container::worker().await,
         }
         .map(|()| 0)
     }

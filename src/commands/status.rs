@@ -88,12 +88,15 @@ impl Status {
     }
 }
 
-/// The jobs of the user's own live runs, newest first.
+/// The jobs of the user's own live runs and applications, newest first.
 async fn local_jobs() -> Vec<JobStatus> {
-    let Ok(directory) = live_jobs::Directory::open() else { return Vec::new() };
-    let ask = |(job, socket)| async move {
+    let sockets = match live_jobs::Directory::open() {
+        Ok(directory) => directory.sweep().await,
+        Err(_) => Vec::new(),
+    };
+    let ask = |(job, route)| async move {
         let list = async {
-            let client = Client::connect(Route::Unix(socket)).await?;
+            let client = Client::connect(route).await?;
             client.ask(client.jobs().list(ListRequest { ended_limit: 1 })).await
         };
         let listed = timeout(LOCAL_ANSWER, list).await.inspect_err(|_| {
@@ -102,7 +105,8 @@ async fn local_jobs() -> Vec<JobStatus> {
         // Any other failure means that the run has just ended.
         listed.ok().and_then(Result::ok).unwrap_or_default().jobs
     };
-    let asked: JoinSet<_> = directory.sweep().await.into_iter().map(ask).collect();
+    let runs = sockets.into_iter().map(|(job, socket)| (job, Route::Unix(socket)));
+    let asked: JoinSet<_> = runs.chain(crate::yarn::live_routes()).map(ask).collect();
     let mut jobs = asked.join_all().await.concat();
     jobs.sort_by_key(|job| Reverse(job.submitted_at_ms));
     jobs

@@ -23,7 +23,7 @@ pub fn place(arguments: &Arguments, profiles: Profiles) -> Result<Place, Failure
             let option = arguments.profile.clone().or(profiles.option);
             let profiles = Profiles { option, default: None, ..profiles };
             let variable = std::env::var_os("MPICTL_ON").unwrap_or_default();
-            Place::choose(None, None, Some(&variable.to_string_lossy()), &profiles)
+            Place::choose(None, None, Some(&variable.to_string_lossy()), &profiles, &[])
         }
     }
 }
@@ -34,7 +34,7 @@ pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32),
     let Some(hosts) = hosts.clone() else {
         let layout = pb::Layout {
             ranks_per_node: ppn.filter(|_| !place.is_this_machine()),
-            oversubscribe: *oversubscribe || place.is_this_machine(),
+            oversubscribe: (*oversubscribe && !place.has_containers()) || place.is_this_machine(),
             ..Default::default()
         };
         return Ok((layout, ppn.unwrap_or(1)));
@@ -47,6 +47,11 @@ pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32),
     let runs = match place {
         Place::Local => require_this_machine(&hosts).map(|()| Vec::new())?,
         Place::LocalAgents(_) => hosts.runs(),
+        Place::Yarn(_) => {
+            return Err(Failure::usage(
+                "hosts cannot be named for containers: use `mpictl run --constraint host=A,B`",
+            ));
+        }
         Place::Cluster(_) => {
             let named = |run: pb::HostRun| pb::HostRun {
                 host: if is_loopback(&run.host) { own_name() } else { run.host },

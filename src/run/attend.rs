@@ -45,6 +45,8 @@ pub struct Attendant {
     link: Link,
     terminal: Terminal,
     progress: Progress,
+    /// A line of progress is on the terminal.
+    live: bool,
     status: JobStatus,
     /// Each yields a verdict if the run is to end without the coordinator's.
     calls: JoinSet<Result<Option<Verdict>, Failure>>,
@@ -65,6 +67,7 @@ impl Attendant {
             terminal: Terminal::start(client.route.clone(), client.transport.clone(), job, options),
             link: Link::open(client, job),
             progress: Progress::default(),
+            live: false,
             status: JobStatus { id: job.to_string(), size: spec.size(), ..JobStatus::default() },
             calls: JoinSet::new(),
             ending: None,
@@ -74,9 +77,20 @@ impl Attendant {
         })
     }
 
-    /// `in_full` asks for a final status that lists nodes and ranks.
-    pub async fn attend(mut self, signals: &mut Signals, in_full: bool) -> Outcome {
-        match self.follow(signals).await {
+    /// `in_full` asks for a final status that lists nodes and ranks. `doom` is news from
+    /// elsewhere that the coordinator has ended.
+    pub async fn attend(
+        mut self,
+        signals: &mut Signals,
+        in_full: bool,
+        doom: impl Future<Output = Verdict>,
+    ) -> Outcome {
+        let followed = tokio::select! {
+            biased;
+            followed = self.follow(signals) => followed,
+            verdict = doom => Err(verdict),
+        };
+        match followed {
             Ok(()) if in_full => {
                 self.status = self.link.client().get(self.job).await.unwrap_or(self.status)
             }
@@ -117,11 +131,18 @@ impl Attendant {
                 },
                 () = at(self.progress.due()) => {
                     let waiting = self.progress.take(Instant::now()).to_owned();
-                    self.say(&format!("job {}: {waiting}", self.job));
+                    self.show_wait(&waiting);
                 }
                 () = at(self.stop_at) => self.stop(),
             }
         }
+    }
+
+    /// In place on a terminal, and otherwise as a line for each change.
+    fn show_wait(&mut self, waiting: &str) {
+        let line = signed(&format!("job {}: {waiting}", self.job));
+        self.live = streams::live_line::is_possible();
+        if self.live { self.terminal.live(Some(line)) } else { self.terminal.notice(line) }
     }
 
     fn on_response(&mut self, response: AttachResponse) {
@@ -129,6 +150,9 @@ impl Attendant {
         self.status = response.status.unwrap_or_default();
         for notice in self.progress.update(&self.status, Instant::now()) {
             self.terminal.notice(signed(notice));
+        }
+        if !self.progress.is_waiting() && std::mem::take(&mut self.live) {
+            self.terminal.live(None);
         }
         // Whoever ended the job does not want to wait for a reader that has stopped reading.
         let hurried = |verdict: &Verdict| {

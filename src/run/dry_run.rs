@@ -5,6 +5,7 @@ use mpictl_common::plan;
 use mpictl_proto::v1::{PlanRequest, PlanResponse};
 
 use super::Launch;
+use super::place::Place;
 use super::site::Site;
 use crate::client::{answer, explain};
 use crate::console;
@@ -14,9 +15,12 @@ use crate::report::{fold, table};
 impl Launch {
     /// Fails as the run would if the job can never fit.
     pub async fn dry_run(self) -> Result<u8, Failure> {
+        if let Place::Yarn(request) = &self.place {
+            return console::print(&request.describe(&self.spec).await?).map(|()| 0);
+        }
         let mut site = Site::default();
         let planned = self.ask_for_plan(&mut site).await;
-        site.close().await;
+        drop(site.close().await);
         let PlanResponse { nodes, plan, obstacle } = planned?;
         let plan =
             plan.ok_or_else(|| Failure::launcher(format!("the job can never fit: it {obstacle}")))?;
@@ -44,7 +48,7 @@ impl Launch {
     }
 
     async fn ask_for_plan(&self, site: &mut Site) -> Result<PlanResponse, Failure> {
-        let client = site.open(&self.place, self.spec.start_timeout()).await?;
+        let client = site.open(&self.place, &self.spec).await?;
         let request = PlanRequest { spec: Some(self.spec.message().clone()) };
         answer(client.jobs().plan(request)).await.map_err(|status| explain(&client.route, &status))
     }

@@ -21,6 +21,7 @@ use mpictl_common::spec::Spec;
 use mpictl_common::verdict::{self, EXIT_LAUNCHER};
 use mpictl_proto::PROTOCOL_VERSION;
 use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
+use nix::sys::signal::Signal;
 use tokio::time::{Instant, timeout};
 
 use self::attend::Attendant;
@@ -57,23 +58,29 @@ impl Launch {
     }
 
     async fn carry_out(&self) -> Result<u8, Failure> {
-        if self.spec.message().detached {
-            return self.detach().await;
+        if self.spec.message().detached && !self.place.outlives_run() {
+            return Err(Failure::usage(
+                "--detach needs a standing cluster or YARN: elsewhere a job ends with its `mpictl run`",
+            ));
         }
         let result_file = self.result_file.as_deref().map(ResultFile::check).transpose()?;
         let mut signals = Signals::listen(&attend::SIGNALS)?;
         let mut site = Site::default();
         let outcome = match self.start(&mut site, &mut signals).await {
-            Ok((attendant, job)) => {
-                site.publish(job);
-                site.keep_up(
-                    attendant.attend(&mut signals, result_file.is_some() || self.list_exit_codes),
-                )
-                .await
+            Ok((_, job, None)) if self.spec.message().detached => {
+                site.detach();
+                return console::print(&job.to_string()).map(|()| 0);
             }
-            Err(Unstarted::Interrupted(verdict)) => Outcome::without_job(verdict),
+            Ok((client, job, signal)) => {
+                let mut attendant = Attendant::new(client, job, &self.spec, self.style.clone())?;
+                signal.into_iter().for_each(|signal| attendant.on_signal(signal));
+                let in_full = result_file.is_some() || self.list_exit_codes;
+                let attended = attendant.attend(&mut signals, in_full, site.doom());
+                site.keep_up(attended).await
+            }
+            Err(Unstarted::Judged(verdict)) => Outcome::without_job(verdict),
             Err(Unstarted::Failed(failure)) if failure.code == verdict::EXIT_USAGE => {
-                site.close().await;
+                site.close().await.close(JobStatus::default()).await;
                 return Err(failure);
             }
             Err(Unstarted::Failed(failure)) => {
@@ -84,28 +91,20 @@ impl Launch {
             outcome.list_exit_codes();
         }
         let recorded = result_file.map(|file| record(&file, &outcome.status));
-        site.close().await;
-        Ok(outcome.conclude(recorded.and_then(Result::err), &mut signals).await)
+        let (remote, status) = (site.close().await, outcome.status.clone());
+        let code = outcome.conclude(recorded.and_then(Result::err), &mut signals).await;
+        remote.close(status).await;
+        Ok(code)
     }
 
-    async fn detach(&self) -> Result<u8, Failure> {
-        let Place::Cluster(profile) = &self.place else {
-            return Err(Failure::usage(
-                "--detach needs a standing cluster: on this machine a job ends with its `mpictl run`",
-            ));
-        };
-        let mut client = Client::connect(crate::profile::route(profile)?).await?;
-        console::print(&submit(&mut client, &self.spec).await?.to_string())?;
-        Ok(0)
-    }
-
+    /// With the job comes a signal that arrived too late to prevent it.
     async fn start(
         &self,
         site: &mut Site,
         signals: &mut Signals,
-    ) -> Result<(Attendant, JobId), Unstarted> {
+    ) -> Result<(Client, JobId, Option<Signal>), Unstarted> {
         let mut client = tokio::select! {
-            client = site.open(&self.place, self.spec.start_timeout()) => client?,
+            client = site.open(&self.place, &self.spec) => client?,
             signal = signals.next_of(attend::ends_job) => return Err(Unstarted::by(signal)),
         };
         let (job, signal) = {
@@ -121,22 +120,36 @@ impl Launch {
                 }
             }
         };
-        let mut attendant = Attendant::new(client, job, &self.spec, self.style.clone())?;
-        if let Some(signal) = signal {
-            attendant.on_signal(signal);
+        match site.publish(job) {
+            Err(failure) if self.spec.message().detached => Err(failure.into()),
+            _ => Ok((client, job, signal)),
         }
-        Ok((attendant, job))
     }
 }
 
-enum Unstarted {
+pub enum Unstarted {
     Failed(Failure),
-    Interrupted(Verdict),
+    Judged(Verdict),
 }
 
 impl Unstarted {
-    fn by(signal: nix::sys::signal::Signal) -> Self {
-        Self::Interrupted(verdict::killed(signal.into(), "its user before it started"))
+    fn by(signal: Signal) -> Self {
+        Self::Judged(verdict::killed(signal.into(), "its user before it started"))
+    }
+}
+
+impl From<Verdict> for Unstarted {
+    fn from(verdict: Verdict) -> Self {
+        Self::Judged(verdict)
+    }
+}
+
+impl From<Unstarted> for Failure {
+    fn from(unstarted: Unstarted) -> Self {
+        match unstarted {
+            Unstarted::Failed(failure) => failure,
+            Unstarted::Judged(verdict) => Self::launcher(verdict.message),
+        }
     }
 }
 

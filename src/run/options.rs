@@ -78,6 +78,9 @@ struct Layout {
     /// Start K agents, n1 to nK, on this machine and run across them
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_LOCAL_AGENTS))]
     local_agents: Option<u32>,
+    /// A provider's setting, such as yarn.queue=research; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
 }
 
 #[derive(Debug, Args)]
@@ -205,7 +208,8 @@ impl Options {
         let variable = std::env::var_os("MPICTL_ON");
         let variable = variable.as_ref().map(|text| text.to_string_lossy());
         let Layout { on, local_agents, .. } = self.layout;
-        let place = Place::choose(on, local_agents, variable.as_deref(), profiles)?;
+        let place =
+            Place::choose(on, local_agents, variable.as_deref(), profiles, &self.layout.set)?;
         let spec = Spec::try_from(self.spec(&place)?).map_err(Failure::usage)?;
         let Surroundings { label, result_file, .. } = self.surroundings;
         Ok(Launch {
@@ -228,7 +232,12 @@ impl Options {
             apps: vec![pb::App {
                 argv: command.iter().map(|word| word.clone().into_vec().into()).collect(),
                 ranks,
-                working_dir: absolute(surroundings.wdir.as_deref().or(Some(Path::new("."))))?,
+                working_dir: absolute(
+                    surroundings
+                        .wdir
+                        .as_deref()
+                        .or((!place.has_containers()).then_some(Path::new("."))),
+                )?,
                 env: Vec::new(),
             }],
             env: environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env),
@@ -267,7 +276,8 @@ impl Layout {
             spread: self.spread.clone(),
             pack: self.pack.clone(),
             nodes: self.nodes.or(all_agents.map(|agents| agents.min(ranks))),
-            oversubscribe: self.oversubscribe || place.is_this_machine(),
+            oversubscribe: (self.oversubscribe && !place.has_containers())
+                || place.is_this_machine(),
         };
         (ranks, layout)
     }

@@ -8,11 +8,13 @@ use mpictl_common::ids::NodeName;
 
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::{settings, yarn};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum On {
     Local,
     Cluster,
+    Yarn,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -23,16 +25,23 @@ pub enum Place {
     LocalAgents(Vec<NodeName>),
     /// The standing cluster of this profile.
     Cluster(PathBuf),
+    /// An application of its own, whose master holds the coordinator.
+    Yarn(Box<yarn::Request>),
 }
 
 impl Place {
-    /// `variable` is the value of `MPICTL_ON`.
+    /// `variable` is the value of `MPICTL_ON`, and `set` holds those of `--set`.
     pub fn choose(
         on: Option<On>,
         local_agents: Option<u32>,
         variable: Option<&str>,
         profiles: &Profiles,
+        set: &[String],
     ) -> Result<Self, Failure> {
+        // A mistake is an error wherever the job runs, but a plain run reads no file.
+        if !set.is_empty() {
+            settings::load(set)?;
+        }
         let on = match (on, local_agents, variable.filter(|text| !text.is_empty())) {
             (None | Some(On::Local), Some(count), _) => {
                 let names = (1..=count).map(|number| format!("n{number}").parse());
@@ -47,7 +56,7 @@ impl Place {
             (Some(on), None, _) => on,
             (None, None, Some(text)) if profiles.option.is_none() => {
                 On::from_str(text.trim(), true).map_err(|_| {
-                    Failure::usage(format!("MPICTL_ON is {text:?}: write local or cluster"))
+                    Failure::usage(format!("MPICTL_ON is {text:?}: write local, cluster or yarn"))
                 })?
             }
             _ if profiles.chosen().is_some() => On::Cluster,
@@ -56,7 +65,18 @@ impl Place {
         match on {
             On::Local => Ok(Self::Local),
             On::Cluster => Ok(Self::Cluster(profiles.required()?.into())),
+            On::Yarn => Ok(Self::Yarn(yarn::Request::read(&settings::load(set)?)?.into())),
         }
+    }
+
+    /// Whether a job can be detached.
+    pub fn outlives_run(&self) -> bool {
+        matches!(self, Self::Cluster(_) | Self::Yarn(_))
+    }
+
+    /// Whether nodes are made to measure, and have none of the submitter's files.
+    pub fn has_containers(&self) -> bool {
+        matches!(self, Self::Yarn(_))
     }
 
     pub fn is_this_machine(&self) -> bool {
@@ -78,25 +98,25 @@ mod tests {
             default: Some(default.path().into()),
         };
         let agents = Place::LocalAgents(["n1", "n2"].map(|name| name.parse().unwrap()).into());
-        assert_eq!(Place::choose(None, Some(2), None, &profiles), Ok(agents));
-        assert_eq!(Place::choose(Some(On::Local), None, None, &profiles), Ok(Place::Local));
-        assert_eq!(Place::choose(None, None, Some("local"), &profiles), cluster("option"));
+        assert_eq!(Place::choose(None, Some(2), None, &profiles, &[]), Ok(agents));
+        assert_eq!(Place::choose(Some(On::Local), None, None, &profiles, &[]), Ok(Place::Local));
+        assert_eq!(Place::choose(None, None, Some("local"), &profiles, &[]), cluster("option"));
         profiles.option = None;
-        assert_eq!(Place::choose(None, None, Some("LOCAL"), &profiles), Ok(Place::Local));
-        assert_eq!(Place::choose(None, None, Some(""), &profiles), cluster("variable"));
+        assert_eq!(Place::choose(None, None, Some("LOCAL"), &profiles, &[]), Ok(Place::Local));
+        assert_eq!(Place::choose(None, None, Some(""), &profiles, &[]), cluster("variable"));
         profiles.variable = None;
         let path = default.path().to_str().unwrap();
-        assert_eq!(Place::choose(None, None, None, &profiles), cluster(path));
+        assert_eq!(Place::choose(None, None, None, &profiles, &[]), cluster(path));
         drop(default);
-        assert_eq!(Place::choose(None, None, None, &profiles), Ok(Place::Local));
+        assert_eq!(Place::choose(None, None, None, &profiles, &[]), Ok(Place::Local));
     }
 
     #[test]
     fn a_cluster_that_is_asked_for_never_becomes_this_machine() {
         let none = Profiles::default();
-        assert!(Place::choose(Some(On::Cluster), None, None, &none).is_err());
-        assert!(Place::choose(Some(On::Cluster), Some(2), None, &none).is_err());
-        assert!(Place::choose(None, None, Some("cluster"), &none).is_err());
-        assert!(Place::choose(None, None, Some("elsewhere"), &none).is_err());
+        assert!(Place::choose(Some(On::Cluster), None, None, &none, &[]).is_err());
+        assert!(Place::choose(Some(On::Cluster), Some(2), None, &none, &[]).is_err());
+        assert!(Place::choose(None, None, Some("cluster"), &none, &[]).is_err());
+        assert!(Place::choose(None, None, Some("elsewhere"), &none, &[]).is_err());
     }
 }

@@ -10,19 +10,23 @@ use mpictl_agent::Join;
 use mpictl_common::descriptors;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{JobId, NodeName};
+use mpictl_common::spec::Spec;
 use mpictl_common::transport::Route;
 use mpictl_common::trust::Address;
 use mpictl_common::units::{count, show_duration};
 use mpictl_coordinator::Coordinator;
 use mpictl_coordinator::trust::Trust;
+use mpictl_proto::v1::Verdict;
 use mpictl_providers::local::LocalAgents;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::Unstarted;
 use super::place::Place;
 use crate::client::Client;
 use crate::failure::Failure;
+use crate::yarn::Submission;
 use crate::{live_jobs, profile};
 
 /// Dead runs' sockets are swept once a job has lasted this long, which keeps it off the launch path.
@@ -35,20 +39,36 @@ pub struct Site {
     /// The agent inside this process, which yields its name and why it stopped.
     own_agent: JoinSet<(NodeName, String)>,
     local_agents: LocalAgents,
+    yarn: Submission,
     socket: JoinSet<()>,
     closing: watch::Sender<()>,
 }
 
 impl Site {
-    /// Returns once the place's nodes have joined, or `patience` has passed.
-    pub async fn open(&mut self, place: &Place, patience: Duration) -> Result<Client, Failure> {
-        let (coordinator, nodes) = match place {
-            Place::Cluster(profile) => return Ok(Client::connect(profile::route(profile)?).await?),
-            Place::Local => (self.start_own_agent()?, 1),
+    /// Returns once the place's nodes have joined, if they are this machine's.
+    pub async fn open(&mut self, place: &Place, spec: &Spec) -> Result<Client, Unstarted> {
+        let patience = spec.start_timeout();
+        let route = match place {
+            Place::Cluster(profile) => profile::route(profile)?,
+            Place::Yarn(request) => self.yarn.open(request, spec).await?,
+            Place::Local => {
+                let coordinator = self.start_own_agent()?;
+                self.await_nodes(coordinator, 1, patience).await?
+            }
             Place::LocalAgents(names) => {
-                (self.start_local_agents(names, patience).await?, names.len())
+                let coordinator = self.start_local_agents(names, patience).await?;
+                self.await_nodes(coordinator, names.len(), patience).await?
             }
         };
+        Ok(Client::connect(route).await.map_err(Failure::from)?)
+    }
+
+    async fn await_nodes(
+        &mut self,
+        coordinator: Coordinator,
+        nodes: usize,
+        patience: Duration,
+    ) -> Result<Route, Failure> {
         tokio::select! {
             joined = timeout(patience, coordinator.nodes_registered(nodes)) => joined.map_err(|_| {
                 let (nodes, patience) = (count(nodes, "local agent"), show_duration(patience));
@@ -58,14 +78,33 @@ impl Site {
                 return Err(Failure::launcher(format!("node {node} did not start: {cause}")));
             }
         }
+        self.hold(coordinator)
+    }
+
+    fn hold(&mut self, coordinator: Coordinator) -> Result<Route, Failure> {
         let user = own_identity()?;
         let route = Route::InProcess(coordinator.transport(user.clone()));
         self.coordinator = Some((coordinator, user));
-        Ok(Client::connect(route).await?)
+        Ok(route)
     }
 
-    /// Lets the user's other commands find the job. A run does not depend on that working.
-    pub fn publish(&mut self, job: JobId) {
+    /// Lets the user's other commands find the job. An attached run does not depend on that working.
+    pub fn publish(&mut self, job: JobId) -> Result<(), Failure> {
+        self.serve_socket(job);
+        self.yarn.publish(job)
+    }
+
+    /// Leaves the job running.
+    pub fn detach(&mut self) {
+        self.yarn.detach();
+    }
+
+    /// Resolves if a coordinator elsewhere is known to have ended.
+    pub fn doom(&self) -> impl Future<Output = Verdict> + use<> {
+        self.yarn.failure()
+    }
+
+    fn serve_socket(&mut self, job: JobId) {
         let Some((coordinator, user)) = self.coordinator.clone() else { return };
         let Ok(directory) = live_jobs::Directory::open() else { return };
         let Ok((listener, entry)) = directory.publish(job) else { return };
@@ -99,9 +138,12 @@ impl Site {
     }
 
     /// Returns when the agents have cleaned up, and other commands have had their last answers.
-    pub async fn close(self) {
+    /// What it returns is to be closed once the job's output is written.
+    #[must_use]
+    pub async fn close(self) -> Submission {
         self.closing.send_replace(());
         tokio::join!(self.own_agent.join_all(), self.local_agents.stop(), self.socket.join_all());
+        self.yarn
     }
 
     fn start_own_agent(&mut self) -> Result<Coordinator, Failure> {

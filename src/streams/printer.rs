@@ -16,8 +16,8 @@ use tokio::time::{Instant, timeout};
 
 use super::Descriptor;
 use super::files::Files;
-use super::pattern::Style;
 use super::live_line::LiveLine;
+use super::pattern::Style;
 use super::sink::Sink;
 use super::weave::{Chunk, Source, Weaver};
 use crate::console::signed;
@@ -211,6 +211,7 @@ async fn run_files(mut tasks: mpsc::UnboundedReceiver<Task>, mut files: Files, p
                     files.finish();
                     finished = Some(done);
                 }
+                Task::Live(..) => {}
             }
         }
         let written = tokio::task::spawn_blocking(move || (files.write(now), files));

@@ -5,8 +5,8 @@
 
 mod rig;
 
-mod chaos;
 mod attributes;
+mod chaos;
 mod devices;
 mod environment;
 mod failures;

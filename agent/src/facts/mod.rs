@@ -14,7 +14,7 @@ use crate::{AgentError, Config};
 /// All but the address, which each link fills in, `enforcement` and `only_user`.
 pub fn gather(config: &Config) -> NodeFacts {
     NodeFacts {
-        host: host(),
+        host: config.host.clone().unwrap_or_else(host),
         arch: std::env::consts::ARCH.to_owned(),
         cpu_model: cpu_model().unwrap_or_default(),
         cores: config.cores.unwrap_or_else(cores),

@@ -48,6 +48,7 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 pub struct Site {
     pub store: Option<Store>,
     pub log_dir: Option<PathBuf>,
+    pub flat_logs: bool,
     pub allow_root: bool,
     /// The soft limit on open files that the agent was started with.
     pub open_files: Option<u64>,
@@ -170,6 +171,7 @@ impl Share {
             node: node.to_string(),
             account,
             job_dir: bytes(&job_dir),
+            flat_logs: self.site.flat_logs,
             log_dir: self.site.log_dir.as_deref().map(bytes).unwrap_or_default(),
             beat: Some(pb::Beat { renewed_at_ms: *self.signals.renewed_at_ms.borrow() }),
             open_files: self.site.open_files,

@@ -55,6 +55,7 @@ pub struct Launcher {
     slots: Vec<Slot>,
     /// By slot. Empty if the agent dealt none.
     devices: Vec<pb::RankDevices>,
+    deals_gpus: bool,
     /// The rank that reads the client's input.
     reader: Option<ProcessId>,
     hints: Hints,
@@ -79,6 +80,7 @@ impl Launcher {
             reader: None,
             hints: Hints::default(),
             limits: Limits::default(),
+            deals_gpus: false,
         })
     }
 
@@ -100,9 +102,15 @@ impl Launcher {
         let spec = Spec::try_from(assign.spec.unwrap_or_default()).map_err(|e| self.trouble(e))?;
         let spec = spec.message();
         // The agent's directory is shared by all users, and output is for its owner alone.
-        for (root, mode) in [(&setup.log_dir, 0o700), (&spec.log_dir, 0o777)] {
-            if let Some(root) = path(root) {
-                output.logs.add(root, self.id, mode).map_err(|error| self.trouble(error))?;
+        for (root, mode, flat) in
+            [(&setup.log_dir, 0o700, setup.flat_logs), (&spec.log_dir, 0o777, false)]
+        {
+            match path(root) {
+                Some(root) if flat => output.logs.add_flat(root, self.id),
+                Some(root) => {
+                    output.logs.add(root, self.id, mode).map_err(|error| self.trouble(error))?
+                }
+                None => {}
             }
         }
         if let Some(dir) = environment::checkpoint_dir(spec) {
@@ -114,6 +122,7 @@ impl Launcher {
         let reader = spec.stdin_rank.filter(|_| !spec.detached);
         self.reader = reader.map(|rank| ProcessId { world: 0, rank });
         self.devices.clone_from(&setup.devices);
+        self.deals_gpus = self.devices.iter().any(|devices| devices.gpus.is_some());
         let plan = assign.plan.unwrap_or_default();
         if plan::size(&plan) != spec.apps.iter().map(|app| app.ranks).sum::<u32>() {
             return Err(self.trouble("the job's plan does not match its size"));
@@ -152,7 +161,8 @@ impl Launcher {
         let cpus = devices
             .filter(|devices| !devices.cpus.is_empty())
             .map(|devices| cpu_set(&devices.cpus));
-        let gpus = devices.and_then(|devices| devices.gpus.as_deref());
+        // Spawned ranks are dealt nothing, so on a node with GPUs they see none.
+        let gpus = devices.map_or(self.deals_gpus.then_some(""), |devices| devices.gpus.as_deref());
         let mut wire = || -> io::Result<(_, _, UnixStream, _)> {
             let stdout = output.open(process, StreamKind::Stdout)?;
             let stderr = output.open(process, StreamKind::Stderr)?;
@@ -203,7 +213,7 @@ impl Launcher {
             let directory = path(&app.working_dir).unwrap_or(&self.job_dir);
             let mut env = Environment::new(&self.spec, app, directory, place);
             self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
-            if self.devices.iter().any(|devices| devices.gpus.is_some()) {
+            if self.deals_gpus {
                 env.forget_gpus();
             }
             let program = env

@@ -146,6 +146,7 @@ impl Cluster {
             (&node.facts, owner.as_str(), self.settings.mode == Mode::Standing);
         match (node.link, &facts.only_user) {
             (Link::Lost, _) => Some("LOST"),
+            _ if node.draining => Some("DRAINING"),
             (Link::Down, _) if basis == Basis::Now => Some("SUSPECT"),
             (_, Some(user)) if shared && user != owner => Some("the agent runs as another user"),
             (_, None) if shared && owner == "root" && !facts.allow_root => {

@@ -20,6 +20,8 @@ pub struct Node {
     pub incarnation: String,
     pub stateful: bool,
     pub link: Link,
+    /// It takes no new shares.
+    pub draining: bool,
     pub heard: Time,
     pub booked: Resources,
     /// The jobs whose present attempt has a share here, with the share's number.
@@ -35,6 +37,7 @@ impl Node {
             incarnation: stored.incarnation,
             stateful: stored.stateful,
             link: if stored.lost { Link::Lost } else { Link::Down },
+            draining: false,
             heard: now,
             booked: Resources::default(),
             shares: BTreeMap::new(),
@@ -54,6 +57,7 @@ impl Node {
 
     pub fn state(&self) -> pb::NodeState {
         match self.link {
+            Link::Up if self.draining => pb::NodeState::Draining,
             Link::Up => pb::NodeState::Initialized,
             Link::Down => pb::NodeState::Suspect,
             Link::Lost => pb::NodeState::Lost,

@@ -26,6 +26,11 @@ pub enum ProviderNews {
 
 impl Cluster {
     pub(super) fn hear_provider(&mut self, news: &ProviderNews) {
+        if let ProviderNews::Preempting(name, _) = news
+            && let Some(node) = self.nodes.get_mut(name)
+        {
+            (node.draining, self.nodes_changed) = (true, true);
+        }
         for (id, job) in &mut self.jobs {
             match news {
                 ProviderNews::Progress(text) => job.provider_says = Some(text.clone()),

@@ -17,7 +17,7 @@ use crate::engine::Handle;
 
 impl Coordinator {
     /// The job's summaries. The channel is closed once the job is over, and then holds the last.
-    pub(super) async fn summaries(
+    pub(crate) async fn summaries(
         &self,
         job: JobId,
     ) -> Result<watch::Receiver<pb::JobStatus>, Status> {

@@ -34,7 +34,11 @@ impl Coordinator {
     }
 
     /// A job leaves the engine only after it is stored, so asking in this order misses none.
-    async fn find(&self, job: JobId, with_shares: bool) -> Result<pb::JobStatus, Status> {
+    pub(crate) async fn find(
+        &self,
+        job: JobId,
+        with_shares: bool,
+    ) -> Result<pb::JobStatus, Status> {
         let live = self.engine.ask(move |engine| {
             if with_shares { engine.cluster.status(job) } else { engine.cluster.summary(job) }
         });

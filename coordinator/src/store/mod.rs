@@ -28,6 +28,10 @@ impl Store {
         Self::Memory(Arc::default())
     }
 
+    pub fn holding(ended: pb::JobStatus) -> Self {
+        Self::Memory(Arc::new(Mutex::new(vec![ended])))
+    }
+
     /// `report` is called on the writer's thread with the outcomes of each commit.
     pub fn open(
         path: &Path,

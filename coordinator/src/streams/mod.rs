@@ -69,6 +69,14 @@ impl Streams {
         self.store.job_over(job);
     }
 
+    /// Stores output of a live job that no node is sending.
+    pub async fn restore(&self, id: ShareId, pieces: Vec<pb::Piece>) -> Result<(), Status> {
+        // The limit on a share's streams is not for this.
+        let share =
+            pieces.first().and_then(|piece| piece.process).map_or(0, |process| process.rank);
+        self.store.append(id, share, pieces).await.map(drop)
+    }
+
     /// Deletes the stored output of a job that is over.
     pub fn expire(&self, job: JobId) {
         self.store.expire(job);

@@ -182,6 +182,7 @@ impl Port {
                     Identity::Node(node) => Some(self.claim(node, key).await?),
                     Identity::Admin(_) | Identity::User(_) => None,
                 };
+                let _present = tenure.is_none().then(|| self.trust.users.subscribe());
                 let unbound = async {
                     match tenure {
                         Some(tenure) => tenure.await,

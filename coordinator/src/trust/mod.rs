@@ -5,6 +5,7 @@ mod ledger;
 mod listener;
 mod lobby;
 mod members;
+mod own_address;
 mod service;
 
 use std::path::{Path, PathBuf};
@@ -14,10 +15,11 @@ use std::time::Duration;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{NodeName, UserName};
 use mpictl_common::trust::{Address, Credentials, CredentialsError, JoinToken, Key, Secret};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use self::authority::Authority;
 use self::ledger::{Grant, Ledger};
+pub use self::own_address::own_address;
 use crate::database::{self, DatabaseError};
 
 #[derive(Debug, thiserror::Error)]
@@ -55,6 +57,8 @@ pub struct Trust {
     ledger: Arc<Ledger>,
     clerk: mpsc::Sender<Errand>,
     advertise: Address,
+    /// Each connection of a user or an admin holds a receiver.
+    users: watch::Sender<()>,
 }
 
 impl Trust {
@@ -71,7 +75,28 @@ impl Trust {
 
     /// A CA that ends with the process.
     pub fn ephemeral(advertise: Address) -> Result<Self, TrustError> {
-        Self::new(Key::generate()?, database::in_memory(ledger::MIGRATIONS)?, advertise)
+        Self::ephemeral_with(Key::generate()?, advertise)
+    }
+
+    /// The same, with a key that whoever started us already trusts.
+    pub fn ephemeral_with(key: Key, advertise: Address) -> Result<Self, TrustError> {
+        Self::new(key, database::in_memory(ledger::MIGRATIONS)?, advertise)
+    }
+
+    /// Lets `user` enrol once, with a secret that they chose.
+    pub async fn expect_user(
+        &self,
+        user: UserName,
+        secret: Secret,
+        ttl: Duration,
+    ) -> Result<(), TrustError> {
+        let grant = Grant { creator: None, user: Some(user), uses: 1, ttl };
+        self.with_ledger(move |ledger| ledger.add_token(&secret, &grant)).await
+    }
+
+    /// Waits until no user or admin is connected.
+    pub async fn users_gone(&self) {
+        self.users.closed().await;
     }
 
     fn new(key: Key, db: rusqlite::Connection, advertise: Address) -> Result<Self, TrustError> {
@@ -83,7 +108,13 @@ impl Trust {
                 errand(&kept);
             }
         })?;
-        Ok(Self { authority: Arc::new(Authority::new(key)?), ledger, clerk, advertise })
+        Ok(Self {
+            authority: Arc::new(Authority::new(key)?),
+            ledger,
+            clerk,
+            advertise,
+            users: watch::Sender::new(()),
+        })
     }
 
     /// Each call certifies a new key, and earlier ones stay valid. Waits for the disk.

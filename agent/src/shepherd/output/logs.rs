@@ -15,9 +15,9 @@ pub struct LogError {
     cause: io::Error,
 }
 
-/// The attempt's directories.
+/// The attempt's directories, each with what its files' names start with.
 #[derive(Debug, Default)]
-pub struct Logs(Vec<PathBuf>);
+pub struct Logs(Vec<(PathBuf, String)>);
 
 /// One stream's files, each with the index of its directory.
 #[derive(Debug)]
@@ -31,10 +31,15 @@ impl Logs {
             .and_then(|()| DirBuilder::new().recursive(true).mode(mode).create(&dir))
             .and_then(|()| dir.canonicalize())
             .map_err(|cause| LogError { dir, cause })?;
-        if !self.0.contains(&dir) {
-            self.0.push(dir);
+        if self.0.iter().all(|(known, _)| *known != dir) {
+            self.0.push((dir, String::new()));
         }
         Ok(())
+    }
+
+    /// For a directory that exists and serves this job alone.
+    pub fn add_flat(&mut self, dir: &Path, id: ShareId) {
+        self.0.push((dir.to_owned(), format!("{}-", id.attempt)));
     }
 
     pub fn copies(&self) -> usize {
@@ -43,9 +48,10 @@ impl Logs {
 
     pub fn open(&self, process: ProcessId, stream: StreamKind) -> Result<Files, LogError> {
         let suffix = if stream == StreamKind::Stdout { "stdout" } else { "stderr" };
-        let create = |(index, dir): (usize, &PathBuf)| {
-            let file =
-                File::create(dir.join(format!("{}.{}.{suffix}", process.world, process.rank)));
+        let create = |(index, (dir, prefix)): (usize, &(PathBuf, String))| {
+            let file = File::create(
+                dir.join(format!("{prefix}{}.{}.{suffix}", process.world, process.rank)),
+            );
             Ok((index, file.map_err(|cause| LogError { dir: dir.clone(), cause })?))
         };
         self.0.iter().enumerate().map(create).collect::<Result<_, _>>().map(Files)
@@ -55,7 +61,7 @@ impl Logs {
     pub fn write(&self, files: &mut Files, data: &[u8], errors: &mut Vec<LogError>) {
         files.0.retain_mut(|(index, file)| {
             let Err(cause) = file.write_all(data) else { return true };
-            errors.push(LogError { dir: self.0[*index].clone(), cause });
+            errors.push(LogError { dir: self.0[*index].0.clone(), cause });
             false
         });
     }

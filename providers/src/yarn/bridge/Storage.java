@@ -1,0 +1,116 @@
+package mpictl;
+
+import java.io.ByteArrayOutputStream;
+import java.io.IOException;
+import java.io.InputStream;
+import java.io.OutputStream;
+import java.nio.ByteBuffer;
+import java.util.HashMap;
+import java.util.Map;
+import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.fs.FileStatus;
+import org.apache.hadoop.fs.FileSystem;
+import org.apache.hadoop.fs.Path;
+import org.apache.hadoop.fs.permission.FsPermission;
+import org.apache.hadoop.io.DataOutputBuffer;
+import org.apache.hadoop.io.IOUtils;
+import org.apache.hadoop.io.Text;
+import org.apache.hadoop.security.Credentials;
+import org.apache.hadoop.security.UserGroupInformation;
+import org.apache.hadoop.yarn.api.records.ContainerLaunchContext;
+import org.apache.hadoop.yarn.api.records.LocalResource;
+import org.apache.hadoop.yarn.api.records.LocalResourceType;
+import org.apache.hadoop.yarn.api.records.LocalResourceVisibility;
+import org.apache.hadoop.yarn.api.records.URL;
+
+/** The file systems' verbs, and the launch contexts that point at their files. */
+final class Storage {
+  private static final Text SECRET = new Text("mpictl");
+  private final Configuration conf;
+  private final Map<String, LocalResource> resources = new HashMap<>();
+
+  Storage(Configuration conf) {
+    this.conf = conf;
+  }
+
+  void serve(Bridge.Call call) throws IOException {
+    Path path = new Path(call.text());
+    FileSystem fs = path.getFileSystem(conf);
+    switch (call.verb) {
+      case "fs.mkdir":
+        if (!fs.exists(path.getParent())) {
+          fs.mkdirs(path.getParent());
+        }
+        if (!FileSystem.mkdirs(fs, path, new FsPermission((short) 0700))) {
+          throw new IOException("cannot make " + path);
+        }
+        // A NodeManager may not have the client's mount table.
+        call.row(fs.resolvePath(fs.makeQualified(path)));
+        break;
+      case "fs.put":
+        fs.copyFromLocalFile(new Path(new java.io.File(call.text()).toURI()), path);
+        break;
+      case "fs.write":
+        try (OutputStream out = FileSystem.create(fs, path, new FsPermission((short) 0600))) {
+          out.write(call.bytes());
+        }
+        break;
+      case "fs.read":
+        ByteArrayOutputStream bytes = new ByteArrayOutputStream();
+        try (InputStream in = fs.open(path)) {
+          IOUtils.copyBytes(in, bytes, 1 << 16);
+        }
+        call.row((Object) bytes.toByteArray());
+        break;
+      case "fs.list":
+        for (FileStatus entry : fs.listStatus(path)) {
+          call.row(entry.getPath().getName(), entry.getModificationTime());
+        }
+        break;
+      case "fs.delete":
+        fs.delete(path, true);
+        break;
+      default:
+        throw new IllegalArgumentException(call.verb);
+    }
+  }
+
+  /** Takes a command, a secret, and then the name and the URI of each file to localise. */
+  ContainerLaunchContext launchContext(Bridge.Call call, Credentials credentials) throws IOException {
+    String command = call.text();
+    credentials.addSecretKey(SECRET, call.bytes());
+    DataOutputBuffer tokens = new DataOutputBuffer();
+    credentials.writeTokenStorageToStream(tokens);
+    Map<String, LocalResource> files = new HashMap<>();
+    while (call.hasMore()) {
+      files.put(call.text(), resource(call.text()));
+    }
+    Map<String, String> environment = new HashMap<>();
+    if (!UserGroupInformation.isSecurityEnabled()) {
+      environment.put("HADOOP_USER_NAME", UserGroupInformation.getCurrentUser().getShortUserName());
+    }
+    return ContainerLaunchContext.newInstance(
+        files,
+        environment,
+        java.util.Collections.singletonList(command),
+        null,
+        ByteBuffer.wrap(tokens.getData(), 0, tokens.getLength()),
+        null);
+  }
+
+  private LocalResource resource(String uri) throws IOException {
+    if (!resources.containsKey(uri)) {
+      FileSystem fs = new Path(uri).getFileSystem(conf);
+      FileStatus file = fs.getFileStatus(new Path(uri));
+      resources.put(
+          uri,
+          LocalResource.newInstance(
+              URL.fromPath(fs.resolvePath(file.getPath())),
+              LocalResourceType.FILE,
+              LocalResourceVisibility.APPLICATION,
+              file.getLen(),
+              file.getModificationTime()));
+    }
+    return resources.get(uri);
+  }
+}

@@ -1,0 +1,177 @@
+package mpictl;
+
+import java.io.IOException;
+import java.net.URI;
+import java.util.ArrayList;
+import java.util.HashSet;
+import java.util.List;
+import java.util.Map;
+import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.fs.FileSystem;
+import org.apache.hadoop.fs.Path;
+import org.apache.hadoop.io.Text;
+import org.apache.hadoop.security.Credentials;
+import org.apache.hadoop.security.SecurityUtil;
+import org.apache.hadoop.security.UserGroupInformation;
+import org.apache.hadoop.security.token.Token;
+import org.apache.hadoop.yarn.api.records.ApplicationId;
+import org.apache.hadoop.yarn.api.records.ApplicationReport;
+import org.apache.hadoop.yarn.api.records.ApplicationSubmissionContext;
+import org.apache.hadoop.yarn.api.records.ContainerLaunchContext;
+import org.apache.hadoop.yarn.api.records.NodeAttribute;
+import org.apache.hadoop.yarn.api.records.NodeReport;
+import org.apache.hadoop.yarn.api.records.NodeState;
+import org.apache.hadoop.yarn.api.records.Priority;
+import org.apache.hadoop.yarn.api.records.QueueConfigurations;
+import org.apache.hadoop.yarn.api.records.QueueInfo;
+import org.apache.hadoop.yarn.api.records.Resource;
+import org.apache.hadoop.yarn.client.api.YarnClient;
+import org.apache.hadoop.yarn.client.api.YarnClientApplication;
+import org.apache.hadoop.yarn.client.util.YarnClientUtils;
+import org.apache.hadoop.yarn.conf.HAUtil;
+import org.apache.hadoop.yarn.conf.YarnConfiguration;
+import org.apache.hadoop.yarn.exceptions.YarnException;
+
+/** The verbs of a ResourceManager's client. */
+final class Submitter {
+  private final Configuration conf;
+  private final Storage storage;
+  private final YarnClient yarn = YarnClient.createYarnClient();
+  private ApplicationSubmissionContext created;
+
+  Submitter(Configuration conf, Storage storage) {
+    this.conf = conf;
+    this.storage = storage;
+    conf.setInt(YarnConfiguration.YARN_CLIENT_APPLICATION_CLIENT_PROTOCOL_POLL_INTERVAL_MS, 50);
+    yarn.init(conf);
+    yarn.start();
+  }
+
+  void serve(Bridge.Call call) throws IOException, YarnException {
+    switch (call.verb) {
+      case "site":
+        call.row(
+            UserGroupInformation.getCurrentUser().getShortUserName(),
+            FileSystem.get(conf).getHomeDirectory(),
+            resourceManagers(),
+            conf.getInt(YarnConfiguration.RM_SCHEDULER_MINIMUM_ALLOCATION_MB, 1024),
+            conf.getBoolean(YarnConfiguration.RM_SCHEDULER_INCLUDE_PORT_IN_NODE_NAME, false),
+            UserGroupInformation.isSecurityEnabled());
+        break;
+      case "nodes":
+        for (NodeReport node : yarn.getNodeReports(NodeState.RUNNING)) {
+          call.row(describe(node).toArray());
+        }
+        break;
+      case "queue":
+        QueueInfo queue = yarn.getQueueInfo(call.text());
+        Map<String, QueueConfigurations> partitions = queue == null ? null : queue.getQueueConfigurations();
+        if (partitions != null) {
+          partitions.forEach((label, limits) -> call.row(label, limits.getAbsoluteMaxCapacity()));
+        }
+        break;
+      case "create":
+        YarnClientApplication application = yarn.createApplication();
+        created = application.getApplicationSubmissionContext();
+        Resource largest = application.getNewApplicationResponse().getMaximumResourceCapability();
+        call.row(created.getApplicationId(), largest.getMemorySize(), largest.getVirtualCores());
+        break;
+      case "submit":
+        submit(call);
+        break;
+      case "report":
+        ApplicationReport report = yarn.getApplicationReport(ApplicationId.fromString(call.text()));
+        call.row(
+            report.getYarnApplicationState(),
+            report.getApplicationType(),
+            report.getHost(),
+            report.getRpcPort(),
+            report.getDiagnostics());
+        break;
+      case "kill":
+        yarn.killApplication(ApplicationId.fromString(call.text()), call.text());
+        break;
+      default:
+        throw new IllegalArgumentException(call.verb);
+    }
+  }
+
+  private String resourceManagers() {
+    if (!HAUtil.isHAEnabled(conf)) {
+      return conf.get(YarnConfiguration.RM_ADDRESS);
+    }
+    List<String> all = new ArrayList<>();
+    for (String id : HAUtil.getRMHAIds(conf)) {
+      String host = conf.get(HAUtil.addSuffix(YarnConfiguration.RM_HOSTNAME, id));
+      all.add(conf.get(HAUtil.addSuffix(YarnConfiguration.RM_ADDRESS, id), host));
+    }
+    return String.join(" or ", all);
+  }
+
+  private static List<Object> describe(NodeReport node) {
+    List<Object> row = new ArrayList<>();
+    row.add(node.getNodeId().getHost());
+    row.add(node.getNodeId().getPort());
+    row.add(node.getCapability().getMemorySize());
+    row.add(node.getUsed() == null ? 0 : node.getUsed().getMemorySize());
+    row.add(node.getRackName());
+    row.add(node.getNodeLabels() == null ? "" : String.join(",", node.getNodeLabels()));
+    if (node.getNodeAttributes() != null) {
+      for (NodeAttribute attribute : node.getNodeAttributes()) {
+        row.add(attribute.getAttributeKey().getAttributeName());
+        row.add(attribute.getAttributeValue());
+      }
+    }
+    return row;
+  }
+
+  private void submit(Bridge.Call call) throws IOException, YarnException {
+    created.setApplicationType("mpictl");
+    created.setMaxAppAttempts(1);
+    created.setApplicationName(call.text());
+    created.setQueue(call.text());
+    created.setPriority(Priority.newInstance(call.number()));
+    created.setNodeLabelExpression(call.optional());
+    created.setApplicationTags(new HashSet<>(call.list()));
+    created.setResource(Resource.newInstance(call.number(), 1));
+    ContainerLaunchContext master = storage.launchContext(call, tokens(call.list()));
+    String[] classpath =
+        conf.getTrimmedStrings(
+            YarnConfiguration.YARN_APPLICATION_CLASSPATH,
+            YarnConfiguration.DEFAULT_YARN_CROSS_PLATFORM_APPLICATION_CLASSPATH);
+    master.getEnvironment().put("CLASSPATH", String.join("<CPS>", classpath));
+    created.setAMContainerSpec(master);
+    yarn.submitApplication(created);
+  }
+
+  /** Delegation tokens for the file systems of these URIs. */
+  private Credentials tokens(List<String> uris) throws IOException {
+    Credentials credentials = new Credentials();
+    if (!UserGroupInformation.isSecurityEnabled()) {
+      return credentials;
+    }
+    credentials.addAll(UserGroupInformation.getCurrentUser().getCredentials());
+    String renewer = YarnClientUtils.getRmPrincipal(conf);
+    for (String uri : uris) {
+      FileSystem fs = new Path(uri).getFileSystem(conf);
+      fs.addDelegationTokens(renewer, credentials);
+      for (FileSystem child : fs.getChildFileSystems() == null ? new FileSystem[] {fs} : fs.getChildFileSystems()) {
+        addUnderHostName(credentials, child.getUri());
+      }
+    }
+    return credentials;
+  }
+
+  /** Java files a token under the NameNode's IP address, and the agents look under its name. */
+  private static void addUnderHostName(Credentials credentials, URI fs) {
+    if (fs.getPort() < 0) {
+      return;
+    }
+    Token<?> token = credentials.getToken(SecurityUtil.buildTokenService(fs));
+    if (token != null) {
+      Token<?> copy = token.copyToken();
+      copy.setService(new Text(fs.getAuthority()));
+      credentials.addToken(copy.getService(), copy);
+    }
+  }
+}

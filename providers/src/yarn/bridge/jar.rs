@@ -1,0 +1,63 @@
+//! The bridge as a jar, compiled against the site's own Hadoop on first use.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+
+use tokio::process::Command;
+
+use crate::yarn::Error;
+use crate::yarn::site::Java;
+
+const SOURCES: [(&str, &str); 4] = [
+    ("Bridge.java", include_str!("Bridge.java")),
+    ("Master.java", include_str!("Master.java")),
+    ("Storage.java", include_str!("Storage.java")),
+    ("Submitter.java", include_str!("Submitter.java")),
+];
+
+const REMEDY: &str = "a JDK and Hadoop 3.2 or later are needed, or a jar in yarn.bridge-jar";
+
+/// Runs that compile at the same time each put a whole jar in place.
+pub async fn compiled(java: &Java, cache: &Path) -> Result<PathBuf, Error> {
+    let mut key = DefaultHasher::new();
+    (SOURCES, &java.classpath).hash(&mut key);
+    let jar = cache.join(format!("yarn-bridge-{:016x}.jar", key.finish()));
+    if jar.is_file() {
+        return Ok(jar);
+    }
+    let unwritable =
+        |cause| Error::Setup(format!("cannot write in {cache:?}: {cause}; set XDG_CACHE_HOME"));
+    std::fs::create_dir_all(cache).map_err(unwritable)?;
+    let work = tempfile::tempdir_in(cache).map_err(unwritable)?;
+    for (name, source) in SOURCES {
+        std::fs::write(work.path().join(name), source).map_err(unwritable)?;
+    }
+    // For Java 8, since the workers' Java may be older than this host's.
+    let mut javac = tool(java, "javac");
+    javac.args(["-source", "8", "-target", "8", "-nowarn", "-proc:none", "-d", ".", "-cp"]);
+    run(javac.arg(&java.classpath).args(SOURCES.map(|(name, _)| name)), work.path()).await?;
+    run(tool(java, "jar").args(["cf", "bridge.jar", "mpictl"]), work.path()).await?;
+    std::fs::rename(work.path().join("bridge.jar"), &jar).map_err(unwritable)?;
+    Ok(jar)
+}
+
+fn tool(java: &Java, name: &str) -> Command {
+    let beside = java.program.with_file_name(name);
+    let mut command = Command::new(if beside.is_file() { beside } else { name.into() });
+    command.args(["-J-XX:+UseSerialGC", "-J-XX:TieredStopAtLevel=1"]).kill_on_drop(true);
+    command
+}
+
+async fn run(command: &mut Command, dir: &Path) -> Result<(), Error> {
+    let program = command.as_std().get_program().to_owned();
+    let cause = match command.current_dir(dir).output().await {
+        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) => {
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            let first = stderr.lines().find(|line| line.contains("error"));
+            first.map_or_else(|| output.status.to_string(), str::to_owned)
+        }
+        Err(error) => error.to_string(),
+    };
+    Err(Error::Setup(format!("cannot compile the Java bridge with {program:?}: {cause}; {REMEDY}")))
+}

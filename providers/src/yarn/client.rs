@@ -1,0 +1,298 @@
+//! The edge node's side: plan, stage, submit, ask after and kill an application.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use mpictl_common::spec::Spec;
+use mpictl_common::units::show_duration;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use super::bridge::{self, Bridge, Raw, Row};
+use super::master::{self, Brief, MasterSecret};
+use super::plan::{Host, Limits, Plan};
+use super::site::Java;
+use super::{ApplicationId, Config, Error, Report};
+use crate::hosting::Hosting;
+
+/// Hadoop's client would go on trying for a quarter of an hour.
+const FIRST_ANSWER: Duration = Duration::from_secs(60);
+/// A staging directory that YARN knows nothing of may be about to be submitted.
+const STRAY_AGE: Duration = Duration::from_secs(86_400);
+const RESULT_AGE: Duration = Duration::from_secs(7 * 86_400);
+/// Of each kind, in one sweep.
+const MAX_SWEPT: usize = 32;
+
+/// All that it takes to start a bridge again.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Access {
+    java: Java,
+    jar: PathBuf,
+    staging_dir: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Yarn {
+    access: Access,
+    bridge: Bridge,
+    user: String,
+    /// Holds a directory for each live application.
+    root: String,
+    resource_managers: String,
+    step: u64,
+    ports_in_names: bool,
+    pub secure: bool,
+}
+
+/// An id, and containers that the cluster can hold. Nothing needs undoing yet.
+pub struct Prepared {
+    pub application: Application,
+    pub plan: Plan,
+}
+
+#[derive(Clone)]
+pub struct Application {
+    pub id: ApplicationId,
+    yarn: Yarn,
+}
+
+impl Access {
+    /// `cache` is where a compiled bridge is kept.
+    pub async fn find(config: &Config, cache: &Path) -> Result<Self, Error> {
+        let java = Java::find(config.classpath.as_deref()).await?;
+        let jar = match &config.bridge_jar {
+            Some(jar) => jar.clone(),
+            None => bridge::compiled(&java, cache).await?,
+        };
+        Ok(Self { java, jar, staging_dir: config.staging_dir.clone() })
+    }
+
+    pub fn is_usable(&self) -> bool {
+        self.jar.is_file()
+    }
+}
+
+impl Yarn {
+    pub async fn open(access: Access, verbose: bool) -> Result<Self, Error> {
+        let bridge = Bridge::start(&access.java, &access.jar, verbose)?;
+        let mut site = bridge.ask("site", &[]).await?;
+        let (user, home, resource_managers) = (site.text(), site.text(), site.text());
+        let root = access.staging_dir.clone().unwrap_or_else(|| format!("{home}/.mpictl"));
+        let (step, ports_in_names, secure) = (site.parse()?, site.parse()?, site.parse()?);
+        Ok(Self { access, bridge, user, root, resource_managers, step, ports_in_names, secure })
+    }
+
+    pub fn access(&self) -> &Access {
+        &self.access
+    }
+
+    pub fn application(&self, id: ApplicationId) -> Application {
+        Application { id, yarn: self.clone() }
+    }
+
+    pub async fn prepare(&self, spec: &Spec, config: &Config) -> Result<Prepared, Error> {
+        let mut created = self.promptly(self.bridge.ask("create", &[])).await?;
+        let application = self.application(created.parse()?);
+        let hosts = self
+            .bridge
+            .call("nodes", &[])
+            .await?
+            .into_iter()
+            .map(host)
+            .collect::<Result<_, _>>()?;
+        // A queue that is not there yet may be made by a placement rule, so only submission refuses one.
+        let shares = self.bridge.call("queue", &[&config.queue]).await.unwrap_or_default();
+        let queue_shares = shares
+            .into_iter()
+            .filter_map(|mut row| Some((row.text(), row.parse().ok()?)))
+            .collect();
+        let (largest_memory, most_vcores) = (created.parse()?, created.parse()?);
+        let limits = Limits { hosts, step: self.step, largest_memory, most_vcores, queue_shares };
+        Ok(Prepared { application, plan: Plan::new(spec, config, &limits)? })
+    }
+
+    /// Removes old results, and what applications left whose master and client both died.
+    pub async fn sweep(&self, spare: &ApplicationId) -> Result<(), Error> {
+        for (id, age) in self
+            .entries(&self.root)
+            .await?
+            .into_iter()
+            .filter(|(id, _)| id != spare)
+            .take(MAX_SWEPT)
+        {
+            let application = self.application(id);
+            let stale = match application.report().await {
+                Ok(report) => matches!(report, Report::Ended(_)),
+                Err(error) => error.is_unknown_application() && age > STRAY_AGE,
+            };
+            if stale {
+                application.unstage().await?;
+            }
+        }
+        let results = self.entries(&format!("{}-results", self.root)).await?;
+        for (id, _) in results.into_iter().filter(|(_, age)| *age > RESULT_AGE).take(MAX_SWEPT) {
+            self.bridge.call("fs.delete", &[&self.application(id).result_uri()]).await?;
+        }
+        Ok(())
+    }
+
+    async fn entries(&self, dir: &str) -> Result<Vec<(ApplicationId, Duration)>, Error> {
+        let entry = |mut row: Row| {
+            let (id, modified) =
+                (row.parse().ok()?, UNIX_EPOCH + Duration::from_millis(row.parse().ok()?));
+            Some((id, SystemTime::now().duration_since(modified).unwrap_or_default()))
+        };
+        Ok(self.bridge.call("fs.list", &[&dir]).await?.into_iter().filter_map(entry).collect())
+    }
+
+    async fn promptly<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let address = &self.resource_managers;
+        let remedy =
+            if self.secure { "check `klist` and yarn-site.xml" } else { "check yarn-site.xml" };
+        let cause = match timeout(FIRST_ANSWER, call).await {
+            Ok(Err(error)) if error.is("IOException") || error.is("ConnectException") => {
+                error.to_string()
+            }
+            Ok(answer) => return answer,
+            Err(_) => format!("no answer in {}", show_duration(FIRST_ANSWER)),
+        };
+        Err(Error::Setup(format!(
+            "cannot reach the ResourceManager at {address}: {cause}; {remedy}"
+        )))
+    }
+}
+
+/// Every user of the cluster can read it, so it holds no argument.
+fn name(spec: &Spec) -> String {
+    let spec = spec.message();
+    let program = spec
+        .apps
+        .iter()
+        .flat_map(|app| &app.argv)
+        .next()
+        .and_then(|path| path.rsplit(|byte| *byte == b'/').next());
+    match spec.name.as_str() {
+        "" => String::from_utf8_lossy(program.unwrap_or_default()).into_owned(),
+        name => name.to_owned(),
+    }
+}
+
+fn host(mut row: Row) -> Result<Host, Error> {
+    let (name, port, memory, used) = (row.text(), row.parse()?, row.parse()?, row.parse()?);
+    let mut attributes =
+        BTreeMap::from([("rack".to_owned(), row.text()), ("label".to_owned(), row.text())]);
+    attributes.retain(|_, value| !value.is_empty());
+    while !row.is_empty() {
+        attributes.entry(row.text()).or_insert(row.text());
+    }
+    Ok(Host { name, port, memory, used, attributes })
+}
+
+impl Prepared {
+    /// Whatever comes of this, [`Application::unstage`] undoes the staging.
+    pub async fn submit(
+        self,
+        spec: &Spec,
+        config: &Config,
+        hosting: Hosting,
+        secret: &MasterSecret,
+    ) -> Result<(), Error> {
+        let Self { application, plan } = self;
+        let Yarn { bridge, access, user, .. } = &application.yarn;
+        let staging = application.staging_uri();
+        let unstaged = |error| {
+            Error::Setup(format!(
+                "{user} cannot stage in {staging}: {error}; set yarn.staging-dir to a directory that they can write"
+            ))
+        };
+        let dir = bridge.ask("fs.mkdir", &[&staging]).await.map_err(unstaged)?.text();
+        let [jar, copy, brief_uri] =
+            [master::JAR, master::BINARY, master::BRIEF].map(|name| format!("{dir}/{name}"));
+        let binary = match &config.binary {
+            Some(uri) if uri.contains("://") => uri.clone(),
+            local => {
+                let path =
+                    local.clone().unwrap_or_else(|| format!("/proc/{}/exe", std::process::id()));
+                std::fs::File::open(&path)
+                    .map_err(|error| Error::Setup(format!("yarn.binary: {path}: {error}")))?;
+                bridge.call("fs.put", &[&copy, &path]).await.map_err(unstaged)?;
+                copy
+            }
+        };
+        let (label, memory) = (plan.label.clone().unwrap_or_default(), plan.master_memory);
+        let result = application.result_uri();
+        let systems = [&dir, &binary, &result].into_iter().cloned().collect::<Vec<_>>().join("\n");
+        let brief = Brief {
+            plan,
+            hosting,
+            detached: spec.message().detached,
+            binary: binary.clone(),
+            staging: dir,
+            result,
+            ports_in_names: application.yarn.ports_in_names,
+        };
+        bridge.call("fs.put", &[&jar, &access.jar.display()]).await.map_err(unstaged)?;
+        bridge
+            .call("fs.write", &[&brief_uri, &Raw(&master::json(&brief))])
+            .await
+            .map_err(unstaged)?;
+        let (name, command) =
+            (config.name.clone().unwrap_or_else(|| name(spec)), master::command("yarn-master"));
+        let fields: [&(dyn bridge::Field + Sync); _] = [
+            &name,
+            &config.queue,
+            &config.priority,
+            &label,
+            &config.tags.join("\n"),
+            &memory,
+            &systems,
+            &command,
+            &Raw(&master::json(secret)),
+            &master::BINARY,
+            &binary,
+            &master::JAR,
+            &jar,
+            &master::BRIEF,
+            &brief_uri,
+        ];
+        bridge.call("submit", &fields).await.map(drop)
+    }
+}
+
+impl Application {
+    pub fn yarn(&self) -> &Yarn {
+        &self.yarn
+    }
+
+    /// This waits out a failover.
+    pub async fn report(&self) -> Result<Report, Error> {
+        Report::read(&self.id, self.yarn.bridge.ask("report", &[&self.id]).await?)
+    }
+
+    /// The same, for a command that has not heard from the ResourceManager yet.
+    pub async fn first_report(&self) -> Result<Report, Error> {
+        self.yarn.promptly(self.report()).await
+    }
+
+    pub async fn kill(&self, why: &str) -> Result<(), Error> {
+        self.yarn.bridge.call("kill", &[&self.id, &why]).await.map(drop)
+    }
+
+    pub async fn unstage(&self) -> Result<(), Error> {
+        self.yarn.bridge.call("fs.delete", &[&self.staging_uri()]).await.map(drop)
+    }
+
+    /// What its master left for a job that had no client at its end.
+    pub async fn result(&self) -> Option<Vec<u8>> {
+        Some(self.yarn.bridge.ask("fs.read", &[&self.result_uri()]).await.ok()?.bytes())
+    }
+
+    fn staging_uri(&self) -> String {
+        format!("{}/{}", self.yarn.root, self.id)
+    }
+
+    fn result_uri(&self) -> String {
+        format!("{}-results/{}", self.yarn.root, self.id)
+    }
+}

@@ -1,0 +1,92 @@
+//! The `yarn.*` settings, checked.
+
+use std::path::PathBuf;
+
+use mpictl_common::units::Size;
+
+use crate::settings::{Settings, SettingsError};
+
+pub const KEYS: [&str; 12] = [
+    "yarn.queue",
+    "yarn.priority",
+    "yarn.node-label",
+    "yarn.name",
+    "yarn.tags",
+    "yarn.master-memory",
+    "yarn.rank-memory",
+    "yarn.overhead",
+    "yarn.staging-dir",
+    "yarn.classpath",
+    "yarn.bridge-jar",
+    "yarn.binary",
+];
+
+/// The ResourceManager's default limits.
+const MAX_TAGS: usize = 10;
+const MAX_TAG_BYTES: usize = 100;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Config {
+    pub queue: String,
+    pub priority: u16,
+    pub node_label: Option<String>,
+    pub name: Option<String>,
+    pub tags: Vec<String>,
+    pub master_memory: Size,
+    /// What a container holds for each rank of a job without `--mem-per-rank`.
+    pub rank_memory: Size,
+    /// What a container holds besides, for the agent and the shepherd.
+    pub overhead: Size,
+    pub staging_dir: Option<String>,
+    pub classpath: Option<String>,
+    pub bridge_jar: Option<PathBuf>,
+    /// A path here or a Hadoop URI, in place of this program.
+    pub binary: Option<String>,
+}
+
+impl Config {
+    pub fn read(settings: &Settings) -> Result<Self, SettingsError> {
+        let text = |key| settings.text(key).map(str::to_owned);
+        let size = |key, mib: u64| Ok(settings.parse(key, memory)?.unwrap_or(Size(mib << 20)));
+        Ok(Self {
+            queue: text("yarn.queue").unwrap_or_else(|| "default".to_owned()),
+            priority: settings.parse("yarn.priority", str::parse)?.unwrap_or(0),
+            node_label: text("yarn.node-label"),
+            name: text("yarn.name"),
+            tags: settings.parse("yarn.tags", tags)?.unwrap_or_default(),
+            master_memory: size("yarn.master-memory", 1024)?,
+            rank_memory: size("yarn.rank-memory", 768)?,
+            overhead: size("yarn.overhead", 256)?,
+            staging_dir: text("yarn.staging-dir").map(|dir| dir.trim_end_matches('/').to_owned()),
+            classpath: text("yarn.classpath"),
+            bridge_jar: settings.parse("yarn.bridge-jar", file)?,
+            binary: text("yarn.binary"),
+        })
+    }
+}
+
+fn memory(text: &str) -> Result<Size, String> {
+    let size = text.parse::<Size>().map_err(|error| error.to_string())?;
+    (1 << 20..1 << 43)
+        .contains(&size.0)
+        .then_some(size)
+        .ok_or("it must be at least 1M and below 8T".into())
+}
+
+fn tags(text: &str) -> Result<Vec<String>, String> {
+    let tags: Vec<String> =
+        text.split(',').map(str::trim).filter(|tag| !tag.is_empty()).map(str::to_owned).collect();
+    let plain = |tag: &String| {
+        tag.len() <= MAX_TAG_BYTES && tag.bytes().all(|byte| (b' '..=b'~').contains(&byte))
+    };
+    if tags.len() > MAX_TAGS || !tags.iter().all(plain) {
+        return Err(format!(
+            "YARN takes at most {MAX_TAGS} tags, of at most {MAX_TAG_BYTES} ASCII characters"
+        ));
+    }
+    Ok(tags)
+}
+
+fn file(text: &str) -> Result<PathBuf, String> {
+    std::fs::canonicalize(text).map_err(|error| format!("{text}: {error}"))
+}

@@ -1,0 +1,99 @@
+//! YARN's exit statuses and diagnostics, as a cause with its remedy.
+
+const MAX_DETAIL_CHARS: usize = 400;
+/// The NodeManager puts the end of a failed container's stderr after this.
+const STDERR_MARK: &str = " bytes of stderr :";
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    Worker,
+    Master,
+}
+
+/// Whether YARN took the container for reasons that have nothing to do with the job.
+pub fn is_taken_away(status: i32) -> bool {
+    matches!(status, -100 | -101 | -102 | -106 | -108)
+}
+
+pub fn cause(role: Role, status: i32, diagnostics: &str) -> String {
+    let (more_memory, again) = match role {
+        Role::Worker => ("raise --mem-per-rank or yarn.overhead", "--restarts lets a job go on"),
+        Role::Master => ("raise yarn.master-memory", "run the job again"),
+    };
+    let (what, remedy) = match status {
+        -100 => ("YARN lost its container or its host", again),
+        -101 => ("the disks of its host failed", again),
+        -102 | -108 => ("YARN preempted its container", again),
+        -103 => ("YARN killed its container for using too much virtual memory", more_memory),
+        -104 => ("YARN killed its container for using too much memory", more_memory),
+        -107..=-105 => ("YARN stopped its container", again),
+        -109 => ("YARN killed its container for writing too much to its logs", "print less"),
+        -1000 => (
+            "YARN could not fetch its container's files",
+            "check yarn.staging-dir and the host's disks",
+        ),
+        137 => ("its container was killed with SIGKILL", "see the host's kernel log"),
+        0 | 143 => ("its container was told to stop", again),
+        _ => ("its container failed", "`yarn logs` has the rest"),
+    };
+    match detail(diagnostics) {
+        detail if detail.is_empty() => format!("{what} (exit status {status}); {remedy}"),
+        detail => format!("{what} (exit status {status}); {remedy}. YARN says: {detail}"),
+    }
+}
+
+/// Why an application ended without its master's word, from the diagnostics of its report.
+pub fn of_master(diagnostics: &str) -> String {
+    let after = diagnostics.split_once("exitCode: ").map(|(_, after)| after.trim_start());
+    let status = after.and_then(|after| {
+        after.split(|c: char| c != '-' && !c.is_ascii_digit()).next()?.parse().ok()
+    });
+    match status {
+        Some(status) => {
+            let own = diagnostics.split_once("Diagnostics: ").map_or(diagnostics, |(_, own)| own);
+            let own = own.split("For more detailed output").next().unwrap_or_default();
+            cause(Role::Master, status, own)
+        }
+        None => detail(diagnostics),
+    }
+}
+
+/// The end of the container's stderr if YARN gives it, and otherwise the first thing that it says.
+pub fn detail(diagnostics: &str) -> String {
+    let lines = |text: &str| -> Vec<String> {
+        let unstamped = |line: &'_ str| {
+            line.strip_prefix("[2")
+                .and_then(|rest| rest.split_once(']'))
+                .map_or(line, |(_, rest)| rest)
+                .trim()
+                .to_owned()
+        };
+        text.lines().map(unstamped).filter(|line| !line.is_empty()).collect()
+    };
+    let stderr =
+        diagnostics.rsplit_once(STDERR_MARK).map(|(_, stderr)| lines(stderr)).unwrap_or_default();
+    let text = match stderr.len() {
+        0 => lines(diagnostics).into_iter().next().unwrap_or_default(),
+        length => stderr[length.saturating_sub(3)..].join(" / "),
+    };
+    text.chars().take(MAX_DETAIL_CHARS).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dead_master_is_explained_by_its_status_and_its_stderr() {
+        let diagnostics = "Application failed 1 times due to AM Container for appattempt_1 exited with  exitCode: 126\n\
+            Failing this attempt.Diagnostics: [2026-01-01 10:00:00.000]Exception from container-launch.\n\
+            Last 4096 bytes of prelaunch.err :\nLast 4096 bytes of stderr :\n./mpictl: cannot execute\n\n\
+            For more detailed output, check the tracking page";
+        assert_eq!(
+            of_master(diagnostics),
+            "its container failed (exit status 126); `yarn logs` has the rest. YARN says: ./mpictl: cannot execute"
+        );
+        assert_eq!(of_master("unknown queue: q\n"), "unknown queue: q");
+        assert!(cause(Role::Worker, -102, "").ends_with("--restarts lets a job go on"));
+    }
+}

@@ -1,0 +1,173 @@
+//! Which containers an ApplicationMaster asks for, keeps and gives back. It does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mpictl_common::demand::Wanted;
+use mpictl_common::ids::NodeName;
+
+use super::plan::{Host, Plan};
+
+struct Held {
+    node: NodeName,
+    host: Host,
+}
+
+pub struct Gather {
+    plan: Plan,
+    /// By container id. Each has been told to start an agent.
+    held: BTreeMap<String, Held>,
+    started: u32,
+}
+
+impl Gather {
+    pub fn new(plan: Plan) -> Self {
+        Self { plan, held: BTreeMap::new(), started: 0 }
+    }
+
+    /// How many containers are still to be asked for.
+    pub fn lacking(&self, wanted: &Wanted) -> u32 {
+        wanted.ranks.div_ceil(self.plan.ranks).saturating_sub(self.starting(wanted))
+    }
+
+    /// Containers whose agents have not dialled yet.
+    pub fn starting(&self, wanted: &Wanted) -> u32 {
+        self.held.values().filter(|held| !wanted.nodes.contains_key(&held.node)).count() as u32
+    }
+
+    pub fn held(&self) -> u32 {
+        self.held.len() as u32
+    }
+
+    /// The agent to start in a container that was granted, or nothing if it is to be given back.
+    pub fn accept(
+        &mut self,
+        id: &str,
+        name: &str,
+        port: u16,
+        wanted: &Wanted,
+    ) -> Option<(NodeName, Host)> {
+        let known = |hosts: &[Host]| {
+            hosts.iter().find(|host| host.name == name && host.port == port).cloned()
+        };
+        // A NodeManager that restarts may come back on another port.
+        let by_name = || self.plan.hosts.iter().find(|host| host.name == name).cloned();
+        let new =
+            || (!self.plan.choosy).then(|| Host { name: name.to_owned(), port, ..Host::default() });
+        let host = known(&self.plan.hosts)
+            .or_else(|| by_name().or_else(new).filter(|_| known(&self.plan.unfit).is_none()))?;
+        if self.lacking(wanted) == 0 || self.held.contains_key(id) || !self.has_room(wanted)(&host)
+        {
+            return None;
+        }
+        self.started += 1;
+        // Ranks are dealt in order of name, so those of one host come together.
+        let node: NodeName = format!("{name}-{}", self.started)
+            .parse()
+            .or_else(|_| format!("c{}", self.started).parse())
+            .ok()?;
+        self.held.insert(id.to_owned(), Held { node: node.clone(), host: host.clone() });
+        Some((node, host))
+    }
+
+    pub fn node(&self, id: &str) -> Option<&NodeName> {
+        self.held.get(id).map(|held| &held.node)
+    }
+
+    /// Nothing for a container that was not ours, or whose end is a repeat.
+    pub fn forget(&mut self, id: &str) -> Option<NodeName> {
+        self.held.remove(id).map(|held| held.node)
+    }
+
+    /// Forgets the containers of nodes that the coordinator has given up, and returns their ids.
+    pub fn take_dead(&mut self, wanted: &Wanted) -> Vec<String> {
+        let dead = self.held.extract_if(.., |_, held| wanted.nodes.get(&held.node) == Some(&false));
+        dead.map(|(id, _)| id).collect()
+    }
+
+    /// The hosts where a container would be of no use now.
+    pub fn to_avoid(&self, wanted: &Wanted) -> impl Iterator<Item = &Host> {
+        let has_room = self.has_room(wanted);
+        let own = self.held.values().map(|held| &held.host);
+        self.plan
+            .hosts
+            .iter()
+            .chain(own)
+            .filter(move |host| !has_room(host))
+            .chain(&self.plan.unfit)
+    }
+
+    /// Under `--spread`, each value takes an equal part, and the first to come take what is over.
+    fn has_room(&self, wanted: &Wanted) -> impl Fn(&Host) -> bool {
+        let taken: BTreeSet<&str> = self
+            .held
+            .values()
+            .filter(|_| self.plan.distinct_hosts)
+            .map(|held| held.host.name.as_str())
+            .collect();
+        let key = self.plan.spread.as_deref();
+        let mut counts: BTreeMap<&str, u32> =
+            self.plan.hosts.iter().filter_map(|host| Some((host.attribute(key?)?, 0))).collect();
+        for value in self.held.values().filter_map(|held| held.host.attribute(key?)) {
+            *counts.entry(value).or_default() += 1;
+        }
+        let (total, values) = (self.held() + self.lacking(wanted), counts.len().max(1) as u32);
+        let above = counts.values().filter(|count| **count > total / values).count() as u32;
+        let most = total / values + u32::from(above < total % values);
+        move |host| {
+            let count = key.and_then(|key| counts.get(host.attribute(key)?));
+            !taken.contains(host.name.as_str()) && count.is_none_or(|count| *count < most)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_proto::v1::Layout;
+
+    use super::super::plan::tests::plan;
+    use super::*;
+
+    /// A scheduler that grants at random, surplus and avoided hosts included, while agents dial and die.
+    #[test]
+    fn whatever_is_granted_the_job_ends_up_with_just_what_it_needs() {
+        for seed in 0..300 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let distinct_hosts = random.bool();
+            let spread = (!distinct_hosts && random.bool()).then(|| "rack".to_owned());
+            let ranks = random.u32(1..=if distinct_hosts { 3 } else { 9 });
+            let layout = Layout {
+                distinct_hosts,
+                spread: spread.clone(),
+                constraints: vec!["host!=h1".into()],
+                ..Default::default()
+            };
+            let mut gather = Gather::new(plan(ranks, layout, 1.0).unwrap());
+            let mut wanted = Wanted::default();
+            for step in 0..600 {
+                wanted.ranks = ranks - wanted.nodes.values().filter(|alive| **alive).count() as u32;
+                let some = random
+                    .choice(gather.held.values().map(|held| held.node.clone()).collect::<Vec<_>>());
+                match (random.u8(..10), some) {
+                    (0, Some(node)) if step < 200 => drop(wanted.nodes.insert(node, false)),
+                    (1..=4, Some(node)) => drop(wanted.nodes.entry(node).or_insert(true)),
+                    _ => {
+                        let name = format!("h{}", random.u8(..5));
+                        let avoided = gather.to_avoid(&wanted).any(|host| host.name == name);
+                        let needed = gather.lacking(&wanted) > 0 && name != "h4";
+                        let kept = gather.accept(&step.to_string(), &name, 1, &wanted).is_some();
+                        assert_eq!(kept, needed && !avoided, "seed {seed}");
+                    }
+                }
+                gather.take_dead(&wanted);
+                assert!(gather.held() <= ranks, "seed {seed}");
+            }
+            let on =
+                |name: &str| gather.held.values().filter(|held| held.host.name == name).count();
+            let counts = ["h0", "h2", "h3"].map(on);
+            assert_eq!(counts.iter().sum::<usize>(), ranks as usize, "seed {seed}");
+            let (fewest, most) = (counts.iter().min().unwrap(), counts.iter().max().unwrap());
+            assert!(!distinct_hosts || *most == 1, "seed {seed}");
+            assert!(spread.is_none() || most - fewest <= 1, "seed {seed}: {counts:?}");
+        }
+    }
+}

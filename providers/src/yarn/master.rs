@@ -1,0 +1,286 @@
+//! The ApplicationMaster's side: register, keep the containers that the job wants, and finish.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::time::Duration;
+
+use mpictl_common::demand::Wanted;
+use mpictl_common::units::count;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{JobState, JobStatus, Verdict};
+use serde::{Deserialize, Serialize};
+
+use super::bridge::{Bridge, Raw, Row};
+use super::exits::{self, Role};
+use super::gather::Gather;
+use super::plan::{Host, Plan, mib};
+use super::site::{Java, variable};
+use super::{Error, report};
+use crate::hosting::Hosting;
+use crate::link::{Link, Message};
+
+/// The files in a container's directory.
+pub(super) const BINARY: &str = "mpictl";
+pub(super) const JAR: &str = "bridge.jar";
+pub(super) const BRIEF: &str = "brief.json";
+
+/// YARN tells only when asked: this often while something is expected, and otherwise that often.
+const EAGER: Duration = Duration::from_millis(100);
+const STEADY: Duration = Duration::from_secs(1);
+/// As long as YARN gives a container to start.
+const TOKEN_LIFE: Duration = Duration::from_secs(600);
+
+/// What a client stages for its master. It holds no secret.
+#[derive(Serialize, Deserialize)]
+pub struct Brief {
+    pub(super) plan: Plan,
+    pub hosting: Hosting,
+    pub detached: bool,
+    pub(super) binary: String,
+    pub(super) staging: String,
+    pub(super) result: String,
+    /// The scheduler knows a NodeManager as `HOST:PORT`.
+    pub(super) ports_in_names: bool,
+}
+
+/// The job's CA, and the single-use secret with which its client enrols.
+#[derive(Serialize, Deserialize)]
+pub struct MasterSecret {
+    pub ca_key_pem: String,
+    pub user: String,
+    pub enrolment: mpictl_common::trust::Secret,
+}
+
+/// A single-use join token, and what the agent is to offer.
+#[derive(Serialize, Deserialize)]
+pub struct WorkerSecret {
+    pub token: String,
+    pub node: String,
+    pub host: String,
+    pub cores: u32,
+    pub memory_bytes: u64,
+    pub gpus: u32,
+    pub attributes: BTreeMap<String, String>,
+}
+
+pub struct Master {
+    bridge: Bridge,
+    pub brief: Brief,
+    /// The name by which YARN knows this host.
+    pub host: String,
+}
+
+/// Fixed text, since YARN passes it through two shells. glibc's arenas would count as virtual memory.
+pub(super) fn command(role: &str) -> String {
+    format!(
+        "MALLOC_ARENA_MAX=2 TMPDIR=$PWD exec ./{BINARY} {role} 1><LOG_DIR>/stdout 2><LOG_DIR>/stderr"
+    )
+}
+
+pub(super) fn json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_default()
+}
+
+impl Master {
+    pub fn start() -> Result<Self, Error> {
+        let unread =
+            |cause: &dyn std::fmt::Display| Error::Setup(format!("cannot read {BRIEF}: {cause}"));
+        let brief = std::fs::read(BRIEF).map_err(|error| unread(&error))?;
+        let brief = serde_json::from_slice(&brief).map_err(|error| unread(&error))?;
+        let bridge = Bridge::start(&Java::of_container(), Path::new(JAR), true)?;
+        Ok(Self { bridge, brief, host: variable("NM_HOST").unwrap_or_default() })
+    }
+
+    /// Fails if the job must not run. [`Self::finish`] is due in any case.
+    pub async fn register(&self, port: u16, tracking_url: &str) -> Result<(), Verdict> {
+        let mut largest =
+            self.bridge.ask("master.register", &[&self.host, &port, &tracking_url]).await?;
+        // YARN starts a master again after some losses, whatever the limit on attempts.
+        let container = variable("CONTAINER_ID").unwrap_or_default();
+        if container.rsplit('_').nth(1).and_then(|attempt| attempt.parse().ok()) > Some(1u32) {
+            let lost = verdict::internal(
+                "the ApplicationMaster was lost to preemption or with its host; run the job again",
+            );
+            return Err(Verdict { reason: mpictl_proto::v1::Reason::NodeLost.into(), ..lost });
+        }
+        // A queue's own maximum is known only now.
+        Ok(self.brief.plan.check_size(largest.parse()?, largest.parse()?)?)
+    }
+
+    /// The containers are given back by [`Self::finish`].
+    pub async fn provide(&self, mut link: Link) -> Result<(), Verdict> {
+        let mut keeper = Keeper {
+            master: self,
+            gather: Gather::new(self.brief.plan.clone()),
+            avoided: BTreeSet::new(),
+            headroom: None,
+            warned: BTreeSet::new(),
+        };
+        let mut told = String::new();
+        loop {
+            let wanted = link.wanted.borrow_and_update().clone();
+            keeper.ask(&wanted).await?;
+            for event in self.bridge.call("master.allocate", &[]).await.map_err(Verdict::from)? {
+                keeper.hear(event, &link).await?;
+            }
+            let progress = keeper.progress(&wanted);
+            if wanted.ranks > 0 && told != progress {
+                told.clone_from(&progress);
+                link.tell(Message::Progress(progress)).await;
+            }
+            let closing = link.clone();
+            tokio::select! {
+                () = closing.closing() => return Ok(()),
+                () = tokio::time::sleep(if wanted.ranks > 0 { EAGER } else { STEADY }) => {}
+                Ok(_) = link.wanted.wait_for(|now| now.ranks > 0), if wanted.ranks == 0 => {}
+            }
+        }
+    }
+
+    /// `result` is kept for `status` and `logs`. The files go first, since tokens end with the application.
+    pub async fn finish(&self, status: &JobStatus, result: Option<&[u8]>) -> Result<(), Error> {
+        if let Some(result) = result {
+            let written = self.bridge.call("fs.write", &[&self.brief.result, &Raw(result)]).await;
+            written.err().inspect(|error| tracing::warn!(%error, "cannot keep the job's result"));
+        }
+        let deleted = self.bridge.call("fs.delete", &[&self.brief.staging]).await;
+        deleted
+            .err()
+            .inspect(|error| tracing::warn!(%error, "cannot remove the staging directory"));
+        let state = match status.state() {
+            JobState::Finished => "SUCCEEDED",
+            JobState::Killed => "KILLED",
+            _ => "FAILED",
+        };
+        self.bridge.call("master.finish", &[&state, &report::diagnostics(status)]).await.map(drop)
+    }
+}
+
+struct Keeper<'a> {
+    master: &'a Master,
+    gather: Gather,
+    avoided: BTreeSet<String>,
+    /// What the queue could still give, in MiB.
+    headroom: Option<u64>,
+    warned: BTreeSet<String>,
+}
+
+impl Keeper<'_> {
+    async fn ask(&mut self, wanted: &Wanted) -> Result<(), Error> {
+        let Master { bridge, brief, .. } = self.master;
+        for id in self.gather.take_dead(wanted) {
+            bridge.call("master.release", &[&id]).await?;
+        }
+        let lacking = self.gather.lacking(wanted);
+        if lacking > 0 {
+            let name = |host: &Host| {
+                if brief.ports_in_names {
+                    format!("{}:{}", host.name, host.port)
+                } else {
+                    host.name.clone()
+                }
+            };
+            let avoid: BTreeSet<String> = self.gather.to_avoid(wanted).map(name).collect();
+            let only =
+                |a: &BTreeSet<String>, b| a.difference(b).cloned().collect::<Vec<_>>().join("\n");
+            bridge
+                .call("master.avoid", &[&only(&avoid, &self.avoided), &only(&self.avoided, &avoid)])
+                .await?;
+            self.avoided = avoid;
+        }
+        let Plan { memory, vcores, gpus, label, .. } = &brief.plan;
+        bridge
+            .call(
+                "master.ask",
+                &[&lacking, memory, vcores, gpus, &label.as_deref().unwrap_or_default()],
+            )
+            .await
+            .map(drop)
+    }
+
+    async fn hear(&mut self, mut event: Row, link: &Link) -> Result<(), Verdict> {
+        let (kind, id) = (event.text(), event.text());
+        let wanted = link.wanted.borrow().clone();
+        let (cause, fatal) = match kind.as_str() {
+            "granted" => {
+                return self.start(&id, &event.text(), event.parse()?, &wanted, link).await;
+            }
+            "headroom" => {
+                self.headroom = id.parse().ok();
+                return Ok(());
+            }
+            "preempting" => {
+                if let Some(node) = self.gather.node(&id).filter(|_| self.warned.insert(id.clone()))
+                {
+                    link.tell(Message::Preempting(
+                        node.clone(),
+                        exits::cause(Role::Worker, -102, ""),
+                    ))
+                    .await;
+                }
+                return Ok(());
+            }
+            "ended" => {
+                let status = event.parse()?;
+                (exits::cause(Role::Worker, status, &event.text()), !exits::is_taken_away(status))
+            }
+            _ => (
+                format!(
+                    "its NodeManager did not start its container: {}",
+                    exits::detail(&event.text())
+                ),
+                true,
+            ),
+        };
+        let Some(node) = self.gather.forget(&id) else { return Ok(()) };
+        tracing::warn!(%node, container = id, cause, "lost");
+        // Another container would most likely fail in the same way, for ever.
+        if fatal && !wanted.nodes.contains_key(&node) {
+            return Err(verdict::node_lost(&node, format!("before its agent started, {cause}")));
+        }
+        link.tell(Message::Lost(node, cause)).await;
+        Ok(())
+    }
+
+    async fn start(
+        &mut self,
+        id: &str,
+        name: &str,
+        port: u16,
+        wanted: &Wanted,
+        link: &Link,
+    ) -> Result<(), Verdict> {
+        let Master { bridge, brief, .. } = self.master;
+        let Some((node, host)) = self.gather.accept(id, name, port, wanted) else {
+            return Ok(bridge.call("master.release", &[&id]).await.map(drop)?);
+        };
+        tracing::info!(%node, container = id, "starting");
+        let secret = WorkerSecret {
+            token: link.token(1, TOKEN_LIFE).await?.expose(),
+            node: node.to_string(),
+            host: host.name,
+            cores: brief.plan.vcores,
+            memory_bytes: mib(brief.plan.memory).0,
+            gpus: brief.plan.gpus,
+            attributes: host.attributes,
+        };
+        Ok(bridge
+            .call(
+                "master.start",
+                &[&id, &command("yarn-worker"), &Raw(&json(&secret)), &BINARY, &brief.binary],
+            )
+            .await
+            .map(drop)?)
+    }
+
+    fn progress(&self, wanted: &Wanted) -> String {
+        let (held, lacking) = (self.gather.held(), self.gather.lacking(wanted));
+        let mut text = format!("{held} of {}", count(held + lacking, "container"));
+        match self.headroom.filter(|spare| *spare < self.master.brief.plan.memory) {
+            _ if lacking == 0 => text += ", starting",
+            Some(spare) => text += &format!("; YARN has {} to spare in the queue", mib(spare)),
+            None => {}
+        }
+        text
+    }
+}

@@ -1,0 +1,140 @@
+//! What the ResourceManager says of an application, and the job's end as a master leaves it there.
+
+use std::fmt;
+use std::str::FromStr;
+
+use mpictl_common::signal::Signal;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{JobStatus, Verdict};
+use serde::{Deserialize, Serialize};
+
+use super::bridge::Row;
+use super::{Error, exits};
+
+/// Stands between the verdict's words and the rest of it, in the application's diagnostics.
+const MARK: &str = "\nmpictl:";
+
+/// `application_TIME_NUMBER`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ApplicationId(String);
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Report {
+    /// With YARN's state and its reason, if it gives one.
+    Waiting(String),
+    /// Where its master listens.
+    Running(String, u16),
+    /// The id is empty if the master died without a word.
+    Ended(Box<JobStatus>),
+}
+
+#[derive(Serialize, Deserialize)]
+struct End {
+    job: String,
+    reason: String,
+    exit_code: u32,
+    attempt: u32,
+    size: u32,
+}
+
+impl FromStr for ApplicationId {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (time, number) =
+            text.strip_prefix("application_").and_then(|rest| rest.split_once('_')).ok_or(())?;
+        let digits = |text: &str| {
+            (1..=18).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit())
+        };
+        (digits(time) && digits(number)).then(|| Self(text.to_owned())).ok_or(())
+    }
+}
+
+impl fmt::Display for ApplicationId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl Report {
+    pub(super) fn read(id: &ApplicationId, mut row: Row) -> Result<Self, Error> {
+        let (state, kind, host, port, diagnostics) =
+            (row.text(), row.text(), row.text(), row.text(), row.text());
+        if kind != "mpictl" {
+            return Err(Error::Setup(format!(
+                "{id} is not mpictl's but of type {kind}; use `yarn application`"
+            )));
+        }
+        let detail = exits::detail(&diagnostics);
+        let verdict = match (state.as_str(), port.parse()) {
+            ("RUNNING", Ok(port)) => return Ok(Self::Running(host, port)),
+            ("FINISHED" | "FAILED" | "KILLED", _) if let Some(status) = ending(&diagnostics) => {
+                return Ok(Self::Ended(status.into()));
+            }
+            ("KILLED", _) => verdict::killed(Signal::TERM, format!("YARN: {detail}")),
+            ("FINISHED" | "FAILED", _) if diagnostics.contains("exitCode") => Verdict {
+                message: format!(
+                    "the ApplicationMaster of {id} was lost: {}",
+                    exits::of_master(&diagnostics)
+                ),
+                reason: mpictl_proto::v1::Reason::NodeLost.into(),
+                ..verdict::internal("")
+            },
+            ("FINISHED" | "FAILED", _) => verdict::internal(format!("{id} failed: {detail}")),
+            _ => {
+                // The scheduler starts with a time and ends with a page of figures.
+                let reason = detail
+                    .strip_prefix('[')
+                    .and_then(|rest| rest.split_once(']'))
+                    .map_or(&*detail, |(_, rest)| rest);
+                let reason = reason.split("Details :").next().unwrap_or_default().trim();
+                return Ok(Self::Waiting(
+                    format!("{id} is {state}. {reason}").trim_end_matches([' ', '.']).to_owned(),
+                ));
+            }
+        };
+        Ok(Self::Ended(ended(verdict, JobStatus::default()).into()))
+    }
+}
+
+/// The verdict's words, and then what else `status` and `wait` need.
+pub(super) fn diagnostics(status: &JobStatus) -> String {
+    let verdict = status.verdict.clone().unwrap_or_default();
+    let end = End {
+        job: status.id.clone(),
+        reason: verdict.reason().as_str_name().to_owned(),
+        exit_code: verdict.exit_code,
+        attempt: status.attempt,
+        size: status.size,
+    };
+    format!("{}{MARK}{}", verdict.message, serde_json::to_string(&end).unwrap_or_default())
+}
+
+fn ending(diagnostics: &str) -> Option<JobStatus> {
+    let (message, rest) = diagnostics.rsplit_once(MARK)?;
+    let End { job, reason, exit_code, attempt, size } =
+        serde_json::Deserializer::from_str(rest).into_iter().next()?.ok()?;
+    let reason = mpictl_proto::v1::Reason::from_str_name(&reason)?.into();
+    let verdict = Verdict { reason, exit_code, message: message.to_owned() };
+    Some(ended(verdict, JobStatus { id: job, attempt, size, ..JobStatus::default() }))
+}
+
+fn ended(verdict: Verdict, status: JobStatus) -> JobStatus {
+    JobStatus { state: verdict::final_state(&verdict).into(), verdict: Some(verdict), ..status }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_verdict_comes_back_from_the_diagnostics_whatever_its_words() {
+        for verdict in [Verdict::default(), verdict::not_found("no \"x\"\nmpictl:{} here")] {
+            let status = ended(
+                verdict,
+                JobStatus { id: "j".into(), attempt: 2, size: 4, ..Default::default() },
+            );
+            assert_eq!(ending(&format!("{} and YARN's own", diagnostics(&status))), Some(status));
+        }
+    }
+}

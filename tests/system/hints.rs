@@ -91,6 +91,8 @@ fn ranks_are_told_the_way_to_the_coordinator_unless_the_user_has_chosen_one() {
         let told = |options| client.run(options).sh(script).finish().sorted_lines();
         assert_eq!(told(""), ["192.0.2.11,eth0,eth0", "192.0.2.12,eth0,eth0"]);
         assert_eq!(told("--env FI_TCP_IFACE=docker0"), [",docker0,"; 2]);
+        let chosen = client.mpictl("mpiexec -iface docker0").sh(script).succeed();
+        assert_eq!(chosen, ",docker0,docker0\n");
 
         let dir = client.sandbox.root().join("home/.openmpi");
         fs::create_dir(&dir).unwrap();

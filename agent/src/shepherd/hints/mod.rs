@@ -38,7 +38,7 @@ impl Hints {
 
     /// `spawned` counts the ranks here of the world that `env` is for, unless that is world 0.
     pub fn add_to(&self, env: &mut Environment, spawned: usize) {
-        self.network.iter().for_each(|network| network.add_to(env));
+        network::steer(self.network.as_ref(), env);
         let mut settings = YIELD.iter().map(|(name, _)| *name).chain(OTHER_WAYS_TO_YIELD);
         if usable_cpus().is_some_and(|cpus| self.ranks_on_host + spawned > cpus)
             && settings.all(|name| env.get(name).is_none())

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
-use nix::net::if_::InterfaceFlags;
+use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use crate::shepherd::environment::{Environment, path};
 
@@ -15,8 +15,9 @@ const ADDRESS: [&str; 2] = ["PMI_HOSTNAME", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME"];
 const LIBFABRIC: [&str; 2] = ["FI_TCP_IFACE", "FI_SOCKETS_IFACE"];
 const UCX: &str = "UCX_NET_DEVICES";
 const OPEN_MPI: &str = "OMPI_MCA_btl_tcp_if_include";
-const OTHER_WAYS_TO_CHOOSE: [&str; 2] =
-    ["MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE", "OMPI_MCA_btl_tcp_if_exclude"];
+const OPEN_MPI_EXCLUDE: &str = "OMPI_MCA_btl_tcp_if_exclude";
+/// What `mpiexec -iface` sets. Only MPICH's ch3 device reads it.
+const CHOSEN: &str = "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE";
 
 pub struct Network {
     address: IpAddr,
@@ -31,23 +32,36 @@ impl Network {
         (!address.is_loopback()).then(|| Self { address, interface: among_several(address) })
     }
 
-    pub fn add_to(&self, env: &mut Environment) {
-        let settings = [ADDRESS, LIBFABRIC, [UCX, OPEN_MPI], OTHER_WAYS_TO_CHOOSE];
-        if settings.as_flattened().iter().any(|name| env.get(name).is_some()) {
-            return;
-        }
+    fn add_to(&self, env: &mut Environment) {
         // MPICH's TCP code knows no other kind.
         if self.address.is_ipv4() {
             ADDRESS.iter().for_each(|name| env.set(name, self.address.to_string()));
         }
-        let Some(interface) = self.interface.as_deref() else { return };
-        LIBFABRIC.iter().for_each(|name| env.set(name, interface));
-        if suits_ucx(interface) {
-            env.set(UCX, interface);
-        }
-        if !open_mpi_files(env).any(|file| chooses_interfaces(&file)) {
-            env.set(OPEN_MPI, interface);
-        }
+        self.interface.iter().for_each(|interface| name_interface(interface, env));
+    }
+}
+
+/// Steers every library to the interface that the user chose, or else to `network`.
+pub fn steer(network: Option<&Network>, env: &mut Environment) {
+    let mut settings = ADDRESS.iter().chain(&LIBFABRIC).chain(&[UCX, OPEN_MPI, OPEN_MPI_EXCLUDE]);
+    if settings.any(|name| env.get(name).is_some()) {
+        return;
+    }
+    match env.get(CHOSEN).map(|name| String::from_utf8_lossy(name).into_owned()) {
+        // ch3 refuses to be given an address as well.
+        Some(chosen) if if_nametoindex(chosen.as_str()).is_ok() => name_interface(&chosen, env),
+        Some(_) => {}
+        None => network.iter().for_each(|network| network.add_to(env)),
+    }
+}
+
+fn name_interface(interface: &str, env: &mut Environment) {
+    LIBFABRIC.iter().for_each(|name| env.set(name, interface));
+    if suits_ucx(interface) {
+        env.set(UCX, interface);
+    }
+    if !open_mpi_files(env).any(|file| chooses_interfaces(&file)) {
+        env.set(OPEN_MPI, interface);
     }
 }
 

@@ -28,6 +28,9 @@ fn main() -> ExitCode {
     if words.get(1).is_some_and(|word| word == "shepherd") {
         return mpictl_agent::shepherd::main();
     }
+    if words.get(1).is_some_and(|word| word == "pmix") {
+        return mpictl_agent::pmix::main();
+    }
     ExitCode::from(commands::Cli::parse_from(words).execute().unwrap_or_else(|failure| {
         console::say(&failure.message);
         failure.code

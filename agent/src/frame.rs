@@ -22,7 +22,7 @@ const HEADER_BYTES: usize = 4;
 
 /// Reads or writes messages of type `M`, each after its length.
 #[derive(Debug)]
-pub struct Codec<M>(PhantomData<fn() -> M>);
+pub struct Codec<M, const LIMIT: usize = MAX_FRAME_BYTES>(PhantomData<fn() -> M>);
 
 pub type Reader<M> = FramedRead<OwnedReadHalf, Codec<M>>;
 pub type Writer<M> = FramedWrite<OwnedWriteHalf, Codec<M>>;
@@ -39,19 +39,19 @@ pub fn boot_clock_ms() -> u64 {
     ClockId::CLOCK_BOOTTIME.now().map_or(0, |now| millis(now.into()))
 }
 
-impl<M> Default for Codec<M> {
+impl<M, const LIMIT: usize> Default for Codec<M, LIMIT> {
     fn default() -> Self {
         Self(PhantomData)
     }
 }
 
-impl<M: Message + Default> Decoder for Codec<M> {
+impl<M: Message + Default, const LIMIT: usize> Decoder for Codec<M, LIMIT> {
     type Item = M;
     type Error = io::Error;
 
     fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<M>> {
         let Some(header) = buffer.first_chunk::<HEADER_BYTES>() else { return Ok(None) };
-        let length = within_limit(u32::from_be_bytes(*header) as usize)?;
+        let length = within_limit(u32::from_be_bytes(*header) as usize, LIMIT)?;
         if buffer.len() < HEADER_BYTES + length {
             buffer.reserve(HEADER_BYTES + length - buffer.len());
             return Ok(None);
@@ -61,20 +61,20 @@ impl<M: Message + Default> Decoder for Codec<M> {
     }
 }
 
-impl<M: Message> Encoder<M> for Codec<M> {
+impl<M: Message, const LIMIT: usize> Encoder<M> for Codec<M, LIMIT> {
     type Error = io::Error;
 
     fn encode(&mut self, message: M, buffer: &mut BytesMut) -> io::Result<()> {
-        let length = within_limit(message.encoded_len())?;
+        let length = within_limit(message.encoded_len(), LIMIT)?;
         buffer.reserve(HEADER_BYTES + length);
         buffer.put_u32(length as u32);
         Ok(message.encode(buffer)?)
     }
 }
 
-fn within_limit(length: usize) -> io::Result<usize> {
-    if length > MAX_FRAME_BYTES {
-        let cause = format!("a message of {length} bytes is over the limit of {MAX_FRAME_BYTES}");
+fn within_limit(length: usize, limit: usize) -> io::Result<usize> {
+    if length > limit {
+        let cause = format!("a message of {length} bytes is over the limit of {limit}");
         return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
     }
     Ok(length)
@@ -105,7 +105,7 @@ mod tests {
         fn messages_survive_any_cut(payloads in vec(vec(any::<u8>(), 0..40), 0..8), cut in 1..50usize) {
             let input = |data: Vec<u8>| Input { data: data.into(), ..Input::default() };
             let sent: Vec<_> = payloads.into_iter().map(input).collect();
-            let (mut codec, mut wire) = (Codec::default(), BytesMut::new());
+            let (mut codec, mut wire) = (Codec::<Input>::default(), BytesMut::new());
             for message in &sent {
                 codec.encode(message.clone(), &mut wire).unwrap();
             }

@@ -1,6 +1,7 @@
 //! The node agent and the shepherd of mpictl.
 
 pub mod frame;
+pub mod pmix;
 pub mod process_tree;
 pub mod shepherd;
 #[allow(unsafe_code)]

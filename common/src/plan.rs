@@ -38,6 +38,15 @@ pub fn ranks_of(plan: &pb::WorldPlan, share: u32) -> impl Iterator<Item = u32> {
     runs(plan).filter(move |(owner, _)| *owner == share).flat_map(|(_, ranks)| ranks)
 }
 
+/// The shares that hold any of `ranks`, which rise; none stands for all. A share may be repeated.
+pub fn shares_of(plan: &pb::WorldPlan, ranks: &[u32]) -> impl Iterator<Item = u32> {
+    runs(plan).filter_map(|(share, run)| {
+        let first_from_start = ranks.get(ranks.partition_point(|rank| *rank < run.start));
+        (ranks.is_empty() || first_from_start.is_some_and(|rank| run.contains(rank)))
+            .then_some(share)
+    })
+}
+
 pub fn size(plan: &pb::WorldPlan) -> u32 {
     plan.blocks.iter().map(|block| block.shares * block.ranks_per_share).sum()
 }

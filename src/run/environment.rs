@@ -21,7 +21,7 @@ const LAUNCHER: &[&str] = &[
 ];
 
 /// Settings of the PMIx library that a user chooses, and no launcher hands down.
-const KEPT: &[&str] = &["PMIX_MCA_*"];
+const KEPT: &[&str] = &["PMIX_MCA_*", "MPICTL_PMIX_LIBRARY"];
 
 /// What is true only on the submitting host.
 const HOST_BOUND: &[&str] = &[

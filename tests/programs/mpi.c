@@ -73,6 +73,9 @@ int main(int argc, char **argv) {
         allreduce(argv[2]);
     } else {
         MPI_Barrier(MPI_COMM_WORLD);
+        /* The others have left the barrier, and need nothing more from it, before it goes. */
+        int last = 0;
+        if (argc > 2) MPI_Reduce(&rank, &last, 1, MPI_INT, MPI_MAX, atoi(argv[2]), MPI_COMM_WORLD);
         if (argc > 2 && rank == atoi(argv[2])) misbehave(argv[1], argc > 3 ? atoi(argv[3]) : 0);
         /* Outside MPI, so that the library does not notice the loss and fail a second rank. */
         pause();

@@ -104,8 +104,14 @@ fn ranks_are_told_the_way_to_the_coordinator_unless_the_user_has_chosen_one() {
 #[test]
 fn no_library_is_misled_by_an_interface_that_leads_nowhere() {
     with_decoys(|client| {
-        for library in [Library::SystemMpich, Library::Mpich5, Library::Mvapich, Library::IntelMpi]
-        {
+        for library in [
+            Library::SystemMpich,
+            Library::Mpich5,
+            Library::Mvapich,
+            Library::IntelMpi,
+            Library::SystemOpenMpi,
+            Library::OpenMpi5,
+        ] {
             let Some(program) = library.program("mpi") else { return };
             let lines = client.run("").arg(program).arg("allreduce").finish().sorted_lines();
             assert_eq!(lines[1], "rank 1 of 2: sum 3, node of 1 from rank 1, on host2");

@@ -116,6 +116,9 @@ matrix! {
     mvapich = Mvapich: hello allreduce abort spawn names universe session;
     mvapich_pmi_2 = Mvapich "--env MPIR_CVAR_PMI_VERSION=2": hello allreduce abort spawn names universe session;
     intel_mpi = IntelMpi: hello allreduce abort spawn names universe session;
+    // Sessions came with version 5.
+    system_open_mpi = SystemOpenMpi: hello allreduce abort spawn names universe;
+    open_mpi_5 = OpenMpi5: hello allreduce abort spawn names universe session;
 }
 
 #[test]

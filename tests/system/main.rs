@@ -20,6 +20,7 @@ mod mpi;
 mod mpiexec;
 mod output;
 mod placement;
+mod pmix;
 mod queueing;
 mod restarts;
 mod signals;

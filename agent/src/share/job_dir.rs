@@ -19,6 +19,7 @@ use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, unlinkat};
 use rustix::io::Errno;
 
 use super::strays::Marks;
+use crate::shepherd::memory_twin;
 
 /// Each level holds a descriptor and a stack frame. What lies deeper is left, and reported.
 const MAX_DEPTH: usize = 512;
@@ -78,9 +79,13 @@ pub fn sweep(temp: &Path, before: impl Fn(&Path, Marks)) {
     }
 }
 
-/// Removes a tree without following links, whatever permissions the job left on it.
+/// Removes a job directory and its shared memory without following links, whatever permissions the
+/// job left on them.
 pub fn remove(path: &Path) -> io::Result<()> {
-    Ok(remove_at(CWD, &CString::new(path.as_os_str().as_bytes())?, 0)?)
+    let remove = |path: &Path| Ok(remove_at(CWD, &CString::new(path.as_os_str().as_bytes())?, 0)?);
+    // Most jobs have none, and on a read-only /dev/shm even that is an error.
+    let _: Option<io::Result<()>> = memory_twin(path).as_deref().map(remove);
+    remove(path)
 }
 
 fn remove_at(parent: BorrowedFd<'_>, name: &CString, depth: usize) -> Result<(), Errno> {

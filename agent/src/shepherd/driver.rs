@@ -1,5 +1,7 @@
 //! The shepherd's loop: wait, turn what happened into events, and carry out the share's effects.
 
+mod pmix;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -9,7 +11,7 @@ use std::{fs, io, mem};
 use mpictl_common::ids::{NodeName, ShareId};
 use mpictl_common::plan;
 use mpictl_pmi::Ticket;
-use mpictl_proto::v1::{self as pb, from_ranks, news, order, to_ranks, to_shepherd};
+use mpictl_proto::v1::{self as pb, from_ranks, order, to_ranks, to_shepherd, to_sidecar};
 
 use super::environment::path;
 use super::input::Input;
@@ -17,6 +19,7 @@ use super::launch::Launcher;
 use super::link::{Heard, Link};
 use super::output::Output;
 use super::pmi_host::PmiHost;
+use super::pmix::PmixHost;
 use super::poller::{Poller, Token};
 use super::process::{Process, now};
 use super::requests;
@@ -43,6 +46,7 @@ pub fn run() -> io::Result<()> {
     let node: NodeName = setup.node.parse().map_err(io::Error::other)?;
     let assign = setup.assign.take().unwrap_or_default();
     let in_company = assign.plan.as_ref().is_some_and(|plan| plan::size(plan) > 1);
+    let job_dir = path(&setup.job_dir).unwrap_or(Path::new("/"));
     let mut driver = Driver {
         share: Share::new(node.clone(), &assign, setup.beat.unwrap_or_default(), now()),
         effects: Vec::new(),
@@ -50,6 +54,7 @@ pub fn run() -> io::Result<()> {
         output: Output::new(assign.output_window_bytes as usize, in_company, &poller)?,
         input: None,
         pmi: PmiHost::new(&poller),
+        pmix: PmixHost::new(&poller, id, &setup, &assign, job_dir),
         aborts: Vec::new(),
         asked: BTreeMap::new(),
         shared_memory: SharedMemory::watch(
@@ -64,6 +69,7 @@ pub fn run() -> io::Result<()> {
         link,
         heard,
     };
+    driver.launcher.pmix = driver.pmix.contact(id);
     match driver.launcher.prepare(&setup, assign, &mut driver.output, &mut driver.pmi) {
         Ok(()) => driver.handle(Event::Prepared),
         Err(verdict) => driver.handle(Event::Failed(verdict)),
@@ -101,6 +107,13 @@ fn await_setup(
     Err(io::Error::other("the agent sent no job"))
 }
 
+enum Asker {
+    /// By slot.
+    Rank(usize, Ticket),
+    /// With its own number for the request.
+    Sidecar(u64),
+}
+
 struct Driver {
     share: Share,
     effects: Vec<Effect>,
@@ -109,10 +122,11 @@ struct Driver {
     /// With the slot of the rank that reads it.
     input: Option<(usize, Input)>,
     pmi: PmiHost,
+    pmix: PmixHost,
     /// Slots and codes, held back until earlier deaths have been judged.
     aborts: Vec<(usize, i32)>,
-    /// The slot and ticket of each request that is with the coordinator, by its number.
-    asked: BTreeMap<u64, (usize, Ticket)>,
+    /// Who made each request that is with the coordinator, by its number.
+    asked: BTreeMap<u64, Asker>,
     shared_memory: SharedMemory,
     job_dir: Option<PathBuf>,
     id: ShareId,
@@ -145,8 +159,12 @@ impl Driver {
     }
 
     fn wait(&mut self) -> io::Result<()> {
-        let deadlines =
-            [self.share.deadline(), self.output.deadline(), self.launcher.limits.deadline()];
+        let deadlines = [
+            self.share.deadline(),
+            self.output.deadline(),
+            self.launcher.limits.deadline(),
+            self.pmix.deadline(),
+        ];
         self.process.set_alarm(deadlines.into_iter().flatten().min())?;
         let idle = self.share.next_to_start(now()).is_none();
         let mut signalled = false;
@@ -154,10 +172,12 @@ impl Driver {
             match token {
                 Token::Signals => signalled = true,
                 Token::Pmi(slot) => self.pmi.serve(slot)?,
+                Token::PmixPort | Token::Sidecar | Token::Relay(_) => self.pmix.notice(token),
                 other => self.link.hear(other, &mut self.heard)?,
             }
         }
         self.take_pmi_events();
+        self.serve_pmix();
         if signalled || !self.aborts.is_empty() { self.judge_deaths() } else { Ok(()) }
     }
 
@@ -183,6 +203,7 @@ impl Driver {
                     && self.share.is_new_world(world)
                 {
                     self.launcher.add_world(world, &mut self.pmi);
+                    self.pmix.add_world(world);
                 }
                 self.handle(Event::Order(order));
             }
@@ -234,7 +255,8 @@ impl Driver {
         }
         for (slot, ticket, request) in mem::take(&mut self.pmi.requests) {
             let request = requests::from_pmi(request, self.launcher.parent(slot));
-            self.asked.insert(self.share.ask(request, &mut self.effects), (slot, ticket));
+            self.asked
+                .insert(self.share.ask(request, &mut self.effects), Asker::Rank(slot, ticket));
         }
     }
 
@@ -246,7 +268,10 @@ impl Driver {
             self.pmi.topology.reaped(pid);
             let slot = self.share.slot_of(pid);
             let out_of_memory = self.launcher.limits.reaped(pid, slot, &mut exit);
-            let Some(slot) = slot else { continue };
+            let Some(slot) = slot else {
+                self.pmix.reaped(pid, exit.ending);
+                continue;
+            };
             exits.extend(out_of_memory.map(|event| (slot, event)));
             if exit.ending != spawn::Ending::Code(0) {
                 self.shared_memory.note_failure();
@@ -261,6 +286,7 @@ impl Driver {
             self.handle(Event::Abandon("its shepherd was sent SIGTERM".into()));
         }
         self.take_pmi_events();
+        self.serve_pmix();
         let aborts = mem::take(&mut self.aborts);
         let (own, others): (Vec<_>, Vec<_>) =
             exits.into_iter().partition(|(slot, _)| aborts.iter().any(|abort| abort.0 == *slot));
@@ -296,17 +322,10 @@ impl Driver {
                         self.share.live_pids().for_each(|pid| spawn::signal_group(pid, signal));
                     }
                     Effect::SignalRank(pid, signal) => spawn::signal_group(pid, signal),
-                    Effect::Answered(answer) => {
-                        if let Some((slot, ticket)) = self.asked.remove(&answer.number) {
-                            self.pmi.answer(slot, ticket, requests::to_pmi(answer, self.id))?;
-                            self.take_pmi_events();
-                        }
-                    }
-                    Effect::Fetch(process) => {
-                        self.link.tell(news::Kind::Fetched(pb::Fetched {
-                            process: Some(process.into()),
-                            data: None,
-                        }))?;
+                    Effect::Answered(answer) => self.answer(answer)?,
+                    Effect::Fetch(process) => self.fetch(process),
+                    Effect::ReleaseCollective(release) => {
+                        self.tell_sidecar(to_sidecar::Message::Release(release))
                     }
                     Effect::Inspect => self.shared_memory.inspect(descendants),
                     Effect::ReleaseBarrier { world, data } => {
@@ -327,7 +346,22 @@ impl Driver {
         }
     }
 
+    fn answer(&mut self, answer: pb::Answer) -> io::Result<()> {
+        match self.asked.remove(&answer.number) {
+            Some(Asker::Rank(slot, ticket)) => {
+                self.pmi.answer(slot, ticket, requests::to_pmi(answer, self.id))?;
+                self.take_pmi_events();
+            }
+            Some(Asker::Sidecar(number)) => {
+                self.tell_sidecar(to_sidecar::Message::Answer(pb::Answer { number, ..answer }))
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
     fn sweep(&mut self) -> io::Result<()> {
+        self.stop_pmix();
         for pid in self.process.kill_descendants()? {
             let notice =
                 format!("node {}: process {pid} of the job could not be killed", self.node);

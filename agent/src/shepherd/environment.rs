@@ -14,7 +14,7 @@ use nix::unistd::{User, geteuid};
 use crate::spawn::PMI_FD;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-const RANK: [&str; 2] = ["MPICTL_RANK", "PMI_RANK"];
+const RANK: [&str; 3] = ["MPICTL_RANK", "PMI_RANK", "PMIX_RANK"];
 const LOCAL_RANK: [&str; 2] = ["MPICTL_LOCAL_RANK", "MPI_LOCALRANKID"];
 const GPUS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
@@ -94,7 +94,7 @@ impl Environment {
         self.0.insert(name.into(), value.into());
     }
 
-    fn set_default(&mut self, name: &str, value: impl Into<Vec<u8>>) {
+    pub fn set_default(&mut self, name: &str, value: impl Into<Vec<u8>>) {
         self.0.entry(name.into()).or_insert_with(|| value.into());
     }
 }

@@ -23,6 +23,7 @@ use super::limits::Limits;
 use super::linkage::mpi_library;
 use super::output::Output;
 use super::pmi_host::PmiHost;
+use super::pmix::Contact;
 use super::process::now;
 use super::requests::Parent;
 use crate::spawn::{DescriptorLimit, Program, StartError, Step, Surroundings};
@@ -60,6 +61,7 @@ pub struct Launcher {
     reader: Option<ProcessId>,
     hints: Hints,
     pub limits: Limits,
+    pub pmix: Option<Contact>,
 }
 
 impl Launcher {
@@ -81,6 +83,7 @@ impl Launcher {
             hints: Hints::default(),
             limits: Limits::default(),
             deals_gpus: false,
+            pmix: None,
         })
     }
 
@@ -140,6 +143,16 @@ impl Launcher {
         let Slot { process, program, .. } = self.slots[slot];
         let Prepared { app, search_path, .. } = &self.programs[program];
         Parent { process, app, search_path }
+    }
+
+    pub fn slot_of(&self, process: ProcessId) -> Option<usize> {
+        self.slots.binary_search_by_key(&process, |slot| slot.process).ok()
+    }
+
+    /// Whether this rank was started with this variable.
+    pub fn gave(&self, slot: usize, pb::Variable { name, value }: &pb::Variable) -> bool {
+        let program = self.programs[self.slots[slot].program].program.as_ref();
+        program.is_ok_and(|program| program.has_in_env(&[name, &b"="[..], value].concat()))
     }
 
     pub fn reads_input(&self, slot: usize) -> bool {
@@ -213,6 +226,7 @@ impl Launcher {
             let directory = path(&app.working_dir).unwrap_or(&self.job_dir);
             let mut env = Environment::new(&self.spec, app, directory, place);
             self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
+            self.pmix.iter().for_each(|contact| contact.add_to(&mut env, world));
             if self.deals_gpus {
                 env.forget_gpus();
             }

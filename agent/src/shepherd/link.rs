@@ -47,7 +47,7 @@ impl Framed {
         {
             framed.received.extend_from_slice(data);
             loop {
-                match Codec::default().decode(&mut framed.received) {
+                match Codec::<M>::default().decode(&mut framed.received) {
                     Ok(Some(message)) => messages.push(message),
                     Ok(None) => return messages,
                     Err(_) => break,
@@ -59,7 +59,7 @@ impl Framed {
     }
 
     fn queue(&mut self, message: impl Message) -> io::Result<()> {
-        Codec::default().encode(message, &mut self.connection.unsent)
+        Codec::<_>::default().encode(message, &mut self.connection.unsent)
     }
 }
 

@@ -15,6 +15,7 @@ mod link;
 mod linkage;
 mod output;
 mod pmi_host;
+mod pmix;
 mod poller;
 mod process;
 mod requests;
@@ -26,6 +27,7 @@ use std::process::ExitCode;
 use mpictl_common::verdict::EXIT_LAUNCHER;
 
 pub use self::environment::kvs_name;
+pub(crate) use self::pmix::memory_twin;
 
 /// Call this before any thread is started. If it fails, the ranks die with the process.
 pub fn main() -> ExitCode {

@@ -26,6 +26,10 @@ pub enum Token {
     Pmi(usize),
     /// By the index that the output gives it.
     Pipe(usize),
+    PmixPort,
+    Sidecar,
+    /// A PMIx connection, by its number.
+    Relay(usize),
 }
 
 impl Token {
@@ -38,6 +42,9 @@ impl Token {
             Self::Pmi(slot) => (4, slot),
             Self::Pipe(index) => (5, index),
             Self::Wake => (6, 0),
+            Self::PmixPort => (16, 0),
+            Self::Sidecar => (17, 0),
+            Self::Relay(number) => (18, number),
         };
         EpollEvent::new(interest, (index as u64) << 8 | kind)
     }
@@ -51,6 +58,9 @@ impl Token {
             3 => Self::Signals,
             4 => Self::Pmi(index),
             5 => Self::Pipe(index),
+            16 => Self::PmixPort,
+            17 => Self::Sidecar,
+            18 => Self::Relay(index),
             _ => Self::Wake,
         }
     }

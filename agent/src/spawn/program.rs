@@ -88,6 +88,10 @@ impl Program {
         Path::new(OsStr::from_bytes(self.directory.as_bytes()))
     }
 
+    pub fn has_in_env(&self, entry: &[u8]) -> bool {
+        self.env.iter().any(|own| own.as_bytes() == entry)
+    }
+
     /// Each place where the program is looked for.
     pub fn candidates(&self) -> impl Iterator<Item = PathBuf> {
         self.candidates.iter().map(|path| self.directory().join(OsStr::from_bytes(path.as_bytes())))

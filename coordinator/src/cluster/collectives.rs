@@ -129,12 +129,7 @@ fn members<'a>(
 ) -> Option<BTreeSet<u32>> {
     let mut members = BTreeSet::new();
     for pb::Participants { world, ranks } in &id.participants {
-        for (share, run) in plan::runs(plan_of(*world)?) {
-            let first_from_start = ranks.get(ranks.partition_point(|rank| *rank < run.start));
-            if ranks.is_empty() || first_from_start.is_some_and(|rank| run.contains(rank)) {
-                members.insert(share);
-            }
-        }
+        members.extend(plan::shares_of(plan_of(*world)?, ranks));
     }
     Some(members)
 }

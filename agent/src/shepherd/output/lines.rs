@@ -43,6 +43,10 @@ impl Lines {
         }
     }
 
+    pub fn is_of(&self, process: ProcessId, stream: pb::StreamKind) -> bool {
+        (self.process, self.stream) == (process, stream)
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.tail.len()
     }

@@ -8,7 +8,10 @@ mod logs;
 mod window;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read};
+use std::fs::File;
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -22,6 +25,9 @@ use self::logs::Files;
 pub use self::logs::{LogError, Logs};
 use self::window::Window;
 use super::poller::{Poller, READ, Token};
+
+/// The most that a pipe is grown to, and the most that Linux allows by default.
+const GROWN_PIPE_BYTES: i32 = 1 << 20;
 
 struct Stream {
     pipe: PipeReader,
@@ -84,6 +90,22 @@ impl Output {
         self.streams.push(Some(Stream { pipe, lines, files, queued: false, allowance: None }));
         self.open += 1;
         Ok(writer)
+    }
+
+    /// Goes through the rank's own pipe, to keep its place among what the rank wrote. A full pipe
+    /// is grown once; what does not fit then is dropped.
+    pub fn add_to_stderr(&mut self, process: ProcessId, text: &[u8]) {
+        let mut open = self.streams.iter().flatten();
+        let Some(stream) = open.find(|it| it.lines.is_of(process, StreamKind::Stderr)) else {
+            return;
+        };
+        let path = format!("/proc/self/fd/{}", stream.pipe.as_raw_fd());
+        if let Ok(mut pipe) = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path)
+            && let Some(rest @ [_, ..]) = text.get(pipe.write(text).unwrap_or(0)..)
+        {
+            let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(GROWN_PIPE_BYTES));
+            let _ = pipe.write_all(rest);
+        }
     }
 
     /// When `pump` is next needed if nothing else happens.
@@ -200,8 +222,6 @@ impl Output {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-
     use super::*;
 
     fn output(window_bytes: usize) -> Output {

@@ -20,7 +20,6 @@ mod requests;
 mod tests;
 mod worlds;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -67,6 +66,8 @@ pub enum Event {
         world: u32,
         data: Bytes,
     },
+    /// Every local participant is in this PMIx collective.
+    Collective(pb::Collective),
     /// The answer to [`Effect::Sweep`].
     Swept,
     /// After `Swept`: all output is acknowledged.
@@ -79,6 +80,9 @@ pub enum RankEvent {
         pid: u32,
     },
     Initialized,
+    /// It has connected through PMIx, where no single rank is seen to enter a barrier. The first
+    /// connection counts as one, since `MPI_Init` goes on to wait for the whole world.
+    Joined,
     EnteredBarrier,
     Finalized,
     Aborted {
@@ -115,6 +119,8 @@ pub enum Effect {
     Inspect,
     /// Let this world's local ranks out of their barrier.
     ReleaseBarrier { world: u32, data: Bytes },
+    /// Ends the oldest [`Event::Collective`] with this id.
+    ReleaseCollective(pb::Collective),
     /// No rank is left: kill their descendants and read what their pipes hold.
     Sweep,
     /// The last effect. An abandoned share cannot count on its agent to clean up.
@@ -152,7 +158,7 @@ pub struct Share {
     last_world: u32,
     requests: Requests,
     ranks: Ranks,
-    barriers: BTreeMap<u32, Barriers>,
+    barriers: Barriers,
     lease: Option<Lease>,
     phase: Phase,
     stopping: Stopping,
@@ -174,7 +180,7 @@ impl Share {
             last_world: 0,
             requests: Requests::default(),
             ranks: Ranks::default(),
-            barriers: BTreeMap::new(),
+            barriers: Barriers::new(assign.share),
             lease: assign.lease.map(|terms| Lease::new(terms, beat, now)),
             phase: Phase::Preparing,
             stopping: Stopping::No,
@@ -194,8 +200,7 @@ impl Share {
     fn add_world(&mut self, plan: &pb::WorldPlan) {
         let (world, share) = (plan.world, self.number);
         plan::ranks_of(plan, share).for_each(|rank| self.ranks.add(ProcessId { world, rank }));
-        let alone = plan::runs(plan).all(|(owner, _)| owner == share);
-        self.barriers.insert(world, Barriers::new(world, alone));
+        self.barriers.add_world(plan);
     }
 
     /// The slot to start now, which must be answered with `Started` or `Unstartable`.
@@ -250,7 +255,7 @@ impl Share {
             Event::Repeat => {
                 self.ranks.mark_all_changed();
                 self.report(effects);
-                self.barriers.values().for_each(|barriers| barriers.offer_again(effects));
+                self.barriers.offer_again(effects);
                 self.requests.ask_again(effects);
             }
             Event::AgentGone if self.lease.is_none() => self.abandon("its agent died", effects),
@@ -273,9 +278,10 @@ impl Share {
                 self.report_at.get_or_insert(now + GATHER);
             }
             Event::Contributed { world, data } => {
-                if let Some(barriers) = self.barriers.get_mut(&world) {
-                    barriers.contribute(data, effects);
-                }
+                self.barriers.contribute(barriers::of_world(world), data, effects);
+            }
+            Event::Collective(pb::Collective { id, data }) => {
+                self.barriers.contribute(id.unwrap_or_default(), data, effects);
             }
             Event::Swept => self.advance(Phase::Sweeping, Phase::Swept),
             Event::Drained => self.advance(Phase::Swept, Phase::Drained),
@@ -331,8 +337,7 @@ impl Share {
                 }
             }
             order::Kind::ReleaseChunk(chunk) => {
-                let mut worlds = self.barriers.values_mut();
-                if let Err(error) = worlds.try_for_each(|world| world.receive(&chunk, effects)) {
+                if let Err(error) = self.barriers.receive(&chunk, effects) {
                     let verdict = verdict::internal(error.to_string());
                     self.fail(Failure { verdict, fatal: true });
                 }

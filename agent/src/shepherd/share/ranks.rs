@@ -133,7 +133,8 @@ impl Ranks {
             return None;
         }
         self.changed.insert(slot);
-        self.any_spoke |= matches!(event, RankEvent::Initialized | RankEvent::Aborted { .. });
+        self.any_spoke |=
+            matches!(event, RankEvent::Initialized | RankEvent::Joined | RankEvent::Aborted { .. });
         let who = Culprit { process: status.process.into(), node, pid: status.pid() };
         let verdict = match event {
             RankEvent::Started { pid } => {
@@ -146,6 +147,11 @@ impl Ranks {
             }
             RankEvent::Initialized => {
                 status.set_state(RankState::WiringUp);
+                None
+            }
+            RankEvent::Joined => {
+                status.set_state(RankState::WiringUp);
+                status.barriers = status.barriers.max(1);
                 None
             }
             RankEvent::EnteredBarrier => {

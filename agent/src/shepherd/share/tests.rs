@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use mpictl_common::collective;
 use mpictl_proto::v1::{RankState, Reason};
 use proptest::collection::vec;

@@ -13,6 +13,11 @@ impl Share {
         world.plan.as_ref().is_some_and(|plan| plan.world == self.last_world + 1)
     }
 
+    /// No rank is alive, and none will start unless another world comes.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Sweeping | Phase::Swept | Phase::Drained)
+    }
+
     pub(super) fn hear_of_world(&mut self, world: &pb::SpawnedWorld, effects: &mut Vec<Effect>) {
         let Some(plan) = &world.plan else { return };
         if self.is_new_world(world) {
@@ -24,8 +29,7 @@ impl Share {
             effects.extend((!live.is_empty()).then_some(Effect::Inspect));
             effects.extend(live.into_iter().map(|pid| Effect::SignalRank(pid, Signal::KILL)));
         }
-        let ended = matches!(self.phase, Phase::Sweeping | Phase::Swept | Phase::Drained);
-        if ended && self.ranks.next_unstarted().is_some() && !self.is_doomed() {
+        if self.has_ended() && self.ranks.next_unstarted().is_some() && !self.is_doomed() {
             self.phase = Phase::Live;
             if self.summary.state().is_final() {
                 self.summary.set_state(ShareState::Running);

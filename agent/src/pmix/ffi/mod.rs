@@ -1,0 +1,152 @@
+//! A safe face on libpmix, which is loaded at run time. With `spawn`, the only unsafe code in mpictl.
+//!
+//! A process may [`Library::load`] and [`Library::serve`] once. The library is never unloaded or
+//! finalized: its state ends with the process, and its files with the job's directory.
+
+pub mod gate;
+mod layout;
+mod replies;
+mod upcalls;
+
+use std::error::Error;
+use std::ffi::{OsStr, c_char, c_int, c_void};
+use std::{mem, ptr};
+
+use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
+use nix::unistd::{getegid, geteuid};
+
+use self::layout::{Arena, RawInfo};
+pub use self::layout::{Info, Proc, Value};
+pub use self::replies::{DataFn, DoneFn, FoundFn, InfosFn, Reply, SpawnedFn};
+pub use self::upcalls::{App, Handler, Upcall};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Status(c_int);
+
+impl Status {
+    pub const OK: Self = Self(0);
+    pub const BAD_PARAMETER: Self = Self(-27);
+    pub const NOT_FOUND: Self = Self(-46);
+    pub const UNSUPPORTED: Self = Self(-47);
+    pub const DUPLICATE_KEY: Self = Self(-53);
+    /// Success, and no callback will follow.
+    pub const DONE: Self = Self(-157);
+    pub const FAILED_TO_LAUNCH: Self = Self(-181);
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LibraryError {
+    #[error(
+        "cannot load the PMIx library: {0}; install libpmix, or set MPICTL_PMIX_LIBRARY to its path"
+    )]
+    Load(String),
+    #[error("{call} failed with PMIx status {status}")]
+    Call { call: &'static str, status: c_int },
+}
+
+type Context = *mut c_void;
+type PostedFn = unsafe extern "C" fn(c_int, *const u8, usize, Context);
+
+pub struct Library {
+    version: unsafe extern "C" fn() -> *const c_char,
+    init: unsafe extern "C" fn(*mut *const (), *mut RawInfo, usize) -> c_int,
+    register_namespace: unsafe extern "C" fn(
+        *const c_char,
+        c_int,
+        *mut RawInfo,
+        usize,
+        Option<DoneFn>,
+        Context,
+    ) -> c_int,
+    register_client: unsafe extern "C" fn(
+        &Proc,
+        libc::uid_t,
+        libc::gid_t,
+        Context,
+        Option<DoneFn>,
+        Context,
+    ) -> c_int,
+    fetch: unsafe extern "C" fn(&Proc, PostedFn, Context) -> c_int,
+}
+
+impl Library {
+    pub fn load(name: &OsStr) -> Result<Self, LibraryError> {
+        // SAFETY: the library is the job's own choice and runs as the job's user. The types are
+        // those of pmix_server.h, and the functions stay mapped because it is never closed.
+        let open = || unsafe {
+            // Its plugins look for its symbols in the global scope.
+            let library =
+                mem::ManuallyDrop::new(unix::Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL)?);
+            Ok(Self {
+                version: *library.get(c"PMIx_Get_version")?,
+                init: *library.get(c"PMIx_server_init")?,
+                register_namespace: *library.get(c"PMIx_server_register_nspace")?,
+                register_client: *library.get(c"PMIx_server_register_client")?,
+                fetch: *library.get(c"PMIx_server_dmodex_request")?,
+            })
+        };
+        open().map_err(|error: libloading::Error| {
+            LibraryError::Load(error.source().unwrap_or(&error).to_string())
+        })
+    }
+
+    /// The first number in a text such as "OpenPMIx 4.2.2 (PMIx Standard: 4.2, ...)".
+    pub fn major_version(&self) -> u32 {
+        // SAFETY: it returns a static string.
+        let version = unsafe { layout::text((self.version)()) };
+        let version = String::from_utf8_lossy(&version);
+        version.split(|c: char| !c.is_ascii_digit()).find_map(|n| n.parse().ok()).unwrap_or(0)
+    }
+
+    pub fn serve(&self, settings: &[Info], handler: Handler) -> Result<(), LibraryError> {
+        gate::arm();
+        upcalls::HANDLER.get_or_init(|| handler);
+        // The library keeps pointers into some of its settings.
+        let mut arena = mem::ManuallyDrop::new(Arena::default());
+        let table = arena.keep(upcalls::table().to_vec());
+        // SAFETY: the table is longer than any version's, and both arrays live for ever.
+        check("PMIx_server_init", unsafe {
+            (self.init)(table, arena.infos(settings), settings.len())
+        })
+    }
+
+    /// Waits for the library's thread, so the handler must not call it.
+    pub fn register(
+        &self,
+        namespace: &str,
+        local: &[u32],
+        facts: &[Info],
+    ) -> Result<(), LibraryError> {
+        let (mut arena, whole) = (Arena::default(), Proc::new(namespace, Proc::WILDCARD));
+        let (name, infos, none) = (whole.namespace().as_ptr(), arena.infos(facts), ptr::null_mut());
+        // SAFETY: with no callback, the call has finished with its arguments when it returns.
+        let status = unsafe {
+            (self.register_namespace)(name, local.len() as c_int, infos, facts.len(), None, none)
+        };
+        check("PMIx_server_register_nspace", status)?;
+        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+        local.iter().try_for_each(|rank| {
+            let proc = Proc::new(namespace, *rank);
+            // SAFETY: as above.
+            check("PMIx_server_register_client", unsafe {
+                (self.register_client)(&proc, uid, gid, none, None, none)
+            })
+        })
+    }
+
+    /// Leads to [`Upcall::Posted`] once this local process has posted its data.
+    pub fn fetch(&self, proc: Proc) -> Result<(), LibraryError> {
+        let context = Box::into_raw(Box::new(proc)).cast();
+        // SAFETY: the library copies `proc`, and `posted` takes the box back.
+        check("PMIx_server_dmodex_request", unsafe {
+            (self.fetch)(&proc, upcalls::posted, context)
+        })
+    }
+}
+
+fn check(call: &'static str, status: c_int) -> Result<(), LibraryError> {
+    match Status(status) {
+        Status::OK | Status::DONE => Ok(()),
+        _ => Err(LibraryError::Call { call, status }),
+    }
+}

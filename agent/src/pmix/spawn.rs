@@ -1,0 +1,29 @@
+//! A PMIx spawn's programs as the shepherd takes them.
+
+use bytes::Bytes;
+use mpictl_proto::v1 as pb;
+
+use super::ffi::{App, Info, Value};
+
+/// A hint of the app's own wins over one of the whole spawn.
+pub fn command(app: App, job_hints: &[Info]) -> pb::PmixCommand {
+    let hint = |wanted: &str| {
+        app.hints.iter().chain(job_hints).find_map(|(key, value)| match value {
+            Value::Text(text) if key == wanted => Some(text.clone()),
+            _ => None,
+        })
+    };
+    let hosts = hint("pmix.host").unwrap_or_default();
+    let working_dir = hint("pmix.wdir").unwrap_or(app.directory);
+    let variable = |entry: &Bytes| {
+        let at = entry.iter().position(|byte| *byte == b'=')?;
+        Some(pb::Variable { name: entry.slice(..at), value: entry.slice(at + 1..) })
+    };
+    let app = pb::App {
+        argv: [app.command].into_iter().chain(app.argv.into_iter().skip(1)).collect(),
+        ranks: app.ranks.try_into().unwrap_or(0),
+        working_dir,
+        env: app.env.iter().filter_map(variable).collect(),
+    };
+    pb::PmixCommand { app: Some(app), hosts }
+}

@@ -206,7 +206,7 @@ fn lose_a_node(mut bed: Testbed, break_it: fn(&mut Testbed), mend_it: fn(&mut Te
     assert_eq!(outcome.code, 125, "{}", outcome.stderr);
     outcome.ended().assert_is(125, "node_lost");
     assert!(outcome.stderr.lines().last().unwrap().starts_with("mpictl: node n2 was lost"));
-    client.sandbox.assert_no_process_left();
+    client.sandbox.assert_nothing_left();
     mend_it(&mut bed);
     assert_usable(&bed);
     Ended(client.status(&job)).assert_is(125, "node_lost");

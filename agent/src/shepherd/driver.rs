@@ -338,7 +338,7 @@ impl Driver {
                         if abandoned {
                             self.launcher.limits.abandon();
                         }
-                        self.job_dir.iter().filter(|_| abandoned).for_each(|dir| empty(dir));
+                        self.job_dir.iter().filter(|_| abandoned).for_each(|dir| remove(dir));
                         return Ok(true);
                     }
                 }
@@ -393,8 +393,9 @@ fn descendants() -> Vec<u32> {
 }
 
 /// The agent's next start removes whatever this cannot.
-fn empty(dir: &Path) {
+fn remove(dir: &Path) {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
     }
+    let _ = fs::remove_dir(dir);
 }

@@ -87,7 +87,8 @@ impl Coordinator {
         let reporter = handle.clone();
         let (store, saved) =
             Store::open(&dir.join("jobs.db"), move |outcomes| reporter.report(outcomes))?;
-        let streams = Streams::new(LogStore::open(&dir.join("logs"), standing.log_caps)?);
+        let logs = LogStore::open(&dir.join("logs"), standing.log_caps)?;
+        let streams = Streams::new(logs.clone());
 
         let attached = |job: &mpictl_proto::v1::StoredJob| {
             Some((job.id.parse().ok()?, !job.spec.as_ref()?.detached))
@@ -100,6 +101,7 @@ impl Coordinator {
         live.into_iter().for_each(|(job, attached)| engine.track(job, attached));
         engine.settle();
         tokio::spawn(engine.run(inbox));
+        tokio::spawn(finish_expiry(store.clone(), logs, streams.clone()));
         tokio::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
         Ok(Self { engine: handle, settings, store, streams })
     }
@@ -160,6 +162,15 @@ impl Coordinator {
     pub async fn nodes_registered(&self, count: usize) {
         if let Ok(mut linked) = self.engine.ask(|engine| engine.link_count()).await {
             let _ = linked.wait_for(|linked| *linked >= count).await;
+        }
+    }
+}
+
+/// A job's record is deleted before its output, and the last coordinator may have died in between.
+async fn finish_expiry(store: Store, logs: LogStore, streams: Streams) {
+    for job in logs.jobs().await.unwrap_or_default() {
+        if store.lacks(job).await {
+            streams.expire(job);
         }
     }
 }

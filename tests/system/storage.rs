@@ -62,14 +62,20 @@ fn past_the_total_cap_the_oldest_jobs_lose_their_output_first() {
 #[test]
 fn an_ended_job_expires_with_its_output_and_a_live_one_does_not() {
     let sandbox = Sandbox::new();
-    let bed = Testbed::on_loopback(&sandbox, 1, "--keep-jobs 2s");
+    let mut bed = Testbed::on_loopback(&sandbox, 1, "--keep-jobs 2s");
     let client = bed.user();
     let live = client.detach("", &format!("echo still here; {GATE}"));
     let ended = count_to(&client, 10);
     wait_until("the job to expire", || {
         client.mpictl(&format!("status {ended}")).finish().code == 1
     });
-    wait_until("its output to go", || !sandbox.root().join("state/logs").join(&ended).exists());
+    let output = sandbox.root().join("state/logs").join(&ended);
+    wait_until("its output to go", || !output.exists());
+    // As a crash between deleting the job and deleting its output leaves it.
+    bed.cluster.stop_coordinator(SIGKILL);
+    fs::create_dir(&output).unwrap();
+    bed.cluster.start_coordinator();
+    wait_until("what a crash left of its output to go", || !output.exists());
     client.mpictl(&format!("logs {ended}")).finish().assert_refused(&[&ended]);
     assert_eq!(client.mpictl(&format!("logs {live}")).succeed(), "still here\n");
     client.mpictl(&format!("kill {live}")).succeed();

@@ -92,6 +92,12 @@ impl Store {
         }
     }
 
+    /// Whether the job, live or ended, is known to be absent from the disk.
+    pub async fn lacks(&self, id: JobId) -> bool {
+        let Self::Disk { reader, .. } = self else { return false };
+        read(reader, move |db| schema::holds(db, id)).await.is_ok_and(|held| !held)
+    }
+
     /// The job that an earlier copy of this request made.
     pub async fn submitted(
         &self,

@@ -94,6 +94,10 @@ pub fn submitted(
     Ok(id.map(|id| id.parse()).transpose()?)
 }
 
+pub fn holds(db: &Connection, id: JobId) -> Result<bool, StoreError> {
+    Ok(db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?1")?.exists([id.to_string()])?)
+}
+
 /// Fails on a constraint if another job has the same request id.
 pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<usize> {
     match record {

@@ -41,6 +41,10 @@ impl Disk {
         Ok(bytes)
     }
 
+    pub fn jobs(&self) -> io::Result<Vec<JobId>> {
+        named(&self.root)?.map(|entry| Ok(entry?.0)).collect()
+    }
+
     pub fn check_room(&self) -> io::Result<()> {
         let space = nix::sys::statvfs::statvfs(&self.root)?;
         // Some file systems have no fixed number of inodes, and report zero.

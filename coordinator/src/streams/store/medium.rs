@@ -79,6 +79,13 @@ impl Medium {
         }
     }
 
+    pub fn jobs(&self) -> io::Result<Vec<JobId>> {
+        match self {
+            Self::Disk(disk) => disk.jobs(),
+            Self::Memory(memory) => Ok(lock(memory).jobs.keys().copied().collect()),
+        }
+    }
+
     pub fn index(&self, job: JobId) -> io::Result<Index> {
         Ok(Index::from_segments(match self {
             Self::Disk(disk) => disk.list(job)?,

@@ -90,6 +90,11 @@ impl LogStore {
         Ok(Self { medium, writer: WriterHandle::Thread(tasks) })
     }
 
+    /// The jobs that have output here.
+    pub async fn jobs(&self) -> Result<Vec<JobId>, Status> {
+        self.consult(Medium::jobs).await
+    }
+
     pub(super) fn job_live(&self, job: JobId) {
         self.tell(move |writer| writer.job_live(job));
     }

@@ -69,6 +69,21 @@ impl Subject {
         assert_eq!(lines[1..], [0, 1, 2, 3].map(child));
     }
 
+    fn failed_spawn(self) {
+        let Some(program) = self.0.program("dynamic") else { return };
+        let sandbox = Sandbox::new();
+        let run = sandbox.client().run("--local-agents 2 -n 2").words(self.1).arg(program);
+        let outcome = run.words("program=./absent spawn=1").finish();
+        assert_eq!(
+            (outcome.code, outcome.text()),
+            (0, "spawn failed\n".into()),
+            "{}",
+            outcome.stderr
+        );
+        assert_mentions(&outcome.stderr, &["MPI_Comm_spawn failed: cannot run \"./absent\""]);
+        sandbox.assert_nothing_left();
+    }
+
     fn names(self) {
         let steps = "lookup=a publish=a publish=a lookup=a unpublish=a lookup=a";
         let expected = [
@@ -113,9 +128,9 @@ matrix! {
     // Debian builds it on UCX, where it never sends a spawn request.
     system_mpich = SystemMpich: hello allreduce abort names universe session;
     mpich_5 = Mpich5: hello allreduce abort spawn names universe session;
-    mvapich = Mvapich: hello allreduce abort spawn names universe session;
-    mvapich_pmi_2 = Mvapich "--env MPIR_CVAR_PMI_VERSION=2": hello allreduce abort spawn names universe session;
-    intel_mpi = IntelMpi: hello allreduce abort spawn names universe session;
+    mvapich = Mvapich: hello allreduce abort spawn failed_spawn names universe session;
+    mvapich_pmi_2 = Mvapich "--env MPIR_CVAR_PMI_VERSION=2": hello allreduce abort spawn failed_spawn names universe session;
+    intel_mpi = IntelMpi: hello allreduce abort spawn failed_spawn names universe session;
     // Sessions came with version 5.
     system_open_mpi = SystemOpenMpi: hello allreduce abort spawn names universe;
     open_mpi_5 = OpenMpi5: hello allreduce abort spawn names universe session;

@@ -28,6 +28,9 @@ fn main() -> ExitCode {
     if words.get(1).is_some_and(|word| word == "shepherd") {
         return mpictl_agent::shepherd::main();
     }
+    if words.get(1).is_some_and(|word| word == "stage") {
+        return mpictl_agent::staging::main();
+    }
     if words.get(1).is_some_and(|word| word == "pmix") {
         return mpictl_agent::pmix::main();
     }

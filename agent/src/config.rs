@@ -11,6 +11,8 @@ use mpictl_common::transport::{DialError, Route};
 use mpictl_common::trust::{CredentialsError, JoinToken};
 use mpictl_common::units::Size;
 
+const DEFAULT_CACHE_SIZE: Size = Size(10 << 30);
+
 #[derive(Debug, Clone, Default)]
 pub struct Config {
     /// By default the name that the agent enrolled under, or else the host's.
@@ -29,6 +31,26 @@ pub struct Config {
     /// With no directories beneath it, since YARN collects none.
     pub flat_logs: bool,
     pub allow_root: bool,
+    /// Where users' files are cached: by default in the state directory, or else in `~/.cache`.
+    pub cache_dir: Option<PathBuf>,
+    /// For each user.
+    pub cache_size: Option<Size>,
+}
+
+impl Config {
+    /// Nothing in a YARN container, whose home is not its own, unless a directory is given.
+    pub(crate) fn cache(&self) -> Option<(PathBuf, Size)> {
+        let variable =
+            |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
+        let in_home = || {
+            let base =
+                variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+            Some(base.filter(|_| !crate::share::in_yarn_container())?.join("mpictl/files"))
+        };
+        let in_state = || Some(self.state_dir.as_ref()?.join("cache"));
+        let dir = self.cache_dir.clone().or_else(in_state).or_else(in_home)?;
+        Some((std::path::absolute(dir).ok()?, self.cache_size.unwrap_or(DEFAULT_CACHE_SIZE)))
+    }
 }
 
 /// How the agent finds its coordinator.

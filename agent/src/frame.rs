@@ -17,6 +17,10 @@ pub const MAX_FRAME_BYTES: usize = 8 << 20;
 pub const CONTROL: u8 = b'c';
 /// The first byte of a connection that carries `ToRanks` and `FromRanks`.
 pub const STREAMS: u8 = b's';
+/// The first byte of a connection that carries `FileReply` and `FileRequest`.
+pub const FILES: u8 = b'f';
+/// How many requests of a files connection the agent works on at once.
+pub const MAX_FILE_REQUESTS: usize = 4;
 
 const HEADER_BYTES: usize = 4;
 

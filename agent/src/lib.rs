@@ -6,6 +6,7 @@ pub mod process_tree;
 pub mod shepherd;
 #[allow(unsafe_code)]
 pub mod spawn;
+pub mod staging;
 
 mod cgroup;
 mod config;

@@ -51,6 +51,7 @@ pub async fn run(
         open_files,
         devices,
         cgroups,
+        cache: config.cache(),
     });
 
     let signals = Signals::default();

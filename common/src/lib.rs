@@ -5,6 +5,7 @@ pub mod collective;
 pub mod constraint;
 pub mod demand;
 pub mod descriptors;
+pub mod files;
 pub mod hosts;
 pub mod identity;
 pub mod ids;

@@ -71,6 +71,9 @@ impl TryFrom<pb::JobSpec> for Spec {
         check_layout(&message, size)?;
         message.layout.iter().try_for_each(|layout| check_hosts(layout, size))?;
         check_bounds(&message)?;
+        if let Some(files) = &message.files {
+            crate::files::check(files, size, message.detached).map_err(SpecError)?;
+        }
         let checkpoint_signal =
             message.restart.as_ref().and_then(|policy| policy.checkpoint_signal);
         let checkpoint_signal = checkpoint_signal.map(Signal::try_from).transpose()?;
@@ -83,7 +86,8 @@ impl TryFrom<pb::JobSpec> for Spec {
 }
 
 fn check_text(spec: &pb::JobSpec) -> Result<(), SpecError> {
-    let bytes = Size(spec.encoded_len() as u64);
+    let bytes =
+        Size((spec.encoded_len() - spec.files.as_ref().map_or(0, Message::encoded_len)) as u64);
     let limit = Size(MAX_BYTES as u64);
     require!(bytes <= limit, "the arguments and environment take {bytes}; the limit is {limit}");
     require!(spec.name.len() <= MAX_NAME_BYTES, "--name takes at most {MAX_NAME_BYTES} bytes");
@@ -93,6 +97,7 @@ fn check_text(spec: &pb::JobSpec) -> Result<(), SpecError> {
             "the program's name is empty"
         );
         require!(app.argv.iter().all(|word| !word.contains(&0)), "an argument holds a NUL byte");
+        require!(!app.working_dir.contains(&0), "the working directory holds a NUL byte");
     }
     for pb::Variable { name, value } in spec.apps.iter().flat_map(|app| &app.env).chain(&spec.env) {
         require!(
@@ -102,9 +107,7 @@ fn check_text(spec: &pb::JobSpec) -> Result<(), SpecError> {
         );
     }
     let checkpoint_dir = spec.restart.iter().map(|policy| &policy.checkpoint_dir);
-    for path in
-        spec.apps.iter().map(|app| &app.working_dir).chain([&spec.log_dir]).chain(checkpoint_dir)
-    {
+    for path in checkpoint_dir.chain([&spec.log_dir]) {
         let usable = path.is_empty() || (path.starts_with(b"/") && !path.contains(&0));
         require!(usable, "\"{}\" is not an absolute path", path.escape_ascii());
     }

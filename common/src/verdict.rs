@@ -97,6 +97,10 @@ pub fn unschedulable(message: impl Into<String>) -> Verdict {
     new(Reason::Unschedulable, EXIT_LAUNCHER, message)
 }
 
+pub fn staging(message: impl Into<String>) -> Verdict {
+    new(Reason::Staging, EXIT_LAUNCHER, message)
+}
+
 pub fn internal(message: impl Into<String>) -> Verdict {
     new(Reason::Internal, EXIT_LAUNCHER, message)
 }

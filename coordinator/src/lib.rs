@@ -7,6 +7,7 @@
 pub mod cluster;
 mod database;
 mod engine;
+mod files;
 mod remains;
 mod server;
 mod services;

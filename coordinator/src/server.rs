@@ -7,7 +7,7 @@ use mpictl_common::demand::Wanted;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
 use mpictl_common::transport::{self, CONNECTION_WINDOW, STREAM_WINDOW, Transport};
-use mpictl_common::units::millis;
+use mpictl_common::units::{Size, millis};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
@@ -18,6 +18,7 @@ use tower::ServiceExt;
 
 use crate::cluster::{Cluster, Event, Mode, ProviderNews, RestoreError, Settings, Time, Timeouts};
 use crate::engine::{self, Clock, Engine, Handle};
+use crate::files::{Contents, Parcels};
 use crate::store::{Store, StoreError, Write};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
 use crate::trust::Trust;
@@ -33,6 +34,8 @@ pub struct Standing {
     /// How long an ended job and its logs are kept.
     pub keep_jobs: Duration,
     pub log_caps: LogCaps,
+    /// For each user's uploaded files.
+    pub cache_size: Size,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +55,8 @@ pub struct Coordinator {
     pub(crate) settings: Settings,
     pub(crate) store: Store,
     pub(crate) streams: Streams,
+    pub(crate) contents: Contents,
+    pub(crate) parcels: Parcels,
 }
 
 impl Coordinator {
@@ -76,7 +81,8 @@ impl Coordinator {
         tokio::spawn(
             Engine::new(cluster, settings, clock, store.clone(), streams.clone(), None).run(inbox),
         );
-        Self { engine: handle, settings, store, streams }
+        let (contents, parcels) = Default::default();
+        Self { engine: handle, settings, store, streams, contents, parcels }
     }
 
     /// Carries on from the state in `dir`, which the caller has locked.
@@ -103,7 +109,8 @@ impl Coordinator {
         tokio::spawn(engine.run(inbox));
         tokio::spawn(finish_expiry(store.clone(), logs, streams.clone()));
         tokio::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
-        Ok(Self { engine: handle, settings, store, streams })
+        let contents = Contents::open(dir.join("files"), standing.cache_size);
+        Ok(Self { engine: handle, settings, store, streams, contents, parcels: Parcels::default() })
     }
 
     /// Calls made straight into this coordinator, as `identity`.

@@ -38,6 +38,12 @@ pub struct Agent {
     /// Also keep every job's output there
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
+    /// Where to cache users' files [default: in the state directory, else ~/.cache/mpictl/files]
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// How much to cache for each user [default: 10G]
+    #[arg(long, value_name = "SIZE")]
+    cache_size: Option<Size>,
     /// Run jobs of uid 0
     #[arg(long)]
     allow_root: bool,
@@ -66,6 +72,8 @@ impl Agent {
             attributes: self.attr.into_iter().collect(),
             log_dir: self.log_dir,
             allow_root: self.allow_root,
+            cache_dir: self.cache_dir,
+            cache_size: self.cache_size,
             ..Config::default()
         };
         mpictl_agent::run(config, Join::Token(token), shutdown).await.map_err(|error| match error {

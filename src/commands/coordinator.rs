@@ -43,6 +43,9 @@ pub struct Coordinator {
     /// Stored output in all
     #[arg(long, value_name = "SIZE", default_value = "10G")]
     log_cap_total: Size,
+    /// Uploaded files to keep for each user, which is also the most that their jobs may bring
+    #[arg(long, value_name = "SIZE", default_value = "20G")]
+    cache_size: Size,
     /// How long an ended job and its output are kept
     #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "7d")]
     keep_jobs: Duration,
@@ -66,6 +69,7 @@ impl Coordinator {
                 node_timeout: self.node_timeout,
                 orphan_timeout: self.orphan_timeout,
                 keep_jobs: self.keep_jobs,
+                cache_size: self.cache_size,
                 log_caps: LogCaps { per_rank: self.log_cap_rank, total: self.log_cap_total },
             },
         };

@@ -22,7 +22,7 @@ use crate::console;
 use crate::failure::Failure;
 use crate::profile::{Profiles, path_variable};
 use crate::run::Launch;
-use crate::run::options::absolute;
+use crate::run::files;
 use crate::run::place::Place;
 
 const HELP: &str = include_str!("help.txt");
@@ -57,7 +57,8 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
             (*arguments, place, Some(0))
         }
     };
-    let spec = pb::JobSpec { stdin_rank, ..spec(&arguments, &place)? };
+    let mut spec = pb::JobSpec { stdin_rank, ..spec(&arguments, &place)? };
+    files::Options::default().apply(&mut spec, &place)?;
     let spec = Spec::try_from(spec).map_err(Failure::usage)?;
     let Arguments { style, list_exit_codes, .. } = arguments;
     Launch { place, spec, style, list_exit_codes, result_file: None }.run().await
@@ -66,7 +67,7 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
 fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
     let (layout, slots) = hosts::layout(arguments, place)?;
     let app = |program| app(program, arguments, slots, place);
-    let mut apps = arguments.programs.iter().map(app).collect::<Result<Vec<_>, _>>()?;
+    let mut apps: Vec<_> = arguments.programs.iter().map(app).collect();
     let global = arguments.variables.of_program(&Variables::default(), place.is_this_machine());
     Ok(pb::JobSpec {
         env: variables::take_common(global, &mut apps),
@@ -88,7 +89,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
     })
 }
 
-fn app(program: &Program, all: &Arguments, slots: u32, place: &Place) -> Result<pb::App, Failure> {
+fn app(program: &Program, all: &Arguments, slots: u32, place: &Place) -> pb::App {
     let mut env = all.variables.of_program(&program.variables, place.is_this_machine());
     // Programs are looked up on the nodes, in the ranks' PATH.
     if let Some(first) = &program.search_path {
@@ -98,12 +99,18 @@ fn app(program: &Program, all: &Arguments, slots: u32, place: &Place) -> Result<
         let value = parts.collect::<Vec<_>>().join(&b':').into();
         env.push(pb::Variable { name: "PATH".into(), value });
     }
-    Ok(pb::App {
+    pb::App {
         argv: program.command.iter().map(|word| word.clone().into_vec().into()).collect(),
         ranks: program.ranks.unwrap_or(slots),
-        working_dir: absolute(program.directory.as_deref().or(Some(Path::new("."))))?,
+        working_dir: program
+            .directory
+            .clone()
+            .unwrap_or_default()
+            .into_os_string()
+            .into_vec()
+            .into(),
         env,
-    })
+    }
 }
 
 /// As in Hydra, a number that is not positive means no limit.

@@ -13,6 +13,7 @@ use nix::sys::signal::raise;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::files::Collector;
 use super::link::{Link, News};
 use super::outcome::{Outcome, settle};
 use super::progress::Progress;
@@ -56,17 +57,20 @@ pub struct Attendant {
     write_error: Option<io::Error>,
     /// After Ctrl-Z: when we stop even if the ranks are not known to have.
     stop_at: Option<Instant>,
+    _collector: Option<Collector>,
 }
 
 impl Attendant {
     pub fn new(client: Client, job: JobId, spec: &Spec, style: Style) -> Result<Self, Failure> {
         let stdin = spec.message().stdin_rank.is_some();
         let options = streams::Options { style, stdin, ranks: spec.size() };
+        let link = Link::open(client.clone(), job);
         Ok(Self {
+            _collector: Collector::start(link.clients(), job, spec),
             job,
             terminal: Terminal::start(client.route.clone(), client.transport.clone(), job, options),
-            link: Link::open(client, job),
-            progress: Progress::default(),
+            link,
+            progress: Progress::new(streams::live_line::is_possible()),
             live: false,
             status: JobStatus { id: job.to_string(), size: spec.size(), ..JobStatus::default() },
             calls: JoinSet::new(),

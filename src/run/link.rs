@@ -65,6 +65,11 @@ impl Link {
         self.client.borrow().clone()
     }
 
+    /// The present connection, and each that replaces it.
+    pub fn clients(&self) -> watch::Receiver<Client> {
+        self.client.clone()
+    }
+
     pub fn set_suspended(&self, suspended: bool) {
         self.suspended.send_replace(suspended);
     }

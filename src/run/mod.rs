@@ -5,6 +5,7 @@
 mod attend;
 mod dry_run;
 pub mod environment;
+pub mod files;
 mod link;
 pub mod options;
 mod outcome;
@@ -25,6 +26,7 @@ use nix::sys::signal::Signal;
 use tokio::time::{Instant, timeout};
 
 use self::attend::Attendant;
+use self::files::Shipment;
 use self::outcome::Outcome;
 use self::place::Place;
 use self::result_file::ResultFile;
@@ -103,12 +105,19 @@ impl Launch {
         site: &mut Site,
         signals: &mut Signals,
     ) -> Result<(Client, JobId, Option<Signal>), Unstarted> {
-        let mut client = tokio::select! {
-            client = site.open(&self.place, &self.spec) => client?,
+        let prepare = async {
+            let unstaged = |message| Unstarted::Judged(verdict::staging(message));
+            let shipment = Shipment::survey(&self.spec).await.map_err(unstaged)?;
+            let mut client = site.open(&self.place, &self.spec).await?;
+            shipment.send(&mut client, site).await.map_err(unstaged)?;
+            Ok::<_, Unstarted>((client, shipment.spec))
+        };
+        let (mut client, spec) = tokio::select! {
+            prepared = prepare => prepared?,
             signal = signals.next_of(attend::ends_job) => return Err(Unstarted::by(signal)),
         };
         let (job, signal) = {
-            let mut submitted = std::pin::pin!(submit(&mut client, &self.spec));
+            let mut submitted = std::pin::pin!(submit(&mut client, &spec));
             tokio::select! {
                 job = &mut submitted => (job?, None),
                 // The job may exist already, and only its id lets us end it.

@@ -34,6 +34,8 @@ pub struct Options {
     #[command(flatten)]
     surroundings: Surroundings,
     #[command(flatten)]
+    files: super::files::Options,
+    #[command(flatten)]
     timing: Timing,
     #[command(flatten)]
     limits: Limits,
@@ -210,7 +212,9 @@ impl Options {
         let Layout { on, local_agents, .. } = self.layout;
         let place =
             Place::choose(on, local_agents, variable.as_deref(), profiles, &self.layout.set)?;
-        let spec = Spec::try_from(self.spec(&place)?).map_err(Failure::usage)?;
+        let mut spec = self.spec(&place)?;
+        self.files.apply(&mut spec, &place)?;
+        let spec = Spec::try_from(spec).map_err(Failure::usage)?;
         let Surroundings { label, result_file, .. } = self.surroundings;
         Ok(Launch {
             place,
@@ -222,7 +226,7 @@ impl Options {
     }
 
     fn spec(&self, place: &Place) -> Result<pb::JobSpec, Failure> {
-        let Self { command, layout, surroundings, timing, limits } = self;
+        let Self { command, layout, surroundings, timing, limits, .. } = self;
         let (ranks, layout) = layout.resolve(place);
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
@@ -232,12 +236,13 @@ impl Options {
             apps: vec![pb::App {
                 argv: command.iter().map(|word| word.clone().into_vec().into()).collect(),
                 ranks,
-                working_dir: absolute(
-                    surroundings
-                        .wdir
-                        .as_deref()
-                        .or((!place.has_containers()).then_some(Path::new("."))),
-                )?,
+                working_dir: surroundings
+                    .wdir
+                    .clone()
+                    .unwrap_or_default()
+                    .into_os_string()
+                    .into_vec()
+                    .into(),
                 env: Vec::new(),
             }],
             env: environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env),
@@ -258,6 +263,7 @@ impl Options {
             stdin_rank: surroundings.stdin_rank()?,
             log_dir: absolute(surroundings.log_dir.as_deref())?,
             detached: surroundings.detach,
+            files: None,
         })
     }
 }

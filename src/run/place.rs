@@ -74,7 +74,8 @@ impl Place {
         matches!(self, Self::Cluster(_) | Self::Yarn(_))
     }
 
-    /// Whether nodes are made to measure, and have none of the submitter's files.
+    /// Whether nodes are made to measure, and have none of the submitter's files. Ranks then start
+    /// in the job directory, and a relative program is shipped to them.
     pub fn has_containers(&self) -> bool {
         matches!(self, Self::Yarn(_))
     }

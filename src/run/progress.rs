@@ -12,6 +12,9 @@ const QUIET_START: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Progress {
+    /// Lines are redrawn in place, so they can count bytes.
+    live: bool,
+    moving_files: bool,
     notices_told: usize,
     state: JobState,
     /// When the job last began to wait or to start, and what it is waiting for now.
@@ -20,12 +23,20 @@ pub struct Progress {
 }
 
 impl Progress {
+    pub fn new(live: bool) -> Self {
+        Self { live, ..Self::default() }
+    }
+
     /// The notices that are new in this status.
     pub fn update<'a>(&mut self, status: &'a JobStatus, now: Instant) -> &'a [String] {
         let same_state = std::mem::replace(&mut self.state, status.state()) == status.state();
         let since = self.waiting.take().filter(|_| same_state).map_or(now, |(since, _)| since);
-        if matches!(status.state(), JobState::Pending | JobState::Starting) {
+        self.moving_files = self.live && !status.transfer.is_empty();
+        if self.moving_files {
             self.waiting = Some((since, status.progress.clone()));
+        } else if matches!(status.state(), JobState::Pending | JobState::Starting) {
+            let steady = status.progress.strip_suffix(&status.transfer).unwrap_or(&status.progress);
+            self.waiting = Some((since, steady.trim_end_matches("; ").to_owned()));
         } else {
             self.told.clear();
         }
@@ -42,7 +53,7 @@ impl Progress {
     pub fn due(&self) -> Option<Instant> {
         let (since, text) = self.waiting.as_ref()?;
         let silent_start = self.state == JobState::Starting && self.told.is_empty();
-        let quiet = if silent_start { QUIET_START } else { QUIET };
+        let quiet = if silent_start && !self.moving_files { QUIET_START } else { QUIET };
         (!text.is_empty() && *text != self.told).then(|| *since + quiet)
     }
 
@@ -84,6 +95,18 @@ mod tests {
         let (mut progress, start) = (Progress::default(), Instant::now());
         progress.update(&status(JobState::Starting, "0 of 1 node ready"), start);
         assert_eq!(progress.due(), Some(start + QUIET_START));
+    }
+
+    #[test]
+    fn bytes_are_counted_only_on_a_terminal() {
+        let (start, transfer) = (Instant::now(), "staging in: 1 B of 2 B".to_owned());
+        let status =
+            JobStatus { transfer, ..status(JobState::Starting, "n1; staging in: 1 B of 2 B") };
+        for (live, quiet, text) in [(true, QUIET, &*status.progress), (false, QUIET_START, "n1")] {
+            let mut progress = Progress::new(live);
+            progress.update(&status, start);
+            assert_eq!((progress.due(), progress.take(start)), (Some(start + quiet), text));
+        }
     }
 
     #[test]

@@ -4,10 +4,12 @@
 //! whatever came of those.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::time::Duration;
 
 use mpictl_agent::Join;
 use mpictl_common::descriptors;
+use mpictl_common::files::Digest;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{JobId, NodeName};
 use mpictl_common::spec::Spec;
@@ -42,11 +44,13 @@ pub struct Site {
     yarn: Submission,
     socket: JoinSet<()>,
     closing: watch::Sender<()>,
+    is_this_machine: bool,
 }
 
 impl Site {
     /// Returns once the place's nodes have joined, if they are this machine's.
     pub async fn open(&mut self, place: &Place, spec: &Spec) -> Result<Client, Unstarted> {
+        self.is_this_machine = place.is_this_machine();
         let patience = spec.start_timeout();
         let route = match place {
             Place::Cluster(profile) => profile::route(profile)?,
@@ -86,6 +90,17 @@ impl Site {
         let route = Route::InProcess(coordinator.transport(user.clone()));
         self.coordinator = Some((coordinator, user));
         Ok(route)
+    }
+
+    /// Spares a file its upload if the whole job is on this machine, and says whether it is.
+    pub fn lend(&self, digest: Digest, path: &Path, size: u64) -> bool {
+        let Some((coordinator, Identity::User(user))) =
+            self.coordinator.as_ref().filter(|_| self.is_this_machine)
+        else {
+            return false;
+        };
+        coordinator.lend(user, digest, path.into(), size);
+        true
     }
 
     /// Lets the user's other commands find the job. An attached run does not depend on that working.

@@ -10,6 +10,7 @@ mod chaos;
 mod devices;
 mod environment;
 mod failures;
+mod files;
 mod hints;
 mod input;
 mod leftovers;

@@ -10,6 +10,7 @@
 mod account;
 mod control;
 mod door;
+mod files;
 mod job_dir;
 mod mailbox;
 mod relay;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::units::Size;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, Verdict, news};
 use nix::unistd::Uid;
@@ -32,6 +34,7 @@ use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use self::door::Door;
+pub use self::files::in_yarn_container;
 pub use self::mailbox::{Mailbox, Overflow};
 use self::resources::Resources;
 use self::shepherd_process::ShepherdProcess;
@@ -54,6 +57,8 @@ pub struct Site {
     pub open_files: Option<u64>,
     pub devices: Devices,
     pub cgroups: Home,
+    /// Holds a cache of this size for each user.
+    pub cache: Option<(PathBuf, Size)>,
 }
 
 pub enum Origin {
@@ -165,6 +170,9 @@ impl Share {
         let devices = resources.deal_devices(&assign)?;
         let cgroups = resources.make_cgroups(&assign)?;
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec().into();
+        let has_files = assign.spec.as_ref().is_some_and(|spec| spec.files.is_some());
+        let as_agent = has_files && assign.user.is_none();
+        let cache = self.site.cache.as_ref();
         let setup = pb::Setup {
             id: Some(self.id.into()),
             assign: Some(assign),
@@ -178,6 +186,9 @@ impl Share {
             devices,
             cgroups,
             address: self.signals.address.borrow().map(|ip| ip.to_string()).unwrap_or_default(),
+            staging_env: if as_agent { files::own_credentials() } else { Vec::new() },
+            cache_dir: cache.map(|(dir, _)| bytes(dir)).unwrap_or_default(),
+            cache_bytes: cache.map_or(0, |(_, size)| size.0),
         };
         let setup = pb::ToShepherd { message: Some(pb::to_shepherd::Message::Setup(setup)) };
         if setup.encoded_len() > frame::MAX_FRAME_BYTES {
@@ -219,6 +230,13 @@ impl Share {
         resources: &mut Resources,
     ) -> Option<Verdict> {
         let mut lost = None;
+        // Of a share that an earlier agent started, we cannot tell.
+        let has_files = match setup.as_ref().and_then(|setup| setup.message.as_ref()) {
+            Some(pb::to_shepherd::Message::Setup(pb::Setup { assign: Some(assign), .. })) => {
+                assign.spec.as_ref().is_some_and(|spec| spec.files.is_some())
+            }
+            _ => true,
+        };
         let overdue = async {
             self.mailbox.released().await;
             sleep(EXIT_PATIENCE).await;
@@ -229,6 +247,7 @@ impl Share {
             () = shepherd.exit() => EXIT_PATIENCE,
             () = overdue => Duration::ZERO,
             never = on_each_link(&self.signals, |up| relay::run(self.id, door, up)) => match never {},
+            never = files::relay(self.id, door, &self.signals), if has_files => match never {},
         };
         if timeout(patience, shepherd.exit()).await.is_err() {
             shepherd.kill().await;

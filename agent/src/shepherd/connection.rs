@@ -33,6 +33,11 @@ impl Connection {
         self.poller.change(&self.socket, token, self.interest)
     }
 
+    /// The socket, for another process to use.
+    pub fn hand_over(self) -> io::Result<UnixStream> {
+        self.socket.try_clone()
+    }
+
     /// What has arrived, which may be nothing. `None` once the peer has closed.
     pub fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         match recv(self.socket.as_raw_fd(), buffer, MsgFlags::MSG_DONTWAIT) {

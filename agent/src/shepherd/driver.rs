@@ -24,6 +24,7 @@ use super::poller::{Poller, Token};
 use super::process::{Process, now};
 use super::requests;
 use super::share::{Effect, Event, RankEvent, Share};
+use super::stager::Stager;
 use crate::shared_memory::{self, SharedMemory};
 use crate::{process_tree, spawn};
 
@@ -53,6 +54,7 @@ pub fn run() -> io::Result<()> {
         launcher: Launcher::new(id, node.clone(), limit)?,
         output: Output::new(assign.output_window_bytes as usize, in_company, &poller)?,
         input: None,
+        stager: Stager::new(id, &setup, &assign, &poller),
         pmi: PmiHost::new(&poller),
         pmix: PmixHost::new(&poller, id, &setup, &assign, job_dir),
         aborts: Vec::new(),
@@ -121,6 +123,7 @@ struct Driver {
     output: Output,
     /// With the slot of the rank that reads it.
     input: Option<(usize, Input)>,
+    stager: Option<Stager>,
     pmi: PmiHost,
     pmix: PmixHost,
     /// Slots and codes, held back until earlier deaths have been judged.
@@ -311,6 +314,8 @@ impl Driver {
             if self.output.is_drained() {
                 self.handle(Event::Drained);
             }
+            let moved = self.stager.as_mut().map(|stager| stager.pump(&mut self.link.files));
+            moved.into_iter().flatten().for_each(|event| self.handle(Event::Files(event)));
             self.share.tick(now(), &mut self.effects);
             if self.effects.is_empty() {
                 return Ok(false);
@@ -331,6 +336,12 @@ impl Driver {
                     Effect::ReleaseBarrier { world, data } => {
                         self.pmi.release(world, data)?;
                         self.take_pmi_events();
+                    }
+                    Effect::Stage(step) => self.stager.iter_mut().for_each(|it| it.begin(step)),
+                    Effect::KeepResults => {
+                        if let Some(Err(notice)) = self.stager.as_ref().map(Stager::keep_results) {
+                            self.handle(Event::Notice(notice));
+                        }
                     }
                     Effect::Sweep => self.sweep()?,
                     Effect::Exit { abandoned } => {

@@ -5,8 +5,9 @@ use std::ffi::{CString, NulError, OsStr};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use mpictl_common::ids::{NodeName, ShareId};
 use mpictl_proto::v1 as pb;
 use nix::unistd::{User, geteuid};
@@ -53,6 +54,10 @@ impl Environment {
         }
         if let Some(dir) = checkpoint_dir(spec) {
             env.set("MPICTL_CHECKPOINT_DIR", dir.as_os_str().as_bytes());
+        }
+        // A spawned rank may be handed its parent's, which are another node's.
+        if spec.files.is_some() {
+            env.0.retain(|name, _| !name.starts_with(b"MPICTL_PATH_") && name != b"MPICTL_JOB_DIR");
         }
         for name in RANK.iter().chain(&LOCAL_RANK) {
             env.0.remove(name.as_bytes());
@@ -105,6 +110,15 @@ pub fn of_rank(rank: u32, local_rank: usize, gpus: Option<&str>) -> Result<Vec<C
     let local_rank = LOCAL_RANK.map(|name| format!("{name}={local_rank}"));
     let gpus = gpus.into_iter().flat_map(|gpus| GPUS.map(|name| format!("{name}={gpus}")));
     rank.into_iter().chain(local_rank).chain(gpus).map(CString::new).collect()
+}
+
+/// The entries that tell a rank where the job's files are.
+pub fn of_files(job_dir: &Path, named: &[(Bytes, PathBuf)]) -> Result<Vec<CString>, NulError> {
+    let entry = |name: &[u8], path: &Path| {
+        CString::new([b"MPICTL_", name, b"=", path.as_os_str().as_bytes()].concat())
+    };
+    let paths = named.iter().map(|(name, path)| entry(&[b"PATH_", &name[..]].concat(), path));
+    paths.chain([entry(b"JOB_DIR", job_dir)]).collect()
 }
 
 /// MPICH hashes this into its world id, so no two worlds may share one.

@@ -1,5 +1,6 @@
 //! Turns a `Setup` into running ranks, or into a verdict that says why not.
 
+use std::ffi::{CString, NulError};
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, PipeReader};
@@ -7,6 +8,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use mpictl_common::ids::{NodeName, ProcessId, ShareId};
 use mpictl_common::spec::Spec;
 use mpictl_common::units::count;
@@ -27,6 +29,8 @@ use super::pmix::Contact;
 use super::process::now;
 use super::requests::Parent;
 use crate::spawn::{DescriptorLimit, Program, StartError, Step, Surroundings};
+use crate::staging::layout::{Layout, substitute};
+use crate::staging::tree::within;
 
 /// For the shepherd's own sockets and pollers, and the rank that is being started.
 const SPARE_DESCRIPTORS: usize = 40;
@@ -186,8 +190,11 @@ impl Launcher {
                 environment::of_rank(process.rank, local_rank, gpus)?,
             ))
         };
-        let (stdout, stderr, socket, env) = wire()
+        let (stdout, stderr, socket, mut env) = wire()
             .map_err(|error| self.trouble(format!("cannot start rank {process}: {error}")))?;
+        if self.spec.files.is_some() {
+            env.extend(self.fill_in_paths(process, program).map_err(|error| self.trouble(error))?);
+        }
         let ready = self.programs[program].program.as_mut().map_err(|verdict| verdict.clone())?;
         let started = ready.start(&Surroundings {
             stdin: stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd),
@@ -223,7 +230,8 @@ impl Launcher {
                 self.slots.push(Slot { process, local_rank, program: self.programs.len() });
                 local.push(LocalRank { rank: process.rank, appnum });
             }
-            let directory = path(&app.working_dir).unwrap_or(&self.job_dir);
+            let directory = &within(&self.job_dir, path(&app.working_dir).unwrap_or(Path::new("")));
+            let name = &substitute(name, &self.named_paths(None));
             let mut env = Environment::new(&self.spec, app, directory, place);
             self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
             self.pmix.iter().for_each(|contact| contact.add_to(&mut env, world));
@@ -269,6 +277,24 @@ impl Launcher {
                 library.escape_debug()
             ))
         })
+    }
+
+    /// Without a rank of world 0, only those that ranks share.
+    fn named_paths(&self, rank: Option<u32>) -> Vec<(Bytes, PathBuf)> {
+        self.spec.files.iter().flat_map(|files| Layout(&self.job_dir).named(files, rank)).collect()
+    }
+
+    /// Gives the program the arguments of this rank, and returns the variables that go with them.
+    fn fill_in_paths(
+        &mut self,
+        process: ProcessId,
+        program: usize,
+    ) -> Result<Vec<CString>, NulError> {
+        let named = self.named_paths((process.world == 0).then_some(process.rank));
+        if let Prepared { app, program: Ok(program), .. } = &mut self.programs[program] {
+            program.set_arguments(app.argv.iter().skip(1).map(|word| substitute(word, &named)))?;
+        }
+        environment::of_files(&self.job_dir, &named)
     }
 
     fn check_descriptors(&self, log_copies: usize) -> Result<(), Verdict> {

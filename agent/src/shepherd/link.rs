@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::rc::Rc;
 
 use bytes::BytesMut;
@@ -71,6 +71,8 @@ pub struct Link {
     callers: VecDeque<Connection>,
     control: Option<Framed>,
     streams: Option<Framed>,
+    /// For the next staging child.
+    pub files: Option<UnixStream>,
     dropped_reports: bool,
     buffer: Vec<u8>,
 }
@@ -90,6 +92,7 @@ impl Link {
             callers: VecDeque::new(),
             control: None,
             streams: None,
+            files: None,
             dropped_reports: false,
             buffer: vec![0; READ_BYTES],
         })
@@ -130,6 +133,10 @@ impl Link {
             let (place, token, news) = match connection.read(&mut [0]) {
                 Some([frame::CONTROL]) => (&mut self.control, Token::Control, Heard::ControlOpened),
                 Some([frame::STREAMS]) => (&mut self.streams, Token::Streams, Heard::StreamsOpened),
+                Some([frame::FILES]) => {
+                    self.files = Some(connection.hand_over()?);
+                    continue;
+                }
                 Some([]) => {
                     self.callers.push_back(connection);
                     continue;

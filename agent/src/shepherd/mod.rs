@@ -20,6 +20,7 @@ mod poller;
 mod process;
 mod requests;
 pub mod share;
+mod stager;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -80,6 +80,11 @@ impl Program {
         })
     }
 
+    pub fn set_arguments(&mut self, words: impl Iterator<Item = Vec<u8>>) -> Result<(), NulError> {
+        self.arguments = words.map(CString::new).collect::<Result<_, _>>()?;
+        Ok(())
+    }
+
     pub fn name(&self) -> &OsStr {
         OsStr::from_bytes(self.name.as_bytes())
     }

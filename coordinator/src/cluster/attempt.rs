@@ -34,6 +34,8 @@ pub struct Attempt {
     /// No next attempt may start before this, since a lost node has not confirmed its end.
     pub fence: Option<Time>,
     pub tally: Tally,
+    /// The last milestone that every share has reached.
+    pub cleared: pb::Milestone,
 }
 
 /// How many shares have got at least this far.
@@ -61,6 +63,8 @@ pub struct Share {
     /// The last world that has ranks here. The share cannot end before it has dealt with that one.
     pub last_world: u32,
     pub worlds_dealt_with: u32,
+    pub milestone: pb::Milestone,
+    pub transfer: pb::Transfer,
     pub ranks: BTreeMap<ProcessId, pb::RankStatus>,
 }
 
@@ -72,6 +76,7 @@ pub struct Told {
     /// For each spawned world, whether it was cancelled.
     pub worlds: Vec<bool>,
     pub fetches: BTreeSet<ProcessId>,
+    pub cleared: pb::Milestone,
 }
 
 impl Share {
@@ -89,6 +94,8 @@ impl Share {
             told: Told::default(),
             last_world: 0,
             worlds_dealt_with: 0,
+            milestone: pb::Milestone::None,
+            transfer: pb::Transfer::default(),
             ranks: BTreeMap::new(),
         }
     }
@@ -108,6 +115,7 @@ impl Attempt {
             ranks_gone_at: None,
             fence: None,
             tally: Tally::default(),
+            cleared: pb::Milestone::None,
         };
         attempt.add_world(World::new(plan, None));
         attempt
@@ -122,6 +130,7 @@ impl Attempt {
                 (process, pb::RankStatus { process: Some(process.into()), ..Default::default() })
             }));
             share.last_world = world.plan.world;
+            share.milestone = pb::Milestone::None;
             self.tally.done -= usize::from(std::mem::take(&mut share.done));
             if share.state.is_final() {
                 share.state = ShareState::Running;
@@ -158,6 +167,10 @@ impl Attempt {
         }
         share.worlds_dealt_with = share.worlds_dealt_with.max(report.spawned_worlds);
         let behind = report.spawned_worlds < share.last_world;
+        share.transfer = report.transfer.unwrap_or_default();
+        if !behind {
+            share.milestone = share.milestone.max(report.milestone());
+        }
         let state = if behind { report.state().min(ShareState::Running) } else { report.state() };
         self.raise(number, state, report.drained && state.is_final());
     }

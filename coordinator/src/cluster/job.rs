@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use mpictl_common::ids::{JobId, NodeName, ShareId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
+use mpictl_common::states::State;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, Reason, ShareState};
 
@@ -226,6 +227,7 @@ impl Job {
         let Some(attempt) = self.placed() else { return };
         attempt.update(number, &report);
         let missed = attempt.missed_barrier();
+        let idle = report.milestone() != pb::Milestone::None || report.state().is_final();
         if judging && (report.failure.is_some() || missed.is_some()) {
             for suspect in attempt.suspects.clone() {
                 attempt.share_mut(suspect).into_iter().for_each(|share| share.failed_first = true);
@@ -240,6 +242,9 @@ impl Job {
             self.fail(missed);
         }
         report.notices.iter().for_each(|notice| self.notice(notice));
+        if idle {
+            self.judge_milestones();
+        }
     }
 
     /// A Stop goes out even while the store is failing, so a restart can lose its cause. Ranks that

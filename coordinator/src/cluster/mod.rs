@@ -20,6 +20,7 @@ mod queue;
 mod records;
 mod requests;
 mod spawn;
+mod staging;
 mod status;
 #[cfg(test)]
 mod tests;

@@ -176,6 +176,7 @@ impl Job {
         let stop = self.stop.map(|stop| pb::Stop {
             signal: stop.signal.number(),
             grace_ms: if stop.now { 0 } else { millis(self.spec.grace()) },
+            keep_results: self.has_failed_upload(),
         });
         let Phase::Placed(attempt) = &mut self.phase else { return };
         let window = (JOB_OUTPUT_WINDOW / attempt.shares.len().max(1) as u32)
@@ -230,6 +231,10 @@ impl Job {
             }
             if share.done {
                 continue;
+            }
+            if stop.is_none() && share.told.cleared < attempt.cleared {
+                share.told.cleared = attempt.cleared;
+                effects.push(order(&share.node, id, Kind::Cleared(attempt.cleared.into())));
             }
             let suspended = self.client.suspended && stop.is_none();
             if share.told.suspended.replace(suspended) != Some(suspended) {

@@ -87,6 +87,7 @@ impl Job {
             started_at_ms: self.started_at.map(|time| time.0),
             ended_at_ms: self.ended_at.filter(|_| ended).map(|time| time.0),
             shares: Vec::new(),
+            transfer: self.transfer().filter(|_| !ended).unwrap_or_default(),
         }
     }
 
@@ -135,7 +136,7 @@ impl Job {
             }
             Phase::Ended { .. } => Vec::new(),
         };
-        parts.into_iter().chain(unsaved).collect::<Vec<_>>().join("; ")
+        parts.into_iter().chain(unsaved).chain(self.transfer()).collect::<Vec<_>>().join("; ")
     }
 
     fn activity(&self, attempt: &Attempt) -> Option<String> {

@@ -3,6 +3,7 @@
 
 mod attach;
 mod control;
+mod files;
 mod jobs;
 mod streams;
 
@@ -10,6 +11,7 @@ use mpictl_common::identity::{Caller, Identity};
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::MAX_MESSAGE_BYTES;
 use mpictl_proto::v1::control_server::ControlServer;
+use mpictl_proto::v1::files_server::FilesServer;
 use mpictl_proto::v1::jobs_server::JobsServer;
 use mpictl_proto::v1::nodes_server::{Nodes, NodesServer};
 use mpictl_proto::v1::streams_server::StreamsServer;
@@ -22,10 +24,14 @@ use crate::Coordinator;
 /// How long a streaming call may take to say what it is about.
 const OPENING_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
+/// Above the largest arguments, environment and list of files together.
+const MAX_SUBMISSION_BYTES: usize = 7 << 20;
+
 impl Coordinator {
     /// Every service but enrolment and tokens. Whoever serves these attaches the peer's [`Identity`].
     pub fn routes(&self) -> Routes {
-        Routes::new(JobsServer::new(self.clone()))
+        Routes::new(JobsServer::new(self.clone()).max_decoding_message_size(MAX_SUBMISSION_BYTES))
+            .add_service(FilesServer::new(self.clone()))
             .add_service(NodesServer::new(self.clone()))
             .add_service(
                 ControlServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),

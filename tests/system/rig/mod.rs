@@ -2,6 +2,7 @@
 //! types commands through a [`Client`]. Nothing here has a fixed port, path or name, so any number
 //! of tests and of checkouts can run at once.
 
+mod blind;
 mod client;
 mod cluster;
 mod command;
@@ -15,6 +16,7 @@ mod sandbox;
 mod small_disk;
 mod terminal;
 mod testbed;
+mod valve;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -30,6 +32,7 @@ pub use sandbox::Sandbox;
 pub use small_disk::SmallDisk;
 pub use terminal::Terminal;
 pub use testbed::Testbed;
+pub use valve::{Flow, Valve};
 
 /// Reached only by a test that fails, so it can be far above what a loaded machine needs. Ranks
 /// that must not end by themselves, and graces that must not pass, last ten minutes.

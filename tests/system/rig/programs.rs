@@ -32,6 +32,12 @@ pub fn checkpoint() -> Option<&'static Path> {
     or_skip(&PROGRAM, "MPICH")
 }
 
+/// examples/wordcount.c, likewise.
+pub fn wordcount() -> Option<&'static Path> {
+    static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "examples/wordcount.c"));
+    or_skip(&PROGRAM, "MPICH")
+}
+
 fn or_skip(program: &'static Program, library: &str) -> Option<&'static Path> {
     if program.is_none() {
         skip(&format!("it needs {library}, which scripts/test installs"));

@@ -1,7 +1,7 @@
 //! Every decision about one share of a job. No I/O: events and the time go in, effects come out.
 //!
 //! ```text
-//! ASSIGNED --Prepared--> INITIALIZED --last Started--> RUNNING
+//! ASSIGNED --Prepared, files fetched--> INITIALIZED --last Started--> RUNNING
 //!     any of these --no rank is alive or will start: Sweep, Swept--> FINISHED or ERROR_FINISHED
 //!     FINISHED --a spawned world with ranks here--> RUNNING
 //! ```
@@ -13,6 +13,7 @@
 //! A failure is only reported. Ranks are stopped on an order, or when the share is abandoned.
 
 mod barriers;
+mod files;
 mod lease;
 mod ranks;
 mod requests;
@@ -32,6 +33,8 @@ use mpictl_proto::v1::{self as pb, ShareState, news, order, request};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use self::barriers::Barriers;
+pub use self::files::FileEvent;
+use self::files::Files;
 use self::lease::Lease;
 use self::ranks::{Failure, Ranks};
 use self::requests::Requests;
@@ -53,8 +56,10 @@ pub enum Event {
     AgentGone,
     /// Kill the ranks, report the node as lost for this cause, and exit.
     Abandon(String),
-    /// Limits and files are in place.
+    /// Limits are in place.
     Prepared,
+    /// From the step that [`Effect::Stage`] last began.
+    Files(FileEvent),
     /// The job cannot go on, through no act of a rank.
     Failed(pb::Verdict),
     /// The rank in this slot could not be started.
@@ -121,6 +126,10 @@ pub enum Effect {
     ReleaseBarrier { world: u32, data: Bytes },
     /// Ends the oldest [`Event::Collective`] with this id.
     ReleaseCollective(pb::Collective),
+    /// End the present step of moving files, and begin this one.
+    Stage(Option<pb::StageStep>),
+    /// Move the outputs out of the job directory.
+    KeepResults,
     /// No rank is left: kill their descendants and read what their pipes hold.
     Sweep,
     /// The last effect. An abandoned share cannot count on its agent to clean up.
@@ -160,6 +169,7 @@ pub struct Share {
     ranks: Ranks,
     barriers: Barriers,
     lease: Option<Lease>,
+    files: Files,
     phase: Phase,
     stopping: Stopping,
     suspended: bool,
@@ -182,6 +192,7 @@ impl Share {
             ranks: Ranks::default(),
             barriers: Barriers::new(assign.share),
             lease: assign.lease.map(|terms| Lease::new(terms, beat, now)),
+            files: Files::new(assign.spec.as_ref()),
             phase: Phase::Preparing,
             stopping: Stopping::No,
             suspended: false,
@@ -207,7 +218,7 @@ impl Share {
     pub fn next_to_start(&self, now: Duration) -> Option<usize> {
         let leased = self.lease.as_ref().is_none_or(|lease| now < lease.end());
         let may = self.phase == Phase::Live && leased && !self.suspended && !self.is_doomed();
-        self.ranks.next_unstarted().filter(|_| may)
+        self.ranks.next_unstarted().filter(|_| may && !self.files.are_awaited())
     }
 
     /// Returns the number that the answer will carry.
@@ -262,6 +273,7 @@ impl Share {
             Event::AgentGone => {}
             Event::Abandon(cause) => self.abandon(&cause, effects),
             Event::Prepared => self.advance(Phase::Preparing, Phase::Live),
+            Event::Files(event) => self.hear_of_files(event),
             Event::Failed(verdict) => self.fail(Failure { verdict, fatal: true }),
             Event::Unstartable(slot, verdict) => self.cannot_start(slot, verdict),
             Event::Notice(notice) => {
@@ -299,9 +311,11 @@ impl Share {
         if matches!(self.stopping, Stopping::Grace { kill_at } if kill_at <= now) {
             self.kill(effects);
         }
+        self.move_files(effects);
         let more_to_start = self.ranks.next_unstarted().is_some() && !self.is_doomed();
         if matches!(self.phase, Phase::Preparing | Phase::Live)
             && !more_to_start
+            && !self.files.are_awaited()
             && self.ranks.live_pids().next().is_none()
         {
             self.phase = Phase::Sweeping;
@@ -315,7 +329,9 @@ impl Share {
         {
             self.report(effects);
         }
-        if let (Some(leaving), Phase::Swept | Phase::Drained) = (self.leaving, self.phase) {
+        if let (Some(leaving), Phase::Swept | Phase::Drained) = (self.leaving, self.phase)
+            && !self.files.are_unfinished()
+        {
             self.phase = Phase::Exited;
             effects.push(Effect::Exit { abandoned: leaving == Leaving::Abandoned });
         }
@@ -324,7 +340,14 @@ impl Share {
     fn obey(&mut self, order: order::Kind, now: Duration, effects: &mut Vec<Effect>) {
         match order {
             order::Kind::Assign(_) => {}
-            order::Kind::Stop(stop) => self.stop(stop, now, effects),
+            order::Kind::Stop(stop) => {
+                self.files.keep_results |= stop.keep_results;
+                self.stop(stop, now, effects);
+            }
+            order::Kind::Cleared(milestone) => {
+                self.files.cleared =
+                    self.files.cleared.max(milestone.try_into().unwrap_or_default());
+            }
             order::Kind::Deliver(deliver) => {
                 effects.extend(Signal::try_from(deliver.signal).map(Effect::Signal));
             }
@@ -385,7 +408,7 @@ impl Share {
         }
         self.leaving = Some(Leaving::Abandoned);
         // Once everything is delivered, nothing is lost with the node.
-        if self.phase != Phase::Drained {
+        if self.phase != Phase::Drained || self.files.are_unfinished() {
             self.fail(Failure { verdict: verdict::node_lost(&self.node, cause), fatal: true });
         }
         self.kill(effects);
@@ -410,11 +433,13 @@ impl Share {
         let state = match self.phase {
             _ if self.summary.state().is_final() => self.summary.state(),
             Phase::Preparing => ShareState::Assigned,
+            Phase::Live if self.files.are_awaited() => ShareState::Assigned,
             Phase::Live | Phase::Sweeping if self.ranks.next_unstarted().is_none() => {
                 ShareState::Running
             }
             Phase::Live => ShareState::Initialized,
             Phase::Sweeping => self.summary.state(),
+            _ if self.files.are_unfinished() => ShareState::Running,
             _ if self.summary.failure.is_none() && self.ranks.all_finished() => {
                 ShareState::Finished
             }

@@ -86,7 +86,11 @@ fn exited(code: u8) -> RankEvent {
 }
 
 fn stop(grace_ms: u64) -> Event {
-    Event::Order(order::Kind::Stop(pb::Stop { signal: Signal::TERM.number(), grace_ms }))
+    Event::Order(order::Kind::Stop(pb::Stop {
+        signal: Signal::TERM.number(),
+        grace_ms,
+        keep_results: false,
+    }))
 }
 
 fn release() -> Event {

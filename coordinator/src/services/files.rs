@@ -1,0 +1,146 @@
+//! Who may move which files. Where they are kept is the business of `crate::files`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytes::Bytes;
+use mpictl_common::files::{Digest, MAX_ENTRIES};
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::{ShareId, UserName};
+use mpictl_common::spec::Spec;
+use mpictl_proto::v1::files_server::Files;
+use mpictl_proto::v1::{self as pb, file_request};
+use tokio::time::timeout;
+use tonic::codegen::BoxStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::opening;
+use crate::Coordinator;
+use crate::files::ContentError;
+
+/// An upload that is silent for this long is dropped.
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
+/// After this, the node is told to send its parcel again, perhaps to a new client.
+const RECEIPT_PATIENCE: Duration = Duration::from_secs(20);
+
+impl From<ContentError> for Status {
+    fn from(error: ContentError) -> Self {
+        Self::failed_precondition(error.to_string())
+    }
+}
+
+impl Coordinator {
+    /// Lets nodes have a file of this process's own user straight from where it is, in place of an
+    /// upload. A coordinator with a state directory ignores this.
+    pub fn lend(&self, user: &UserName, digest: Digest, path: PathBuf, size: u64) {
+        self.contents.lend(user, digest, path, size);
+    }
+
+    async fn read(&self, user: UserName, spec: &Spec, at: pb::ReadChunk) -> Result<Bytes, Status> {
+        let inputs = spec.message().files.as_ref().map_or(&[][..], |files| &files.inputs);
+        let entry = inputs.get(at.input as usize).and_then(|it| it.entries.get(at.entry as usize));
+        let digest = digest(entry.map_or(&[], |entry| &entry.sha256))?;
+        let contents = self.contents.clone();
+        on_disk(move || contents.read(&user, digest, at.offset)).await
+    }
+}
+
+#[tonic::async_trait]
+impl Files for Coordinator {
+    type CollectStream = BoxStream<pb::NumberedParcel>;
+
+    async fn missing(
+        &self,
+        request: Request<pb::MissingRequest>,
+    ) -> Result<Response<pb::MissingResponse>, Status> {
+        let (user, contents) = (Identity::user(&request)?.name, self.contents.clone());
+        let pb::MissingRequest { sha256, size } = request.into_inner();
+        if sha256.len() > MAX_ENTRIES {
+            return Err(Status::invalid_argument(mpictl_common::files::too_many()));
+        }
+        let wanted = sha256.iter().map(|bytes| digest(bytes)).collect::<Result<_, _>>()?;
+        let missing = on_disk(move || contents.missing(&user, wanted, size)).await?;
+        let sha256 = missing.into_iter().map(Digest::to_bytes).collect();
+        Ok(Response::new(pb::MissingResponse { sha256 }))
+    }
+
+    async fn put(
+        &self,
+        request: Request<Streaming<pb::PutRequest>>,
+    ) -> Result<Response<pb::PutResponse>, Status> {
+        let (user, contents) = (Identity::user(&request)?.name, self.contents.clone());
+        let mut inbound = request.into_inner();
+        let first = opening(&mut inbound).await?;
+        let (digest, size) = (digest(&first.sha256)?, first.size);
+        let needed = match contents.has_room(&user, size) {
+            true => None,
+            false => {
+                let user = user.clone();
+                Some(self.engine.ask(move |engine| engine.cluster.needed_content(&user)).await?)
+            }
+        };
+        let mut draft = on_disk(move || {
+            needed.iter().for_each(|needed| contents.make_room(&user, size, needed));
+            contents.begin(&user, digest, size)
+        })
+        .await?;
+        let mut next = Some(first);
+        while let Some(pb::PutRequest { data, .. }) = next {
+            draft = on_disk(move || draft.write(&data).map(|()| draft)).await?;
+            let heard = timeout(UPLOAD_PATIENCE, inbound.message()).await;
+            next = heard.map_err(|_| Status::aborted("the upload fell silent"))??;
+        }
+        on_disk(move || draft.commit()).await?;
+        Ok(Response::new(pb::PutResponse {}))
+    }
+
+    async fn exchange(
+        &self,
+        request: Request<pb::ExchangeRequest>,
+    ) -> Result<Response<pb::FileReply>, Status> {
+        let node = Identity::node(&request)?;
+        let pb::ExchangeRequest { id, request } = request.into_inner();
+        let (id, name) = (ShareId::try_from(&id.unwrap_or_default())?, node.to_string());
+        let job = self.engine.ask(move |engine| engine.cluster.job_on_node(&node, id)).await?;
+        let (user, spec) =
+            job.ok_or_else(|| Status::not_found("this node holds no share of that attempt"))?;
+        Ok(Response::new(match request.and_then(|request| request.kind) {
+            Some(file_request::Kind::Read(at)) => {
+                pb::FileReply { data: self.read(user, &spec, at).await?, error: None }
+            }
+            Some(file_request::Kind::Parcel(parcel)) => {
+                let (attempt, parcel) = (id.attempt, Some(parcel));
+                let parcel = pb::NumberedParcel { number: 0, attempt, node: name, parcel };
+                let receipt = timeout(RECEIPT_PATIENCE, self.parcels.deliver(id.job, parcel)).await;
+                let away = || Status::aborted("the job's client is away");
+                pb::FileReply {
+                    data: Bytes::new(),
+                    error: receipt.ok().flatten().ok_or_else(away)?.error,
+                }
+            }
+            None => return Err(Status::invalid_argument("the coordinator knows no such request")),
+        }))
+    }
+
+    async fn collect(
+        &self,
+        request: Request<Streaming<pb::Receipt>>,
+    ) -> Result<Response<Self::CollectStream>, Status> {
+        let caller = Identity::user(&request)?;
+        let mut inbound = request.into_inner();
+        let job = opening(&mut inbound).await?.job.parse()?;
+        self.owned(&caller, job).await?;
+        Ok(Response::new(Box::pin(self.parcels.collect(job, inbound))))
+    }
+}
+
+fn digest(bytes: &[u8]) -> Result<Digest, Status> {
+    Digest::from_bytes(bytes).ok_or_else(|| Status::invalid_argument("that names no content"))
+}
+
+async fn on_disk<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ContentError> + Send + 'static,
+) -> Result<T, Status> {
+    let done = tokio::task::spawn_blocking(work).await;
+    Ok(done.map_err(|_| Status::unavailable("the coordinator is shutting down"))??)
+}

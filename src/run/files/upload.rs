@@ -1,0 +1,124 @@
+//! Sends the coordinator the content that it lacks. A file that a broken connection cuts short is
+//! sent again.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use mpictl_common::files::{CHUNK_BYTES, Digest};
+use mpictl_common::transport::MAX_MESSAGE_BYTES;
+use mpictl_proto::v1::files_client::FilesClient;
+use mpictl_proto::v1::{MissingRequest, PutRequest};
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::meter::Meter;
+use super::survey::cannot;
+use super::{Content, Shipment};
+use crate::client::{Client, answer};
+use crate::run::site::Site;
+
+const FILES_AT_ONCE: usize = 8;
+/// How long a coordinator may be away, and how many breaks in a row may pass with no file finished.
+const REDIAL_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_BREAKS: usize = 5;
+/// A connection that takes nothing for this long counts as broken.
+const STALL: Duration = Duration::from_secs(60);
+
+impl Shipment {
+    /// An error names the file and the cause.
+    pub async fn send(&self, client: &mut Client, site: &Site) -> Result<(), String> {
+        let lent = |(digest, it): (&Digest, &Content)| site.lend(*digest, &it.path, it.size);
+        if self.contents.iter().all(lent) {
+            return Ok(());
+        }
+        let meter = Meter::default();
+        meter.show("sending files", self.upload(client, &meter)).await
+    }
+
+    async fn upload(&self, client: &mut Client, meter: &Meter) -> Result<(), String> {
+        let (mut breaks, mut least) = (0, usize::MAX);
+        loop {
+            let mut left = self.contents.clone();
+            meter.undo(meter.done());
+            let Err((digest, status)) = try_once(client, &mut left, meter).await else {
+                return Ok(());
+            };
+            breaks = if left.len() < least { 1 } else { breaks + 1 };
+            least = least.min(left.len());
+            let recovered = match breaks {
+                ..MAX_BREAKS => client.recover(&status, REDIAL_PATIENCE).await,
+                _ => Err(crate::client::explain(&client.route, &status)),
+            };
+            if let Err(failure) = recovered {
+                let largest = || left.values().max_by_key(|content| content.size);
+                let blamed = digest.and_then(|digest| left.get(&digest)).or_else(largest);
+                let path = blamed.map(|content| content.path.to_string_lossy());
+                return Err(cannot(&path.unwrap_or_default(), failure.message));
+            }
+        }
+    }
+}
+
+/// Takes out of `left` whatever the coordinator then holds.
+async fn try_once(
+    client: &Client,
+    left: &mut HashMap<Digest, Content>,
+    meter: &Meter,
+) -> Result<(), (Option<Digest>, Status)> {
+    let mut files =
+        FilesClient::new(client.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let size = |all: &HashMap<Digest, Content>| all.values().map(|content| content.size).sum();
+    let sha256 = left.keys().map(|digest| digest.to_bytes()).collect();
+    let missing = answer(files.missing(MissingRequest { sha256, size: size(left) })).await;
+    let missing = missing.map_err(|status| (None, status))?.sha256;
+    let missing = missing.iter().filter_map(|bytes| left.remove_entry(&Digest::from_bytes(bytes)?));
+    *left = missing.collect();
+    meter.expect(size(left));
+
+    let put =
+        |(digest, content)| async move { (digest, put(client, digest, content, meter).await) };
+    let mut puts = stream::iter(left.clone()).map(put).buffer_unordered(FILES_AT_ONCE);
+    loop {
+        let before = meter.done();
+        match timeout(STALL, puts.next()).await {
+            Ok(None) => return Ok(()),
+            Ok(Some((digest, Ok(())))) => drop(left.remove(&digest)),
+            Ok(Some((digest, Err(status)))) => return Err((Some(digest), status)),
+            Err(_) if meter.done() > before => {}
+            Err(_) => return Err((None, Status::unavailable("it takes no more data"))),
+        }
+    }
+}
+
+async fn put(
+    client: &Client,
+    digest: Digest,
+    content: Content,
+    meter: &Meter,
+) -> Result<(), Status> {
+    let Content { path, size } = content;
+    let (chunks, outbound) = mpsc::channel(1);
+    let read = async move {
+        let mut file = tokio::fs::File::open(path).await?;
+        for offset in (0..size).step_by(CHUNK_BYTES) {
+            let mut data = vec![0; (size - offset).min(CHUNK_BYTES as u64) as usize];
+            meter.add(file.read_exact(&mut data).await? as u64);
+            let request = PutRequest { sha256: digest.to_bytes(), size, data: Bytes::from(data) };
+            if chunks.send(request).await.is_err() {
+                break;
+            }
+        }
+        std::io::Result::Ok(())
+    };
+    let mut files = FilesClient::new(client.transport.clone());
+    tokio::select! {
+        biased;
+        Err(error) = read => Err(Status::failed_precondition(error.to_string())),
+        stored = files.put(ReceiverStream::new(outbound)) => stored.map(drop),
+    }
+}

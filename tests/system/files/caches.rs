@@ -1,0 +1,84 @@
+//! What coordinators and nodes keep, for whom, and what they do when there is no room.
+
+use super::{files_in, shell};
+use crate::rig::{Cluster, Sandbox, SmallDisk, assert_mentions, noise, root};
+
+#[test]
+fn each_user_has_a_cache_of_their_own_and_owns_their_files() {
+    let Some(()) = root() else { return };
+    let sandbox = Sandbox::new();
+    let cluster = Cluster::with_agents(&sandbox, 1);
+    shell(&sandbox, "echo secret > f; tar cf f.tar f");
+    for name in ["nobody", "daemon"] {
+        let run = cluster.user(name).run("--file f#g --archive f.tar stat -c %U f g");
+        assert_eq!(run.succeed(), format!("{name}\n").repeat(2));
+        let cache = format!("cd ../agents/n1/cache/$(id -u {name}); stat -c %U:%a . *");
+        assert_eq!(shell(&sandbox, &cache), format!("{name}:700\n{name}:600\n{name}:600\n"));
+        assert_eq!(files_in(&sandbox, &format!("coordinator/files/{name}")).len(), 2);
+    }
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn caches_keep_to_their_sizes_and_a_damaged_one_does_no_harm() {
+    let sandbox = Sandbox::new();
+    let address = Cluster::free_address();
+    let mut cluster = Cluster::start(sandbox.client(), address, "coordinator", "--cache-size 350K");
+    cluster.add_agent("n1", "--cache-dir cache --cache-size 250K");
+    let admin = cluster.admin();
+    let mut sums = Vec::new();
+    for (name, size) in [("a", 100_001), ("b", 100_002), ("c", 100_003), ("d", 100_004)] {
+        sandbox.write(name, noise(size));
+        sums.push(admin.run(&format!("--file {name}#f sha256sum f")).succeed()[..64].to_owned());
+    }
+    let holds = |dir, kept: &[String]| {
+        let found = files_in(&sandbox, dir);
+        found.len() == kept.len() && kept.iter().all(|sum| found.iter().any(|it| it.ends_with(sum)))
+    };
+    assert!(holds("coordinator/files", &sums[1..]) && holds("work/cache", &sums[2..]));
+
+    let damage = format!("printf x | dd conv=notrunc status=none of=$(echo cache/*/{})", sums[3]);
+    shell(&sandbox, &damage);
+    assert!(admin.run("--file d sha256sum d").succeed().starts_with(&sums[3]));
+
+    let outcome = admin.run("--file a --file b --file c --file d true").finish();
+    assert_mentions(
+        admin.assert_failed(&outcome, 125, "staging").message(),
+        &["350 KiB", "--cache-size"],
+    );
+}
+
+#[test]
+fn a_full_disk_on_a_node_names_the_file_and_leaves_nothing() {
+    let sandbox = Sandbox::new();
+    let Some(disk) = SmallDisk::new(&sandbox, "1m") else { return };
+    sandbox.write("large", noise(2 << 20));
+    shell(&sandbox, "head -c 2M /dev/zero > zeros; tar czf zeros.tgz zeros");
+    for (option, name) in [("--file", "large"), ("--archive", "zeros.tgz")] {
+        let run = disk.client.run(option).arg(name).arg("true").env("TMPDIR", sandbox.path("disk"));
+        let ended = disk.client.assert_failed(&run.finish(), 125, "staging");
+        assert_mentions(ended.message(), &[name, "free some space", "TMPDIR"]);
+        assert_eq!(disk.client.command("ls -A disk").succeed(), "");
+    }
+    assert!(files_in(&sandbox, "home").is_empty());
+}
+
+#[test]
+fn a_full_disk_on_the_coordinator_or_at_the_destination_leaves_nothing_there() {
+    let sandbox = Sandbox::new();
+    let Some(disk) = SmallDisk::new(&sandbox, "4m") else { return };
+    let mut cluster =
+        Cluster::start(disk.client.clone(), Cluster::free_address(), "coordinator", "");
+    shell(&sandbox, "ln -s $PWD/disk ../coordinator/files");
+    cluster.add_agent("n1", "");
+    sandbox.write("large", noise(5 << 20));
+    let admin = cluster.admin();
+    let ended = admin.assert_failed(&admin.run("--file large true").finish(), 125, "staging");
+    assert_mentions(ended.message(), &["large", "coordinator", "No space left"]);
+
+    let ended = admin.run("--stage-out OUT=disk/out cp large {OUT}").finish().ended();
+    ended.assert_is(125, "staging");
+    assert_mentions(ended.message(), &["disk/out/large", "No space left", "still in"]);
+    assert_eq!(admin.command("find disk -type f -o -name *out*").succeed(), "");
+    shell(&sandbox, "cmp large ../tmp/mpictl-results-*/OUT/large");
+}

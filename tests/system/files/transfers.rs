@@ -1,0 +1,179 @@
+//! Transfers that are large, slow or interrupted.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+use super::{files_in, shell};
+use crate::rig::{Cluster, Flow, Sandbox, Terminal, Valve, assert_mentions, noise, wait_until};
+
+const COPY: &str = "--file data --stage-out OUT=out cp data {OUT}";
+
+fn with_valve(sandbox: &Sandbox) -> (Valve, Cluster<'_>) {
+    let (valve, mut cluster) = Valve::with_cluster(sandbox);
+    cluster.add_agent("n1", "");
+    sandbox.write("data", noise(6 << 20));
+    (valve, cluster)
+}
+
+#[test]
+fn every_leg_of_a_transfer_survives_a_reset() {
+    let sandbox = Sandbox::new();
+    let (valve, cluster) = with_valve(&sandbox);
+    valve.close(Flow::ToCoordinator);
+    let run = cluster.admin().run(COPY).start();
+    for next in [Some(Flow::FromCoordinator), Some(Flow::ToCoordinator), None] {
+        valve.wait_for_transfer();
+        assert!(!sandbox.path("out").exists());
+        valve.reset(next);
+    }
+    assert_eq!(run.finish().code, 0);
+    assert_eq!(shell(&sandbox, "cmp data out/data; ls -A"), "data\nout\n");
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn a_transfer_survives_restarts_of_the_agent_and_the_coordinator() {
+    let sandbox = Sandbox::new();
+    let (valve, mut cluster) = Valve::with_cluster(&sandbox);
+    sandbox.write("data", noise(6 << 20));
+    let token = cluster.token("");
+    let start = |cluster: &Cluster| {
+        cluster.agent(&sandbox.client(), "n1", &token).words("--name n1").start_resident()
+    };
+    let mut agent = start(&cluster);
+    valve.close(Flow::FromCoordinator);
+    let run = cluster.admin().run("--queue-timeout 10m").words(COPY).start();
+    for next in [Some(Flow::ToCoordinator), None] {
+        valve.wait_for_transfer();
+        agent.signal(Signal::SIGKILL);
+        agent.finish();
+        cluster.stop_coordinator(Signal::SIGKILL);
+        valve.reset(next);
+        cluster.start_coordinator();
+        agent = start(&cluster);
+    }
+    assert_eq!(run.finish().code, 0);
+    assert_eq!(shell(&sandbox, "cmp data out/data; ls -A"), "data\nout\n");
+    sandbox.assert_nothing_left();
+    agent.terminate();
+}
+
+#[test]
+fn an_interrupted_transfer_leaves_nothing_behind() {
+    let sandbox = Sandbox::new();
+    let (valve, cluster) = with_valve(&sandbox);
+    let admin = cluster.admin();
+    for (flow, emptied) in [
+        (Flow::ToCoordinator, "coordinator/files"),
+        (Flow::FromCoordinator, "agents/n1/cache"),
+        (Flow::ToCoordinator, "work/out"),
+    ] {
+        valve.close(flow);
+        let run = admin.run(COPY).start();
+        valve.wait_for_transfer();
+        if flow == Flow::FromCoordinator {
+            assert_eq!(admin.json("status")[0]["state"], "STARTING");
+        }
+        run.signal(Signal::SIGINT);
+        if emptied == "work/out" {
+            // The job's end waits for its output, which shares the stalled connection.
+            wait_until("the job to stop", || admin.json("status")[0]["state"] == "KILLED");
+        }
+        let stopped =
+            || admin.json("status").as_array().unwrap().iter().all(|it| it["state"] == "KILLED");
+        wait_until("no job to be live", stopped);
+        valve.reset(None);
+        admin.assert_failed(&run.finish(), 130, "killed");
+        wait_until("the half-written file to be gone", || files_in(&sandbox, emptied).is_empty());
+        assert_eq!(shell(&sandbox, "ls -A"), "data\n");
+    }
+}
+
+#[test]
+fn a_file_that_changes_on_its_way_fails_its_checksum() {
+    let sandbox = Sandbox::new();
+    let (valve, cluster) = with_valve(&sandbox);
+    let admin = cluster.admin();
+    for (flow, file, cause) in [
+        (Flow::ToCoordinator, "data", "changed"),
+        (Flow::FromCoordinator, "../coordinator/files/*/*", "checksum"),
+    ] {
+        valve.close(flow);
+        let run = admin.run(COPY).start();
+        valve.wait_for_transfer();
+        shell(
+            &sandbox,
+            &format!("echo $$ | dd conv=notrunc status=none seek=12000 of=$(echo {file})"),
+        );
+        valve.reset(None);
+        assert_mentions(
+            admin.assert_failed(&run.finish(), 125, "staging").message(),
+            &["data", cause],
+        );
+    }
+}
+
+#[test]
+fn a_terminal_shows_how_far_files_have_got() {
+    let sandbox = Sandbox::new();
+    let (valve, cluster) = with_valve(&sandbox);
+    let mut terminal = Terminal::open(&cluster.admin());
+    valve.close(Flow::ToCoordinator);
+    terminal.press(&format!("TERM=xterm $MPICTL run --stdin none {COPY}; echo ended $?\n"));
+    for (text, next) in [
+        ("sending files: ", Some(Flow::FromCoordinator)),
+        ("staging in: ", Some(Flow::ToCoordinator)),
+        ("staging out: ", None),
+    ] {
+        valve.wait_for_transfer();
+        terminal.expect(text);
+        terminal.expect(" of 6 MiB");
+        valve.reset(next);
+    }
+    terminal.expect("\x1b[Kended 0");
+}
+
+/// A number from a file of /proc/PID; `None` once the process is gone.
+fn figure(pid: Pid, file: &str, label: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
+}
+
+#[test]
+fn two_gigabytes_take_little_memory_and_travel_only_once() {
+    const SIZE: u64 = 2 << 30;
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 0);
+    let coordinator = sandbox.mpictl_processes()[0];
+    cluster.add_agent("n1", "");
+    File::create(sandbox.path("large")).unwrap().write_all_at(b"end", SIZE - 3).unwrap();
+    let traffic = || ["rchar:", "wchar:"].map(|label| figure(coordinator, "io", label).unwrap());
+    let stage = || {
+        let before = traffic();
+        let mut run =
+            cluster.admin().run("--file large").sh("stat -c %s large; tail -c 3 large").start();
+        let mut peaks = std::collections::HashMap::new();
+        while run.is_running() {
+            // Any progress puts off the deadline, which is not meant for so much work.
+            let seen = traffic();
+            wait_until("the transfer to move", || {
+                for pid in sandbox.mpictl_processes() {
+                    peaks.extend(figure(pid, "status", "VmHWM:").map(|kib| (pid, kib * 1024)));
+                }
+                !run.is_running() || traffic()[0] + traffic()[1] > seen[0] + seen[1] + SIZE / 4
+            });
+        }
+        assert_eq!(run.finish().text(), format!("{SIZE}\nend"));
+        // The coordinator, the agent, the client, the shepherd and its staging child.
+        assert!(peaks.len() >= 5 && peaks.values().all(|peak| *peak < 100_000_000), "{peaks:?}");
+        eprintln!("peak memory: {peaks:?}");
+        [0, 1].map(|index| traffic()[index] - before[index])
+    };
+    assert!(stage().iter().all(|bytes| *bytes >= SIZE));
+    let again = stage();
+    assert!(again.iter().all(|bytes| *bytes < 1 << 20), "{again:?}");
+    sandbox.assert_nothing_left();
+}

@@ -1,0 +1,31 @@
+//! Agents that share no file system with the submitter: each has a mount namespace in which an
+//! empty tmpfs of 4 MiB covers the working directory.
+
+use super::command::Invocation;
+use super::{Cluster, Sandbox, root, skip};
+
+const COVER: &str = r#"mount -t tmpfs -o size=4m tmpfs "$PWD" && cd / && exec "$@""#;
+
+impl<'a> Cluster<'a> {
+    /// Agents n1 to n`count`; `None`, after a skip, where nothing can be mounted.
+    pub fn with_blind_agents(sandbox: &'a Sandbox, count: usize) -> Option<Self> {
+        let mut cluster = Self::with_agents(sandbox, 0);
+        for name in (1..=count).map(|number| format!("n{number}")) {
+            let agent = cluster.blind_agent(sandbox, &name)?.start_resident();
+            cluster.adopt(&name, agent);
+        }
+        Some(cluster)
+    }
+
+    /// The command for one. It is not started.
+    pub fn blind_agent(&self, sandbox: &'a Sandbox, name: &str) -> Option<Invocation<'a>> {
+        root()?;
+        let trial = sandbox.command("unshare --mount true").finish();
+        if trial.code != 0 {
+            skip(&format!("it needs mount namespaces: {}", trial.stderr.trim()));
+            return None;
+        }
+        let agent = self.agent(&sandbox.client(), name, &self.token("")).arg("--name").arg(name);
+        Some(agent.under(&["unshare", "--mount", "sh", "-c", COVER, "sh"]))
+    }
+}

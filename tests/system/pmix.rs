@@ -87,6 +87,7 @@ with_both! {
         let files = mapped_files(client.rank_pids(&job)[0]);
         let library = files.iter().find(|file| file.to_string_lossy().contains("/libpmix.so"));
         assert!(mapped_files(server).contains(library.unwrap()));
+        assert!(files.iter().any(|file| file.ends_with(".pmix/hwloc.sm")), "no shared topology");
         let [directory] = in_shared_memory(&job).try_into().unwrap();
         let mut segments = files.iter().filter(|file| file.starts_with("/dev/shm")).peekable();
         assert!(segments.peek().is_some() && segments.all(|file| file.starts_with(&directory)));
@@ -103,6 +104,13 @@ with_both! {
         let ended = client.assert_failed(&outcome, 125, "internal");
         assert_mentions(ended.message(), &["cannot load the PMIx library", "/no/libpmix.so"]);
         assert_eq!(outcome.text(), "");
+    }
+
+    fn agents_find_each_other_on_a_host_with_only_loopback(sandbox, program) {
+        let Some(()) = root() else { return };
+        let run = sandbox.client().run("--local-agents 2").arg(program).arg("allreduce");
+        let run = run.under(&["unshare", "--net", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"]);
+        assert_eq!(run.succeed().matches("of 2: sum 3, node of 1").count(), 2);
     }
 
     fn a_script_may_run_two_programs_in_turn(sandbox, program) {

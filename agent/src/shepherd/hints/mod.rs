@@ -26,6 +26,8 @@ const OTHER_WAYS_TO_YIELD: [&str; 2] = ["I_MPI_THREAD_YIELD", "I_MPI_SPIN_COUNT"
 #[derive(Default)]
 pub struct Hints {
     network: Option<Network>,
+    /// The agent reached its coordinator over loopback, and the host has no other network.
+    offline: bool,
     /// Of world 0, on all agents of this host.
     ranks_on_host: usize,
 }
@@ -33,12 +35,16 @@ pub struct Hints {
 impl Hints {
     pub fn new(setup: &pb::Setup, assign: &pb::Assign) -> Self {
         let network = setup.address.parse().ok().and_then(Network::around);
-        Self { network, ranks_on_host: assign.ranks_on_host as usize }
+        let offline = network.is_none() && !setup.address.is_empty() && network::is_offline();
+        Self { network, offline, ranks_on_host: assign.ranks_on_host as usize }
     }
 
     /// `spawned` counts the ranks here of the world that `env` is for, unless that is world 0.
     pub fn add_to(&self, env: &mut Environment, spawned: usize) {
         network::steer(self.network.as_ref(), env);
+        if self.offline {
+            network::allow_loopback(env);
+        }
         let mut settings = YIELD.iter().map(|(name, _)| *name).chain(OTHER_WAYS_TO_YIELD);
         if usable_cpus().is_some_and(|cpus| self.ranks_on_host + spawned > cpus)
             && settings.all(|name| env.get(name).is_none())

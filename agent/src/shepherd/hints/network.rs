@@ -55,6 +55,25 @@ pub fn steer(network: Option<&Network>, env: &mut Environment) {
     }
 }
 
+/// Open MPI shuns loopback, and so cannot join two agents on a host that has nothing else.
+pub fn allow_loopback(env: &mut Environment) {
+    if env.get(OPEN_MPI_EXCLUDE).is_none()
+        && !open_mpi_files(env).any(|file| chooses_interfaces(&file))
+    {
+        env.set_default(OPEN_MPI, "lo");
+    }
+}
+
+pub fn is_offline() -> bool {
+    getifaddrs().is_ok_and(|mut all| {
+        !all.any(|it| leads_out(&it) && it.address.is_some_and(|it| it.as_link_addr().is_none()))
+    })
+}
+
+fn leads_out(entry: &InterfaceAddress) -> bool {
+    entry.flags & (InterfaceFlags::IFF_UP | InterfaceFlags::IFF_LOOPBACK) == InterfaceFlags::IFF_UP
+}
+
 fn name_interface(interface: &str, env: &mut Environment) {
     LIBFABRIC.iter().for_each(|name| env.set(name, interface));
     if suits_ucx(interface) {
@@ -67,10 +86,6 @@ fn name_interface(interface: &str, env: &mut Environment) {
 
 /// The interface that has `address`, if another is up and has one too.
 fn among_several(address: IpAddr) -> Option<String> {
-    let up = |entry: &InterfaceAddress| {
-        entry.flags & (InterfaceFlags::IFF_UP | InterfaceFlags::IFF_LOOPBACK)
-            == InterfaceFlags::IFF_UP
-    };
     let addressed = |entry: InterfaceAddress| {
         let socket = entry.address?;
         let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
@@ -78,7 +93,7 @@ fn among_several(address: IpAddr) -> Option<String> {
         // A second address of an interface may be labelled eth0:1.
         Some((ip, entry.interface_name.split(':').next()?.to_owned()))
     };
-    let all: Vec<_> = getifaddrs().ok()?.filter(up).filter_map(addressed).collect();
+    let all: Vec<_> = getifaddrs().ok()?.filter(leads_out).filter_map(addressed).collect();
     let (_, name) = all.iter().find(|(ip, _)| *ip == address)?;
     all.iter().any(|(_, other)| other != name).then(|| name.clone())
 }

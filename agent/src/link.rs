@@ -96,7 +96,8 @@ impl Link {
         let connection =
             timeout(limit, self.route.connect()).await.map_err(|_| silent(limit))??;
 
-        let mut hello = pb::Hello { shares: shares.held(), ..self.hello.clone() };
+        let sent_at_ms = boot_clock_ms();
+        let mut hello = pb::Hello { shares: shares.held(), sent_at_ms, ..self.hello.clone() };
         self.signals.address.send_replace(connection.local_address);
         let address = connection.local_address.map(|address| address.to_string());
         hello.facts.get_or_insert_default().address = address.unwrap_or_default();
@@ -106,7 +107,6 @@ impl Link {
         let [first, second] = [first, second].map(ReceiverStream::new);
         let outbound = select_with_strategy(first, second, |(): &mut ()| PollNext::Left);
 
-        let sent_at_ms = boot_clock_ms();
         let mut client =
             ControlClient::new(connection.transport).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let greeting = async {

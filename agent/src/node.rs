@@ -107,7 +107,7 @@ async fn prepare(
         facts: Some(facts),
         incarnation: store.map_or_else(random_incarnation, |store| store.incarnation.clone()),
         stateful: store.is_some(),
-        shares: Vec::new(),
+        ..Hello::default()
     };
     Ok(Link::new(name, route, hello, signals.clone()))
 }

@@ -200,6 +200,9 @@ impl Engine {
         // What is still to be sent was meant for the old link.
         self.settle();
         let session = self.next_session();
+        if self.cluster.is_overtaken(&node, &hello) {
+            return session;
+        }
         self.links.insert(node.clone(), (session, link));
         self.link_count.send_replace(self.links.len());
         self.handle(Event::LinkUp(node, Box::new(hello)));

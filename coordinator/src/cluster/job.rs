@@ -104,6 +104,8 @@ pub struct Saving {
     pub ever: bool,
     /// The last save failed, and the next is due then.
     pub retry_at: Option<Time>,
+    /// The nodes that list the job as unsettled.
+    pub awaited_by: Vec<NodeName>,
 }
 
 impl Saving {
@@ -238,27 +240,21 @@ impl Job {
             Some(failure) => self.blame(failure),
             None => {}
         }
+        // A Stop goes out even while the store is failing, so a restart can lose its cause. Ranks
+        // that it ended report no failure, and must neither pass for a success nor be waited for.
+        if report.stopped && self.stop.is_none() {
+            self.last_attempt = true;
+            self.fail(verdict::internal(
+                "the job was stopped while the coordinator could not write its state directory, \
+                 and the cause was lost when that restarted",
+            ));
+        }
         if let Some(missed) = missed {
             self.fail(missed);
         }
         report.notices.iter().for_each(|notice| self.notice(notice));
         if idle {
             self.judge_milestones();
-        }
-    }
-
-    /// A Stop goes out even while the store is failing, so a restart can lose its cause. Ranks that
-    /// it ended report no failure, and must not pass for a success.
-    pub fn account_for_forgotten_stop(&mut self) {
-        if let (None, Phase::Placed(attempt)) = (&self.verdict, &self.phase)
-            && attempt.tally.done == attempt.shares.len()
-            && attempt.shares.iter().any(|share| share.state == ShareState::ErrorFinished)
-        {
-            self.last_attempt = true;
-            self.blame(verdict::internal(
-                "the job was stopped while the coordinator could not write its state directory, \
-                 and the cause was lost when that restarted",
-            ));
         }
     }
 

@@ -136,8 +136,7 @@ impl Cluster {
         self.apply_deadlines(id);
         self.note_progress(id);
         self.note_worlds(id);
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.account_for_forgotten_stop();
+        let Some(job) = self.jobs.get(&id) else { return };
         match &job.phase {
             Phase::Queued(_) if job.verdict.is_some() => self.end(id),
             Phase::Placed(attempt) if attempt.tally.done == attempt.shares.len() => {
@@ -214,9 +213,12 @@ impl Cluster {
         if attempt.ranks_gone_at.is_none() && attempt.tally.ended == attempt.shares.len() {
             attempt.ranks_gone_at = Some(self.now);
             for share in &attempt.shares {
-                self.nodes
-                    .entry(share.node.clone())
-                    .and_modify(|node| node.booked = node.booked - share.booking);
+                let Some(node) = self.nodes.get_mut(&share.node) else { continue };
+                node.booked = node.booked - share.booking;
+                if (share.lost || !share.assigned) && !job.saving.is_done() {
+                    node.unsettled.insert(id);
+                    job.saving.awaited_by.push(share.node.clone());
+                }
             }
             self.reschedule = true;
         }

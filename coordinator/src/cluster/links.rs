@@ -25,6 +25,7 @@ pub struct Hello {
     pub incarnation: String,
     pub stateful: bool,
     pub shares: BTreeSet<ShareId>,
+    pub sent_at_ms: u64,
 }
 
 impl TryFrom<pb::Hello> for Hello {
@@ -36,20 +37,31 @@ impl TryFrom<pb::Hello> for Hello {
             facts: hello.facts.unwrap_or_default(),
             incarnation: hello.incarnation,
             stateful: hello.stateful,
+            sent_at_ms: hello.sent_at_ms,
         })
     }
 }
 
 impl Cluster {
+    /// A connection that its agent has given up can still deliver its Hello. That must not become a
+    /// link: it lacks the shares assigned since, which would be taken for lost while their ranks run.
+    pub fn is_overtaken(&self, name: &NodeName, hello: &Hello) -> bool {
+        self.nodes.get(name).is_some_and(|node| {
+            node.link != Link::Lost
+                && node.incarnation == hello.incarnation
+                && node.greeted_at_ms > hello.sent_at_ms
+        })
+    }
+
     pub(super) fn link_up(&mut self, name: NodeName, hello: Hello) {
-        let Hello { facts, incarnation, stateful, shares: mut held } = hello;
+        let Hello { facts, incarnation, stateful, shares: mut held, sent_at_ms } = hello;
         let node = self
             .nodes
             .entry(name.clone())
             .or_insert_with(|| Node::restore(Default::default(), self.now));
         let before = node.stored(&name);
         (node.facts, node.incarnation, node.stateful) = (facts, incarnation.clone(), stateful);
-        (node.link, node.heard) = (Link::Up, self.now);
+        (node.link, node.heard, node.greeted_at_ms) = (Link::Up, self.now, sent_at_ms);
         let after = node.stored(&name);
         let shares = node.shares.clone();
         if after != before {
@@ -68,6 +80,7 @@ impl Cluster {
                 self.lose_share(id, number, &name, "its agent started again without the job");
             }
         }
+        self.nodes.entry(name.clone()).and_modify(|node| node.stale.clone_from(&held));
         held.retain(|share| !self.release_once_saved(&name, *share));
         let welcome = pb::Welcome {
             protocol_version: mpictl_proto::PROTOCOL_VERSION,

@@ -148,6 +148,9 @@ impl Cluster {
             (Link::Lost, _) => Some("LOST"),
             _ if node.draining => Some("DRAINING"),
             (Link::Down, _) if basis == Basis::Now => Some("SUSPECT"),
+            _ if basis == Basis::Now && !node.is_clear() => {
+                Some("clearing up after an earlier job")
+            }
             (_, Some(user)) if shared && user != owner => Some("the agent runs as another user"),
             (_, None) if shared && owner == "root" && !facts.allow_root => {
                 Some("jobs of root need an agent started with --allow-root")

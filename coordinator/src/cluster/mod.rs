@@ -69,7 +69,7 @@ impl Settings {
 
 #[derive(Debug, Clone)]
 pub enum Event {
-    /// A new link, which replaces the node's last.
+    /// A new link, which replaces the node's last. Ask [`Cluster::is_overtaken`] first.
     LinkUp(NodeName, Box<Hello>),
     LinkDown(NodeName),
     Ping(NodeName, pb::Heartbeat),

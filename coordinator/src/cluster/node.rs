@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mpictl_common::ids::{JobId, NodeName};
+use mpictl_common::ids::{JobId, NodeName, ShareId};
 use mpictl_proto::v1 as pb;
 
 use super::Time;
@@ -23,11 +23,19 @@ pub struct Node {
     /// It takes no new shares.
     pub draining: bool,
     pub heard: Time,
+    /// When its last Hello was sent, by its own clock.
+    pub greeted_at_ms: u64,
     pub booked: Resources,
     /// The jobs whose present attempt has a share here, with the share's number.
     pub shares: BTreeMap<JobId, u32>,
     /// The jobs that wait for this node to release a share.
     pub releasing: BTreeSet<JobId>,
+    /// Shares that were over when its last Hello named them. Until they are released, their ranks
+    /// may be using cores and GPUs that the books show as free.
+    pub stale: BTreeSet<ShareId>,
+    /// Jobs that gave up a share here without the node's word, and have yet to store that. After a
+    /// crash the share would be assigned again, to cores that another job had been given.
+    pub unsettled: BTreeSet<JobId>,
 }
 
 impl Node {
@@ -39,9 +47,12 @@ impl Node {
             link: if stored.lost { Link::Lost } else { Link::Down },
             draining: false,
             heard: now,
+            greeted_at_ms: 0,
             booked: Resources::default(),
             shares: BTreeMap::new(),
             releasing: BTreeSet::new(),
+            stale: BTreeSet::new(),
+            unsettled: BTreeSet::new(),
         }
     }
 
@@ -66,6 +77,11 @@ impl Node {
 
     pub fn is_linked(&self) -> bool {
         self.link == Link::Up
+    }
+
+    /// Whether what the books show as free can be given to a job.
+    pub fn is_clear(&self) -> bool {
+        self.stale.is_empty() && self.unsettled.is_empty()
     }
 
     /// Whether a host that a user wrote means this node: its name, its address, or its host's name

@@ -95,12 +95,24 @@ impl Cluster {
                 job.last_attempt = true;
                 job.fail(verdict::internal(cause.clone()));
                 self.advance(id);
+                self.settle_nodes(id);
                 self.jobs.remove(&id);
                 self.alarms.set(Alarm::Job(id), None);
                 return self.effects.push(Effect::Reject(id, cause));
             }
         }
+        if job.saving.is_done() {
+            self.settle_nodes(id);
+        }
         self.touched.insert(id);
+    }
+
+    fn settle_nodes(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        for name in job.saving.awaited_by.drain(..) {
+            self.nodes.entry(name).and_modify(|node| _ = node.unsettled.remove(&id));
+            self.reschedule = true;
+        }
     }
 
     pub(super) fn deliver(&mut self, id: JobId, signal: Signal) {
@@ -151,7 +163,9 @@ impl Cluster {
                 .next()
                 .is_some();
         });
-        if let (Some(node), false) = (self.nodes.get_mut(name), more) {
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        self.reschedule |= node.stale.remove(&share);
+        if !more {
             node.releasing.remove(&share.job);
         }
     }
@@ -192,8 +206,12 @@ impl Job {
                 continue;
             }
             // A node must not hold a share or a world that a restarted coordinator would not know.
-            let new_worlds = share.told.worlds.len() + 1 < attempt.worlds.len();
-            if !self.saving.is_done() && (!share.assigned || new_worlds) {
+            let worlds =
+                attempt.worlds.iter().filter_map(|world| Some(&world.spawned.as_ref()?.message));
+            let told = share.told.worlds.iter().copied();
+            if !self.saving.is_done()
+                && (!share.assigned || worlds.clone().map(|world| world.cancelled).ne(told))
+            {
                 attempt.owed.insert(number);
             }
             if !share.assigned {
@@ -215,8 +233,6 @@ impl Job {
                 (share.assigned, share.told.suspended) = (true, Some(false));
                 effects.push(order(&share.node, id, Kind::Assign(assign)));
             }
-            let worlds =
-                attempt.worlds.iter().filter_map(|world| Some(&world.spawned.as_ref()?.message));
             for (index, world) in worlds.enumerate().filter(|_| self.saving.is_done()) {
                 if share.told.worlds.get(index) != Some(&world.cancelled) {
                     share.told.worlds.resize(share.told.worlds.len().max(index + 1), false);

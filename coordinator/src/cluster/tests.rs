@@ -86,6 +86,7 @@ impl Rig {
             incarnation: "boot".into(),
             stateful: true,
             shares: shares.iter().copied().collect(),
+            sent_at_ms: self.now.0,
         };
         self.send(Event::LinkUp(name(node), Box::new(hello)));
     }
@@ -165,7 +166,9 @@ fn restartable(spec: &mut pb::JobSpec) {
 fn ranks_that_were_stopped_for_a_forgotten_cause_are_no_success() {
     let mut rig = Rig::new(2);
     let id = rig.submit(spec(2, restartable));
-    rig.report(1, id, ShareState::ErrorFinished, |_| ());
+    rig.orders();
+    rig.report(1, id, ShareState::ErrorFinished, |report| report.stopped = true);
+    assert_eq!(rig.orders(), ["n2 Stop"]);
     rig.report(2, id, ShareState::Finished, |_| ());
     assert_eq!(rig.verdict(id), (Reason::Internal, 125));
 }
@@ -303,4 +306,35 @@ fn a_full_disk_refuses_new_jobs_and_still_kills_old_ones() {
         (rig.orders(), rig.verdict(old)),
         (vec!["n1 Release".to_owned()], (Reason::Killed, 143))
     );
+}
+
+#[test]
+fn a_lost_node_that_comes_back_gets_no_job_until_its_old_ranks_are_gone() {
+    let mut rig = Rig::new(1);
+    let old = rig.submit(spec(1, |_| ()));
+    rig.wait(36, &[]);
+    rig.hello(1, &[old]);
+    rig.orders();
+    rig.submit(spec(1, |_| ()));
+    assert_eq!(rig.orders(), [""; 0]);
+    rig.send(Event::News(name(1), old, news::Kind::Released(pb::Released {})));
+    assert_eq!(rig.orders(), ["n1 Assign"]);
+}
+
+#[test]
+fn a_world_cancelled_while_the_disk_is_full_is_stopped_once_it_has_room() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(1, |_| ()));
+    let apps = spec(1, |_| ()).message().apps.clone();
+    let kind = Some(pb::request::Kind::Spawn(pb::Spawn { apps, ..Default::default() }));
+    let request = pb::Request { number: 1, settled_below: 1, kind };
+    rig.send(Event::News(name(1), id, news::Kind::Request(request)));
+    rig.disk = Err("disk full".into());
+    rig.report(2, id, ShareState::Running, |report| {
+        report.failed_worlds.insert(1, "no program".into());
+    });
+    rig.orders();
+    rig.disk = Ok(());
+    rig.wait(1, &[1, 2]);
+    assert_eq!(rig.orders(), ["n1 World", "n2 World"]);
 }

@@ -383,6 +383,7 @@ impl Share {
         match self.stopping {
             Stopping::No => {
                 self.stopping = Stopping::Grace { kill_at: deadline };
+                self.summary.stopped = true;
                 let signal = Signal::try_from(stop.signal).unwrap_or(Signal::TERM);
                 // A suspended rank would not act on the signal.
                 let signals = [signal, SIGCONT.into()].map(Effect::Signal);

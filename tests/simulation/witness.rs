@@ -1,0 +1,107 @@
+//! What really happens on the machines, whatever anybody believes. Each step that starts a rank is
+//! checked here as it is taken, and no other kind of step can break these rules.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mpictl_common::ids::{JobId, ProcessId, ShareId};
+
+macro_rules! situations {
+    ($($name:ident),+ $(,)?) => {
+        /// Something that the random runs must reach, or they prove too little.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Situation { $($name),+ }
+
+        impl Situation {
+            pub const ALL: &[Self] = &[$(Self::$name),+];
+        }
+    };
+}
+
+situations! {
+    MessageRepeated,
+    MessageDropped,
+    HelloOvertaken,
+    CrashLostAWrite,
+    CrashSplitARelease,
+    CoordinatorStalled,
+    SaveFailed,
+    ShepherdAdopted,
+    ShareBroken,
+    NodeLost,
+    LeaseRanOut,
+    StaleShareHadRanks,
+    SigtermIgnored,
+    JobRestarted,
+    WorldSpawned,
+    WorldCancelled,
+}
+
+/// An agent's cores, which a new incarnation does not share with the last.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cores {
+    pub incarnation: String,
+    pub count: u32,
+}
+
+#[derive(Default)]
+pub struct Witness {
+    started: BTreeSet<(ShareId, ProcessId)>,
+    alive: BTreeMap<(ShareId, ProcessId), Cores>,
+    succeeded: BTreeSet<(ShareId, ProcessId)>,
+    latest_attempt: BTreeMap<JobId, u32>,
+    /// For each world and barrier: the shares that have left it, and which coordinator ran when
+    /// the first did.
+    left: BTreeMap<(ShareId, u32, u32), (usize, u32)>,
+    pub coordinator_restarts: u32,
+    pub seen: BTreeSet<Situation>,
+}
+
+impl Witness {
+    pub fn note(&mut self, situation: Situation) {
+        self.seen.insert(situation);
+    }
+
+    pub fn rank_started(&mut self, id: ShareId, process: ProcessId, cores: &Cores) {
+        assert!(self.started.insert((id, process)), "rank {process} of {id} started twice");
+        assert!(process.world <= 1, "the one spawn of {id} made world {}", process.world);
+
+        let latest = self.latest_attempt.entry(id.job).or_default();
+        assert!(*latest <= id.attempt, "a rank of {id} started after attempt {latest} had");
+        *latest = id.attempt;
+        let other = self.alive.keys().find(|(other, _)| other.job == id.job && *other != id);
+        assert!(other.is_none(), "attempts overlap: {id} started while {other:?} was alive");
+
+        self.alive.insert((id, process), cores.clone());
+        let users = || self.alive.iter().filter(|(_, used)| *used == cores).map(|(rank, _)| rank);
+        assert!(
+            users().count() <= cores.count as usize,
+            "a core is booked twice: {cores:?} run {:?}",
+            users().collect::<Vec<_>>()
+        );
+        self.seen.extend((id.attempt > 1).then_some(Situation::JobRestarted));
+        self.seen.extend((process.world > 0).then_some(Situation::WorldSpawned));
+    }
+
+    pub fn rank_ended(&mut self, id: ShareId, process: ProcessId, succeeded: bool) {
+        self.alive.remove(&(id, process));
+        self.succeeded.extend(succeeded.then_some((id, process)));
+    }
+
+    pub fn share_left_barrier(&mut self, id: ShareId, world: u32, barrier: u32) {
+        let (shares, first) =
+            self.left.entry((id, world, barrier)).or_insert((0, self.coordinator_restarts));
+        *shares += 1;
+        if *first != self.coordinator_restarts {
+            self.note(Situation::CrashSplitARelease);
+        }
+    }
+
+    pub fn shares_past(&self, id: ShareId, barrier: u32) -> usize {
+        self.left.get(&(id, 0, barrier)).map_or(0, |(shares, _)| *shares)
+    }
+
+    /// Of world 0.
+    pub fn ranks_succeeded(&self, id: ShareId) -> usize {
+        self.succeeded.iter().filter(|(of, process)| *of == id && process.world == 0).count()
+    }
+}

@@ -55,6 +55,10 @@ impl Devices {
         Self { gpus, claims: Mutex::default() }
     }
 
+    pub fn has_gpus(&self) -> bool {
+        !self.gpus.is_empty()
+    }
+
     /// One entry for each rank, or none if there is nothing to tell them.
     pub fn deal(
         &self,

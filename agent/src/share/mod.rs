@@ -184,6 +184,7 @@ impl Share {
             beat: Some(pb::Beat { renewed_at_ms: *self.signals.renewed_at_ms.borrow() }),
             open_files: self.site.open_files,
             devices,
+            has_gpus: self.site.devices.has_gpus(),
             cgroups,
             address: self.signals.address.borrow().map(|ip| ip.to_string()).unwrap_or_default(),
             staging_env: if as_agent { files::own_credentials() } else { Vec::new() },

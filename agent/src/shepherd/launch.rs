@@ -129,7 +129,7 @@ impl Launcher {
         let reader = spec.stdin_rank.filter(|_| !spec.detached);
         self.reader = reader.map(|rank| ProcessId { world: 0, rank });
         self.devices.clone_from(&setup.devices);
-        self.deals_gpus = self.devices.iter().any(|devices| devices.gpus.is_some());
+        self.deals_gpus = setup.has_gpus;
         let plan = assign.plan.unwrap_or_default();
         if plan::size(&plan) != spec.apps.iter().map(|app| app.ranks).sum::<u32>() {
             return Err(self.trouble("the job's plan does not match its size"));

@@ -2,7 +2,10 @@
 
 mod kernel;
 
-use crate::rig::{Client, Ended, GATE, Outcome, Sandbox, assert_mentions, root, wait_for};
+use crate::rig::{
+    Client, Cluster, Ended, GATE, HOLD, Outcome, Sandbox, assert_mentions, root, wait_for,
+    wait_until,
+};
 
 const MIB: u64 = 1 << 20;
 /// Touches 200 MiB again and again.
@@ -18,11 +21,18 @@ fn hold(mib: u64) -> String {
 
 /// The rank has spawned a world of one that runs [`HOG`].
 fn spawn_hog() -> String {
-    let arguments = HOG.split(' ').skip(1).zip(1..).map(|(word, n)| format!("arg{n}={word}\n"));
+    format!("{}; exec sleep 600", spawn(HOG))
+}
+
+/// The rank asks for a world of one that runs these words.
+fn spawn(command: &str) -> String {
+    let words: Vec<_> = command.split(' ').collect();
+    let (program, count) = (words[0], words.len() - 1);
+    let arguments = words[1..].iter().zip(1..).map(|(word, n)| format!("arg{n}={word}\n"));
     format!(
         "echo 'cmd=init pmi_version=1 pmi_subversion=1' >&$PMI_FD; read reply <&$PMI_FD
-         echo 'mcmd=spawn\nnprocs=1\nexecname=dd\ntotspawns=1\nspawnssofar=1\n{}argcnt=3\n\
-         preput_num=0\ninfo_num=0\nendcmd' >&$PMI_FD; exec sleep 600",
+         echo 'mcmd=spawn\nnprocs=1\nexecname={program}\ntotspawns=1\nspawnssofar=1\n{}argcnt={count}\n\
+         preput_num=0\ninfo_num=0\nendcmd' >&$PMI_FD",
         arguments.collect::<String>()
     )
 }
@@ -68,6 +78,20 @@ fn assert_usage_is_shown(runner: &Client, watcher: &Client, options: &str) {
 fn usage_is_shown_live_and_afterwards_without_limits() {
     let sandbox = Sandbox::new();
     assert_usage_is_shown(&sandbox.client(), &sandbox.client(), "");
+}
+
+#[test]
+fn a_small_ranks_last_peak_is_its_own_and_not_its_shepherds() {
+    let sandbox = Sandbox::new();
+    let client = sandbox.client();
+    sandbox.command("mkfifo pipe").succeed();
+    let run = client.run("dash -c").arg("read line <pipe").start();
+    let job = client.running_job();
+    let live =
+        wait_for("a sample", || client.status(&job)["ranks"][0]["peak_memory_bytes"].as_u64());
+    sandbox.write("pipe", "\n");
+    let last = run.finish().ended().rank(0)["peak_memory_bytes"].as_u64().unwrap();
+    assert!((live..live + MIB).contains(&last), "{live} {last}");
 }
 
 #[test]
@@ -126,4 +150,24 @@ fn require_limits_refuses_a_node_that_polls() {
     let outcome = client.run("--mem-per-rank 64M --require-limits touch started").finish();
     assert_mentions(client.assert_failed(&outcome, 125, "unschedulable").message(), &["cgroups"]);
     assert!(!sandbox.path("started").exists());
+}
+
+#[test]
+fn spawned_ranks_see_no_gpus_and_a_job_with_gpus_cannot_spawn() {
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 0);
+    ["n1", "n2"].iter().for_each(|name| cluster.add_agent(name, "--gpus 2"));
+    let show = "echo ${CUDA_VISIBLE_DEVICES-unset}/${ROCR_VISIBLE_DEVICES-unset}";
+    sandbox.write("child", format!("{show} >$MPICTL_NODE; {HOLD}"));
+    let script = format!("[ $MPICTL_RANK != 0 ] || {{ {}; }}; {HOLD}", spawn("sh child"));
+    // The second job fills n1, so its child goes where the job has no other rank.
+    for (ranks, node) in [(1, "n1"), (4, "n2")] {
+        let mut run = cluster.admin().run(&format!("-n {ranks}")).sh(&script).start();
+        run.wait_for_output("ready", ranks + 1);
+        assert_eq!(sandbox.read(node), "/\n");
+        run.terminate();
+    }
+    let run = cluster.admin().run("--gpus-per-rank 1").sh(&script).start();
+    wait_until("the refusal", || run.stderr().contains("--gpus-per-rank cannot spawn"));
+    run.terminate();
 }

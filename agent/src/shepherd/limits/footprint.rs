@@ -7,6 +7,9 @@ use std::fs;
 
 use crate::process_tree::Entry;
 
+/// The kernel counts resident pages in batches, so two readings of one size can differ.
+const COUNTING_SLACK_BYTES: u64 = 1 << 20;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Footprint {
     pub held: u64,
@@ -36,6 +39,12 @@ impl Footprint {
         let high_water = statuses.iter().filter_map(|status| sum(status, &["VmHWM:"])).max();
         Self { held, high_water: high_water.unwrap_or(0) }
     }
+}
+
+/// Whether this process has had as much as `peak` resident.
+pub fn could_be_ours(peak: u64) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    sum(&status, &["VmHWM:"]).is_some_and(|ours| peak <= ours + COUNTING_SLACK_BYTES)
 }
 
 /// In bytes, from lines such as `VmSwap:  12 kB`. Nothing if a key is missing.

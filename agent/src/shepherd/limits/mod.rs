@@ -155,9 +155,12 @@ impl Limits {
         let out_of_memory = self.ask_cgroup(slot);
         let usage = self.usage.get(slot)?;
         exit.cpu = usage.cpu.max(exit.cpu + usage.departed);
-        // The cgroup's figure is the one to compare with the limit, so it stands alone.
-        let counted = self.groups.enforce(Controller::Memory, slot) && usage.peak > 0;
-        exit.peak_memory_bytes = usage.peak.max(if counted { 0 } else { exit.peak_memory_bytes });
+        // The cgroup's figure is the one to compare with the limit, so it stands alone. So do the
+        // samples when the kernel's figure may be ours: a rank lives in our memory until its exec.
+        let measured = usage.peak > 0
+            && (self.groups.enforce(Controller::Memory, slot)
+                || footprint::could_be_ours(exit.peak_memory_bytes));
+        exit.peak_memory_bytes = usage.peak.max(if measured { 0 } else { exit.peak_memory_bytes });
         out_of_memory
     }
 

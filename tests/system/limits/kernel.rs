@@ -6,7 +6,10 @@ use std::fs;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{HOG, MIB, assert_out_of_memory, assert_usage_is_shown, hold, spawn_hog, unprivileged};
+use super::{
+    HOG, MIB, assert_out_of_memory, assert_usage_is_shown, assert_went_well, hold, spawn_hog,
+    unprivileged,
+};
 use crate::rig::{Cluster, GATE, HOLD, Pen, Process, Sandbox, assert_mentions, skip, wait_until};
 
 const LIMITS: &str = "--mem-per-rank 64M --cpus-per-rank 1 --pids-per-rank 20 --require-limits";
@@ -68,7 +71,7 @@ fn each_rank_has_a_limit_of_its_own_and_the_shepherd_has_none() {
         assert!(pen.contents().contains(&first) && !shepherd.starts_with(first.parent().unwrap()));
     }
     sandbox.write("go", "");
-    run.finish().success();
+    assert_went_well(&run.finish());
     pen.assert_no_job_left();
 }
 
@@ -79,6 +82,8 @@ fn a_rank_is_throttled_at_its_cpu_quota() {
     }
     let sandbox = Sandbox::new();
     let Some(pen) = Pen::new(&sandbox) else { return };
+    // To be throttled, a rank must first get more than one CPU on a busy machine.
+    pen.favour();
     let script = format!("for n in 1 2 3 4; do while :; do :; done & done; echo $$; {GATE}");
     let mut run = pen.client().run("--cpus-per-rank 1").sh(&script).start();
     run.wait_for_output("\n", 1);
@@ -91,7 +96,7 @@ fn a_rank_is_throttled_at_its_cpu_quota() {
         stat.lines().any(|line| line.strip_prefix("nr_throttled ").is_some_and(|n| n != "0"))
     });
     sandbox.write("go", "");
-    run.finish().success();
+    assert_went_well(&run.finish());
 }
 
 #[test]
@@ -157,7 +162,7 @@ fn the_next_start_sweeps_up_after_a_crash() {
     pen.assert_no_job_left();
     assert!(!left.exists());
     sandbox.write("go", "");
-    next.finish().success();
+    assert_went_well(&next.finish());
     sandbox.assert_no_process_left();
 }
 
@@ -213,7 +218,7 @@ fn a_restarted_agent_keeps_a_jobs_cgroup_and_kills_by_it() {
     agent.signal(Signal::SIGKILL);
     agent.finish();
     let agent = start_agent(&cluster, &pen);
-    admin.run(LIMITS).arg("true").succeed();
+    assert_went_well(&admin.run(LIMITS).arg("true").finish());
     assert!(pen.contents().contains(&pen.group_of(rank, "pids")));
 
     // The daemon now has no parent, session or variable that ties it to the job.

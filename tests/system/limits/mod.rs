@@ -37,6 +37,13 @@ fn spawn(command: &str) -> String {
     )
 }
 
+/// In an emulated machine, a job can start slowly enough for `run` to show its progress.
+#[track_caller]
+fn assert_went_well(outcome: &Outcome) {
+    let only_progress = outcome.stderr.lines().all(|line| line.starts_with("mpictl: job "));
+    assert!(outcome.code == 0 && only_progress, "{}: {}", outcome.code, outcome.stderr);
+}
+
 /// For a job with `--mem-per-rank 64M`.
 #[track_caller]
 fn assert_out_of_memory(client: &Client, outcome: &Outcome, rank: usize) -> Ended {
@@ -68,7 +75,7 @@ fn assert_usage_is_shown(runner: &Client, watcher: &Client, options: &str) {
     });
     runner.sandbox.write("go", "");
     let outcome = run.finish();
-    outcome.success();
+    assert_went_well(&outcome);
     let [idle, last] = [0, 1].map(|rank| used(outcome.ended().rank(rank)).unwrap());
     assert!(last.0 >= live.0 && (live.1..100 * MIB).contains(&last.1), "{live:?} {last:?}");
     assert!((1..40 * MIB).contains(&idle.1), "{idle:?}");

@@ -56,12 +56,6 @@ impl<'a> Pen<'a> {
                 fs::create_dir(&group)?;
                 self.groups.push(group.clone());
             }
-            // To be throttled, a rank must first get more than one CPU on a busy machine.
-            if controller == "cpu" {
-                let (file, most) =
-                    if self.unified { ("cpu.weight", "10000") } else { ("cpu.shares", "102400") };
-                fs::write(group.join(file), most)?;
-            }
         }
         Ok(())
     }
@@ -71,6 +65,14 @@ impl<'a> Pen<'a> {
         self.sandbox
             .client()
             .entering(["sh", "-c", ENTER, &groups.join(" ")].map(Into::into).into())
+    }
+
+    /// Gives the pen CPU time ahead of everything else, the test included.
+    pub fn favour(&self) {
+        let (file, most) =
+            if self.unified { ("cpu.weight", "10000") } else { ("cpu.shares", "102400") };
+        let mut files = self.groups.iter().map(|group| group.join(file));
+        fs::write(files.find(|file| file.exists()).unwrap(), most).unwrap();
     }
 
     /// Hands the pen to a user.

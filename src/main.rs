@@ -13,6 +13,7 @@ mod run;
 mod settings;
 mod signals;
 mod streams;
+mod systemd;
 mod yarn;
 
 use std::process::ExitCode;

@@ -19,6 +19,7 @@ use crate::{AgentError, Config, Join, enrolment, facts};
 
 /// Serves a coordinator until `shutdown` or a refusal. With a state directory, jobs are then left
 /// running for the next agent; without one, they are killed and every trace of them is removed.
+/// `shutdown` is first polled when earlier jobs have been taken back, before any dialling.
 ///
 /// This process becomes a subreaper, and must run `shepherd::main` when its first argument is
 /// `shepherd`. It should start no other children that have process groups of their own.

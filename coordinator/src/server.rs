@@ -165,6 +165,11 @@ impl Coordinator {
         self.engine.tell(|engine| engine.handle(Event::Provider(news))).await;
     }
 
+    /// Waits for the engine to take its turn. False if it has died.
+    pub async fn answers(&self) -> bool {
+        self.engine.ask(|_| ()).await.is_ok()
+    }
+
     /// Waits until this many agents are linked.
     pub async fn nodes_registered(&self, count: usize) {
         if let Ok(mut linked) = self.engine.ask(|engine| engine.link_count()).await {

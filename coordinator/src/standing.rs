@@ -47,7 +47,11 @@ pub enum ServeError {
 }
 
 /// Serves until `shutdown`. Stopping is the same as being killed: jobs carry on without it.
-pub async fn serve(config: Config, shutdown: impl Future<Output = ()>) -> Result<(), ServeError> {
+/// `shutdown` is called once the port is open and the admin's profile is written.
+pub async fn serve(
+    config: Config,
+    shutdown: impl AsyncFnOnce(&Coordinator),
+) -> Result<(), ServeError> {
     let dir = StateDir::open(&config.state_dir, "coordinator", LAYOUT_VERSION)?;
     let listen_error = |error| ServeError::Listen(config.listen, error);
     let listener = Trust::listen(config.listen).map_err(listen_error)?;
@@ -72,7 +76,7 @@ pub async fn serve(config: Config, shutdown: impl Future<Output = ()>) -> Result
     tokio::select! {
         error = trust.serve(listener, trust.add_services(coordinator.routes())) => return Err(error.into()),
         () = keep_fresh => {}
-        () = shutdown => {}
+        () = shutdown(&coordinator) => {}
     }
     Ok(())
 }

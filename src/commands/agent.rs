@@ -12,6 +12,7 @@ use tracing::level_filters::LevelFilter;
 use super::daemon;
 use super::tokens::TokenSource;
 use crate::failure::Failure;
+use crate::systemd;
 
 #[derive(Args)]
 pub struct Agent {
@@ -58,9 +59,12 @@ impl Agent {
         let token = self.token.read()?;
         let (signalled, until_eof) = (daemon::shutdown()?, self.until_eof);
         let shutdown = async move {
-            tokio::select! {
-                () = signalled => {}
-                () = end_of_input(), if until_eof => {}
+            if until_eof {
+                // Any service that we are part of is our parent's to report on.
+                tokio::select! { () = signalled => {}, () = end_of_input() => {} }
+            } else {
+                // The agent has one thread, and its link is polled by the task that polls this.
+                systemd::report_until(signalled, async || true).await;
             }
         };
         let config = Config {

@@ -16,6 +16,7 @@ use tracing::level_filters::LevelFilter;
 use super::daemon;
 use crate::failure::Failure;
 use crate::profile::unix_user;
+use crate::systemd;
 
 /// Below this, an ordinary pause of a busy machine would lose nodes.
 const MIN_NODE_TIMEOUT: Duration = Duration::from_millis(100);
@@ -75,7 +76,11 @@ impl Coordinator {
         };
         daemon::log_to_stderr(LevelFilter::INFO)?;
         descriptors::raise_limit();
-        standing::serve(config, daemon::shutdown()?).await.map_err(|error| match error {
+        let signalled = daemon::shutdown()?;
+        let shutdown = async |coordinator: &mpictl_coordinator::Coordinator| {
+            systemd::report_until(signalled, async || coordinator.answers().await).await;
+        };
+        standing::serve(config, shutdown).await.map_err(|error| match error {
             ServeError::StateDir(_) => Failure::refused(error),
             _ => Failure::launcher(error),
         })

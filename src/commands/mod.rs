@@ -5,6 +5,7 @@ mod control;
 mod coordinator;
 pub mod daemon;
 mod logs;
+mod manual;
 mod status;
 mod tokens;
 mod watch;
@@ -83,6 +84,12 @@ enum Command {
     #[command(after_help = "Example:
   mpictl agent --token-file nodes.token --state-dir /var/lib/mpictl-agent --attr rack=r1")]
     Agent(agent::Agent),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(mpictl completions bash)")]
+    Completions(manual::Completions),
+    /// Write a man page for each command
+    #[command(after_help = "Example:\n  mpictl man-pages ~/.local/share/man/man1")]
+    ManPages(manual::ManPages),
     #[command(hide = true)]
     YarnMaster,
     #[command(hide = true)]
@@ -126,6 +133,8 @@ impl Command {
             Self::Login(login) => login.execute(&profiles).await,
             Self::Coordinator(coordinator) => coordinator.execute().await,
             Self::Agent(agent) => agent.execute().await,
+            Self::Completions(completions) => completions.execute(),
+            Self::ManPages(pages) => pages.execute(),
             Self::YarnMaster => crate::yarn::container::master().await,
             Self::YarnWorker => crate::yarn::container::worker().await,
         }

@@ -20,6 +20,7 @@ mod logs;
 mod mpi;
 mod mpiexec;
 mod output;
+mod packaging;
 mod placement;
 mod pmix;
 mod queueing;

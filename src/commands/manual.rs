@@ -1,0 +1,74 @@
+//! `mpictl completions` and `mpictl man-pages`, both made from the definition of the command line.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Command, CommandFactory};
+use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
+
+use super::Cli;
+use crate::console;
+use crate::failure::Failure;
+
+#[derive(Args)]
+pub struct Completions {
+    /// Which shell
+    #[arg(ignore_case = true)]
+    shell: Shell,
+}
+
+#[derive(Args)]
+pub struct ManPages {
+    /// Where to write them; it is made if need be
+    dir: PathBuf,
+}
+
+impl Completions {
+    pub fn execute(self) -> Result<(), Failure> {
+        // The generators would offer hidden commands too.
+        let all = Cli::command();
+        let mut shown = Command::new("mpictl")
+            .version(env!("CARGO_PKG_VERSION"))
+            .args(all.get_arguments())
+            .subcommands(visible(&all));
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut shown, "mpictl", &mut script);
+        console::print(String::from_utf8_lossy(&script).trim_end())
+    }
+}
+
+impl ManPages {
+    pub fn execute(self) -> Result<(), Failure> {
+        let mut all = Cli::command().disable_help_subcommand(true);
+        all.build();
+        fs::create_dir_all(&self.dir).and_then(|()| write_pages(&all, &self.dir)).map_err(|error| {
+            Failure::refused(format!("cannot write man pages in {:?}: {error}", self.dir))
+        })
+    }
+}
+
+fn visible(command: &Command) -> impl Iterator<Item = &Command> {
+    command.get_subcommands().filter(|command| !command.is_hide_set())
+}
+
+fn write_pages(command: &Command, dir: &Path) -> io::Result<()> {
+    // Left to clap_mangen, the lines of the examples would be run together.
+    let man = Man::new(command.clone().after_help(None::<&str>))
+        .source(concat!("mpictl ", env!("CARGO_PKG_VERSION")))
+        // An empty date would shift the fields that follow it.
+        .date(" ");
+    let mut page = Vec::new();
+    man.render(&mut page)?;
+    let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    let mut section = Roff::new();
+    section.control("SH", ["EXAMPLES"]).control("nf", []);
+    for line in examples.lines().skip(1) {
+        section.text([roman(line.strip_prefix("  ").unwrap_or(line))]);
+    }
+    section.control("fi", []).to_writer(&mut page)?;
+    fs::write(dir.join(man.get_filename()), page)?;
+    visible(command).try_for_each(|command| write_pages(command, dir))
+}

@@ -1,0 +1,68 @@
+//! What a daemon tells the service manager that started it: that it is ready, that it is still
+//! alive, and that it is stopping. Without `NOTIFY_SOCKET` nothing is sent.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+
+/// So that a beat or two may be late.
+const BEATS_PER_TIMEOUT: u32 = 4;
+
+/// Says "ready" when first polled, and ends with `stop`. The watchdog is fed only while `answers`
+/// returns true.
+pub async fn report_until(stop: impl Future<Output = ()>, answers: impl AsyncFn() -> bool) {
+    if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
+        tracing::warn!(%error, "cannot reach the service manager at NOTIFY_SOCKET");
+    }
+    let timeout = sd_notify::watchdog_enabled().filter(|timeout| !timeout.is_zero());
+    // If a beat is lost, the manager's remedy is the right one.
+    let beat = || drop(sd_notify::notify(&[NotifyState::Watchdog]));
+    tokio::select! {
+        biased;
+        () = stop => drop(sd_notify::notify(&[NotifyState::Stopping])),
+        never = feed(timeout, answers, beat) => match never {},
+    }
+}
+
+async fn feed(
+    timeout: Option<Duration>,
+    answers: impl AsyncFn() -> bool,
+    beat: impl Fn(),
+) -> Infallible {
+    let Some(timeout) = timeout else { return pending().await };
+    loop {
+        tokio::time::sleep(timeout / BEATS_PER_TIMEOUT).await;
+        if answers().await {
+            beat();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use tokio::sync::Notify;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_an_answer_feeds_the_watchdog() {
+        let (questions, beats, hung) = (Cell::new(0), Cell::new(0), Notify::new());
+        let answers = async || match questions.replace(questions.get() + 1) {
+            0 | 1 => true,
+            2..5 => false,
+            _ => {
+                hung.notify_one();
+                pending().await
+            }
+        };
+        let beat = || beats.set(beats.get() + 1);
+        tokio::select! {
+            never = feed(Some(Duration::from_millis(4)), answers, beat) => match never {},
+            () = hung.notified() => assert_eq!(beats.get(), 2),
+        }
+    }
+}

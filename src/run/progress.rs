@@ -35,8 +35,9 @@ impl Progress {
         if self.moving_files {
             self.waiting = Some((since, status.progress.clone()));
         } else if matches!(status.state(), JobState::Pending | JobState::Starting) {
-            let steady = status.progress.strip_suffix(&status.transfer).unwrap_or(&status.progress);
-            self.waiting = Some((since, steady.trim_end_matches("; ").to_owned()));
+            let counts = status.transfer.find(':').map_or("", |at| &status.transfer[at..]);
+            let steady = status.progress.strip_suffix(counts).unwrap_or(&status.progress);
+            self.waiting = Some((since, steady.to_owned()));
         } else {
             self.told.clear();
         }
@@ -102,7 +103,9 @@ mod tests {
         let (start, transfer) = (Instant::now(), "staging in: 1 B of 2 B".to_owned());
         let status =
             JobStatus { transfer, ..status(JobState::Starting, "n1; staging in: 1 B of 2 B") };
-        for (live, quiet, text) in [(true, QUIET, &*status.progress), (false, QUIET_START, "n1")] {
+        for (live, quiet, text) in
+            [(true, QUIET, &*status.progress), (false, QUIET_START, "n1; staging in")]
+        {
             let mut progress = Progress::new(live);
             progress.update(&status, start);
             assert_eq!((progress.due(), progress.take(start)), (Some(start + quiet), text));

@@ -78,10 +78,6 @@ fn an_interrupted_transfer_leaves_nothing_behind() {
             assert_eq!(admin.json("status")[0]["state"], "STARTING");
         }
         run.signal(Signal::SIGINT);
-        if emptied == "work/out" {
-            // The job's end waits for its output, which shares the stalled connection.
-            wait_until("the job to stop", || admin.json("status")[0]["state"] == "KILLED");
-        }
         let stopped =
             || admin.json("status").as_array().unwrap().iter().all(|it| it["state"] == "KILLED");
         wait_until("no job to be live", stopped);
@@ -145,6 +141,8 @@ fn figure(pid: Pid, file: &str, label: &str) -> Option<u64> {
 #[test]
 fn two_gigabytes_take_little_memory_and_travel_only_once() {
     const SIZE: u64 = 2 << 30;
+    /// The coordinator, the agent, the client, the shepherd and its staging child.
+    const PROCESSES: usize = 5;
     let sandbox = Sandbox::new();
     let mut cluster = Cluster::with_agents(&sandbox, 0);
     let coordinator = sandbox.mpictl_processes()[0];
@@ -160,15 +158,23 @@ fn two_gigabytes_take_little_memory_and_travel_only_once() {
             // Any progress puts off the deadline, which is not meant for so much work.
             let seen = traffic();
             wait_until("the transfer to move", || {
-                for pid in sandbox.mpictl_processes() {
+                let all_known = peaks.len() >= PROCESSES;
+                let pids = if all_known {
+                    peaks.keys().copied().collect()
+                } else {
+                    sandbox.mpictl_processes()
+                };
+                for pid in pids {
                     peaks.extend(figure(pid, "status", "VmHWM:").map(|kib| (pid, kib * 1024)));
                 }
                 !run.is_running() || traffic()[0] + traffic()[1] > seen[0] + seen[1] + SIZE / 4
             });
         }
         assert_eq!(run.finish().text(), format!("{SIZE}\nend"));
-        // The coordinator, the agent, the client, the shepherd and its staging child.
-        assert!(peaks.len() >= 5 && peaks.values().all(|peak| *peak < 100_000_000), "{peaks:?}");
+        assert!(
+            peaks.len() >= PROCESSES && peaks.values().all(|peak| *peak < 100_000_000),
+            "{peaks:?}"
+        );
         eprintln!("peak memory: {peaks:?}");
         [0, 1].map(|index| traffic()[index] - before[index])
     };

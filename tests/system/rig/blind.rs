@@ -1,8 +1,7 @@
 //! Agents that share no file system with the submitter: each has a mount namespace in which an
 //! empty tmpfs of 4 MiB covers the working directory.
 
-use super::command::Invocation;
-use super::{Cluster, Sandbox, root, skip};
+use super::{Cluster, Invocation, Sandbox, root, skip};
 
 const COVER: &str = r#"mount -t tmpfs -o size=4m tmpfs "$PWD" && cd / && exec "$@""#;
 

@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, Ended};
 pub use cluster::Cluster;
-pub use command::{Outcome, Process};
+pub use command::{Invocation, Outcome, Process};
 pub use libraries::Library;
 pub use network::Network;
 pub use pen::Pen;

@@ -117,6 +117,59 @@ fn a_good_job_finishes_drains_and_stays_until_released() {
     assert_eq!(rig.step(release()), [Effect::Exit { abandoned: false }]);
 }
 
+/// With one rank and one output, when that rank has just finished.
+fn with_results() -> Rig {
+    let files = Some(pb::JobFiles { outputs: vec![Default::default()], ..Default::default() });
+    let mut rig = Rig::new(&[(0, 1)], None);
+    let (plan, spec) =
+        (Some(plan::from_runs(0, [(0, 1)])), Some(pb::JobSpec { files, ..Default::default() }));
+    let assign = pb::Assign { plan, spec, ..Default::default() };
+    rig.share = Share::new("n1".parse().unwrap(), &assign, pb::Beat::default(), Duration::ZERO);
+    assert_eq!(rig.step(Event::Prepared), [Effect::Stage(Some(pb::StageStep::Fetch))]);
+    assert_eq!((rig.start_one(), rig.report.state()), (false, ShareState::Assigned));
+    rig.step(Event::Files(FileEvent::Done));
+    assert_eq!((rig.report.state(), rig.start_one()), (ShareState::Initialized, true));
+    rig.rank(0, exited(0));
+    rig
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn results_move_only_when_cleared_and_end_committed_or_discarded(steps in vec(0..12u8, 0..20)) {
+        use pb::StageStep::{Commit, Discard, Upload};
+        let (mut rig, mut begun, mut cleared, mut doomed) = (with_results(), Vec::new(), 0, false);
+        // The job is released in the end, and a discard is then allowed to finish.
+        for step in steps.into_iter().chain([12, 0]) {
+            doomed |= step >= 10;
+            let event = match step {
+                0..5 => Event::Files(FileEvent::Done),
+                5..10 => {
+                    cleared = rig.report.milestone;
+                    Event::Order(order::Kind::Cleared(cleared))
+                }
+                10 => Event::Files(FileEvent::Failed(verdict::staging("full"))),
+                11 => stop(0),
+                _ => release(),
+            };
+            for effect in rig.step(event) {
+                if let Effect::Stage(Some(step)) = effect {
+                    let allowed = if step == Discard { doomed } else { cleared == step as i32 };
+                    prop_assert!(allowed);
+                    begun.push(step);
+                }
+            }
+            let whole = cleared == pb::Milestone::Committed as i32;
+            prop_assert!(rig.report.state() == ShareState::Running || whole || doomed);
+        }
+        let committed = begun == [Upload, Commit] && cleared == pb::Milestone::Committed as i32;
+        let undone = [&[][..], &[Upload, Discard], &[Upload, Commit, Discard]].contains(&&begun[..]);
+        prop_assert!(committed || undone, "{:?}", begun);
+        prop_assert_eq!(rig.share.phase, Phase::Exited);
+    }
+}
+
 #[test]
 fn a_failure_after_finalizing_is_kept_but_is_not_fatal() {
     let mut rig = Rig::running(&[(0, 3)], None);

@@ -1,0 +1,181 @@
+//! Inputs and results in HDFS.
+
+use std::fs;
+use std::path::PathBuf;
+
+use crate::rig::{Client, Cluster, Invocation, Sandbox, assert_mentions, noise, programs, skip};
+
+/// A sandbox, and a directory of its own in HDFS that does not exist yet.
+struct Hdfs {
+    sandbox: Sandbox,
+    home: PathBuf,
+    dir: String,
+}
+
+impl Hdfs {
+    fn new() -> Option<Self> {
+        let home = std::env::var_os("HADOOP_HOME").map(PathBuf::from);
+        let Some(home) = home.filter(|home| home.join("cluster.log").exists()) else {
+            skip("it runs under scripts/with-hadoop");
+            return None;
+        };
+        Some(Self { sandbox: Sandbox::new(), home, dir: format!("/t{}", fastrand::u64(..)) })
+    }
+
+    /// In `words`, `@` is the test's directory.
+    fn run<'a>(&self, client: &Client<'a>, words: &str) -> Invocation<'a> {
+        self.equip(client.run(&words.replace('@', &self.dir)))
+    }
+
+    fn equip<'a>(&self, command: Invocation<'a>) -> Invocation<'a> {
+        let names = ["HADOOP_CONF_DIR", "HADOOP_OPTS", "KRB5_CONFIG", "KRB5CCNAME"].into_iter();
+        let set = names.filter_map(|name| Some((name, std::env::var_os(name)?)));
+        set.fold(command, |command, (name, value)| command.env(name, value))
+    }
+
+    /// Hadoop's own client, which costs seconds.
+    #[track_caller]
+    fn hadoop_fs(&self, words: &str) -> String {
+        let hadoop = self.sandbox.command("").arg(self.home.join("bin/hadoop")).arg("fs");
+        let outcome = self.equip(hadoop.words(&words.replace('@', &self.dir))).finish();
+        assert_eq!(outcome.code, 0, "{}", outcome.stderr);
+        outcome.text()
+    }
+
+    /// All that the directory holds, hidden names too.
+    #[track_caller]
+    fn listing(&self) -> String {
+        let run = self.run(&self.sandbox.client(), "--stage-in ALL=hdfs://@");
+        run.sh("cd {ALL}; echo $(find . -mindepth 1 -printf '%P\n' | sort)").succeed()
+    }
+
+    /// `hdfs://` and the NameNode, or the name service if the rig has two.
+    fn default_fs(&self) -> String {
+        let xml = fs::read_to_string(self.home.join("etc/hadoop/core-site.xml")).unwrap();
+        let value =
+            xml.split_once("<name>fs.defaultFS<").unwrap().1.split_once("<value>").unwrap().1;
+        value.split_once('<').unwrap().0.to_owned()
+    }
+}
+
+#[test]
+fn a_word_count_is_shipped_reads_split_input_and_writes_its_result_back() {
+    let (Some(hdfs), Some(program)) = (Hdfs::new(), programs::wordcount()) else { return };
+    let sandbox = &hdfs.sandbox;
+    let Some(cluster) = Cluster::with_blind_agents(sandbox, 3) else { return };
+    fs::copy(program, sandbox.path("wordcount")).unwrap();
+    fs::create_dir_all(sandbox.path("books/_temporary")).unwrap();
+    for part in 1..=8 {
+        sandbox
+            .write(&format!("books/part-{part}"), format!("all only{part}\n").repeat(part * 1000));
+    }
+    ["_SUCCESS", ".hidden", "_temporary/part-9"]
+        .iter()
+        .for_each(|name| sandbox.write(&format!("books/{name}"), "skipped\n"));
+    hdfs.hadoop_fs("-put books @");
+
+    let admin = cluster.admin();
+    let job = "--nodes 3 -n 6 --file wordcount --stage-split IN=hdfs://@ --stage-join IN \
+               --stage-out OUT=hdfs://@-counts/RUN ./wordcount {IN} {OUT}/words";
+    let outcome = hdfs.run(&admin, &job.replace("RUN", "attached")).finish();
+    assert_eq!(outcome.success(), "6 ranks found 9 different words\n");
+    assert_eq!(outcome.ended().0["nodes"].as_array().unwrap().len(), 3);
+    let detached =
+        admin.mpictl("run --detach").words(&job.replace("RUN", "detached").replace('@', &hdfs.dir));
+    admin.mpictl("wait").arg(hdfs.equip(detached).succeed().trim()).succeed();
+
+    let counts: String = (1..=8).map(|part| format!("only{part}\t{part}000\n")).collect();
+    assert_eq!(hdfs.hadoop_fs("-cat @-counts/*/words"), format!("all\t36000\n{counts}").repeat(2));
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn every_kind_of_uri_reaches_the_same_files() {
+    let Some(hdfs) = Hdfs::new() else { return };
+    let (sandbox, service) = (&hdfs.sandbox, hdfs.default_fs());
+    let client = sandbox.client().running_with("--local-agents 2");
+    // More than is read from a DataNode at once.
+    sandbox.write("noise", noise(9 << 20));
+    let write = "cd {OWN}; tar cf e.tar -C /usr/bin echo; mkdir -p 'a b/empty'; : > 'a b/%20'
+        [ $MPICTL_RANK = 0 ] || cp $OLDPWD/noise .";
+    hdfs.run(&client, &format!("--stage-out OWN={service}@/rank-{{rank}}")).sh(write).succeed();
+
+    // A mount table with no fallback, in a file of its own, as sites keep it.
+    let conf = sandbox.path("conf");
+    sandbox.command("cp -r").arg(hdfs.home.join("etc/hadoop")).arg(&conf).succeed();
+    let set = |key: &str, value: &str| {
+        format!("<property><name>{key}</name><value>{value}</value></property>")
+    };
+    let table = set("fs.viewfs.mounttable.all.link./data", &format!("{service}{}", hdfs.dir));
+    let table = table + &set("fs.defaultFS", "viewfs://all");
+    sandbox.write("conf/mounts.xml", format!("<configuration>{table}</configuration>"));
+    let include =
+        "<include xmlns='http://www.w3.org/2001/XInclude' href='mounts.xml'/></configuration>";
+    sandbox.write(
+        "conf/core-site.xml",
+        sandbox.read("conf/core-site.xml").replace("</configuration>", include),
+    );
+    let options = "--archive viewfs://all/data/rank-0/e.tar --file hdfs:///data/rank-1#in \
+                   --stage-out OUT=viewfs:///data/seen";
+    let read = format!(
+        "cmp in/noise {} && cd in && ../echo 'a b'/* > {{OUT}}/$MPICTL_RANK; cat {{OUT}}/*",
+        sandbox.path("noise").display()
+    );
+    let run = hdfs.run(&client, options).env("HADOOP_CONF_DIR", &conf);
+    assert_eq!(run.sh(&read).succeed(), "a b/%20 a b/empty\n".repeat(2));
+    assert!(hdfs.listing().ends_with(" rank-1/noise seen seen/0 seen/1\n"));
+
+    let run =
+        hdfs.run(&client, "--stage-in IN=viewfs://all/other true").env("HADOOP_CONF_DIR", &conf);
+    assert_mentions(
+        client.assert_failed(&run.finish(), 125, "staging").message(),
+        &["/other", "mounted"],
+    );
+}
+
+#[test]
+fn what_cannot_be_read_or_written_is_refused_before_the_job_starts() {
+    let Some(hdfs) = Hdfs::new() else { return };
+    let client = hdfs.sandbox.client();
+    hdfs.run(&client, "--stage-out OUT=hdfs://@/there true").succeed();
+    let down = format!("--stage-in IN=hdfs://{}/a", Cluster::free_address());
+    for (options, user, mentions) in [
+        ("--stage-split IN=hdfs://@/absent", None, ["/absent", "does not exist"]),
+        ("--stage-out OUT=hdfs://@/there", None, ["/there", "already exists"]),
+        ("--stage-out OUT=hdfs://@/new/out", Some("stranger"), ["/new/out", "user=stranger"]),
+        (&down, None, ["/a", "HDFS is up"]),
+    ] {
+        let run = hdfs.run(&client, options).words("echo started");
+        let outcome = user.iter().fold(run, |run, user| run.env("HADOOP_USER_NAME", user)).finish();
+        assert_mentions(client.assert_failed(&outcome, 125, "staging").message(), &mentions);
+        assert_eq!(outcome.text(), "");
+    }
+    assert_eq!(hdfs.listing(), "there\n");
+}
+
+#[test]
+fn a_failed_upload_leaves_nothing_in_hdfs_and_the_results_on_the_nodes() {
+    let Some(hdfs) = Hdfs::new() else { return };
+    let run = hdfs.run(&hdfs.sandbox.client(), "--local-agents 2 --stage-out OUT=hdfs://@/out");
+    let ended = run.sh("echo $MPICTL_RANK | tee {OUT}/same > {OUT}/$MPICTL_RANK").finish().ended();
+    ended.assert_is(125, "staging");
+    assert_mentions(ended.message(), &["/out/same", "more than one node", "still in"]);
+    assert_eq!(hdfs.listing(), "\n");
+    let kept = hdfs.sandbox.command("").sh("cat ../tmp/mpictl-results-*/OUT/same").succeed();
+    assert_eq!(kept, "0\n1\n");
+}
+
+#[test]
+fn a_node_takes_its_settings_from_the_job_unless_it_is_in_a_container() {
+    let Some(hdfs) = Hdfs::new() else { return };
+    let client = hdfs.sandbox.client().running_with("--local-agents 1");
+    hdfs.run(&client, "--stage-out OUT=hdfs://@").sh("echo found > {OUT}/f").succeed();
+    let job = || {
+        let run = hdfs.run(&client, "--env HADOOP_CONF_DIR=/wrong --stage-in IN=hdfs://@/f");
+        run.sh("echo $(cat {IN}) $HADOOP_CONF_DIR")
+    };
+    let ended = client.assert_failed(&job().finish(), 125, "staging");
+    assert_mentions(ended.message(), &["node n1", &hdfs.dir, "/wrong"]);
+    assert_eq!(ended.0["nodes"][0]["state"], "ERROR_FINISHED");
+    assert_eq!(job().env("CONTAINER_ID", "container_1_0001_01_000002").succeed(), "found /wrong\n");
+}

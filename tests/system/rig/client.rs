@@ -98,7 +98,10 @@ impl<'a> Client<'a> {
     #[track_caller]
     pub fn running_job(&self) -> String {
         wait_for("a running job", || {
-            let jobs = self.json("status");
+            // A run that is starved of CPU is left out of the list, with a warning.
+            let listed = self.mpictl("status --json").finish();
+            assert_eq!(listed.code, 0, "{}", listed.stderr);
+            let jobs: Value = serde_json::from_str(&listed.text()).unwrap();
             let job = jobs.as_array()?.iter().find(|job| job["state"] == "RUNNING")?;
             Some(job["id"].as_str()?.to_owned())
         })

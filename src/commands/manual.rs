@@ -10,8 +10,8 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
 use super::Cli;
-use crate::console;
 use crate::failure::Failure;
+use crate::{console, mpiexec};
 
 #[derive(Args)]
 pub struct Completions {
@@ -62,13 +62,23 @@ fn write_pages(command: &Command, dir: &Path) -> io::Result<()> {
         .date(" ");
     let mut page = Vec::new();
     man.render(&mut page)?;
-    let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-    let mut section = Roff::new();
-    section.control("SH", ["EXAMPLES"]).control("nf", []);
-    for line in examples.lines().skip(1) {
-        section.text([roman(line.strip_prefix("  ").unwrap_or(line))]);
+    // Hydra's options are not parsed by clap.
+    if command.get_name() == "mpiexec" {
+        verbatim("USAGE", mpiexec::HELP.lines().skip(2)).to_writer(&mut page)?;
     }
-    section.control("fi", []).to_writer(&mut page)?;
+    let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    let lines = examples.lines().skip(1).map(|line| line.strip_prefix("  ").unwrap_or(line));
+    verbatim("EXAMPLES", lines).to_writer(&mut page)?;
     fs::write(dir.join(man.get_filename()), page)?;
     visible(command).try_for_each(|command| write_pages(command, dir))
+}
+
+fn verbatim<'a>(heading: &str, lines: impl Iterator<Item = &'a str>) -> Roff {
+    let mut section = Roff::new();
+    section.control("SH", [heading]).control("nf", []);
+    for line in lines {
+        section.text([roman(line)]);
+    }
+    section.control("fi", []);
+    section
 }

@@ -25,7 +25,7 @@ use crate::run::Launch;
 use crate::run::files;
 use crate::run::place::Place;
 
-const HELP: &str = include_str!("help.txt");
+pub const HELP: &str = include_str!("help.txt");
 /// The same as the defaults of `mpictl run`.
 const GRACE: Duration = Duration::from_secs(10);
 const START_TIMEOUT: Duration = Duration::from_secs(300);

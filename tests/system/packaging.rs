@@ -142,6 +142,7 @@ fn the_package_is_complete_and_its_units_verify() {
     let page =
         sh("LC_ALL=C.UTF-8 man --warnings -M \"$PWD/root/usr/share/man\" mpictl-token-create");
     assert_mentions(&page, &["--uses", "EXAMPLES", "nodes.token\n"]);
+    sh("zcat root/usr/share/man/man1/mpictl-mpiexec.1.gz | grep -c genvlist");
     let complete = "source root/usr/share/bash-completion/completions/mpictl
         COMP_WORDS=(mpictl ''); COMP_CWORD=1; _mpictl mpictl '' mpictl; echo \"${COMPREPLY[*]}\"";
     let offered = sandbox.command("bash -c").arg(complete).succeed();

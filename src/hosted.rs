@@ -33,29 +33,14 @@ pub struct Hosted {
 impl Hosted {
     /// The port is served for as long as the runtime lasts.
     pub async fn open(hosting: &Hosting, ca: Key) -> Result<Self, Failure> {
-        let (listener, bound) = listen(hosting).map_err(|error| {
-            Failure::launcher(format!(
-                "cannot listen on {}: {error}; check coordinator.listen and coordinator.ports",
-                hosting.listen
-            ))
-        })?;
-        let address = match &hosting.advertise {
-            Some(hosts) => {
-                Address::with_default_port(hosts, bound.port()).map_err(Failure::usage)?
-            }
-            None => own_address(bound).map_err(|cause| {
-                Failure::launcher(format!(
-                    "cannot work out this host's address ({cause}); set coordinator.advertise"
-                ))
-            })?,
-        };
+        let (listener, port, address) = open_port(hosting)?;
         descriptors::raise_limit();
         let trust = Trust::ephemeral_with(ca, address).map_err(Failure::launcher)?;
         let coordinator = Coordinator::provided(hosting.node_timeout);
         let wanted = coordinator.wanted().await.map_err(Failure::launcher)?;
         let (server, routes) = (trust.clone(), trust.add_services(coordinator.routes()));
         tokio::spawn(async move { server.serve(listener, routes).await });
-        Ok(Self { coordinator, trust, port: bound.port(), wanted })
+        Ok(Self { coordinator, trust, port, wanted })
     }
 
     pub async fn submitted(&self) {
@@ -100,11 +85,31 @@ impl Hosted {
             }
             Message::Lost(node, cause) => return self.coordinator.node_gone(node, cause),
             Message::Progress(text) => ProviderNews::Progress(text),
+            Message::Failed(verdict) => ProviderNews::Failed(verdict),
             Message::Notice(text) => ProviderNews::Notice(text),
             Message::Preempting(node, cause) => ProviderNews::Preempting(node, cause),
         };
         self.coordinator.hear_provider(news).await;
     }
+}
+
+/// A listener within the settings, its port, and the address by which agents reach it.
+pub fn open_port(hosting: &Hosting) -> Result<(TcpListener, u16, Address), Failure> {
+    let (listener, bound) = listen(hosting).map_err(|error| {
+        Failure::launcher(format!(
+            "cannot listen on {}: {error}; check coordinator.listen and coordinator.ports",
+            hosting.listen
+        ))
+    })?;
+    let address = match &hosting.advertise {
+        Some(hosts) => Address::with_default_port(hosts, bound.port()).map_err(Failure::usage)?,
+        None => own_address(bound).map_err(|cause| {
+            Failure::launcher(format!(
+                "cannot work out this host's address ({cause}); set coordinator.advertise"
+            ))
+        })?,
+    };
+    Ok((listener, bound.port(), address))
 }
 
 fn listen(hosting: &Hosting) -> io::Result<(TcpListener, SocketAddr)> {

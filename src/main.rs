@@ -6,6 +6,7 @@ mod console;
 mod failure;
 mod hosted;
 mod live_jobs;
+mod mesos;
 mod mpiexec;
 mod profile;
 mod report;

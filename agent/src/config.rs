@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{NameError, NodeName};
 use mpictl_common::state_dir::StateDirError;
 use mpictl_common::transport::{DialError, Route};
 use mpictl_common::trust::{CredentialsError, JoinToken};
-use mpictl_common::units::Size;
+use mpictl_common::units::{Size, show_duration};
 
 const DEFAULT_CACHE_SIZE: Size = Size(10 << 30);
 
@@ -35,6 +36,8 @@ pub struct Config {
     pub cache_dir: Option<PathBuf>,
     /// For each user.
     pub cache_size: Option<Size>,
+    /// Stop after this long with no coordinator. By default the agent dials for ever.
+    pub give_up_after: Option<Duration>,
 }
 
 impl Config {
@@ -74,6 +77,8 @@ pub enum AgentError {
          change --name, or choose another directory"
     )]
     OtherName { enrolled: Identity, wanted: NodeName },
+    #[error("the coordinator could not be reached for {}", show_duration(*.0))]
+    GaveUp(Duration),
     #[error("cannot use {path:?}: {cause}")]
     File { path: PathBuf, cause: io::Error },
     #[error(transparent)]

@@ -68,6 +68,7 @@ pub async fn run(
         () = shutdown => Ok(()),
         outcome = serve => outcome.map(|never| match never {}),
         never = signals.keep_beating() => match never {},
+        limit = signals.unlinked_for(config.give_up_after) => Err(AgentError::GaveUp(limit)),
     };
     if site.store.is_none() {
         // The coordinator hears of no share's end, or it would blame the ranks and not the node.

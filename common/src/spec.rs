@@ -203,6 +203,17 @@ impl Spec {
         self.message.layout.as_ref().unwrap_or(&NONE)
     }
 
+    /// If `--ppn` or `--nodes` fixes them: so many nodes with so many ranks each, the larger first.
+    pub fn fixed_shares(&self) -> Option<[(u32, u32); 2]> {
+        let (ranks, layout) = (self.size, self.layout());
+        if let Some(each) = layout.ranks_per_node {
+            return Some([(ranks / each, each), ((ranks % each).min(1), ranks % each)]);
+        }
+        let nodes = layout.nodes?.min(ranks);
+        let (each, fuller) = (ranks / nodes, ranks % nodes);
+        Some([(fuller, each + 1), (nodes - fuller, each)])
+    }
+
     pub fn constraints(&self) -> &Constraints {
         &self.constraints
     }

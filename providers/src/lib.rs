@@ -3,10 +3,11 @@
 pub mod hosting;
 pub mod link;
 pub mod local;
+pub mod mesos;
 pub mod settings;
 pub mod yarn;
 
 /// Every key of `--set` and `config.toml`.
 pub fn setting_keys() -> impl Iterator<Item = &'static str> {
-    hosting::KEYS.into_iter().chain(yarn::KEYS)
+    hosting::KEYS.into_iter().chain(yarn::KEYS).chain(mesos::KEYS)
 }

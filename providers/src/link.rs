@@ -29,6 +29,8 @@ pub enum Message {
     Lost(NodeName, String),
     /// The node is about to be taken away, for this cause.
     Preempting(NodeName, String),
+    /// End the job with this verdict. The provider keeps its agents until the job is over.
+    Failed(Verdict),
 }
 
 #[derive(Clone)]
@@ -57,5 +59,9 @@ impl Link {
 
     pub async fn closing(&self) {
         self.messages.closed().await;
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.messages.is_closed()
     }
 }

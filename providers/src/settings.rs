@@ -5,6 +5,8 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
+use mpictl_common::units::Size;
+
 /// A real file is a few lines.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -104,6 +106,15 @@ impl Settings {
         self.values.insert(known, (value, origin));
         Ok(())
     }
+}
+
+/// Reads an amount of memory for a container.
+pub fn memory(text: &str) -> Result<Size, String> {
+    let size = text.parse::<Size>().map_err(|error| error.to_string())?;
+    (1 << 20..1 << 43)
+        .contains(&size.0)
+        .then_some(size)
+        .ok_or("it must be at least 1M and below 8T".into())
 }
 
 /// As it would be written after `--set`: a list is joined by commas.

@@ -2,11 +2,13 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, value_parser};
 use mpictl_agent::{AgentError, Config, Join};
 use mpictl_common::ids::NodeName;
-use mpictl_common::units::Size;
+use mpictl_common::units::{Size, parse_duration};
+use mpictl_providers::mesos::Attributes;
 use tracing::level_filters::LevelFilter;
 
 use super::daemon;
@@ -24,6 +26,9 @@ pub struct Agent {
     /// The node's name [default: the host's]
     #[arg(long)]
     name: Option<NodeName>,
+    /// The host's name, for constraints and --distinct-hosts [default: the kernel's]
+    #[arg(long, value_name = "NAME")]
+    host: Option<String>,
     /// Logical CPUs to offer [default: what the affinity mask and the cgroup allow]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 20))]
     cores: Option<u32>,
@@ -36,6 +41,9 @@ pub struct Agent {
     /// An attribute of the node; may be repeated
     #[arg(long, value_name = "K=V", value_parser = attribute)]
     attr: Vec<(String, String)>,
+    /// Attributes as a Mesos agent is given them, such as 'rack:r1;level:3'
+    #[arg(long, value_name = "TEXT")]
+    mesos_attributes: Option<Attributes>,
     /// Also keep every job's output there
     #[arg(long, value_name = "DIR")]
     log_dir: Option<PathBuf>,
@@ -48,6 +56,9 @@ pub struct Agent {
     /// Run jobs of uid 0
     #[arg(long)]
     allow_root: bool,
+    /// Exit after this long with no coordinator [default: keep dialling]
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    give_up_after: Option<Duration>,
     /// Stop when standard input closes, which ties the agent's life to its parent's
     #[arg(long, hide = true)]
     until_eof: bool,
@@ -67,17 +78,20 @@ impl Agent {
                 systemd::report_until(signalled, async || true).await;
             }
         };
+        let Attributes(from_mesos) = self.mesos_attributes.unwrap_or_default();
         let config = Config {
             name: self.name,
+            host: self.host,
             state_dir: self.state_dir,
             cores: self.cores,
             memory: self.memory,
             gpus: self.gpus,
-            attributes: self.attr.into_iter().collect(),
+            attributes: from_mesos.into_iter().chain(self.attr).collect(),
             log_dir: self.log_dir,
             allow_root: self.allow_root,
             cache_dir: self.cache_dir,
             cache_size: self.cache_size,
+            give_up_after: self.give_up_after,
             ..Config::default()
         };
         mpictl_agent::run(config, Join::Token(token), shutdown).await.map_err(|error| match error {

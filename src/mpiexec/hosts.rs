@@ -47,7 +47,7 @@ pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32),
     let runs = match place {
         Place::Local => require_this_machine(&hosts).map(|()| Vec::new())?,
         Place::LocalAgents(_) => hosts.runs(),
-        Place::Yarn(_) => {
+        Place::Yarn(_) | Place::Mesos(_) => {
             return Err(Failure::usage(
                 "hosts cannot be named for containers: use `mpictl run --constraint host=A,B`",
             ));

@@ -18,6 +18,9 @@ impl Launch {
         if let Place::Yarn(request) = &self.place {
             return console::print(&request.describe(&self.spec).await?).map(|()| 0);
         }
+        if let Place::Mesos(request) = &self.place {
+            return request.preview(&self.spec).await.map(|()| 0);
+        }
         let mut site = Site::default();
         let planned = self.ask_for_plan(&mut site).await;
         drop(site.close().await);

@@ -8,13 +8,14 @@ use mpictl_common::ids::NodeName;
 
 use crate::failure::Failure;
 use crate::profile::Profiles;
-use crate::{settings, yarn};
+use crate::{mesos, settings, yarn};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum On {
     Local,
     Cluster,
     Yarn,
+    Mesos,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,6 +28,8 @@ pub enum Place {
     Cluster(PathBuf),
     /// An application of its own, whose master holds the coordinator.
     Yarn(Box<yarn::Request>),
+    /// A coordinator inside this process, and agents as the tasks of a framework.
+    Mesos(Box<mesos::Request>),
 }
 
 impl Place {
@@ -56,7 +59,9 @@ impl Place {
             (Some(on), None, _) => on,
             (None, None, Some(text)) if profiles.option.is_none() => {
                 On::from_str(text.trim(), true).map_err(|_| {
-                    Failure::usage(format!("MPICTL_ON is {text:?}: write local, cluster or yarn"))
+                    Failure::usage(format!(
+                        "MPICTL_ON is {text:?}: write local, cluster, yarn or mesos"
+                    ))
                 })?
             }
             _ if profiles.chosen().is_some() => On::Cluster,
@@ -66,6 +71,7 @@ impl Place {
             On::Local => Ok(Self::Local),
             On::Cluster => Ok(Self::Cluster(profiles.required()?.into())),
             On::Yarn => Ok(Self::Yarn(yarn::Request::read(&settings::load(set)?)?.into())),
+            On::Mesos => Ok(Self::Mesos(mesos::Request::read(&settings::load(set)?)?.into())),
         }
     }
 
@@ -77,7 +83,7 @@ impl Place {
     /// Whether nodes are made to measure, and have none of the submitter's files. Ranks then start
     /// in the job directory, and a relative program is shipped to them.
     pub fn has_containers(&self) -> bool {
-        matches!(self, Self::Yarn(_))
+        matches!(self, Self::Yarn(_) | Self::Mesos(_))
     }
 
     pub fn is_this_machine(&self) -> bool {

@@ -14,11 +14,13 @@ use mpictl_common::identity::Identity;
 use mpictl_common::ids::{JobId, NodeName};
 use mpictl_common::spec::Spec;
 use mpictl_common::transport::Route;
-use mpictl_common::trust::Address;
+use mpictl_common::trust::{Address, Key};
 use mpictl_common::units::{count, show_duration};
 use mpictl_coordinator::Coordinator;
 use mpictl_coordinator::trust::Trust;
 use mpictl_proto::v1::Verdict;
+use mpictl_providers::hosting::Hosting;
+use mpictl_providers::link::Link;
 use mpictl_providers::local::LocalAgents;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -28,6 +30,7 @@ use super::Unstarted;
 use super::place::Place;
 use crate::client::Client;
 use crate::failure::Failure;
+use crate::hosted::Hosted;
 use crate::yarn::Submission;
 use crate::{live_jobs, profile};
 
@@ -41,6 +44,7 @@ pub struct Site {
     /// The agent inside this process, which yields its name and why it stopped.
     own_agent: JoinSet<(NodeName, String)>,
     local_agents: LocalAgents,
+    provider: JoinSet<()>,
     yarn: Submission,
     socket: JoinSet<()>,
     closing: watch::Sender<()>,
@@ -55,6 +59,10 @@ impl Site {
         let route = match place {
             Place::Cluster(profile) => profile::route(profile)?,
             Place::Yarn(request) => self.yarn.open(request, spec).await?,
+            Place::Mesos(request) => {
+                let provider = request.provider(spec).await?;
+                self.host(&request.hosting, |link| provider.provide(link)).await?
+            }
             Place::Local => {
                 let coordinator = self.start_own_agent()?;
                 self.await_nodes(coordinator, 1, patience).await?
@@ -82,6 +90,21 @@ impl Site {
                 return Err(Failure::launcher(format!("node {node} did not start: {cause}")));
             }
         }
+        self.hold(coordinator)
+    }
+
+    /// Makes a cluster for one job, whose agents `provider` starts once the job is submitted.
+    async fn host<F>(
+        &mut self,
+        hosting: &Hosting,
+        provider: impl FnOnce(Link) -> F + Send + 'static,
+    ) -> Result<Route, Failure>
+    where
+        F: Future<Output = Result<(), Verdict>> + Send,
+    {
+        let hosted = Hosted::open(hosting, Key::generate().map_err(Failure::launcher)?).await?;
+        let (coordinator, closed) = (hosted.coordinator.clone(), self.closed());
+        self.provider.spawn(async move { hosted.provide(closed, provider).await });
         self.hold(coordinator)
     }
 
@@ -157,7 +180,12 @@ impl Site {
     #[must_use]
     pub async fn close(self) -> Submission {
         self.closing.send_replace(());
-        tokio::join!(self.own_agent.join_all(), self.local_agents.stop(), self.socket.join_all());
+        tokio::join!(
+            self.own_agent.join_all(),
+            self.local_agents.stop(),
+            self.provider.join_all(),
+            self.socket.join_all()
+        );
         self.yarn
     }
 

@@ -1,6 +1,7 @@
 //! The control connection to one shepherd: beats and orders go down it, and news comes up.
 
 use std::io;
+use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
 use mpictl_common::states::State;
@@ -11,6 +12,10 @@ use tokio::net::UnixStream;
 use super::Share;
 use super::watchdog::Watchdog;
 use crate::frame::{self, Reader, Writer};
+
+/// Mesos sends SIGTERM to a task's whole tree at once. A shepherd's word that it is leaving waits
+/// this long for ours, after which we say nothing, and the provider gives the true cause.
+const OWN_SIGNAL_PATIENCE: Duration = Duration::from_millis(50);
 
 /// Returns when the shepherd hangs up, talks nonsense or hangs. `lost` is set to its verdict if it
 /// says that it is leaving because its lease ran out.
@@ -81,8 +86,9 @@ async fn pass_up(
         let Some(kind) = news.kind.filter(|kind| !ours(kind)) else { continue };
         if let news::Kind::Report(pb::Report { failure: Some(verdict), .. }) = &kind
             && verdict.reason() == Reason::NodeLost
+            && lost.replace(verdict.clone()).is_none()
         {
-            *lost = Some(verdict.clone());
+            tokio::time::sleep(OWN_SIGNAL_PATIENCE).await;
         }
         if matches!(&kind, news::Kind::Report(report) if report.state().is_final()) {
             share.site.devices.give_back(share.id);

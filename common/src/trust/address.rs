@@ -36,6 +36,16 @@ impl Address {
             .ok_or_else(|| AddressError(text.chars().take(80).collect()))
     }
 
+    /// Each of its hosts alone.
+    pub fn each(&self) -> impl Iterator<Item = Self> {
+        self.0.iter().map(|host| Self(vec![host.clone()]))
+    }
+
+    /// The names or numeric addresses, with no brackets or ports.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|host| host.name.as_str())
+    }
+
     pub(super) fn hosts(&self) -> &[Host] {
         &self.0
     }

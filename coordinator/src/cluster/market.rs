@@ -155,12 +155,19 @@ impl Cluster {
             (_, None) if shared && owner == "root" && !facts.allow_root => {
                 Some("jobs of root need an agent started with --allow-root")
             }
-            _ if spec.limits().require_cgroups && facts.enforcement() == Enforcement::Polling => {
-                Some("no cgroups for --require-limits")
-            }
+            _ if lacks_cgroups(spec, node) => Some("no cgroups for --require-limits"),
             _ => None,
         }
     }
+}
+
+fn lacks_cgroups(spec: &Spec, node: &Node) -> bool {
+    spec.limits().require_cgroups && node.facts.enforcement() == Enforcement::Polling
+}
+
+/// The constraint or option that keeps a job off a node for good.
+pub fn failed_test<'a>(spec: &'a Spec, name: &NodeName, node: &Node) -> Option<&'a str> {
+    lacks_cgroups(spec, node).then_some("--require-limits").or_else(|| unmet(spec, name, node))
 }
 
 fn unmet<'a>(spec: &'a Spec, name: &NodeName, node: &Node) -> Option<&'a str> {

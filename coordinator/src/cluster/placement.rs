@@ -71,17 +71,7 @@ enum Shape {
 impl Demand {
     pub fn of(spec: &Spec) -> Self {
         let (ranks, limits, layout) = (spec.size(), spec.limits(), spec.layout());
-        let shape = match (layout.ranks_per_node, layout.nodes) {
-            (Some(each), _) => {
-                Shape::Fixed([(ranks / each, each), ((ranks % each).min(1), ranks % each)])
-            }
-            (None, Some(nodes)) => {
-                let nodes = nodes.min(ranks);
-                let (each, fuller) = (ranks / nodes, ranks % nodes);
-                Shape::Fixed([(fuller, each + 1), (nodes - fuller, each)])
-            }
-            (None, None) => Shape::Fill,
-        };
+        let shape = spec.fixed_shares().map_or(Shape::Fill, Shape::Fixed);
         let each = Resources {
             cores: limits.cpus.unwrap_or(1).into(),
             memory: limits.memory_bytes(),

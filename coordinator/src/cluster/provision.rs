@@ -8,7 +8,7 @@ use mpictl_proto::v1 as pb;
 use super::Cluster;
 use super::arrangement::one_per_host;
 use super::job::{Phase, Stop};
-use super::market::Basis;
+use super::market::{Basis, failed_test};
 use super::node::Link;
 use super::placement::Demand;
 
@@ -58,6 +58,10 @@ impl Cluster {
         for job in self.jobs.values() {
             let whole = Demand::of(&job.spec);
             wanted.ranks_per_agent = whole.fixed_shares().map(|(_, largest, _)| largest);
+            let alive = self.nodes.iter().filter(|(_, node)| node.link != Link::Lost);
+            wanted.unfit.extend(alive.filter_map(|(name, node)| {
+                Some((name.clone(), failed_test(&job.spec, name, node)?.to_owned()))
+            }));
             let (demand, basis) = match &job.phase {
                 Phase::Queued(_) if job.verdict.is_none() => (whole, Basis::Ever),
                 Phase::Placed(attempt) if job.stop.is_none() => {
@@ -66,8 +70,12 @@ impl Cluster {
                 _ => continue,
             };
             let market = self.market(&job.spec, &job.owner, basis);
-            let usable =
-                one_per_host(&demand, &market.candidates(), (0..market.nodes.len()).collect());
+            let mut usable = (0..market.nodes.len()).collect();
+            // Arrangements do not apply to spawned ranks.
+            if let Phase::Queued(_) = job.phase {
+                usable = one_per_host(&demand, &market.candidates(), usable);
+                wanted.unplaced = market.place().err();
+            }
             wanted.ranks += demand
                 .lacking(&usable.into_iter().map(|node| market.offers[node]).collect::<Vec<_>>());
         }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use mpictl_common::units::Size;
 
-use crate::settings::{Settings, SettingsError};
+use crate::settings::{Settings, SettingsError, memory};
 
 pub const KEYS: [&str; 12] = [
     "yarn.queue",
@@ -63,14 +63,6 @@ impl Config {
             binary: text("yarn.binary"),
         })
     }
-}
-
-fn memory(text: &str) -> Result<Size, String> {
-    let size = text.parse::<Size>().map_err(|error| error.to_string())?;
-    (1 << 20..1 << 43)
-        .contains(&size.0)
-        .then_some(size)
-        .ok_or("it must be at least 1M and below 8T".into())
 }
 
 fn tags(text: &str) -> Result<Vec<String>, String> {

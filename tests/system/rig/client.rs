@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use super::command::Invocation;
-use super::{Outcome, Sandbox, wait_for};
+use super::{Invocation, Outcome, Sandbox, wait_for};
 
 #[derive(Clone)]
 pub struct Client<'a> {

@@ -69,7 +69,7 @@ impl Sandbox {
         Invocation::new(self).words(words)
     }
 
-    pub(super) fn mark(&self) -> Mark {
+    pub fn mark(&self) -> Mark {
         self.mark
     }
 

@@ -1,0 +1,294 @@
+//! A framework's life: subscribe, serve the job, subscribe again whenever the stream breaks, kill
+//! the tasks, and tear down. A running job needs no master, so one that is away is waited for.
+
+use std::time::Duration;
+
+use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
+use mpictl_common::demand::Wanted;
+use mpictl_common::units::Size;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{Reason, Verdict};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+
+use super::binary::Binary;
+use super::calls;
+use super::config::Config;
+use super::event::Event;
+use super::master::{Subscription, Trouble};
+use super::plan::Plan;
+use super::scheduler::{Call, Scheduler};
+use crate::link::{Link, Message};
+
+/// A token must last through the task's launch and the binary's download, and no longer.
+const MAX_TOKEN_LIFE: Duration = Duration::from_secs(600);
+/// An agent outlasts its lease by this much, in case Mesos has lost track of its task.
+const AGENT_MARGIN: Duration = Duration::from_secs(10);
+/// For killed tasks to end. Mesos itself sends SIGKILL after three seconds.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
+/// For the master to close the stream, which shows that it has acted on TEARDOWN.
+const TEARDOWN_PATIENCE: Duration = Duration::from_secs(2);
+/// From the end of the job, for everything. The failover timeout clears up what is left.
+const FAREWELL: Duration = Duration::from_secs(10);
+/// A dry run looks at this many seconds of offers; a master makes them once a second.
+const PREVIEW: Duration = Duration::from_secs(4);
+
+pub struct Framework {
+    config: Config,
+    plan: Plan,
+    scheduler: Scheduler,
+    /// From the first SUBSCRIBED on.
+    id: Option<String>,
+    told: String,
+}
+
+/// The tasks that the present offers would give a job.
+#[derive(Default)]
+pub struct Preview {
+    /// The host, ranks, CPUs and memory of each.
+    pub tasks: Vec<(String, u32, u64, Size)>,
+    /// What the offers lacked, if the job would wait for more.
+    pub shortfall: Option<String>,
+}
+
+/// Why a subscription is over.
+enum Break {
+    Stream(Trouble),
+    Fatal(Verdict),
+}
+
+impl From<Trouble> for Break {
+    fn from(trouble: Trouble) -> Self {
+        Self::Stream(trouble)
+    }
+}
+
+impl From<Break> for Verdict {
+    fn from(cause: Break) -> Self {
+        match cause {
+            Break::Stream(Trouble::Unreachable(cause)) => {
+                verdict::internal(format!("{cause}; check mesos.master"))
+            }
+            Break::Stream(trouble) => verdict::internal(trouble.to_string()),
+            Break::Fatal(verdict) => verdict,
+        }
+    }
+}
+
+/// What launching takes.
+struct Launcher<'a> {
+    link: &'a Link,
+    binary: &'a Binary,
+    node_timeout: Duration,
+}
+
+impl Framework {
+    pub fn new(config: Config, plan: Plan) -> Self {
+        let scheduler = Scheduler::new(plan.clone());
+        Self { config, plan, scheduler, id: None, told: String::new() }
+    }
+
+    /// Returns once the job is over. A failure is told through the link.
+    pub async fn provide(mut self, link: Link, binary: Binary, node_timeout: Duration) {
+        let launcher = Launcher { link: &link, binary: &binary, node_timeout };
+        let farewell = async {
+            link.closing().await;
+            sleep(FAREWELL).await;
+        };
+        tokio::select! {
+            () = self.keep(&launcher) => {}
+            () = farewell => {}
+        }
+    }
+
+    /// Launches nothing. The offers that it would use are held until it ends.
+    pub async fn preview(mut self) -> Result<Preview, Verdict> {
+        let mut stream = self.subscribe().await?;
+        let mut preview = Preview::default();
+        let whole = Wanted { unplaced: Some(String::new()), ..Wanted::default() };
+        self.scheduler.want(whole);
+        let (id, until) = (self.id.clone().unwrap_or_default(), Instant::now() + PREVIEW);
+        let mut tasks = Vec::new();
+        while !self.scheduler.is_satisfied()
+            && let Ok(event) = timeout_at(until, stream.next()).await
+        {
+            self.hear(event.map_err(Break::from)?)?;
+            let effects = self.scheduler.effects();
+            for call in effects.calls {
+                match call {
+                    Call::Launch { tasks: more, .. } => tasks.extend(more),
+                    Call::Decline { .. } => {
+                        let call = calls::encode(&id, &call, Vec::new());
+                        stream.call(&call).await.map_err(Break::from)?;
+                    }
+                    _ => {}
+                }
+            }
+            tasks.retain(|task| effects.lost.iter().all(|(node, _)| *node != task.node));
+        }
+        tasks.sort_by(|a, b| a.node.cmp(&b.node));
+        for task in tasks {
+            let (cpus, memory) = (task.amounts.cpus(), task.amounts.memory());
+            preview.tasks.push((task.machine.host.clone(), task.ranks, cpus, memory));
+        }
+        preview.shortfall =
+            (!self.scheduler.is_satisfied()).then(|| self.scheduler.shortfall(&self.config.roles));
+        tear_down(&id, &mut stream).await.map_err(Break::from)?;
+        Ok(preview)
+    }
+
+    async fn keep(&mut self, launcher: &Launcher<'_>) {
+        let (link, mut backoff, mut answered) = (launcher.link, Backoff::default(), false);
+        loop {
+            let (began, last_try) = (Instant::now(), link.is_closing());
+            let cause = match self.subscribe().await {
+                Ok(stream) => match self.serve(stream, launcher).await {
+                    Ok(()) => return,
+                    Err(Break::Stream(Trouble::Refused(why))) => {
+                        link.tell(Message::Notice(why.clone())).await;
+                        Break::Stream(Trouble::Unreachable(why))
+                    }
+                    Err(cause) => cause,
+                },
+                Err(cause) => cause,
+            };
+            answered |= self.id.is_some() || matches!(cause, Break::Stream(Trouble::Leaderless(_)));
+            let trouble = match cause {
+                Break::Stream(Trouble::Leaderless(why) | Trouble::Unreachable(why)) if answered => {
+                    why
+                }
+                // Ranks that are running are not given up for a master's refusal to talk.
+                Break::Stream(Trouble::Refused(why)) if self.scheduler.has_tasks() => why,
+                cause => {
+                    // No word will come of the tasks, and the job's end must not wait for them.
+                    self.scheduler.close();
+                    link.tell(Message::Failed(cause.into())).await;
+                    for (node, cause) in self.scheduler.effects().lost {
+                        link.tell(Message::Lost(node, cause)).await;
+                    }
+                    return link.closing().await;
+                }
+            };
+            if last_try || (link.is_closing() && self.id.is_none()) {
+                return;
+            }
+            self.report(link, trouble).await;
+            if began.elapsed() > LONGEST_PAUSE {
+                backoff = Backoff::default();
+            }
+            tokio::select! { () = backoff.pause(LONGEST_PAUSE) => {}, () = link.closing() => {} }
+        }
+    }
+
+    async fn subscribe(&mut self) -> Result<Subscription, Break> {
+        let call = calls::subscribe(&self.config, &self.plan, self.id.as_deref());
+        let mut stream = Subscription::open(&self.config, &call).await?;
+        loop {
+            let event = stream.next().await?;
+            if let Event::Subscribed { framework, .. } = &event {
+                self.id = Some(framework.clone());
+                return self.hear(event).map(|()| stream);
+            }
+            self.hear(event)?;
+        }
+    }
+
+    fn hear(&mut self, event: Event) -> Result<(), Break> {
+        match event {
+            Event::Error(message) if self.scheduler.has_tasks() => {
+                let lost = verdict::internal(format!("Mesos took the job's nodes away: {message}"));
+                Err(Break::Fatal(Verdict { reason: Reason::NodeLost.into(), ..lost }))
+            }
+            Event::Error(message) => {
+                Err(Break::Fatal(verdict::internal(format!("Mesos refused the job: {message}"))))
+            }
+            event => {
+                self.scheduler.hear(event);
+                Ok(())
+            }
+        }
+    }
+
+    /// Returns once the framework is torn down.
+    async fn serve(
+        &mut self,
+        mut stream: Subscription,
+        launcher: &Launcher<'_>,
+    ) -> Result<(), Break> {
+        let (link, id) = (launcher.link, self.id.clone().unwrap_or_default());
+        let mut wanted = link.wanted.clone();
+        self.scheduler.want(wanted.borrow_and_update().clone());
+        while !link.is_closing() {
+            self.act(&id, &mut stream, launcher).await?;
+            if let Some(progress) = self.scheduler.progress(&self.config.roles) {
+                self.report(link, progress).await;
+            }
+            tokio::select! {
+                biased;
+                () = link.closing() => {}
+                Ok(()) = wanted.changed() => self.scheduler.want(wanted.borrow_and_update().clone()),
+                event = stream.next() => self.hear(event?)?,
+            }
+        }
+
+        self.scheduler.close();
+        let until = Instant::now() + KILL_PATIENCE;
+        loop {
+            self.act(&id, &mut stream, launcher).await?;
+            if !self.scheduler.has_tasks() {
+                break;
+            }
+            tokio::select! {
+                () = sleep_until(until) => break,
+                event = stream.next() => self.hear(event?)?,
+            }
+        }
+        Ok(tear_down(&id, &mut stream).await?)
+    }
+
+    async fn act(
+        &mut self,
+        id: &str,
+        stream: &mut Subscription,
+        Launcher { link, binary, node_timeout }: &Launcher<'_>,
+    ) -> Result<(), Trouble> {
+        let effects = self.scheduler.effects();
+        if let Some(verdict) = effects.failure {
+            link.tell(Message::Failed(verdict)).await;
+        }
+        for (node, cause) in effects.lost {
+            link.tell(Message::Lost(node, cause)).await;
+        }
+        let token_life = self.plan.spec.start_timeout().min(MAX_TOKEN_LIFE);
+        for call in effects.calls {
+            let mut infos = Vec::new();
+            let launches = if let Call::Launch { tasks, .. } = &call { &tasks[..] } else { &[] };
+            for launch in launches {
+                match link.token(1, token_life).await {
+                    Ok(token) => infos.push(calls::task(
+                        launch,
+                        binary,
+                        &token,
+                        *node_timeout + AGENT_MARGIN,
+                    )),
+                    Err(verdict) => link.tell(Message::Failed(verdict)).await,
+                }
+            }
+            stream.call(&calls::encode(id, &call, infos)).await?;
+        }
+        stream.rest();
+        Ok(())
+    }
+
+    async fn report(&mut self, link: &Link, progress: String) {
+        if self.told != progress {
+            self.told.clone_from(&progress);
+            link.tell(Message::Progress(progress)).await;
+        }
+    }
+}
+
+async fn tear_down(id: &str, stream: &mut Subscription) -> Result<(), Trouble> {
+    stream.call(&calls::teardown(id)).await?;
+    let _ = timeout(TEARDOWN_PATIENCE, async { while stream.next().await.is_ok() {} }).await;
+    Ok(())
+}

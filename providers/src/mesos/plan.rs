@@ -1,0 +1,119 @@
+//! What a job needs from Mesos: the sizes of its tasks, and the tests that a machine must pass.
+
+use mpictl_common::spec::Spec;
+use mpictl_common::units::Size;
+
+use super::config::Config;
+use super::offer::{Amounts, Machine};
+
+/// Attributes that no offer shows. The coordinator judges them, once an agent has started there.
+const FOUND_BY_AGENTS: [&str; 2] = ["arch", "cpu_model"];
+
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub(super) spec: Spec,
+    rank: Amounts,
+    overhead: Amounts,
+}
+
+/// Ranks that have no task yet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lack {
+    /// A task may hold any number of them.
+    Ranks(u32),
+    /// So many tasks of so many ranks each, the larger first.
+    Shares([(u32, u32); 2]),
+}
+
+impl Plan {
+    /// Refuses what no offer could ever meet.
+    pub fn new(spec: &Spec, config: &Config) -> Result<Self, String> {
+        if spec.constraints().iter().any(|constraint| constraint.key() == "node") {
+            return Err("under Mesos a node is named when its task starts: constrain host".into());
+        }
+        let limits = spec.limits();
+        let memory = limits.memory_bytes.map_or(config.rank_memory, Size);
+        Ok(Self {
+            spec: spec.clone(),
+            rank: Amounts::new(limits.cpus.unwrap_or(1), memory, limits.gpus),
+            overhead: Amounts::new(0, config.overhead, 0),
+        })
+    }
+
+    /// World 0, before it has any task.
+    pub(super) fn whole(&self) -> Lack {
+        self.spec.fixed_shares().map_or(Lack::Ranks(self.spec.size()), Lack::Shares)
+    }
+
+    pub(super) fn task(&self, ranks: u32) -> Amounts {
+        let amount = |kind: usize| self.rank.0[kind] * u64::from(ranks) + self.overhead.0[kind];
+        Amounts(std::array::from_fn(amount))
+    }
+
+    /// The most ranks that one task cut from `free` can hold.
+    pub(super) fn room(&self, free: Amounts) -> u32 {
+        (free.less(self.overhead).covers(self.rank) / 1000).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// The first constraint that a machine fails, or an attribute that it lacks for an arrangement.
+    pub(super) fn unmet(&self, machine: &Machine) -> Option<&str> {
+        let failed = self.spec.constraints().iter().find(|constraint| {
+            let value = machine.attribute(constraint.key());
+            let deferred = value.is_none() && FOUND_BY_AGENTS.contains(&constraint.key());
+            !deferred && !constraint.holds(value)
+        });
+        let layout = self.spec.layout();
+        let mut needed = layout.spread.iter().chain(&layout.pack).map(String::as_str);
+        failed.map(|it| it.as_str()).or_else(|| needed.find(|key| machine.attribute(key).is_none()))
+    }
+}
+
+impl Lack {
+    pub fn ranks(self) -> u32 {
+        match self {
+            Self::Ranks(ranks) => ranks,
+            Self::Shares(shares) => shares.iter().map(|(tasks, ranks)| tasks * ranks).sum(),
+        }
+    }
+
+    /// What `--spread` counts: tasks if the layout fixes them, and otherwise ranks.
+    pub fn units(self) -> u32 {
+        match self {
+            Self::Ranks(ranks) => ranks,
+            Self::Shares([(larger, _), (smaller, _)]) => larger + smaller,
+        }
+    }
+
+    /// The ranks of the largest useful task within `room` ranks and `units`.
+    pub fn largest(self, room: u32, units: u32) -> Option<u32> {
+        match self {
+            Self::Ranks(ranks) => Some(ranks.min(room).min(units)).filter(|ranks| *ranks > 0),
+            Self::Shares(shares) => {
+                let fits = |(tasks, ranks): &(u32, u32)| *tasks > 0 && *ranks <= room && units > 0;
+                shares.into_iter().find(fits).map(|(_, ranks)| ranks)
+            }
+        }
+    }
+
+    /// The ranks of the smallest useful task.
+    pub fn smallest(self) -> u32 {
+        match self {
+            Self::Ranks(_) => 1,
+            Self::Shares([(_, ranks), (0, _)] | [_, (_, ranks)]) => ranks,
+        }
+    }
+
+    /// Counts in a task of so many ranks, and returns the units that it makes up.
+    pub fn meet(&mut self, ranks: u32) -> u32 {
+        let before = self.units();
+        match self {
+            Self::Ranks(left) => *left = left.saturating_sub(ranks),
+            Self::Shares(shares) => {
+                if let Some((tasks, _)) = shares.iter_mut().find(|it| it.0 > 0 && it.1 == ranks) {
+                    *tasks -= 1;
+                }
+            }
+        }
+        before - self.units()
+    }
+}

@@ -8,15 +8,14 @@ import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.hdfs.HdfsConfiguration;
 import org.apache.hadoop.hdfs.MiniDFSCluster;
 import org.apache.hadoop.hdfs.MiniDFSNNTopology;
+import org.apache.hadoop.security.UserGroupInformation;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
-import org.apache.hadoop.yarn.server.MiniYARNCluster;
 
 /**
  * HDFS and YARN in one JVM, on loopback. Arguments are a directory for the site's XML files and then
  * KEY=VALUE settings. It prints "ready" once the files are written, and runs until stdin closes.
  */
 public final class Cluster {
-  private static final int NODE_MANAGERS = 3;
   private static final String NAME_SERVICE = "rig";
   private static final String[] DEFAULTS = {
     "dfs.replication=1",
@@ -25,11 +24,15 @@ public final class Cluster {
     // At the usual tenth, a second application would wait for the first.
     "yarn.scheduler.capacity.maximum-am-resource-percent=1.0",
     "yarn.scheduler.minimum-allocation-mb=128",
-    "yarn.nodemanager.vmem-check-enabled=false",
+    "yarn.nodemanager.resource.memory-mb=8192",
     "yarn.nodemanager.resource.cpu-vcores=8",
+    // Otherwise the NodeManager leaves both checks of memory to cgroups, which it does not have here.
+    "yarn.nodemanager.resource.memory.enforced=false",
+    "yarn.nodemanager.container-monitor.interval-ms=1000",
+    "yarn.nodemanager.env-whitelist=JAVA_HOME,HADOOP_CONF_DIR,HADOOP_OPTS,KRB5_CONFIG,PATH",
     "yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage=100",
-    "yarn.resourcemanager.nodemanagers.heartbeat-interval-ms=100",
-    "yarn.resourcemanager.connect.max-wait.ms=20000",
+    "yarn.resourcemanager.nodemanagers.heartbeat-interval-ms=200",
+    "yarn.resourcemanager.connect.max-wait.ms=120000",
     "yarn.resourcemanager.connect.retry-interval.ms=500",
   };
 
@@ -55,14 +58,12 @@ public final class Cluster {
     for (int index = 1; index < args.length; index++) {
       set(conf, args[index]);
     }
+    UserGroupInformation.setConfiguration(conf);
     startHdfs(conf);
-    MiniYARNCluster yarn = new MiniYARNCluster("yarn", 1, NODE_MANAGERS, 1, 1);
-    yarn.init(conf);
+    Yarn yarn = new Yarn(conf);
+    writeSite(conf, Path.of(args[0]));
     yarn.start();
-    if (!yarn.waitForNodeManagersToConnect(120_000)) {
-      throw new IOException("the NodeManagers did not register");
-    }
-    writeSite(yarn.getConfig(), Path.of(args[0]));
+    Inspector.start(conf);
     System.out.println("ready");
     System.in.transferTo(OutputStream.nullOutputStream());
     // This kills the containers.

@@ -9,3 +9,4 @@
 pub mod rig;
 
 mod hdfs;
+mod yarn;

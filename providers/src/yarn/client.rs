@@ -1,11 +1,12 @@
 //! The edge node's side: plan, stage, submit, ask after and kill an application.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use mpictl_common::files;
 use mpictl_common::spec::Spec;
-use mpictl_common::units::show_duration;
+use mpictl_common::units::{count, show_duration};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -91,6 +92,15 @@ impl Yarn {
         Application { id, yarn: self.clone() }
     }
 
+    pub async fn describe(&self) -> Result<String, Error> {
+        let hosts =
+            count(self.promptly(self.bridge.call("nodes", &[])).await?.len(), "NodeManager");
+        Ok(format!(
+            "the ResourceManager at {} has {hosts}; {} stages in {}",
+            self.resource_managers, self.user, self.root
+        ))
+    }
+
     pub async fn prepare(&self, spec: &Spec, config: &Config) -> Result<Prepared, Error> {
         let mut created = self.promptly(self.bridge.ask("create", &[])).await?;
         let application = self.application(created.parse()?);
@@ -163,6 +173,19 @@ impl Yarn {
     }
 }
 
+/// The roots of those that the job reads or writes, which is all that their tokens depend on.
+fn file_systems(spec: &Spec) -> BTreeSet<String> {
+    let uris = spec.message().files.iter().flat_map(|all| {
+        all.inputs.iter().map(|it| &it.uri).chain(all.outputs.iter().map(|it| &it.uri))
+    });
+    let root = |uri: &String| {
+        let (scheme, rest) = uri.split_once(':').filter(|_| files::is_hdfs(uri))?;
+        let authority = rest.strip_prefix("//").and_then(|rest| rest.split('/').next());
+        Some(format!("{}://{}/", scheme.to_ascii_lowercase(), authority.unwrap_or_default()))
+    };
+    uris.filter_map(root).collect()
+}
+
 /// Every user of the cluster can read it, so it holds no argument.
 fn name(spec: &Spec) -> String {
     let spec = spec.message();
@@ -222,7 +245,12 @@ impl Prepared {
         };
         let (label, memory) = (plan.label.clone().unwrap_or_default(), plan.master_memory);
         let result = application.result_uri();
-        let systems = [&dir, &binary, &result].into_iter().cloned().collect::<Vec<_>>().join("\n");
+        let systems = [&dir, &binary, &result]
+            .into_iter()
+            .cloned()
+            .chain(file_systems(spec))
+            .collect::<Vec<_>>()
+            .join("\n");
         let brief = Brief {
             plan,
             hosting,

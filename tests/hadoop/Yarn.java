@@ -1,0 +1,106 @@
+import java.io.IOException;
+import java.net.InetAddress;
+import java.net.ServerSocket;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.List;
+import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.ha.HAServiceProtocol.RequestSource;
+import org.apache.hadoop.ha.HAServiceProtocol.StateChangeRequestInfo;
+import org.apache.hadoop.yarn.conf.YarnConfiguration;
+import org.apache.hadoop.yarn.server.nodemanager.NodeManager;
+import org.apache.hadoop.yarn.server.resourcemanager.ResourceManager;
+
+/**
+ * Hadoop's own ResourceManager and NodeManagers, which talk over RPC and enforce memory as on a real
+ * cluster. The hosts are 127.0.0.2 and 127.0.0.3 in rack /a, and 127.0.0.4, which has the attribute
+ * disk=ssd, in rack /b.
+ */
+final class Yarn {
+  private static final String[] HOSTS = {"127.0.0.2", "127.0.0.3", "127.0.0.4"};
+  private static final String[] SERVICES = {"", "scheduler.", "resource-tracker.", "admin.", "webapp."};
+
+  private final Configuration conf;
+  private final List<String> managerIds;
+  private final List<NodeManager> nodes = new ArrayList<>();
+
+  /** Adds to the configuration what clients need. */
+  Yarn(Configuration conf) throws IOException {
+    this.conf = conf;
+    boolean two = conf.getBoolean("rig.yarn.ha", false);
+    managerIds = two ? List.of("rm1", "rm2") : List.of("");
+    for (String id : managerIds) {
+      for (String service : SERVICES) {
+        try (ServerSocket free = new ServerSocket(0, 1, InetAddress.getLoopbackAddress())) {
+          String key = "yarn.resourcemanager." + service + "address" + (two ? "." + id : "");
+          conf.set(key, "localhost:" + free.getLocalPort());
+        }
+      }
+    }
+    if (two) {
+      conf.set(YarnConfiguration.RM_HA_ENABLED, "true");
+      conf.set(YarnConfiguration.RM_HA_IDS, String.join(",", managerIds));
+      conf.set(YarnConfiguration.RM_CLUSTER_ID, "rig");
+      conf.set(YarnConfiguration.AUTO_FAILOVER_ENABLED, "false");
+      conf.set(YarnConfiguration.RECOVERY_ENABLED, "true");
+      conf.set(YarnConfiguration.FS_RM_STATE_STORE_URI, local("state").toUri().toString());
+      conf.set(YarnConfiguration.RM_WORK_PRESERVING_RECOVERY_SCHEDULING_WAIT_MS, "1000");
+    }
+  }
+
+  void start() throws IOException {
+    Files.writeString(local("racks"), HOSTS[0] + " /a\n" + HOSTS[1] + " /a\n" + HOSTS[2] + " /b\n");
+    Configuration shared = new YarnConfiguration(conf);
+    shared.set("net.topology.node.switch.mapping.impl", "org.apache.hadoop.net.TableMapping");
+    shared.set("net.topology.table.file.name", local("racks").toString());
+    shared.set(YarnConfiguration.FS_NODE_ATTRIBUTE_STORE_ROOT_DIR, local("attributes").toUri().toString());
+    // A ResourceManager that becomes active reads its queues from this file.
+    try (var out = Files.newOutputStream(local("capacity-scheduler.xml"))) {
+      Configuration queues = new Configuration(false);
+      conf.getValByRegex("^yarn.scheduler.capacity.").forEach(queues::set);
+      queues.writeXml(out);
+    }
+    List<ResourceManager> managers = new ArrayList<>();
+    for (String id : managerIds) {
+      Configuration own = new YarnConfiguration(shared);
+      own.set(YarnConfiguration.RM_HA_ID, id);
+      ResourceManager manager = new ResourceManager();
+      manager.init(own);
+      manager.start();
+      managers.add(manager);
+    }
+    if (managers.size() > 1) {
+      StateChangeRequestInfo request = new StateChangeRequestInfo(RequestSource.REQUEST_BY_USER);
+      managers.get(0).getRMContext().getRMAdminService().transitionToActive(request);
+    }
+    for (String host : HOSTS) {
+      startNode(new YarnConfiguration(shared), host);
+    }
+  }
+
+  private void startNode(Configuration own, String host) {
+    own.set(YarnConfiguration.NM_BIND_HOST, host);
+    own.set(YarnConfiguration.NM_ADDRESS, host + ":0");
+    own.set(YarnConfiguration.NM_LOCALIZER_ADDRESS, host + ":0");
+    own.set(YarnConfiguration.NM_WEBAPP_ADDRESS, host + ":0");
+    own.set(YarnConfiguration.NM_LOCAL_DIRS, local("local/" + host).toString());
+    own.set(YarnConfiguration.NM_LOG_DIRS, local("logs/" + host).toString());
+    if (host.equals(HOSTS[2])) {
+      own.set(YarnConfiguration.NM_NODE_ATTRIBUTES_PROVIDER_CONFIG, "config");
+      own.set(YarnConfiguration.NM_PROVIDER_CONFIGURED_NODE_ATTRIBUTES, "disk,STRING,ssd");
+    }
+    NodeManager node = new NodeManager();
+    node.init(own);
+    node.start();
+    nodes.add(node);
+  }
+
+  void stop() {
+    nodes.parallelStream().forEach(NodeManager::stop);
+  }
+
+  private static Path local(String name) {
+    return Path.of(name).toAbsolutePath();
+  }
+}

@@ -1,0 +1,136 @@
+//! Each way of failing has its exit code and its words, and leaves nothing on the cluster.
+
+use nix::sys::signal::Signal;
+
+use super::site::Site;
+use crate::rig::{HOLD, assert_mentions, wait_until};
+
+#[test]
+fn a_failing_rank_decides_the_code_here_and_after_the_application_has_ended() {
+    let Some(site) = Site::new() else { return };
+    let outcome = site.run("-n 2").sh("[ $MPICTL_RANK = 1 ] && exit 3; exec sleep 600").finish();
+    site.assert_failed(&outcome, 3, "rank_exit", &["rank 1 on node 127.0.0."]);
+    assert_mentions(&site.assert_ended("FAILED").diagnostics, &["exited with code 3"]);
+    let asked = site
+        .mpictl("wait")
+        .arg(site.application_id())
+        .env("XDG_STATE_HOME", "/nonexistent")
+        .finish();
+    assert_mentions(asked.refusal(3), &["exited with code 3"]);
+}
+
+#[test]
+fn a_container_that_yarn_kills_for_memory_is_named_with_the_remedy() {
+    let Some(site) = Site::new() else { return };
+    let hog =
+        "[ $MPICTL_RANK = 0 ] && exec sleep 600; { head -c 450M /dev/zero; sleep 600; } | tail";
+    let outcome = site.run("-n 2 --set yarn.rank-memory=128M").sh(hog).finish();
+    site.assert_failed(
+        &outcome,
+        125,
+        "node_lost",
+        &["using too much memory", "--mem-per-rank", "physical memory"],
+    );
+    site.assert_ended("FAILED");
+}
+
+#[test]
+fn a_killed_application_master_ends_the_run_and_is_not_started_again() {
+    let Some(site) = Site::new() else { return };
+    let mut run = site.run("-n 2").sh(HOLD).start();
+    run.wait_for_output("ready", 2);
+    let waiting = site.mpictl("wait").arg(site.application_id()).start();
+    site.kill_container("yarn-master");
+    assert_mentions(waiting.finish().refusal(125), &["ApplicationMaster"]);
+    site.assert_failed(&run.finish(), 125, "node_lost", &["ApplicationMaster", "SIGKILL"]);
+    site.assert_ended("FAILED");
+    assert_eq!(
+        site.container_logs().iter().filter(|(_, text)| text.contains(" yarn-master ")).count(),
+        1
+    );
+}
+
+#[test]
+fn a_master_that_cannot_start_shows_its_stderr() {
+    let Some(site) = Site::new() else { return };
+    site.sandbox.write("broken", "#!/bin/sh\necho \"version GLIBC_9 not found\" >&2; exit 1\n");
+    let outcome = site.run("--set yarn.binary=broken true").finish();
+    site.assert_failed(&outcome, 125, "node_lost", &["exit status 1", "GLIBC_9 not found"]);
+    site.assert_ended("FAILED");
+}
+
+#[test]
+fn an_agent_that_cannot_start_shows_its_stderr() {
+    let Some(site) = Site::new() else { return };
+    let binary = env!("CARGO_BIN_EXE_mpictl");
+    site.sandbox.write(
+        "broken",
+        format!("#!/bin/sh\n[ $1 = yarn-master ] && exec {binary} $1\necho no luck >&2; exit 9\n"),
+    );
+    let outcome = site.run("--set yarn.binary=broken true").finish();
+    site.assert_failed(
+        &outcome,
+        125,
+        "node_lost",
+        &["before its agent started", "exit status 9", "no luck"],
+    );
+    site.assert_ended("FAILED");
+}
+
+#[test]
+fn ctrl_c_reaches_the_ranks() {
+    let Some(site) = Site::new() else { return };
+    let mut run = site
+        .run("")
+        .sh("trap 'echo caught; exit' INT; echo ready; while :; do sleep 0.1; done")
+        .start();
+    run.wait_for_output("ready", 1);
+    run.signal(Signal::SIGINT);
+    let outcome = run.finish();
+    assert_eq!(outcome.text(), "ready\ncaught\n");
+    site.assert_failed(&outcome, 130, "killed", &["SIGINT"]);
+    site.assert_ended("KILLED");
+}
+
+#[test]
+fn ctrl_c_before_the_master_is_up_kills_the_application() {
+    let Some(site) = Site::new() else { return };
+    site.sandbox.write("slow", "#!/bin/sh\nexec sleep 600\n");
+    let run = site.run("--set yarn.binary=slow true").start();
+    wait_until("the phase to be shown", || run.stderr().contains("is ACCEPTED"));
+    run.signal(Signal::SIGINT);
+    site.assert_failed(&run.finish(), 130, "killed", &["before it started"]);
+    site.assert_ended("KILLED");
+}
+
+#[test]
+fn a_wait_for_containers_shows_the_count_and_gives_everything_back() {
+    let Some(site) = Site::new() else { return };
+    let outcome = site.run("-n 4 --distinct-hosts --queue-timeout 30s true").finish();
+    site.assert_failed(&outcome, 125, "unschedulable", &["--queue-timeout", "3 of 4 containers"]);
+    site.assert_ended("FAILED");
+}
+
+#[test]
+fn what_can_never_run_is_refused_before_anything_is_staged() {
+    let Some(site) = Site::new() else { return };
+    let large = site.run("--mem-per-rank 64G true").finish();
+    site.assert_failed(&large, 125, "unschedulable", &["can never fit", "largest has 8 GiB"]);
+    let many = site.run("-n 24 true").finish();
+    site.assert_failed(
+        &many,
+        125,
+        "unschedulable",
+        &["take 25 GiB, and its queue may have 24 GiB"],
+    );
+    let unknown = site.mpictl("run --on yarn --set yarn.qeue=a true").finish();
+    assert_mentions(unknown.refusal(2), &["yarn.qeue", "yarn.queue"]);
+    let unset = site
+        .run("--set yarn.classpath=/none/*:/none/etc true")
+        .env("HADOOP_CONF_DIR", "/nowhere")
+        .finish();
+    site.assert_failed(&unset, 125, "internal", &["no yarn-site.xml in /nowhere, /none/etc"]);
+    let missing = site.run("true").env("HADOOP_HOME", "/nowhere").finish();
+    site.assert_failed(&missing, 125, "internal", &["cannot find Hadoop", "HADOOP_HOME"]);
+    assert!(site.application().is_none());
+}

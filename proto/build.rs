@@ -6,11 +6,16 @@ const FILES: [&str; 9] =
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=mpictl");
     let descriptors = protox::compile(FILES.map(|name| format!("mpictl/v1/{name}.proto")), ["."])?;
+    let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(
+        out.join("descriptors.bin"),
+        protox::prost::Message::encode_to_vec(&descriptors),
+    )?;
     tonic_prost_build::configure()
         .bytes(".")
         .build_transport(false)
         .skip_debug(
-            ["EnrolRequest", "CreateTokenResponse", "Variable"]
+            ["EnrolRequest", "CreateTokenResponse", "LinkResponse", "Variable"]
                 .map(|name| format!(".mpictl.v1.{name}")),
         )
         .compile_fds(descriptors)?;

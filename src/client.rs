@@ -8,6 +8,7 @@ use std::time::Duration;
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route, Transport};
+use mpictl_common::trust::Credentials;
 use mpictl_common::units::show_duration;
 use mpictl_proto::v1::jobs_client::JobsClient;
 use mpictl_proto::v1::{GetRequest, JobStatus};
@@ -33,6 +34,11 @@ pub struct Client {
 impl Client {
     pub async fn connect(route: Route) -> Result<Self, DialError> {
         let transport = route.connect().await?.transport;
+        if let Route::Tls(credentials) = &route {
+            // A certificate that cannot be renewed now is still good, and this is tried again.
+            let _ = credentials.renew_if_due(transport.clone()).await;
+            tokio::spawn(Credentials::clone(credentials).keep_fresh());
+        }
         Ok(Self { route, transport, yarn: None })
     }
 

@@ -5,6 +5,23 @@ use std::io::{self, ErrorKind, Write};
 
 use crate::failure::Failure;
 
+pub struct Screen {
+    pub width: usize,
+    pub colour: bool,
+}
+
+/// The terminal that stdout is, if it is one.
+pub fn screen() -> Option<Screen> {
+    // The test harness takes a test's output without changing the descriptor.
+    let size = rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|_| !cfg!(test))?;
+    let plain = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty())
+        || std::env::var_os("TERM").is_none_or(|it| it == "dumb");
+    Some(Screen {
+        width: if size.ws_col == 0 { usize::MAX } else { size.ws_col.into() },
+        colour: !plain,
+    })
+}
+
 /// One line that shows its control characters instead of obeying them.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());

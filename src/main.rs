@@ -27,14 +27,12 @@ fn main() -> ExitCode {
         words.insert(1, "mpiexec".into());
     }
     // A shepherd forks, so it must start before anything that could make a thread.
-    if words.get(1).is_some_and(|word| word == "shepherd") {
-        return mpictl_agent::shepherd::main();
-    }
-    if words.get(1).is_some_and(|word| word == "stage") {
-        return mpictl_agent::staging::main();
-    }
-    if words.get(1).is_some_and(|word| word == "pmix") {
-        return mpictl_agent::pmix::main();
+    match words.get(1).and_then(|word| word.to_str()) {
+        Some("shepherd") => return mpictl_agent::shepherd::main(),
+        Some("pmix") => return mpictl_agent::pmix::main(),
+        Some("stage") => return mpictl_agent::staging::main(),
+        Some("trace") => return mpictl_agent::stacks::main(),
+        _ => {}
     }
     ExitCode::from(commands::Cli::parse_from(words).execute().unwrap_or_else(|failure| {
         console::say(&failure.message);

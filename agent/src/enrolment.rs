@@ -54,8 +54,7 @@ pub async fn credentials(
             Err(error) => redial.after(error, LONGEST_PAUSE).await?,
         }
     };
-    if let Some(file) = file {
-        credentials.save(&file)?;
-    }
-    Ok((name, credentials))
+    let Some(file) = file else { return Ok((name, credentials)) };
+    credentials.save(&file)?;
+    Ok((name, credentials.kept_in(&file)))
 }

@@ -6,6 +6,7 @@ pub mod process_tree;
 pub mod shepherd;
 #[allow(unsafe_code)]
 pub mod spawn;
+pub mod stacks;
 pub mod staging;
 
 mod cgroup;
@@ -22,5 +23,6 @@ mod shares;
 mod store;
 mod uplink;
 
+pub use cgroup::Home as Cgroups;
 pub use config::{AgentError, Config, Join};
 pub use node::run;

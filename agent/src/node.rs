@@ -18,7 +18,7 @@ use crate::uplink::Signals;
 use crate::{AgentError, Config, Join, enrolment, facts};
 
 /// Serves a coordinator until `shutdown` or a refusal. With a state directory, jobs are then left
-/// running for the next agent; without one, they are killed and every trace of them is removed.
+/// running for the next agent; without one, or on a removed node, they are killed without a trace.
 /// `shutdown` is first polled when earlier jobs have been taken back, before any dialling.
 ///
 /// This process becomes a subreaper, and must run `shepherd::main` when its first argument is
@@ -70,7 +70,8 @@ pub async fn run(
         never = signals.keep_beating() => match never {},
         limit = signals.unlinked_for(config.give_up_after) => Err(AgentError::GaveUp(limit)),
     };
-    if site.store.is_none() {
+    let removed = matches!(&outcome, Err(AgentError::Refused(error)) if error.is_revoked());
+    if site.store.is_none() || removed {
         // The coordinator hears of no share's end, or it would blame the ranks and not the node.
         signals.uplink.send_replace(None);
         shares.release_all().await;
@@ -94,6 +95,7 @@ async fn prepare(
         Join::Token(token) => {
             let (name, credentials) =
                 enrolment::credentials(config.name.clone(), store.map(Store::path), token).await?;
+            tokio::spawn(credentials.clone().keep_fresh());
             (name, Route::Tls(Arc::new(credentials)))
         }
     };

@@ -1,6 +1,10 @@
 //! Cutting a collective's data into chunks and joining them again, the same way in both directions.
 
+use std::io::Read;
+
 use bytes::{Bytes, BytesMut};
+use flate2::Compression;
+use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 use mpictl_proto::v1 as pb;
 
 /// Small, because a coordinator holds an encoded chunk for every node that it is sending to.
@@ -19,8 +23,37 @@ pub fn chunks(id: &pb::CollectiveId, data: &Bytes) -> impl Iterator<Item = pb::C
             data: data.slice(start..end),
             last: end == data.len(),
             has_release: false,
+            deflated: false,
         }
     })
+}
+
+/// Compressing costs as much as sending to this many nodes. Above the sizes, it would keep the
+/// coordinator from its other work for too long.
+const DEFLATED_FROM_NODES: usize = 32;
+const DEFLATED_SIZES: std::ops::Range<usize> = 4 << 10..32 << 20;
+
+/// A release as it is sent, which is the same for every node.
+#[derive(Debug, Clone, Default)]
+pub struct Packed {
+    data: Bytes,
+    deflated: bool,
+}
+
+impl Packed {
+    pub fn new(data: Bytes, nodes: usize) -> Self {
+        let mut smaller = Vec::new();
+        let deflated = nodes >= DEFLATED_FROM_NODES
+            && DEFLATED_SIZES.contains(&data.len())
+            && DeflateEncoder::new(&data[..], Compression::new(2))
+                .read_to_end(&mut smaller)
+                .is_ok_and(|length| length < data.len());
+        Self { data: if deflated { smaller.into() } else { data }, deflated }
+    }
+
+    pub fn chunks(&self, id: &pb::CollectiveId) -> impl Iterator<Item = pb::CollectiveChunk> {
+        chunks(id, &self.data).map(|chunk| pb::CollectiveChunk { deflated: self.deflated, ..chunk })
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -49,13 +82,35 @@ impl Joiner {
             return Err(TooLarge);
         }
         self.data.extend_from_slice(&chunk.data);
-        Ok(chunk.last.then(|| std::mem::take(self).data.freeze()))
+        let whole = chunk.last.then(|| std::mem::take(self).data.freeze());
+        if chunk.deflated { whole.map(|data| inflate(&data)).transpose() } else { Ok(whole) }
     }
+}
+
+/// Data that is cut off at the limit reads as damaged, and the other way round.
+fn inflate(data: &[u8]) -> Result<Bytes, TooLarge> {
+    let (mut whole, limit) = (Vec::new(), DEFLATED_SIZES.end);
+    let length = DeflateDecoder::new(data).take(limit as u64).read_to_end(&mut whole);
+    length.ok().filter(|length| *length < limit).map(|_| whole.into()).ok_or(TooLarge)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_release_for_many_nodes_is_sent_smaller_and_arrives_the_same() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let data: Bytes = (0..500_000).map(|_| random.digit(16) as u8).collect();
+        for (nodes, most) in [(2, data.len()), (100, data.len() * 6 / 10)] {
+            let (packed, mut joiner) = (Packed::new(data.clone(), nodes), Joiner::default());
+            let whole = packed
+                .chunks(&pb::CollectiveId::default())
+                .filter_map(|chunk| joiner.push(&chunk).unwrap())
+                .next();
+            assert!(whole.as_ref() == Some(&data) && packed.data.len() <= most);
+        }
+    }
 
     #[test]
     fn data_survives_a_restart_in_the_middle() {

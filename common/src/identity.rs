@@ -27,6 +27,12 @@ impl Caller {
     }
 }
 
+impl fmt::Display for Caller {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", if self.admin { "admin" } else { "user" }, self.name)
+    }
+}
+
 impl Identity {
     pub fn user<T>(request: &Request<T>) -> Result<Caller, Status> {
         match Self::of(request)? {
@@ -50,7 +56,7 @@ impl Identity {
         }
     }
 
-    fn of<T>(request: &Request<T>) -> Result<&Self, Status> {
+    pub fn of<T>(request: &Request<T>) -> Result<&Self, Status> {
         let missing = || Status::unauthenticated("this call needs a client certificate");
         request.extensions().get().ok_or_else(missing)
     }

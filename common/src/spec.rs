@@ -222,6 +222,10 @@ impl Spec {
         self.timing().timeout_ms.map(Duration::from_millis)
     }
 
+    pub fn stacks_on_timeout(&self) -> bool {
+        self.timing().stacks_on_timeout
+    }
+
     pub fn grace(&self) -> Duration {
         Duration::from_millis(self.timing().grace_ms)
     }

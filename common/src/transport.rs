@@ -70,6 +70,15 @@ pub enum DialError {
     NameTaken { address: String, name: String },
 }
 
+pub(crate) const REVOKED: &str = "an admin has revoked our certificate; to join again, delete the profile or the \
+    agent's credentials.toml and get a new token";
+
+impl DialError {
+    pub fn is_revoked(&self) -> bool {
+        matches!(self, Self::Refused { cause, .. } if cause == REVOKED)
+    }
+}
+
 impl Route {
     pub async fn connect(&self) -> Result<Connection, DialError> {
         let transport = match self {

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use tonic::Status;
 
 use crate::cluster::{Cluster, Effect, Event, Hello, Settings, Time};
+use crate::metrics::Totals;
 use crate::store::{Outcome, Store, Write};
 use crate::streams::Streams;
 use crate::trust::Trust;
@@ -95,10 +96,12 @@ struct Watched {
     summary: watch::Sender<pb::JobStatus>,
     receipts: Vec<oneshot::Sender<Result<(), String>>>,
     attachment: Session,
+    tracers: Vec<oneshot::Sender<Vec<pb::Stack>>>,
 }
 
 pub struct Engine {
     pub cluster: Cluster,
+    pub totals: Totals,
     settings: Settings,
     clock: Clock,
     store: Store,
@@ -133,6 +136,7 @@ impl Engine {
             wanted,
             watched,
             sessions: 0,
+            totals: Totals::default(),
         }
     }
 
@@ -162,8 +166,15 @@ impl Engine {
     /// Makes room for the watchers and streams of a job that the cluster has just taken in.
     pub fn track(&mut self, job: JobId, attached: bool) {
         let summary = watch::Sender::new(self.cluster.summary(job).unwrap_or_default());
-        self.watched
-            .insert(job, Watched { summary, receipts: Vec::new(), attachment: Session::default() });
+        self.watched.insert(
+            job,
+            Watched {
+                summary,
+                receipts: Vec::new(),
+                attachment: Session::default(),
+                tracers: Vec::new(),
+            },
+        );
         self.streams.job_live(job, attached);
     }
 
@@ -180,6 +191,14 @@ impl Engine {
     /// The job's summaries, until it is over.
     pub fn watch(&self, job: JobId) -> Option<watch::Receiver<pb::JobStatus>> {
         self.watched.get(&job).map(|watched| watched.summary.subscribe())
+    }
+
+    /// The answer never comes for a job that is over.
+    pub fn trace(&mut self, job: JobId) -> oneshot::Receiver<Vec<pb::Stack>> {
+        let (sender, stacks) = oneshot::channel();
+        self.watched.entry(job).and_modify(|watched| watched.tracers.push(sender));
+        self.handle(Event::Trace(job));
+        stacks
     }
 
     pub fn attach(&mut self, job: JobId) -> Session {
@@ -273,7 +292,13 @@ impl Engine {
                 tracing::info!(
                     node = node.name,
                     "{}",
-                    if node.lost { "node lost" } else { "node registered" }
+                    if node.lost {
+                        "node lost"
+                    } else if node.draining {
+                        "node draining"
+                    } else {
+                        "node registered"
+                    }
                 );
                 return Some(Write::Node(node));
             }
@@ -317,12 +342,20 @@ impl Engine {
             Effect::Wanted(wanted) => {
                 self.wanted.send_if_modified(|last| std::mem::replace(last, wanted) != *last);
             }
+            Effect::Traced(job, stacks) => {
+                self.watched
+                    .get_mut(&job)?
+                    .tracers
+                    .drain(..)
+                    .for_each(|it| drop(it.send(stacks.clone())));
+            }
             Effect::AttemptOver(id) => self.streams.attempt_over(id),
             Effect::Detach(job) => self.streams.detach(job),
             Effect::Over(job) => {
                 self.streams.job_over(job);
                 let watched = self.watched.remove(&job)?;
                 let last = watched.summary.borrow();
+                self.totals.job_ended(&last);
                 let reason =
                     last.verdict.as_ref().and_then(|verdict| reason_name(verdict.reason()));
                 tracing::info!(%job, user = last.user, state = last.state().name(), reason, "job ended");

@@ -22,7 +22,9 @@ impl Coordinator {
 
     /// The ended job with the output that is stored.
     pub async fn remains(&self, status: pb::JobStatus) -> Result<pb::Remains, Status> {
-        let logs = self.streams.logs(status.id.parse()?, pb::LogsRequest::default())?;
+        let logs = self
+            .streams
+            .logs(status.id.parse()?, pb::LogsRequest { timestamps: true, ..Default::default() })?;
         Ok(pb::Remains { status: Some(status), logs: logs.try_collect().await? })
     }
 
@@ -31,10 +33,14 @@ impl Coordinator {
         let status = pb::JobStatus { id: job.to_string(), ..remains.status.unwrap_or_default() };
         let coordinator = Self { store: Store::holding(status), ..Self::in_memory() };
         coordinator.streams.job_live(job, false);
-        for pb::LogsResponse { attempt, piece, .. } in remains.logs {
+        for pb::LogsResponse { attempt, piece, received_at_ms, .. } in remains.logs {
             coordinator
                 .streams
-                .restore(ShareId { job, attempt }, piece.into_iter().collect())
+                .restore(
+                    ShareId { job, attempt },
+                    piece.into_iter().collect(),
+                    received_at_ms.unwrap_or_default(),
+                )
                 .await?;
         }
         coordinator.streams.job_over(job);

@@ -57,6 +57,8 @@ pub struct Coordinator {
     pub(crate) streams: Streams,
     pub(crate) contents: Contents,
     pub(crate) parcels: Parcels,
+    /// Only a standing coordinator has one.
+    pub(crate) trust: Option<Trust>,
 }
 
 impl Coordinator {
@@ -82,7 +84,7 @@ impl Coordinator {
             Engine::new(cluster, settings, clock, store.clone(), streams.clone(), None).run(inbox),
         );
         let (contents, parcels) = Default::default();
-        Self { engine: handle, settings, store, streams, contents, parcels }
+        Self { engine: handle, settings, store, streams, contents, parcels, trust: None }
     }
 
     /// Carries on from the state in `dir`, which the caller has locked.
@@ -102,15 +104,29 @@ impl Coordinator {
         let live: Vec<_> = saved.jobs.iter().filter_map(attached).collect();
         let clock = Clock::start();
         let cluster = Cluster::restore(settings, saved.nodes, saved.jobs, clock.now())?;
-        let mut engine =
-            Engine::new(cluster, settings, clock, store.clone(), streams.clone(), Some(trust));
+        let mut engine = Engine::new(
+            cluster,
+            settings,
+            clock,
+            store.clone(),
+            streams.clone(),
+            Some(trust.clone()),
+        );
         live.into_iter().for_each(|(job, attached)| engine.track(job, attached));
         engine.settle();
         tokio::spawn(engine.run(inbox));
         tokio::spawn(finish_expiry(store.clone(), logs, streams.clone()));
         tokio::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
         let contents = Contents::open(dir.join("files"), standing.cache_size);
-        Ok(Self { engine: handle, settings, store, streams, contents, parcels: Parcels::default() })
+        Ok(Self {
+            engine: handle,
+            settings,
+            store,
+            streams,
+            contents,
+            parcels: Parcels::default(),
+            trust: Some(trust),
+        })
     }
 
     /// Calls made straight into this coordinator, as `identity`.
@@ -146,6 +162,14 @@ impl Coordinator {
             .serve_with_incoming(service, incoming);
         tokio::select! { _ = serve => {}, () = stop => {} }
         let _ = tokio::time::timeout(LAST_ANSWERS, connections.closed()).await;
+    }
+
+    /// Serves the web page, with states only, for as long as the runtime lasts.
+    pub fn serve_page(&self, listener: tokio::net::TcpListener) {
+        tokio::spawn(crate::plain_http::serve(
+            listener,
+            crate::web::router(self.clone(), None, false),
+        ));
     }
 
     /// A provider knows that this node has ended, and its ranks with it.

@@ -3,22 +3,24 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::UserName;
 use mpictl_common::state_dir::{StateDir, StateDirError};
 use mpictl_common::trust::{Address, Credentials, CredentialsError};
+use mpictl_proto::v1::pages_server::PagesServer;
+use tonic::service::Routes;
 
 use crate::trust::{Trust, TrustError, own_address};
-use crate::{Coordinator, OpenError, Standing};
+use crate::web::{self, Links};
+use crate::{Coordinator, OpenError, Standing, metrics, plain_http};
 
 /// Of the files in the directory. The databases carry their own schema versions.
 const LAYOUT_VERSION: u32 = 1;
 
-/// The admin's profile is made afresh when its certificate has less than this left.
-const ADMIN_RENEWAL: Duration = Duration::from_secs(20 * 86_400);
-const ADMIN_CHECK: Duration = Duration::from_secs(3600);
+/// How often the admin's profile is looked at, and what has expired is forgotten.
+const UPKEEP: Duration = Duration::from_secs(3600);
 
 pub struct Config {
     pub state_dir: PathBuf,
@@ -28,14 +30,20 @@ pub struct Config {
     /// Whom `admin.toml` is named after when it is first made.
     pub admin: UserName,
     pub settings: Standing,
+    pub certificate_life: Duration,
+    /// Where to serve the web page, and the metrics.
+    pub web: Option<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
     #[error(transparent)]
     StateDir(#[from] StateDirError),
-    #[error("cannot listen on {0}: {1}; choose another address with --listen")]
-    Listen(SocketAddr, io::Error),
+    #[error("cannot listen on {0}: {1}; choose another address with {2}")]
+    Listen(SocketAddr, io::Error, &'static str),
+    #[error("cannot describe the gRPC services: {0}")]
+    Reflection(#[from] tonic_reflection::server::Error),
     #[error("cannot work out this host's address ({0}); give one with --advertise")]
     Advertise(String),
     #[error(transparent)]
@@ -53,35 +61,69 @@ pub async fn serve(
     shutdown: impl AsyncFnOnce(&Coordinator),
 ) -> Result<(), ServeError> {
     let dir = StateDir::open(&config.state_dir, "coordinator", LAYOUT_VERSION)?;
-    let listen_error = |error| ServeError::Listen(config.listen, error);
-    let listener = Trust::listen(config.listen).map_err(listen_error)?;
-    let bound = listener.local_addr().map_err(listen_error)?;
+    let (listener, bound) = listen(config.listen, "--listen")?;
+    let page = config.web.map(|address| listen(address, "--web")).transpose()?;
+    let scrapes = config.metrics.map(|address| listen(address, "--metrics")).transpose()?;
     let address =
         config.advertise.map_or_else(|| own_address(bound).map_err(ServeError::Advertise), Ok)?;
-    let trust = Trust::open(dir.path(), address.clone())?;
+    let trust = Trust::open(dir.path(), address.clone(), config.certificate_life)?;
     let coordinator = Coordinator::open(dir.path(), config.settings, trust.clone())
         .map_err(|error| ServeError::Open(dir.path().to_owned(), error))?;
 
     let profile = dir.path().join("admin.toml");
     refresh_admin(&profile, &trust, &address, &config.admin)?;
+    let links = Links::new(trust.clone(), page.as_ref().map(|(_, bound)| *bound));
+    if let Some((listener, bound)) = page {
+        tracing::info!(url = %format!("http://{bound}/"), "serving the web page");
+        let router =
+            web::router(coordinator.clone(), Some(links.clone()), bound.ip().is_loopback());
+        tokio::spawn(plain_http::serve(listener, router));
+    }
+    if let Some((listener, bound)) = scrapes {
+        tracing::info!(url = %format!("http://{bound}/metrics"), "serving metrics");
+        tokio::spawn(plain_http::serve(listener, metrics::router(coordinator.clone())));
+    }
+    let routes = with_reflection(
+        trust.add_services(coordinator.routes()).add_service(PagesServer::new(links)),
+    )?;
     tracing::info!(%bound, advertised = %address, admin_profile = %profile.display(), "listening");
     let keep_fresh = async {
         loop {
-            tokio::time::sleep(ADMIN_CHECK).await;
+            let _ = trust.prune().await;
+            tokio::time::sleep(UPKEEP.min(config.certificate_life / 10)).await;
             if let Err(error) = refresh_admin(&profile, &trust, &address, &config.admin) {
                 tracing::error!(%error, "cannot renew the admin's profile");
             }
         }
     };
     tokio::select! {
-        error = trust.serve(listener, trust.add_services(coordinator.routes())) => return Err(error.into()),
+        error = trust.serve(listener, routes) => return Err(error.into()),
         () = keep_fresh => {}
         () = shutdown(&coordinator) => {}
     }
     Ok(())
 }
 
-/// Keeps the profile's name, and writes it again only if it is missing, old or points elsewhere.
+fn listen(
+    address: SocketAddr,
+    option: &'static str,
+) -> Result<(tokio::net::TcpListener, SocketAddr), ServeError> {
+    let bound = Trust::listen(address)
+        .and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
+    bound.map_err(|error| ServeError::Listen(address, error, option))
+}
+
+/// Both versions, since many tools know only the older.
+fn with_reflection(routes: Routes) -> Result<Routes, ServeError> {
+    let builder = || {
+        let own = tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(mpictl_proto::DESCRIPTORS);
+        own.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Ok(routes.add_service(builder().build_v1()?).add_service(builder().build_v1alpha()?))
+}
+
+/// Keeps the profile's name, and writes it again only if it is missing, old, revoked or points elsewhere.
 fn refresh_admin(
     path: &Path,
     trust: &Trust,
@@ -90,7 +132,10 @@ fn refresh_admin(
 ) -> Result<(), ServeError> {
     let old = path.exists().then(|| Credentials::load(path)).transpose()?;
     if old.as_ref().is_some_and(|old| {
-        old.address() == address && old.expires() > SystemTime::now() + ADMIN_RENEWAL
+        let principal = old.principal();
+        old.address() == address
+            && !principal.renewal_in().is_zero()
+            && trust.is_certified(&principal.identity, principal.key)
     }) {
         return Ok(());
     }

@@ -24,7 +24,7 @@ mod rig {
         let listener = Trust::listen("127.0.0.1:0".parse().unwrap()).unwrap();
         let address = listener.local_addr().unwrap().to_string().parse().unwrap();
         let trust = match dir {
-            Some(dir) => Trust::open(dir, address).unwrap(),
+            Some(dir) => Trust::open(dir, address, HOUR).unwrap(),
             None => Trust::ephemeral(address).unwrap(),
         };
         let (served, routes) =
@@ -123,7 +123,7 @@ async fn each_role_reaches_only_its_own_calls() {
 async fn another_ca_is_refused_in_both_directions() {
     let (ours, theirs) = (serve(None), serve(None));
     let (member, stranger) = (admin(&ours), admin(&theirs));
-    let (ca, certificate) = (member.ca_pem().to_owned(), stranger.certificate_pem().to_owned());
+    let (ca, certificate) = (member.ca_pem().to_owned(), stranger.certificate_pem());
     let forged =
         Credentials::new(member.address().clone(), ca, certificate, stranger.key().clone())
             .unwrap();
@@ -144,7 +144,7 @@ async fn a_member_cannot_pose_as_the_coordinator() {
     use rustls::pki_types::{CertificateDer, pem::PemObject};
     let trust = serve(None);
     let node = join(&token(&trust, None, 1).await, Some(certificate::SERVER_NAME)).await.unwrap();
-    let chain = [node.certificate_pem(), node.ca_pem()]
+    let chain = [&*node.certificate_pem(), node.ca_pem()]
         .map(|pem| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap());
     let config = rustls::ServerConfig::builder_with_provider(tls::provider())
         .with_protocol_versions(tls::VERSIONS);
@@ -322,7 +322,7 @@ async fn the_directory_records_keys_and_creators_but_no_secret() {
     }
 
     std::fs::remove_file(dir.path().join("ca.key")).unwrap();
-    let error = Trust::open(dir.path(), first.address().clone()).err().unwrap();
+    let error = Trust::open(dir.path(), first.address().clone(), HOUR).err().unwrap();
     assert!(error.to_string().contains("is missing"), "{error}");
 }
 

@@ -8,6 +8,9 @@ pub mod v1 {
     tonic::include_proto!("mpictl.v1");
 }
 
+/// The `.proto` files as an encoded `FileDescriptorSet`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
 /// Raised when one end starts to need something that older peers lack.
 pub const PROTOCOL_VERSION: u32 = 1;
 
@@ -22,4 +25,4 @@ macro_rules! redacted {
     )*};
 }
 
-redacted!(EnrolRequest, CreateTokenResponse, Variable);
+redacted!(EnrolRequest, CreateTokenResponse, LinkResponse, Variable);

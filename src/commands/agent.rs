@@ -59,6 +59,8 @@ pub struct Agent {
     /// Exit after this long with no coordinator [default: keep dialling]
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     give_up_after: Option<Duration>,
+    #[command(flatten)]
+    logging: daemon::Logging,
     /// Stop when standard input closes, which ties the agent's life to its parent's
     #[arg(long, hide = true)]
     until_eof: bool,
@@ -66,7 +68,7 @@ pub struct Agent {
 
 impl Agent {
     pub async fn execute(self) -> Result<(), Failure> {
-        daemon::log_to_stderr(if self.until_eof { LevelFilter::WARN } else { LevelFilter::INFO })?;
+        self.logging.start(if self.until_eof { LevelFilter::WARN } else { LevelFilter::INFO })?;
         let token = self.token.read()?;
         let (signalled, until_eof) = (daemon::shutdown()?, self.until_eof);
         let shutdown = async move {

@@ -21,6 +21,9 @@ use crate::systemd;
 /// Below this, an ordinary pause of a busy machine would lose nodes.
 const MIN_NODE_TIMEOUT: Duration = Duration::from_millis(100);
 
+/// Certificates count in whole seconds.
+const MIN_CERTIFICATE_LIFE: Duration = Duration::from_secs(5);
+
 #[derive(Args)]
 pub struct Coordinator {
     /// Where the CA, jobs and logs are kept; the first start also writes admin.toml there
@@ -50,12 +53,26 @@ pub struct Coordinator {
     /// How long an ended job and its output are kept
     #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "7d")]
     keep_jobs: Duration,
+    /// How long a node's or a user's certificate lasts; it is renewed after a third of that
+    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "30d")]
+    certificate_life: Duration,
+    /// Serve the read-only web page, at PORT on loopback or at IP:PORT
+    #[arg(long, value_name = "ADDR", value_parser = http_address, num_args = 0..=1, default_missing_value = "7734")]
+    web: Option<SocketAddr>,
+    /// Serve /metrics for Prometheus, at PORT on loopback or at IP:PORT
+    #[arg(long, value_name = "ADDR", value_parser = http_address, num_args = 0..=1, default_missing_value = "7735")]
+    metrics: Option<SocketAddr>,
+    #[command(flatten)]
+    logging: daemon::Logging,
 }
 
 impl Coordinator {
     pub async fn execute(self) -> Result<(), Failure> {
         if self.node_timeout < MIN_NODE_TIMEOUT {
             return Err(Failure::usage("--node-timeout must be at least 100ms"));
+        }
+        if self.certificate_life < MIN_CERTIFICATE_LIFE {
+            return Err(Failure::usage("--certificate-life must be at least 5s"));
         }
         let listen = self.listen.unwrap_or_else(every_interface);
         let advertise = self.advertise.map(|text| Address::with_default_port(&text, listen.port()));
@@ -66,6 +83,9 @@ impl Coordinator {
                 .transpose()
                 .map_err(|error| Failure::usage(format!("--advertise: {error}")))?,
             admin: unix_user()?,
+            certificate_life: self.certificate_life,
+            web: self.web,
+            metrics: self.metrics,
             settings: Standing {
                 node_timeout: self.node_timeout,
                 orphan_timeout: self.orphan_timeout,
@@ -74,7 +94,7 @@ impl Coordinator {
                 log_caps: LogCaps { per_rank: self.log_cap_rank, total: self.log_cap_total },
             },
         };
-        daemon::log_to_stderr(LevelFilter::INFO)?;
+        self.logging.start(LevelFilter::INFO)?;
         descriptors::raise_limit();
         let signalled = daemon::shutdown()?;
         let shutdown = async |coordinator: &mpictl_coordinator::Coordinator| {
@@ -93,6 +113,13 @@ fn every_interface() -> SocketAddr {
         true => (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(),
         false => (Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into(),
     }
+}
+
+fn http_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let on_loopback = text.trim().parse().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or_else(|_| text.trim().replace("localhost", "127.0.0.1").parse())
+        .map_err(|_| "write PORT or IP:PORT")
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {

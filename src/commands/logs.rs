@@ -15,9 +15,9 @@ use crate::streams::print_logs;
 pub struct Logs {
     /// The job's id
     job: String,
-    /// Only this rank, written RANK or WORLD.RANK; may be repeated
-    #[arg(long, value_name = "R", value_delimiter = ',')]
-    rank: Vec<ProcessId>,
+    /// Only these ranks, as in 3, 0-7,12 or 1.0-3 for a spawned world; may be repeated
+    #[arg(long, value_name = "R", value_delimiter = ',', value_parser = ranks)]
+    rank: Vec<Ranks>,
     /// Go on until the job has ended
     #[arg(short, long)]
     follow: bool,
@@ -33,16 +33,48 @@ pub struct Logs {
     /// Start each line with its rank
     #[arg(long)]
     label: bool,
+    /// Start each line with the time, in UTC, at which the coordinator received it
+    #[arg(short, long)]
+    timestamps: bool,
+}
+
+/// More than this would not fit a request.
+const MAX_CHOSEN: usize = 200_000;
+
+#[derive(Clone)]
+struct Ranks(ProcessId, u32);
+
+fn ranks(text: &str) -> Result<Ranks, &'static str> {
+    let (first, last) = text
+        .trim()
+        .split_once('-')
+        .map_or((text.trim(), None), |(first, last)| (first, Some(last)));
+    let range = first.parse::<ProcessId>().ok().and_then(|first| {
+        Some(Ranks(first, last.map_or(Some(first.rank), |last| last.parse().ok())?))
+    });
+    range
+        .filter(|Ranks(first, last)| first.rank <= *last)
+        .ok_or("write RANK or FIRST-LAST, after WORLD. for a spawned world")
 }
 
 impl Logs {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let chosen = self.rank.into_iter().flat_map(|Ranks(first, last)| {
+            (first.rank..=last).map(move |rank| ProcessId { rank, ..first })
+        });
+        let processes: Vec<_> = chosen.take(MAX_CHOSEN + 1).map(Into::into).collect();
+        if processes.len() > MAX_CHOSEN {
+            return Err(Failure::usage(format!(
+                "--rank names at most {MAX_CHOSEN} ranks; leave it out to get all"
+            )));
+        }
         let (client, job) = Client::of_job(&self.job, profiles).await?;
         let stream =
             self.stdout.then_some(StreamKind::Stdout).or(self.stderr.then_some(StreamKind::Stderr));
         let request = LogsRequest {
             job: job.to_string(),
-            processes: self.rank.into_iter().map(Into::into).collect(),
+            processes,
+            timestamps: self.timestamps,
             stream: stream.map(Into::into),
             follow: self.follow,
             tail_lines: self.tail,

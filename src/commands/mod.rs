@@ -1,9 +1,12 @@
 //! The command line. Each command has a module with its arguments and what it does.
 
+mod admin;
 mod agent;
 mod control;
 mod coordinator;
 pub mod daemon;
+mod doctor;
+mod inspect;
 mod logs;
 mod manual;
 mod status;
@@ -70,7 +73,22 @@ enum Command {
     /// Deliver a signal to every rank of a job
     #[command(after_help = "Example:\n  mpictl signal 7k2m9x4bq0ta USR1")]
     Signal(control::Deliver),
-    /// Make the tokens that let nodes and users join a cluster
+    /// Show where each of a job's ranks is, with the same stacks grouped
+    #[command(after_help = "Example:\n  mpictl stacks 7k2m9x4bq0ta")]
+    Stacks(inspect::Stacks),
+    /// Print a short-lived link to the cluster's web page, which shows your commands and logs
+    #[command(after_help = "Example:\n  xdg-open \"$(mpictl web 7k2m9x4bq0ta)\"")]
+    Web(inspect::Web),
+    /// Check what usually breaks, and say how to mend it
+    #[command(after_help = "Example:\n  mpictl doctor ./solver")]
+    Doctor(doctor::Doctor),
+    /// Take a node out of service, put it back, or remove it
+    #[command(subcommand, after_help = "Example:\n  mpictl node drain n7")]
+    Node(admin::Node),
+    /// List and revoke users
+    #[command(subcommand, after_help = "Example:\n  mpictl user list")]
+    User(admin::User),
+    /// Make, list and revoke the tokens that let nodes and users join a cluster
     #[command(subcommand, after_help = "Example:\n  mpictl token create --uses 16 > nodes.token")]
     Token(tokens::Token),
     /// Turn a user token into a profile
@@ -129,6 +147,11 @@ impl Command {
             Self::Logs(logs) => logs.execute(&profiles).await,
             Self::Kill(kill) => kill.execute(&profiles).await,
             Self::Signal(deliver) => deliver.execute(&profiles).await,
+            Self::Stacks(stacks) => stacks.execute(&profiles).await,
+            Self::Web(web) => web.execute(&profiles).await,
+            Self::Doctor(doctor) => return doctor.execute(&profiles).await,
+            Self::Node(node) => node.execute(&profiles).await,
+            Self::User(user) => user.execute(&profiles).await,
             Self::Token(token) => token.execute(&profiles).await,
             Self::Login(login) => login.execute(&profiles).await,
             Self::Coordinator(coordinator) => coordinator.execute().await,
@@ -161,6 +184,20 @@ mod tests {
             );
         }
         command.get_subcommands().filter(|command| !command.is_hide_set()).for_each(check);
+    }
+
+    fn help(command: &mut clap::Command) -> String {
+        let own = command.render_help().to_string();
+        let shown =
+            command.get_subcommands_mut().filter(|it| !it.is_hide_set() && it.get_name() != "help");
+        shown.fold(own, |all, command| format!("{all}\n=====\n{}", help(command)))
+    }
+
+    #[test]
+    fn the_help_reads_as_it_did() {
+        let mut command = Cli::command().term_width(100);
+        command.build();
+        insta::assert_snapshot!(help(&mut command));
     }
 
     #[test]

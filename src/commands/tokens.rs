@@ -9,13 +9,14 @@ use clap::{Args, Subcommand, value_parser};
 use mpictl_common::ids::UserName;
 use mpictl_common::trust::{JoinToken, Key, enrol};
 use mpictl_common::units::{millis, parse_duration};
-use mpictl_proto::v1::CreateTokenRequest;
 use mpictl_proto::v1::tokens_client::TokensClient;
+use mpictl_proto::v1::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest};
 
 use crate::client::Client;
 use crate::console;
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::report::{members, now_ms};
 
 /// A token takes a few hundred bytes. No more of a file than this is looked at.
 const MAX_TOKEN_FILE_BYTES: u64 = 64 << 10;
@@ -37,6 +38,19 @@ pub enum Token {
         #[arg(long, value_name = "DUR", default_value = "1h", value_parser = parse_duration)]
         ttl: Duration,
     },
+    /// List the tokens that have not expired
+    #[command(after_help = "Example:\n  mpictl token list")]
+    List {
+        /// Print JSON, for scripts
+        #[arg(long)]
+        json: bool,
+    },
+    /// Let nobody else join with a token
+    #[command(after_help = "Example:\n  mpictl token revoke 9f86d081884c")]
+    Revoke {
+        /// As `mpictl token list` shows it
+        id: String,
+    },
 }
 
 #[derive(Args)]
@@ -54,13 +68,22 @@ pub struct TokenSource {
 
 impl Token {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
-        let Self::Create { user, uses, ttl } = self;
         let client = Client::of_cluster(profiles).await?;
-        let user = user.as_ref().map(UserName::to_string);
-        let request = CreateTokenRequest { user, uses, ttl_ms: millis(ttl) };
-        let created =
-            client.ask(TokensClient::new(client.transport.clone()).create(request)).await?;
-        console::print(&created.token)
+        let mut tokens = TokensClient::new(client.transport.clone());
+        match self {
+            Self::Create { user, uses, ttl } => {
+                let user = user.as_ref().map(UserName::to_string);
+                let request = CreateTokenRequest { user, uses, ttl_ms: millis(ttl) };
+                console::print(&client.ask(tokens.create(request)).await?.token)
+            }
+            Self::List { json } => {
+                let tokens = client.ask(tokens.list(ListTokensRequest {})).await?.tokens;
+                console::print(&members::tokens(&tokens, json, now_ms())?)
+            }
+            Self::Revoke { id } => {
+                client.ask(tokens.revoke(RevokeTokenRequest { id })).await.map(drop)
+            }
+        }
     }
 }
 

@@ -79,6 +79,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
             grace_ms: millis(GRACE),
             queue_timeout_ms: None,
             start_timeout_ms: millis(START_TIMEOUT),
+            stacks_on_timeout: false,
         }),
         universe_size: match arguments.universe {
             Universe::Infinite => None,

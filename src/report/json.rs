@@ -160,7 +160,7 @@ fn known(text: &str) -> Option<&str> {
 }
 
 /// RFC 3339, in UTC.
-fn time(ms: Option<u64>) -> Option<String> {
+pub(super) fn time(ms: Option<u64>) -> Option<String> {
     let ms = ms.filter(|ms| *ms > 0)?.try_into().ok()?;
     Some(format!("{:.3}", jiff::Timestamp::from_millisecond(ms).ok()?))
 }

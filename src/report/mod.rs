@@ -1,13 +1,16 @@
-//! Jobs and nodes as scripts and people read them. Nothing here does I/O.
+//! Jobs and nodes as scripts and people read them. Nothing here reads or writes.
 
-pub mod fold;
 pub mod job;
 pub mod json;
 pub mod lists;
+pub mod members;
+#[cfg(test)]
+mod snapshots;
 pub mod table;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use mpictl_common::fold;
 use mpictl_common::units::millis;
 
 /// The time, in the form that statuses hold it.

@@ -2,28 +2,71 @@
 
 use std::time::Duration;
 
-use comfy_table::{Table, presets};
+use comfy_table::{ColumnConstraint, Row, Table, Width, presets};
 use mpictl_common::units::show_duration;
 use mpictl_proto::v1::JobStatus;
 
-use crate::console::escape;
+use crate::console::{self, Screen, escape};
 
 /// The widest that free text may make a column.
 const TEXT_WIDTH: usize = 60;
 
-/// Every cell is escaped, and an empty one is written `-`.
+/// The last column gives way down to this, and then whole columns do.
+const NARROWEST: usize = 12;
+
+/// Every cell is escaped, and an empty one is written `-`. On a terminal, the table fits its width
+/// and states are in colour.
 pub fn render<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let cell = |text: String| if text.is_empty() { "-".to_owned() } else { escape(&text) };
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(cell)).collect();
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(cell)));
+    for cells in &rows {
+        let mut row = Row::from(cells);
+        row.max_height(1);
+        table.add_row(row);
+    }
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
-    table.trim_fmt()
+    let Some(Screen { width, colour }) = console::screen() else { return table.trim_fmt() };
+    fit(&mut table, width);
+    let Some(state) = header.iter().position(|name| *name == "STATE").filter(|_| colour) else {
+        return table.trim_fmt();
+    };
+    let text = table.trim_fmt();
+    let states = std::iter::once("").chain(rows.iter().map(|row| row[state].as_str()));
+    text.lines().zip(states).map(|(line, state)| paint(line, state)).collect::<Vec<_>>().join("\n")
+}
+
+fn fit(table: &mut Table, width: usize) {
+    let (mut left, widths) = (Some(width), table.column_max_content_widths());
+    for (column, wanted) in table.column_iter_mut().zip(widths) {
+        let wanted = usize::from(wanted);
+        match left {
+            Some(room) if room >= wanted => {}
+            Some(room @ NARROWEST..) => drop(
+                column.set_constraint(ColumnConstraint::Absolute(Width::Fixed(room as u16 + 2))),
+            ),
+            _ => drop(column.set_constraint(ColumnConstraint::Hidden)),
+        }
+        left = left.and_then(|room| room.checked_sub(wanted + 2));
+    }
+}
+
+/// The state comes before any free text in a line.
+fn paint(line: &str, state: &str) -> String {
+    let colour = match state {
+        "" => return line.to_owned(),
+        "ERROR_FINISHED" | "LOST" => 31,
+        "FINISHED" | "FINALIZED" | "INITIALIZED" => 32,
+        "RUNNING" | "WIRING_UP" | "STARTED" | "STARTING" => 36,
+        _ => 33,
+    };
+    line.replacen(state, &format!("\x1b[{colour}m{state}\x1b[0m"), 1)
 }
 
 pub fn shorten(text: &str) -> String {

@@ -123,6 +123,9 @@ struct Timing {
     /// End the job this long after it first runs, with exit code 124
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     timeout: Option<Duration>,
+    /// When the timeout passes, first say where each rank is
+    #[arg(long, requires = "timeout")]
+    stacks_on_timeout: bool,
     /// Time between asking ranks to stop and SIGKILL
     #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "10s")]
     grace: Duration,
@@ -253,6 +256,7 @@ impl Options {
                 grace_ms: millis(timing.grace),
                 queue_timeout_ms: timing.queue_timeout.map(millis),
                 start_timeout_ms: millis(timing.start_timeout),
+                stacks_on_timeout: timing.stacks_on_timeout,
             }),
             restart: Some(pb::RestartPolicy {
                 restarts: timing.restarts,

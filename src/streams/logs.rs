@@ -28,8 +28,9 @@ pub async fn print_logs(
     request: pb::LogsRequest,
     label: bool,
 ) -> Result<(), Failure> {
-    print_logs_on(Redial::new(route, first), request, Printer::standard(Style::labelled(label)))
-        .await
+    let style = Style::labelled(label);
+    let style = if request.timestamps { style.with_timestamps() } else { style };
+    print_logs_on(Redial::new(route, first), request, Printer::standard(style)).await
 }
 
 pub(super) async fn print_logs_on(
@@ -79,12 +80,15 @@ impl Reader {
         let mut responses = self.redial.client().logs(self.request.clone()).await?.into_inner();
         self.redial.worked();
         self.cut_at = None;
-        while let Some(pb::LogsResponse { attempt, piece, gone_bytes }) =
+        while let Some(pb::LogsResponse { attempt, piece, gone_bytes, received_at_ms }) =
             responses.message().await?
         {
             let piece = piece.unwrap_or_default();
             let gone = (gone_bytes > 0).then(|| Chunk::notice(gone(attempt, &piece, gone_bytes)));
-            let chunks = gone.into_iter().chain([self.offsets.admit(attempt, piece)]);
+            let mut chunk = self.offsets.admit(attempt, piece);
+            chunk.origin.received =
+                received_at_ms.and_then(|ms| jiff::Timestamp::from_millisecond(ms as i64).ok());
+            let chunks = gone.into_iter().chain([chunk]);
             printer.print(chunks.collect(), || ()).await;
         }
         Ok(())

@@ -24,6 +24,12 @@ impl Style {
         Self { label: label.then(Pattern::process_label), ..Self::default() }
     }
 
+    /// Puts the time before each line, and before its label.
+    pub fn with_timestamps(self) -> Self {
+        let rest = self.label.into_iter().flat_map(|label| label.0);
+        Self { label: Some(Pattern([Part::Received].into_iter().chain(rest).collect())), ..self }
+    }
+
     pub(super) fn file(&self, kind: StreamKind) -> Option<&Pattern> {
         if kind == StreamKind::Stdout { &self.stdout_file } else { &self.stderr_file }.as_ref()
     }
@@ -34,6 +40,8 @@ impl Style {
 pub struct Origin {
     pub share: u32,
     pub node: Arc<str>,
+    /// Known only for stored output.
+    pub received: Option<jiff::Timestamp>,
 }
 
 #[derive(Debug, Clone)]
@@ -51,6 +59,8 @@ enum Part {
     Share,
     Node,
     SecondsSince(Instant),
+    /// When the coordinator received the line, and a space.
+    Received,
 }
 
 impl Pattern {
@@ -111,6 +121,7 @@ impl Pattern {
             Part::Share => origin.share.to_string().into(),
             // A name that came over the network must not lead a file into another directory.
             Part::Node => origin.node.trim_start_matches('.').replace('/', "_").into(),
+            Part::Received => origin.received.map_or("- ".into(), |at| format!("{at:.3} ").into()),
             Part::SecondsSince(start) => start.elapsed().as_secs().to_string().into(),
         };
         self.0.iter().flat_map(render).collect()
@@ -127,8 +138,9 @@ mod tests {
     fn every_field_is_filled_in_and_others_are_refused() {
         let process = ProcessId { world: 1, rank: 7 };
         let stream = RankStream { attempt: 1, process, kind: StreamKind::Stderr };
-        let render =
-            |pattern: Pattern| pattern.render(stream, &Origin { share: 2, node: "n3".into() });
+        let render = |pattern: Pattern| {
+            pattern.render(stream, &Origin { share: 2, node: "n3".into(), received: None })
+        };
         assert_eq!(render(Pattern::parse(b"%g.%r@%h/%p%%r\xff").unwrap()), b"1.7@n3/2%r\xff");
         assert_eq!(render(Pattern::open_mpi_tag()), b"[2,7]<stderr>:");
         let time = String::from_utf8(render(Pattern::parse(b"%t").unwrap())).unwrap();

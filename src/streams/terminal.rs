@@ -165,7 +165,7 @@ impl Link {
             match message.message {
                 Some(to_terminal::Message::Output(pb::Output { id, pieces, node })) => {
                     let id = id.unwrap_or_default();
-                    let origin = Origin { share: id.share, node: node.into() };
+                    let origin = Origin { share: id.share, node: node.into(), received: None };
                     let chunks = pieces.into_iter().map(|one| Chunk {
                         origin: origin.clone(),
                         ..self.offsets.admit(id.attempt, one)

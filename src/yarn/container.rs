@@ -4,20 +4,20 @@ use std::time::Duration;
 
 use mpictl_agent::{Config, Join};
 use mpictl_common::trust::Key;
-use mpictl_common::units::{Size, show_duration};
+use mpictl_common::units::Size;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{JobStatus, Reason, Verdict};
 use mpictl_providers::hosting::Hosting;
 use mpictl_providers::yarn::{Master, MasterSecret, WorkerSecret, of_container};
 use prost::Message;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::level_filters::LevelFilter;
 
 use crate::commands::daemon;
 use crate::failure::Failure;
 use crate::hosted::Hosted;
 
-/// From registering until the client, which is asking YARN for our address, has submitted its job.
+/// From registering until the client, which is asking YARN for our address, has dialled.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(120);
 /// After the job's end, for an attached client to take the rest of its output, and for other
 /// commands to get their last answers.
@@ -25,7 +25,7 @@ const ATTACHED_LINGER: Duration = Duration::from_secs(300);
 const DETACHED_LINGER: Duration = Duration::from_secs(5);
 
 pub async fn master() -> Result<(), Failure> {
-    daemon::log_to_stderr(LevelFilter::INFO)?;
+    daemon::Logging::default().start(LevelFilter::INFO)?;
     let master = Master::start()?;
     let MasterSecret { ca_key_pem, user, enrolment } = of_container()?;
     let hosting = Hosting { advertise: Some(master.host.clone()), ..master.brief.hosting.clone() };
@@ -63,21 +63,34 @@ pub async fn master() -> Result<(), Failure> {
 }
 
 async fn serve(master: &Master, hosted: &Hosted) -> Result<JobStatus, Verdict> {
-    master.register(hosted.port, "").await?;
-    timeout(CLIENT_PATIENCE, hosted.submitted()).await.map_err(|_| {
-        let waited = show_duration(CLIENT_PATIENCE);
-        verdict::internal(format!(
-            "`mpictl run` did not reach the ApplicationMaster at {}:{} in {waited}",
-            master.host, hosted.port
-        ))
-    })?;
+    let page = tokio::net::TcpListener::bind((master.brief.hosting.listen, 0))
+        .await
+        .and_then(|it| Ok((it.local_addr()?.port(), it)));
+    let tracking_url = page.map(|(port, listener)| {
+        hosted.coordinator.serve_page(listener);
+        format!("http://{}:{port}/", master.host)
+    });
+    master.register(hosted.port, &tracking_url.unwrap_or_default()).await?;
+    // A client that is connected may be uploading files.
+    let deserted = async {
+        sleep(CLIENT_PATIENCE).await;
+        hosted.trust.users_gone().await;
+    };
+    tokio::select! {
+        biased;
+        () = hosted.submitted() => {}
+        () = deserted => {
+            let (host, port) = (&master.host, hosted.port);
+            return Err(verdict::internal(format!("no `mpictl run` gave the ApplicationMaster at {host}:{port} its job")));
+        }
+    }
     let ended = async { drop(hosted.coordinator.end_of_job().await) };
     hosted.provide(ended, |link| master.provide(link)).await;
     hosted.coordinator.end_of_job().await.map_err(|status| verdict::internal(status.message()))
 }
 
 pub async fn worker() -> Result<(), Failure> {
-    daemon::log_to_stderr(LevelFilter::WARN)?;
+    daemon::Logging::default().start(LevelFilter::WARN)?;
     let WorkerSecret { token, node, host, cores, memory_bytes, gpus, attributes } = of_container()?;
     let log_dirs = std::env::var("LOG_DIRS").unwrap_or_default();
     let config = Config {

@@ -36,6 +36,11 @@ impl Request {
         Ok(format!("{}, in queue {}, on any of {hosts}", plan.describe(), self.config.queue))
     }
 
+    /// What the cluster has, if all that a run needs is in order.
+    pub async fn probe(&self) -> Result<String, Failure> {
+        Ok(self.open().await?.describe().await?)
+    }
+
     async fn open(&self) -> Result<Yarn, Failure> {
         let cache = user_directory("XDG_CACHE_HOME", ".cache");
         let cache = cache.ok_or_else(|| {

@@ -11,7 +11,7 @@ use std::{fs, io, mem};
 use mpictl_common::ids::{NodeName, ShareId};
 use mpictl_common::plan;
 use mpictl_pmi::Ticket;
-use mpictl_proto::v1::{self as pb, from_ranks, order, to_ranks, to_shepherd, to_sidecar};
+use mpictl_proto::v1::{self as pb, from_ranks, news, order, to_ranks, to_shepherd, to_sidecar};
 
 use super::environment::path;
 use super::input::Input;
@@ -25,6 +25,7 @@ use super::process::{Process, now};
 use super::requests;
 use super::share::{Effect, Event, RankEvent, Share};
 use super::stager::Stager;
+use super::tracer::Tracer;
 use crate::shared_memory::{self, SharedMemory};
 use crate::{process_tree, spawn};
 
@@ -57,6 +58,7 @@ pub fn run() -> io::Result<()> {
         stager: Stager::new(id, &setup, &assign, &poller),
         pmi: PmiHost::new(&poller),
         pmix: PmixHost::new(&poller, id, &setup, &assign, job_dir),
+        tracer: Tracer::default(),
         aborts: Vec::new(),
         asked: BTreeMap::new(),
         shared_memory: SharedMemory::watch(
@@ -126,6 +128,7 @@ struct Driver {
     stager: Option<Stager>,
     pmi: PmiHost,
     pmix: PmixHost,
+    tracer: Tracer,
     /// Slots and codes, held back until earlier deaths have been judged.
     aborts: Vec<(usize, i32)>,
     /// Who made each request that is with the coordinator, by its number.
@@ -196,6 +199,11 @@ impl Driver {
             Heard::Control(Beat(beat)) => {
                 self.shared_memory.look(descendants);
                 self.handle(Event::Beat(beat));
+            }
+            Heard::Control(Order(pb::Order { kind: Some(order::Kind::Trace(_)) })) => {
+                let rank = |pid| Some((self.launcher.process(self.share.slot_of(pid)?)?, pid));
+                let answer = self.tracer.start(self.share.live_pids().filter_map(rank).collect());
+                self.effects.extend(answer.map(news::Kind::Traced).map(Effect::Send));
             }
             Heard::Control(Order(pb::Order { kind: Some(order) })) => {
                 // A rank that is already dead was not stopped by us.
@@ -273,6 +281,8 @@ impl Driver {
             let out_of_memory = self.launcher.limits.reaped(pid, slot, &mut exit);
             let Some(slot) = slot else {
                 self.pmix.reaped(pid, exit.ending);
+                self.effects
+                    .extend(self.tracer.reaped(pid).map(news::Kind::Traced).map(Effect::Send));
                 continue;
             };
             exits.extend(out_of_memory.map(|event| (slot, event)));

@@ -159,6 +159,10 @@ impl Launcher {
         program.is_ok_and(|program| program.has_in_env(&[name, &b"="[..], value].concat()))
     }
 
+    pub fn process(&self, slot: usize) -> Option<ProcessId> {
+        self.slots.get(slot).map(|slot| slot.process)
+    }
+
     pub fn reads_input(&self, slot: usize) -> bool {
         Some(self.slots[slot].process) == self.reader
     }

@@ -21,6 +21,7 @@ mod process;
 mod requests;
 pub mod share;
 mod stager;
+mod tracer;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -28,6 +29,7 @@ use std::process::ExitCode;
 use mpictl_common::verdict::EXIT_LAUNCHER;
 
 pub use self::environment::kvs_name;
+pub use self::linkage::mpi_library;
 pub(crate) use self::pmix::memory_twin;
 
 /// Call this before any thread is started. If it fails, the ranks die with the process.

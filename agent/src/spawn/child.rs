@@ -82,6 +82,9 @@ fn detach(plan: &Plan<'_>) -> Result<(), Errno> {
     if getppid() != plan.parent {
         return Err(Errno::ESRCH);
     }
+    // Under Yama, only this lets the shepherd's debugger attach. Other kernels refuse it.
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::prctl(libc::PR_SET_PTRACER, plan.parent.as_raw() as libc::c_ulong, 0, 0, 0) };
     // The sources are all above 2, and PMI_FD comes last in case it is one of them.
     for (source, target) in [(stdin, 0), (stdout, 1), (stderr, 2), (pmi, PMI_FD)] {
         install(source, target)?;

@@ -12,27 +12,49 @@ use crate::identity::Identity;
 /// The name in every coordinator's certificate. It is never looked up.
 pub const SERVER_NAME: &str = "coordinator.mpictl.invalid";
 
+/// A certificate is valid from this long before it is made, for peers whose clocks are behind.
+pub const CLOCK_SKEW: Duration = Duration::from_secs(86_400);
+
 /// The holder of a client certificate.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Principal {
     pub identity: Identity,
     pub key: KeyHash,
     pub expires: SystemTime,
+    /// From its making until it expires.
+    pub life: Duration,
 }
 
 impl Principal {
     pub fn read(der: &CertificateDer<'_>) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
         let name = certificate.subject().iter_common_name().next()?.as_str().ok()?;
-        let identity = match certificate.subject().iter_organizational_unit().next()?.as_str() {
-            Ok("admin") => Identity::Admin(name.parse().ok()?),
-            Ok("user") => Identity::User(name.parse().ok()?),
-            Ok("node") => Identity::Node(name.parse().ok()?),
-            _ => return None,
-        };
+        let identity = identity(
+            certificate.subject().iter_organizational_unit().next()?.as_str().ok()?,
+            name,
+        )?;
         let seconds = certificate.validity().not_after.timestamp().try_into().ok()?;
         let expires = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))?;
-        Some(Self { identity, key: KeyHash::in_certificate(der)?, expires })
+        let span =
+            seconds.checked_sub(certificate.validity().not_before.timestamp().try_into().ok()?)?;
+        let life = Duration::from_secs(span).saturating_sub(CLOCK_SKEW);
+        Some(Self { identity, key: KeyHash::in_certificate(der)?, expires, life })
+    }
+
+    /// How long until a third of its life has passed. Renewing that early lets a peer be away for
+    /// the other two thirds.
+    pub fn renewal_in(&self) -> Duration {
+        let left = self.expires.duration_since(SystemTime::now()).unwrap_or_default();
+        left.saturating_sub(self.life / 3 * 2)
+    }
+}
+
+pub fn identity(role: &str, name: &str) -> Option<Identity> {
+    match role {
+        "admin" => name.parse().ok().map(Identity::Admin),
+        "user" => name.parse().ok().map(Identity::User),
+        "node" => name.parse().ok().map(Identity::Node),
+        _ => None,
     }
 }
 

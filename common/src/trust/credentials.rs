@@ -4,7 +4,7 @@ use std::fs::{DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::SystemTime;
 
 use rustls::ClientConfig;
@@ -21,13 +21,20 @@ use crate::state_dir::write_private;
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// A coordinator's address and CA, with a certificate and the key that it certifies.
+/// Clones share the certificate, so all of them see a renewal.
 #[derive(Clone)]
 pub struct Credentials {
     address: Address,
     ca_pem: String,
-    certificate_pem: String,
     key: Key,
     pin: KeyHash,
+    issued: Arc<RwLock<Arc<Issued>>>,
+    /// Where a renewed certificate is written.
+    pub(super) file: Option<PathBuf>,
+}
+
+struct Issued {
+    pem: String,
     principal: Principal,
     tls: Arc<ClientConfig>,
 }
@@ -78,11 +85,31 @@ impl Credentials {
             .ok_or_else(|| invalid("the certificate is not one of a user or a node, in PEM"))?;
         let tls = tls::client_config(pin, Some((certificate, &key)))
             .map_err(|_| invalid("the key does not belong to the certificate"))?;
-        Ok(Self { address, ca_pem, certificate_pem, key, pin, principal, tls })
+        let issued =
+            Arc::new(RwLock::new(Arc::new(Issued { pem: certificate_pem, principal, tls })));
+        Ok(Self { address, ca_pem, key, pin, issued, file: None })
     }
 
     pub fn load(path: &Path) -> Result<Self, CredentialsError> {
-        Self::from_profile(&read(path)?).map_err(|error| error.in_file(path))
+        Ok(Self::from_profile(&read(path)?).map_err(|error| error.in_file(path))?.kept_in(path))
+    }
+
+    pub fn kept_in(self, path: &Path) -> Self {
+        Self { file: Some(path.to_owned()), ..self }
+    }
+
+    pub(super) fn replace_certificate(&self, pem: String) -> Result<(), CredentialsError> {
+        let new = Self::new(self.address.clone(), self.ca_pem.clone(), pem, self.key.clone())?;
+        *self.issued.write().unwrap_or_else(PoisonError::into_inner) = new.issued();
+        Ok(())
+    }
+
+    fn issued(&self) -> Arc<Issued> {
+        self.issued.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn principal(&self) -> Principal {
+        self.issued().principal.clone()
     }
 
     /// Writes the profile atomically with mode 0600, making its directory if need be.
@@ -90,11 +117,11 @@ impl Credentials {
         let profile = toml::to_string(&Profile {
             address: self.address.to_string(),
             ca: self.ca_pem.clone(),
-            certificate: self.certificate_pem.clone(),
+            certificate: self.certificate_pem(),
             key: self.key.expose_pem(),
         })
         .map_err(|error| CredentialsError::Invalid(error.to_string()))?;
-        let identity = &self.principal.identity;
+        let identity = self.identity();
         write(
             path,
             &format!("# Whoever can read this mpictl profile can act as {identity}.\n{profile}"),
@@ -102,7 +129,7 @@ impl Credentials {
     }
 
     pub fn identity(&self) -> Identity {
-        self.principal.identity.clone()
+        self.principal().identity
     }
 
     pub fn address(&self) -> &Address {
@@ -115,7 +142,7 @@ impl Credentials {
     }
 
     pub fn expires(&self) -> SystemTime {
-        self.principal.expires
+        self.principal().expires
     }
 
     /// The hash of the CA's key, which tells one cluster from another.
@@ -131,12 +158,12 @@ impl Credentials {
         &self.ca_pem
     }
 
-    pub fn certificate_pem(&self) -> &str {
-        &self.certificate_pem
+    pub fn certificate_pem(&self) -> String {
+        self.issued().pem.clone()
     }
 
     pub(super) fn tls(&self) -> Arc<ClientConfig> {
-        self.tls.clone()
+        self.issued().tls.clone()
     }
 
     fn from_profile(text: &str) -> Result<Self, CredentialsError> {
@@ -154,7 +181,7 @@ impl Credentials {
 
 impl std::fmt::Debug for Credentials {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "Credentials({} at {}, ..)", self.principal.identity, self.address)
+        write!(formatter, "Credentials({} at {}, ..)", self.identity(), self.address)
     }
 }
 

@@ -170,6 +170,7 @@ fn explain(error: io::Error) -> Failure {
             "its certificate is not that of this cluster's coordinator; check the address"
         }
         Error::AlertReceived(Alert::AccessDenied) => return Failure::NameTaken,
+        Error::AlertReceived(Alert::CertificateRevoked) => crate::transport::REVOKED,
         Error::AlertReceived(Alert::CertificateExpired) => {
             "our certificate has expired; get a new token or profile from an admin"
         }

@@ -27,12 +27,11 @@ pub async fn enrol(
         |cause: &str| DialError::Unreachable { address: address(), cause: cause.into() };
     let name = node.map_or("", NodeName::as_str);
 
-    let signing_request = rcgen::CertificateParams::default()
-        .serialize_request(key.pair())
-        .map_err(|error| refused(format!("our key cannot sign ({error})")))?;
+    let signing_request =
+        key.signing_request().map_err(|error| refused(format!("our key cannot sign ({error})")))?;
     let request = pb::EnrolRequest {
         secret: token.secret().to_vec().into(),
-        signing_request: signing_request.der().to_vec().into(),
+        signing_request: signing_request.into(),
         node: node.map(NodeName::to_string),
         protocol_version: PROTOCOL_VERSION,
     };

@@ -48,6 +48,11 @@ impl Key {
         PrivateKeyDer::Pkcs8(self.0.serialize_der().into())
     }
 
+    /// PKCS #10, in DER. It asks for nothing but proves that we hold the key.
+    pub fn signing_request(&self) -> Result<Vec<u8>, rcgen::Error> {
+        Ok(rcgen::CertificateParams::default().serialize_request(self.pair())?.der().to_vec())
+    }
+
     pub fn pair(&self) -> &KeyPair {
         &self.0
     }

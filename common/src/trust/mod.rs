@@ -10,6 +10,7 @@ mod credentials;
 mod dial;
 mod enrol;
 mod key;
+mod renewal;
 pub mod tls;
 mod token;
 

@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Bytes, BytesMut};
-use mpictl_common::collective::{Joiner, MAX_BYTES, TooLarge};
+use mpictl_common::collective::{Joiner, MAX_BYTES, Packed, TooLarge};
 use mpictl_common::plan;
 use mpictl_proto::v1 as pb;
 use prost::Message;
@@ -27,7 +27,7 @@ pub enum CollectiveError {
 
 pub struct Release {
     pub id: pb::CollectiveId,
-    pub data: Bytes,
+    pub data: Packed,
     pub shares: Vec<u32>,
 }
 
@@ -42,7 +42,7 @@ struct Series {
     members: BTreeSet<u32>,
     open: BTreeMap<u64, Gathering>,
     /// The newest release, for a share whose link broke before it arrived.
-    released: (u64, Bytes),
+    released: (u64, Packed),
 }
 
 #[derive(Default)]
@@ -76,7 +76,7 @@ impl Collectives {
                 Entry::Vacant(slot) => slot.insert(Series {
                     members: members(&id, plan_of).ok_or(CollectiveError::Stray)?,
                     open: BTreeMap::new(),
-                    released: (0, Bytes::new()),
+                    released: (0, Packed::default()),
                 }),
             };
         let release =
@@ -117,7 +117,7 @@ impl Series {
             .filter(|(_, part)| !part.has_release)
             .map(|(share, _)| *share)
             .collect();
-        self.released = (sequence, data.freeze());
+        self.released = (sequence, Packed::new(data.freeze(), self.members.len()));
         self.open.retain(|open, _| *open > sequence);
         Ok(Some(owed))
     }

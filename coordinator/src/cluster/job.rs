@@ -12,6 +12,7 @@ use mpictl_proto::v1::{self as pb, Reason, ShareState};
 
 use super::Time;
 use super::attempt::{Attempt, Told};
+use super::traces::{Gathering, LastTrace};
 
 /// Later notices from nodes are dropped.
 const MAX_NOTICES: usize = 32;
@@ -42,6 +43,8 @@ pub struct Job {
     pub notices: Vec<String>,
     /// What the job's provider is waiting for.
     pub provider_says: Option<String>,
+    pub gathering: Option<Gathering>,
+    pub last_trace: LastTrace,
     pub saving: Saving,
     pub releases: Releases,
 }
@@ -148,6 +151,8 @@ impl Job {
             client: Client { heard: now, ..Client::default() },
             notices: Vec::new(),
             provider_says: None,
+            gathering: None,
+            last_trace: LastTrace::default(),
             saving: Saving { dirty: true, ..Saving::default() },
             releases: Releases::default(),
         }

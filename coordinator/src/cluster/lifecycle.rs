@@ -18,6 +18,7 @@ use mpictl_proto::v1::Reason;
 use super::attempt::Attempt;
 use super::job::{Job, Phase, Stop, Waiting};
 use super::node::Link;
+use super::traces::LastTrace;
 use super::{Cluster, Effect, Mode, Settings, Time};
 
 /// How long a stopped job's end is kept from watchers for the sake of a slow reader of its output.
@@ -32,6 +33,7 @@ pub enum Deadline {
     Start,
     Reader,
     Spawn,
+    Trace,
 }
 
 impl Job {
@@ -67,19 +69,27 @@ impl Job {
                     attempt.ranks_gone_at.is_none() || self.will_restart(),
                 )
             }
-            Phase::Ended { .. } => return [None; 3].into_iter().flatten(),
+            Phase::Ended { .. } => return [None; 4].into_iter().flatten(),
         };
-        let timeout =
-            self.started_at.zip(self.spec.timeout()).filter(|_| working && !self.last_attempt);
+        let timeout = self
+            .started_at
+            .zip(self.spec.timeout())
+            .filter(|_| working && !self.last_attempt && self.last_trace != LastTrace::Gathering);
         let depends = settings.mode != Mode::Local
             && !self.spec.message().detached
             && !self.client.excused
             && !self.client.gone;
         let client = depends
             .then(|| (self.client.heard + settings.timeouts.lost_after(), Deadline::ClientLost));
-        [timeout.map(|(start, limit)| (start + limit, Deadline::Timeout(limit))), client, in_phase]
-            .into_iter()
-            .flatten()
+        let trace = self.gathering.as_ref().map(|it| (it.give_up_at, Deadline::Trace));
+        [
+            timeout.map(|(start, limit)| (start + limit, Deadline::Timeout(limit))),
+            client,
+            in_phase,
+            trace,
+        ]
+        .into_iter()
+        .flatten()
     }
 }
 
@@ -133,6 +143,7 @@ impl Cluster {
 
     pub(super) fn advance(&mut self, id: JobId) {
         self.note_progress(id);
+        self.note_traces(id);
         self.apply_deadlines(id);
         self.note_progress(id);
         self.note_worlds(id);
@@ -150,6 +161,14 @@ impl Cluster {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         for (_, deadline) in job.deadlines(self.settings).filter(|(at, _)| *at <= self.now) {
             match deadline {
+                Deadline::Timeout(_)
+                    if job.spec.stacks_on_timeout() && job.last_trace == LastTrace::NotDue =>
+                {
+                    job.last_trace = LastTrace::Gathering;
+                    job.start_trace(self.now, &mut self.effects);
+                    self.touched.insert(id);
+                }
+                Deadline::Trace => {}
                 Deadline::Timeout(limit) => {
                     job.interrupt(
                         verdict::timeout(limit),

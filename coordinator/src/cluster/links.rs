@@ -125,6 +125,7 @@ impl Cluster {
             Kind::Contribution(chunk) => self.contribute(id, number, &chunk),
             Kind::Request(request) => self.request(id.job, number, request),
             Kind::Fetched(fetched) => self.change(id.job, |job| job.fetched(number, fetched)),
+            Kind::Traced(traced) => self.change(id.job, |job| job.traced(number, traced)),
             Kind::Released(_) => {}
         }
     }
@@ -170,6 +171,25 @@ impl Cluster {
         }
         self.prune(name);
         self.nodes_changed = true;
+    }
+
+    pub fn has_node(&self, name: &NodeName) -> bool {
+        self.nodes.contains_key(name)
+    }
+
+    pub(super) fn drain(&mut self, name: &NodeName, draining: bool) {
+        if let Some(node) = self.nodes.get_mut(name) {
+            (node.draining, self.nodes_changed) = (draining, true);
+            self.effects.push(Effect::SaveNode(Box::new(node.stored(name))));
+        }
+    }
+
+    pub(super) fn remove(&mut self, name: &NodeName) {
+        self.lose_node(name, "an admin removed it");
+        if let Some(node) = self.nodes.get_mut(name) {
+            (node.stateful, node.heard) = (false, super::Time(0));
+            self.prune(name);
+        }
     }
 
     /// Forgets a lost node with no state once that is due. Containers come and go under new names,

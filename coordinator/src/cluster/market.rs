@@ -146,7 +146,8 @@ impl Cluster {
             (&node.facts, owner.as_str(), self.settings.mode == Mode::Standing);
         match (node.link, &facts.only_user) {
             (Link::Lost, _) => Some("LOST"),
-            _ if node.draining => Some("DRAINING"),
+            // A standing node will be back, so jobs wait for it.
+            _ if node.draining && (basis == Basis::Now || !shared) => Some("DRAINING"),
             (Link::Down, _) if basis == Basis::Now => Some("SUSPECT"),
             _ if basis == Basis::Now && !node.is_clear() => {
                 Some("clearing up after an earlier job")

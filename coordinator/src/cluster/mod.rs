@@ -25,6 +25,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod time;
+mod traces;
 mod world;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -76,6 +77,9 @@ pub enum Event {
     News(NodeName, ShareId, pb::news::Kind),
     /// The node is known to have ended, with its ranks, for this cause.
     NodeGone(NodeName, String),
+    /// Whether the node is to take no new jobs.
+    Drain(NodeName, bool),
+    Remove(NodeName),
     Submit {
         job: JobId,
         owner: UserName,
@@ -89,6 +93,7 @@ pub enum Event {
         by: UserName,
     },
     Signal(JobId, Signal),
+    Trace(JobId),
     ClientSpoke {
         job: JobId,
         suspended: bool,
@@ -124,6 +129,8 @@ pub enum Effect {
     Detach(JobId),
     /// The last effect that watchers of the job need.
     Over(JobId),
+    /// The stacks that an [`Event::Trace`] asked for.
+    Traced(JobId, Vec<pb::Stack>),
     /// For the provider. It may be the same as the last.
     Wanted(Wanted),
 }
@@ -202,6 +209,9 @@ impl Cluster {
             Event::Ping(node, heartbeat) => self.ping(node, heartbeat),
             Event::News(node, id, news) => self.news(&node, id, news),
             Event::NodeGone(node, cause) => self.lose_node(&node, &cause),
+            Event::Drain(node, draining) => self.drain(&node, draining),
+            Event::Remove(node) => self.remove(&node),
+            Event::Trace(job) => self.trace(job),
             Event::Submit { job, owner, request_id, spec } => {
                 let arrival = self.next_arrival();
                 self.admit(Job::new(job, owner, request_id, spec, arrival, now));

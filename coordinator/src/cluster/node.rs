@@ -45,7 +45,7 @@ impl Node {
             incarnation: stored.incarnation,
             stateful: stored.stateful,
             link: if stored.lost { Link::Lost } else { Link::Down },
-            draining: false,
+            draining: stored.draining,
             heard: now,
             greeted_at_ms: 0,
             booked: Resources::default(),
@@ -63,6 +63,7 @@ impl Node {
             incarnation: self.incarnation.clone(),
             stateful: self.stateful,
             lost: self.link == Link::Lost,
+            draining: self.draining,
         }
     }
 

@@ -4,7 +4,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use mpictl_common::collective;
 use mpictl_common::ids::{JobId, NodeName, ShareId};
 use mpictl_common::signal::Signal;
 use mpictl_common::units::millis;
@@ -23,7 +22,7 @@ const SAVE_RETRY: Duration = Duration::from_secs(1);
 const JOB_OUTPUT_WINDOW: u32 = 16 << 20;
 const SHARE_OUTPUT_WINDOW: (u32, u32) = (256 << 10, 2 << 20);
 
-fn order(node: &NodeName, id: ShareId, kind: Kind) -> Effect {
+pub(super) fn order(node: &NodeName, id: ShareId, kind: Kind) -> Effect {
     let order = pb::ShareOrder { id: Some(id.into()), order: Some(pb::Order { kind: Some(kind) }) };
     Effect::Send(node.clone(), Message::Order(order).into())
 }
@@ -133,7 +132,7 @@ impl Cluster {
                 for share in
                     release.shares.iter().filter_map(|number| attempt.shares.get(*number as usize))
                 {
-                    let chunks = collective::chunks(&release.id, &release.data);
+                    let chunks = release.data.chunks(&release.id);
                     self.effects.extend(
                         chunks.map(|chunk| order(&share.node, id, Kind::ReleaseChunk(chunk))),
                     );

@@ -1,7 +1,5 @@
 //! Submitting, reading, watching and signalling jobs.
 
-use std::collections::HashSet;
-
 use mpictl_common::identity::{Caller, Identity};
 use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
@@ -56,7 +54,8 @@ impl Jobs for Coordinator {
         &self,
         request: Request<pb::SubmitRequest>,
     ) -> Result<Response<pb::SubmitResponse>, Status> {
-        let user = Identity::user(&request)?.name;
+        let caller = Identity::user(&request)?;
+        let user = caller.name.clone();
         let pb::SubmitRequest { request_id, spec, protocol_version } = request.into_inner();
         check_version(protocol_version)?;
         if !(1..=MAX_REQUEST_ID_BYTES).contains(&request_id.len()) {
@@ -84,7 +83,10 @@ impl Jobs for Coordinator {
         };
         // The store refuses a second job with the same request id before any node has heard of it.
         let job = match outcome {
-            Ok(()) => job,
+            Ok(()) => {
+                self.record(caller, "run", job);
+                job
+            }
             Err(refusal) => self.store.submitted(&user, &request_id).await?.ok_or(refusal)?,
         };
         Ok(Response::new(pb::SubmitResponse { job: job.to_string() }))
@@ -112,11 +114,7 @@ impl Jobs for Coordinator {
         request: Request<pb::ListRequest>,
     ) -> Result<Response<pb::ListResponse>, Status> {
         let caller = Identity::user(&request)?;
-        let mut jobs = self.engine.ask(|engine| engine.cluster.summaries()).await?;
-        let live: HashSet<String> = jobs.iter().map(|job| job.id.clone()).collect();
-        let ended = self.store.latest(request.get_ref().ended_limit.min(MAX_LISTED_JOBS)).await?;
-        jobs.extend(ended.into_iter().filter(|job| !live.contains(&job.id)));
-        jobs.sort_by_key(|job| std::cmp::Reverse(job.submitted_at_ms));
+        let jobs = self.list_jobs(request.get_ref().ended_limit.min(MAX_LISTED_JOBS)).await?;
         Ok(Response::new(pb::ListResponse {
             jobs: jobs.into_iter().map(|job| visible(&caller, job)).collect(),
         }))
@@ -154,6 +152,7 @@ impl Jobs for Coordinator {
         let pb::KillRequest { job, signal, now } = request.into_inner();
         let (job, signal) = (job.parse()?, Signal::try_from(signal)?);
         self.owned(&caller, job).await?;
+        self.record(&caller, "kill", job);
         let receipt = self.engine.ask(move |engine| {
             engine.handle(Event::Kill { job, signal, now, by: caller.name });
             engine.receipt(job)
@@ -169,14 +168,33 @@ impl Jobs for Coordinator {
         let caller = Identity::user(&request)?;
         let (job, signal) =
             (request.get_ref().job.parse()?, Signal::try_from(request.get_ref().signal)?);
-        let state = self.owned(&caller, job).await?.state();
-        if !matches!(state, JobState::Starting | JobState::Running) {
-            return Err(Status::failed_precondition(format!(
-                "job {job} is {}, so it has no ranks to signal",
-                state.name()
-            )));
-        }
+        require_ranks(&self.owned(&caller, job).await?, "signal")?;
+        self.record(&caller, "signal", format!("{job} with {signal}"));
         self.engine.tell(move |engine| engine.handle(Event::Signal(job, signal))).await;
         Ok(Response::new(pb::SignalResponse {}))
+    }
+
+    async fn stacks(
+        &self,
+        request: Request<pb::StacksRequest>,
+    ) -> Result<Response<pb::StacksResponse>, Status> {
+        let caller = Identity::user(&request)?;
+        let job = request.get_ref().job.parse()?;
+        require_ranks(&self.owned(&caller, job).await?, "trace")?;
+        self.record(&caller, "stacks", job);
+        let stacks =
+            self.engine.ask(move |engine| engine.trace(job)).await?.await.unwrap_or_default();
+        Ok(Response::new(pb::StacksResponse { stacks }))
+    }
+}
+
+fn require_ranks(job: &pb::JobStatus, purpose: &str) -> Result<(), Status> {
+    match job.state() {
+        JobState::Starting | JobState::Running => Ok(()),
+        state => Err(Status::failed_precondition(format!(
+            "job {} is {}, so it has no ranks to {purpose}",
+            job.id,
+            state.name()
+        ))),
     }
 }

@@ -5,19 +5,22 @@ mod attach;
 mod control;
 mod files;
 mod jobs;
+mod nodes;
 mod streams;
 
-use mpictl_common::identity::{Caller, Identity};
+use std::fmt::Display;
+
+use mpictl_common::identity::Caller;
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::MAX_MESSAGE_BYTES;
 use mpictl_proto::v1::control_server::ControlServer;
 use mpictl_proto::v1::files_server::FilesServer;
 use mpictl_proto::v1::jobs_server::JobsServer;
-use mpictl_proto::v1::nodes_server::{Nodes, NodesServer};
+use mpictl_proto::v1::nodes_server::NodesServer;
 use mpictl_proto::v1::streams_server::StreamsServer;
 use mpictl_proto::{PROTOCOL_VERSION, v1 as pb};
 use tonic::service::Routes;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Status, Streaming};
 
 use crate::Coordinator;
 
@@ -28,7 +31,7 @@ const OPENING_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 const MAX_SUBMISSION_BYTES: usize = 7 << 20;
 
 impl Coordinator {
-    /// Every service but enrolment and tokens. Whoever serves these attaches the peer's [`Identity`].
+    /// Every service but enrolment and tokens. Whoever serves these attaches the peer's `Identity`.
     pub fn routes(&self) -> Routes {
         Routes::new(JobsServer::new(self.clone()).max_decoding_message_size(MAX_SUBMISSION_BYTES))
             .add_service(FilesServer::new(self.clone()))
@@ -58,8 +61,24 @@ impl Coordinator {
         }
     }
 
+    /// Summaries of every live job and of those that ended last, newest first.
+    pub(crate) async fn list_jobs(&self, ended: u32) -> Result<Vec<pb::JobStatus>, Status> {
+        let mut jobs = self.engine.ask(|engine| engine.cluster.summaries()).await?;
+        let live: std::collections::HashSet<String> =
+            jobs.iter().map(|job| job.id.clone()).collect();
+        jobs.extend(
+            self.store.latest(ended).await?.into_iter().filter(|job| !live.contains(&job.id)),
+        );
+        jobs.sort_by_key(|job| std::cmp::Reverse(job.submitted_at_ms));
+        Ok(jobs)
+    }
+
+    fn record(&self, who: impl Display, action: &str, object: impl Display) {
+        self.trust.as_ref().inspect(|trust| trust.audit.record(who, action, object));
+    }
+
     /// The summary of a job that the caller may read and signal.
-    async fn owned(&self, caller: &Caller, job: JobId) -> Result<pb::JobStatus, Status> {
+    pub(crate) async fn owned(&self, caller: &Caller, job: JobId) -> Result<pb::JobStatus, Status> {
         let summary = self.find(job, false).await?;
         if !caller.may_touch(&summary.user) {
             let owner = summary.user;
@@ -68,18 +87,6 @@ impl Coordinator {
             )));
         }
         Ok(summary)
-    }
-}
-
-#[tonic::async_trait]
-impl Nodes for Coordinator {
-    async fn list(
-        &self,
-        request: Request<pb::ListNodesRequest>,
-    ) -> Result<Response<pb::ListNodesResponse>, Status> {
-        Identity::user(&request)?;
-        let nodes = self.engine.ask(|engine| engine.cluster.node_statuses()).await?;
-        Ok(Response::new(pb::ListNodesResponse { nodes }))
     }
 }
 

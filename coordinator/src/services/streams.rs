@@ -59,6 +59,7 @@ impl Streams for Coordinator {
                 size - 1
             )));
         }
+        self.record(&caller, "logs", job);
         self.streams.logs(job, request).map(Response::new)
     }
 }

@@ -37,6 +37,7 @@ pub fn serve(
         processes: request.processes.into_iter().map(ProcessId::from).collect(),
         kind: request.stream.map(kind).transpose()?,
         follow: request.follow,
+        timestamps: request.timestamps,
         tail_lines: request.tail_lines.filter(|_| cursors.is_empty()),
         cursors,
         responses: responses.clone(),
@@ -64,6 +65,7 @@ struct Reader {
     processes: HashSet<ProcessId>,
     kind: Option<pb::StreamKind>,
     follow: bool,
+    timestamps: bool,
     tail_lines: Option<u64>,
     cursors: HashMap<StreamKey, Cursor>,
     responses: mpsc::Sender<Result<pb::LogsResponse, Status>>,
@@ -86,7 +88,7 @@ impl Reader {
                     // Even if no line follows, the client needs a position to resume from.
                     let offset = self.start_of_tail(key, &extent, lines).await?;
                     self.cursors.insert(key, Cursor { offset, mid_line: false });
-                    self.send(key, offset, Bytes::new(), false).await?;
+                    self.send(key, offset, Bytes::new(), false, None).await?;
                 }
                 self.catch_up(key, &extent).await?;
             }
@@ -132,12 +134,21 @@ impl Reader {
 
     async fn catch_up(&mut self, key: StreamKey, extent: &Extent) -> Result<(), Status> {
         for segment in &extent.segments {
+            let marks = match self.timestamps && self.cursor(key).offset < segment.end {
+                true => self.store.marks(self.job, key, segment.start).await?,
+                false => Vec::new(),
+            };
             loop {
                 let from = self.cursor(key).offset.max(segment.start);
                 if from >= segment.end {
                     break;
                 }
-                let to = segment.end.min(from + READ_BYTES);
+                let (before, after) =
+                    marks.split_at(marks.partition_point(|mark| mark.offset <= from));
+                let to = segment
+                    .end
+                    .min(from + READ_BYTES)
+                    .min(after.first().map_or(u64::MAX, |next| next.offset));
                 let mut data = self.store.read(self.job, key, segment.start, from..to).await?;
                 if data.is_empty() {
                     break;
@@ -148,12 +159,12 @@ impl Reader {
                     data.truncate(newline + 1);
                 }
                 let closed = extent.closed && from + data.len() as u64 == extent.end;
-                self.send(key, from, data, closed).await?;
+                self.send(key, from, data, closed, before.last().map(|mark| mark.at_ms)).await?;
             }
         }
         let cursor = self.cursor(key);
         if cursor.offset < extent.end || (cursor.mid_line && extent.closed) {
-            self.send(key, extent.end, Bytes::new(), extent.closed).await?;
+            self.send(key, extent.end, Bytes::new(), extent.closed, None).await?;
         }
         Ok(())
     }
@@ -168,13 +179,14 @@ impl Reader {
         offset: u64,
         data: Bytes,
         closed: bool,
+        received_at_ms: Option<u64>,
     ) -> Result<(), Status> {
         let gone_bytes = offset.saturating_sub(self.cursor(key).offset);
         let mid_line = !closed && data.last().is_some_and(|last| *last != b'\n');
         self.cursors.insert(key, Cursor { offset: offset + data.len() as u64, mid_line });
         let process = Some(key.process.into());
         let piece = Some(pb::Piece { process, stream: key.kind.into(), offset, data, closed });
-        let response = pb::LogsResponse { attempt: key.attempt, piece, gone_bytes };
+        let response = pb::LogsResponse { attempt: key.attempt, piece, gone_bytes, received_at_ms };
         self.responses.send(Ok(response)).await.map_err(|_| Status::cancelled("the reader left"))
     }
 }

@@ -70,11 +70,16 @@ impl Streams {
     }
 
     /// Stores output of a live job that no node is sending.
-    pub async fn restore(&self, id: ShareId, pieces: Vec<pb::Piece>) -> Result<(), Status> {
+    pub async fn restore(
+        &self,
+        id: ShareId,
+        pieces: Vec<pb::Piece>,
+        at_ms: u64,
+    ) -> Result<(), Status> {
         // The limit on a share's streams is not for this.
         let share =
             pieces.first().and_then(|piece| piece.process).map_or(0, |process| process.rank);
-        self.store.append(id, share, pieces).await.map(drop)
+        self.store.append_as_of(id, share, pieces, at_ms).await.map(drop)
     }
 
     /// Deletes the stored output of a job that is over.

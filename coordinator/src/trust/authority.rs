@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use mpictl_common::identity::Identity;
-use mpictl_common::trust::certificate::{SERVER_NAME, subject};
+use mpictl_common::trust::certificate::{CLOCK_SKEW, SERVER_NAME, subject};
 use mpictl_common::trust::{Key, KeyHash};
 use rcgen::{
     BasicConstraints, Certificate, CertificateParams, DistinguishedName, DnType,
@@ -14,8 +14,6 @@ use rustls::pki_types::CertificateDer;
 const DAY: Duration = Duration::from_secs(86_400);
 pub const VALIDITY: Duration = DAY.saturating_mul(30);
 const CA_VALIDITY: Duration = DAY.saturating_mul(36_500);
-/// A certificate is valid from this long before it is made, for peers whose clocks are behind.
-const CLOCK_SKEW: Duration = DAY;
 
 pub struct Authority {
     key: Key,
@@ -48,8 +46,9 @@ impl Authority {
         &self,
         identity: &Identity,
         key: &impl PublicKeyData,
+        life: Duration,
     ) -> Result<String, rcgen::Error> {
-        let mut params = valid_for(VALIDITY, subject(identity));
+        let mut params = valid_for(life, subject(identity));
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         Ok(self.sign(&params, key)?.pem())
     }

@@ -1,5 +1,5 @@
 //! The gRPC port. Each connection is TLS 1.3; its certificate, if it has one, gives the identity
-//! that every request on it carries. One without a certificate reaches only enrolment.
+//! that every request on it carries. One without a certificate reaches only enrolment and health.
 
 use std::io;
 use std::net::SocketAddr;
@@ -84,11 +84,12 @@ impl Trust {
         let refuse = || async {
             Status::unauthenticated("this call needs a client certificate").into_http::<Body>()
         };
-        let enrolment = Routes::new(self.enrolment()).into_axum_router().fallback(refuse);
+        let public =
+            self.add_public_services(Routes::default()).into_axum_router().fallback(refuse);
         let port = Arc::new(Port {
             trust: self.clone(),
             routes: routes.prepare(),
-            stranger_routes: Routes::from(enrolment).prepare(),
+            stranger_routes: Routes::from(public).prepare(),
             strangers: Lobby::new(MAX_STRANGERS, STRANGER_GRACE, STRANGER_LIFE),
         });
         let handshakes = Lobby::new(MAX_HANDSHAKES, HANDSHAKE_GRACE, HANDSHAKE_TIMEOUT);
@@ -107,7 +108,7 @@ impl Trust {
             match (std::mem::replace(&mut failing, accepted.is_err()), accepted) {
                 (_, Ok((socket, peer))) => {
                     let Ok(seat) = handshakes.enter().await else { continue };
-                    let connection = port.clone().converse(seat, acceptor, socket);
+                    let connection = port.clone().converse(seat, acceptor, socket, peer);
                     tokio::spawn(async move {
                         if let Err(error) = connection.await {
                             tracing::debug!(%peer, %error, "connection ended");
@@ -154,7 +155,9 @@ impl Port {
         seat: Seat,
         acceptor: TlsAcceptor,
         socket: TcpStream,
+        address: SocketAddr,
     ) -> Result<(), tower::BoxError> {
+        let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         tls::tune(&socket)?;
         // A stranger keeps its first seat until it has the second, so it is always counted.
         let admission = async {
@@ -173,11 +176,11 @@ impl Port {
                 http.initial_stream_window_size(STRANGER_WINDOW)
                     .initial_connection_window_size(STRANGER_WINDOW)
                     .max_concurrent_streams(STRANGER_STREAMS);
-                let service =
-                    service_fn(|request| answer(self.stranger_routes.clone(), None, request));
+                let service = service_fn(|request| answer(&self.stranger_routes, address, request));
                 Ok(seat.during(http.serve_connection(TokioIo::new(stream), service)).await??)
             }
             Peer::Member(Principal { identity, key, .. }) => {
+                let revoked = self.trust.ledger.standing(&identity, key).ok_or("it was revoked")?;
                 let tenure = match &identity {
                     Identity::Node(node) => Some(self.claim(node, key).await?),
                     Identity::Admin(_) | Identity::User(_) => None,
@@ -192,15 +195,40 @@ impl Port {
                 http.initial_stream_window_size(STREAM_WINDOW)
                     .initial_connection_window_size(CONNECTION_WINDOW)
                     .max_concurrent_streams(MAX_STREAMS);
-                let service = service_fn(|request| {
-                    answer(self.routes.clone(), Some(identity.clone()), request)
-                });
+                let service =
+                    service_fn(|request| self.answer_member(&identity, key, address, request));
                 tokio::select! {
                     biased;
+                    () = revoked => Err("its certificate was revoked".into()),
                     () = unbound => Err("the node's name was freed".into()),
                     ended = http.serve_connection(TokioIo::new(stream), service) => Ok(ended?),
                 }
             }
+        }
+    }
+
+    fn answer_member(
+        &self,
+        identity: &Identity,
+        key: KeyHash,
+        address: SocketAddr,
+        mut request: http::Request<Incoming>,
+    ) -> impl Future<Output = Answer> + use<> {
+        request.extensions_mut().insert(identity.clone());
+        request.extensions_mut().insert(key);
+        let (audit, who, method) =
+            (self.trust.audit.clone(), identity.clone(), request.uri().clone());
+        let answer = answer(&self.routes, address, request);
+        async move {
+            let Ok(response) = answer.await;
+            if let Some(refusal) = response
+                .extensions()
+                .get::<Status>()
+                .filter(|it| it.code() == tonic::Code::PermissionDenied)
+            {
+                audit.record(who, "refused", format!("{}: {}", method.path(), refusal.message()));
+            }
+            Ok(response)
         }
     }
 
@@ -219,11 +247,13 @@ impl Port {
     }
 }
 
-async fn answer(
-    routes: Routes,
-    identity: Option<Identity>,
+type Answer = Result<http::Response<Body>, std::convert::Infallible>;
+
+fn answer(
+    routes: &Routes,
+    address: SocketAddr,
     mut request: http::Request<Incoming>,
-) -> Result<http::Response<Body>, std::convert::Infallible> {
-    identity.map(|identity| request.extensions_mut().insert(identity));
-    routes.oneshot(request.map(Body::new)).await
+) -> impl Future<Output = Answer> + use<> {
+    request.extensions_mut().insert(address);
+    routes.clone().oneshot(request.map(Body::new))
 }

@@ -11,7 +11,7 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 
 use super::ledger::Ledger;
 
-/// Accepts our CA's certificates, less those for a node name that another key holds.
+/// Accepts our CA's certificates, less revoked ones and those for a node name that another key holds.
 pub struct Members {
     pub signed: Arc<dyn ClientCertVerifier>,
     pub ledger: Arc<Ledger>,
@@ -40,6 +40,9 @@ impl ClientCertVerifier for Members {
     ) -> Result<ClientCertVerified, Error> {
         let verified = self.signed.verify_client_cert(certificate, &[], now)?;
         match Principal::read(certificate).ok_or(CertificateError::BadEncoding)? {
+            Principal { identity, key, .. } if self.ledger.standing(&identity, key).is_none() => {
+                Err(CertificateError::Revoked.into())
+            }
             Principal { identity: Identity::Node(node), key, .. }
                 if self.ledger.holder(&node).is_some_and(|holder| holder != key) =>
             {

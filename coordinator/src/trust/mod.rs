@@ -1,12 +1,14 @@
 //! Who may join: the cluster's CA, its join tokens, and the port that checks certificates.
 
+mod administration;
 mod authority;
 mod ledger;
 mod listener;
-mod lobby;
+pub(crate) mod lobby;
 mod members;
 mod own_address;
 mod service;
+mod throttle;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,12 +16,16 @@ use std::time::Duration;
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{NodeName, UserName};
-use mpictl_common::trust::{Address, Credentials, CredentialsError, JoinToken, Key, Secret};
+use mpictl_common::trust::{
+    Address, Credentials, CredentialsError, JoinToken, Key, KeyHash, Secret,
+};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::authority::Authority;
 use self::ledger::{Grant, Ledger};
 pub use self::own_address::own_address;
+use self::throttle::Throttle;
+use crate::audit::Audit;
 use crate::database::{self, DatabaseError};
 
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +48,8 @@ pub enum TrustError {
     Random(#[from] getrandom::Error),
     #[error("cannot start the thread that writes trust.db: {0}")]
     Thread(#[from] std::io::Error),
+    #[error("cannot open audit.log: {0}")]
+    Audit(std::io::Error),
     #[error("the thread that writes trust.db has stopped; restart the coordinator")]
     Stopped,
 }
@@ -57,20 +65,26 @@ pub struct Trust {
     ledger: Arc<Ledger>,
     clerk: mpsc::Sender<Errand>,
     advertise: Address,
+    throttle: Arc<Throttle>,
+    pub(crate) audit: Audit,
     /// Each connection of a user or an admin holds a receiver.
     users: watch::Sender<()>,
 }
 
 impl Trust {
-    /// Makes the CA on the first call for this directory.
-    pub fn open(dir: &Path, advertise: Address) -> Result<Self, TrustError> {
+    /// Makes the CA on the first call for this directory. `life` is that of peers' certificates.
+    pub fn open(dir: &Path, advertise: Address, life: Duration) -> Result<Self, TrustError> {
         let (key, db) = (dir.join("ca.key"), dir.join("trust.db"));
         // The key is written first and whole, so no crash leaves a database without it.
         if db.exists() && !key.exists() {
             return Err(TrustError::CaMissing(key));
         }
         let key = Key::load_or_create(&key)?;
-        Self::new(key, database::open(&db, ledger::MIGRATIONS)?, advertise)
+        let audit = Audit::open(dir).map_err(TrustError::Audit)?;
+        Ok(Self {
+            audit,
+            ..Self::new(key, database::open(&db, ledger::MIGRATIONS)?, advertise, life)?
+        })
     }
 
     /// A CA that ends with the process.
@@ -80,7 +94,7 @@ impl Trust {
 
     /// The same, with a key that whoever started us already trusts.
     pub fn ephemeral_with(key: Key, advertise: Address) -> Result<Self, TrustError> {
-        Self::new(key, database::in_memory(ledger::MIGRATIONS)?, advertise)
+        Self::new(key, database::in_memory(ledger::MIGRATIONS)?, advertise, authority::VALIDITY)
     }
 
     /// Lets `user` enrol once, with a secret that they chose.
@@ -99,8 +113,13 @@ impl Trust {
         self.users.closed().await;
     }
 
-    fn new(key: Key, db: rusqlite::Connection, advertise: Address) -> Result<Self, TrustError> {
-        let ledger = Arc::new(Ledger::load(db)?);
+    fn new(
+        key: Key,
+        db: rusqlite::Connection,
+        advertise: Address,
+        life: Duration,
+    ) -> Result<Self, TrustError> {
+        let ledger = Arc::new(Ledger::load(db, life)?);
         let (clerk, mut errands) = mpsc::channel::<Errand>(MAX_ERRANDS);
         let kept = Arc::clone(&ledger);
         std::thread::Builder::new().name("trust".into()).spawn(move || {
@@ -113,6 +132,8 @@ impl Trust {
             ledger,
             clerk,
             advertise,
+            throttle: Arc::default(),
+            audit: Audit::default(),
             users: watch::Sender::new(()),
         })
     }
@@ -122,7 +143,7 @@ impl Trust {
         let key = Key::generate()?;
         let identity = Identity::Admin(name);
         self.ledger.add_principal(&identity, key.hash())?;
-        let certificate = self.authority.certify(&identity, key.pair())?;
+        let certificate = self.authority.certify(&identity, key.pair(), self.ledger.life())?;
         Ok(Credentials::new(self.advertise.clone(), self.authority.pem(), certificate, key)?)
     }
 
@@ -148,6 +169,34 @@ impl Trust {
     pub async fn unbind(&self, node: &NodeName) -> Result<(), TrustError> {
         let node = node.clone();
         self.with_ledger(move |ledger| ledger.unbind(&node)).await
+    }
+
+    /// Refuses the node's certificates from now on, and closes its connections. False if it had none.
+    pub async fn revoke_node(&self, node: &NodeName) -> Result<bool, TrustError> {
+        let node = node.clone();
+        self.with_ledger(move |ledger| ledger.revoke_node(&node)).await
+    }
+
+    /// The first address that peers are told to dial, if that is numeric.
+    pub(crate) fn advertised_ip(&self) -> Option<std::net::IpAddr> {
+        Some(
+            self.advertise
+                .to_string()
+                .split(',')
+                .next()?
+                .parse::<std::net::SocketAddr>()
+                .ok()?
+                .ip(),
+        )
+    }
+
+    pub fn is_certified(&self, identity: &Identity, key: KeyHash) -> bool {
+        self.ledger.standing(identity, key).is_some()
+    }
+
+    /// Forgets tokens and certificates that have expired.
+    pub async fn prune(&self) -> Result<(), TrustError> {
+        self.with_ledger(Ledger::prune).await
     }
 
     /// Commits wait for the disk, so one thread of their own makes them, in order of arrival.

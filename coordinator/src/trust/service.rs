@@ -1,33 +1,78 @@
-//! The calls that make tokens and trade them for certificates.
+//! The calls that give out certificates: for a token, or for an earlier certificate.
 
-use std::time::Duration;
+use std::net::SocketAddr;
+use std::time::Instant;
 
 use mpictl_common::identity::Identity;
 use mpictl_common::trust::KeyHash;
-use mpictl_common::units::MAX_DURATION;
 use mpictl_proto::v1 as pb;
+use mpictl_proto::v1::certificates_server::{Certificates, CertificatesServer};
 use mpictl_proto::v1::enrolment_server::{Enrolment, EnrolmentServer};
-use mpictl_proto::v1::tokens_server::{Tokens, TokensServer};
-use rcgen::CertificateSigningRequestParams;
+use mpictl_proto::v1::tokens_server::TokensServer;
+use mpictl_proto::v1::users_server::UsersServer;
+use rcgen::{CertificateSigningRequestParams, PublicKey};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::ledger::{Grant, Refusal};
+use super::ledger::{Refusal, token_id};
 use super::{Trust, TrustError};
 use crate::services::check_version;
 
 /// Anyone may send an enrolment, and a real one is under 1 KiB.
 const MAX_ENROLMENT_BYTES: usize = 16 << 10;
-const MAX_USES: u32 = 1_000_000;
 
 impl Trust {
     pub fn add_services(&self, routes: Routes) -> Routes {
-        routes.add_service(self.enrolment()).add_service(TokensServer::new(self.clone()))
+        self.add_public_services(routes)
+            .add_service(CertificatesServer::new(self.clone()))
+            .add_service(TokensServer::new(self.clone()))
+            .add_service(UsersServer::new(self.clone()))
     }
 
-    pub(super) fn enrolment(&self) -> EnrolmentServer<Self> {
-        EnrolmentServer::new(self.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES)
+    /// Those that need no certificate.
+    pub(super) fn add_public_services(&self, routes: Routes) -> Routes {
+        let enrolment =
+            EnrolmentServer::new(self.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES);
+        let health = tonic_health::server::health_reporter()
+            .1
+            .max_decoding_message_size(MAX_ENROLMENT_BYTES);
+        routes.add_service(enrolment).add_service(health)
     }
+
+    async fn redeem(
+        &self,
+        request: pb::EnrolRequest,
+        peer: SocketAddr,
+    ) -> Result<pb::Certificate, Status> {
+        let pb::EnrolRequest { secret, signing_request, node, protocol_version } = request;
+        check_version(protocol_version)?;
+        let node = node.map(|name| name.parse()).transpose()?;
+        let (key, token) = (key_of(&signing_request)?, token_id(&secret));
+        let hash = KeyHash::of(&key);
+        let redeemed = self.with_ledger(move |ledger| ledger.redeem(&secret, hash, node)).await?;
+        let identity = redeemed.map_err(|refusal| match refusal {
+            Refusal::NameTaken => Status::already_exists(refusal.to_string()),
+            _ => Status::permission_denied(refusal.to_string()),
+        })?;
+        self.audit.record(&identity, "enrol", format!("with token {token} from {}", peer.ip()));
+        self.certificate(&identity, &key)
+    }
+
+    fn certificate(&self, identity: &Identity, key: &PublicKey) -> Result<pb::Certificate, Status> {
+        let certificate_pem =
+            self.authority.certify(identity, key, self.ledger.life()).map_err(TrustError::from)?;
+        Ok(pb::Certificate { certificate_pem, ca_pem: self.authority.pem() })
+    }
+}
+
+/// Parsing checks the signature. The names and flags that the request asks for are ignored.
+fn key_of(signing_request: &[u8]) -> Result<PublicKey, Status> {
+    let request = CertificateSigningRequestParams::from_der(&signing_request.into());
+    Ok(request
+        .map_err(|error| {
+            Status::invalid_argument(format!("the signing request is unusable: {error}"))
+        })?
+        .public_key)
 }
 
 impl From<TrustError> for Status {
@@ -42,52 +87,43 @@ impl Enrolment for Trust {
         &self,
         request: Request<pb::EnrolRequest>,
     ) -> Result<Response<pb::Certificate>, Status> {
-        let pb::EnrolRequest { secret, signing_request, node, protocol_version } =
-            request.into_inner();
-        check_version(protocol_version)?;
-        let node = node.map(|name| name.parse()).transpose()?;
-        // Parsing checks the signature. The names and flags that the request asks for are ignored.
-        let key = CertificateSigningRequestParams::from_der(&signing_request.as_ref().into())
-            .map_err(|error| {
-                Status::invalid_argument(format!("the signing request is unusable: {error}"))
-            })?
-            .public_key;
-        let hash = KeyHash::of(&key);
-        let identity = self
-            .with_ledger(move |ledger| ledger.redeem(&secret, hash, node))
-            .await?
-            .map_err(|refusal| match refusal {
-                Refusal::NameTaken => Status::already_exists(refusal.to_string()),
-                _ => Status::permission_denied(refusal.to_string()),
-            })?;
-        let certificate_pem = self.authority.certify(&identity, &key).map_err(TrustError::from)?;
-        tracing::info!(%identity, "enrolled");
-        Ok(Response::new(pb::Certificate { certificate_pem, ca_pem: self.authority.pem() }))
+        let peer: SocketAddr = *request
+            .extensions()
+            .get()
+            .ok_or_else(|| Status::unimplemented("enrolment needs the port"))?;
+        if !self.throttle.admit(peer.ip(), Instant::now()) {
+            return Err(Status::resource_exhausted(
+                "too many tries to join have come from this address; wait a few seconds",
+            ));
+        }
+        let certificate = self.redeem(request.into_inner(), peer).await;
+        // An agent that waits for its name to be freed holds a good token, and tries again and again.
+        if let Some(refusal) =
+            certificate.as_ref().err().filter(|it| it.code() != tonic::Code::AlreadyExists)
+        {
+            self.throttle.refused(peer.ip(), Instant::now());
+            self.audit.record(peer.ip(), "refused", format!("enrolment: {}", refusal.message()));
+        }
+        certificate.map(Response::new)
     }
 }
 
 #[tonic::async_trait]
-impl Tokens for Trust {
-    async fn create(
+impl Certificates for Trust {
+    async fn renew(
         &self,
-        request: Request<pb::CreateTokenRequest>,
-    ) -> Result<Response<pb::CreateTokenResponse>, Status> {
-        let admin = Identity::admin(&request)?;
-        let pb::CreateTokenRequest { user, uses, ttl_ms } = request.into_inner();
-        let ttl = Duration::from_millis(ttl_ms);
-        if !(1..=MAX_USES).contains(&uses) || ttl.is_zero() || ttl > MAX_DURATION {
-            return Err(Status::invalid_argument(format!(
-                "a token has 1 to {MAX_USES} uses, and lasts from 1ms to 3650d"
-            )));
+        request: Request<pb::RenewRequest>,
+    ) -> Result<Response<pb::Certificate>, Status> {
+        let identity = Identity::of(&request)?.clone();
+        let key = key_of(&request.get_ref().signing_request)?;
+        let (hash, holder) = (KeyHash::of(&key), identity.clone());
+        let own = request.extensions().get() == Some(&hash);
+        if !own || !self.with_ledger(move |ledger| ledger.extend(&holder, hash)).await? {
+            return Err(Status::permission_denied(
+                "only the key of the caller's own certificate can be renewed",
+            ));
         }
-        let grant = Grant {
-            creator: Some(admin.clone()),
-            user: user.as_deref().map(str::parse).transpose()?,
-            uses,
-            ttl,
-        };
-        let token = self.grant(grant).await?;
-        tracing::info!(%admin, user, uses, "token made");
-        Ok(Response::new(pb::CreateTokenResponse { token: token.expose() }))
+        self.audit.record(&identity, "renew", "");
+        self.certificate(&identity, &key).map(Response::new)
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
 
-use super::command::Invocation;
+use super::Invocation;
 use super::{Client, Network, Process, Sandbox, wait_until};
 
 /// What each agent claims, whatever the machine has.
@@ -75,6 +75,11 @@ impl<'a> Cluster<'a> {
         let coordinator = self.coordinator.take().unwrap();
         coordinator.signal(signal);
         coordinator.finish();
+    }
+
+    /// What the running coordinator has logged.
+    pub fn log(&self) -> String {
+        self.coordinator.as_ref().unwrap().stderr()
     }
 
     pub fn admin_profile(&self) -> PathBuf {

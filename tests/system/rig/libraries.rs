@@ -26,12 +26,17 @@ pub enum Library {
 impl Library {
     /// tests/programs/`name`.c, built once in a run; `None`, after a skip, if the library is missing.
     #[track_caller]
-    pub fn program(self, name: &'static str) -> Option<PathBuf> {
+    pub fn program(self, name: &str) -> Option<PathBuf> {
+        self.compile(&format!("tests/programs/{name}.c"))
+    }
+
+    /// The same for any file of the repository.
+    #[track_caller]
+    pub fn compile(self, source: &str) -> Option<PathBuf> {
         type Built = Arc<OnceLock<Option<PathBuf>>>;
-        static BUILT: Mutex<BTreeMap<(Library, &str), Built>> = Mutex::new(BTreeMap::new());
-        let built = Arc::clone(BUILT.lock().unwrap().entry((self, name)).or_default());
-        let source = format!("tests/programs/{name}.c");
-        let program = built.get_or_init(|| build(self.compiler()?, &format!("{self:?}"), &source));
+        static BUILT: Mutex<BTreeMap<(Library, String), Built>> = Mutex::new(BTreeMap::new());
+        let built = Arc::clone(BUILT.lock().unwrap().entry((self, source.into())).or_default());
+        let program = built.get_or_init(|| build(self.compiler()?, &format!("{self:?}"), source));
         if program.is_none() {
             let with = if self.prefix().is_some() { "micromamba" } else { "apt-get" };
             skip(&format!(

@@ -3,6 +3,7 @@
 //! of tests and of checkouts can run at once.
 
 mod blind;
+mod browser;
 mod client;
 mod cluster;
 mod command;
@@ -21,6 +22,7 @@ mod valve;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+pub use browser::Browser;
 pub use client::{Client, Ended};
 pub use cluster::Cluster;
 pub use command::{Invocation, Outcome, Process};

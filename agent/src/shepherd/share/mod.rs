@@ -339,7 +339,7 @@ impl Share {
 
     fn obey(&mut self, order: order::Kind, now: Duration, effects: &mut Vec<Effect>) {
         match order {
-            order::Kind::Assign(_) => {}
+            order::Kind::Assign(_) | order::Kind::Trace(_) => {}
             order::Kind::Stop(stop) => {
                 self.files.keep_results |= stop.keep_results;
                 self.stop(stop, now, effects);

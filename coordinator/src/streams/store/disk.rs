@@ -1,10 +1,10 @@
 //! Segments as plain files, `DIR/JOB/ATTEMPT/W.R.stdout.OFFSET`. The names and sizes are the whole
-//! index. An ended job's directory carries its end as the time of modification, or the epoch once
+//! index. Beside each, the same name with `.times` says when its bytes came. An ended job's directory carries its end as the time of modification, or the epoch once
 //! it holds no data. Files of other names are left alone.
 
 use std::collections::{BinaryHeap, VecDeque};
 use std::fs::{self, DirBuilder, DirEntry, File};
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -82,7 +82,17 @@ impl Disk {
     }
 
     pub fn remove(&self, id: SegmentId) -> io::Result<()> {
+        or_missing(fs::remove_file(self.path(id).with_added_extension("times")))?;
         or_missing(fs::remove_file(self.path(id)))
+    }
+
+    pub fn add_mark(&self, id: SegmentId, mark: &[u8]) -> io::Result<()> {
+        let path = self.path(id).with_added_extension("times");
+        File::options().append(true).create(true).mode(0o600).open(path)?.write_all(mark)
+    }
+
+    pub fn marks(&self, id: SegmentId) -> io::Result<Vec<u8>> {
+        or_missing(fs::read(self.path(id).with_added_extension("times")))
     }
 
     pub fn list(&self, job: JobId) -> io::Result<Vec<(StreamKey, Range<u64>)>> {
@@ -138,7 +148,7 @@ impl Disk {
             StreamKind::Stdout => "stdout",
             StreamKind::Stderr => "stderr",
         };
-        // Padded, so that `cat 0.3.stdout.*` gives the stream in order.
+        // Padded, so that `cat 0.3.stdout.*[0-9]` gives the stream in order.
         self.root.join(format!("{job}/{attempt}/{world}.{rank}.{kind}.{start:016}"))
     }
 }

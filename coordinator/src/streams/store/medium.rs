@@ -9,6 +9,7 @@ use mpictl_common::ids::JobId;
 
 use super::disk::Disk;
 use super::index::{Index, StreamKey};
+use super::marks::Mark;
 
 #[derive(Debug, Clone, Copy)]
 pub struct SegmentId {
@@ -24,9 +25,15 @@ pub enum Medium {
 
 #[derive(Default)]
 pub struct Memory {
-    jobs: HashMap<JobId, HashMap<(StreamKey, u64), Vec<u8>>>,
+    jobs: HashMap<JobId, HashMap<(StreamKey, u64), Segment>>,
     /// Ended jobs that still hold data, oldest first.
     ended: VecDeque<JobId>,
+}
+
+#[derive(Default)]
+struct Segment {
+    data: Vec<u8>,
+    marks: Vec<u8>,
 }
 
 fn lock(memory: &Mutex<Memory>) -> MutexGuard<'_, Memory> {
@@ -48,7 +55,7 @@ impl Medium {
             Self::Memory(memory) => {
                 let mut memory = lock(memory);
                 let job = memory.jobs.entry(id.job).or_default();
-                job.entry((id.stream, id.start)).or_default().extend_from_slice(data);
+                job.entry((id.stream, id.start)).or_default().data.extend_from_slice(data);
                 Ok(())
             }
         }
@@ -61,7 +68,7 @@ impl Medium {
             Self::Memory(memory) => {
                 let memory = lock(memory);
                 let data = memory.jobs.get(&id.job).and_then(|job| job.get(&(id.stream, id.start)));
-                let data = data.and_then(|data| data.get(at as usize..at as usize + length));
+                let data = data.and_then(|it| it.data.get(at as usize..at as usize + length));
                 Ok(Bytes::copy_from_slice(data.unwrap_or_default()))
             }
         }
@@ -86,11 +93,39 @@ impl Medium {
         }
     }
 
+    pub fn add_mark(&self, id: SegmentId, mark: Mark) -> io::Result<()> {
+        match self {
+            Self::Disk(disk) => disk.add_mark(id, &mark.encode()),
+            Self::Memory(memory) => {
+                if let Some(segment) = lock(memory)
+                    .jobs
+                    .get_mut(&id.job)
+                    .and_then(|job| job.get_mut(&(id.stream, id.start)))
+                {
+                    segment.marks.extend(mark.encode());
+                }
+                Ok(())
+            }
+        }
+    }
+
+    pub fn marks(&self, id: SegmentId) -> io::Result<Vec<Mark>> {
+        match self {
+            Self::Disk(disk) => disk.marks(id).map(|bytes| Mark::decode(&bytes)),
+            Self::Memory(memory) => {
+                let memory = lock(memory);
+                let segment =
+                    memory.jobs.get(&id.job).and_then(|job| job.get(&(id.stream, id.start)));
+                Ok(segment.map(|segment| Mark::decode(&segment.marks)).unwrap_or_default())
+            }
+        }
+    }
+
     pub fn index(&self, job: JobId) -> io::Result<Index> {
         Ok(Index::from_segments(match self {
             Self::Disk(disk) => disk.list(job)?,
             Self::Memory(memory) => (lock(memory).jobs.get(&job).into_iter().flatten())
-                .map(|(&(stream, start), data)| (stream, start..start + data.len() as u64))
+                .map(|(&(stream, start), it)| (stream, start..start + it.data.len() as u64))
                 .collect(),
         }))
     }

@@ -5,6 +5,7 @@
 
 mod disk;
 mod index;
+mod marks;
 mod medium;
 mod writer;
 
@@ -23,6 +24,7 @@ use tonic::Status;
 use disk::Disk;
 use index::Index;
 pub use index::{Extent, StreamKey};
+pub use marks::Mark;
 use medium::{Medium, SegmentId};
 use writer::Writer;
 
@@ -114,8 +116,18 @@ impl LogStore {
         share: u32,
         pieces: Vec<pb::Piece>,
     ) -> Result<Vec<pb::Piece>, Status> {
+        self.append_as_of(id, share, pieces, crate::engine::Clock::start().now().0).await
+    }
+
+    pub(super) async fn append_as_of(
+        &self,
+        id: ShareId,
+        share: u32,
+        pieces: Vec<pb::Piece>,
+        at_ms: u64,
+    ) -> Result<Vec<pb::Piece>, Status> {
         self.ask(move |writer| {
-            writer.append(id, share, &pieces);
+            writer.append(id, share, &pieces, at_ms);
             pieces
         })
         .await
@@ -140,6 +152,16 @@ impl LogStore {
     ) -> Result<Bytes, Status> {
         let (at, length) = (range.start - start, (range.end - range.start) as usize);
         self.consult(move |medium| medium.read(SegmentId { job, stream, start }, at, length)).await
+    }
+
+    /// Of the segment that starts there.
+    pub(super) async fn marks(
+        &self,
+        job: JobId,
+        stream: StreamKey,
+        start: u64,
+    ) -> Result<Vec<Mark>, Status> {
+        self.consult(move |medium| medium.marks(SegmentId { job, stream, start })).await
     }
 
     fn tell(&self, task: impl FnOnce(&mut Writer) + Send + 'static) {

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use super::LogCaps;
 use super::index::{Extent, Index, StreamKey};
+use super::marks::{Mark, Marker};
 use super::medium::{Medium, SegmentId};
 
 /// Two for each of 32,768 ranks on one node. Further streams are relayed but not stored.
@@ -39,6 +40,7 @@ pub struct Writer {
 }
 
 struct LiveJob {
+    markers: HashMap<StreamKey, Marker>,
     index: watch::Sender<Index>,
     /// By attempt and share.
     stream_counts: HashMap<(u32, u32), u32>,
@@ -53,7 +55,10 @@ impl Writer {
     pub fn job_live(&mut self, job: JobId) {
         if !self.live.contains_key(&job) {
             let index = watch::Sender::new(self.load(job));
-            self.live.insert(job, LiveJob { index, stream_counts: HashMap::new() });
+            self.live.insert(
+                job,
+                LiveJob { index, stream_counts: HashMap::new(), markers: HashMap::new() },
+            );
         }
     }
 
@@ -79,7 +84,7 @@ impl Writer {
         self.check(self.medium.remove_job(job));
     }
 
-    pub fn append(&mut self, id: ShareId, share: u32, pieces: &[pb::Piece]) {
+    pub fn append(&mut self, id: ShareId, share: u32, pieces: &[pb::Piece], at_ms: u64) {
         let room = self.check(self.medium.check_room()).is_some();
         for piece in pieces {
             let process = piece.process.into();
@@ -87,8 +92,13 @@ impl Writer {
             let Some(mut extent) = self.admit(id.job, share, stream, piece) else { continue };
             let repeated = extent.end.saturating_sub(piece.offset);
             if room && let Some(fresh) = piece.data.get(repeated as usize..) {
-                let written =
-                    self.write(id.job, stream, &mut extent, piece.offset + repeated, fresh);
+                let written = self.write(
+                    id.job,
+                    stream,
+                    &mut extent,
+                    Mark { offset: piece.offset + repeated, at_ms },
+                    fresh,
+                );
                 self.check(written);
             }
             extent.end = extent.end.max(piece.offset + piece.data.len() as u64);
@@ -127,7 +137,7 @@ impl Writer {
         job: JobId,
         stream: StreamKey,
         extent: &mut Extent,
-        mut offset: u64,
+        Mark { mut offset, at_ms }: Mark,
         mut data: &[u8],
     ) -> io::Result<()> {
         let largest = (self.caps.per_rank.0.min(self.caps.total.0) / 8).max(256);
@@ -141,6 +151,15 @@ impl Writer {
             (part, data) = data.split_at(cut(data, limit - length, limit.min(LINE_BYTES)));
             let start = offset - length;
             self.medium.append(SegmentId { job, stream, start }, length, part)?;
+            if self
+                .live
+                .get_mut(&job)
+                .is_some_and(|live| live.markers.entry(stream).or_default().is_due(length, at_ms))
+            {
+                self.check(
+                    self.medium.add_mark(SegmentId { job, stream, start }, Mark { offset, at_ms }),
+                );
+            }
             self.used += part.len() as u64;
             offset += part.len() as u64;
             extent.segments.pop_back_if(|last| last.start == start);

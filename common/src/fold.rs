@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use mpictl_common::ids::ProcessId;
+use crate::ids::ProcessId;
 
 /// Past this many characters, the rest of a list is only counted.
 const WIDTH: usize = 48;

@@ -1,6 +1,8 @@
 //! `trust.db`: join tokens by the hash of their secret, who made and used each, every key that was
-//! certified, and which key each node name is bound to. Every method but [`Ledger::holder`] and
-//! [`Ledger::tenure`] may wait for the disk.
+//! certified, and which key each node name is bound to. Every method but [`Ledger::holder`],
+//! [`Ledger::tenure`] and [`Ledger::standing`] may wait for the disk.
+
+mod revocation;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -10,12 +12,10 @@ use dashmap::DashMap;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{NodeName, UserName};
 use mpictl_common::trust::KeyHash;
-use mpictl_common::trust::certificate::role_and_name;
+use mpictl_common::trust::certificate::{self, role_and_name};
 use mpictl_common::units::{MAX_DURATION, millis};
 use rusqlite::{Connection, OptionalExtension, Result, params};
 use tokio::sync::watch;
-
-use super::authority::VALIDITY;
 
 /// Only ever appended to.
 pub const MIGRATIONS: &[&str] = &["
@@ -75,6 +75,10 @@ pub struct Ledger {
     db: Mutex<Connection>,
     /// A copy of `nodes`, for handshakes to read. It changes only under the lock on `db`.
     bindings: DashMap<NodeName, Binding>,
+    /// Likewise of `principals`. Receivers learn of a revocation when the sender is dropped.
+    certified: DashMap<(Identity, KeyHash), watch::Sender<()>>,
+    /// Of new certificates.
+    life: Duration,
 }
 
 struct Binding {
@@ -90,7 +94,7 @@ impl Binding {
 }
 
 impl Ledger {
-    pub fn load(db: Connection) -> Result<Self> {
+    pub fn load(db: Connection, life: Duration) -> Result<Self> {
         let bindings = DashMap::new();
         for row in db
             .prepare("SELECT name, key FROM nodes")?
@@ -101,7 +105,37 @@ impl Ledger {
                 bindings.insert(name, Binding::to(KeyHash(key)));
             }
         }
-        Ok(Self { db: Mutex::new(db), bindings })
+        let certified = DashMap::new();
+        for held in
+            db.prepare("SELECT role, name, key FROM principals")?.query_map([], principal)?
+        {
+            held?.map(|held| certified.insert(held, watch::Sender::new(())));
+        }
+        Ok(Self { db: Mutex::new(db), bindings, certified, life })
+    }
+
+    pub fn life(&self) -> Duration {
+        self.life
+    }
+
+    /// If the key is certified for this identity, a future that ends when it is revoked.
+    pub fn standing(
+        &self,
+        identity: &Identity,
+        key: KeyHash,
+    ) -> Option<impl Future<Output = ()> + use<>> {
+        let mut standing = self.certified.get(&(identity.clone(), key))?.subscribe();
+        Some(async move { while standing.changed().await.is_ok() {} })
+    }
+
+    /// Notes a renewal. False if the key has been revoked.
+    pub fn extend(&self, identity: &Identity, key: KeyHash) -> Result<bool> {
+        let db = self.db();
+        let certified = self.standing(identity, key).is_some();
+        if certified {
+            store_principal(&db, identity, key, self.life)?;
+        }
+        Ok(certified)
     }
 
     pub fn holder(&self, node: &NodeName) -> Option<KeyHash> {
@@ -119,7 +153,10 @@ impl Ledger {
     }
 
     pub fn add_principal(&self, identity: &Identity, key: KeyHash) -> Result<()> {
-        store_principal(&self.db(), identity, key)
+        let db = self.db();
+        store_principal(&db, identity, key, self.life)?;
+        self.certified.entry((identity.clone(), key)).or_default();
+        Ok(())
     }
 
     pub fn add_token(&self, secret: &[u8], grant: &Grant) -> Result<()> {
@@ -169,8 +206,9 @@ impl Ledger {
         {
             return Ok(Err(Refusal::NameTaken));
         }
-        store_principal(&transaction, &identity, key)?;
+        store_principal(&transaction, &identity, key, self.life)?;
         transaction.commit()?;
+        self.certified.entry((identity.clone(), key)).or_default();
         if let Some(node) = node {
             self.bindings.entry(node).or_insert_with(|| Binding::to(key));
         }
@@ -205,10 +243,25 @@ fn store_binding(db: &Connection, node: &NodeName, key: KeyHash) -> Result<bool>
 }
 
 /// Records a key that is about to be certified.
-fn store_principal(db: &Connection, identity: &Identity, key: KeyHash) -> Result<()> {
+fn store_principal(
+    db: &Connection,
+    identity: &Identity,
+    key: KeyHash,
+    life: Duration,
+) -> Result<()> {
     let insert = "REPLACE INTO principals VALUES (?1, ?2, ?3, unixepoch() * 1000 + ?4)";
     let (role, name) = role_and_name(identity);
-    db.execute(insert, params![role, name, key.0, millis(VALIDITY) as i64]).map(drop)
+    db.execute(insert, params![role, name, key.0, millis(life) as i64]).map(drop)
+}
+
+fn principal(row: &rusqlite::Row<'_>) -> Result<Option<(Identity, KeyHash)>> {
+    let (role, name, key): (String, String, [u8; 32]) = row.try_into()?;
+    Ok(certificate::identity(&role, &name).map(|identity| (identity, KeyHash(key))))
+}
+
+/// As the column `tokens.id` has it.
+pub fn token_id(secret: &[u8]) -> String {
+    hex::encode(&hash(secret)[..6])
 }
 
 fn hash(secret: &[u8]) -> Vec<u8> {

@@ -1,0 +1,99 @@
+//! `mpictl trace PROCESS=PID...`: a shepherd's child that runs eu-stack or gdb on its ranks, as the
+//! job's user, and writes a `Traced` to its standard output.
+
+mod frames;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{ExitCode, Stdio};
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use mpictl_common::ids::ProcessId;
+use mpictl_common::stacks;
+use mpictl_proto::v1::{Stack, Traced};
+use prost::Message;
+use tokio::process::Command;
+use tokio::time::{Instant, timeout_at};
+
+/// Less than the coordinator waits.
+const PATIENCE: Duration = Duration::from_secs(25);
+const AT_ONCE: usize = 8;
+/// The job has no say in which program this is, since it runs outside the job's limits.
+const DIRECTORIES: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+
+/// Each with the arguments that come before the pid. eu-stack is by far the quicker.
+const TOOLS: [(&str, &[&str]); 2] = [
+    ("eu-stack", &["-1", "-n", "200", "-p"]),
+    ("gdb", &["-nx", "-batch", "-readnever", "-iex", "set auto-load off", "-ex", "bt 200", "-p"]),
+];
+
+pub fn main() -> ExitCode {
+    let target = |word: String| {
+        let (process, pid) = word.split_once('=')?;
+        Some((process.parse().ok()?, pid.parse().ok()?))
+    };
+    let targets = std::env::args().skip(2).filter_map(target);
+    let written =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
+            let deadline = Instant::now() + PATIENCE;
+            let traces = stream::iter(targets).map(|(process, pid)| stack(process, pid, deadline));
+            let stacks = stacks::group(
+                runtime.block_on(traces.buffer_unordered(AT_ONCE).collect::<Vec<_>>()),
+            );
+            io::stdout()
+                .write_all(&Traced { stacks }.encode_to_vec())
+                .and_then(|()| io::stdout().flush())
+        });
+    if written.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// The debugger that would be used on this machine.
+pub fn tool() -> Option<(PathBuf, &'static [&'static str])> {
+    let places = TOOLS
+        .into_iter()
+        .flat_map(|(name, args)| DIRECTORIES.map(|dir| (PathBuf::from(dir).join(name), args)));
+    places.into_iter().find(|(path, _)| path.is_file())
+}
+
+async fn stack(process: ProcessId, pid: u32, deadline: Instant) -> Stack {
+    let traced = timeout_at(deadline, trace(inside_wrappers(pid))).await;
+    let (frames, error) = match traced.unwrap_or_else(|_| Err("its node ran out of time".into())) {
+        Ok(frames) => (frames, String::new()),
+        Err(error) => (Vec::new(), error),
+    };
+    Stack { processes: vec![process.into()], frames, error }
+}
+
+async fn trace(pid: u32) -> Result<Vec<String>, String> {
+    let (tool, args) = tool().ok_or("install elfutils or gdb on its node")?;
+    let mut command = Command::new(&tool);
+    command.args(args).arg(pid.to_string()).stdin(Stdio::null()).kill_on_drop(true);
+    let output = command.output().await.map_err(|error| format!("{}: {error}", tool.display()))?;
+    let frames = frames::read(&String::from_utf8_lossy(&output.stdout));
+    if frames.is_empty() {
+        // Without the pid, ranks that fail alike form one group.
+        let stderr = String::from_utf8_lossy(&output.stderr).replace(&pid.to_string(), "PID");
+        return Err(stderr
+            .lines()
+            .next()
+            .unwrap_or("the debugger printed nothing")
+            .chars()
+            .take(200)
+            .collect());
+    }
+    Ok(frames)
+}
+
+/// A rank that only waits for its one child is a script around the real program.
+fn inside_wrappers(mut pid: u32) -> u32 {
+    let read = |pid: u32, file: &str| {
+        std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/{file}")).unwrap_or_default()
+    };
+    while read(pid, "wchan") == "do_wait"
+        && let Ok(child) = read(pid, "children").trim().parse()
+    {
+        pid = child;
+    }
+    pid
+}

@@ -1,0 +1,52 @@
+//! Keeps a certificate from expiring. The key stays the same, and open connections are not touched.
+
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use mpictl_proto::v1::RenewRequest;
+use mpictl_proto::v1::certificates_client::CertificatesClient;
+use tokio::time::{sleep, timeout};
+use tower::BoxError;
+
+use super::{Credentials, connect};
+use crate::transport::Transport;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// A sleep does not count the time that a machine is suspended, so the clock is read this often.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+impl Credentials {
+    pub async fn renew_if_due(&self, transport: Transport) -> Result<(), BoxError> {
+        if !self.principal().renewal_in().is_zero() {
+            return Ok(());
+        }
+        let request = RenewRequest { signing_request: self.key().signing_request()?.into() };
+        let renewed =
+            timeout(ANSWER_TIMEOUT, CertificatesClient::new(transport).renew(request)).await??;
+        self.replace_certificate(renewed.into_inner().certificate_pem)?;
+        // Replacing another user's file, as root could, would lock them out of it.
+        let ours = |file: &&std::path::Path| {
+            file.metadata().is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw())
+        };
+        match self.file.as_deref().filter(ours) {
+            Some(file) => Ok(self.save(&file.canonicalize()?)?),
+            None => Ok(()),
+        }
+    }
+
+    /// Never ends. Peers that enrolled together renew at different times.
+    pub async fn keep_fresh(self) {
+        loop {
+            let principal = self.principal();
+            let retry = (principal.life / 30).clamp(Duration::from_millis(200), LONGEST_SLEEP);
+            sleep(principal.renewal_in().min(LONGEST_SLEEP) + retry.mul_f64(0.5 + fastrand::f64()))
+                .await;
+            if self.principal().renewal_in().is_zero() {
+                let renewal = async { self.renew_if_due(connect(&self).await?.transport).await };
+                if let Err(error) = renewal.await {
+                    tracing::warn!(%error, "cannot renew the certificate; trying again later");
+                }
+            }
+        }
+    }
+}

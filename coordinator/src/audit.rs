@@ -1,0 +1,58 @@
+//! `audit.log`: who did what, as one JSON object to a line.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// At this size the file becomes `audit.log.1`, in place of the last one.
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_OBJECT_CHARS: usize = 512;
+
+/// The default one records nothing.
+#[derive(Clone, Default)]
+pub struct Audit(Option<Arc<Mutex<Log>>>);
+
+struct Log {
+    path: PathBuf,
+    file: File,
+    failing: bool,
+}
+
+impl Audit {
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        let path = dir.join("audit.log");
+        Ok(Self(Some(Arc::new(Mutex::new(Log { file: open(&path)?, path, failing: false })))))
+    }
+
+    /// It does not wait for the disk, and a full one stops no action.
+    pub fn record(&self, who: impl Display, action: &str, object: impl Display) {
+        let Some(log) = &self.0 else { return };
+        let object: String = object.to_string().chars().take(MAX_OBJECT_CHARS).collect();
+        let time = format!("{:.3}", jiff::Timestamp::now());
+        let entry = serde_json::json!({ "time": time, "who": who.to_string(), "action": action, "object": object });
+        let mut log = log.lock().unwrap_or_else(PoisonError::into_inner);
+        let written = log.append(&format!("{entry}\n"));
+        if let (false, Err(error)) =
+            (std::mem::replace(&mut log.failing, written.is_err()), written)
+        {
+            tracing::error!(%error, "cannot write audit.log");
+        }
+    }
+}
+
+impl Log {
+    fn append(&mut self, line: &str) -> io::Result<()> {
+        if self.file.metadata()?.len() >= MAX_BYTES {
+            fs::rename(&self.path, self.path.with_extension("log.1"))?;
+            self.file = open(&self.path)?;
+        }
+        self.file.write_all(line.as_bytes())
+    }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).mode(0o600).open(path)
+}

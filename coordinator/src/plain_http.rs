@@ -1,0 +1,38 @@
+//! Serves the web page or the metrics: plain HTTP, for a bounded number of unknown peers.
+
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tower::ServiceExt;
+
+use crate::trust::lobby::Lobby;
+
+const MAX_CONNECTIONS: usize = 256;
+const GRACE: Duration = Duration::from_secs(2);
+/// Each connection carries one request.
+const LIFE: Duration = Duration::from_secs(30);
+const MAX_REQUEST_BYTES: usize = 32 << 10;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Never ends.
+pub async fn serve(listener: TcpListener, router: Router) {
+    let lobby = Lobby::new(MAX_CONNECTIONS, GRACE, LIFE);
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let Ok(seat) = lobby.enter().await else { continue };
+        let router = router.clone();
+        let service = service_fn(move |request| router.clone().oneshot(request));
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(MAX_REQUEST_BYTES)
+            .serve_connection(TokioIo::new(socket), service);
+        tokio::spawn(seat.during(connection));
+    }
+}

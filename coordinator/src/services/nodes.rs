@@ -1,0 +1,76 @@
+//! Listing, draining and removing nodes.
+
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::NodeName;
+use mpictl_proto::v1 as pb;
+use mpictl_proto::v1::nodes_server::Nodes;
+use tonic::{Request, Response, Status};
+
+use crate::Coordinator;
+use crate::cluster::Event;
+use crate::engine::Clock;
+
+impl Coordinator {
+    /// False if there is no such node.
+    async fn change_node(&self, node: &NodeName, event: Event) -> Result<bool, Status> {
+        let node = node.clone();
+        let known = self.engine.ask(move |engine| {
+            let known = engine.cluster.has_node(&node);
+            engine.handle(event);
+            known
+        });
+        known.await
+    }
+}
+
+fn unknown(node: &NodeName) -> Status {
+    Status::not_found(format!("there is no node {node}; `mpictl nodes` lists them"))
+}
+
+#[tonic::async_trait]
+impl Nodes for Coordinator {
+    async fn list(
+        &self,
+        request: Request<pb::ListNodesRequest>,
+    ) -> Result<Response<pb::ListNodesResponse>, Status> {
+        Identity::user(&request)?;
+        let nodes = self.engine.ask(|engine| engine.cluster.node_statuses()).await?;
+        Ok(Response::new(pb::ListNodesResponse { nodes, now_ms: Clock::start().now().0 }))
+    }
+
+    async fn drain(
+        &self,
+        request: Request<pb::DrainRequest>,
+    ) -> Result<Response<pb::NodeResponse>, Status> {
+        let admin = Identity::admin(&request)?;
+        let (node, draining): (NodeName, _) =
+            (request.get_ref().node.parse()?, request.get_ref().draining);
+        if !self.change_node(&node, Event::Drain(node.clone(), draining)).await? {
+            return Err(unknown(&node));
+        }
+        self.record(
+            Identity::Admin(admin),
+            if draining { "node drain" } else { "node resume" },
+            node,
+        );
+        Ok(Response::new(pb::NodeResponse {}))
+    }
+
+    async fn remove(
+        &self,
+        request: Request<pb::RemoveNodeRequest>,
+    ) -> Result<Response<pb::NodeResponse>, Status> {
+        let admin = Identity::admin(&request)?;
+        let node: NodeName = request.get_ref().node.parse()?;
+        // First, so that the agent cannot dial again in between.
+        let certified = match &self.trust {
+            Some(trust) => trust.revoke_node(&node).await?,
+            None => false,
+        };
+        if !self.change_node(&node, Event::Remove(node.clone())).await? && !certified {
+            return Err(unknown(&node));
+        }
+        self.record(Identity::Admin(admin), "node remove", node);
+        Ok(Response::new(pb::NodeResponse {}))
+    }
+}

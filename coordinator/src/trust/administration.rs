@@ -1,0 +1,103 @@
+//! An admin's calls about tokens and users.
+
+use std::time::Duration;
+
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::UserName;
+use mpictl_common::trust::KeyHash;
+use mpictl_common::units::MAX_DURATION;
+use mpictl_proto::v1 as pb;
+use mpictl_proto::v1::tokens_server::Tokens;
+use mpictl_proto::v1::users_server::Users;
+use tonic::{Request, Response, Status};
+
+use super::Trust;
+use super::ledger::{Grant, Ledger, token_id};
+
+const MAX_USES: u32 = 1_000_000;
+
+#[tonic::async_trait]
+impl Tokens for Trust {
+    async fn create(
+        &self,
+        request: Request<pb::CreateTokenRequest>,
+    ) -> Result<Response<pb::CreateTokenResponse>, Status> {
+        let admin = Identity::admin(&request)?;
+        let pb::CreateTokenRequest { user, uses, ttl_ms } = request.into_inner();
+        let ttl = Duration::from_millis(ttl_ms);
+        if !(1..=MAX_USES).contains(&uses) || ttl.is_zero() || ttl > MAX_DURATION {
+            return Err(Status::invalid_argument(format!(
+                "a token has 1 to {MAX_USES} uses, and lasts from 1ms to 3650d"
+            )));
+        }
+        let grant = Grant {
+            creator: Some(admin.clone()),
+            user: user.as_deref().map(str::parse).transpose()?,
+            uses,
+            ttl,
+        };
+        let token = self.grant(grant).await?;
+        let holder = user.map_or("nodes".to_owned(), |user| format!("user {user}"));
+        self.audit.record(
+            Identity::Admin(admin),
+            "token create",
+            format!("{} for {holder}", token_id(token.secret())),
+        );
+        Ok(Response::new(pb::CreateTokenResponse { token: token.expose() }))
+    }
+
+    async fn list(
+        &self,
+        request: Request<pb::ListTokensRequest>,
+    ) -> Result<Response<pb::ListTokensResponse>, Status> {
+        Identity::admin(&request)?;
+        Ok(Response::new(pb::ListTokensResponse {
+            tokens: self.with_ledger(Ledger::tokens).await?,
+        }))
+    }
+
+    async fn revoke(
+        &self,
+        request: Request<pb::RevokeTokenRequest>,
+    ) -> Result<Response<pb::RevokeResponse>, Status> {
+        let admin = Identity::admin(&request)?;
+        let id = request.into_inner().id.trim().to_ascii_lowercase();
+        let wanted = id.clone();
+        // What was given may be a whole token, so it is not quoted.
+        if !self.with_ledger(move |ledger| ledger.revoke_token(&wanted)).await? {
+            return Err(Status::not_found(
+                "no token has that id; `mpictl token list` shows the ids",
+            ));
+        }
+        self.audit.record(Identity::Admin(admin), "token revoke", id);
+        Ok(Response::new(pb::RevokeResponse {}))
+    }
+}
+
+#[tonic::async_trait]
+impl Users for Trust {
+    async fn list(
+        &self,
+        request: Request<pb::ListUsersRequest>,
+    ) -> Result<Response<pb::ListUsersResponse>, Status> {
+        Identity::admin(&request)?;
+        Ok(Response::new(pb::ListUsersResponse { users: self.with_ledger(Ledger::users).await? }))
+    }
+
+    async fn revoke(
+        &self,
+        request: Request<pb::RevokeUserRequest>,
+    ) -> Result<Response<pb::RevokeResponse>, Status> {
+        let (admin, own_key) =
+            (Identity::admin(&request)?, request.extensions().get::<KeyHash>().copied());
+        let name: UserName = request.into_inner().name.parse()?;
+        let user = name.clone();
+        if !self.with_ledger(move |ledger| ledger.revoke_user(&user, own_key)).await? {
+            return Err(Status::not_found(format!(
+                "{name} has no token, and no certificate but the one in use here; `mpictl user list` shows who has"
+            )));
+        }
+        self.audit.record(Identity::Admin(admin), "user revoke", name);
+        Ok(Response::new(pb::RevokeResponse {}))
+    }
+}

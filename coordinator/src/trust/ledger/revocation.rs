@@ -1,0 +1,78 @@
+//! Listing and revoking tokens and certified keys. A key that is not in `principals` is refused,
+//! so revoking is deleting.
+
+use mpictl_common::identity::Identity;
+use mpictl_common::ids::{NodeName, UserName};
+use mpictl_common::trust::KeyHash;
+use mpictl_proto::v1::{TokenStatus, UserStatus};
+use rusqlite::{Connection, Result, Row, params};
+
+use super::{Ledger, principal};
+
+const MAX_LISTED: u32 = 10_000;
+
+impl Ledger {
+    pub fn tokens(&self) -> Result<Vec<TokenStatus>> {
+        let query = "SELECT id, user, creator, uses, uses_left, expires_at_ms FROM tokens
+            WHERE expires_at_ms > unixepoch('subsec') * 1000 ORDER BY expires_at_ms LIMIT ?1";
+        let token = |row: &Row<'_>| {
+            let (id, user, creator, uses, uses_left, expires): (_, _, _, _, _, i64) =
+                row.try_into()?;
+            Ok(TokenStatus { id, user, creator, uses, uses_left, expires_at_ms: expires as u64 })
+        };
+        self.db().prepare(query)?.query_map([MAX_LISTED], token)?.collect()
+    }
+
+    pub fn users(&self) -> Result<Vec<UserStatus>> {
+        let query = "SELECT name, role = 'admin', count(*), max(expires_at_ms) FROM principals
+            WHERE role != 'node' AND expires_at_ms > unixepoch('subsec') * 1000
+            GROUP BY name, role ORDER BY name, role LIMIT ?1";
+        let user = |row: &Row<'_>| {
+            let (name, admin, keys, expires): (_, _, _, i64) = row.try_into()?;
+            Ok(UserStatus { name, admin, keys, expires_at_ms: expires as u64 })
+        };
+        self.db().prepare(query)?.query_map([MAX_LISTED], user)?.collect()
+    }
+
+    /// False if there was none. The same holds for the others here.
+    pub fn revoke_token(&self, id: &str) -> Result<bool> {
+        Ok(self.db().execute("DELETE FROM tokens WHERE id = ?1", [id])? > 0)
+    }
+
+    pub fn revoke_user(&self, name: &UserName, spare: Option<KeyHash>) -> Result<bool> {
+        let db = self.db();
+        let tokens = db.execute("DELETE FROM tokens WHERE user = ?1", [name.as_str()])?;
+        let chosen = "role != 'node' AND name = ?1 AND key IS NOT ?2";
+        Ok(self.forget(&db, chosen, params![name.as_str(), spare.map(|key| key.0)])? + tokens > 0)
+    }
+
+    /// Its past enrolments go too, or it could repeat one without spending a use.
+    pub fn revoke_node(&self, name: &NodeName) -> Result<bool> {
+        let db = self.db();
+        db.execute("DELETE FROM enrolments WHERE name = ?1", [name.as_str()])?;
+        let keys = self.forget(&db, "role = 'node' AND name = ?1", [name.as_str()])?;
+        drop(db);
+        self.unbind(name).map(|()| keys > 0)
+    }
+
+    /// Drops what has been expired for a day. Until then a refusal can say that it has expired.
+    pub fn prune(&self) -> Result<()> {
+        let (db, old) = (self.db(), "expires_at_ms < (unixepoch() - 86400) * 1000");
+        db.execute(&format!("DELETE FROM tokens WHERE {old}"), [])?;
+        db.execute("DELETE FROM enrolments WHERE token NOT IN (SELECT hash FROM tokens)", [])?;
+        self.forget(&db, old, []).map(drop)
+    }
+
+    fn forget(
+        &self,
+        db: &Connection,
+        chosen: &str,
+        values: impl rusqlite::Params,
+    ) -> Result<usize> {
+        let mut delete = db
+            .prepare(&format!("DELETE FROM principals WHERE {chosen} RETURNING role, name, key"))?;
+        let gone: Vec<Option<(Identity, KeyHash)>> =
+            delete.query_map(values, principal)?.collect::<Result<_>>()?;
+        Ok(gone.iter().flatten().filter_map(|held| self.certified.remove(held)).count())
+    }
+}

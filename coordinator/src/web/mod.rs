@@ -1,0 +1,159 @@
+//! The read-only web page. Anyone who reaches its port sees states and usage. Names, commands,
+//! verdicts and logs need a link, and then follow the rule of ownership.
+
+mod links;
+mod views;
+
+use axum::extract::{Path, Query, Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use futures_util::TryStreamExt;
+use mpictl_common::identity::Caller;
+use mpictl_common::ids::{JobId, ProcessId};
+use mpictl_proto::v1 as pb;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+
+pub use self::links::Links;
+use crate::Coordinator;
+
+const ENDED_JOBS: u32 = 100;
+const TAIL_LINES: u64 = 200;
+const MAX_LOG_BYTES: usize = 512 << 10;
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
+
+#[derive(Clone)]
+struct Page {
+    coordinator: Coordinator,
+    links: Option<Links>,
+}
+
+struct Refusal(Status);
+
+#[derive(Deserialize)]
+struct Choice {
+    /// Every rank if absent.
+    rank: Option<String>,
+}
+
+/// `loopback` says that the port is on it. Without `links`, the page shows states only.
+pub fn router(coordinator: Coordinator, links: Option<Links>, loopback: bool) -> Router {
+    let file = |kind: &'static str, text: &'static str| {
+        get(move || async move { ([(header::CONTENT_TYPE, kind)], text) })
+    };
+    Router::new()
+        .route("/", file("text/html; charset=utf-8", include_str!("page.html")))
+        .route("/page.css", file("text/css", include_str!("page.css")))
+        .route("/page.js", file("text/javascript", include_str!("page.js")))
+        .route("/api/cluster", get(cluster))
+        .route("/api/jobs/{job}", get(job))
+        .route("/api/jobs/{job}/logs", get(logs))
+        .layer(from_fn_with_state(loopback, guard))
+        .with_state(Page { coordinator, links })
+}
+
+/// A site whose name has been pointed at loopback must not get to read the page as its own.
+async fn guard(State(loopback): State<bool>, request: Request, next: Next) -> Response {
+    let host = request
+        .headers()
+        .get(header::HOST)
+        .and_then(|host| host.to_str().ok()?.parse::<http::uri::Authority>().ok());
+    let local = |host: &str| {
+        host.eq_ignore_ascii_case("localhost")
+            || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok()
+    };
+    if loopback && !host.is_some_and(|host| local(host.host())) {
+        return (StatusCode::MISDIRECTED_REQUEST, "open this page as localhost").into_response();
+    }
+    let mut response = next.run(request).await;
+    for (name, value) in [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+impl Page {
+    fn viewer(&self, headers: &HeaderMap) -> Option<Caller> {
+        self.links
+            .as_ref()?
+            .holder(headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer ")?)
+    }
+}
+
+async fn cluster(State(page): State<Page>, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
+    let viewer = page.viewer(&headers);
+    let nodes = page.coordinator.engine.ask(|engine| engine.cluster.node_statuses()).await?;
+    let jobs = page.coordinator.list_jobs(ENDED_JOBS).await?;
+    Ok(Json(json!({
+        "viewer": viewer.as_ref().map(ToString::to_string),
+        "links": page.links.is_some(),
+        "nodes": nodes.iter().map(views::node).collect::<Value>(),
+        "jobs": jobs.iter().map(|job| views::job(job, viewer.as_ref())).collect::<Value>(),
+    })))
+}
+
+async fn job(
+    State(page): State<Page>,
+    headers: HeaderMap,
+    Path(job): Path<String>,
+) -> Result<Json<Value>, Refusal> {
+    let status = page.coordinator.find(job.parse().map_err(Status::from)?, true).await?;
+    Ok(Json(views::job(&status, page.viewer(&headers).as_ref())))
+}
+
+async fn logs(
+    State(page): State<Page>,
+    headers: HeaderMap,
+    Path(job): Path<String>,
+    Query(choice): Query<Choice>,
+) -> Result<Json<Value>, Refusal> {
+    let viewer = page
+        .viewer(&headers)
+        .ok_or_else(|| Status::permission_denied("logs need a link from `mpictl web`"))?;
+    let job: JobId = job.parse().map_err(Status::from)?;
+    page.coordinator.owned(&viewer, job).await?;
+    let rank =
+        choice.rank.map(|rank| rank.parse::<ProcessId>()).transpose().map_err(Status::from)?;
+    let processes = rank.into_iter().map(Into::into).collect();
+    let request = pb::LogsRequest {
+        processes,
+        tail_lines: Some(TAIL_LINES),
+        timestamps: true,
+        ..Default::default()
+    };
+    let (mut responses, mut kept, mut bytes) =
+        (page.coordinator.streams.logs(job, request)?, Vec::new(), 0);
+    while bytes < MAX_LOG_BYTES
+        && let Some(response) = responses.try_next().await?
+    {
+        bytes += 1 + response.piece.as_ref().map_or(0, |piece| piece.data.len());
+        kept.push(response);
+    }
+    kept.sort_by_key(|response| response.received_at_ms);
+    Ok(Json(kept.iter().filter_map(views::piece).collect()))
+}
+
+impl From<Status> for Refusal {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let code = match self.0.code() {
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
+            Code::NotFound | Code::InvalidArgument => StatusCode::NOT_FOUND,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        (code, self.0.message().to_owned()).into_response()
+    }
+}

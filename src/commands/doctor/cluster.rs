@@ -1,0 +1,123 @@
+//! The checks of a standing cluster.
+
+use std::time::{Duration, SystemTime};
+
+use mpictl_common::fold;
+use mpictl_common::states::State;
+use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route};
+use mpictl_common::trust::Credentials;
+use mpictl_common::units::{count, millis, show_duration};
+use mpictl_proto::v1::nodes_client::NodesClient;
+use mpictl_proto::v1::{ListNodesRequest, ListNodesResponse, NodeState, NodeStatus};
+
+use super::Finding::{self, Bad, Doubtful, Good, Skipped};
+use crate::client::Client;
+use crate::failure::Failure;
+use crate::profile::Profiles;
+use crate::report::{members, now_ms};
+
+/// Certificates bear far more, but the times in logs and statuses become misleading.
+const SKEW_MS: u64 = 2000;
+
+pub async fn check(profiles: &Profiles) -> Vec<(&'static str, Finding)> {
+    let credentials = match profiles.chosen().map(Credentials::load) {
+        None => {
+            return vec![(
+                "coordinator",
+                Skipped("no profile is chosen, so jobs run on this machine"),
+            )];
+        }
+        Some(Err(error)) => return vec![("profile", Bad(error.to_string()))],
+        Some(Ok(credentials)) => credentials,
+    };
+    let asked = ask(&credentials).await;
+    let mut findings = vec![("certificate", certificate(&credentials))];
+    findings.extend(match asked {
+        Err(failure) => vec![("coordinator", Bad(failure.message))],
+        Ok((listed, before, after)) => vec![
+            (
+                "coordinator",
+                Good(format!(
+                    "{} answers in {} ms",
+                    credentials.address(),
+                    after.saturating_sub(before)
+                )),
+            ),
+            ("clock", clock(listed.now_ms, before, after)),
+            ("nodes", nodes(&listed.nodes)),
+        ],
+    });
+    findings
+}
+
+/// With our own time before and after the call.
+async fn ask(credentials: &Credentials) -> Result<(ListNodesResponse, u64, u64), Failure> {
+    let client = Client::connect(Route::Tls(credentials.clone().into())).await?;
+    let mut service =
+        NodesClient::new(client.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let before = now_ms();
+    Ok((client.ask(service.list(ListNodesRequest {})).await?, before, now_ms()))
+}
+
+fn certificate(credentials: &Credentials) -> Finding {
+    let principal = credentials.principal();
+    let Ok(left) = principal.expires.duration_since(SystemTime::now()) else {
+        return Bad(format!(
+            "that of {} has expired; get a token from an admin, and run `mpictl login`",
+            principal.identity
+        ));
+    };
+    let text =
+        format!("that of {} expires in {}", principal.identity, members::left(millis(left), 0));
+    match left < principal.life / 3 {
+        true => Doubtful(text, "it renews itself once the coordinator answers"),
+        false => Good(text),
+    }
+}
+
+fn clock(theirs: u64, before: u64, after: u64) -> Finding {
+    let (behind, ahead) = (theirs.saturating_sub(after), before.saturating_sub(theirs));
+    if behind.max(ahead) < SKEW_MS {
+        return Good("this host's agrees with the coordinator's".into());
+    }
+    let (by, way) = (
+        show_duration(Duration::from_secs(behind.max(ahead) / 1000)),
+        if behind > 0 { "behind" } else { "ahead of" },
+    );
+    Doubtful(format!("this host's is {by} {way} the coordinator's"), "run NTP on both")
+}
+
+fn nodes(nodes: &[NodeStatus]) -> Finding {
+    let named = |state: NodeState| {
+        fold::names(
+            nodes.iter().filter(|node| node.state() == state).map(|node| node.name.as_str()),
+        )
+    };
+    let absent = [NodeState::Suspect, NodeState::Lost].map(|state| (state, named(state)));
+    let absent: Vec<_> = absent
+        .iter()
+        .filter(|(_, names)| !names.is_empty())
+        .map(|(state, names)| format!("{names} {}", state.name()))
+        .collect();
+    match nodes.iter().filter(|node| node.state() == NodeState::Initialized).count() {
+        0 => Bad("none is in service; start `mpictl agent` on one, or see `mpictl nodes`".into()),
+        serving if absent.is_empty() => Good(format!("{} in service", count(serving, "node"))),
+        _ => Doubtful(absent.join(", "), "read the agent's log there, or use `mpictl node remove`"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_answer_is_no_skew() {
+        assert!(matches!(clock(15_000, 10_000, 20_000), Good(_)));
+        assert!(
+            matches!(clock(90_000, 10_000, 20_000), Doubtful(text, _) if text.contains("1m10s behind"))
+        );
+        assert!(
+            matches!(clock(1_000, 10_000, 20_000), Doubtful(text, _) if text.contains("9s ahead"))
+        );
+    }
+}

@@ -1,0 +1,109 @@
+//! The checks of this host, and of a program.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use mpictl_common::states::enforcement_name;
+use mpictl_proto::v1::Enforcement;
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::Finding::{self, Bad, Doubtful, Good, Skipped};
+use crate::profile::path_variable;
+use crate::{settings, yarn};
+
+/// A shepherd holds three for each rank.
+const ENOUGH_DESCRIPTORS: u64 = 4096;
+
+pub fn cgroups() -> Finding {
+    match mpictl_agent::Cgroups::find().enforcement() {
+        Enforcement::Polling => Doubtful(
+            "none can be made here, so memory is polled and other limits are not enforced".into(),
+            "run as root, or under `systemd-run --user --scope -p Delegate=yes`",
+        ),
+        way => Good(format!("limits are enforced with {}", enforcement_name(way))),
+    }
+}
+
+pub fn descriptors() -> Finding {
+    let hard = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(_, hard)| hard);
+    let text = format!(
+        "the hard limit of {hard} allows about {} ranks of a job here",
+        hard.saturating_sub(32) / 3
+    );
+    if hard < ENOUGH_DESCRIPTORS {
+        Doubtful(text, "raise `nofile` in limits.conf, or LimitNOFILE")
+    } else {
+        Good(text)
+    }
+}
+
+pub fn debugger() -> Finding {
+    match mpictl_agent::stacks::tool() {
+        Some((path, _)) => Good(format!("`mpictl stacks` uses {}", path.display())),
+        None => {
+            Doubtful("`mpictl stacks` cannot trace ranks here".into(), "install elfutils or gdb")
+        }
+    }
+}
+
+pub fn program(program: Option<&Path>) -> Finding {
+    let Some(program) = program else { return Skipped("name a program to see which MPI it links") };
+    let found = if program.components().count() > 1 || program.is_file() {
+        Some(program.to_owned())
+    } else {
+        in_path(program)
+    };
+    let Some(path) = found.and_then(|path| path.canonicalize().ok()) else {
+        return Bad(format!("there is no {}; check the path", program.display()));
+    };
+    let listed = Command::new("ldd")
+        .arg(&path)
+        .env("LC_ALL", "C")
+        .output()
+        .map(|output| output.stdout)
+        .unwrap_or_default();
+    let listed = String::from_utf8_lossy(&listed);
+    let libraries: Vec<_> =
+        listed.lines().filter_map(|line| line.trim().split_once(" => ")).collect();
+    if let Some((name, _)) = libraries.iter().find(|(_, place)| *place == "not found") {
+        return Bad(format!(
+            "{} needs {name}, which is not found; set LD_LIBRARY_PATH, or link with an rpath",
+            program.display()
+        ));
+    }
+    let Some(name) = mpictl_agent::shepherd::mpi_library(&path) else {
+        return Doubtful(
+            format!("{} links no MPI library itself", program.display()),
+            "that is right for a script or a static program",
+        );
+    };
+    let place = libraries
+        .iter()
+        .find(|(known, _)| *known == name)
+        .and_then(|(_, place)| place.split(" (").next());
+    let open_mpi = libraries.iter().any(|(name, _)| name.starts_with("libopen-pal"));
+    let family =
+        if open_mpi { "Open MPI, wired up by PMIx" } else { "the MPICH family, wired up by PMI" };
+    Good(format!("{} links {}: {family}", program.display(), place.unwrap_or(&name)))
+}
+
+pub async fn hadoop() -> Finding {
+    let settings = match settings::load(&[]) {
+        Ok(settings) => settings,
+        Err(failure) => return Bad(failure.message),
+    };
+    let named = ["HADOOP_HOME", "HADOOP_CONF_DIR"].into_iter().find_map(path_variable);
+    if named.or_else(|| in_path("hadoop".as_ref())).is_none()
+        && settings.text("yarn.classpath").is_none()
+    {
+        return Skipped("not installed here");
+    }
+    let probe = async { yarn::Request::read(&settings)?.probe().await };
+    probe.await.map_or_else(|failure| Bad(failure.message), Good)
+}
+
+fn in_path(name: &Path) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|dir| dir.join(name))
+        .find(|path| path.is_file())
+}

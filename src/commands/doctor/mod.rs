@@ -1,0 +1,54 @@
+//! `mpictl doctor`: checks what usually breaks, as seen from this host, and gives each remedy.
+
+mod cluster;
+mod host;
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::console::{self, escape};
+use crate::failure::{EXIT_REFUSED, Failure};
+use crate::profile::Profiles;
+
+#[derive(Args)]
+pub struct Doctor {
+    /// A program whose MPI library to check
+    program: Option<PathBuf>,
+}
+
+/// What a check found, and then what to do about it.
+enum Finding {
+    Good(String),
+    Skipped(&'static str),
+    /// Jobs run, but something may come of it.
+    Doubtful(String, &'static str),
+    /// The text holds the remedy.
+    Bad(String),
+}
+
+impl Doctor {
+    /// Exits 1 if a check fails.
+    pub async fn execute(self, profiles: &Profiles) -> Result<u8, Failure> {
+        let mut code = 0;
+        let mut show = |(subject, finding): (&str, Finding)| {
+            let (mark, text) = match finding {
+                Finding::Good(text) => ("ok", text),
+                Finding::Skipped(why) => ("-", why.to_owned()),
+                Finding::Doubtful(text, remedy) => ("warn", format!("{text}; {remedy}")),
+                Finding::Bad(text) => {
+                    code = EXIT_REFUSED;
+                    ("FAIL", text)
+                }
+            };
+            console::print(&format!("{mark:<6}{subject:<13}{}", escape(&text)))
+        };
+        cluster::check(profiles).await.into_iter().try_for_each(&mut show)?;
+        show(("cgroups", host::cgroups()))?;
+        show(("descriptors", host::descriptors()))?;
+        show(("debugger", host::debugger()))?;
+        show(("MPI", host::program(self.program.as_deref())))?;
+        show(("Hadoop", host::hadoop().await))?;
+        Ok(code)
+    }
+}

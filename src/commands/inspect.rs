@@ -1,0 +1,76 @@
+//! `mpictl stacks` and `mpictl web`.
+
+use std::time::Duration;
+
+use clap::Args;
+use mpictl_common::ids::JobId;
+use mpictl_common::stacks;
+use mpictl_common::units::{millis, parse_duration};
+use mpictl_proto::v1::pages_client::PagesClient;
+use mpictl_proto::v1::{LinkRequest, StacksRequest};
+use tokio::time::timeout;
+use tonic::Status;
+
+use crate::client::{Client, explain};
+use crate::console::{self, escape};
+use crate::failure::Failure;
+use crate::profile::Profiles;
+
+/// Above the time that the coordinator gives the nodes.
+const PATIENCE: Duration = Duration::from_secs(45);
+
+#[derive(Args)]
+pub struct Stacks {
+    /// The job's id
+    job: String,
+}
+
+#[derive(Args)]
+pub struct Web {
+    /// Open the page at this job
+    job: Option<JobId>,
+    /// How long the link lasts, up to 12h
+    #[arg(long, value_name = "DUR", default_value = "15m", value_parser = parse_duration)]
+    ttl: Duration,
+}
+
+impl Stacks {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let (client, job) = Client::of_job(&self.job, profiles).await?;
+        let answer =
+            timeout(PATIENCE, client.jobs().stacks(StacksRequest { job: job.to_string() })).await;
+        let answer = answer.unwrap_or_else(|_| Err(Status::unavailable("no answer in time")));
+        let stacks = answer.map_err(|status| explain(&client.route, &status))?.into_inner().stacks;
+        if stacks.is_empty() {
+            return Err(Failure::refused(format!("job {job} has no running rank")));
+        }
+        let summary = stacks::summary(&stacks);
+        let traced: Vec<_> = stacks
+            .iter()
+            .filter(|stack| !stack.frames.is_empty())
+            .map(stacks::line)
+            .map(|line| escape(&line))
+            .collect();
+        if traced.is_empty() {
+            return Err(Failure::refused(summary));
+        }
+        console::print(&format!("{}\n\n{}", escape(&summary), traced.join("\n")))
+    }
+}
+
+impl Web {
+    pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let client = Client::of_cluster(profiles).await?;
+        let link = client
+            .ask(
+                PagesClient::new(client.transport.clone())
+                    .link(LinkRequest { ttl_ms: millis(self.ttl) }),
+            )
+            .await?;
+        console::print(&format!(
+            "{}{}",
+            escape(&link.url),
+            self.job.map(|job| format!("&job={job}")).unwrap_or_default()
+        ))
+    }
+}

@@ -1,0 +1,1 @@
+//! State directories that earlier releases wrote.

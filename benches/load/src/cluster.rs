@@ -1,0 +1,132 @@
+//! A real coordinator on loopback, with a state directory on disk, and any real agents.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use mpictl_common::transport::{Route, Transport};
+use mpictl_common::trust::{Credentials, JoinToken};
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+
+use crate::Result;
+use crate::usage::Usage;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Cluster {
+    mpictl: PathBuf,
+    address: SocketAddr,
+    coordinator: Option<Child>,
+    agents: Vec<Child>,
+    home: TempDir,
+}
+
+impl Cluster {
+    pub async fn start(mpictl: &Path) -> Result<Self> {
+        let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        let mut cluster = Self {
+            mpictl: mpictl.into(),
+            address,
+            coordinator: None,
+            agents: Vec::new(),
+            home: tempfile::tempdir()?,
+        };
+        cluster.restart().await?;
+        until("the coordinator", async || cluster.ask("nodes").await.is_ok()).await?;
+        Ok(cluster)
+    }
+
+    /// With SIGKILL. It does not wait for the new one to answer.
+    pub async fn restart(&mut self) -> Result<()> {
+        if let Some(mut old) = self.coordinator.take() {
+            old.kill().await?;
+        }
+        self.coordinator = Some(
+            self.daemon(&format!("coordinator --state-dir state --listen {}", self.address))?
+                .spawn()?,
+        );
+        Ok(())
+    }
+
+    pub async fn add_agents(&mut self, count: usize, cores: u32) -> Result<()> {
+        let token = self.token(count).await?.expose();
+        for number in 1..=count {
+            let mut agent = self.daemon(&format!(
+                "agent --name n{number} --state-dir n{number} --allow-root --cores {cores}"
+            ))?;
+            self.agents.push(agent.env("MPICTL_TOKEN", &token).spawn()?);
+        }
+        until("the agents", async || {
+            self.ask("nodes").await.is_ok_and(|list| list.matches("INITIALIZED").count() == count)
+        })
+        .await
+    }
+
+    pub fn coordinator(&self) -> Usage {
+        Usage(self.coordinator.as_ref().and_then(Child::id).unwrap_or_default())
+    }
+
+    pub fn first_agent(&self) -> Usage {
+        Usage(self.agents.first().and_then(Child::id).unwrap_or_default())
+    }
+
+    pub async fn token(&self, uses: usize) -> Result<JoinToken> {
+        Ok(self.ask(&format!("token create --uses {uses}")).await?.parse()?)
+    }
+
+    pub async fn connect(&self) -> Result<Transport> {
+        let admin = Credentials::load(&self.home.path().join("state/admin.toml"))?;
+        Ok(Route::Tls(admin.into()).connect().await?.transport)
+    }
+
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(&self.mpictl);
+        command
+            .args(words.split(' '))
+            .current_dir(&self.home)
+            .env("MPICTL_PROFILE", "state/admin.toml");
+        command.env("TMPDIR", self.home.path()).stdin(Stdio::null()).kill_on_drop(true);
+        command
+    }
+
+    /// The command's output, if it succeeds.
+    pub async fn ask(&self, words: &str) -> Result<String> {
+        let output = self.command(words).output().await?;
+        match output.status.success() {
+            true => Ok(String::from_utf8(output.stdout)?),
+            false => {
+                Err(format!("mpictl {words}: {}", String::from_utf8_lossy(&output.stderr)).into())
+            }
+        }
+    }
+
+    /// In seconds.
+    pub async fn time(&self, words: &str) -> Result<f64> {
+        let start = Instant::now();
+        self.ask(words).await.map(|_| start.elapsed().as_secs_f64())
+    }
+
+    fn daemon(&self, words: &str) -> Result<Command> {
+        let mut command = self.command(words);
+        command.stderr(
+            std::fs::File::options()
+                .append(true)
+                .create(true)
+                .open(self.home.path().join("log"))?,
+        );
+        Ok(command)
+    }
+}
+
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) -> Result<()> {
+    let start = Instant::now();
+    while !holds().await {
+        if start.elapsed() > PATIENCE {
+            return Err(format!("waited {PATIENCE:?} for {what}").into());
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    Ok(())
+}

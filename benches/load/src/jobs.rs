@@ -1,0 +1,109 @@
+//! The figures that real agents give.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Instant;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use mpictl_common::transport::Transport;
+use mpictl_proto::v1 as pb;
+use mpictl_proto::v1::jobs_client::JobsClient;
+
+use crate::cluster::{Cluster, until};
+use crate::{Result, table};
+
+const AGENTS: usize = 4;
+const CORES: u32 = 8;
+const AT_ONCE: usize = 32;
+
+pub async fn rate(mpictl: &Path) -> Result<()> {
+    let mut cluster = Cluster::start(mpictl).await?;
+    cluster.add_agents(AGENTS, CORES).await?;
+    let (coordinator, agent) = (cluster.coordinator(), cluster.first_agent());
+    let idle = agent.resident()?;
+    let held = cluster.ask("run --detach sleep 600").await?;
+    until("a rank", async || {
+        agent.first_child().and_then(|shepherd| shepherd.first_child()).is_some()
+    })
+    .await?;
+    let shepherd = agent.first_child().ok_or("no shepherd")?.resident()?;
+    cluster.ask(&format!("kill {}", held.trim())).await?;
+    println!("\nResident memory: an idle agent {idle:.1} MB, a shepherd {shepherd:.1} MB");
+
+    table(
+        "Four real agents: jobs of one rank of `true`, 32 at a time",
+        &["Jobs", "Ended each second", "Coordinator", "Agent"],
+    );
+    let transport = cluster.connect().await?;
+    for (from, to) in [(0, 2000), (2000, 10_000), (10_000, 20_000), (20_000, 22_000)] {
+        let start = Instant::now();
+        stream::iter(from..to)
+            .map(|number| run(transport.clone(), number))
+            .buffer_unordered(AT_ONCE)
+            .try_collect::<()>()
+            .await?;
+        let rate = f64::from(to - from) / start.elapsed().as_secs_f64();
+        println!(
+            "| {} to {to} | {rate:.0} | {:.1} MB | {:.1} MB |",
+            from + 1,
+            coordinator.resident()?,
+            agent.resident()?
+        );
+    }
+    Ok(())
+}
+
+/// Through the calls that `run --detach` and `wait` make, with an environment of an ordinary size.
+async fn run(transport: Transport, number: u32) -> Result<()> {
+    let variable =
+        |index| pb::Variable { name: format!("V{index}").into(), value: vec![b'v'; 60].into() };
+    let spec = pb::JobSpec {
+        apps: vec![pb::App { argv: vec!["/bin/true".into()], ranks: 1, ..Default::default() }],
+        env: (0..50).map(variable).collect(),
+        timing: Some(pb::Timing { start_timeout_ms: 300_000, ..Default::default() }),
+        detached: true,
+        ..Default::default()
+    };
+    let mut jobs = JobsClient::new(transport);
+    let request = pb::SubmitRequest {
+        request_id: number.to_string(),
+        spec: Some(spec),
+        protocol_version: mpictl_proto::PROTOCOL_VERSION,
+    };
+    let job = jobs.submit(request).await?.into_inner().job;
+    let summaries: Vec<_> =
+        jobs.watch(pb::WatchRequest { job }).await?.into_inner().try_collect().await?;
+    match summaries.last() {
+        Some(last) if last.state() == pb::JobState::Finished => Ok(()),
+        last => Err(format!("a job did not finish: {last:?}").into()),
+    }
+}
+
+pub async fn logs(mpictl: &Path) -> Result<()> {
+    table(
+        "Two real agents: output of 4 detached ranks",
+        &["Stored", "Written in", "Read by `logs` in", "Coordinator's peak memory"],
+    );
+    for megabytes in [24, 240] {
+        let mut cluster = Cluster::start(mpictl).await?;
+        cluster.add_agents(2, 2).await?;
+        let script = format!("yes {} | head -c {}MB", "x".repeat(79), megabytes / 4);
+        let start = Instant::now();
+        let job = String::from_utf8(
+            cluster.command("run --detach -n 4 sh -c").arg(script).output().await?.stdout,
+        )?;
+        cluster.ask(&format!("wait {}", job.trim())).await?;
+        let (written, start) = (start.elapsed().as_millis(), Instant::now());
+        let mut reader = cluster.command("logs").arg(job.trim()).stdout(Stdio::piped()).spawn()?;
+        let bytes =
+            tokio::io::copy(reader.stdout.as_mut().ok_or("no pipe")?, &mut tokio::io::sink())
+                .await?;
+        println!(
+            "| {} MB | {written} ms | {} ms | {:.0} MB |",
+            bytes / 1_000_000,
+            start.elapsed().as_millis(),
+            cluster.coordinator().peak()?
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! Measures one coordinator under load: `mpictl-load MPICTL [PART...]`.
+//!
+//! Simulated agents speak the real protocol over real mTLS, and start no process. The coordinator
+//! and the commands are always the real binary.
+
+mod cluster;
+mod jobs;
+mod nodes;
+mod simulated;
+mod usage;
+
+use std::path::PathBuf;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+const PARTS: [&str; 5] = ["nodes", "launch", "barrier", "jobs", "logs"];
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    mpictl_common::descriptors::raise_limit();
+    let mut words = std::env::args().skip(1);
+    let mpictl = PathBuf::from(words.next().ok_or("name the mpictl binary")?).canonicalize()?;
+    let parts: Vec<String> = words.collect();
+    let parts =
+        if parts.is_empty() { PARTS.to_vec() } else { parts.iter().map(String::as_str).collect() };
+    for part in parts {
+        match part {
+            "nodes" => nodes::crowd(&mpictl).await?,
+            "launch" => nodes::launch(&mpictl).await?,
+            "barrier" => nodes::barrier(&mpictl).await?,
+            "jobs" => jobs::rate(&mpictl).await?,
+            "logs" => jobs::logs(&mpictl).await?,
+            _ => {
+                return Err(
+                    format!("no part is named {part}; choose from {}", PARTS.join(", ")).into()
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Starts a Markdown table.
+fn table(title: &str, columns: &[&str]) {
+    println!("\n{title}\n\n| {} |\n|{}", columns.join(" | "), "---:|".repeat(columns.len()));
+}

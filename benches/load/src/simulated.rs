@@ -1,0 +1,175 @@
+//! An agent that starts nothing. Its ranks "run" through one barrier and finish. The job's name says
+//! how many bytes each node brings to that barrier.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
+use mpictl_common::ids::NodeName;
+use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route};
+use mpictl_common::trust::{JoinToken, Key, enrol};
+use mpictl_common::{collective, plan};
+use mpictl_proto::v1::control_client::ControlClient;
+use mpictl_proto::v1::{self as pb, RankState, ShareState, from_node, news, order, to_node};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, interval_at};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+
+use crate::Result;
+use crate::cluster::{Cluster, until};
+
+pub const CORES: u32 = 64;
+
+#[derive(Default)]
+pub struct Counts {
+    pub welcomes: AtomicU64,
+    pub released_bytes: AtomicU64,
+}
+
+/// Its agents end with it.
+#[derive(Default)]
+pub struct Crowd {
+    agents: JoinSet<Result<()>>,
+    pub counts: Arc<Counts>,
+}
+
+impl Crowd {
+    /// Starts all that are missing at once, and waits until each is in service.
+    pub async fn grow_to(&mut self, cluster: &Cluster, size: usize) -> Result<()> {
+        let (token, welcomes) = (
+            cluster.token(size).await?,
+            self.counts.welcomes.load(Relaxed) + (size - self.agents.len()) as u64,
+        );
+        for number in self.agents.len()..size {
+            self.agents.spawn(live(
+                format!("s{number}").parse()?,
+                token.clone(),
+                self.counts.clone(),
+            ));
+        }
+        self.welcomed(welcomes).await
+    }
+
+    pub async fn welcomed(&self, times: u64) -> Result<()> {
+        until("the simulated agents", async || self.counts.welcomes.load(Relaxed) >= times).await
+    }
+}
+
+async fn live(name: NodeName, token: JoinToken, counts: Arc<Counts>) -> Result<()> {
+    let (key, mut backoff) = (Key::generate()?, Backoff::default());
+    let route = loop {
+        match enrol(&token, &key, Some(&name)).await {
+            Ok(credentials) => break Route::Tls(credentials.into()),
+            Err(_) => backoff.pause(LONGEST_PAUSE).await,
+        }
+    };
+    loop {
+        let mut welcomed = false;
+        let _ = link(&name, &route, &counts, &mut welcomed).await;
+        if welcomed {
+            backoff = Backoff::default();
+        }
+        backoff.pause(LONGEST_PAUSE).await;
+    }
+}
+
+async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bool) -> Result<()> {
+    let (sender, outbound) = mpsc::unbounded_channel();
+    let send = |message| sender.send(pb::FromNode { message: Some(message) });
+    let facts = pb::NodeFacts {
+        host: name.to_string(),
+        cores: CORES,
+        memory_bytes: 256 << 30,
+        allow_root: true,
+        ..Default::default()
+    };
+    let (protocol_version, incarnation) = (mpictl_proto::PROTOCOL_VERSION, name.to_string());
+    send(from_node::Message::Hello(pb::Hello {
+        protocol_version,
+        facts: Some(facts),
+        incarnation,
+        stateful: true,
+        ..Default::default()
+    }))?;
+    let mut client = ControlClient::new(route.connect().await?.transport)
+        .max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let mut inbound = client.link(UnboundedReceiverStream::new(outbound)).await?.into_inner();
+    let Some(to_node::Message::Welcome(welcome)) =
+        inbound.message().await?.and_then(|first| first.message)
+    else {
+        return Err("no welcome".into());
+    };
+    *welcomed = true;
+    counts.welcomes.fetch_add(1, Relaxed);
+    let heartbeat = Duration::from_millis(welcome.heartbeat_ms);
+    let (mut pings, mut ranks) = (interval_at(Instant::now() + heartbeat, heartbeat), Vec::new());
+    loop {
+        tokio::select! {
+            _ = pings.tick() => send(from_node::Message::Ping(pb::Heartbeat::default()))?,
+            message = inbound.message() => {
+                let Some(to_node::Message::Order(pb::ShareOrder { id, order })) = message?.ok_or("closed")?.message else { continue };
+                for kind in order.and_then(|order| order.kind).map(|kind| obey(kind, &mut ranks, counts)).unwrap_or_default() {
+                    send(from_node::Message::News(pb::ShareNews { id: id.clone(), news: Some(pb::News { kind: Some(kind) }) }))?;
+                }
+            }
+        }
+    }
+}
+
+fn obey(order: order::Kind, ranks: &mut Vec<u32>, counts: &Counts) -> Vec<news::Kind> {
+    match order {
+        order::Kind::Assign(assign) => {
+            *ranks = plan::ranks_of(&assign.plan.unwrap_or_default(), assign.share).collect();
+            // MPI libraries send addresses in hexadecimal. Real ones have far more in common than these.
+            let bytes = assign.spec.and_then(|spec| spec.name.parse().ok()).unwrap_or(0);
+            let data: Bytes =
+                std::iter::repeat_with(|| fastrand::digit(16) as u8).take(bytes).collect();
+            let id = pb::CollectiveId {
+                participants: vec![pb::Participants::default()],
+                sequence: 1,
+                ..Default::default()
+            };
+            let reports = [
+                report(ShareState::Initialized, &[], RankState::NotStarted),
+                report(ShareState::Running, ranks, RankState::Started),
+            ];
+            reports
+                .into_iter()
+                .chain(collective::chunks(&id, &data).map(news::Kind::Contribution))
+                .collect()
+        }
+        order::Kind::ReleaseChunk(chunk) => {
+            counts.released_bytes.fetch_add(chunk.data.len() as u64, Relaxed);
+            chunk
+                .last
+                .then(|| report(ShareState::Finished, ranks, RankState::Finished))
+                .into_iter()
+                .collect()
+        }
+        order::Kind::Stop(_) => vec![report(ShareState::ErrorFinished, ranks, RankState::Killed)],
+        order::Kind::Release(_) => vec![news::Kind::Released(pb::Released {})],
+        _ => Vec::new(),
+    }
+}
+
+fn report(share: ShareState, ranks: &[u32], state: RankState) -> news::Kind {
+    let ended = share >= ShareState::Finished;
+    let status = |rank: &u32| pb::RankStatus {
+        process: Some(pb::Process { world: 0, rank: *rank }),
+        state: state.into(),
+        pid: Some(100_000 + rank),
+        exit_code: ended.then_some(0),
+        barriers: ended.into(),
+        cpu_ms: ended.then_some(1000),
+        peak_memory_bytes: ended.then_some(1 << 30),
+    };
+    news::Kind::Report(pb::Report {
+        state: share.into(),
+        ranks: ranks.iter().map(status).collect(),
+        drained: ended,
+        ..Default::default()
+    })
+}

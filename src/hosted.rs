@@ -67,6 +67,7 @@ impl Hosted {
                 }
             }
             drop(messages);
+            self.coordinator.dismiss().await;
             tokio::time::sleep(RELEASE_PATIENCE).await;
         };
         tokio::select! {
@@ -85,7 +86,6 @@ impl Hosted {
             }
             Message::Lost(node, cause) => return self.coordinator.node_gone(node, cause),
             Message::Progress(text) => ProviderNews::Progress(text),
-            Message::Failed(verdict) => ProviderNews::Failed(verdict),
             Message::Notice(text) => ProviderNews::Notice(text),
             Message::Preempting(node, cause) => ProviderNews::Preempting(node, cause),
         };

@@ -52,7 +52,7 @@ impl Profiles {
         })
     }
 
-    fn named(&self) -> Option<&Path> {
+    pub fn named(&self) -> Option<&Path> {
         self.option.as_deref().or(self.variable.as_deref())
     }
 }

@@ -32,12 +32,13 @@ pub struct Config {
     /// With no directories beneath it, since YARN collects none.
     pub flat_logs: bool,
     pub allow_root: bool,
+    /// Fail if the coordinator cannot be reached for this long: to enrol, and after that.
+    pub give_up_joining: Option<Duration>,
+    pub give_up_after: Option<Duration>,
     /// Where users' files are cached: by default in the state directory, or else in `~/.cache`.
     pub cache_dir: Option<PathBuf>,
     /// For each user.
     pub cache_size: Option<Size>,
-    /// Stop after this long with no coordinator. By default the agent dials for ever.
-    pub give_up_after: Option<Duration>,
 }
 
 impl Config {
@@ -77,8 +78,6 @@ pub enum AgentError {
          change --name, or choose another directory"
     )]
     OtherName { enrolled: Identity, wanted: NodeName },
-    #[error("the coordinator could not be reached for {}", show_duration(*.0))]
-    GaveUp(Duration),
     #[error("cannot use {path:?}: {cause}")]
     File { path: PathBuf, cause: io::Error },
     #[error(transparent)]
@@ -87,6 +86,8 @@ pub enum AgentError {
     Credentials(#[from] CredentialsError),
     #[error(transparent)]
     Refused(DialError),
+    #[error("gave up after {}: {}", show_duration(*.0), .1)]
+    GaveUp(Duration, DialError),
 }
 
 impl AgentError {

@@ -1,7 +1,7 @@
 //! Gets the agent its credentials: from its state directory, or else for a join token.
 
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use mpictl_common::backoff::LONGEST_PAUSE;
 use mpictl_common::identity::Identity;
@@ -14,11 +14,12 @@ use crate::{AgentError, facts};
 const CREDENTIALS_FILE: &str = "credentials.toml";
 const KEY_FILE: &str = "key.pem";
 
-/// Waits for as long as the coordinator cannot be reached.
+/// Waits while the coordinator cannot be reached, up to `patience` if there is one.
 pub async fn credentials(
     wanted: Option<NodeName>,
     state_dir: Option<&Path>,
     token: Option<JoinToken>,
+    patience: Option<Duration>,
 ) -> Result<(NodeName, Credentials), AgentError> {
     let file = state_dir.map(|dir| dir.join(CREDENTIALS_FILE));
     let saved = file.as_deref().filter(|file| file.exists()).map(Credentials::load).transpose()?;
@@ -47,7 +48,7 @@ pub async fn credentials(
     // The key is saved first, so that a crash after the token is spent does not lock us out.
     let key =
         state_dir.map_or_else(Key::generate, |dir| Key::load_or_create(&dir.join(KEY_FILE)))?;
-    let mut redial = Redial::default();
+    let mut redial = Redial::new(patience);
     let credentials = loop {
         match enrol(&token, &key, Some(&name)).await {
             Ok(credentials) => break credentials,

@@ -1,7 +1,6 @@
 //! The agent's end of `node.proto`: dials, says Hello, pings, and hands orders to the shares. When
 //! anything goes wrong it dials again, and both ends say again what still holds.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -54,19 +53,27 @@ impl Link {
         Self { name, route, hello, signals, call: None }
     }
 
-    /// Ends only when the coordinator refuses this agent.
-    pub async fn keep(&mut self, shares: &mut Shares) -> Result<Infallible, AgentError> {
-        let mut redial = Redial::default();
+    /// Ends when the coordinator dismisses this agent. Fails if it refuses it, or cannot be reached
+    /// for `patience`.
+    pub async fn keep(
+        &mut self,
+        shares: &mut Shares,
+        patience: Option<Duration>,
+    ) -> Result<(), AgentError> {
+        let mut redial = Redial::new(patience);
         loop {
             let error = match self.open(shares).await {
                 Ok((call, heartbeat)) => {
                     let opened = Instant::now();
                     let call = self.call.insert(call);
                     let Err(Broke(cause)) =
-                        call.serve(&self.name, heartbeat, shares, &self.signals).await;
+                        call.serve(&self.name, heartbeat, shares, &self.signals).await
+                    else {
+                        return Ok(());
+                    };
                     // A link that breaks as soon as it is made must not become a busy loop.
                     if opened.elapsed() >= heartbeat {
-                        redial = Redial::default();
+                        redial = Redial::new(patience);
                     }
                     self.unreachable(cause)
                 }
@@ -154,13 +161,14 @@ impl Link {
 }
 
 impl Call {
+    /// Succeeds if the agent is dismissed.
     async fn serve(
         &mut self,
         node: &NodeName,
         heartbeat: Duration,
         shares: &mut Shares,
         signals: &Signals,
-    ) -> Result<Infallible, Broke> {
+    ) -> Result<(), Broke> {
         // Silence is counted in pings, so time that we spent stopped is not held against the peer.
         let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -185,6 +193,7 @@ impl Call {
                             signals.renewed_at_ms.send_replace(pong.sent_at_ms.min(boot_clock_ms()));
                         }
                         Some(to_node::Message::Order(order)) => self.obey(node, order, shares)?,
+                        Some(to_node::Message::Dismissal(_)) => return Ok(()),
                         Some(to_node::Message::Welcome(_)) | None => {}
                     }
                 }

@@ -17,8 +17,8 @@ use crate::store::{Store, random_incarnation};
 use crate::uplink::Signals;
 use crate::{AgentError, Config, Join, enrolment, facts};
 
-/// Serves a coordinator until `shutdown` or a refusal. With a state directory, jobs are then left
-/// running for the next agent; without one, or on a removed node, they are killed without a trace.
+/// Serves a coordinator until `shutdown`, a dismissal or a refusal. With a state directory, jobs are
+/// then left running for the next agent; without one, or on a removed node, they are killed.
 /// `shutdown` is first polled when earlier jobs have been taken back, before any dialling.
 ///
 /// This process becomes a subreaper, and must run `shepherd::main` when its first argument is
@@ -61,14 +61,15 @@ pub async fn run(
 
     let mut link = None;
     let serve = async {
-        link.insert(prepare(&config, join, &site, &signals).await?).keep(&mut shares).await
+        link.insert(prepare(&config, join, &site, &signals).await?)
+            .keep(&mut shares, config.give_up_after)
+            .await
     };
     let outcome = tokio::select! {
         biased;
         () = shutdown => Ok(()),
-        outcome = serve => outcome.map(|never| match never {}),
+        outcome = serve => outcome,
         never = signals.keep_beating() => match never {},
-        limit = signals.unlinked_for(config.give_up_after) => Err(AgentError::GaveUp(limit)),
     };
     let removed = matches!(&outcome, Err(AgentError::Refused(error)) if error.is_revoked());
     if site.store.is_none() || removed {
@@ -93,9 +94,9 @@ async fn prepare(
     let (name, route) = match join {
         Join::Route(route) => (config.name.clone().map_or_else(facts::default_name, Ok)?, route),
         Join::Token(token) => {
-            let (name, credentials) =
-                enrolment::credentials(config.name.clone(), store.map(Store::path), token).await?;
-            tokio::spawn(credentials.clone().keep_fresh());
+let state_dir = store.map(Store::path);
+let (name, credentials) = enrolment::credentials(config.name.clone(), state_dir, token, config.give_up_joining).await?;
+tokio::spawn(credentials.clone().keep_fresh());
             (name, Route::Tls(Arc::new(credentials)))
         }
     };

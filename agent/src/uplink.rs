@@ -26,18 +26,6 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// Resolves once there has been no link for `limit`, and so never without one.
-    pub async fn unlinked_for(&self, limit: Option<Duration>) -> Duration {
-        let Some(limit) = limit else { return std::future::pending().await };
-        let mut links = self.uplink.subscribe();
-        loop {
-            drop(links.wait_for(Option::is_none).await);
-            if tokio::time::timeout(limit, links.wait_for(Option::is_some)).await.is_err() {
-                return limit;
-            }
-        }
-    }
-
     /// Tells shepherds that the agent is alive, whatever the link is doing.
     pub async fn keep_beating(&self) -> Infallible {
         loop {

@@ -19,3 +19,12 @@ pub struct Wanted {
     /// the cluster". Without one, `ranks` are for a spawn.
     pub unplaced: Option<String>,
 }
+
+/// What a coordinator is told when its agents are a fixed set. The job is placed once all have
+/// joined, nothing waits for more, and they are dismissed at the end.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Roster {
+    pub size: usize,
+    /// The cores that these nodes offer, whatever their agents find.
+    pub cores: BTreeMap<NodeName, u32>,
+}

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use mpictl_common::demand::Wanted;
+use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
 use mpictl_common::transport::{self, CONNECTION_WINDOW, STREAM_WINDOW, Transport};
@@ -192,6 +192,16 @@ impl Coordinator {
     /// Waits for the engine to take its turn. False if it has died.
     pub async fn answers(&self) -> bool {
         self.engine.ask(|_| ()).await.is_ok()
+    }
+
+    /// Says, before the job is submitted, that its agents are a fixed set.
+    pub async fn expect(&self, roster: Roster) {
+        self.engine.tell(|engine| engine.handle(Event::Expect(roster))).await;
+    }
+
+    /// Tells the agents of a roster to stop. Others are their provider's to stop.
+    pub async fn dismiss(&self) {
+        self.engine.tell(|engine| engine.handle(Event::Dismiss)).await;
     }
 
     /// Waits until this many agents are linked.

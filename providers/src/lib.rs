@@ -1,5 +1,6 @@
 //! Ways of getting mpictl agents started.
 
+pub mod batch;
 pub mod hosting;
 pub mod link;
 pub mod local;
@@ -9,5 +10,5 @@ pub mod yarn;
 
 /// Every key of `--set` and `config.toml`.
 pub fn setting_keys() -> impl Iterator<Item = &'static str> {
-    hosting::KEYS.into_iter().chain(yarn::KEYS).chain(mesos::KEYS)
+    hosting::KEYS.into_iter().chain(yarn::KEYS).chain(mesos::KEYS).chain(batch::KEYS)
 }

@@ -106,7 +106,7 @@ impl Agent {
     }
 }
 
-async fn end_of_input() {
+pub async fn end_of_input() {
     let _ = tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await;
 }
 

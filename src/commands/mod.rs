@@ -2,6 +2,7 @@
 
 mod admin;
 mod agent;
+mod batch_agent;
 mod control;
 mod coordinator;
 pub mod daemon;
@@ -112,6 +113,8 @@ enum Command {
     YarnMaster,
     #[command(hide = true)]
     YarnWorker,
+    #[command(hide = true)]
+    BatchAgent(batch_agent::BatchAgent),
 }
 
 impl Cli {
@@ -158,6 +161,7 @@ impl Command {
             Self::Agent(agent) => agent.execute().await,
             Self::Completions(completions) => completions.execute(),
             Self::ManPages(pages) => pages.execute(),
+            Self::BatchAgent(agent) => agent.execute().await,
             Self::YarnMaster => crate::yarn::container::master().await,
             Self::YarnWorker => crate::yarn::container::worker().await,
         }

@@ -103,6 +103,10 @@ impl Login {
 }
 
 impl TokenSource {
+    pub fn is_input(&self) -> bool {
+        self.token_file.as_deref() == Some(Path::new("-"))
+    }
+
     pub fn read(&self) -> Result<Option<JoinToken>, Failure> {
         let (origin, text) = match &self.token_file {
             Some(path) if path == Path::new("-") => {

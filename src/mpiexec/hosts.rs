@@ -1,4 +1,4 @@
-//! What named hosts mean: nodes of a cluster, this machine, or under `-launcher fork` one local
+//! What named hosts mean: nodes of a cluster or an allocation, this machine, or under `-launcher fork` one local
 //! agent each. No name is looked up in DNS.
 
 use std::net::IpAddr;
@@ -12,7 +12,7 @@ use super::arguments::Arguments;
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::run::options::MAX_LOCAL_AGENTS;
-use crate::run::place::Place;
+use crate::run::place::{Clues, Place};
 
 /// The default profile is left out, so that logging in to a cluster never sends a build's tests there.
 pub fn place(arguments: &Arguments, profiles: Profiles) -> Result<Place, Failure> {
@@ -23,7 +23,8 @@ pub fn place(arguments: &Arguments, profiles: Profiles) -> Result<Place, Failure
             let option = arguments.profile.clone().or(profiles.option);
             let profiles = Profiles { option, default: None, ..profiles };
             let variable = std::env::var_os("MPICTL_ON").unwrap_or_default();
-            Place::choose(None, None, Some(&variable.to_string_lossy()), &profiles, &[])
+            let clues = Clues { hosts: arguments.hosts.as_ref(), ..Clues::default() };
+            Place::choose(None, None, Some(&variable.to_string_lossy()), &profiles, &[], clues)
         }
     }
 }
@@ -31,7 +32,11 @@ pub fn place(arguments: &Arguments, profiles: Profiles) -> Result<Place, Failure
 /// How ranks are dealt, and the number of slots, which is the default for `-n`.
 pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32), Failure> {
     let Arguments { hosts, ppn, oversubscribe, .. } = arguments;
-    let Some(hosts) = hosts.clone() else {
+    let allocated = || match place {
+        Place::Batch(allocation) => Some(allocation.hosts.clone()),
+        _ => None,
+    };
+    let Some(hosts) = hosts.clone().or_else(allocated) else {
         let layout = pb::Layout {
             ranks_per_node: ppn.filter(|_| !place.is_this_machine()),
             oversubscribe: (*oversubscribe && !place.has_containers()) || place.is_this_machine(),
@@ -52,7 +57,7 @@ pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32),
                 "hosts cannot be named for containers: use `mpictl run --constraint host=A,B`",
             ));
         }
-        Place::Cluster(_) => {
+        Place::Cluster(_) | Place::Batch(_) => {
             let named = |run: pb::HostRun| pb::HostRun {
                 host: if is_loopback(&run.host) { own_name() } else { run.host },
                 ..run

@@ -2,7 +2,9 @@
 
 use mpictl_common::ids::ProcessId;
 use mpictl_common::plan;
-use mpictl_proto::v1::{PlanRequest, PlanResponse};
+use mpictl_coordinator::cluster::{Cluster, Event, Mode, Settings, Time, Timeouts};
+use mpictl_proto::v1::{Hello, NodeFacts, PlanRequest, PlanResponse};
+use mpictl_providers::batch::Allocation;
 
 use super::Launch;
 use super::place::Place;
@@ -10,6 +12,7 @@ use super::site::Site;
 use crate::client::{answer, explain};
 use crate::console;
 use crate::failure::Failure;
+use crate::profile::unix_user;
 use crate::report::{fold, table};
 
 impl Launch {
@@ -18,12 +21,16 @@ impl Launch {
         if let Place::Yarn(request) = &self.place {
             return console::print(&request.describe(&self.spec).await?).map(|()| 0);
         }
-        if let Place::Mesos(request) = &self.place {
-            return request.preview(&self.spec).await.map(|()| 0);
-        }
-        let mut site = Site::default();
-        let planned = self.ask_for_plan(&mut site).await;
-        drop(site.close().await);
+let planned = match &self.place {
+ Place::Mesos(request) => return request.preview(&self.spec).await.map(|()| 0),
+             Place::Batch(allocation) => self.plan_for(allocation),
+             _ => {
+                 let mut site = Site::default();
+                 let planned = self.ask_for_plan(&mut site).await;
+                 drop(site.close().await);
+                 planned
+             }
+         };
         let PlanResponse { nodes, plan, obstacle } = planned?;
         let plan =
             plan.ok_or_else(|| Failure::launcher(format!("the job can never fit: it {obstacle}")))?;
@@ -48,6 +55,20 @@ impl Launch {
             ));
         }
         Ok(0)
+    }
+
+    /// No agent is started, so only names and slots are known. Memory and GPUs are taken to suffice.
+    fn plan_for(&self, allocation: &Allocation) -> Result<PlanResponse, Failure> {
+        let settings = Settings { timeouts: Timeouts::default(), mode: Mode::Local };
+        let mut cluster = Cluster::new(settings, Time(0));
+        for (name, cores) in allocation.roster(self.spec.limits().cpus.unwrap_or(1)).cores {
+            let (host, memory_bytes, gpus) = (name.to_string(), u64::MAX, u32::MAX);
+            let facts = Some(NodeFacts { host, cores, memory_bytes, gpus, ..Default::default() });
+            let hello =
+                Hello { facts, ..Default::default() }.try_into().map_err(Failure::launcher)?;
+            cluster.handle(Event::LinkUp(name, Box::new(hello)), Time(0));
+        }
+        Ok(cluster.plan(&self.spec, &unix_user()?))
     }
 
     async fn ask_for_plan(&self, site: &mut Site) -> Result<PlanResponse, Failure> {

@@ -42,6 +42,13 @@ const HOST_BOUND: &[&str] = &[
     "TMUX_PANE",
     "STY",
     "NOTIFY_SOCKET",
+    "SLURMD_NODENAME",
+    "SLURM_NODEID",
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    "SLURM_GTIDS",
+    "SLURM_TASK_PID",
+    "SLURM_CPUS_ON_NODE",
 ];
 
 /// One `--env NAME=VALUE`.

@@ -16,7 +16,7 @@ use mpictl_proto::v1 as pb;
 
 use super::Launch;
 use super::environment::{self, Setting};
-use super::place::{On, Place};
+use super::place::{Clues, On, Place};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::streams::Style;
@@ -44,7 +44,7 @@ pub struct Options {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Ranks and nodes")]
 struct Layout {
-    /// How many ranks [default: nodes x ppn]
+    /// How many ranks [default: nodes x ppn, or all the slots of a batch allocation]
     #[arg(short = 'n', value_name = "N", value_parser = rank_count())]
     ranks: Option<u32>,
     /// Ranks on each node
@@ -74,7 +74,7 @@ struct Layout {
     /// Show where the ranks would go, and start nothing
     #[arg(long)]
     dry_run: bool,
-    /// Where to run [default: the cluster of a profile if there is one, else local]
+    /// Where to run [default: the batch allocation around us, the cluster of a profile, else local]
     #[arg(long, value_name = "PLACE", ignore_case = true)]
     on: Option<On>,
     /// Start K agents, n1 to nK, on this machine and run across them
@@ -213,8 +213,14 @@ impl Options {
         let variable = std::env::var_os("MPICTL_ON");
         let variable = variable.as_ref().map(|text| text.to_string_lossy());
         let Layout { on, local_agents, .. } = self.layout;
-        let place =
-            Place::choose(on, local_agents, variable.as_deref(), profiles, &self.layout.set)?;
+        let place = Place::choose(
+            on,
+            local_agents,
+            variable.as_deref(),
+            profiles,
+            &self.layout.set,
+            Clues::default(),
+        )?;
         let mut spec = self.spec(&place)?;
         self.files.apply(&mut spec, &place)?;
         let spec = Spec::try_from(spec).map_err(Failure::usage)?;
@@ -230,7 +236,7 @@ impl Options {
 
     fn spec(&self, place: &Place) -> Result<pb::JobSpec, Failure> {
         let Self { command, layout, surroundings, timing, limits, .. } = self;
-        let (ranks, layout) = layout.resolve(place);
+        let (ranks, layout) = layout.resolve(place, limits.cpus_per_rank.unwrap_or(1));
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
         Ok(pb::JobSpec {
@@ -274,9 +280,18 @@ impl Options {
 
 impl Layout {
     /// The number of ranks, and how they are dealt.
-    fn resolve(&self, place: &Place) -> (u32, pb::Layout) {
+    fn resolve(&self, place: &Place, cpus_per_rank: u32) -> (u32, pb::Layout) {
         let nodes = self.nodes.or(self.local_agents);
-        let ranks = self.ranks.unwrap_or(nodes.unwrap_or(1).saturating_mul(self.ppn.unwrap_or(1)));
+        let ranks = self.ranks.unwrap_or_else(|| match (place, nodes, self.ppn) {
+            (Place::Batch(allocation), None, None) => {
+                let room = allocation.room(cpus_per_rank).map(|(_, ranks)| ranks);
+                room.fold(0, u32::saturating_add).max(1)
+            }
+            (Place::Batch(allocation), None, Some(ppn)) => {
+                allocation.host_count().saturating_mul(ppn)
+            }
+            (_, nodes, ppn) => nodes.unwrap_or(1).saturating_mul(ppn.unwrap_or(1)),
+        });
         let all_agents = self.local_agents.filter(|_| self.ppn.is_none());
         let layout = pb::Layout {
             ranks_per_node: self.ppn,

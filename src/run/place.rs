@@ -4,7 +4,9 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use mpictl_common::hosts::Hosts;
 use mpictl_common::ids::NodeName;
+use mpictl_providers::batch::{self, Allocation, System};
 
 use crate::failure::Failure;
 use crate::profile::Profiles;
@@ -16,6 +18,7 @@ pub enum On {
     Cluster,
     Yarn,
     Mesos,
+    Batch,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -30,6 +33,22 @@ pub enum Place {
     Yarn(Box<yarn::Request>),
     /// A coordinator inside this process, and agents as the tasks of a framework.
     Mesos(Box<mesos::Request>),
+    /// A coordinator inside this process, and an agent on each host of a batch allocation.
+    Batch(Box<Allocation>),
+}
+
+/// Where a batch allocation would show.
+#[derive(Clone, Copy)]
+pub struct Clues<'a> {
+    pub variables: batch::Variables<'a>,
+    /// Those that the command line names.
+    pub hosts: Option<&'a Hosts>,
+}
+
+impl Default for Clues<'_> {
+    fn default() -> Self {
+        Self { variables: &batch::variable, hosts: None }
+    }
 }
 
 impl Place {
@@ -40,6 +59,7 @@ impl Place {
         variable: Option<&str>,
         profiles: &Profiles,
         set: &[String],
+        clues: Clues<'_>,
     ) -> Result<Self, Failure> {
         // A mistake is an error wherever the job runs, but a plain run reads no file.
         if !set.is_empty() {
@@ -60,9 +80,12 @@ impl Place {
             (None, None, Some(text)) if profiles.option.is_none() => {
                 On::from_str(text.trim(), true).map_err(|_| {
                     Failure::usage(format!(
-                        "MPICTL_ON is {text:?}: write local, cluster, yarn or mesos"
+"MPICTL_ON is {text:?}: write local, cluster, yarn, mesos or batch"
                     ))
                 })?
+            }
+            _ if profiles.named().is_none() && System::detect(clues.variables).is_some() => {
+                On::Batch
             }
             _ if profiles.chosen().is_some() => On::Cluster,
             _ => On::Local,
@@ -72,6 +95,9 @@ impl Place {
             On::Cluster => Ok(Self::Cluster(profiles.required()?.into())),
             On::Yarn => Ok(Self::Yarn(yarn::Request::read(&settings::load(set)?)?.into())),
             On::Mesos => Ok(Self::Mesos(mesos::Request::read(&settings::load(set)?)?.into())),
+            On::Batch => Allocation::read(&settings::load(set)?, clues.variables, clues.hosts)
+                .map(|allocation| Self::Batch(allocation.into()))
+                .map_err(Failure::usage),
         }
     }
 
@@ -95,6 +121,22 @@ impl Place {
 mod tests {
     use super::*;
 
+    fn choose(
+        on: Option<On>,
+        agents: Option<u32>,
+        variable: Option<&str>,
+        profiles: &Profiles,
+    ) -> Result<Place, Failure> {
+        Place::choose(
+            on,
+            agents,
+            variable,
+            profiles,
+            &[],
+            Clues { variables: &|_| None, hosts: None },
+        )
+    }
+
     #[test]
     fn each_source_beats_the_ones_after_it() {
         let default = tempfile::NamedTempFile::new().unwrap();
@@ -105,25 +147,25 @@ mod tests {
             default: Some(default.path().into()),
         };
         let agents = Place::LocalAgents(["n1", "n2"].map(|name| name.parse().unwrap()).into());
-        assert_eq!(Place::choose(None, Some(2), None, &profiles, &[]), Ok(agents));
-        assert_eq!(Place::choose(Some(On::Local), None, None, &profiles, &[]), Ok(Place::Local));
-        assert_eq!(Place::choose(None, None, Some("local"), &profiles, &[]), cluster("option"));
+        assert_eq!(choose(None, Some(2), None, &profiles), Ok(agents));
+        assert_eq!(choose(Some(On::Local), None, None, &profiles), Ok(Place::Local));
+        assert_eq!(choose(None, None, Some("local"), &profiles), cluster("option"));
         profiles.option = None;
-        assert_eq!(Place::choose(None, None, Some("LOCAL"), &profiles, &[]), Ok(Place::Local));
-        assert_eq!(Place::choose(None, None, Some(""), &profiles, &[]), cluster("variable"));
+        assert_eq!(choose(None, None, Some("LOCAL"), &profiles), Ok(Place::Local));
+        assert_eq!(choose(None, None, Some(""), &profiles), cluster("variable"));
         profiles.variable = None;
         let path = default.path().to_str().unwrap();
-        assert_eq!(Place::choose(None, None, None, &profiles, &[]), cluster(path));
+        assert_eq!(choose(None, None, None, &profiles), cluster(path));
         drop(default);
-        assert_eq!(Place::choose(None, None, None, &profiles, &[]), Ok(Place::Local));
+        assert_eq!(choose(None, None, None, &profiles), Ok(Place::Local));
     }
 
     #[test]
     fn a_cluster_that_is_asked_for_never_becomes_this_machine() {
         let none = Profiles::default();
-        assert!(Place::choose(Some(On::Cluster), None, None, &none, &[]).is_err());
-        assert!(Place::choose(Some(On::Cluster), Some(2), None, &none, &[]).is_err());
-        assert!(Place::choose(None, None, Some("cluster"), &none, &[]).is_err());
-        assert!(Place::choose(None, None, Some("elsewhere"), &none, &[]).is_err());
+        assert!(choose(Some(On::Cluster), None, None, &none).is_err());
+        assert!(choose(Some(On::Cluster), Some(2), None, &none).is_err());
+        assert!(choose(None, None, Some("cluster"), &none).is_err());
+        assert!(choose(None, None, Some("elsewhere"), &none).is_err());
     }
 }

@@ -19,7 +19,7 @@ use mpictl_common::units::{count, show_duration};
 use mpictl_coordinator::Coordinator;
 use mpictl_coordinator::trust::Trust;
 use mpictl_proto::v1::Verdict;
-use mpictl_providers::hosting::Hosting;
+use mpictl_providers::batch;
 use mpictl_providers::link::Link;
 use mpictl_providers::local::LocalAgents;
 use tokio::sync::watch;
@@ -44,8 +44,9 @@ pub struct Site {
     /// The agent inside this process, which yields its name and why it stopped.
     own_agent: JoinSet<(NodeName, String)>,
     local_agents: LocalAgents,
-    provider: JoinSet<()>,
     yarn: Submission,
+    /// The provider of a coordinator in this process.
+    provider: JoinSet<()>,
     socket: JoinSet<()>,
     closing: watch::Sender<()>,
     is_this_machine: bool,
@@ -59,9 +60,16 @@ impl Site {
         let route = match place {
             Place::Cluster(profile) => profile::route(profile)?,
             Place::Yarn(request) => self.yarn.open(request, spec).await?,
-            Place::Mesos(request) => {
-                let provider = request.provider(spec).await?;
-                self.host(&request.hosting, |link| provider.provide(link)).await?
+Place::Mesos(request) => {
+ let provider = request.provider(spec).await?;
+ let hosted = Hosted::open(&request.hosting, new_ca()?).await?;
+ self.host(hosted, |link| provider.provide(link))?
+}
+            Place::Batch(allocation) => {
+                let hosted = Hosted::open(&allocation.hosting, new_ca()?).await?;
+                hosted.coordinator.expect(allocation.roster(spec.limits().cpus.unwrap_or(1))).await;
+                let (allocation, spec) = (*allocation.clone(), spec.clone());
+                self.host(hosted, |link| batch::provide(allocation, spec, link))?
             }
             Place::Local => {
                 let coordinator = self.start_own_agent()?;
@@ -93,16 +101,15 @@ impl Site {
         self.hold(coordinator)
     }
 
-    /// Makes a cluster for one job, whose agents `provider` starts once the job is submitted.
-    async fn host<F>(
+    /// Runs a provider from the job's submission until `close`.
+    fn host<F>(
         &mut self,
-        hosting: &Hosting,
+        hosted: Hosted,
         provider: impl FnOnce(Link) -> F + Send + 'static,
     ) -> Result<Route, Failure>
     where
         F: Future<Output = Result<(), Verdict>> + Send,
     {
-        let hosted = Hosted::open(hosting, Key::generate().map_err(Failure::launcher)?).await?;
         let (coordinator, closed) = (hosted.coordinator.clone(), self.closed());
         self.provider.spawn(async move { hosted.provide(closed, provider).await });
         self.hold(coordinator)
@@ -241,6 +248,10 @@ impl Site {
         let mut closing = self.closing.subscribe();
         async move { drop(closing.changed().await) }
     }
+}
+
+fn new_ca() -> Result<Key, Failure> {
+    Key::generate().map_err(Failure::launcher)
 }
 
 /// The name is only for show here, so `USER` may save a question to a directory service.

@@ -6,6 +6,7 @@
 mod rig;
 
 mod attributes;
+mod batch;
 mod chaos;
 mod devices;
 mod environment;

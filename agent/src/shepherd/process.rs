@@ -36,6 +36,8 @@ impl Process {
         let heard = Signal::SIGCHLD | Signal::SIGTERM;
         // Blocked, the last two become errors of the write that caused them.
         (heard | Signal::SIGPIPE | Signal::SIGXFSZ).thread_block()?;
+        // A batch system sends these to every process of a job, and means them for the ranks.
+        (Signal::SIGUSR1 | Signal::SIGUSR2).thread_block()?;
         let signals = SignalFd::with_flags(&heard, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?;
         poller.add(&signals, Token::Signals, READ)?;

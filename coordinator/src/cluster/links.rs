@@ -89,6 +89,7 @@ impl Cluster {
             stale: held.into_iter().map(Into::into).collect(),
         };
         self.effects.push(Effect::Send(name.clone(), Message::Welcome(welcome).into()));
+        self.check_in(&name);
         self.reschedule = true;
         self.check_silence(&name);
     }

@@ -19,6 +19,7 @@ mod provision;
 mod queue;
 mod records;
 mod requests;
+mod roster;
 mod spawn;
 mod staging;
 mod status;
@@ -31,7 +32,7 @@ mod world;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use mpictl_common::demand::Wanted;
+use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::ids::{JobId, NodeName, ShareId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
@@ -42,6 +43,7 @@ pub use self::links::Hello;
 use self::node::Node;
 pub use self::provision::ProviderNews;
 pub use self::records::RestoreError;
+use self::roster::Muster;
 use self::time::{Alarm, Alarms};
 pub use self::time::{Time, Timeouts};
 
@@ -80,6 +82,8 @@ pub enum Event {
     /// Whether the node is to take no new jobs.
     Drain(NodeName, bool),
     Remove(NodeName),
+    /// The agent is stopping for good, and has killed its ranks.
+    Goodbye(NodeName),
     Submit {
         job: JobId,
         owner: UserName,
@@ -102,6 +106,10 @@ pub enum Event {
     /// The outcome of the job's one outstanding [`Effect::Save`].
     Saved(JobId, Result<(), String>),
     Provider(ProviderNews),
+    /// The agents are this fixed set. It comes before the job.
+    Expect(Roster),
+    /// The job is over, so the agents of a roster are to stop.
+    Dismiss,
     /// The coordinator itself did not run for a while, so silence proves nothing.
     Stalled,
 }
@@ -159,6 +167,8 @@ pub struct Cluster {
     reschedule: bool,
     /// The set of enrolled nodes changed, and with it what could ever run.
     nodes_changed: bool,
+    /// Only if the agents are a fixed set.
+    muster: Option<Muster>,
     effects: Vec<Effect>,
 }
 
@@ -176,6 +186,7 @@ impl Cluster {
             touched: BTreeSet::new(),
             reschedule: false,
             nodes_changed: false,
+            muster: None,
             effects: Vec::new(),
         }
     }
@@ -212,6 +223,7 @@ impl Cluster {
             Event::Drain(node, draining) => self.drain(&node, draining),
             Event::Remove(node) => self.remove(&node),
             Event::Trace(job) => self.trace(job),
+            Event::Goodbye(node) => self.goodbye(&node),
             Event::Submit { job, owner, request_id, spec } => {
                 let arrival = self.next_arrival();
                 self.admit(Job::new(job, owner, request_id, spec, arrival, now));
@@ -226,6 +238,8 @@ impl Cluster {
             Event::ClientDown(job) => self.change(job, |job| job.client_down(now)),
             Event::Saved(job, result) => self.saved(job, result),
             Event::Provider(news) => self.hear_provider(&news),
+            Event::Expect(roster) => self.expect(roster),
+            Event::Dismiss => self.dismiss(),
             Event::Stalled => {
                 self.nodes.values_mut().for_each(|node| node.heard = now);
                 self.jobs.values_mut().for_each(|job| job.client.heard = now);

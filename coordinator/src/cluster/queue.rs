@@ -38,7 +38,7 @@ impl Cluster {
                 continue;
             };
             // A job that is about to restart keeps its place, and so the cores that it gave back.
-            if fenced || !self.start(id) {
+            if fenced || self.is_gathering() || !self.start(id) {
                 break;
             }
         }
@@ -73,7 +73,7 @@ impl Cluster {
     fn vet(&mut self, id: JobId) {
         let Some(job) = self.jobs.get(&id) else { return };
         let shortfall = self.market(&job.spec, &job.owner, Basis::Ever).place().err();
-        let may_wait = self.settings.patience(&job.spec).is_some();
+        let (may_wait, fixed) = (self.patience(&job.spec).is_some(), self.muster.is_some());
         self.change(id, |job| match (shortfall, &mut job.phase) {
             (Some(shortfall), _) if !may_wait => {
                 let which = if job.attempt == 1 {
@@ -81,7 +81,9 @@ impl Cluster {
                 } else {
                     format!("attempt {}", job.attempt)
                 };
-                let remedy = if job.spec.layout().hosts.is_empty() {
+                let remedy = if fixed {
+                    "ask for less, or for a larger allocation"
+                } else if job.spec.layout().hosts.is_empty() {
                     "ask for less, or wait for more nodes with --queue-timeout"
                 } else {
                     "`mpictl nodes` lists the nodes"

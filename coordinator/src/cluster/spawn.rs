@@ -32,6 +32,7 @@ type Run = (NodeName, u32, Resources);
 
 impl Cluster {
     pub(super) fn request(&mut self, id: JobId, share: u32, request: pb::Request) {
+        let patience = self.jobs.get(&id).and_then(|job| self.patience(&job.spec));
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let Phase::Placed(attempt) = &mut job.phase else { return };
         self.touched.insert(id);
@@ -46,8 +47,7 @@ impl Cluster {
             Some(Kind::Fetch(process)) => attempt.fetch(asker, process.into()),
             Some(Kind::Spawn(spawn)) => match check(&job.spec, &spawn) {
                 Ok(()) => {
-                    let give_up_at =
-                        self.now + self.settings.patience(&job.spec).unwrap_or(PATIENCE);
+                    let give_up_at = self.now + patience.unwrap_or(PATIENCE);
                     attempt.spawns.push(PendingSpawn { asker, spawn, give_up_at });
                     self.spawning.insert(id);
                     self.reschedule = true;
@@ -86,7 +86,7 @@ impl Cluster {
             let hopeless = self
                 .fit(job, &pending.spawn, Basis::Ever)
                 .err()
-                .filter(|_| self.settings.patience(&job.spec).is_none());
+                .filter(|_| self.patience(&job.spec).is_none());
             if hopeless.is_none() && self.now < pending.give_up_at {
                 self.spawning.insert(id);
                 return self.change(id, |job| {

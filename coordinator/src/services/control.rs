@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{check_version, opening, wrong_opening};
 use crate::Coordinator;
-use crate::cluster::{Event, Hello, Mode};
+use crate::cluster::{Event, Hello};
 use crate::engine::Link;
 
 /// Messages that may wait for one node; past this its link is closed. They share their payloads.
@@ -41,7 +41,7 @@ impl Control for Coordinator {
 
         let (outbox, outbound) = mpsc::channel(OUTBOX);
         let (open, mut closed) = oneshot::channel();
-        let (engine, mode) = (self.engine.clone(), self.settings.mode);
+        let engine = self.engine.clone();
         // Its own task, so that the engine hears of the link's end even if this call is dropped.
         tokio::spawn(async move {
             let name = node.clone();
@@ -53,7 +53,7 @@ impl Control for Coordinator {
                 let event = tokio::select! {
                     _ = &mut closed => return,
                     next = inbound.message() => match next {
-                        Ok(Some(message)) => match event(mode, &node, message) {
+                        Ok(Some(message)) => match event(&node, message) {
                             None => continue,
                             known => known,
                         },
@@ -72,14 +72,12 @@ impl Control for Coordinator {
 }
 
 /// Nothing for a message that is malformed, or of a kind that only a later version knows.
-fn event(mode: Mode, node: &NodeName, message: pb::FromNode) -> Option<Event> {
+fn event(node: &NodeName, message: pb::FromNode) -> Option<Event> {
     let node = node.clone();
     match message.message? {
         Message::Hello(_) => None,
         Message::Ping(heartbeat) => Some(Event::Ping(node, heartbeat)),
-        // A provider knows why it stopped an agent, and is about to say.
-        Message::Goodbye(_) if mode == Mode::Provided => None,
-        Message::Goodbye(_) => Some(Event::NodeGone(node, "its agent was stopped".to_owned())),
+        Message::Goodbye(_) => Some(Event::Goodbye(node)),
         Message::News(news) => {
             Some(Event::News(node, ShareId::try_from(&news.id?).ok()?, news.news?.kind?))
         }

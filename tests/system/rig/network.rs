@@ -76,9 +76,12 @@ impl<'a> Network<'a> {
         Ipv4Addr::new(192, 0, 2, 10 + host as u8)
     }
 
+    /// The words that run a command on a host.
+    pub fn entry(&self, host: usize) -> String {
+        format!("nsenter --target {} --net --uts --ipc --mount", self.holders[host].pid())
+    }
+
     pub fn client(&self, host: usize) -> Client<'a> {
-        let entry =
-            format!("nsenter --target {} --net --uts --ipc --mount", self.holders[host].pid());
-        self.sandbox.client().entering(entry.split(' ').map(str::to_owned).collect())
+        self.sandbox.client().entering(self.entry(host).split(' ').map(str::to_owned).collect())
     }
 }

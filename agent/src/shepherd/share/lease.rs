@@ -45,6 +45,11 @@ impl Lease {
         }
     }
 
+    /// Whether a dead agent might come back. Those of a cluster for one job keep no state.
+    pub fn awaits_agent(&self) -> bool {
+        !self.coordinator_suspends
+    }
+
     pub fn suspend(&mut self, suspended: bool) {
         self.paused = suspended && self.coordinator_suspends;
     }

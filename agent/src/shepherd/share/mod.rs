@@ -269,7 +269,9 @@ impl Share {
                 self.barriers.offer_again(effects);
                 self.requests.ask_again(effects);
             }
-            Event::AgentGone if self.lease.is_none() => self.abandon("its agent died", effects),
+            Event::AgentGone if !self.lease.as_ref().is_some_and(Lease::awaits_agent) => {
+                self.abandon("its agent died", effects)
+            }
             Event::AgentGone => {}
             Event::Abandon(cause) => self.abandon(&cause, effects),
             Event::Prepared => self.advance(Phase::Preparing, Phase::Live),

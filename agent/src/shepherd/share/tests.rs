@@ -235,9 +235,11 @@ fn no_rank_starts_on_an_expired_lease() {
 }
 
 #[test]
-fn without_a_lease_the_ranks_die_with_the_agent() {
-    let mut rig = Rig::running(&[(0, 1)], None);
-    assert!(rig.step(Event::AgentGone).contains(&Effect::Signal(Signal::KILL)));
+fn the_ranks_die_with_an_agent_that_cannot_come_back() {
+    for lease in [None, Some(pb::Lease { coordinator_suspends: true, ..LEASE })] {
+        let mut rig = Rig::running(&[(0, 1)], lease);
+        assert!(rig.step(Event::AgentGone).contains(&Effect::Signal(Signal::KILL)));
+    }
 }
 
 #[test]

@@ -1,0 +1,168 @@
+//! Runs an allocation's launchers from the job's submission to its end.
+//!
+//! An agent reads its token from its standard input and stops when that closes, so none outlives
+//! us. Where a launcher passes no input, the token waits in a private file until all have joined.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::Path;
+
+use mpictl_common::ids::NodeName;
+use mpictl_common::spec::Spec;
+use mpictl_common::units::{count, show_duration};
+use mpictl_common::verdict;
+use mpictl_proto::v1::Verdict;
+use tempfile::NamedTempFile;
+use tokio::process::Command;
+
+use super::Allocation;
+use super::launcher::{self, Launcher};
+use super::processes::Processes;
+use crate::link::{Link, Message};
+
+/// How many of the hosts that are awaited are named.
+const NAMED: usize = 3;
+
+/// The provider. A failure is told and not returned, since the agents must still be stopped.
+pub async fn provide(allocation: Allocation, spec: Spec, link: Link) -> Result<(), Verdict> {
+    let mut processes = Processes::default();
+    let mut awaited = allocation.members.iter().map(|host| host.name.clone()).collect();
+    let work = async {
+        match gather(&allocation, &spec, link.clone(), &mut processes, &mut awaited).await {
+            Ok(()) => report_losses(&spec, &link, &mut processes).await,
+            Err(verdict) => link.tell(Message::Failed(verdict)).await,
+        }
+        std::future::pending().await
+    };
+    tokio::select! { biased; () = link.closing() => {}, () = work => {} }
+    // A launcher that is still waiting to start its agent would not notice its input closing.
+    processes.stop(awaited.is_empty()).await;
+    Ok(())
+}
+
+/// Returns once every host's agent has joined.
+async fn gather(
+    allocation: &Allocation,
+    spec: &Spec,
+    mut link: Link,
+    processes: &mut Processes,
+    awaited: &mut BTreeSet<NodeName>,
+) -> Result<(), Verdict> {
+    let hosts = allocation.host_count();
+    let token = link.token(hosts, spec.queue_timeout().unwrap_or(spec.start_timeout())).await?;
+    let line = format!("{}\n", token.expose());
+    let file = allocation.token_dir.as_deref().map(|dir| leave(&line, dir)).transpose()?;
+    for (hosts, command, reads_input) in commands(allocation, file.as_ref().map(|it| it.path())) {
+        let program = command.as_std().get_program().display().to_string();
+        let input = if reads_input { line.as_str() } else { "" };
+        processes.start(hosts, command, input).await.map_err(|error| {
+            verdict::internal(format!(
+                "cannot run {program}: {error}; check PATH, or set batch.launcher"
+            ))
+        })?;
+        // The coordinator shares this thread, and the first agents are already dialling it.
+        tokio::task::yield_now().await;
+    }
+    loop {
+        {
+            let wanted = link.wanted.borrow_and_update();
+            awaited.retain(|host| !wanted.nodes.contains_key(host));
+        }
+        if awaited.is_empty() {
+            return Ok(());
+        }
+        link.tell(Message::Progress(progress(hosts as usize, awaited))).await;
+        tokio::select! {
+            Ok(()) = link.wanted.changed() => {}
+            (host, cause) = processes.next_end() => {
+                return Err(verdict::internal(format!("no agent started on host {host}: {cause}")));
+            }
+        }
+    }
+}
+
+async fn report_losses(spec: &Spec, link: &Link, processes: &mut Processes) {
+    // Ranks may outlive their launcher, so a new attempt has to wait for their lease to run out.
+    let may_restart = spec.message().restart.as_ref().is_some_and(|policy| policy.restarts > 0);
+    loop {
+        let (host, cause) = processes.next_end().await;
+        link.tell(match may_restart {
+            true => Message::Notice(format!("node {host}: {cause}")),
+            false => Message::Lost(host, cause),
+        })
+        .await;
+    }
+}
+
+/// Each command with its hosts, and whether it takes the token as its input.
+fn commands(allocation: &Allocation, file: Option<&Path>) -> Vec<(Vec<NodeName>, Command, bool)> {
+    let agent = |name: Option<&NodeName>, file: Option<&Path>| {
+        let source = file.map_or("-".into(), |file| file.to_string_lossy());
+        let patience = show_duration(allocation.hosting.node_timeout).to_string();
+        let words = [
+            &allocation.binary,
+            "batch-agent",
+            "--token-file",
+            &source,
+            "--join-timeout",
+            &patience,
+        ];
+        let name = name.into_iter().flat_map(|name| ["--name", name.as_str()]);
+        words.into_iter().chain(name).map(str::to_owned).collect::<Vec<_>>()
+    };
+    let hosts: Vec<_> = allocation.members.iter().map(|host| host.name.clone()).collect();
+    let remote = match &allocation.launcher {
+        Launcher::EachHost(remote) => remote,
+        Launcher::Srun => {
+            let command = launcher::srun(&hosts, !allocation.whole, &agent(None, file));
+            return vec![(hosts, command, file.is_none())];
+        }
+    };
+    let own = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+    let on_host = |host: NodeName| {
+        // Grid Engine has counted the job's script as a task here, and might refuse another.
+        if is_this_host(host.as_str(), &own) {
+            let mut command = Command::new(&allocation.binary);
+            command.args(&agent(Some(&host), None)[1..]);
+            return (vec![host], command, true);
+        }
+        let command = remote.command(&host, &agent(Some(&host), file));
+        (vec![host], command, file.is_none())
+    };
+    hosts.into_iter().map(on_host).collect()
+}
+
+/// Either name may leave out the domain.
+fn is_this_host(host: &str, own: &str) -> bool {
+    let same = |a: &str, b: &str| a.eq_ignore_ascii_case(b);
+    let shortens = |short, long: &str| long.split_once('.').is_some_and(|(it, _)| same(it, short));
+    same(host, "localhost") || same(host, own) || shortens(host, own) || shortens(own, host)
+}
+
+/// Only its owner can read the file, and dropping it removes it.
+fn leave(line: &str, dir: &Path) -> Result<NamedTempFile, Verdict> {
+    let write = || {
+        let mut file = NamedTempFile::with_prefix_in(".mpictl-token-", dir)?;
+        file.write_all(line.as_bytes())?;
+        // NFS would otherwise hold the bytes back until the file is closed.
+        file.as_file().sync_all().map(|()| file)
+    };
+    write().map_err(|error: std::io::Error| {
+        verdict::internal(format!(
+            "cannot leave the agents' token in {}: {}; set batch.token-dir to a directory that \
+             every host shares",
+            dir.display(),
+            error.kind()
+        ))
+    })
+}
+
+fn progress(hosts: usize, awaited: &BTreeSet<NodeName>) -> String {
+    let names: Vec<&str> = awaited.iter().take(NAMED).map(NodeName::as_str).collect();
+    let more = match awaited.len() - names.len() {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    };
+    let (ready, hosts) = (hosts - awaited.len(), count(hosts, "host"));
+    format!("{ready} of {hosts} ready; no agent yet on {}{more}", names.join(", "))
+}

@@ -1,0 +1,153 @@
+//! The commands that start agents on an allocation's hosts.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use mpictl_common::ids::NodeName;
+use tokio::process::Command;
+
+use super::system::{System, Variables};
+
+/// In `batch.launcher`, this stands for the host's name.
+const HOST: &str = "{host}";
+
+/// One agent on each node, beside any other step, with all of the job's CPUs there. The end of one
+/// does not end the others, and Slurm's own PMI stays out of the way.
+const SRUN_OPTIONS: [&str; 10] = [
+    "--overlap",
+    "--whole",
+    "--ntasks-per-node=1",
+    "--mpi=none",
+    "--cpu-bind=none",
+    "--kill-on-bad-exit=0",
+    "--wait=0",
+    "--no-kill",
+    "--export=ALL",
+    "--job-name=mpictl",
+];
+
+/// What srun would take for options. They describe the user's tasks, and not our agents.
+const SRUN_UNWANTED: [&str; 15] = [
+    "SLURM_CPUS_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_NTASKS_PER_CORE",
+    "SLURM_NTASKS_PER_SOCKET",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_DISTRIBUTION",
+    "SLURM_HOSTFILE",
+    "SLURM_EXACT",
+    "SLURM_EXCLUSIVE",
+    "SLURM_LABELIO",
+    "SLURM_STDINMODE",
+    "SLURM_STDOUTMODE",
+    "SLURM_STDERRMODE",
+];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Launcher {
+    /// One command for all hosts.
+    Srun,
+    EachHost(Remote),
+}
+
+/// A command that runs another on one host, and lasts as long as that does.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Remote {
+    program: PathBuf,
+    /// At least one of them holds [`HOST`].
+    options: Vec<String>,
+    /// It joins its arguments and gives them to a shell, as rsh does.
+    through_shell: bool,
+    passes_input: bool,
+}
+
+impl Launcher {
+    pub fn of(system: System, variables: Variables<'_>) -> Self {
+        let find = |name, usual: Option<String>| find(name, usual, variables);
+        let remote = |name, usual, options: &[&str], like_rsh| Remote {
+            program: find(name, usual).unwrap_or_else(|| name.into()),
+            options: options.iter().chain(&[HOST]).map(ToString::to_string).collect(),
+            through_shell: like_rsh,
+            passes_input: like_rsh,
+        };
+        Self::EachHost(match system {
+            System::Slurm => return Self::Srun,
+            System::LoadLeveler => {
+                let usual = "/opt/ibmll/LoadL/scheduler/full/bin".to_owned();
+                remote("llspawn.stdio", Some(usual), &[], true)
+            }
+            // Both families have a pbsdsh, but only Torque's can name a host.
+            System::Pbs => {
+                let usual = variables("PBS_EXEC").unwrap_or_else(|| "/opt/pbs".into()) + "/bin";
+                match find("pbs_tmrsh", Some(usual.clone())) {
+                    Some(_) => remote("pbs_tmrsh", Some(usual), &[], false),
+                    None => remote("pbsdsh", None, &["-h"], false),
+                }
+            }
+            System::Lsf => remote("blaunch", variables("LSF_BINDIR"), &[], true),
+            System::GridEngine => {
+                let parts = variables("SGE_ROOT").zip(variables("ARC"));
+                let usual = parts.map(|(root, arch)| format!("{root}/bin/{arch}"));
+                remote("qrsh", usual, &["-inherit", "-V"], true)
+            }
+        })
+    }
+
+    /// Reads `batch.launcher`.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let mut words = shlex::split(text).ok_or("a quotation is not closed")?.into_iter();
+        let program = words.next().ok_or("write a command, such as ssh")?.into();
+        let mut options: Vec<String> = words.collect();
+        if !options.iter().any(|word| word.contains(HOST)) {
+            options.push(HOST.into());
+        }
+        Ok(Self::EachHost(Remote { program, options, through_shell: true, passes_input: true }))
+    }
+
+    pub fn passes_input(&self) -> bool {
+        matches!(self, Self::Srun | Self::EachHost(Remote { passes_input: true, .. }))
+    }
+}
+
+impl Remote {
+    pub fn command(&self, host: &NodeName, agent: &[String]) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(self.options.iter().map(|word| word.replace(HOST, host.as_str())));
+        for word in agent {
+            // Only a NUL cannot be quoted, and `spawn` refuses that.
+            let quoted = shlex::try_quote(word).ok().filter(|_| self.through_shell);
+            command.arg(quoted.as_deref().unwrap_or(word));
+        }
+        command
+    }
+}
+
+/// Without `named`, srun takes the whole allocation, whose list may be too long for an argument.
+pub fn srun(hosts: &[NodeName], named: bool, agent: &[String]) -> Command {
+    let mut command = Command::new("srun");
+    // Without --ntasks, the job's own count would win over --ntasks-per-node.
+    command
+        .args(SRUN_OPTIONS)
+        .args(["--nodes", "--ntasks"].map(|it| format!("{it}={}", hosts.len())));
+    if named {
+        let names: Vec<&str> = hosts.iter().map(NodeName::as_str).collect();
+        command.arg(format!("--nodelist={}", names.join(",")));
+    }
+    for name in SRUN_UNWANTED {
+        command.env_remove(name);
+    }
+    command.args(agent);
+    command
+}
+
+/// Looks in PATH, and then where the system usually keeps its programs.
+fn find(name: &str, usual: Option<String>, variables: Variables<'_>) -> Option<PathBuf> {
+    let path = variables("PATH").unwrap_or_default();
+    let runs = |file: &PathBuf| {
+        file.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    let dirs = path.split(':').chain(usual.as_deref()).filter(|dir| !dir.is_empty());
+    dirs.map(|dir| Path::new(dir).join(name)).find(runs)
+}

@@ -1,0 +1,167 @@
+//! The launchers as child processes. What they print is kept from the user, except as the cause of
+//! an agent's end.
+
+use std::io;
+use std::process::Stdio;
+use std::time::Duration;
+
+use mpictl_common::ids::NodeName;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::pipe;
+use tokio::process::{Child, ChildStdin, Command};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::slurm;
+
+/// Above the time that an agent gives a shepherd to leave.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const SIGNAL_PATIENCE: Duration = Duration::from_secs(2);
+/// For the rest of a launcher's output, when something that it started holds the pipe open.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+/// A longer line is read as several.
+const MAX_LINE_BYTES: u64 = 1024;
+/// When it is full, launchers' output is not read.
+const QUEUE: usize = 64;
+
+type End = (NodeName, String);
+
+pub struct Processes {
+    inputs: Vec<ChildStdin>,
+    watchers: JoinSet<()>,
+    ends: (mpsc::Sender<End>, mpsc::Receiver<End>),
+    signal: watch::Sender<Signal>,
+}
+
+impl Default for Processes {
+    fn default() -> Self {
+        Self {
+            inputs: Vec::new(),
+            watchers: JoinSet::new(),
+            ends: mpsc::channel(QUEUE),
+            signal: watch::Sender::new(Signal::SIGTERM),
+        }
+    }
+}
+
+impl Processes {
+    /// Starts the launcher of these hosts. Its input stays open until [`Self::stop`].
+    pub async fn start(
+        &mut self,
+        hosts: Vec<NodeName>,
+        mut command: Command,
+        input: &str,
+    ) -> io::Result<()> {
+        let (output, writer) = io::pipe()?;
+        let output = pipe::Receiver::from_owned_fd(output.into())?;
+        // A process group of its own keeps the terminal's signals away: `run` forwards those itself.
+        command.process_group(0).env_remove("MPICTL_TOKEN").stdin(Stdio::piped());
+        let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn()?;
+        let program = std::path::Path::new(command.as_std().get_program());
+        let watcher = Watcher {
+            program: program.file_name().unwrap_or_default().display().to_string(),
+            hosts,
+            ends: self.ends.0.clone(),
+            last_line: String::new(),
+        };
+        let stdin = child.stdin.take();
+        self.watchers.spawn(watcher.watch(child, output, self.signal.subscribe()));
+        if let Some(mut stdin) = stdin {
+            // A launcher that is already dead is reported by `next_end`, with its cause.
+            let _ = stdin.write_all(input.as_bytes()).await;
+            self.inputs.push(stdin);
+        }
+        Ok(())
+    }
+
+    /// The next host whose agent has ended, and why. A host may come twice. Safe to cancel.
+    pub async fn next_end(&mut self) -> End {
+        match self.ends.1.recv().await {
+            Some(end) => end,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// If `patient`, launchers get time to end by themselves before they are signalled.
+    pub async fn stop(mut self, patient: bool) {
+        self.inputs.clear();
+        self.ends.1.close();
+        if patient {
+            self.await_all(STOP_PATIENCE).await;
+        }
+        for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+            self.signal.send_replace(signal);
+            self.await_all(SIGNAL_PATIENCE).await;
+        }
+    }
+
+    async fn await_all(&mut self, limit: Duration) {
+        let _ = timeout(limit, async { while self.watchers.join_next().await.is_some() {} }).await;
+    }
+}
+
+struct Watcher {
+    program: String,
+    hosts: Vec<NodeName>,
+    ends: mpsc::Sender<End>,
+    last_line: String,
+}
+
+impl Watcher {
+    async fn watch(
+        mut self,
+        mut child: Child,
+        output: pipe::Receiver,
+        mut signal: watch::Receiver<Signal>,
+    ) {
+        let status = {
+            let mut reading = std::pin::pin!(self.read(output));
+            let mut all_read = false;
+            let status = loop {
+                tokio::select! {
+                    () = &mut reading, if !all_read => all_read = true,
+                    status = child.wait() => break status,
+                    Ok(()) = signal.changed() => if let Some(pid) = child.id() {
+                        let _ = killpg(Pid::from_raw(pid as i32), *signal.borrow());
+                    },
+                }
+            };
+            if !all_read {
+                let _ = timeout(LAST_WORDS, reading).await;
+            }
+            status
+        };
+        let exited = status.as_ref().is_ok_and(|status| status.code().is_some());
+        let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+        self.report(&self.hosts, format!("{} ended ({status})", self.program), exited).await;
+    }
+
+    async fn read(&mut self, output: pipe::Receiver) {
+        let (mut output, mut bytes) = (BufReader::new(output), Vec::new());
+        while let Ok(1..) = (&mut output).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await {
+            let line = String::from_utf8_lossy(&bytes).trim().replace(char::is_control, " ");
+            bytes.clear();
+            match slurm::ended_tasks(&line) {
+                Some((hosts, how)) => {
+                    let cause = format!("its agent ended (srun: {how})");
+                    self.report(&hosts, cause, how.starts_with("Exited")).await;
+                }
+                None if line.is_empty() => {}
+                None => self.last_line = line.trim_start_matches("mpictl: ").to_owned(),
+            }
+        }
+    }
+
+    /// The last line of a process that was killed says nothing of why.
+    async fn report(&self, hosts: &[NodeName], mut cause: String, exited: bool) {
+        if exited && !self.last_line.is_empty() {
+            cause = format!("{cause}: {}", self.last_line);
+        }
+        for host in hosts {
+            let _ = self.ends.send((host.clone(), cause.clone())).await;
+        }
+    }
+}

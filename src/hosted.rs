@@ -86,6 +86,7 @@ impl Hosted {
             }
             Message::Lost(node, cause) => return self.coordinator.node_gone(node, cause),
             Message::Progress(text) => ProviderNews::Progress(text),
+            Message::Failed(verdict) => ProviderNews::Failed(verdict),
             Message::Notice(text) => ProviderNews::Notice(text),
             Message::Preempting(node, cause) => ProviderNews::Preempting(node, cause),
         };

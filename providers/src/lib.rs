@@ -2,6 +2,7 @@
 
 pub mod batch;
 pub mod hosting;
+pub mod kubernetes;
 pub mod link;
 pub mod local;
 pub mod mesos;
@@ -10,5 +11,5 @@ pub mod yarn;
 
 /// Every key of `--set` and `config.toml`.
 pub fn setting_keys() -> impl Iterator<Item = &'static str> {
-    hosting::KEYS.into_iter().chain(yarn::KEYS).chain(mesos::KEYS).chain(batch::KEYS)
+    [&hosting::KEYS[..], &yarn::KEYS, &mesos::KEYS, &batch::KEYS, &kubernetes::KEYS].concat().into_iter()
 }

@@ -56,7 +56,7 @@ pub struct Agent {
     /// Run jobs of uid 0
     #[arg(long)]
     allow_root: bool,
-    /// Exit after this long with no coordinator [default: keep dialling]
+    /// Fail once the coordinator has been out of reach for this long [default: never]
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     give_up_after: Option<Duration>,
     #[command(flatten)]
@@ -93,6 +93,7 @@ impl Agent {
             allow_root: self.allow_root,
             cache_dir: self.cache_dir,
             cache_size: self.cache_size,
+            give_up_joining: self.give_up_after,
             give_up_after: self.give_up_after,
             ..Config::default()
         };

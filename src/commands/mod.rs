@@ -8,6 +8,7 @@ mod coordinator;
 pub mod daemon;
 mod doctor;
 mod inspect;
+mod init;
 mod logs;
 mod manual;
 mod status;
@@ -158,6 +159,7 @@ impl Command {
             Self::Token(token) => token.execute(&profiles).await,
             Self::Login(login) => login.execute(&profiles).await,
             Self::Coordinator(coordinator) => coordinator.execute().await,
+            Self::Agent(_) if std::process::id() == 1 => return init::supervise().await,
             Self::Agent(agent) => agent.execute().await,
             Self::Completions(completions) => completions.execute(),
             Self::ManPages(pages) => pages.execute(),

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand, value_parser};
 use mpictl_common::ids::UserName;
-use mpictl_common::trust::{JoinToken, Key, enrol};
+use mpictl_common::trust::{Address, JoinToken, Key, Secret, enrol};
 use mpictl_common::units::{millis, parse_duration};
 use mpictl_proto::v1::tokens_client::TokensClient;
 use mpictl_proto::v1::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest};
+use mpictl_providers::kubernetes;
 
 use crate::client::Client;
 use crate::console;
@@ -51,6 +52,14 @@ pub enum Token {
         /// As `mpictl token list` shows it
         id: String,
     },
+    /// Print a new CA's key and a token for it, to put in a Kubernetes Secret
+    #[command(after_help = "Example:
+  mpictl token pair --advertise pi | kubectl create secret generic pi --from-env-file /dev/stdin")]
+    Pair {
+        /// Where workers will find the launcher: its Service's name
+        #[arg(long, value_name = "HOST[:PORT]")]
+        advertise: Address,
+    },
 }
 
 #[derive(Args)]
@@ -68,23 +77,36 @@ pub struct TokenSource {
 
 impl Token {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
-        let client = Client::of_cluster(profiles).await?;
-        let mut tokens = TokensClient::new(client.transport.clone());
+        let connect = async || {
+            let client = Client::of_cluster(profiles).await?;
+            Ok::<_, Failure>((TokensClient::new(client.transport.clone()), client))
+        };
         match self {
+            Self::Pair { advertise } => pair(advertise),
             Self::Create { user, uses, ttl } => {
+ let (mut tokens, client) = connect().await?;
                 let user = user.as_ref().map(UserName::to_string);
                 let request = CreateTokenRequest { user, uses, ttl_ms: millis(ttl) };
                 console::print(&client.ask(tokens.create(request)).await?.token)
             }
             Self::List { json } => {
+ let (mut tokens, client) = connect().await?;
                 let tokens = client.ask(tokens.list(ListTokensRequest {})).await?.tokens;
                 console::print(&members::tokens(&tokens, json, now_ms())?)
             }
             Self::Revoke { id } => {
+ let (mut tokens, client) = connect().await?;
                 client.ask(tokens.revoke(RevokeTokenRequest { id })).await.map(drop)
             }
         }
     }
+}
+
+fn pair(address: Address) -> Result<(), Failure> {
+    let (key, mut secret) = (Key::generate().map_err(Failure::launcher)?, Secret::default());
+    getrandom::fill(&mut secret).map_err(Failure::launcher)?;
+    let token = JoinToken::new(address, key.hash(), secret);
+    console::print(&kubernetes::Pair { key, token }.expose())
 }
 
 impl Login {

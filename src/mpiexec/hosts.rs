@@ -57,7 +57,7 @@ pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32),
                 "hosts cannot be named for containers: use `mpictl run --constraint host=A,B`",
             ));
         }
-        Place::Cluster(_) | Place::Batch(_) => {
+        Place::Cluster(_) | Place::Batch(_) | Place::Kubernetes(_) => {
             let named = |run: pb::HostRun| pb::HostRun {
                 host: if is_loopback(&run.host) { own_name() } else { run.host },
                 ..run

@@ -21,16 +21,19 @@ impl Launch {
         if let Place::Yarn(request) = &self.place {
             return console::print(&request.describe(&self.spec).await?).map(|()| 0);
         }
-let planned = match &self.place {
- Place::Mesos(request) => return request.preview(&self.spec).await.map(|()| 0),
-             Place::Batch(allocation) => self.plan_for(allocation),
-             _ => {
-                 let mut site = Site::default();
-                 let planned = self.ask_for_plan(&mut site).await;
-                 drop(site.close().await);
-                 planned
-             }
-         };
+        let planned = match &self.place {
+Place::Mesos(request) => return request.preview(&self.spec).await.map(|()| 0),
+            Place::Batch(allocation) => self.plan_for(allocation),
+            Place::Kubernetes(_) => {
+                Err(Failure::usage("--dry-run cannot know the worker pods: leave it out"))
+            }
+            _ => {
+                let mut site = Site::default();
+                let planned = self.ask_for_plan(&mut site).await;
+                drop(site.close().await);
+                planned
+            }
+        };
         let PlanResponse { nodes, plan, obstacle } = planned?;
         let plan =
             plan.ok_or_else(|| Failure::launcher(format!("the job can never fit: it {obstacle}")))?;

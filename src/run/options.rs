@@ -281,7 +281,11 @@ impl Options {
 impl Layout {
     /// The number of ranks, and how they are dealt.
     fn resolve(&self, place: &Place, cpus_per_rank: u32) -> (u32, pb::Layout) {
-        let nodes = self.nodes.or(self.local_agents);
+        let agents = match place {
+            Place::Kubernetes(request) => Some(request.workers),
+            _ => self.local_agents,
+        };
+        let nodes = self.nodes.or(agents);
         let ranks = self.ranks.unwrap_or_else(|| match (place, nodes, self.ppn) {
             (Place::Batch(allocation), None, None) => {
                 let room = allocation.room(cpus_per_rank).map(|(_, ranks)| ranks);
@@ -292,7 +296,7 @@ impl Layout {
             }
             (_, nodes, ppn) => nodes.unwrap_or(1).saturating_mul(ppn.unwrap_or(1)),
         });
-        let all_agents = self.local_agents.filter(|_| self.ppn.is_none());
+        let all_agents = agents.filter(|_| self.ppn.is_none());
         let layout = pb::Layout {
             ranks_per_node: self.ppn,
             hosts: Vec::new(),

@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use mpictl_common::hosts::Hosts;
 use mpictl_common::ids::NodeName;
 use mpictl_providers::batch::{self, Allocation, System};
+use mpictl_providers::kubernetes;
 
 use crate::failure::Failure;
 use crate::profile::Profiles;
@@ -19,6 +20,7 @@ pub enum On {
     Yarn,
     Mesos,
     Batch,
+    Kubernetes,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,6 +37,8 @@ pub enum Place {
     Mesos(Box<mesos::Request>),
     /// A coordinator inside this process, and an agent on each host of a batch allocation.
     Batch(Box<Allocation>),
+    /// A coordinator inside this process, and agents in pods that were started beside its own.
+    Kubernetes(kubernetes::Request),
 }
 
 /// Where a batch allocation would show.
@@ -80,7 +84,7 @@ impl Place {
             (None, None, Some(text)) if profiles.option.is_none() => {
                 On::from_str(text.trim(), true).map_err(|_| {
                     Failure::usage(format!(
-"MPICTL_ON is {text:?}: write local, cluster, yarn, mesos or batch"
+"MPICTL_ON is {text:?}: write local, cluster, yarn, mesos, batch or kubernetes"
                     ))
                 })?
             }
@@ -95,6 +99,9 @@ impl Place {
             On::Cluster => Ok(Self::Cluster(profiles.required()?.into())),
             On::Yarn => Ok(Self::Yarn(yarn::Request::read(&settings::load(set)?)?.into())),
             On::Mesos => Ok(Self::Mesos(mesos::Request::read(&settings::load(set)?)?.into())),
+            On::Kubernetes => kubernetes::Request::read(&settings::load(set)?)
+                .map(Self::Kubernetes)
+                .map_err(Failure::usage),
             On::Batch => Allocation::read(&settings::load(set)?, clues.variables, clues.hosts)
                 .map(|allocation| Self::Batch(allocation.into()))
                 .map_err(Failure::usage),

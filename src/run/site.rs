@@ -8,6 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use mpictl_agent::Join;
+use mpictl_common::demand::Roster;
 use mpictl_common::descriptors;
 use mpictl_common::files::Digest;
 use mpictl_common::identity::Identity;
@@ -20,6 +21,7 @@ use mpictl_coordinator::Coordinator;
 use mpictl_coordinator::trust::Trust;
 use mpictl_proto::v1::Verdict;
 use mpictl_providers::batch;
+use mpictl_providers::kubernetes::{self, Pair};
 use mpictl_providers::link::Link;
 use mpictl_providers::local::LocalAgents;
 use tokio::sync::watch;
@@ -70,6 +72,20 @@ Place::Mesos(request) => {
                 hosted.coordinator.expect(allocation.roster(spec.limits().cpus.unwrap_or(1))).await;
                 let (allocation, spec) = (*allocation.clone(), spec.clone());
                 self.host(hosted, |link| batch::provide(allocation, spec, link))?
+            }
+            Place::Kubernetes(request) => {
+                let (Pair { key, token }, hosting) =
+                    request.open_secret().map_err(Failure::usage)?;
+                let (workers, ttl) = (request.workers, spec.queue_timeout().unwrap_or(patience));
+                let hosted = Hosted::open(&hosting, key).await?;
+                // Workers are already dialling, so nothing may be awaited before their token is known.
+                let expected = hosted.trust.expect_nodes(workers, *token.secret(), ttl).await;
+                expected.map_err(Failure::launcher)?;
+                hosted
+                    .coordinator
+                    .expect(Roster { size: workers as usize, ..Roster::default() })
+                    .await;
+                self.host(hosted, move |link| kubernetes::provide(workers, link))?
             }
             Place::Local => {
                 let coordinator = self.start_own_agent()?;

@@ -46,6 +46,11 @@ impl Address {
         self.0.iter().map(|host| host.name.as_str())
     }
 
+    /// That of the preferred host.
+    pub fn port(&self) -> u16 {
+        self.0.first().map_or(DEFAULT_PORT, |host| host.port)
+    }
+
     pub(super) fn hosts(&self) -> &[Host] {
         &self.0
     }

@@ -108,6 +108,17 @@ impl Trust {
         self.with_ledger(move |ledger| ledger.add_token(&secret, &grant)).await
     }
 
+    /// Lets this many nodes enrol with a secret that was made beforehand.
+    pub async fn expect_nodes(
+        &self,
+        uses: u32,
+        secret: Secret,
+        ttl: Duration,
+    ) -> Result<(), TrustError> {
+        let grant = Grant { creator: None, user: None, uses, ttl };
+        self.with_ledger(move |ledger| ledger.add_token(&secret, &grant)).await
+    }
+
     /// Waits until no user or admin is connected.
     pub async fn users_gone(&self) {
         self.users.closed().await;

@@ -23,8 +23,8 @@ exec "$@""#;
 
 pub struct Pen<'a> {
     sandbox: &'a Sandbox,
-    /// One for each hierarchy.
-    groups: Vec<PathBuf>,
+    /// One for each hierarchy: memory, cpu and pids under v1.
+    pub groups: Vec<PathBuf>,
     pub unified: bool,
 }
 

@@ -1,0 +1,110 @@
+//! Agents in pods that Kubernetes starts beside our own. Nothing here talks to its API.
+//!
+//! Launcher and workers start at the same time, so what they trust is made beforehand and mounted
+//! from a Secret: the CA's `key` for the launcher, and a join `token` for all.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use mpictl_common::hosts::MAX_HOSTS;
+use mpictl_common::text_file::{self, FileError};
+use mpictl_common::trust::{JoinToken, Key};
+use mpictl_common::units::count;
+use mpictl_proto::v1::Verdict;
+use tokio::time::timeout;
+
+use crate::hosting::Hosting;
+use crate::link::{Link, Message};
+use crate::settings::{Settings, SettingsError};
+
+pub const KEYS: [&str; 2] = ["kubernetes.workers", "kubernetes.secret"];
+
+const SECRET_DIR: &str = "/etc/mpictl/secret";
+/// How long dismissed workers have to say goodbye. One that missed its dismissal gives up by itself.
+const LEAVING: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Setting(#[from] SettingsError),
+    #[error("say how many worker pods will join, as in --set kubernetes.workers=3")]
+    NoWorkers,
+    #[error(
+        "{0}\nmake a Secret from `mpictl token pair`, and mount it where kubernetes.secret says"
+    )]
+    Secret(#[from] FileError),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Request {
+    pub workers: u32,
+    hosting: Hosting,
+    secret: PathBuf,
+}
+
+/// What a Secret holds.
+pub struct Pair {
+    pub key: Key,
+    pub token: JoinToken,
+}
+
+impl Request {
+    pub fn read(settings: &Settings) -> Result<Self, Error> {
+        let workers = |text: &str| {
+            let workers = text.parse().ok().filter(|it| (1..=MAX_HOSTS as u32).contains(it));
+            workers.ok_or_else(|| format!("write a number from 1 to {MAX_HOSTS}"))
+        };
+        Ok(Self {
+            workers: settings.parse("kubernetes.workers", workers)?.ok_or(Error::NoWorkers)?,
+            hosting: Hosting::read(settings)?,
+            secret: settings.text("kubernetes.secret").unwrap_or(SECRET_DIR).into(),
+        })
+    }
+
+    /// Unless the settings say otherwise, the coordinator listens on the token's port.
+    pub fn open_secret(&self) -> Result<(Pair, Hosting), Error> {
+        let key = read(&self.secret.join("key"), |text| {
+            let line = text.trim();
+            Key::from_pem(&format!(
+                "-----BEGIN PRIVATE KEY-----\n{line}\n-----END PRIVATE KEY-----\n"
+            ))
+        })?;
+        let token: JoinToken = read(&self.secret.join("token"), str::parse)?;
+        if token.pin() != key.hash() {
+            Err(FileError::new(&self.secret, "its token was not made with its key"))?;
+        }
+        let mut hosting = self.hosting.clone();
+        hosting.advertise = Some(token.address().to_string());
+        if hosting.ports == (0..=0) {
+            hosting.ports = token.address().port()..=token.address().port();
+        }
+        Ok((Pair { key, token }, hosting))
+    }
+}
+
+impl Pair {
+    /// In the form that `kubectl create secret --from-env-file` reads.
+    pub fn expose(&self) -> String {
+        let pem = self.key.expose_pem();
+        let key: String = pem.lines().filter(|line| !line.starts_with("-----")).collect();
+        format!("key={key}\ntoken={}", self.token.expose())
+    }
+}
+
+fn read<T, E: Display>(path: &Path, parse: impl Fn(&str) -> Result<T, E>) -> Result<T, FileError> {
+    parse(&text_file::read(path)?).map_err(|error| FileError::new(path, error))
+}
+
+/// The provider. It only reports, and stays until the workers have heard that the job is over.
+pub async fn provide(workers: u32, link: Link) -> Result<(), Verdict> {
+    let mut wanted = link.wanted.clone();
+    loop {
+        let joined = wanted.borrow_and_update().nodes.values().filter(|alive| **alive).count();
+        let progress = format!("{joined} of {} ready", count(workers, "worker"));
+        link.tell(Message::Progress(progress)).await;
+        tokio::select! { () = link.closing() => break, Ok(()) = wanted.changed() => {} }
+    }
+    let _ = timeout(LEAVING, wanted.wait_for(|it| it.nodes.values().all(|alive| !alive))).await;
+    Ok(())
+}

@@ -3,6 +3,7 @@
 mod admin;
 mod agent;
 mod batch_agent;
+mod chapel;
 mod control;
 mod coordinator;
 pub mod daemon;
@@ -57,6 +58,10 @@ enum Command {
     },
     #[command(hide = true)]
     Bridge(mpiexec::singleton::Bridge),
+    /// Run a multi-locale Chapel program
+    #[command(override_usage = "mpictl chapel --locales N [OPTIONS] PROGRAM [ARGS...]")]
+    #[command(after_help = "Example:\n  mpictl chapel --locales 4 ./jacobi --n=1000")]
+    Chapel(Box<chapel::Chapel>),
     /// List jobs, or show what one job is doing or waiting for
     #[command(after_help = "Examples:\n  mpictl status\n  mpictl status 7k2m9x4bq0ta --json")]
     Status(status::Status),
@@ -116,6 +121,8 @@ enum Command {
     YarnWorker,
     #[command(hide = true)]
     BatchAgent(batch_agent::BatchAgent),
+    #[command(hide = true)]
+    ChapelSpawn(chapel::Spawn),
 }
 
 impl Cli {
@@ -145,6 +152,8 @@ impl Command {
             Self::Run(options) => return options.into_launch(&profiles)?.run().await,
             Self::Mpiexec { words } => return mpiexec::execute(words, profiles).await,
             Self::Bridge(bridge) => bridge.execute().await,
+            Self::Chapel(chapel) => return chapel.execute(&profiles).await,
+            Self::ChapelSpawn(spawn) => return spawn.execute().await,
             Self::Wait(wait) => return wait.execute(&profiles).await,
             Self::Status(status) => status.execute(&profiles).await,
             Self::Nodes(nodes) => nodes.execute(&profiles).await,

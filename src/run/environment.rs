@@ -59,6 +59,10 @@ pub struct Setting {
 }
 
 impl Setting {
+    pub fn new(name: OsString, value: OsString) -> Self {
+        Self { name: name.into_vec(), value: value.into_vec() }
+    }
+
     pub fn parse(text: OsString) -> Result<Self, &'static str> {
         let text = text.into_vec();
         match text.iter().position(|byte| *byte == b'=') {

@@ -1,5 +1,7 @@
 //! The options of `mpictl run`, and how they become a checked [`Launch`].
 
+mod locales;
+
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -201,7 +203,7 @@ impl FromStr for Stdin {
     }
 }
 
-fn rank_count() -> impl TypedValueParser<Value = u32> {
+pub fn rank_count() -> impl TypedValueParser<Value = u32> {
     value_parser!(u32).range(1..=i64::from(MAX_RANKS))
 }
 
@@ -209,18 +211,16 @@ impl Options {
     pub fn is_dry_run(&self) -> bool {
         self.layout.dry_run
     }
-    pub fn into_launch(self, profiles: &Profiles) -> Result<Launch, Failure> {
+
+    fn place(&self, profiles: &Profiles) -> Result<Place, Failure> {
         let variable = std::env::var_os("MPICTL_ON");
         let variable = variable.as_ref().map(|text| text.to_string_lossy());
-        let Layout { on, local_agents, .. } = self.layout;
-        let place = Place::choose(
-            on,
-            local_agents,
-            variable.as_deref(),
-            profiles,
-            &self.layout.set,
-            Clues::default(),
-        )?;
+        let Layout { on, local_agents, set, .. } = &self.layout;
+        Place::choose(*on, *local_agents, variable.as_deref(), profiles, set, Clues::default())
+    }
+
+    pub fn into_launch(self, profiles: &Profiles) -> Result<Launch, Failure> {
+        let place = self.place(profiles)?;
         let mut spec = self.spec(&place)?;
         self.files.apply(&mut spec, &place)?;
         let spec = Spec::try_from(spec).map_err(Failure::usage)?;

@@ -8,6 +8,7 @@ mod rig;
 mod attributes;
 mod batch;
 mod chaos;
+mod chapel;
 mod devices;
 mod environment;
 mod failures;

@@ -39,6 +39,13 @@ pub struct Options {
 }
 
 impl Options {
+    /// As `--file` would. Returns the path by which ranks can run it.
+    pub fn ship_program(&mut self, path: &Path) -> Result<String, Failure> {
+        let uri = text_of(path)?;
+        self.file.push(input(InputKind::File, base_name(uri), uri));
+        Ok(format!("./{}", base_name(uri)))
+    }
+
     /// Names the files in a job, and settles where its ranks start. Each working directory must be
     /// as the user wrote it, or empty. In containers, or with `--file` or `--archive`, it is taken
     /// within the job directory, and a relative program goes there too.
@@ -82,9 +89,7 @@ fn ship(program: &mut Bytes, inputs: &mut Vec<pb::StagedInput>) -> Result<(), Fa
     if !program.contains(&b'/') || path.is_absolute() || !path.is_file() {
         return Ok(());
     }
-    let uri = path.to_str().ok_or_else(|| {
-        Failure::usage(format!("cannot ship {path:?}, whose path is not UTF-8: rename it"))
-    })?;
+    let uri = text_of(&path)?;
     let mut name = tidy(uri);
     if path.components().any(|part| part == Component::ParentDir) {
         name = base_name(uri).to_owned();
@@ -97,6 +102,12 @@ fn ship(program: &mut Bytes, inputs: &mut Vec<pb::StagedInput>) -> Result<(), Fa
         inputs.push(input(InputKind::File, &name, uri));
     }
     Ok(())
+}
+
+fn text_of(path: &Path) -> Result<&str, Failure> {
+    path.to_str().ok_or_else(|| {
+        Failure::usage(format!("cannot ship {path:?}, whose path is not UTF-8: rename it"))
+    })
 }
 
 fn input(kind: InputKind, name: &str, uri: &str) -> pb::StagedInput {

@@ -1,0 +1,149 @@
+//! `mpictl chapel`: runs a multi-locale Chapel program.
+//!
+//! Chapel builds `prog`, a launcher, and `prog_real`. GASNet supports starting `prog_real` only
+//! through that launcher, and its UDP conduit needs it to wire the locales up. So we become `prog`,
+//! with variables that make it call `mpictl chapel-spawn COUNT COMMAND...` in place of ssh or
+//! mpirun, and that runs the job. A program that has no launcher is run directly.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use clap::{Args, Parser};
+use mpictl_common::verdict;
+
+use super::Cli;
+use crate::failure::Failure;
+use crate::profile::Profiles;
+use crate::run::options::{Options, rank_count};
+
+/// Carries our command line to `chapel-spawn`, encoded so that launchers' scripts need not quote it.
+const COMMAND_LINE: &str = "MPICTL_CHAPEL";
+const SUFFIX: &str = "_real";
+/// The conduits that can start with either PMI or MPI.
+const SPAWNERS: [&str; 4] =
+    ["GASNET_IBV_SPAWNER", "GASNET_OFI_SPAWNER", "GASNET_UCX_SPAWNER", "GASNET_ARIES_SPAWNER"];
+/// What the PMI spawner, the MPI spawner or conduit, and the UDP conduit call.
+const SPAWN_COMMANDS: [&str; 3] = ["PMIRUN_CMD", "MPIRUN_CMD", "GASNET_CSPAWN_CMD"];
+
+#[derive(Args)]
+pub struct Chapel {
+    /// How many locales, each on a node of its own
+    #[arg(long, value_name = "N", value_parser = rank_count())]
+    locales: u32,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args)]
+pub struct Spawn {
+    #[arg(value_parser = rank_count())]
+    count: u32,
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    command: Vec<OsString>,
+}
+
+impl Chapel {
+    pub async fn execute(self, profiles: &Profiles) -> Result<u8, Failure> {
+        let (program, real) = self.programs()?;
+        let mut command = self.options.command().to_vec();
+        command
+            .splice(..1, [program.clone().into(), "-nl".into(), self.locales.to_string().into()]);
+        if program == real || self.options.is_dry_run() {
+            let spawners = spawners();
+            let control = ("GASNET_SPAWN_CONTROL", spawners[0].1);
+            let variables = [&spawners[..], &[control]].concat();
+            return self.run(command, &real, &variables, profiles).await;
+        }
+        let variables = launcher_variables()?;
+        // Mistakes are ours to report, and would otherwise come out as the launcher's failure.
+        self.options.into_locales(self.locales, command.clone(), None, &[], profiles)?;
+        let error = Command::new(&program).args(&command[1..]).envs(variables).exec();
+        let message = format!("cannot run {}: {error}", program.display());
+        Err(failure(verdict::not_executable(message)))
+    }
+
+    /// The program as it was named, and the one that locales run.
+    fn programs(&self) -> Result<(PathBuf, PathBuf), Failure> {
+        let named = PathBuf::from(self.options.command().first().cloned().unwrap_or_default());
+        let search = std::env::var_os("PATH").unwrap_or_default();
+        let mut candidates = vec![named.clone()];
+        if !named.as_os_str().as_bytes().contains(&b'/') {
+            candidates = std::env::split_paths(&search).map(|dir| dir.join(&named)).collect();
+        }
+        let found =
+            candidates.iter().find_map(|it| it.canonicalize().ok().filter(|it| it.is_file()));
+        // A launcher adds the suffix to its own path, so it is given one that has only one form.
+        let program = found.ok_or_else(|| {
+            let message = format!("{}: no such program on this machine", named.display());
+            failure(verdict::not_found(message))
+        })?;
+        let mut real = program.clone().into_os_string();
+        real.push(std::env::var_os("CHPL_LAUNCHER_SUFFIX").unwrap_or_else(|| SUFFIX.into()));
+        let real = Some(PathBuf::from(real)).filter(|real| real.is_file());
+        Ok((program.clone(), real.unwrap_or(program)))
+    }
+
+    async fn run(
+        self,
+        command: Vec<OsString>,
+        real: &Path,
+        variables: &[(&str, &str)],
+        profiles: &Profiles,
+    ) -> Result<u8, Failure> {
+        let dry = self.options.is_dry_run();
+        let launch =
+            self.options.into_locales(self.locales, command, Some(real), variables, profiles)?;
+        if dry { launch.dry_run().await } else { launch.run().await }
+    }
+}
+
+impl Spawn {
+    pub async fn execute(self) -> Result<u8, Failure> {
+        let stray = || Failure::usage("only the launcher that `mpictl chapel` starts can run this");
+        let line = std::env::var(COMMAND_LINE).map_err(|_| stray())?;
+        let line = BASE64_URL_SAFE_NO_PAD.decode(line).map_err(|_| stray())?;
+        let words = line.split(|byte| *byte == 0).map(OsStr::from_bytes);
+        let Ok(Cli { profile, command: super::Command::Chapel(mut chapel) }) =
+            Cli::try_parse_from(words)
+        else {
+            return Err(stray());
+        };
+        chapel.locales = self.count;
+        let (_, real) = chapel.programs()?;
+        chapel.run(self.command, &real, &[], &Profiles::new(profile)).await
+    }
+}
+
+/// PMI, unless the user has asked a conduit for MPI, as a GASNet built without PMI needs.
+fn spawners() -> [(&'static str, &'static str); 4] {
+    let asks = |name: &&str| std::env::var(name).is_ok_and(|it| it.eq_ignore_ascii_case("mpi"));
+    let spawner = if SPAWNERS.iter().any(asks) { "mpi" } else { "pmi" };
+    SPAWNERS.map(|name| (name, spawner))
+}
+
+fn launcher_variables() -> Result<Vec<(&'static str, String)>, Failure> {
+    let binary = std::env::current_exe().map_err(Failure::launcher)?.display().to_string();
+    // GASNet splits these commands at blanks, expands % in them, and may give them to a shell.
+    if !binary.chars().all(|c| c.is_alphanumeric() || "/._-+@,:".contains(c)) {
+        return Err(Failure::usage(format!(
+            "GASNet cannot call {binary:?}: copy mpictl to a path with no blank or special character"
+        )));
+    }
+    let words: Vec<_> = std::env::args_os().map(OsString::into_vec).collect();
+    let mut variables = vec![
+        (COMMAND_LINE, BASE64_URL_SAFE_NO_PAD.encode(words.join(&0))),
+        ("GASNET_SPAWNFN", "C".into()),
+    ];
+    variables.extend(SPAWN_COMMANDS.map(|name| (name, format!("{binary} chapel-spawn %N %C"))));
+    variables.extend(spawners().map(|(name, spawner)| (name, spawner.into())));
+    Ok(variables)
+}
+
+fn failure(verdict: mpictl_proto::v1::Verdict) -> Failure {
+    Failure { code: verdict.exit_code as u8, message: verdict.message }
+}

@@ -1,0 +1,68 @@
+//! The options of `mpictl run`, as they apply to the locales of a Chapel program.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use super::{Launch, MAX_LOCAL_AGENTS, Options, Place, Setting};
+use crate::failure::Failure;
+use crate::profile::Profiles;
+
+/// A launcher leaves its word for the locales in these, so `--no-inherit-env` keeps them.
+const KEPT: [&str; 3] = ["GASNET_", "AMUDP_", "CHPL_"];
+
+impl Options {
+    pub fn command(&self) -> &[OsString] {
+        &self.command
+    }
+
+    /// A job that runs `command` once on each of `locales` nodes. `real` is the absolute path by
+    /// which the command names the program; it is shipped unless the user chose a directory.
+    pub fn into_locales(
+        mut self,
+        locales: u32,
+        command: Vec<OsString>,
+        real: Option<&Path>,
+        variables: &[(&str, &str)],
+        profiles: &Profiles,
+    ) -> Result<Launch, Failure> {
+        if self.layout.ranks.or(self.layout.ppn).or(self.layout.nodes).is_some() {
+            return Err(Failure::usage(
+                "--locales places the job: leave out -n, --ppn and --nodes",
+            ));
+        }
+        self.layout.nodes = Some(locales);
+        if self.place(profiles)? == Place::Local {
+            if i64::from(locales) > MAX_LOCAL_AGENTS {
+                return Err(Failure::usage(format!(
+                    "one machine runs at most {MAX_LOCAL_AGENTS} locales: choose a cluster"
+                )));
+            }
+            self.layout.local_agents = Some(locales);
+        }
+
+        let is_kept =
+            |name: &OsString| KEPT.iter().any(|it| name.as_bytes().starts_with(it.as_bytes()));
+        let inherited = std::env::vars_os().filter(|(name, _)| is_kept(name));
+        let ours = variables.iter().map(|(name, value)| (name.into(), value.into()));
+        let settings = inherited.chain(ours).map(|(name, value)| Setting::new(name, value));
+        self.surroundings.env.splice(..0, settings);
+
+        self.command = command;
+        if let Some(real) = real.filter(|_| self.surroundings.wdir.is_none()) {
+            let shipped = self.files.ship_program(real)?;
+            for word in &mut self.command {
+                *word = replace(word.as_bytes(), real.as_os_str().as_bytes(), shipped.as_bytes());
+            }
+        }
+        self.into_launch(profiles)
+    }
+}
+
+/// The UDP conduit has the program's path in the middle of a shell command.
+fn replace(word: &[u8], from: &[u8], to: &[u8]) -> OsString {
+    OsString::from_vec(match memchr::memmem::find(word, from) {
+        Some(at) => [&word[..at], to, &word[at + from.len()..]].concat(),
+        None => word.into(),
+    })
+}

@@ -1,0 +1,86 @@
+//! `mpictl chapel`, with a stand-in for the launcher that Chapel builds.
+
+use std::fs;
+
+use crate::rig::{Cluster, Library, Sandbox, assert_mentions};
+
+const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/chapel/launcher");
+const LOCALE: &str = r#"#!/bin/sh
+echo "$MPICTL_RANK/$PMI_SIZE $MPICTL_NODE $0 ${GASNET_SPAWN_CONTROL:-none} $(printf '<%s>' "$@")"
+exit ${FAIL:-0}"#;
+
+/// `bin/prog` and `bin/prog_real`.
+fn built() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.command("install -D").arg(STAND_IN).arg("bin/prog").succeed();
+    sandbox.write("locale", LOCALE);
+    sandbox.command("install locale bin/prog_real").succeed();
+    sandbox
+}
+
+fn two_locales(program: &str, control: &str) -> [String; 2] {
+    [0, 1].map(|rank| format!("{rank}/2 n{} {program} {control} <-nl><2><--size=a b>", rank + 1))
+}
+
+#[test]
+fn each_conduit_starts_the_shipped_program_once_on_each_node() {
+    let sandbox = built();
+    let cluster = Cluster::with_agents(&sandbox, 2);
+    for client in [sandbox.client(), cluster.admin()] {
+        for (conduit, control) in [("ibv", "pmi"), ("ofi", "pmi"), ("mpi", "none"), ("udp", "none")]
+        {
+            let run =
+                client.mpictl("chapel --locales 2 --no-inherit-env bin/prog").arg("--size=a b");
+            let run = run.env("CONDUIT", conduit).env("GASNET_SPAWNFN", "S");
+            assert_eq!(
+                run.finish().sorted_lines(),
+                two_locales("./prog_real", control),
+                "{conduit}"
+            );
+            sandbox.assert_nothing_left();
+        }
+    }
+}
+
+#[test]
+fn a_program_with_no_launcher_is_run_directly_and_wdir_runs_it_in_place() {
+    let sandbox = built();
+    let run = |words| {
+        let run = sandbox.client().mpictl("chapel --locales 2").words(words).arg("--size=a b");
+        run.env("CONDUIT", "udp").env("PATH", "bin:/usr/bin:/bin").finish().sorted_lines()
+    };
+    assert_eq!(run("bin/prog_real"), two_locales("./prog_real", "pmi"));
+    let in_place = fs::canonicalize(sandbox.path("bin/prog_real")).unwrap();
+    assert_eq!(run("--wdir . prog"), two_locales(in_place.to_str().unwrap(), "none"));
+}
+
+#[test]
+fn locales_wire_up_with_the_pmi_2_client_that_gasnet_uses_and_with_mpi() {
+    let sandbox = built();
+    for (library, source, spawner) in
+        [(Library::SlurmPmi2, "slurm_pmi2", "pmi"), (Library::SystemMpich, "mpi", "mpi")]
+    {
+        let Some(program) = library.program(source) else { return };
+        let check = format!("[ $GASNET_SPAWN_CONTROL = {spawner} ] && exec {}", program.display());
+        sandbox.write("bin/prog_real", format!("#!/bin/sh\n{check}"));
+        let run = sandbox.client().mpictl("chapel --locales 3 bin/prog").env("CONDUIT", "ibv");
+        let output = run.env("GASNET_IBV_SPAWNER", spawner).succeed();
+        assert_eq!(output.matches(" of 3").count(), 3, "{output}");
+    }
+}
+
+#[test]
+fn failures_and_mistakes_keep_their_codes() {
+    let sandbox = built();
+    let chapel =
+        |words| sandbox.client().mpictl("chapel").words(words).env("CONDUIT", "ibv").finish();
+    let failed = chapel("--locales 2 --env FAIL=9 bin/prog");
+    assert_eq!(failed.code, 9);
+    assert_mentions(&failed.stderr, &["mpictl: rank "]);
+    assert_mentions(chapel("--locales 2 ./absent").refusal(127), &["./absent"]);
+    assert_mentions(chapel("--locales 2 -n 4 bin/prog").refusal(2), &["--locales", "-n"]);
+    assert_mentions(chapel("--locales 257 bin/prog").refusal(2), &["256 locales"]);
+    assert_mentions(chapel("bin/prog").refusal(2), &["--locales"]);
+    assert_mentions(&chapel("--locales 2 --dry-run bin/prog").success(), &["n1", "n2"]);
+    sandbox.client().mpictl("chapel-spawn 1 true").finish().assert_refused(&["mpictl chapel"]);
+}

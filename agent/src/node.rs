@@ -94,9 +94,15 @@ async fn prepare(
     let (name, route) = match join {
         Join::Route(route) => (config.name.clone().map_or_else(facts::default_name, Ok)?, route),
         Join::Token(token) => {
-let state_dir = store.map(Store::path);
-let (name, credentials) = enrolment::credentials(config.name.clone(), state_dir, token, config.give_up_joining).await?;
-tokio::spawn(credentials.clone().keep_fresh());
+            let state_dir = store.map(Store::path);
+            let (name, credentials) = enrolment::credentials(
+                config.name.clone(),
+                state_dir,
+                token,
+                config.give_up_joining,
+            )
+            .await?;
+            tokio::spawn(credentials.clone().keep_fresh());
             (name, Route::Tls(Arc::new(credentials)))
         }
     };

@@ -11,5 +11,7 @@ pub mod yarn;
 
 /// Every key of `--set` and `config.toml`.
 pub fn setting_keys() -> impl Iterator<Item = &'static str> {
-    [&hosting::KEYS[..], &yarn::KEYS, &mesos::KEYS, &batch::KEYS, &kubernetes::KEYS].concat().into_iter()
+    [&hosting::KEYS[..], &yarn::KEYS, &mesos::KEYS, &batch::KEYS, &kubernetes::KEYS]
+        .concat()
+        .into_iter()
 }

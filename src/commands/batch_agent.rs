@@ -32,7 +32,7 @@ pub struct BatchAgent {
 
 impl BatchAgent {
     pub async fn execute(self) -> Result<(), Failure> {
-        daemon::log_to_stderr(LevelFilter::WARN)?;
+        daemon::Logging::default().start(LevelFilter::WARN)?;
         // A batch system sends these to every process of a job, and means them for the ranks.
         let _caught = Signals::listen(&[SIGUSR1, SIGUSR2])?;
         let (token, tied) = (self.token.read()?, self.token.is_input());

@@ -8,8 +8,8 @@ mod control;
 mod coordinator;
 pub mod daemon;
 mod doctor;
-mod inspect;
 mod init;
+mod inspect;
 mod logs;
 mod manual;
 mod status;
@@ -99,7 +99,7 @@ enum Command {
     #[command(subcommand, after_help = "Example:\n  mpictl token create --uses 16 > nodes.token")]
     Token(tokens::Token),
     /// Turn a user token into a profile
-    #[command(after_help = "Example:\n  mpictl login --token-file ada.token")]
+    #[command(after_help = "Example:\n  mpictl login --token-file analyst.token")]
     Login(tokens::Login),
     /// Run a standing cluster's coordinator
     #[command(after_help = "Example:

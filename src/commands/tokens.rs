@@ -27,7 +27,7 @@ pub enum Token {
     /// Print a new token; only an admin may
     #[command(after_help = "Examples:
   mpictl token create --uses 16 > nodes.token
-  mpictl token create --user ada --ttl 1d > ada.token")]
+  mpictl token create --user analyst --ttl 1d > analyst.token")]
     Create {
         /// Make a token for this Unix user, and not for nodes
         #[arg(long, value_name = "NAME")]
@@ -84,18 +84,18 @@ impl Token {
         match self {
             Self::Pair { advertise } => pair(advertise),
             Self::Create { user, uses, ttl } => {
- let (mut tokens, client) = connect().await?;
+                let (mut tokens, client) = connect().await?;
                 let user = user.as_ref().map(UserName::to_string);
                 let request = CreateTokenRequest { user, uses, ttl_ms: millis(ttl) };
                 console::print(&client.ask(tokens.create(request)).await?.token)
             }
             Self::List { json } => {
- let (mut tokens, client) = connect().await?;
+                let (mut tokens, client) = connect().await?;
                 let tokens = client.ask(tokens.list(ListTokensRequest {})).await?.tokens;
                 console::print(&members::tokens(&tokens, json, now_ms())?)
             }
             Self::Revoke { id } => {
- let (mut tokens, client) = connect().await?;
+                let (mut tokens, client) = connect().await?;
                 client.ask(tokens.revoke(RevokeTokenRequest { id })).await.map(drop)
             }
         }

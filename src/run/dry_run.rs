@@ -22,7 +22,7 @@ impl Launch {
             return console::print(&request.describe(&self.spec).await?).map(|()| 0);
         }
         let planned = match &self.place {
-Place::Mesos(request) => return request.preview(&self.spec).await.map(|()| 0),
+            Place::Mesos(request) => return request.preview(&self.spec).await.map(|()| 0),
             Place::Batch(allocation) => self.plan_for(allocation),
             Place::Kubernetes(_) => {
                 Err(Failure::usage("--dry-run cannot know the worker pods: leave it out"))

@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_closed_reader_is_quiet_and_a_full_disk_is_not() {
-        for verdict in [Verdict::default(), verdict::killed(Signal::PIPE, "ada")] {
+        for verdict in [Verdict::default(), verdict::killed(Signal::PIPE, "analyst")] {
             let closed = last_words(verdict.clone(), Some(&ErrorKind::BrokenPipe.into()), None);
             assert_eq!(closed, (141, vec![]));
             let (code, messages) = last_words(verdict, Some(&ErrorKind::StorageFull.into()), None);

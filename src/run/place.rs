@@ -81,13 +81,15 @@ impl Place {
                 return Err(Failure::usage("--local-agents runs on this machine: leave out --on"));
             }
             (Some(on), None, _) => on,
-            (None, None, Some(text)) if profiles.option.is_none() => {
-                On::from_str(text.trim(), true).map_err(|_| {
-                    Failure::usage(format!(
-"MPICTL_ON is {text:?}: write local, cluster, yarn, mesos, batch or kubernetes"
-                    ))
-                })?
-            }
+            (None, None, Some(text)) if profiles.option.is_none() => On::from_str(
+                text.trim(),
+                true,
+            )
+            .map_err(|_| {
+                Failure::usage(format!(
+                    "MPICTL_ON is {text:?}: write local, cluster, yarn, mesos, batch or kubernetes"
+                ))
+            })?,
             _ if profiles.named().is_none() && System::detect(clues.variables).is_some() => {
                 On::Batch
             }

@@ -62,11 +62,11 @@ impl Site {
         let route = match place {
             Place::Cluster(profile) => profile::route(profile)?,
             Place::Yarn(request) => self.yarn.open(request, spec).await?,
-Place::Mesos(request) => {
- let provider = request.provider(spec).await?;
- let hosted = Hosted::open(&request.hosting, new_ca()?).await?;
- self.host(hosted, |link| provider.provide(link))?
-}
+            Place::Mesos(request) => {
+                let provider = request.provider(spec).await?;
+                let hosted = Hosted::open(&request.hosting, new_ca()?).await?;
+                self.host(hosted, |link| provider.provide(link))?
+            }
             Place::Batch(allocation) => {
                 let hosted = Hosted::open(&allocation.hosting, new_ca()?).await?;
                 hosted.coordinator.expect(allocation.roster(spec.limits().cpus.unwrap_or(1))).await;

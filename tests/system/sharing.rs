@@ -175,11 +175,8 @@ fn guessing_at_tokens_is_slowed_and_then_forgiven() {
     let login = |token: &[u8]| sandbox.client().mpictl("login --token-file -").input(token).start();
     wait_for("a try to be turned away unread", || {
         let tries: Vec<_> = (0..25).map(|_| login(&wrong)).collect();
-        tries
-            .into_iter()
-            .map(|it| it.finish())
-            .filter(|it| it.stderr.contains("too many tries"))
-            .last()
+        let outcomes: Vec<_> = tries.into_iter().map(|it| it.finish()).collect();
+        outcomes.into_iter().find(|it| it.stderr.contains("too many tries"))
     });
     wait_until("a good token to get in", || login(good.as_bytes()).finish().code == 0);
 }

@@ -1,1 +1,74 @@
-//! State directories that earlier releases wrote.
+//! State directories that releases wrote, as `scripts/record-state` keeps them.
+
+use std::fs;
+use std::path::Path;
+
+use mpictl_common::trust::Key;
+use serde_json::Value;
+
+use crate::rig::{Cluster, Sandbox};
+
+/// Whether everything in `old` is in `new`, which may have gained fields and entries.
+fn is_within(old: &Value, new: &Value) -> bool {
+    match (old, new) {
+        (Value::Object(old), _) => old.iter().all(|(key, value)| {
+            // The admin logs in again, with the new CA. A node's present state is not stored.
+            let renewed = old.get("role").is_some_and(|role| role == "admin") && key != "name";
+            renewed || key == "node_state" || is_within(value, &new[key])
+        }),
+        (Value::Array(old), Value::Array(new)) => {
+            old.iter().all(|old| new.iter().any(|new| is_within(old, new)))
+        }
+        _ => old == new,
+    }
+}
+
+fn open(archive: &Path) {
+    let sandbox = Sandbox::new();
+    let root = sandbox.root();
+    sandbox.command("tar --no-same-owner -xzf").arg(archive).arg("-C").arg(root).succeed();
+    Key::load_or_create(&root.join("coordinator/ca.key")).unwrap();
+    let mut cluster = Cluster::start(
+        sandbox.client(),
+        Cluster::free_address(),
+        "coordinator",
+        "--keep-jobs 3650d",
+    );
+    let admin = cluster.admin();
+
+    let shown: Vec<_> = fs::read_dir(root.join("shown")).unwrap().flatten().collect();
+    assert!(!shown.is_empty());
+    for file in shown {
+        let words = file.file_name().into_string().unwrap();
+        let (old, new) = (fs::read_to_string(file.path()).unwrap(), admin.mpictl(&words).succeed());
+        if words.ends_with("--json") {
+            let parse = |text| serde_json::from_str(text).unwrap();
+            assert!(is_within(&parse(&old), &parse(&new)), "{words}: {old} became {new}");
+        } else {
+            assert_eq!(new, old.trim(), "{words}");
+        }
+    }
+    assert!(!admin.mpictl("user list").succeed().contains("revoked"));
+    let nodes = admin.json("nodes");
+    assert_eq!([&nodes[0]["name"], &nodes[1]["attributes"]["rack"]], ["n1", "n2"]);
+
+    // The agent's directory has lost its key, so its name must be freed first.
+    admin.mpictl("node remove n1").succeed();
+    fs::create_dir(root.join("agents")).unwrap();
+    fs::rename(root.join("n1"), cluster.agent_dir("n1")).unwrap();
+    cluster.add_agent("n1", "--attr rack=later");
+    let waiting = fs::read_to_string(root.join("waiting")).unwrap();
+    if nix::unistd::geteuid().is_root() {
+        assert_eq!(admin.mpictl("logs --follow").arg(waiting.trim()).succeed(), "kept");
+    } else {
+        // It is root's job, which this agent cannot take.
+        assert_eq!(admin.status(waiting.trim())["state"], "PENDING");
+    }
+}
+
+#[test]
+fn the_state_of_every_release_opens_whole() {
+    let states = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/states");
+    assert!(states.join(concat!(env!("CARGO_PKG_VERSION"), ".tar.gz")).exists());
+    fs::read_dir(states).unwrap().for_each(|archive| open(&archive.unwrap().path()));
+}

@@ -78,7 +78,7 @@ async fn live(name: NodeName, token: JoinToken, counts: Arc<Counts>) -> Result<(
 
 async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bool) -> Result<()> {
     let (sender, outbound) = mpsc::unbounded_channel();
-    let send = |message| sender.send(pb::FromNode { message: Some(message) });
+    let send = |message| sender.send(pb::FromNode { message: Some(message) }).or(Err("closed"));
     let facts = pb::NodeFacts {
         host: name.to_string(),
         cores: CORES,

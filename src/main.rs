@@ -20,6 +20,7 @@ mod yarn;
 use std::process::ExitCode;
 
 use clap::Parser;
+use mpictl_common::verdict::EXIT_USAGE;
 
 fn main() -> ExitCode {
     let mut words: Vec<_> = std::env::args_os().collect();
@@ -34,7 +35,16 @@ fn main() -> ExitCode {
         Some("trace") => return mpictl_agent::stacks::main(),
         _ => {}
     }
-    ExitCode::from(commands::Cli::parse_from(words).execute().unwrap_or_else(|failure| {
+    let cli = match commands::Cli::try_parse_from(words) {
+        Ok(cli) => cli,
+        Err(help) if !help.use_stderr() => help.exit(),
+        // It quotes the user's words, so it is written as plain text.
+        Err(mistake) => {
+            console::say_lines(&mistake.to_string());
+            return ExitCode::from(EXIT_USAGE);
+        }
+    };
+    ExitCode::from(cli.execute().unwrap_or_else(|failure| {
         console::say(&failure.message);
         failure.code
     }))

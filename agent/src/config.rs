@@ -32,6 +32,8 @@ pub struct Config {
     /// With no directories beneath it, since YARN collects none.
     pub flat_logs: bool,
     pub allow_root: bool,
+    /// The GPUs were allocated to the job, so ranks that ask for none see them all.
+    pub open_gpus: bool,
     /// Fail if the coordinator cannot be reached for this long: to enrol, and after that.
     pub give_up_joining: Option<Duration>,
     pub give_up_after: Option<Duration>,

@@ -37,6 +37,8 @@ pub async fn credentials(
     let usable = |saved: &Credentials, token: &JoinToken| {
         saved.pin() == token.pin() && saved.expires() > SystemTime::now()
     };
+    // The name is bound to this key, even once its certificate has expired.
+    let old_key = saved.as_ref().map(|saved| saved.key().clone());
     let token = match (saved, token) {
         (Some(saved), None) => return Ok((name, saved)),
         (Some(saved), Some(token)) if usable(&saved, &token) => {
@@ -46,8 +48,9 @@ pub async fn credentials(
     };
 
     // The key is saved first, so that a crash after the token is spent does not lock us out.
-    let key =
-        state_dir.map_or_else(Key::generate, |dir| Key::load_or_create(&dir.join(KEY_FILE)))?;
+    let key_file = state_dir.map(|dir| dir.join(KEY_FILE));
+    let new_key = || key_file.as_deref().map_or_else(Key::generate, Key::load_or_create);
+    let key = old_key.map_or_else(new_key, Ok)?;
     let mut redial = Redial::new(patience);
     let credentials = loop {
         match enrol(&token, &key, Some(&name)).await {
@@ -57,5 +60,7 @@ pub async fn credentials(
     };
     let Some(file) = file else { return Ok((name, credentials)) };
     credentials.save(&file)?;
+    // So that deleting revoked credentials gives a new key, and copies of them stay revoked.
+    drop(key_file.map(std::fs::remove_file));
     Ok((name, credentials.kept_in(&file)))
 }

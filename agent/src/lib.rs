@@ -25,4 +25,5 @@ mod uplink;
 
 pub use cgroup::Home as Cgroups;
 pub use config::{AgentError, Config, Join};
+pub use facts::gather as own_facts;
 pub use node::run;

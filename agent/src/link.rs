@@ -54,7 +54,7 @@ impl Link {
     }
 
     /// Ends when the coordinator dismisses this agent. Fails if it refuses it, or cannot be reached
-    /// for `patience`.
+    /// for `patience` while no job is suspended.
     pub async fn keep(
         &mut self,
         shares: &mut Shares,
@@ -82,6 +82,9 @@ impl Link {
             self.call = None;
             self.signals.uplink.send_replace(None);
             let cap = self.signals.heartbeat.borrow().map_or(LONGEST_PAUSE, |beat| beat / 2);
+            if shares.any_suspended() {
+                redial.excuse();
+            }
             redial.after(error, cap).await?;
         }
     }

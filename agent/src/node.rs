@@ -38,7 +38,8 @@ pub async fn run(
     let visible = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
         .into_iter()
         .find_map(|name| std::env::var(name).ok());
-    let devices = Devices::new(config.gpus, &visible.unwrap_or_default());
+    let mut devices = Devices::new(config.gpus, &visible.unwrap_or_default());
+    devices.open = config.open_gpus;
     let cgroups = match join {
         // It serves one job, and changes nothing unless that job has limits.
         Join::Route(Route::InProcess(_)) => Home::find(),

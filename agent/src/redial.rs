@@ -26,6 +26,11 @@ impl Redial {
         }
     }
 
+    /// The outage so far does not count towards the limit.
+    pub fn excuse(&mut self) {
+        self.since = Instant::now();
+    }
+
     /// Returns when it is time to try again, or fails if no try can succeed.
     pub async fn after(&mut self, error: DialError, cap: Duration) -> Result<(), AgentError> {
         if let DialError::Refused { .. } = error {

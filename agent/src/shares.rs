@@ -3,11 +3,11 @@
 //!
 //! Each has a task of its own. Dropping this ends the tasks and leaves the shepherds running.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use mpictl_common::ids::{NodeName, ShareId};
-use mpictl_proto::v1 as pb;
+use mpictl_proto::v1::{self as pb, order};
 use tokio::task::JoinSet;
 
 use crate::AgentError;
@@ -18,6 +18,7 @@ pub struct Shares {
     site: Arc<Site>,
     signals: Signals,
     mailboxes: HashMap<ShareId, Mailbox>,
+    suspended: HashSet<ShareId>,
     tasks: JoinSet<ShareId>,
 }
 
@@ -25,7 +26,13 @@ impl Shares {
     /// Starts with the shares that the state directory records.
     pub async fn recover(site: Arc<Site>, signals: Signals) -> Result<Self, AgentError> {
         let records = site.store.as_ref().map(|store| store.records()).transpose()?;
-        let mut shares = Self { site, signals, mailboxes: HashMap::new(), tasks: JoinSet::new() };
+        let mut shares = Self {
+            site,
+            signals,
+            mailboxes: HashMap::new(),
+            suspended: HashSet::new(),
+            tasks: JoinSet::new(),
+        };
         for (id, record) in records.into_iter().flatten() {
             if record.shepherd_pid.is_some() {
                 shares.hold(id, Origin::Recorded(record));
@@ -46,8 +53,21 @@ impl Shares {
         }
     }
 
-    pub fn pass_on(&self, id: ShareId, order: pb::Order) -> Result<(), Overflow> {
-        self.mailboxes.get(&id).map_or(Ok(()), |mailbox| mailbox.post(order))
+    pub fn pass_on(&mut self, id: ShareId, order: pb::Order) -> Result<(), Overflow> {
+        let Some(mailbox) = self.mailboxes.get(&id) else { return Ok(()) };
+        match order.kind {
+            Some(order::Kind::Suspend(pb::Suspend { suspended: true })) => {
+                self.suspended.insert(id)
+            }
+            Some(order::Kind::Suspend(_)) => self.suspended.remove(&id),
+            _ => false,
+        };
+        mailbox.post(order)
+    }
+
+    /// Whether Ctrl-Z has stopped a job's `run`, which may be the coordinator.
+    pub fn any_suspended(&self) -> bool {
+        !self.suspended.is_empty()
     }
 
     /// False if there is no such share. Otherwise `next_released` gives it in time.
@@ -59,6 +79,7 @@ impl Shares {
         while let Some(ended) = self.tasks.join_next().await {
             if let Ok(id) = ended {
                 self.mailboxes.remove(&id);
+                self.suspended.remove(&id);
                 return id;
             }
         }

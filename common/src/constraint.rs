@@ -98,7 +98,7 @@ impl Constraint {
     }
 }
 
-/// The same word, the same number, or a number within the ranges.
+/// The same word, the same whole number, or a number within the ranges. Version 3.10 is not 3.1.
 fn equals(value: &str, wanted: &str) -> bool {
     let within = |wanted: f64| {
         let ranges = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
@@ -111,7 +111,9 @@ fn equals(value: &str, wanted: &str) -> bool {
         })
     };
     value == wanted
-        || number(wanted).is_some_and(|wanted| number(value) == Some(wanted) || within(wanted))
+        || number(wanted).is_some_and(|wanted| {
+            (number(value) == Some(wanted) && wanted.fract() == 0.0) || within(wanted)
+        })
 }
 
 fn number(text: &str) -> Option<f64> {

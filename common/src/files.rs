@@ -139,15 +139,23 @@ pub fn destination(output: &pb::StagedOutput, rank: Option<u32>) -> String {
 /// Where a result is until it is whole: beside its destination, and hidden from Hadoop's readers.
 pub fn unfinished(destination: &str, id: ShareId) -> String {
     let (dir, name) = destination.rsplit_once('/').unwrap_or_default();
+    // A name has at most 255 bytes. Long ones differ more often at their end.
+    let name = &name[name.ceil_char_boundary(name.len().saturating_sub(200))..];
     format!("{dir}/.{name}.mpictl-{id}")
 }
 
-pub(crate) fn check(files: &pb::JobFiles, ranks: u32, detached: bool) -> Result<(), String> {
+/// `own_dirs` are those that the job makes as it starts.
+pub(crate) fn check(
+    files: &pb::JobFiles,
+    ranks: u32,
+    detached: bool,
+    own_dirs: &[&[u8]],
+) -> Result<(), String> {
     let entries: usize = files.inputs.iter().map(|input| input.entries.len()).sum();
     if entries > MAX_ENTRIES || files.encoded_len() > MAX_MANIFEST_BYTES {
         return Err(too_many());
     }
-    let (mut names, mut paths, mut destinations) = (HashSet::new(), HashSet::new(), HashSet::new());
+    let (mut names, mut paths, mut destinations) = (HashSet::new(), HashSet::new(), Vec::new());
     for input in &files.inputs {
         let sound = |entry: &pb::FileEntry| {
             let named = entry.sha256.len() == 32 || entry.directory || is_hdfs(&input.uri);
@@ -176,9 +184,20 @@ pub(crate) fn check(files: &pb::JobFiles, ranks: u32, detached: bool) -> Result<
                 "a detached job cannot deliver to {uri}: stage out to HDFS, or leave out --detach"
             ));
         }
-        if !destinations.insert(uri) {
-            return Err(format!("two outputs would go to {uri}: give each its own"));
+        let path = Path::new(uri);
+        if let Some(other) = destinations
+            .iter()
+            .find(|other: &&&Path| other.starts_with(path) || path.starts_with(other))
+        {
+            let shared = path.min(other).display();
+            return Err(format!("two outputs would go to {shared}: give each its own"));
         }
+        if own_dirs.iter().any(|dir| Path::new(OsStr::from_bytes(dir)).starts_with(path)) {
+            return Err(format!(
+                "{uri} appears only at the end: put --log-dir and --checkpoint-dir outside it"
+            ));
+        }
+        destinations.push(path);
     }
     Ok(())
 }
@@ -226,7 +245,7 @@ mod tests {
             let input =
                 pb::StagedInput { name: name.into(), entries: vec![entry], ..Default::default() };
             let files = pb::JobFiles { inputs: vec![input], outputs: Vec::new() };
-            assert_eq!(check(&files, 1, false).is_ok(), sound, "{name} {path}");
+            assert_eq!(check(&files, 1, false, &[]).is_ok(), sound, "{name} {path}");
         }
     }
 }

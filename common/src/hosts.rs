@@ -219,7 +219,7 @@ mod tests {
             let text = lines.iter().fold(mark.to_owned(), |text, (host, slots, hydra)| {
                 format!("{text}n{host}{}{slots}{ending}", if *hydra { ":" } else { "\tslots=" })
             });
-            let wide = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+            let wide = |unit: fn(u16) -> [u8; 2]| format!("\u{feff}{text}").encode_utf16().flat_map(unit).collect();
             for bytes in [wide(u16::to_le_bytes), wide(u16::to_be_bytes), text.clone().into_bytes()] {
                 prop_assert_eq!(read(bytes), Ok(Hosts::parse_list(&list).unwrap()));
             }

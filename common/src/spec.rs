@@ -72,7 +72,10 @@ impl TryFrom<pb::JobSpec> for Spec {
         message.layout.iter().try_for_each(|layout| check_hosts(layout, size))?;
         check_bounds(&message)?;
         if let Some(files) = &message.files {
-            crate::files::check(files, size, message.detached).map_err(SpecError)?;
+            let checkpoints =
+                message.restart.as_ref().map_or(&[][..], |policy| &policy.checkpoint_dir);
+            crate::files::check(files, size, message.detached, &[&message.log_dir, checkpoints])
+                .map_err(SpecError)?;
         }
         let checkpoint_signal =
             message.restart.as_ref().and_then(|policy| policy.checkpoint_signal);

@@ -36,7 +36,7 @@ pub enum Problem {
     Newer { found: u32, known: u32 },
     #[error("it belongs to uid {0}; run as that user, or choose another directory")]
     OtherOwner(u32),
-    #[error("it is shared with other things and would be made private; name a new directory in it")]
+    #[error("it is shared with other things; name a new directory in it")]
     Shared,
     #[error("its {LAYOUT_FILE} is damaged; restore it from a backup, or choose another directory")]
     Damaged,
@@ -100,10 +100,7 @@ fn make_private(path: &Path) -> Result<(), Problem> {
     if metadata.uid() != nix::unistd::geteuid().as_raw() {
         return Err(Problem::OtherOwner(metadata.uid()));
     }
-    if metadata.mode() & 0o777 == 0o700 {
-        return Ok(());
-    }
-    // A slip such as `--state-dir /var/lib` must not lock everyone else out of it.
+    // A slip such as `--state-dir ~` must not lock others out of it, or mix its files with ours.
     let foreign = |entry: fs::DirEntry| entry.path().is_dir() && entry.file_name() != "lost+found";
     if !path.join(LAYOUT_FILE).exists() {
         let mut entries = fs::read_dir(path)?.flatten().peekable();
@@ -112,7 +109,10 @@ fn make_private(path: &Path) -> Result<(), Problem> {
             return Err(Problem::Shared);
         }
     }
-    Ok(fs::set_permissions(path, Permissions::from_mode(0o700))?)
+    if metadata.mode() & 0o777 != 0o700 {
+        fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    }
+    Ok(())
 }
 
 /// Replaces a file with one of mode 0600. After a crash it holds either the old or the new bytes.
@@ -152,5 +152,7 @@ mod tests {
         let error = StateDir::open(parent.path(), "agent", 1).unwrap_err();
         assert!(matches!(error.problem, Problem::Shared));
         assert_eq!(parent.path().metadata().unwrap().mode() & 0o777, 0o755);
+        fs::set_permissions(&parent, Permissions::from_mode(0o700)).unwrap();
+        assert!(StateDir::open(parent.path(), "agent", 1).is_err());
     }
 }

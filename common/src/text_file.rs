@@ -1,5 +1,5 @@
-//! Small text files as people save them: UTF-8 with or without a byte-order mark, or UTF-16 as
-//! Windows writes it, with any of the three line endings.
+//! Small text files as people save them: UTF-8 with or without a byte-order mark, or UTF-16 with
+//! one, as Windows writes it, and any of the three line endings.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -36,25 +36,12 @@ pub fn read(path: &Path) -> Result<String, FileError> {
     if bytes.len() as u64 > MAX_BYTES.0 {
         return Err(FileError::new(path, format!("is larger than the limit of {MAX_BYTES}")));
     }
-    let text = decode(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    // What cannot be decoded becomes U+FFFD, so that a comment in an old code page does no harm.
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    // Joining files leaves marks in the middle too.
+    let text = text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n");
     match text.split('\n').position(|line| line.contains('\0')) {
         Some(index) => Err(FileError::at(path, index + 1, "this is not text; save it as UTF-8")),
         None => Ok(text),
     }
-}
-
-/// What cannot be decoded becomes U+FFFD, so that a comment in an old code page does no harm.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let units = pairs.iter().map(|pair| unit(*pair)).chain(odd.iter().map(|_| 0xfffd));
-        String::from_utf16_lossy(&units.collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    // Joining files leaves marks in the middle too.
-    text.replace('\u{feff}', "")
 }

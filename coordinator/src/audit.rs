@@ -17,14 +17,14 @@ pub struct Audit(Option<Arc<Mutex<Log>>>);
 
 struct Log {
     path: PathBuf,
-    file: File,
     failing: bool,
 }
 
 impl Audit {
     pub fn open(dir: &Path) -> io::Result<Self> {
         let path = dir.join("audit.log");
-        Ok(Self(Some(Arc::new(Mutex::new(Log { file: open(&path)?, path, failing: false })))))
+        open(&path)?;
+        Ok(Self(Some(Arc::new(Mutex::new(Log { path, failing: false })))))
     }
 
     /// It does not wait for the disk, and a full one stops no action.
@@ -44,12 +44,12 @@ impl Audit {
 }
 
 impl Log {
-    fn append(&mut self, line: &str) -> io::Result<()> {
-        if self.file.metadata()?.len() >= MAX_BYTES {
+    /// Opens the file each time, so that it may be moved away at any moment.
+    fn append(&self, line: &str) -> io::Result<()> {
+        if self.path.metadata().is_ok_and(|file| file.len() >= MAX_BYTES) {
             fs::rename(&self.path, self.path.with_extension("log.1"))?;
-            self.file = open(&self.path)?;
         }
-        self.file.write_all(line.as_bytes())
+        open(&self.path)?.write_all(line.as_bytes())
     }
 }
 

@@ -297,7 +297,7 @@ impl Engine {
                     } else if node.draining {
                         "node draining"
                     } else {
-                        "node registered"
+                        "node in service"
                     }
                 );
                 return Some(Write::Node(node));

@@ -70,7 +70,8 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
-  backoffLimit: 0
+  # A worker that fails is not replaced, and does not take the others with it.
+  backoffLimitPerIndex: 0
   template:
     metadata:
       labels: {app: pi, role: worker}

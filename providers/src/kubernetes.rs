@@ -11,6 +11,7 @@ use mpictl_common::hosts::MAX_HOSTS;
 use mpictl_common::text_file::{self, FileError};
 use mpictl_common::trust::{JoinToken, Key};
 use mpictl_common::units::count;
+use mpictl_common::verdict;
 use mpictl_proto::v1::Verdict;
 use tokio::time::timeout;
 
@@ -31,7 +32,7 @@ pub enum Error {
     #[error("say how many worker pods will join, as in --set kubernetes.workers=3")]
     NoWorkers,
     #[error(
-        "{0}\nmake a Secret from `mpictl token pair`, and mount it where kubernetes.secret says"
+        "{0}; make a Secret from `mpictl token pair`, and mount it where kubernetes.secret says"
     )]
     Secret(#[from] FileError),
 }
@@ -100,7 +101,14 @@ fn read<T, E: Display>(path: &Path, parse: impl Fn(&str) -> Result<T, E>) -> Res
 pub async fn provide(workers: u32, link: Link) -> Result<(), Verdict> {
     let mut wanted = link.wanted.clone();
     loop {
-        let joined = wanted.borrow_and_update().nodes.values().filter(|alive| **alive).count();
+        let nodes = wanted.borrow_and_update().nodes.clone();
+        let (joined, lost): (Vec<_>, Vec<_>) = nodes.iter().partition(|(_, alive)| **alive);
+        // No pod takes its place, so the rest would be waited for in vain.
+        if let Some((name, _)) = lost.first().filter(|_| nodes.len() < workers as usize) {
+            let cause = "its pod ended before the other workers had joined";
+            link.tell(Message::Failed(verdict::node_lost(name, cause))).await;
+        }
+        let joined = joined.len();
         let progress = format!("{joined} of {} ready", count(workers, "worker"));
         link.tell(Message::Progress(progress)).await;
         tokio::select! { () = link.closing() => break, Ok(()) = wanted.changed() => {} }

@@ -16,7 +16,7 @@ use super::tokens::TokenSource;
 use crate::failure::Failure;
 use crate::signals::Signals;
 
-/// How long an agent with no input to tie it to its `run` outlasts that. A run may be suspended.
+/// How long an agent with no input to tie it to its `run` outlasts that.
 const ORPHAN_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
@@ -41,8 +41,10 @@ impl BatchAgent {
             tokio::select! { () = signalled => {}, () = end_of_input(), if tied => {} }
         };
         let config = Config {
+            host: Some(self.name.to_string()),
             name: Some(self.name),
             gpus: allocated_gpus(),
+            open_gpus: true,
             give_up_joining: Some(self.join_timeout),
             give_up_after: (!tied).then_some(ORPHAN_PATIENCE),
             ..Config::default()

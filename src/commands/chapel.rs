@@ -6,6 +6,7 @@
 //! mpirun, and that runs the job. A program that has no launcher is run directly.
 
 use std::ffi::{OsStr, OsString};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,9 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use clap::{Args, Parser};
 use mpictl_common::verdict;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open};
 
 use super::Cli;
 use crate::failure::Failure;
@@ -23,6 +27,7 @@ use crate::run::options::{Options, rank_count};
 
 /// Carries our command line to `chapel-spawn`, encoded so that launchers' scripts need not quote it.
 const COMMAND_LINE: &str = "MPICTL_CHAPEL";
+const LAUNCHER: &str = "MPICTL_CHAPEL_PID";
 const SUFFIX: &str = "_real";
 /// The conduits that can start with either PMI or MPI.
 const SPAWNERS: [&str; 4] =
@@ -54,6 +59,7 @@ impl Chapel {
         command
             .splice(..1, [program.clone().into(), "-nl".into(), self.locales.to_string().into()]);
         if program == real || self.options.is_dry_run() {
+            command[0] = real.clone().into();
             let spawners = spawners();
             let control = ("GASNET_SPAWN_CONTROL", spawners[0].1);
             let variables = [&spawners[..], &[control]].concat();
@@ -96,8 +102,15 @@ impl Chapel {
         profiles: &Profiles,
     ) -> Result<u8, Failure> {
         let dry = self.options.is_dry_run();
+        // Only the UDP conduit's command is a shell's.
+        let is_udp = command.get(1).is_some_and(|word| word == "-c");
         let launch =
             self.options.into_locales(self.locales, command, Some(real), variables, profiles)?;
+        if is_udp && launch.spec.message().detached {
+            return Err(Failure::usage(
+                "the udp conduit needs its launcher to stay: leave out --detach",
+            ));
+        }
         if dry { launch.dry_run().await } else { launch.run().await }
     }
 }
@@ -113,10 +126,21 @@ impl Spawn {
         else {
             return Err(stray());
         };
+        tokio::task::spawn_blocking(end_with_launcher);
         chapel.locales = self.count;
         let (_, real) = chapel.programs()?;
         chapel.run(self.command, &real, &[], &Profiles::new(profile)).await
     }
+}
+
+/// The user signals the process that they started, which a launcher that forks does not pass on.
+fn end_with_launcher() -> Option<()> {
+    let launcher = Pid::from_raw(std::env::var(LAUNCHER).ok()?.parse().ok()?)?;
+    let handle = pidfd_open(launcher, PidfdFlags::empty()).ok()?;
+    while poll(&mut [PollFd::new(handle.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)
+        == Err(Errno::EINTR)
+    {}
+    kill_process(getpid(), Signal::TERM).ok()
 }
 
 /// PMI, unless the user has asked a conduit for MPI, as a GASNet built without PMI needs.
@@ -137,6 +161,7 @@ fn launcher_variables() -> Result<Vec<(&'static str, String)>, Failure> {
     let words: Vec<_> = std::env::args_os().map(OsString::into_vec).collect();
     let mut variables = vec![
         (COMMAND_LINE, BASE64_URL_SAFE_NO_PAD.encode(words.join(&0))),
+        (LAUNCHER, std::process::id().to_string()),
         ("GASNET_SPAWNFN", "C".into()),
     ];
     variables.extend(SPAWN_COMMANDS.map(|name| (name, format!("{binary} chapel-spawn %N %C"))));

@@ -16,7 +16,7 @@ use crate::profile::Profiles;
 use crate::yarn::Found;
 
 /// How long a coordinator may be away: the default orphan timeout.
-const PATIENCE: Duration = Duration::from_secs(600);
+pub const PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
 pub struct Wait {

@@ -61,6 +61,9 @@ impl Stacks {
 impl Web {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
         let client = Client::of_cluster(profiles).await?;
+        if let Some(job) = self.job {
+            client.get(job).await?;
+        }
         let link = client
             .ask(
                 PagesClient::new(client.transport.clone())

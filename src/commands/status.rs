@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, value_parser};
 use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route};
+use mpictl_common::verdict::EXIT_LAUNCHER;
 use mpictl_proto::v1::nodes_client::NodesClient;
 use mpictl_proto::v1::{JobStatus, ListNodesRequest, ListRequest};
 use tokio::task::JoinSet;
@@ -51,14 +52,24 @@ impl Status {
             (Some(job), watch) => {
                 let (client, job) = Client::of_job(job, profiles).await?;
                 match watch {
-                    true => watch::job(&client, job, |status| self.render(status)).await,
+                    true => watch::job(client, job, |status| self.render(status)).await,
                     false => console::print(&self.render(&client.get(job).await?)?),
                 }
             }
             (None, true) => {
                 let mut screen = watch::Screen::default();
-                while screen.show(self.list(profiles).await?) {
+                let mut report = self.list(profiles).await?;
+                while screen.show(report) {
                     tokio::time::sleep(watch::INTERVAL).await;
+                    report = loop {
+                        match self.list(profiles).await {
+                            Ok(report) => break report,
+                            Err(failure) if failure.code != EXIT_LAUNCHER => return Err(failure),
+                            // A script's output holds only JSON.
+                            Err(_) if self.json => tokio::time::sleep(watch::INTERVAL).await,
+                            Err(failure) => break console::signed(&failure.message),
+                        }
+                    };
                 }
                 Ok(())
             }

@@ -1,13 +1,14 @@
 //! `mpictl token` and `mpictl login`, and where a token is read from. None is ever an argument.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Subcommand, value_parser};
+use mpictl_common::identity::Identity;
 use mpictl_common::ids::UserName;
-use mpictl_common::trust::{Address, JoinToken, Key, Secret, enrol};
+use mpictl_common::text_file;
+use mpictl_common::trust::{Address, Credentials, JoinToken, Key, Secret, enrol};
 use mpictl_common::units::{millis, parse_duration};
 use mpictl_proto::v1::tokens_client::TokensClient;
 use mpictl_proto::v1::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest};
@@ -33,7 +34,7 @@ pub enum Token {
         #[arg(long, value_name = "NAME")]
         user: Option<UserName>,
         /// How many may join with it
-        #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1_000_000))]
         uses: u32,
         /// How long it lasts
         #[arg(long, value_name = "DUR", default_value = "1h", value_parser = parse_duration)]
@@ -115,6 +116,8 @@ impl Login {
         let token = self.token.read()?.ok_or_else(|| {
             Failure::usage("login needs a token: give --token-file FILE, or set MPICTL_TOKEN")
         })?;
+        check_replaceable(destination, &token)?;
+        Credentials::check_writable(destination).map_err(Failure::usage)?;
         let key = Key::generate().map_err(Failure::launcher)?;
         let credentials = enrol(&token, &key, None).await?;
         credentials.save(destination).map_err(Failure::launcher)?;
@@ -122,6 +125,26 @@ impl Login {
         console::say(&format!("logged in as {identity}; the profile is {path}"));
         Ok(())
     }
+}
+
+/// A new login may only take the place of a user's login to the same cluster.
+fn check_replaceable(path: &Path, token: &JoinToken) -> Result<(), Failure> {
+    if !path.metadata().is_ok_and(|file| file.len() > 0) {
+        return Ok(());
+    }
+    let held = match Credentials::load(path) {
+        Err(_) => "something that is not a usable profile".to_owned(),
+        Ok(old) if old.pin() != token.pin() => {
+            format!("a login to another cluster, at {}", old.address())
+        }
+        Ok(old) => match old.identity() {
+            Identity::User(_) => return Ok(()),
+            other => format!("the login of {other}"),
+        },
+    };
+    Err(Failure::usage(format!(
+        "{path:?} holds {held}; give --profile another file, or delete that one"
+    )))
 }
 
 impl TokenSource {
@@ -135,8 +158,9 @@ impl TokenSource {
                 ("standard input".into(), first_line(io::stdin().lock()))
             }
             Some(path) => {
-                let text = File::open(path).map(BufReader::new).and_then(first_line);
-                (path.display().to_string(), text)
+                let text = text_file::read(path)
+                    .map_err(|error| Failure::usage(format!("cannot read a token from {error}")))?;
+                (path.display().to_string(), first_line(text.as_bytes()))
             }
             None => match std::env::var_os("MPICTL_TOKEN").filter(|text| !text.is_empty()) {
                 Some(text) => ("MPICTL_TOKEN".into(), Ok(text.to_string_lossy().into_owned())),
@@ -173,6 +197,6 @@ mod tests {
         let text = "\u{feff}# for rack 1\r\n\r\n\tTOKEN \r\nrest";
         assert_eq!(first_line(text.as_bytes()).unwrap(), "TOKEN");
         assert!(first_line(&b"\n# nothing\n"[..]).is_err());
-        assert!(first_line(BufReader::new(io::repeat(b'\n'))).is_err());
+        assert!(first_line(io::BufReader::new(io::repeat(b'\n'))).is_err());
     }
 }

@@ -1,16 +1,18 @@
 //! `mpictl status --watch`: the same report again and again, in place on a terminal and otherwise
 //! one after another. A job's ends with the job; a list's goes on until it is interrupted.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::states::State;
-use mpictl_proto::v1::{JobStatus, WatchRequest};
+use mpictl_proto::v1::{GetRequest, JobStatus, WatchRequest};
 use tokio::time::timeout;
 use tonic::Status;
 
-use crate::client::{Client, explain};
+use super::control::PATIENCE;
+use crate::client::{Client, answer};
+use crate::console;
 use crate::failure::Failure;
 
 /// The coordinator announces changes of a job, but not of its ranks or of the list.
@@ -28,30 +30,52 @@ impl Screen {
             return true;
         }
         self.shown = report;
-        let mut stdout = io::stdout().lock();
-        let clear = if stdout.is_terminal() { "\x1b[H\x1b[J" } else { "" };
-        writeln!(stdout, "{clear}{}\n", self.shown).is_ok()
+        let text = match console::screen() {
+            Some(screen) => format!("\x1b[H\x1b[J{}", fit(&self.shown, screen.height)),
+            None => self.shown.clone(),
+        };
+        writeln!(io::stdout().lock(), "{text}\n").is_ok()
     }
 }
 
+/// Leaves room for the blank line and the cursor.
+fn fit(report: &str, height: usize) -> String {
+    let (lines, room) = (report.lines().count(), height.saturating_sub(2).max(2));
+    if lines <= room {
+        return report.to_owned();
+    }
+    let kept: Vec<_> = report.lines().take(room - 1).collect();
+    format!("{}\n… {} more lines", kept.join("\n"), lines - kept.len())
+}
+
 pub async fn job(
-    client: &Client,
+    mut client: Client,
     job: JobId,
     render: impl Fn(&JobStatus) -> Result<String, Failure>,
 ) -> Result<(), Failure> {
-    let mut changes =
-        client.ask(client.jobs().watch(WatchRequest { job: job.to_string() })).await?;
     let mut screen = Screen::default();
+    loop {
+        match follow(&client, job, |status| Ok(screen.show(render(status)?))).await {
+            Ok(shown) => return shown,
+            Err(status) => client.recover(&status, PATIENCE).await?,
+        }
+    }
+}
+
+/// Until the job ends or `show` says no. The outer error is the connection's.
+async fn follow(
+    client: &Client,
+    job: JobId,
+    mut show: impl FnMut(&JobStatus) -> Result<bool, Failure>,
+) -> Result<Result<(), Failure>, Status> {
+    let mut changes = answer(client.jobs().watch(WatchRequest { job: job.to_string() })).await?;
+    let early = || Status::unavailable("it closed the stream before the job ended");
     loop {
         let announced = match timeout(INTERVAL, changes.message()).await {
             Err(_) => None,
-            Ok(Ok(Some(summary))) => Some(summary),
-            Ok(ended) => {
-                let early = || Status::unavailable("it closed the stream before the job ended");
-                return Err(explain(&client.route, &ended.err().unwrap_or_else(early)));
-            }
+            Ok(summary) => Some(summary?.ok_or_else(early)?),
         };
-        let status = match client.get(job).await {
+        let status = match answer(client.jobs().get(GetRequest { job: job.to_string() })).await {
             Ok(status) => status,
             // A `run` leaves with its job, and then its last summary is all that there is.
             Err(failure) => {
@@ -62,8 +86,20 @@ pub async fn job(
                 last.filter(|summary| summary.state().is_final()).ok_or(failure)?
             }
         };
-        if !screen.show(render(&status)?) || status.state().is_final() {
-            return Ok(());
+        match show(&status) {
+            Ok(true) if !status.state().is_final() => {}
+            shown => return Ok(shown.map(drop)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_keeps_its_top_on_a_low_screen() {
+        assert_eq!(fit("a\nb\nc\nd\ne", 5), "a\nb\n… 3 more lines");
+        assert_eq!(fit("a\nb\nc", 5), "a\nb\nc");
     }
 }

@@ -241,7 +241,13 @@ impl Parser {
                 line.pop();
                 line.extend([" ", lines.next().map_or("", |(_, more)| more)]);
             }
-            let words = shlex::split(&line).ok_or("a quote is not closed".to_owned());
+            let words = match shlex::split(&line) {
+                None => Err("a quote is not closed".to_owned()),
+                Some(words) if words.concat().contains(char::REPLACEMENT_CHARACTER) => {
+                    Err("this is not UTF-8; save it as UTF-8".to_owned())
+                }
+                Some(words) => Ok(words),
+            };
             let read =
                 words.and_then(|words| self.read(words.into_iter().map(Into::into).collect()));
             if let Some(request) =

@@ -72,7 +72,16 @@ pub struct Node<'a> {
 }
 
 pub fn render(value: &impl Serialize) -> Result<String, Failure> {
-    serde_json::to_string_pretty(value).map_err(Failure::launcher)
+    let text = serde_json::to_string_pretty(value).map_err(Failure::launcher)?;
+    // JSON itself escapes only the controls below the space.
+    let is_raw = |c: char| c > ' ' && crate::console::steers(c);
+    Ok(text.chars().fold(String::with_capacity(text.len()), |mut safe, c| {
+        match is_raw(c) {
+            true => safe += &format!("\\u{:04x}", u32::from(c)),
+            false => safe.push(c),
+        }
+        safe
+    }))
 }
 
 /// A job in a list, which says nothing of its nodes and ranks.

@@ -32,7 +32,7 @@ pub fn render<const N: usize>(
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
-    let Some(Screen { width, colour }) = console::screen() else { return table.trim_fmt() };
+    let Some(Screen { width, colour, .. }) = console::screen() else { return table.trim_fmt() };
     fit(&mut table, width);
     let Some(state) = header.iter().position(|name| *name == "STATE").filter(|_| colour) else {
         return table.trim_fmt();

@@ -3,7 +3,7 @@
 use mpictl_common::ids::ProcessId;
 use mpictl_common::plan;
 use mpictl_coordinator::cluster::{Cluster, Event, Mode, Settings, Time, Timeouts};
-use mpictl_proto::v1::{Hello, NodeFacts, PlanRequest, PlanResponse};
+use mpictl_proto::v1::{Enforcement, Hello, NodeFacts, PlanRequest, PlanResponse};
 use mpictl_providers::batch::Allocation;
 
 use super::Launch;
@@ -60,13 +60,15 @@ impl Launch {
         Ok(0)
     }
 
-    /// No agent is started, so only names and slots are known. Memory and GPUs are taken to suffice.
+    /// No agent is started, so hosts are taken to be like this one, with enough of everything but slots.
     fn plan_for(&self, allocation: &Allocation) -> Result<PlanResponse, Failure> {
         let settings = Settings { timeouts: Timeouts::default(), mode: Mode::Local };
         let mut cluster = Cluster::new(settings, Time(0));
+        let mut alike = mpictl_agent::own_facts(&Default::default());
+        alike.set_enforcement(Enforcement::CgroupV2);
         for (name, cores) in allocation.roster(self.spec.limits().cpus.unwrap_or(1)).cores {
             let (host, memory_bytes, gpus) = (name.to_string(), u64::MAX, u32::MAX);
-            let facts = Some(NodeFacts { host, cores, memory_bytes, gpus, ..Default::default() });
+            let facts = Some(NodeFacts { host, cores, memory_bytes, gpus, ..alike.clone() });
             let hello =
                 Hello { facts, ..Default::default() }.try_into().map_err(Failure::launcher)?;
             cluster.handle(Event::LinkUp(name, Box::new(hello)), Time(0));

@@ -23,7 +23,8 @@ use mpictl_common::verdict::{self, EXIT_LAUNCHER};
 use mpictl_proto::PROTOCOL_VERSION;
 use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
 use nix::sys::signal::Signal;
-use tokio::time::{Instant, timeout};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout};
 
 use self::attend::Attendant;
 use self::files::Shipment;
@@ -40,6 +41,7 @@ use crate::streams::Style;
 
 /// How long a submission is offered again after its connection breaks.
 const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
+const RESULT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Launch {
     pub place: Place,
@@ -92,9 +94,12 @@ impl Launch {
         if self.list_exit_codes {
             outcome.list_exit_codes();
         }
-        let recorded = result_file.map(|file| record(&file, &outcome.status));
         let (remote, status) = (site.close().await, outcome.status.clone());
-        let code = outcome.conclude(recorded.and_then(Result::err), &mut signals).await;
+        let mishap = match result_file {
+            Some(file) => record(file, &status, &mut signals).await.err(),
+            None => None,
+        };
+        let code = outcome.conclude(mishap, &mut signals).await;
         remote.close(status).await;
         Ok(code)
     }
@@ -189,6 +194,20 @@ async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
     }
 }
 
-fn record(file: &ResultFile, status: &JobStatus) -> Result<(), Failure> {
-    file.write(&json::render(&json::job(status))?)
+async fn record(
+    file: ResultFile,
+    status: &JobStatus,
+    signals: &mut Signals,
+) -> Result<(), Failure> {
+    let json = json::render(&json::job(status))?;
+    let interrupted = async {
+        let signal = signals.next_of(attend::ends_job).await;
+        // A file that can be written still is.
+        sleep(RESULT_PATIENCE).await;
+        signal
+    };
+    tokio::select! {
+        written = spawn_blocking(move || file.write(&json)) => written.map_err(Failure::launcher)?,
+        signal = interrupted => Err(Failure::launcher(format!("{signal} came before the --result-file could be written"))),
+    }
 }

@@ -68,10 +68,10 @@ struct Layout {
     #[arg(long)]
     distinct_hosts: bool,
     /// Spread the job evenly over the values of this attribute
-    #[arg(long, value_name = "ATTR")]
+    #[arg(long, value_name = "ATTR", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     spread: Option<String>,
     /// Keep the job within one value of this attribute, whichever fits
-    #[arg(long, value_name = "ATTR")]
+    #[arg(long, value_name = "ATTR", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pack: Option<String>,
     /// Show where the ranks would go, and start nothing
     #[arg(long)]
@@ -260,7 +260,11 @@ impl Options {
             timing: Some(pb::Timing {
                 timeout_ms: timing.timeout.map(millis),
                 grace_ms: millis(timing.grace),
-                queue_timeout_ms: timing.queue_timeout.map(millis),
+                // No further node can join this machine.
+                queue_timeout_ms: timing
+                    .queue_timeout
+                    .filter(|_| !place.is_this_machine())
+                    .map(millis),
                 start_timeout_ms: millis(timing.start_timeout),
                 stacks_on_timeout: timing.stacks_on_timeout,
             }),
@@ -296,7 +300,7 @@ impl Layout {
             }
             (_, nodes, ppn) => nodes.unwrap_or(1).saturating_mul(ppn.unwrap_or(1)),
         });
-        let all_agents = agents.filter(|_| self.ppn.is_none());
+        let all_agents = agents.filter(|_| self.ppn.is_none() && self.constraint.is_empty());
         let layout = pb::Layout {
             ranks_per_node: self.ppn,
             hosts: Vec::new(),

@@ -1,9 +1,10 @@
 //! `--result-file`: checked before the job starts, and replaced in one step when it has ended.
 
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use crate::console;
 use crate::failure::Failure;
 
 pub struct ResultFile {
@@ -20,6 +21,10 @@ impl ResultFile {
             return Err(refuse(io::ErrorKind::IsADirectory.into()));
         }
         if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            // A link may lead nowhere, and then its target is made now.
+            if !path.exists() {
+                fs::File::create(path).map_err(refuse)?;
+            }
             return Ok(Self { path: path.into(), draft: None });
         }
         let unique = getrandom::u64().map_err(Failure::launcher)?;
@@ -28,13 +33,11 @@ impl ResultFile {
         Ok(Self { path: path.into(), draft: Some(draft) })
     }
 
+    /// It may block, on a pipe with no reader.
     pub fn write(&self, json: &str) -> Result<(), Failure> {
         let written = match &self.draft {
-            None => OpenOptions::new()
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .open(&self.path)
+            None => console::own_stream(&self.path)
+                .map_or_else(|| fs::File::create(&self.path), Ok)
                 .and_then(|mut file| writeln!(file, "{json}")),
             Some(draft) => fs::File::create_new(draft)
                 .and_then(|mut file| writeln!(file, "{json}"))

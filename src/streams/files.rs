@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::pattern::Style;
 use super::weave::{Chunk, Source, Weaver};
+use crate::console;
 
 /// Past this all are closed, and each is opened again when it has more.
 const MAX_OPEN: usize = 256;
@@ -72,8 +73,11 @@ impl Files {
         if self.open.len() >= MAX_OPEN {
             self.open.clear();
         }
-        let mut file = File::options().create(true).append(true).open(path)?;
-        if self.made.insert(path.into()) && file.metadata()?.is_file() {
+        let own = console::own_stream(path);
+        let is_new = own.is_none() && self.made.insert(path.into());
+        let mut file =
+            own.map_or_else(|| File::options().create(true).append(true).open(path), Ok)?;
+        if is_new && file.metadata()?.is_file() {
             file.set_len(0)?;
         }
         file.write_all(data)?;

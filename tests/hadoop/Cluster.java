@@ -5,6 +5,8 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Map;
 import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.fs.FileSystem;
+import org.apache.hadoop.fs.permission.FsPermission;
 import org.apache.hadoop.hdfs.HdfsConfiguration;
 import org.apache.hadoop.hdfs.MiniDFSCluster;
 import org.apache.hadoop.hdfs.MiniDFSNNTopology;
@@ -31,6 +33,8 @@ public final class Cluster {
     "yarn.nodemanager.container-monitor.interval-ms=1000",
     "yarn.nodemanager.env-whitelist=JAVA_HOME,HADOOP_CONF_DIR,HADOOP_OPTS,KRB5_CONFIG,PATH",
     "yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage=100",
+    // A ResourceManager that takes over learns of attributes no sooner than this.
+    "yarn.nodemanager.node-attributes.resync-interval-ms=200",
     "yarn.resourcemanager.nodemanagers.heartbeat-interval-ms=200",
     "yarn.resourcemanager.connect.max-wait.ms=120000",
     "yarn.resourcemanager.connect.retry-interval.ms=500",
@@ -60,6 +64,10 @@ public final class Cluster {
     }
     UserGroupInformation.setConfiguration(conf);
     startHdfs(conf);
+    // As on a real site, where users are not HDFS's superuser.
+    for (String shared : new String[] {"/tmp", "/user"}) {
+      FileSystem.mkdirs(FileSystem.get(conf), new org.apache.hadoop.fs.Path(shared), new FsPermission("1777"));
+    }
     Yarn yarn = new Yarn(conf);
     writeSite(conf, Path.of(args[0]));
     yarn.start();

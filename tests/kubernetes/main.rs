@@ -216,3 +216,42 @@ fn a_secret_that_is_missing_or_mixed_is_named_and_a_lone_worker_gives_up() {
     let agent = client.mpictl("agent --token-file token --give-up-after 1s").finish();
     assert_mentions(agent.refusal(125), &["gave up after 1s", "127.0.0.1"]);
 }
+
+#[test]
+fn a_worker_lost_before_the_rest_have_joined_is_named_at_once() {
+    let sandbox = Sandbox::new();
+    let Some(pods) = Pods::new(&sandbox) else { return };
+    let launcher = pods.launcher().arg("true").start();
+    let worker = pods.workers[0].command(&pods.program).start();
+    wait_until("the worker to join", || launcher.stderr().contains("1 of 3 workers ready"));
+    kill(init(&worker), Signal::SIGTERM).unwrap();
+    assert_mentions(launcher.finish().refusal(125), &["pi-worker-0", "before the other workers"]);
+    assert_all_complete(vec![worker]);
+}
+
+#[test]
+fn a_suspended_job_outlasts_its_agents_patience() {
+    let sandbox = Sandbox::new();
+    let (client, address) = (sandbox.client(), rig::Cluster::free_address());
+    for line in client.mpictl(&format!("token pair --advertise {address}")).succeed().lines() {
+        let (name, value) = line.split_once('=').unwrap();
+        sandbox.write(name, value);
+    }
+    let settings = format!(
+        "--on kubernetes --set kubernetes.workers=1 --set kubernetes.secret=. \
+         --set coordinator.listen={} --set coordinator.node-timeout=3s",
+        address.ip()
+    );
+    let mut run = client.run(&settings).sh(&format!("echo ready; {}", rig::GATE)).start();
+    let agent = client.mpictl("agent --token-file token --give-up-after 1s");
+    wait_until("the launcher to wait", || run.stderr().contains("0 of 1 worker"));
+    let agent = agent.start();
+    run.wait_for_output("ready", 1);
+    run.signal(Signal::SIGTSTP);
+    // A dial that fails comes later than the agent's patience.
+    wait_until("a dial to fail", || agent.stderr().contains("no answer within"));
+    run.signal(Signal::SIGCONT);
+    sandbox.write("go", "");
+    assert_eq!(run.finish().code, 0);
+    assert_all_complete(vec![agent]);
+}

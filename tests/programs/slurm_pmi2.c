@@ -1,5 +1,6 @@
 /* A client of Slurm's libpmi2, which has its own dialect of PMI-2. It makes the calls that GASNet
- * and Chapel make, and then tries names and spawn. Given "abort", rank 1 aborts.
+ * and Chapel make, and then tries names and spawn, unless it is given "-nl" as a locale is.
+ * Given "abort", rank 1 aborts.
  */
 #include <slurm/pmi2.h>
 #include <stdio.h>
@@ -39,6 +40,10 @@ int main(int argc, char **argv) {
 
     snprintf(key, sizeof key, "key%d", size - 1 - rank);
     MUST(PMI2_KVS_Get(NULL, PMI2_ID_NULL, key, value, sizeof value, &length));
+    if (argc > 1 && !strcmp(argv[1], "-nl")) {
+        printf("locale %d of %d: [%s]\n", rank, size, value);
+        return PMI2_Finalize();
+    }
     MUST(PMI2_Info_GetNodeAttr("odd", neighbour, sizeof neighbour, &found, 1));
     MUST(PMI2_Nameserv_lookup("service", NULL, port, sizeof port));
     printf("rank %d of %d: [%s] %s %s\n", rank, size, value, neighbour, port);

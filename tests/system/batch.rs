@@ -264,3 +264,22 @@ fn any_launcher_reaches_hosts_that_cannot_resolve_the_submitter() {
     let ended = network.client(0).assert_failed(&outcome, 125, "internal");
     assert_mentions(ended.message(), &["no agent started", "127.0.0.1", "coordinator.advertise"]);
 }
+
+#[test]
+fn ranks_see_their_own_hosts_gpus_and_a_dry_run_agrees_with_the_run() {
+    let script = Script::lsf();
+    script
+        .sandbox
+        .write("start", "h=$1; shift; exec env CUDA_VISIBLE_DEVICES=${h}0,${h}1 sh -c \"exec $*\"");
+    let seen = |options: &str| {
+        let run = script.run(options).arg("--set").arg("batch.launcher=sh start");
+        lines(run.sh("echo $CUDA_VISIBLE_DEVICES").finish())
+    };
+    assert_eq!(seen(""), ["a0,a1", "a0,a1", "b0,b1"]);
+    assert_eq!(seen("--gpus-per-rank 1"), ["a0", "a1", "b0"]);
+
+    let options = format!("-n 1 --constraint host=b;arch={}", std::env::consts::ARCH);
+    assert_eq!(lines(script.run(&options).sh(WHERE).finish()), ["0/1 b"]);
+    let planned = script.mpictl("run --dry-run").words(&options).arg("true").succeed();
+    assert_mentions(&planned, &["\nb "]);
+}

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::rig::{Cluster, Library, Sandbox, assert_mentions};
+use crate::rig::{Cluster, HOLD, Library, Sandbox, assert_mentions, wait_until};
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/chapel/launcher");
 const LOCALE: &str = r#"#!/bin/sh
@@ -57,11 +57,12 @@ fn a_program_with_no_launcher_is_run_directly_and_wdir_runs_it_in_place() {
 #[test]
 fn locales_wire_up_with_the_pmi_2_client_that_gasnet_uses_and_with_mpi() {
     let sandbox = built();
-    for (library, source, spawner) in
-        [(Library::SlurmPmi2, "slurm_pmi2", "pmi"), (Library::SystemMpich, "mpi", "mpi")]
+    for (library, source, spawner, words) in
+        [(Library::SlurmPmi2, "slurm_pmi2", "pmi", "$@"), (Library::SystemMpich, "mpi", "mpi", "")]
     {
         let Some(program) = library.program(source) else { return };
-        let check = format!("[ $GASNET_SPAWN_CONTROL = {spawner} ] && exec {}", program.display());
+        let check =
+            format!("[ $GASNET_SPAWN_CONTROL = {spawner} ] && exec {} {words}", program.display());
         sandbox.write("bin/prog_real", format!("#!/bin/sh\n{check}"));
         let run = sandbox.client().mpictl("chapel --locales 3 bin/prog").env("CONDUIT", "ibv");
         let output = run.env("GASNET_IBV_SPAWNER", spawner).succeed();
@@ -83,4 +84,32 @@ fn failures_and_mistakes_keep_their_codes() {
     assert_mentions(chapel("bin/prog").refusal(2), &["--locales"]);
     assert_mentions(&chapel("--locales 2 --dry-run bin/prog").success(), &["n1", "n2"]);
     sandbox.client().mpictl("chapel-spawn 1 true").finish().assert_refused(&["mpictl chapel"]);
+}
+
+#[test]
+fn an_argument_that_holds_the_programs_path_arrives_unchanged() {
+    let sandbox = built();
+    let log = format!("{}.log", fs::canonicalize(sandbox.path("bin/prog_real")).unwrap().display());
+    for conduit in ["ibv", "udp"] {
+        let run = sandbox.client().mpictl("chapel --locales 1 bin/prog").arg(&log);
+        assert_mentions(
+            &run.env("CONDUIT", conduit).succeed(),
+            &["./prog_real", &format!("<{log}>")],
+        );
+    }
+}
+
+#[test]
+fn the_job_ends_with_a_launcher_that_stays_and_cannot_be_detached_from_it() {
+    let sandbox = built();
+    sandbox.write("bin/prog_real", format!("#!/bin/sh\n{HOLD}"));
+    let mut run =
+        sandbox.client().mpictl("chapel --locales 2 bin/prog").env("CONDUIT", "udp").start();
+    run.wait_for_output("ready", 2);
+    run.signal(nix::sys::signal::Signal::SIGKILL);
+    wait_until("the job to end", || sandbox.mpictl_processes().is_empty());
+
+    let cluster = Cluster::with_agents(&sandbox, 1);
+    let detached = cluster.admin().mpictl("chapel --locales 1 --detach bin/prog");
+    assert_mentions(detached.env("CONDUIT", "udp").finish().refusal(2), &["udp", "--detach"]);
 }

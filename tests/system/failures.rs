@@ -22,8 +22,8 @@ everywhere! {
     }
 
     fn a_nonzero_exit_ends_the_job(client) {
-        let script = last_rank_does("printf 'last words' >&2; exit 3");
-        let outcome = client.run("-n 4 --grace 10m").sh(&script).finish();
+        let deed = last_rank_does("until [ -e up0 ]; do sleep 0.01; done; printf 'last words' >&2; exit 3");
+        let outcome = client.run("-n 4 --grace 10m").sh(&format!(": >up$MPICTL_RANK; {deed}")).finish();
         let ended = client.assert_failed(&outcome, 3, "rank_exit");
         ended.assert_blames(3, "exited with code 3");
         assert_eq!(outcome.stderr, format!("last words\nmpictl: {}\n", ended.message()));

@@ -118,3 +118,14 @@ fn no_library_is_misled_by_an_interface_that_leads_nowhere() {
         }
     });
 }
+
+#[test]
+fn a_job_that_wired_up_on_another_node_earns_no_warning() {
+    let Some(program) = mpich() else { return };
+    let sandbox = Sandbox::new();
+    let run =
+        sandbox.client().mpictl("mpiexec -launcher fork -hosts a,b -n 1").arg(program).arg("hello");
+    let outcome = run.words(": -n 1").arg(program).arg("deaf").finish();
+    assert_eq!(outcome.code, 1, "{}", outcome.stderr);
+    assert!(!outcome.stderr.contains("separate worlds"), "{}", outcome.stderr);
+}

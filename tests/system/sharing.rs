@@ -55,7 +55,8 @@ fn revoking_a_user_closes_their_streams_for_good_and_is_recorded() {
     assert_mentions(other.mpictl("user revoke u1").finish().refusal(1), &["an admin's"]);
 
     admin.mpictl("user revoke u1").succeed();
-    assert_eq!(watching.finish().code, 125);
+    let watched = watching.finish();
+    assert!(watched.code == 1 && watched.stderr.contains("revoked"), "{}", watched.stderr);
     cluster.stop_coordinator(Signal::SIGKILL);
     cluster.start_coordinator();
     assert_mentions(user.mpictl("status").finish().refusal(1), &["revoked"]);
@@ -179,4 +180,52 @@ fn guessing_at_tokens_is_slowed_and_then_forgiven() {
         outcomes.into_iter().find(|it| it.stderr.contains("too many tries"))
     });
     wait_until("a good token to get in", || login(good.as_bytes()).finish().code == 0);
+}
+
+#[test]
+fn a_login_that_would_lose_a_profile_or_cannot_be_saved_spends_no_token() {
+    let sandbox = Sandbox::new();
+    let cluster = Cluster::with_agents(&sandbox, 0);
+    let token = cluster.token("--user u1");
+    let login = |profile: PathBuf| {
+        sandbox
+            .client()
+            .mpictl("login --token-file - --profile")
+            .arg(profile)
+            .input(&token)
+            .finish()
+    };
+    sandbox.write("notes", "mine");
+    assert_mentions(login(cluster.admin_profile()).refusal(2), &["holds the login of admin"]);
+    assert_mentions(login(sandbox.path("notes")).refusal(2), &["not a usable profile"]);
+    assert_mentions(login(sandbox.path("notes/profile")).refusal(2), &["cannot write"]);
+    assert_eq!(login(sandbox.path("profile")).code, 0);
+}
+
+#[test]
+fn revoking_an_admin_revokes_the_tokens_they_made_and_a_moved_audit_log_starts_anew() {
+    let sandbox = Sandbox::new();
+    let cluster = Cluster::with_agents(&sandbox, 0);
+    let admin = cluster.admin();
+    cluster.token("--user u1");
+    fs::remove_file(cluster.admin_profile().with_file_name("audit.log")).unwrap();
+    let name = admin.json("token list")[0]["creator"].clone();
+    admin.mpictl("user revoke").arg(name.as_str().unwrap()).succeed();
+    assert_eq!(admin.json("token list"), json!([]));
+    assert_eq!(audit(&cluster)[0]["action"], "user revoke");
+}
+
+#[test]
+fn a_removed_node_s_credentials_stay_revoked_when_it_joins_again() {
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 1);
+    let credentials = cluster.agent_dir("n1").join("credentials.toml");
+    let old = Credentials::load(&credentials).unwrap();
+    cluster.admin().mpictl("node remove n1").succeed();
+    let lock = fs::File::open(cluster.agent_dir("n1").join("lock")).unwrap();
+    wait_until("the agent to leave", || lock.try_lock().is_ok());
+    drop(lock);
+    fs::remove_file(&credentials).unwrap();
+    cluster.add_agent("n1", "");
+    assert_ne!(Credentials::load(&credentials).unwrap().key().hash(), old.key().hash());
 }

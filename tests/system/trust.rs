@@ -66,9 +66,9 @@ fn a_token_gives_only_the_role_that_it_was_made_for() {
     let login = sandbox.client().mpictl("login --token-file - --profile mine.toml");
     login.input(cluster.token("")).finish().assert_refused(&["token"]);
     assert!(!sandbox.path("mine.toml").exists());
-    let agent = cluster.agent(&sandbox.client(), "n1", &cluster.token("--user alice"));
+    let agent = cluster.agent(&sandbox.client(), "n1", &cluster.token("--user owner"));
     agent.finish().assert_refused(&["token"]);
-    cluster.user("alice").mpictl("token create").finish().assert_refused(&["admin"]);
+    cluster.user("owner").mpictl("token create").finish().assert_refused(&["admin"]);
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn login_takes_a_token_as_windows_saves_it_and_makes_the_default_profile() {
     let sandbox = Sandbox::new();
     let cluster = Cluster::with_agents(&sandbox, 1);
     let client = sandbox.client();
-    sandbox.write("token", format!("\u{feff}{}\r\n", cluster.token("--user alice").trim()));
+    sandbox.write("token", format!("\u{feff}{}\r\n", cluster.token("--user owner").trim()));
     assert_eq!(client.mpictl("login --token-file token").finish().code, 0);
     assert_eq!(client.json("nodes")[0]["name"], "n1");
     assert_eq!(client.run("--on local echo here").succeed(), "here\n");
@@ -87,19 +87,19 @@ fn login_takes_a_token_as_windows_saves_it_and_makes_the_default_profile() {
 fn only_the_owner_or_an_admin_may_read_or_signal_a_job() {
     let sandbox = Sandbox::new();
     let cluster = Cluster::with_agents(&sandbox, 0);
-    let (alice, bob) = (cluster.user("alice"), cluster.user("bob"));
-    let job = alice.detach("--queue-timeout 10m", "echo private");
+    let (owner, other) = (cluster.user("owner"), cluster.user("other"));
+    let job = owner.detach("--queue-timeout 10m", "echo private");
     for verb in [format!("logs {job}"), format!("kill {job}"), format!("signal {job} USR1")] {
-        bob.mpictl(&verb).finish().assert_refused(&[&job]);
+        other.mpictl(&verb).finish().assert_refused(&[&job]);
     }
-    let seen = bob.status(&job);
-    assert!(seen["user"] == "alice" && seen["state"] == "PENDING" && seen["size"] == 1, "{seen}");
-    assert!(!format!("{seen}{}", bob.json("status")).contains("private"), "{seen}");
-    for allowed in [&alice, &cluster.admin()] {
+    let seen = other.status(&job);
+    assert!(seen["user"] == "owner" && seen["state"] == "PENDING" && seen["size"] == 1, "{seen}");
+    assert!(!format!("{seen}{}", other.json("status")).contains("private"), "{seen}");
+    for allowed in [&owner, &cluster.admin()] {
         assert_mentions(&allowed.status(&job).to_string(), &["private"]);
     }
     cluster.admin().mpictl(&format!("kill {job}")).succeed();
-    alice.wait_for_state(&job, "KILLED");
+    owner.wait_for_state(&job, "KILLED");
 }
 
 #[test]

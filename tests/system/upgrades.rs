@@ -45,7 +45,7 @@ fn open(archive: &Path) {
             let parse = |text| serde_json::from_str(text).unwrap();
             assert!(is_within(&parse(&old), &parse(&new)), "{words}: {old} became {new}");
         } else {
-            assert_eq!(new, old.trim(), "{words}");
+            assert!(new == old, "{words}");
         }
     }
     assert!(!admin.mpictl("user list").succeed().contains("revoked"));
@@ -54,12 +54,11 @@ fn open(archive: &Path) {
 
     // The agent's directory has lost its key, so its name must be freed first.
     admin.mpictl("node remove n1").succeed();
-    fs::create_dir(root.join("agents")).unwrap();
     fs::rename(root.join("n1"), cluster.agent_dir("n1")).unwrap();
     cluster.add_agent("n1", "--attr rack=later");
     let waiting = fs::read_to_string(root.join("waiting")).unwrap();
     if nix::unistd::geteuid().is_root() {
-        assert_eq!(admin.mpictl("logs --follow").arg(waiting.trim()).succeed(), "kept");
+        assert_eq!(admin.mpictl("logs --follow").arg(waiting.trim()).succeed(), "kept\n");
     } else {
         // It is root's job, which this agent cannot take.
         assert_eq!(admin.status(waiting.trim())["state"], "PENDING");

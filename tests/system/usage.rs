@@ -81,3 +81,26 @@ fn a_state_directory_or_a_port_in_use_is_named() {
         .finish()
         .assert_refused(&["/n1", "another process"]);
 }
+
+#[test]
+fn a_result_file_that_is_our_own_stream_erases_nothing() {
+    let sandbox = Sandbox::new();
+    let script = r#"echo earlier >log; "$0" run --result-file /dev/stdout echo rank >>log
+        "$0" mpiexec -outfile /dev/stdout echo later >>log"#;
+    sandbox.command("").sh(script).arg(env!("CARGO_BIN_EXE_mpictl")).succeed();
+    assert_mentions(&sandbox.read("log"), &["earlier\n", "rank\n", "FINISHED", "later\n"]);
+}
+
+#[test]
+fn mistakes_that_would_show_only_at_the_end_are_refused_at_the_start() {
+    let sandbox = Sandbox::new();
+    std::os::unix::fs::symlink("/no/such/directory", sandbox.path("link")).unwrap();
+    for (options, mention) in [
+        ("--stage-out A=out --stage-out B=out/sub", "two outputs"),
+        ("--stage-out A=out --log-dir out/logs", "--log-dir"),
+        ("--result-file link", "link"),
+    ] {
+        let run = sandbox.client().mpictl("run").words(options).arg("true");
+        assert_mentions(run.finish().refusal(2), &[mention]);
+    }
+}

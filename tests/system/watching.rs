@@ -185,3 +185,23 @@ fn a_job_shows_in_the_metrics_and_adds_two_lines_of_json_to_the_log() {
     );
     assert_mentions(cluster.admin().mpictl("web").finish().refusal(1), &["--web"]);
 }
+
+#[test]
+fn a_watch_outlasts_a_restart_of_the_coordinator() {
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 0);
+    let admin = cluster.admin();
+    let job = admin.detach("--queue-timeout 10m --name \u{9b}2J", "true");
+    assert!(admin.mpictl("status --json").succeed().contains(r"\u009b2J"));
+    let mut one = admin.mpictl("status --watch").arg(&job).start();
+    let mut all = admin.mpictl("status --watch").start();
+    one.wait_for_output("PENDING", 1);
+    all.wait_for_output("PENDING", 1);
+    cluster.stop_coordinator(nix::sys::signal::Signal::SIGKILL);
+    all.wait_for_output("mpictl: ", 1);
+    cluster.start_coordinator();
+    admin.mpictl("kill").arg(&job).succeed();
+    all.wait_for_output("KILLED", 1);
+    assert_mentions(&one.finish().success(), &["KILLED"]);
+    all.terminate();
+}

@@ -39,6 +39,8 @@ pub struct Claim {
 
 pub struct Devices {
     gpus: Vec<String>,
+    /// Ranks that ask for no GPU are shown all of them.
+    pub open: bool,
     claims: Mutex<HashMap<ShareId, Claim>>,
 }
 
@@ -52,7 +54,7 @@ impl Devices {
             Some(named) => named.iter().map(|name| (*name).to_owned()).collect(),
             None => (0..gpus).map(|number| number.to_string()).collect(),
         };
-        Self { gpus, claims: Mutex::default() }
+        Self { gpus, open: false, claims: Mutex::default() }
     }
 
     pub fn has_gpus(&self) -> bool {
@@ -111,11 +113,14 @@ impl Devices {
             .get(..ranks * each)
             .ok_or(DeviceError::Gpus { needed: ranks * each, free: free.len() })?;
 
-        // On a node with GPUs, a rank that asked for none is shown none.
+        // Unless the node is the job's own, a rank that asked for no GPU is shown none.
         let of_rank = |rank: usize| pb::RankDevices {
             cpus: choice.masks.get(rank).cloned().unwrap_or_default(),
-            gpus: (!self.gpus.is_empty()).then(|| {
-                gpus.iter().skip(rank * each).take(each).cloned().collect::<Vec<_>>().join(",")
+            gpus: (!self.gpus.is_empty()).then(|| match each {
+                0 if self.open => self.gpus.join(","),
+                _ => {
+                    gpus.iter().skip(rank * each).take(each).cloned().collect::<Vec<_>>().join(",")
+                }
             }),
         };
         // A share that a spawn added has no ranks yet, and still needs to know of the GPUs.

@@ -392,7 +392,7 @@ impl Driver {
         if let Some(warning) =
             self.share.ended_unwired().then(|| self.launcher.unwired_warning()).flatten()
         {
-            self.handle(Event::Notice(warning));
+            self.handle(Event::Unwired(warning));
         }
         self.output.finish();
         self.pump_output()?;

@@ -182,8 +182,10 @@ impl Launcher {
         let cpus = devices
             .filter(|devices| !devices.cpus.is_empty())
             .map(|devices| cpu_set(&devices.cpus));
-        // Spawned ranks are dealt nothing, so on a node with GPUs they see none.
-        let gpus = devices.map_or(self.deals_gpus.then_some(""), |devices| devices.gpus.as_deref());
+        // Spawned ranks are dealt nothing: they see what a rank that asked for no GPU would.
+        let asked = self.spec.limits.is_some_and(|limits| limits.gpus > 0);
+        let shown = devices.or(self.devices.first().filter(|_| !asked));
+        let gpus = shown.map_or(self.deals_gpus.then_some(""), |devices| devices.gpus.as_deref());
         let mut wire = || -> io::Result<(_, _, UnixStream, _)> {
             let stdout = output.open(process, StreamKind::Stdout)?;
             let stderr = output.open(process, StreamKind::Stderr)?;

@@ -27,6 +27,7 @@ fn function(line: &str) -> Option<String> {
     let name = ["__GI___libc_", "__GI___", "__libc_", "__"]
         .iter()
         .find_map(|prefix| name.strip_prefix(prefix))
+        .filter(|_| !name.starts_with("__libc_start"))
         .unwrap_or(name);
     let name = name.strip_prefix('P').filter(|name| name.starts_with("MPI_")).unwrap_or(name);
     Some(if matches!(name, "" | "??") {

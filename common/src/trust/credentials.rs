@@ -128,6 +128,16 @@ impl Credentials {
         )
     }
 
+    /// Whether `save` could write there, for asking before a token is spent.
+    pub fn check_writable(path: &Path) -> Result<(), CredentialsError> {
+        let probe = || {
+            let directory = std::path::absolute(path)?.with_file_name("");
+            DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
+            tempfile::tempfile_in(directory).map(drop)
+        };
+        probe().map_err(|cause| CredentialsError::Write { path: path.to_owned(), cause })
+    }
+
     pub fn identity(&self) -> Identity {
         self.principal().identity
     }

@@ -36,6 +36,8 @@ pub struct Attempt {
     pub tally: Tally,
     /// The last milestone that every share has reached.
     pub cleared: pb::Milestone,
+    wired_up: bool,
+    unwired_warning: Option<String>,
 }
 
 /// How many shares have got at least this far.
@@ -116,6 +118,8 @@ impl Attempt {
             fence: None,
             tally: Tally::default(),
             cleared: pb::Milestone::None,
+            wired_up: false,
+            unwired_warning: None,
         };
         attempt.add_world(World::new(plan, None));
         attempt
@@ -165,6 +169,10 @@ impl Attempt {
                 .into_iter()
                 .for_each(|world| world.note(rank, number));
         }
+        self.wired_up |= report.wired_up;
+        if !report.unwired_warning.is_empty() {
+            self.unwired_warning = Some(report.unwired_warning.clone());
+        }
         share.worlds_dealt_with = share.worlds_dealt_with.max(report.spawned_worlds);
         let behind = report.spawned_worlds < share.last_world;
         share.transfer = report.transfer.unwrap_or_default();
@@ -173,6 +181,11 @@ impl Attempt {
         }
         let state = if behind { report.state().min(ShareState::Running) } else { report.state() };
         self.raise(number, state, report.drained && state.is_final());
+    }
+
+    /// Given once, when every share has ended and none of them wired up.
+    pub fn take_warning(&mut self) -> Option<String> {
+        self.unwired_warning.take_if(|_| !self.wired_up && self.tally.ended == self.shares.len())
     }
 
     /// Ends a share that will report no more.

@@ -233,7 +233,7 @@ impl Job {
             .for_each(|(world, cause)| self.cancel_world(*world, &cut(cause)));
         let Some(attempt) = self.placed() else { return };
         attempt.update(number, &report);
-        let missed = attempt.missed_barrier();
+        let (missed, warning) = (attempt.missed_barrier(), attempt.take_warning());
         let idle = report.milestone() != pb::Milestone::None || report.state().is_final();
         if judging && (report.failure.is_some() || missed.is_some()) {
             for suspect in attempt.suspects.clone() {
@@ -257,7 +257,7 @@ impl Job {
         if let Some(missed) = missed {
             self.fail(missed);
         }
-        report.notices.iter().for_each(|notice| self.notice(notice));
+        report.notices.iter().chain(&warning).for_each(|notice| self.notice(notice));
         if idle {
             self.judge_milestones();
         }

@@ -74,6 +74,7 @@ impl Cluster {
         let Some(job) = self.jobs.get(&id) else { return };
         let shortfall = self.market(&job.spec, &job.owner, Basis::Ever).place().err();
         let (may_wait, fixed) = (self.patience(&job.spec).is_some(), self.muster.is_some());
+        let local = self.settings.mode == Mode::Local && job.spec.layout().hosts.is_empty();
         self.change(id, |job| match (shortfall, &mut job.phase) {
             (Some(shortfall), _) if !may_wait => {
                 let which = if job.attempt == 1 {
@@ -83,6 +84,8 @@ impl Cluster {
                 };
                 let remedy = if fixed {
                     "ask for less, or for a larger allocation"
+                } else if local {
+                    "ask for less, or for more nodes with --local-agents"
                 } else if job.spec.layout().hosts.is_empty() {
                     "ask for less, or wait for more nodes with --queue-timeout"
                 } else {

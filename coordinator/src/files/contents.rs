@@ -293,7 +293,7 @@ mod tests {
     #[test]
     fn content_is_whole_and_its_users_own_with_a_directory_or_without() {
         let dir = tempfile::tempdir().unwrap();
-        let [ada, bob]: [UserName; 2] = ["ada", "bob"].map(|name| name.parse().unwrap());
+        let [ada, u2]: [UserName; 2] = ["ada", "u2"].map(|name| name.parse().unwrap());
         for contents in [Contents::default(), Contents::open(dir.path().into(), Size(1 << 20))] {
             let mut wrong = contents.begin(&ada, digest(b"three"), 5).unwrap();
             for data in [b"one", b"two"] {
@@ -302,10 +302,10 @@ mod tests {
             wrong.write(b"seven").unwrap();
             assert!(matches!(wrong.commit(), Err(ContentError::Mismatch)));
             assert_eq!(contents.read(&ada, digest(b"two"), 1).unwrap(), "wo");
-            assert!(matches!(contents.read(&bob, digest(b"two"), 0), Err(ContentError::Gone)));
+            assert!(matches!(contents.read(&u2, digest(b"two"), 0), Err(ContentError::Gone)));
             let wanted = vec![digest(b"one"), digest(b"three")];
             assert_eq!(contents.missing(&ada, wanted.clone(), 8).unwrap(), wanted[1..]);
-            assert_eq!(contents.missing(&bob, wanted.clone(), 8).unwrap(), wanted);
+            assert_eq!(contents.missing(&u2, wanted.clone(), 8).unwrap(), wanted);
         }
         assert_eq!(dir.path().join("ada").read_dir().unwrap().count(), 2);
     }

@@ -49,7 +49,20 @@ impl Streams for Coordinator {
         let caller = Identity::user(&request)?;
         let request = request.into_inner();
         let job = request.job.parse()?;
-        let size = self.owned(&caller, job).await?.size;
+        let summary = self.owned(&caller, job).await?;
+        let size = summary.size;
+        // While the job lasts, a world may still be spawned.
+        if let Some(world) =
+            request.processes.iter().map(|process| process.world).max().filter(|world| *world > 0)
+            && summary.verdict.is_some()
+            && summary.attempt <= 1
+        {
+            let ranks =
+                self.find(job, true).await?.shares.into_iter().flat_map(|share| share.ranks);
+            if ranks.filter_map(|rank| rank.process).all(|process| process.world < world) {
+                return Err(Status::not_found(format!("job {job} has no world {world}")));
+            }
+        }
         if let Some(process) =
             request.processes.iter().find(|process| process.world == 0 && process.rank >= size)
         {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use mpictl_common::identity::{Caller, Identity};
+use mpictl_common::ids::JobId;
 use mpictl_common::trust::KeyHash;
 use mpictl_proto::v1 as pb;
 use mpictl_proto::v1::pages_server::Pages;
@@ -21,6 +22,8 @@ struct Grant {
     /// A link ends with the certificate that made it.
     maker: (Identity, KeyHash),
     expires: Instant,
+    /// The job whose logs it read last. The page asks again and again.
+    reading: Option<JobId>,
 }
 
 #[derive(Clone)]
@@ -40,6 +43,14 @@ impl Links {
         let grant = self.grants.get(secret)?;
         (Instant::now() < grant.expires && self.trust.is_certified(&grant.maker.0, grant.maker.1))
             .then(|| grant.caller.clone())
+    }
+
+    pub(super) fn note_reading(&self, secret: &str, job: JobId) {
+        if let Some(mut grant) = self.grants.get_mut(secret)
+            && grant.reading.replace(job) != Some(job)
+        {
+            self.trust.audit.record(&grant.caller, "logs", job);
+        }
     }
 }
 
@@ -71,7 +82,10 @@ impl Pages for Links {
         let secret = hex::encode(secret);
         self.trust.audit.record(&caller, "web", "");
         let maker = (Identity::of(&request)?.clone(), key);
-        self.grants.insert(secret.clone(), Grant { caller, maker, expires: Instant::now() + ttl });
+        self.grants.insert(
+            secret.clone(),
+            Grant { caller, maker, expires: Instant::now() + ttl, reading: None },
+        );
         if page.ip().is_unspecified() {
             page.set_ip(self.trust.advertised_ip().unwrap_or(Ipv4Addr::LOCALHOST.into()));
         }

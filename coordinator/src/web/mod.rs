@@ -23,7 +23,9 @@ use crate::Coordinator;
 
 const ENDED_JOBS: u32 = 100;
 const TAIL_LINES: u64 = 200;
+/// The newest output that is sent, and how much is looked through to find it.
 const MAX_LOG_BYTES: usize = 512 << 10;
+const MAX_READ_BYTES: usize = 64 << 20;
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
 #[derive(Clone)]
@@ -82,10 +84,12 @@ async fn guard(State(loopback): State<bool>, request: Request, next: Next) -> Re
 
 impl Page {
     fn viewer(&self, headers: &HeaderMap) -> Option<Caller> {
-        self.links
-            .as_ref()?
-            .holder(headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer ")?)
+        self.links.as_ref()?.holder(secret(headers)?)
     }
+}
+
+fn secret(headers: &HeaderMap) -> Option<&str> {
+    headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer ")
 }
 
 async fn cluster(State(page): State<Page>, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
@@ -120,6 +124,9 @@ async fn logs(
         .ok_or_else(|| Status::permission_denied("logs need a link from `mpictl web`"))?;
     let job: JobId = job.parse().map_err(Status::from)?;
     page.coordinator.owned(&viewer, job).await?;
+    if let Some((links, secret)) = page.links.as_ref().zip(secret(&headers)) {
+        links.note_reading(secret, job);
+    }
     let rank =
         choice.rank.map(|rank| rank.parse::<ProcessId>()).transpose().map_err(Status::from)?;
     let processes = rank.into_iter().map(Into::into).collect();
@@ -129,16 +136,34 @@ async fn logs(
         timestamps: true,
         ..Default::default()
     };
-    let (mut responses, mut kept, mut bytes) =
+    let (mut responses, mut kept, mut read) =
         (page.coordinator.streams.logs(job, request)?, Vec::new(), 0);
-    while bytes < MAX_LOG_BYTES
+    while read < MAX_READ_BYTES
         && let Some(response) = responses.try_next().await?
     {
-        bytes += 1 + response.piece.as_ref().map_or(0, |piece| piece.data.len());
+        let before = read;
+        read += weight(&response);
         kept.push(response);
+        if read / MAX_LOG_BYTES > before / MAX_LOG_BYTES {
+            keep_newest(&mut kept);
+        }
     }
-    kept.sort_by_key(|response| response.received_at_ms);
+    keep_newest(&mut kept);
     Ok(Json(kept.iter().filter_map(views::piece).collect()))
+}
+
+fn weight(response: &pb::LogsResponse) -> usize {
+    size_of_val(response) + response.piece.as_ref().map_or(0, |piece| piece.data.len())
+}
+
+fn keep_newest(responses: &mut Vec<pb::LogsResponse>) {
+    responses.sort_by_key(|response| response.received_at_ms);
+    let mut bytes = 0;
+    let too_old = responses.iter().rposition(|response| {
+        bytes += weight(response);
+        bytes > MAX_LOG_BYTES
+    });
+    responses.drain(..too_old.map_or(0, |last| last + 1));
 }
 
 impl From<Status> for Refusal {

@@ -32,19 +32,19 @@ pub enum Error {
     #[error(transparent)]
     Setting(#[from] SettingsError),
     #[error(
-        "this is not inside a batch allocation, since none of {} is set\n\
+        "this is not inside a batch allocation, since none of {} is set; \
          for another system, set batch.hostfile and batch.launcher",
         system::SIGNS.map(|(name, _)| name).join(", ")
     )]
     Outside,
     #[error(
-        "cannot read the allocation's hosts from {variable}: {cause}\n\
+        "cannot read the allocation's hosts from {variable}: {cause}; \
          list them with --set batch.hostfile=FILE, or set MPICTL_ON=local to use only this machine"
     )]
     Hosts { variable: &'static str, cause: String },
     #[error(
         "LoadLeveler has not named this job's hosts: LOADL_HOSTFILE is not set, and \
-         LOADL_PROCESSOR_LIST is empty, as it is for large jobs\n\
+         LOADL_PROCESSOR_LIST is empty, as it is for large jobs; \
          submit with `#@ job_type = MPICH`, list them with --set batch.hostfile=FILE, or set \
          MPICTL_ON=local to use only this machine"
     )]

@@ -13,7 +13,7 @@ use tokio::net::unix::pipe;
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::slurm;
 
@@ -141,16 +141,39 @@ impl Watcher {
 
     async fn read(&mut self, output: pipe::Receiver) {
         let (mut output, mut bytes) = (BufReader::new(output), Vec::new());
-        while let Ok(1..) = (&mut output).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await {
-            let line = String::from_utf8_lossy(&bytes).trim().replace(char::is_control, " ");
-            bytes.clear();
-            match slurm::ended_tasks(&line) {
-                Some((hosts, how)) => {
-                    let cause = format!("its agent ended (srun: {how})");
-                    self.report(&hosts, cause, how.starts_with("Exited")).await;
+        // srun may say that a task has ended before it passes on the task's last words.
+        let (mut ended, mut due) = (Vec::<(Vec<NodeName>, String)>::new(), Instant::now());
+        loop {
+            let mut limited =
+                (&mut output).take(MAX_LINE_BYTES.saturating_sub(bytes.len() as u64).max(1));
+            let read = tokio::select! {
+                read = limited.read_until(b'\n', &mut bytes) => Some(matches!(read, Ok(1..))),
+                () = sleep_until(due), if !ended.is_empty() => None,
+            };
+            if read == Some(true) {
+                let line = String::from_utf8_lossy(&bytes).trim().replace(char::is_control, " ");
+                bytes.clear();
+                let is_remark = line.starts_with("srun: ")
+                    && !line.contains("error")
+                    && !line.contains("fatal");
+                match slurm::ended_tasks(&line) {
+                    Some((hosts, how)) => {
+                        if ended.is_empty() {
+                            due = Instant::now() + LAST_WORDS / 2;
+                        }
+                        ended.push((hosts, how.to_owned()));
+                    }
+                    None if line.is_empty() || is_remark => {}
+                    None => self.last_line = line.trim_start_matches("mpictl: ").to_owned(),
                 }
-                None if line.is_empty() => {}
-                None => self.last_line = line.trim_start_matches("mpictl: ").to_owned(),
+                continue;
+            }
+            for (hosts, how) in ended.drain(..) {
+                let cause = format!("its agent ended (srun: {how})");
+                self.report(&hosts, cause, how.starts_with("Exited")).await;
+            }
+            if read.is_some() {
+                return;
             }
         }
     }

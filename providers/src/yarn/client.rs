@@ -117,8 +117,10 @@ impl Yarn {
             .into_iter()
             .filter_map(|mut row| Some((row.text(), row.parse().ok()?)))
             .collect();
-        let (largest_memory, most_vcores) = (created.parse()?, created.parse()?);
-        let limits = Limits { hosts, step: self.step, largest_memory, most_vcores, queue_shares };
+        let (largest_memory, most_vcores, most_gpus) =
+            (created.parse()?, created.parse()?, created.parse()?);
+        let limits =
+            Limits { hosts, step: self.step, largest_memory, most_vcores, most_gpus, queue_shares };
         Ok(Prepared { application, plan: Plan::new(spec, config, &limits)? })
     }
 

@@ -20,6 +20,12 @@ pub fn cause(role: Role, status: i32, diagnostics: &str) -> String {
         Role::Worker => ("raise --mem-per-rank or yarn.overhead", "--restarts lets a job go on"),
         Role::Master => ("raise yarn.master-memory", "run the job again"),
     };
+    // YARN forgets why it killed a container that then exits well, except in its words.
+    let status = match status {
+        0 if diagnostics.contains("'VIRTUAL' memory limit") => -103,
+        0 if diagnostics.contains("'PHYSICAL' memory limit") => -104,
+        _ => status,
+    };
     let (what, remedy) = match status {
         -100 => ("YARN lost its container or its host", again),
         -101 => ("the disks of its host failed", again),

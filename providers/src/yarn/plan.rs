@@ -27,6 +27,7 @@ pub struct Limits {
     pub step: u64,
     pub largest_memory: u64,
     pub most_vcores: u64,
+    pub most_gpus: u64,
     /// The greatest part of each partition that the queue may take, where the scheduler says.
     pub queue_shares: BTreeMap<String, f64>,
 }
@@ -97,6 +98,13 @@ impl Plan {
             )));
         }
         plan.check_size(limits.largest_memory, limits.most_vcores)?;
+        if u64::from(plan.gpus) > limits.most_gpus {
+            return Err(Error::NeverFits(format!(
+                "each container needs {}, and YARN's largest has {}; lower --gpus-per-rank or --ppn",
+                count(plan.gpus, "GPU"),
+                limits.most_gpus
+            )));
+        }
         let objections = plan.choose_hosts(spec, &limits.hosts);
         if spec.queue_timeout().is_none() || plan.choosy {
             plan.check_room(limits, &objections)?;
@@ -256,6 +264,7 @@ pub(super) mod tests {
             step: 1024,
             largest_memory: 8192,
             most_vcores: 4,
+            most_gpus: 0,
             queue_shares: [(String::new(), share), ("gpu".into(), 1.0)].into(),
         };
         let spec = pb::JobSpec {

@@ -99,10 +99,17 @@ fn nodes(nodes: &[NodeStatus]) -> Finding {
         .filter(|(_, names)| !names.is_empty())
         .map(|(state, names)| format!("{names} {}", state.name()))
         .collect();
+    let drained = named(NodeState::Draining);
     match nodes.iter().filter(|node| node.state() == NodeState::Initialized).count() {
         0 => Bad("none is in service; start `mpictl agent` on one, or see `mpictl nodes`".into()),
-        serving if absent.is_empty() => Good(format!("{} in service", count(serving, "node"))),
-        _ => Doubtful(absent.join(", "), "read the agent's log there, or use `mpictl node remove`"),
+        _ if !absent.is_empty() => {
+            Doubtful(absent.join(", "), "read the agent's log there, or use `mpictl node remove`")
+        }
+        _ if !drained.is_empty() => Doubtful(
+            format!("{drained} DRAINING"),
+            "a job that needs those holds up the queue until `mpictl node resume`",
+        ),
+        serving => Good(format!("{} in service", count(serving, "node"))),
     }
 }
 

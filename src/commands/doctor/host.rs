@@ -6,6 +6,7 @@ use std::process::Command;
 use mpictl_common::states::enforcement_name;
 use mpictl_proto::v1::Enforcement;
 use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{AccessFlags, access};
 
 use super::Finding::{self, Bad, Doubtful, Good, Skipped};
 use crate::profile::path_variable;
@@ -56,6 +57,12 @@ pub fn program(program: Option<&Path>) -> Finding {
     let Some(path) = found.and_then(|path| path.canonicalize().ok()) else {
         return Bad(format!("there is no {}; check the path", program.display()));
     };
+    if !path.is_file() || access(&path, AccessFlags::X_OK).is_err() {
+        return Bad(format!(
+            "{} is not an executable file; check the path and its mode",
+            program.display()
+        ));
+    }
     let listed = Command::new("ldd")
         .arg(&path)
         .env("LC_ALL", "C")

@@ -51,8 +51,12 @@ impl Options {
         self.command = command;
         if let Some(real) = real.filter(|_| self.surroundings.wdir.is_none()) {
             let shipped = self.files.ship_program(real)?;
-            for word in &mut self.command {
-                *word = replace(word.as_bytes(), real.as_os_str().as_bytes(), shipped.as_bytes());
+            let (from, to) = (real.as_os_str().as_bytes(), shipped.as_bytes());
+            if !self.command.iter_mut().any(|word| replace(word, from, to)) {
+                return Err(Failure::usage(format!(
+                    "cannot ship {real:?}, as its launcher's command does not name it plainly: \
+                     move it to a path with no quote in it, or run it in place with --wdir"
+                )));
             }
         }
         self.into_launch(profiles)
@@ -60,9 +64,12 @@ impl Options {
 }
 
 /// The UDP conduit has the program's path in the middle of a shell command.
-fn replace(word: &[u8], from: &[u8], to: &[u8]) -> OsString {
-    OsString::from_vec(match memchr::memmem::find(word, from) {
-        Some(at) => [&word[..at], to, &word[at + from.len()..]].concat(),
-        None => word.into(),
-    })
+fn replace(word: &mut OsString, from: &[u8], to: &[u8]) -> bool {
+    let bytes = word.as_bytes();
+    let is_edge = |byte: Option<&u8>| byte.is_none_or(|byte| b" '\"".contains(byte));
+    let found = memchr::memmem::find_iter(bytes, from)
+        .map(|at| (&bytes[..at], &bytes[at + from.len()..]))
+        .find(|(before, after)| is_edge(before.last()) && is_edge(after.first()));
+    let replaced = found.map(|(before, after)| OsString::from_vec([before, to, after].concat()));
+    replaced.map(|new| *word = new).is_some()
 }

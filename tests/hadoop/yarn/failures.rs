@@ -116,6 +116,8 @@ fn what_can_never_run_is_refused_before_anything_is_staged() {
     let Some(site) = Site::new() else { return };
     let large = site.run("--mem-per-rank 64G true").finish();
     site.assert_failed(&large, 125, "unschedulable", &["can never fit", "largest has 8 GiB"]);
+    let gpus = site.run("--gpus-per-rank 1 true").finish();
+    site.assert_failed(&gpus, 125, "unschedulable", &["needs 1 GPU", "largest has 0"]);
     let many = site.run("-n 24 true").finish();
     site.assert_failed(
         &many,

@@ -97,7 +97,7 @@ fn variables_and_input_arrive_unchanged_on_a_node_with_an_attribute() {
 #[test]
 fn a_job_reads_split_input_from_hdfs_and_writes_its_model_back() {
     let Some(site) = Site::new() else { return };
-    let dir = format!("/yarn-{}", fastrand::u64(..));
+    let dir = format!("/tmp/yarn-{}", fastrand::u64(..));
     std::fs::create_dir(site.sandbox.path("in")).unwrap();
     site.sandbox.write("in/part-0", "one\n");
     site.sandbox.write("in/part-1", "two\n");
@@ -106,10 +106,10 @@ fn a_job_reads_split_input_from_hdfs_and_writes_its_model_back() {
         format!("-n 2 --stage-split IN=hdfs://{dir} --stage-out MODEL=hdfs://{dir}/model-{{rank}}");
     let outcome = site
         .run(&options)
-        .sh(r#"cat "$MPICTL_PATH_IN"/* | tr a-z A-Z >"$MPICTL_PATH_MODEL""#)
+        .sh(r#"cat "$MPICTL_PATH_IN"/* | tr a-z A-Z >"$MPICTL_PATH_MODEL/weights""#)
         .finish();
     assert_eq!(outcome.code, 0, "{}", outcome.stderr);
-    let models = site.tool("hadoop", &format!("fs -cat {dir}/model-0 {dir}/model-1")).finish();
+    let models = site.tool("hadoop", &format!("fs -cat {dir}/model-*/weights")).finish();
     assert_eq!(models.sorted_lines(), ["ONE", "TWO"]);
     site.assert_ended("SUCCEEDED");
 }

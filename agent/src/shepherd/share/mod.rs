@@ -65,6 +65,8 @@ pub enum Event {
     /// The rank in this slot could not be started.
     Unstartable(usize, pb::Verdict),
     Notice(String),
+    /// A warning that holds only if no other share wires up either.
+    Unwired(String),
     Rank(usize, RankEvent),
     /// Every local rank of this world is in its barrier, having put this data.
     Contributed {
@@ -278,6 +280,7 @@ impl Share {
             Event::Files(event) => self.hear_of_files(event),
             Event::Failed(verdict) => self.fail(Failure { verdict, fatal: true }),
             Event::Unstartable(slot, verdict) => self.cannot_start(slot, verdict),
+            Event::Unwired(warning) => self.summary.unwired_warning = warning,
             Event::Notice(notice) => {
                 let notices = &mut self.summary.notices;
                 if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
@@ -457,7 +460,11 @@ impl Share {
         self.summarise();
         self.reported = Some(self.summary.clone());
         self.report_at = None;
-        let report = pb::Report { ranks: self.ranks.take_changes(), ..self.summary.clone() };
+        let report = pb::Report {
+            wired_up: self.ranks.any_spoke,
+            ranks: self.ranks.take_changes(),
+            ..self.summary.clone()
+        };
         effects.push(Effect::Send(news::Kind::Report(report)));
     }
 }

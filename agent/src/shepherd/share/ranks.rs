@@ -39,7 +39,7 @@ pub(super) struct Ranks {
     /// Slots by pid.
     live: BTreeMap<u32, usize>,
     changed: BTreeSet<usize>,
-    any_spoke: bool,
+    pub any_spoke: bool,
 }
 
 impl Ranks {

@@ -41,7 +41,8 @@ impl Ledger {
 
     pub fn revoke_user(&self, name: &UserName, spare: Option<KeyHash>) -> Result<bool> {
         let db = self.db();
-        let tokens = db.execute("DELETE FROM tokens WHERE user = ?1", [name.as_str()])?;
+        let tokens =
+            db.execute("DELETE FROM tokens WHERE user = ?1 OR creator = ?1", [name.as_str()])?;
         let chosen = "role != 'node' AND name = ?1 AND key IS NOT ?2";
         Ok(self.forget(&db, chosen, params![name.as_str(), spare.map(|key| key.0)])? + tokens > 0)
     }

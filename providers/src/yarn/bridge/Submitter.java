@@ -25,6 +25,7 @@ import org.apache.hadoop.yarn.api.records.Priority;
 import org.apache.hadoop.yarn.api.records.QueueConfigurations;
 import org.apache.hadoop.yarn.api.records.QueueInfo;
 import org.apache.hadoop.yarn.api.records.Resource;
+import org.apache.hadoop.yarn.api.records.ResourceInformation;
 import org.apache.hadoop.yarn.client.api.YarnClient;
 import org.apache.hadoop.yarn.client.api.YarnClientApplication;
 import org.apache.hadoop.yarn.client.util.YarnClientUtils;
@@ -74,7 +75,7 @@ final class Submitter {
         YarnClientApplication application = yarn.createApplication();
         created = application.getApplicationSubmissionContext();
         Resource largest = application.getNewApplicationResponse().getMaximumResourceCapability();
-        call.row(created.getApplicationId(), largest.getMemorySize(), largest.getVirtualCores());
+        call.row(created.getApplicationId(), largest.getMemorySize(), largest.getVirtualCores(), gpus(largest));
         break;
       case "submit":
         submit(call);
@@ -94,6 +95,15 @@ final class Submitter {
       default:
         throw new IllegalArgumentException(call.verb);
     }
+  }
+
+  private static long gpus(Resource resource) {
+    for (ResourceInformation kind : resource.getResources()) {
+      if (kind.getName().equals(ResourceInformation.GPU_URI)) {
+        return kind.getValue();
+      }
+    }
+    return 0;
   }
 
   private String resourceManagers() {

@@ -8,7 +8,18 @@ use std::{env, fs};
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
     link_the_unwinder_in()?;
+    load_at_a_fixed_address()?;
     seed_from_the_kernel()
+}
+
+/// Relocating the executable costs 200 page faults in each of the two processes of a launch, which
+/// is a sixth of a small one. The heap, the stacks and the libraries are still placed at random.
+fn load_at_a_fixed_address() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-env-changed=MPICTL_PIE");
+    if env::var("CARGO_CFG_TARGET_ENV")? == "gnu" && env::var_os("MPICTL_PIE").is_none() {
+        println!("cargo::rustc-link-arg-bins=-no-pie");
+    }
+    Ok(())
 }
 
 /// Rust otherwise takes it from libgcc_s, the one library that it needs besides glibc's own.

@@ -23,6 +23,9 @@ use clap::Parser;
 use mpictl_common::verdict::EXIT_USAGE;
 
 fn main() -> ExitCode {
+    // Having freed a block this large, glibc keeps smaller ones for reuse. Otherwise each piece of
+    // output costs fresh pages.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(2 << 20)));
     let mut words: Vec<_> = std::env::args_os().collect();
     if words.first().is_some_and(|name| mpiexec::is_called(name)) {
         words.insert(1, "mpiexec".into());

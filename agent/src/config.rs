@@ -32,6 +32,8 @@ pub struct Config {
     /// With no directories beneath it, since YARN collects none.
     pub flat_logs: bool,
     pub allow_root: bool,
+    /// For an agent that is yet to divide its cgroup, which a waiting shepherd would prevent.
+    pub no_early_shepherd: bool,
     /// The GPUs were allocated to the job, so ranks that ask for none see them all.
     pub open_gpus: bool,
     /// Fail if the coordinator cannot be reached for this long: to enrol, and after that.

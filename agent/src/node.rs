@@ -11,7 +11,7 @@ use mpictl_proto::v1::Hello;
 use crate::cgroup::Home;
 use crate::devices::Devices;
 use crate::link::Link;
-use crate::share::{self, Site};
+use crate::share::{self, Site, Spares};
 use crate::shares::Shares;
 use crate::store::{Store, random_incarnation};
 use crate::uplink::Signals;
@@ -33,7 +33,7 @@ pub async fn run(
     let log_dir = config.log_dir.as_deref().map(usable).transpose()?;
     // Where this is forbidden, strays are still found by their environments.
     let _ = nix::sys::prctl::set_child_subreaper(true);
-    // Each share takes six descriptors. Ranks get back the limit that we started with.
+    // Each share takes seven descriptors. Ranks get back the limit that we started with.
     let open_files = mpictl_common::descriptors::raise_limit();
     let visible = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
         .into_iter()
@@ -53,8 +53,13 @@ pub async fn run(
         open_files,
         devices,
         cgroups,
+        spares: Spares::default(),
         cache: config.cache(),
     });
+
+    if !config.no_early_shepherd {
+        site.spares.fill();
+    }
 
     let signals = Signals::default();
     let mut shares = Shares::recover(Arc::clone(&site), signals.clone()).await?;
@@ -71,7 +76,9 @@ pub async fn run(
         () = shutdown => Ok(()),
         outcome = serve => outcome,
         never = signals.keep_beating() => match never {},
+        never = site.spares.keep_filled() => match never {},
     };
+    site.spares.dismiss().await;
     let removed = matches!(&outcome, Err(AgentError::Refused(error)) if error.is_revoked());
     if site.store.is_none() || removed {
         // The coordinator hears of no share's end, or it would blame the ranks and not the node.

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use mpictl_common::ids::ShareId;
@@ -15,6 +16,7 @@ use prost::Message;
 use crate::AgentError;
 
 const LAYOUT_VERSION: u32 = 1;
+const PAGE_BYTES: usize = 4096;
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 /// What a later agent needs to take a share back, or to clean up after it.
@@ -81,9 +83,17 @@ impl Store {
     }
 
     pub fn save(&self, id: ShareId, record: &Record) -> io::Result<()> {
+        let (path, bytes) = (self.shares.join(id.to_string()), record.encode_to_vec());
+        // ext4 writes a file out when it is renamed over another. Within a page, a write is atomic too.
+        if bytes.len() <= PAGE_BYTES
+            && let Ok(old) = File::options().write(true).open(&path)
+            && old.metadata()?.len() <= bytes.len() as u64
+        {
+            return old.write_all_at(&bytes, 0);
+        }
         let draft = self.shares.join(format!("{id}.new"));
-        fs::write(&draft, record.encode_to_vec())?;
-        fs::rename(draft, self.shares.join(id.to_string()))
+        fs::write(&draft, bytes)?;
+        fs::rename(draft, path)
     }
 
     /// The record goes last. One that stays is released again by the next agent.

@@ -10,6 +10,7 @@ pub mod fold;
 pub mod hosts;
 pub mod identity;
 pub mod ids;
+pub mod output;
 pub mod plan;
 pub mod signal;
 pub mod spec;

@@ -39,6 +39,7 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a job, and exit with its code
     #[command(override_usage = "mpictl run [OPTIONS] [--] PROGRAM [ARGS...]")]

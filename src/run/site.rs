@@ -88,7 +88,7 @@ impl Site {
                 self.host(hosted, move |link| kubernetes::provide(workers, link))?
             }
             Place::Local => {
-                let coordinator = self.start_own_agent()?;
+                let coordinator = self.start_own_agent(spec)?;
                 self.await_nodes(coordinator, 1, patience).await?
             }
             Place::LocalAgents(names) => {
@@ -212,13 +212,17 @@ impl Site {
         self.yarn
     }
 
-    fn start_own_agent(&mut self) -> Result<Coordinator, Failure> {
+    fn start_own_agent(&mut self, spec: &Spec) -> Result<Coordinator, Failure> {
         let host = nix::unistd::gethostname().unwrap_or_default();
         let name = host.to_string_lossy().parse::<NodeName>().or_else(|_| "localhost".parse());
         let name = name.map_err(Failure::launcher)?;
         let coordinator = Coordinator::in_memory();
         let route = Route::InProcess(coordinator.transport(Identity::Node(name.clone())));
-        let config = mpictl_agent::Config { name: Some(name.clone()), ..Default::default() };
+        let config = mpictl_agent::Config {
+            name: Some(name.clone()),
+            no_early_shepherd: spec.limits() != Default::default(),
+            ..Default::default()
+        };
         let agent = mpictl_agent::run(config, Join::Route(route), self.closed());
         self.own_agent.spawn(async move {
             (

@@ -5,6 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
+use mpictl_common::output;
 use mpictl_common::transport::{DialError, Route, Transport};
 use mpictl_proto::v1::{self as pb, from_terminal, to_terminal};
 use tokio::sync::{mpsc, watch};
@@ -166,6 +167,9 @@ impl Link {
                 Some(to_terminal::Message::Output(pb::Output { id, pieces, node })) => {
                     let id = id.unwrap_or_default();
                     let origin = Origin { share: id.share, node: node.into(), received: None };
+                    let pieces: Result<Vec<_>, _> =
+                        pieces.into_iter().map(output::unpack).collect();
+                    let pieces = pieces.map_err(|error| Status::data_loss(error.to_string()))?;
                     let chunks = pieces.into_iter().map(|one| Chunk {
                         origin: origin.clone(),
                         ..self.offsets.admit(id.attempt, one)

@@ -115,7 +115,7 @@ async fn soon<T>(future: impl Future<Output = T>) -> T {
 
 fn piece(rank: u32, kind: StreamKind, offset: usize, data: &str) -> pb::Piece {
     let (process, data) = (Some(pb::Process { world: 0, rank }), data.to_owned().into());
-    pb::Piece { process, stream: kind.into(), offset: offset as u64, data, closed: false }
+    pb::Piece { process, stream: kind.into(), offset: offset as u64, data, ..Default::default() }
 }
 
 /// Its stdout is non-blocking if asked.

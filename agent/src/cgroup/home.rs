@@ -144,7 +144,7 @@ impl Home {
         }
     }
 
-    fn settle(&self) -> Result<(), CgroupError> {
+    pub fn settle(&self) -> Result<(), CgroupError> {
         let mut footing = self.footing.lock().unwrap_or_else(PoisonError::into_inner);
         if let (Footing::InTheWay, Some(own)) = (*footing, self.group(Controller::Memory)) {
             v2::step_aside(own)?;

@@ -1,21 +1,53 @@
 //! The control connection to one shepherd: beats and orders go down it, and news comes up.
 
-use std::io;
+use std::io::{self, Write};
 use std::time::Duration;
 
-use futures_util::{SinkExt, StreamExt};
+use bytes::BytesMut;
+use futures_util::StreamExt;
 use mpictl_common::states::State;
 use mpictl_proto::v1::to_shepherd::Message;
 use mpictl_proto::v1::{self as pb, Reason, Verdict, news, order};
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
+use tokio::net::unix::pipe;
+use tokio_util::codec::{Encoder, FramedRead};
 
 use super::Share;
 use super::watchdog::Watchdog;
-use crate::frame::{self, Reader, Writer};
+use crate::frame::Codec;
 
 /// Mesos sends SIGTERM to a task's whole tree at once. A shepherd's word that it is leaving waits
 /// this long for ours, after which we say nothing, and the provider gives the true cause.
 const OWN_SIGNAL_PATIENCE: Duration = Duration::from_millis(50);
+
+type Reader = FramedRead<pipe::Receiver, Codec<pb::News>>;
+
+/// Waits for room only when there is none. A socket that is always watched for it wakes the agent
+/// each time the shepherd reads, which is a third of all that a barrier costs the agent.
+struct Writer(std::os::unix::net::UnixStream);
+
+fn split(socket: UnixStream) -> io::Result<(Reader, Writer)> {
+    let socket = socket.into_std()?;
+    let reader = pipe::Receiver::from_owned_fd_unchecked(socket.try_clone()?.into())?;
+    Ok((FramedRead::new(reader, Codec::default()), Writer(socket)))
+}
+
+impl Writer {
+    async fn send(&self, message: pb::ToShepherd) -> io::Result<()> {
+        let mut bytes = BytesMut::new();
+        Codec::<_>::default().encode(message, &mut bytes)?;
+        // A real error comes back from the second try.
+        match &bytes[(&self.0).write(&bytes).unwrap_or(0)..] {
+            [] => Ok(()),
+            rest => {
+                pipe::Sender::from_owned_fd_unchecked(self.0.try_clone()?.into())?
+                    .write_all(rest)
+                    .await
+            }
+        }
+    }
+}
 
 /// Returns when the shepherd hangs up, talks nonsense or hangs. `lost` is set to its verdict if it
 /// says that it is leaving because its lease ran out.
@@ -25,11 +57,11 @@ pub async fn talk(
     setup: Option<pb::ToShepherd>,
     lost: &mut Option<Verdict>,
 ) {
-    let (reader, mut writer) = frame::split(socket);
+    let Ok((reader, writer)) = split(socket) else { return };
     let watchdog = Watchdog::default();
     let write = async {
         // After a failed write, the shepherd's last news is still there to be read.
-        let _ = send_down(share, &mut writer, setup, &watchdog).await;
+        let _ = send_down(share, &writer, setup, &watchdog).await;
         std::future::pending().await
     };
     tokio::select! {
@@ -44,7 +76,7 @@ pub async fn talk(
 
 async fn send_down(
     share: &Share,
-    writer: &mut Writer<pb::ToShepherd>,
+    writer: &Writer,
     setup: Option<pb::ToShepherd>,
     watchdog: &Watchdog,
 ) -> io::Result<()> {
@@ -75,7 +107,7 @@ async fn send_down(
 /// News that finds no link is dropped, since the next link brings a Repeat.
 async fn pass_up(
     share: &Share,
-    mut reader: Reader<pb::News>,
+    mut reader: Reader,
     lost: &mut Option<Verdict>,
     watchdog: &Watchdog,
 ) {

@@ -3,11 +3,11 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use nix::unistd::Uid;
 use rustix::fs::{Mode, OFlags};
+use socket2::{SockAddr, Socket};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
@@ -15,8 +15,10 @@ pub struct Door(OwnedFd);
 
 impl Door {
     /// `path` must lie in a directory that only the agent can enter.
-    pub fn bind(path: &Path) -> io::Result<(UnixListener, Self)> {
-        Ok((UnixListener::bind(path)?, Self::open(path)?))
+    pub fn bind(socket: &Socket, path: &Path) -> io::Result<Self> {
+        socket.bind(&SockAddr::unix(path)?)?;
+        socket.listen(libc::SOMAXCONN)?;
+        Self::open(path)
     }
 
     pub fn open(path: &Path) -> io::Result<Self> {
@@ -46,7 +48,8 @@ mod tests {
     #[tokio::test]
     async fn a_door_opens_after_its_file_is_gone() {
         let temp = tempfile::tempdir().unwrap();
-        let (listener, door) = Door::bind(&temp.path().join("socket")).unwrap();
+        let listener = Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None).unwrap();
+        let door = Door::bind(&listener, &temp.path().join("socket")).unwrap();
         drop(temp);
         drop(door.connect(b'c').await.unwrap());
         let mut said = String::new();

@@ -16,6 +16,7 @@ mod mailbox;
 mod relay;
 mod resources;
 mod shepherd_process;
+mod spare;
 mod strays;
 mod watchdog;
 
@@ -38,6 +39,7 @@ pub use self::files::in_yarn_container;
 pub use self::mailbox::{Mailbox, Overflow};
 use self::resources::Resources;
 use self::shepherd_process::ShepherdProcess;
+pub use self::spare::Spares;
 use crate::cgroup::Home;
 use crate::devices::{DeviceError, Devices};
 use crate::store::{Record, Store};
@@ -57,6 +59,7 @@ pub struct Site {
     pub open_files: Option<u64>,
     pub devices: Devices,
     pub cgroups: Home,
+    pub spares: Spares,
     /// Holds a cache of this size for each user.
     pub cache: Option<(PathBuf, Size)>,
 }
@@ -142,6 +145,7 @@ impl Share {
         if let Some(store) = &self.site.store {
             store.forget(self.id);
         }
+        self.site.spares.share_ended();
         self.id
     }
 
@@ -166,9 +170,16 @@ impl Share {
         if self.mailbox.is_released() {
             return Ok(None);
         }
-        let (listener, door, job_dir) = resources.acquire(node, account.as_ref())?;
+        // A cgroup v2 home can be divided only while it holds no shepherd.
+        let limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
+        let planned = self.site.cgroups.plan(self.id, limits, self.site.store.is_some());
+        if !planned.is_empty() {
+            drop(self.site.cgroups.settle());
+        }
+        let spare = self.site.spares.take()?;
+        let (door, job_dir) = resources.acquire(node, account.as_ref(), &spare.socket)?;
         let devices = resources.deal_devices(&assign)?;
-        let cgroups = resources.make_cgroups(&assign)?;
+        let cgroups = resources.make_cgroups(planned)?;
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec().into();
         let has_files = assign.spec.as_ref().is_some_and(|spec| spec.files.is_some());
         let as_agent = has_files && assign.user.is_none();
@@ -197,12 +208,8 @@ impl Share {
         }
         // Connecting first means that a shepherd whose agent dies just now sees it go.
         let control = door.connect(frame::CONTROL).await?;
-        let mut shepherd = ShepherdProcess::start(listener)?;
-        if let Err(error) = resources.note_shepherd(shepherd.process()) {
-            shepherd.kill().await;
-            return Err(error);
-        }
-        Ok(self.tend(node, shepherd, &door, control, Some(setup), resources).await)
+        resources.note_shepherd(spare.shepherd.process())?;
+        Ok(self.tend(node, spare.wake(), &door, control, Some(setup), resources).await)
     }
 
     async fn adopt(&self, record: Record, resources: &mut Resources) -> Option<Verdict> {

@@ -7,7 +7,6 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -15,6 +14,7 @@ use mpictl_common::ids::{NodeName, ShareId};
 use mpictl_common::plan;
 use mpictl_proto::v1::{Account, Assign, Cgroup, RankDevices};
 use nix::unistd::Uid;
+use socket2::Socket;
 
 use super::door::Door;
 use super::shepherd_process::ShepherdProcess;
@@ -53,12 +53,13 @@ impl Resources {
         }
     }
 
-    /// Makes the shepherd's socket and the job directory.
+    /// Binds the shepherd's socket and makes the job directory.
     pub fn acquire(
         &mut self,
         node: &NodeName,
         account: Option<&Account>,
-    ) -> Result<(UnixListener, Door, PathBuf), StartError> {
+        listener: &Socket,
+    ) -> Result<(Door, PathBuf), StartError> {
         let no_dir = |error| StartError::JobDir(job_dir::temp_dir(), error);
         let uid = account.map_or(Uid::current().as_raw(), |account| account.uid);
         let (path, dir, socket) = match &self.site.store {
@@ -83,7 +84,7 @@ impl Resources {
         };
         self.job_dir = Some(path.clone());
         let dir = self.lock.insert(dir);
-        let (listener, door) = Door::bind(&socket)?;
+        let door = Door::bind(listener, &socket)?;
         if self.site.store.is_none() {
             fs::remove_file(socket)?;
         }
@@ -91,7 +92,7 @@ impl Resources {
             std::os::unix::fs::fchown(dir, Some(uid), Some(account.gid)).map_err(no_dir)?;
         }
         self.marks = Some(Marks { id: self.id, node: node.clone(), uid });
-        Ok((listener, door, path))
+        Ok((door, path))
     }
 
     /// The claim is recorded with the shepherd, before any rank can use it.
@@ -105,9 +106,7 @@ impl Resources {
 
     /// Jobs that can outlive their agent always get one. If it cannot be made, the shepherd says
     /// what that costs the job.
-    pub fn make_cgroups(&mut self, assign: &Assign) -> Result<Vec<Cgroup>, StartError> {
-        let limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
-        let mut planned = self.site.cgroups.plan(self.id, limits, self.site.store.is_some());
+    pub fn make_cgroups(&mut self, mut planned: Vec<Cgroup>) -> Result<Vec<Cgroup>, StartError> {
         self.record.cgroups = planned.iter().map(|group| group.path.clone()).collect();
         if let Some(store) = self.site.store.as_ref().filter(|_| !planned.is_empty()) {
             store.save(self.id, &self.record).map_err(StartError::Record)?;

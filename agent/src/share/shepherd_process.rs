@@ -4,9 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitStatus, Stdio};
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use mpictl_common::ids::NodeName;
@@ -42,7 +41,7 @@ enum Handle {
 
 impl ShepherdProcess {
     /// Runs no code between fork and exec, so the cost does not grow with the agent's memory.
-    pub fn start(listener: UnixListener) -> io::Result<Self> {
+    pub fn start(stdin: OwnedFd, stdout: OwnedFd) -> io::Result<Self> {
         // A shepherd may outlive us, and must not keep a reader of our caller's pipes waiting.
         close_fds::set_fds_cloexec_threadsafe(3, &[]);
         let stderr = File::from(memfd_create("shepherd-stderr", MemfdFlags::CLOEXEC)?);
@@ -52,8 +51,8 @@ impl ShepherdProcess {
             .arg("shepherd")
             .env_clear()
             .process_group(0)
-            .stdin(OwnedFd::from(listener))
-            .stdout(Stdio::null())
+            .stdin(stdin)
+            .stdout(stdout)
             .stderr(stderr.try_clone()?)
             .spawn()?;
         let Some(process) = child.id().and_then(Process::identify) else {
@@ -77,6 +76,13 @@ impl ShepherdProcess {
 
     pub fn is_child(&self) -> bool {
         matches!(self.handle, Handle::Child { .. })
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        match &mut self.handle {
+            Handle::Child { child, .. } => matches!(child.try_wait(), Ok(None)),
+            Handle::Adopted(_) => true,
+        }
     }
 
     /// Only a parent can know this.

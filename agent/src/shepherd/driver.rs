@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{fs, io, mem};
 
 use mpictl_common::ids::{NodeName, ShareId};
-use mpictl_common::plan;
+use mpictl_common::{output, plan};
 use mpictl_pmi::Ticket;
 use mpictl_proto::v1::{self as pb, from_ranks, news, order, to_ranks, to_shepherd, to_sidecar};
 
@@ -37,6 +37,9 @@ const START_BATCH: usize = 8;
 pub fn run() -> io::Result<()> {
     let mut limit = spawn::prepare()?;
     let poller = Rc::new(Poller::new()?);
+    if !Link::await_bell()? {
+        return Ok(());
+    }
     let mut process = Process::new(&poller)?;
     let mut link = Link::on_stdin(&poller)?;
     let mut heard = VecDeque::new();
@@ -54,6 +57,7 @@ pub fn run() -> io::Result<()> {
         effects: Vec::new(),
         launcher: Launcher::new(id, node.clone(), limit)?,
         output: Output::new(assign.output_window_bytes as usize, in_company, &poller)?,
+        is_remote: !setup.address.is_empty(),
         input: None,
         stager: Stager::new(id, &setup, &assign, &poller),
         pmi: PmiHost::new(&poller),
@@ -123,6 +127,8 @@ struct Driver {
     effects: Vec<Effect>,
     launcher: Launcher,
     output: Output,
+    /// Whether output crosses a network.
+    is_remote: bool,
     /// With the slot of the rank that reads it.
     input: Option<(usize, Input)>,
     stager: Option<Stager>,
@@ -404,7 +410,11 @@ impl Driver {
         self.link.flush(|| {
             let wanted = self.input.as_mut().and_then(|(_, input)| input.next_to_send());
             let wanted = wanted.map(from_ranks::Message::InputWanted);
-            wanted.or_else(|| self.output.window.next_to_send().map(from_ranks::Message::Batch))
+            wanted.or_else(|| {
+                let mut batch = self.output.window.next_to_send()?;
+                batch.pieces.iter_mut().filter(|_| self.is_remote).for_each(output::pack);
+                Some(from_ranks::Message::Batch(batch))
+            })
         })
     }
 }

@@ -1,6 +1,8 @@
 //! The shepherd's end of `shepherd.proto`: the listening socket and one connection of each kind.
 
+use nix::sys::prctl::set_name;
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -78,10 +80,19 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn on_stdin(poller: &Rc<Poller>) -> io::Result<Self> {
-        if getsockopt(&io::stdin(), sockopt::AcceptConn) != Ok(true) {
+    /// Waits until the agent has a job for us, and is listening on our behalf. False if it has gone.
+    pub fn await_bell() -> io::Result<bool> {
+        if getsockopt(&io::stdin(), sockopt::AcceptConn).is_err() {
             return Err(io::Error::other("only an agent can start this command"));
         }
+        set_name(c"mpictl-spare")?;
+        let rung = nix::unistd::read(io::stdout(), &mut [0])? == 1;
+        set_name(c"mpictl-shepherd")?;
+        nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+        Ok(rung)
+    }
+
+    pub fn on_stdin(poller: &Rc<Poller>) -> io::Result<Self> {
         let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
         listener.set_nonblocking(true)?;
         poller.add(&listener, Token::Door, READ)?;

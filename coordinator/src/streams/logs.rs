@@ -185,7 +185,14 @@ impl Reader {
         let mid_line = !closed && data.last().is_some_and(|last| *last != b'\n');
         self.cursors.insert(key, Cursor { offset: offset + data.len() as u64, mid_line });
         let process = Some(key.process.into());
-        let piece = Some(pb::Piece { process, stream: key.kind.into(), offset, data, closed });
+        let piece = Some(pb::Piece {
+            process,
+            stream: key.kind.into(),
+            offset,
+            data,
+            closed,
+            lz4_length: None,
+        });
         let response = pb::LogsResponse { attempt: key.attempt, piece, gone_bytes, received_at_ms };
         self.responses.send(Ok(response)).await.map_err(|_| Status::cancelled("the reader left"))
     }

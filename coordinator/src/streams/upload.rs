@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::output::{self, MAX_BATCH_BYTES};
 use mpictl_proto::v1::{self as pb, from_ranks, to_ranks};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -14,7 +15,6 @@ use tonic::codegen::BoxStream;
 use super::relay::{Relay, UploadId, UploadPort, no_such_share};
 use super::store::LogStore;
 
-const MAX_BATCH_BYTES: usize = 512 << 10;
 const MAX_BATCH_PIECES: usize = 1 << 16;
 
 /// Decades of output at any real speed, and far from overflow.
@@ -66,9 +66,12 @@ async fn receive(
 ) -> Result<(), Status> {
     while let Some(message) = inbound.next().await {
         match message?.message {
-            Some(from_ranks::Message::Batch(mut batch)) => {
+            Some(from_ranks::Message::Batch(batch)) => {
                 check(&batch)?;
-                batch.pieces = store.append(id, upload.share, batch.pieces).await?;
+                let plain =
+                    batch.pieces.iter().cloned().map(output::unpack).collect::<Result<_, _>>();
+                let plain = plain.map_err(|error| Status::invalid_argument(error.to_string()))?;
+                store.append(id, upload.share, plain).await?;
                 relay.forward(upload, batch).await?;
             }
             Some(from_ranks::Message::InputWanted(wanted)) => relay.want_input(upload, wanted),
@@ -84,7 +87,7 @@ fn check(batch: &pb::Batch) -> Result<(), Status> {
         "has no sequence number"
     } else if pieces.len() > MAX_BATCH_PIECES {
         "has more than 65,536 pieces"
-    } else if pieces.iter().map(|piece| piece.data.len()).sum::<usize>() > MAX_BATCH_BYTES {
+    } else if pieces.iter().map(output::length).sum::<usize>() > MAX_BATCH_BYTES {
         "holds more than 512 KiB"
     } else if pieces.iter().any(|piece| piece.offset > MAX_OFFSET) {
         "has an impossible offset"

@@ -90,7 +90,7 @@ impl Lines {
         self.offset += data.len() as u64;
         self.mid_line = !closed && !data.ends_with(b"\n");
         let (process, stream) = (Some(self.process.into()), self.stream.into());
-        pb::Piece { process, stream, offset, data, closed }
+        pb::Piece { process, stream, offset, data, closed, lz4_length: None }
     }
 }
 

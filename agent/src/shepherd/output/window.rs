@@ -3,11 +3,18 @@
 use std::collections::VecDeque;
 use std::mem;
 
+use bytes::BytesMut;
+use mpictl_common::output::MAX_BATCH_BYTES;
 use mpictl_proto::v1 as pb;
 
-const MAX_BATCH_BYTES: usize = 512 << 10;
+use super::lines::MAX_LINE_BYTES;
+
 /// Charged for each piece besides its data, so that a flood of tiny ones is bounded too.
 const PIECE_OVERHEAD: usize = 128;
+
+/// Pieces this large come from a full buffer, so their order among ranks means nothing.
+const BULK_BYTES: usize = 2 << 10;
+const MERGED_STREAMS: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Window {
@@ -44,13 +51,26 @@ impl Window {
         if self.gathered + cost > MAX_BATCH_BYTES.min(self.limit / 4) {
             self.seal();
         }
-        self.gathering.push(piece);
         self.gathered += cost;
         self.held += cost;
+        let mut recent = self.gathering.iter_mut().rev().take(MERGED_STREAMS);
+        match recent
+            .find(|earlier| earlier.process == piece.process)
+            .filter(|it| continues(it, &piece))
+        {
+            Some(earlier) => {
+                let mut data = BytesMut::from(mem::take(&mut earlier.data));
+                data.extend_from_slice(&piece.data);
+                (earlier.data, earlier.closed) = (data.freeze(), piece.closed);
+            }
+            None => self.gathering.push(piece),
+        }
     }
 
     pub fn next_to_send(&mut self) -> Option<pb::Batch> {
-        if self.sent == self.sequence {
+        // A flood is sent in full batches, since every hop pays for each one.
+        let in_flood = self.sealed.len() >= 2 && self.gathered >= BULK_BYTES;
+        if self.sent == self.sequence && !in_flood {
             self.seal();
         }
         let unsent = (self.sequence - self.sent) as usize;
@@ -83,6 +103,15 @@ impl Window {
     }
 }
 
+fn continues(earlier: &pb::Piece, piece: &pb::Piece) -> bool {
+    let (before, added) = (earlier.data.len(), piece.data.len());
+    earlier.stream == piece.stream
+        && earlier.offset + before as u64 == piece.offset
+        && earlier.data.ends_with(b"\n")
+        && before.min(added) >= BULK_BYTES
+        && before + added <= MAX_LINE_BYTES
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::collection::vec;
@@ -102,6 +131,24 @@ mod tests {
                 received.push(batch);
             }
         }
+    }
+
+    #[test]
+    fn a_flood_is_joined_into_few_pieces_and_waits_only_for_an_acknowledgement() {
+        let mut window = Window::new(1 << 20);
+        let block = |rank, number: u64| pb::Piece {
+            process: Some(pb::Process { world: 0, rank }),
+            offset: number * 4096,
+            data: vec![b'\n'; 4096].into(),
+            ..Default::default()
+        };
+        for number in 0..6 {
+            [0, 1].into_iter().for_each(|rank| window.push(block(rank, number)));
+            assert_eq!(window.next_to_send().is_some(), number < 2);
+        }
+        window.delivered(1);
+        let pieces = window.next_to_send().unwrap().pieces;
+        assert!(pieces.iter().map(|it| (it.offset, it.data.len())).eq([(2 * 4096, 4 * 4096); 2]));
     }
 
     proptest! {
@@ -124,10 +171,12 @@ mod tests {
                 }
                 prop_assert!(window.held <= LIMIT);
             }
-            while let Some(batch) = window.next_to_send() {
-                receive(&mut received, batch);
+            for _ in 0..2 {
+                while let Some(batch) = window.next_to_send() {
+                    receive(&mut received, batch);
+                }
+                window.delivered(received.len() as u64);
             }
-            window.delivered(received.len() as u64);
             prop_assert!(window.is_empty());
             prop_assert!(received.iter().flat_map(|b| &b.pieces).map(|p| p.offset).eq(0..pushed));
         }

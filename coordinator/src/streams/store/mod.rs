@@ -109,13 +109,13 @@ impl LogStore {
         self.tell(move |writer| writer.expire(job));
     }
 
-    /// Stores what is new in the pieces, as far as there is room, and gives them back.
+    /// Stores what is new in the pieces, as far as there is room.
     pub(super) async fn append(
         &self,
         id: ShareId,
         share: u32,
         pieces: Vec<pb::Piece>,
-    ) -> Result<Vec<pb::Piece>, Status> {
+    ) -> Result<(), Status> {
         self.append_as_of(id, share, pieces, crate::engine::Clock::start().now().0).await
     }
 
@@ -125,12 +125,8 @@ impl LogStore {
         share: u32,
         pieces: Vec<pb::Piece>,
         at_ms: u64,
-    ) -> Result<Vec<pb::Piece>, Status> {
-        self.ask(move |writer| {
-            writer.append(id, share, &pieces, at_ms);
-            pieces
-        })
-        .await
+    ) -> Result<(), Status> {
+        self.ask(move |writer| writer.append(id, share, &pieces, at_ms)).await
     }
 
     /// The channel is closed once the job is over.

@@ -1,0 +1,83 @@
+//! A shepherd that is started before it has a job, which takes its loading off the path of a launch.
+//!
+//! Its standard input is a socket that is not bound yet, and its standard output a pipe on which it
+//! waits for one byte. If the pipe closes instead, it exits.
+
+use std::io::{self, PipeWriter, Write};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+use tokio::sync::Notify;
+
+use super::shepherd_process::ShepherdProcess;
+
+/// From a share's end to the next spare's start, so that it does not compete with the job's ending.
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Spare {
+    /// The shepherd's own. Bind it and listen before `wake`.
+    pub socket: Socket,
+    pub shepherd: ShepherdProcess,
+    bell: PipeWriter,
+}
+
+impl Spare {
+    fn start() -> io::Result<Self> {
+        let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+        let (ear, bell) = io::pipe()?;
+        let shepherd = ShepherdProcess::start(socket.try_clone()?.into(), ear.into())?;
+        Ok(Self { socket, shepherd, bell })
+    }
+
+    pub fn wake(mut self) -> ShepherdProcess {
+        // A shepherd that has just died is reported like any other.
+        let _ = self.bell.write_all(b"!");
+        self.shepherd
+    }
+}
+
+/// Holds at most one.
+#[derive(Default)]
+pub struct Spares {
+    ready: Mutex<Option<Spare>>,
+    wanted: Notify,
+}
+
+impl Spares {
+    pub fn take(&self) -> io::Result<Spare> {
+        let alive = |mut spare: Spare| spare.shepherd.is_running().then_some(spare);
+        self.ready().take().and_then(alive).map_or_else(Spare::start, Ok)
+    }
+
+    /// A failure is left for the next job to meet and report.
+    pub fn fill(&self) {
+        let mut ready = self.ready();
+        if ready.is_none() {
+            *ready = Spare::start().ok();
+        }
+    }
+
+    pub fn share_ended(&self) {
+        self.wanted.notify_one();
+    }
+
+    pub async fn keep_filled(&self) -> std::convert::Infallible {
+        loop {
+            self.wanted.notified().await;
+            tokio::time::sleep(PAUSE).await;
+            self.fill();
+        }
+    }
+
+    pub async fn dismiss(&self) {
+        let spare = self.ready().take();
+        if let Some(mut spare) = spare {
+            spare.shepherd.kill().await;
+        }
+    }
+
+    fn ready(&self) -> MutexGuard<'_, Option<Spare>> {
+        self.ready.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -7,7 +7,8 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::poll::PollFlags;
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{getpgrp, read, tcgetpgrp};
+use nix::unistd::{getpgrp, tcgetpgrp};
+use rustix::buffer::spare_capacity;
 use tokio::sync::oneshot;
 
 use super::Descriptor;
@@ -26,11 +27,12 @@ impl Stdin {
         let _ = std::thread::Builder::new().name("input".into()).spawn(move || {
             // With SIGTTIN blocked, a read from the background fails and does not stop the process.
             let _ = SigSet::from(Signal::SIGTTIN).thread_block();
-            let mut buffer = Vec::new();
             for (limit, reply) in queue {
-                buffer.resize(limit, 0);
-                let count = read_some(descriptor.as_fd(), &mut buffer).unwrap_or(0);
-                let _ = reply.send(buffer[..count].to_vec());
+                // Not zeroed, so a job that gets no input touches none of its pages.
+                let mut buffer = Vec::with_capacity(limit);
+                let _ = read_some(descriptor.as_fd(), &mut buffer);
+                buffer.shrink_to_fit();
+                let _ = reply.send(buffer);
             }
         });
         stdin
@@ -44,11 +46,12 @@ impl Stdin {
     }
 }
 
-fn read_some(descriptor: BorrowedFd, buffer: &mut [u8]) -> Result<usize, Errno> {
+fn read_some(descriptor: BorrowedFd, buffer: &mut Vec<u8>) -> Result<usize, Errno> {
     let in_background = || tcgetpgrp(descriptor).is_ok_and(|group| group != getpgrp());
     loop {
         let began_in_background = in_background();
-        match read(descriptor, buffer) {
+        let read = rustix::io::read(descriptor, spare_capacity(buffer));
+        match read.map_err(|errno| Errno::from_raw(errno.raw_os_error())) {
             Err(Errno::EINTR) => {}
             Err(Errno::EAGAIN) => wait_until(descriptor, PollFlags::POLLIN)?,
             Err(Errno::EIO) if began_in_background || in_background() => {

@@ -45,7 +45,11 @@ fn ranks_yield_when_they_outnumber_their_hosts_cpus_unless_the_user_has_decided(
 
 #[test]
 fn the_first_job_caches_the_topology_and_mpich_loads_it_in_the_next() {
-    let Some(program) = Library::Mpich5.program("mpi") else { return };
+    [Library::Mpich5, Library::SystemMpich].into_iter().for_each(caches_the_topology);
+}
+
+fn caches_the_topology(library: Library) {
+    let Some(program) = library.program("mpi") else { return };
     let sandbox = Sandbox::new();
     if sandbox.command("lstopo-no-graphics --version").finish().code != 0 {
         return skip("it needs hwloc, which scripts/install-mpi installs");

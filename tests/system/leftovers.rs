@@ -126,3 +126,22 @@ fn the_next_run_sweeps_up_after_one_that_died_with_its_shepherd() {
         sandbox.assert_nothing_left();
     }
 }
+
+#[test]
+fn an_agent_keeps_one_shepherd_ready_and_does_not_depend_on_it() {
+    let sandbox = Sandbox::new();
+    let cluster = crate::rig::Cluster::with_agents(&sandbox, 1);
+    let spare = || crate::rig::wait_for("a spare", || sandbox.mark().spares().pop());
+    let parent_of_a_rank = || cluster.admin().run("").sh("echo $PPID").succeed();
+    let first = spare();
+    assert_eq!(parent_of_a_rank(), format!("{first}\n"));
+
+    let second = spare();
+    nix::sys::signal::kill(second, nix::sys::signal::Signal::SIGKILL).unwrap();
+    crate::rig::wait_until("it to die", || sandbox.mark().spares().is_empty());
+    assert_ne!(parent_of_a_rank(), format!("{second}\n"));
+
+    let third = spare();
+    drop(cluster);
+    assert!(!std::path::Path::new(&format!("/proc/{third}")).exists());
+}

@@ -247,6 +247,7 @@ impl Share {
         };
         let overdue = async {
             self.mailbox.released().await;
+            resources.remove_job_dir_if_empty();
             sleep(EXIT_PATIENCE).await;
         };
         let patience = tokio::select! {

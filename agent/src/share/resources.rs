@@ -149,10 +149,17 @@ impl Resources {
         self.dead_child = shepherd.is_child().then(|| shepherd.process());
     }
 
+    /// Call this on release, so that the disk's work overlaps the shepherd's exit.
+    pub fn remove_job_dir_if_empty(&mut self) {
+        if self.job_dir.take_if(|dir| fs::remove_dir(dir).is_ok()).is_some() {
+            self.lock = None;
+        }
+    }
+
     /// Call this once the shepherd is gone. It leaves the record.
     pub async fn clean(mut self) {
         if self.marks.is_none() {
-            self.job_dir.take_if(|dir| fs::remove_dir(dir).is_ok());
+            self.remove_job_dir_if_empty();
         }
         if self.marks.is_some() || self.job_dir.is_some() || !self.record.cgroups.is_empty() {
             let _ = tokio::task::spawn_blocking(move || self.clean_thoroughly()).await;

@@ -247,6 +247,7 @@ impl Launcher {
             let program = env
                 .entries()
                 .and_then(|all| Program::new(name, arguments, all, env.search_path(), directory))
+                .and_then(|program| pmi.topology.add_to(program))
                 .map_err(|error| self.trouble(error));
             self.programs.push(Prepared {
                 app: app.clone(),

@@ -85,6 +85,11 @@ impl Program {
         Ok(())
     }
 
+    /// The name must be new.
+    pub fn add_env(&mut self, entry: CString) {
+        self.env.push(entry);
+    }
+
     pub fn name(&self) -> &OsStr {
         OsStr::from_bytes(self.name.as_bytes())
     }

@@ -25,6 +25,14 @@ impl Mark {
     /// Zombies are left out: they hold nothing, and reaping orphans is up to the machine's init.
     /// So is the shepherd that a live agent keeps ready.
     pub fn bearers(self) -> Vec<Pid> {
+        self.living().into_iter().filter(|pid| !is_spare(*pid)).collect()
+    }
+
+    pub fn spares(self) -> Vec<Pid> {
+        self.living().into_iter().filter(|pid| is_spare(*pid)).collect()
+    }
+
+    fn living(self) -> Vec<Pid> {
         let mark = self.0.to_string();
         let bears = |pid: &Pid| field(*pid, "limits", "Max file locks").as_ref() == Some(&mark);
         fs::read_dir("/proc")
@@ -33,12 +41,11 @@ impl Mark {
             .map(Pid::from_raw)
             .filter(bears)
             .filter(|pid| field(*pid, "status", "State:").is_some_and(|state| state != "Z"))
-            .filter(|pid| !is_spare(*pid))
             .collect()
     }
 }
 
-pub fn is_spare(pid: Pid) -> bool {
+fn is_spare(pid: Pid) -> bool {
     field(pid, "status", "Name:").is_some_and(|name| name == "mpictl-spare")
         && parent(pid).is_some_and(|agent| command_line(agent).contains("mpictl"))
 }

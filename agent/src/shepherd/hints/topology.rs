@@ -1,7 +1,8 @@
-//! The node's hardware as an hwloc file, which spares each rank of MPICH 5 and MVAPICH the search
+//! The node's hardware as an hwloc file, which spares each rank of MPICH and MVAPICH the search
 //! for it. The first job that misses one has `lstopo` run beside it, and does not wait; later jobs
 //! find the file in their user's cache. Every failure here only means that there is no file.
 
+use std::ffi::{CString, NulError};
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Seek, Write};
@@ -14,6 +15,8 @@ use mpictl_proto::v1 as pb;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::shepherd::environment::{DEFAULT_PATH, path};
+use crate::shepherd::linkage::mpi_library;
+use crate::spawn::Program;
 
 /// MPICH 4.0 and its relatives read PMI values of no more than this.
 const MAX_PATH_BYTES: usize = 600;
@@ -63,6 +66,21 @@ impl Topology {
             self.survey = start_survey(file).unwrap_or(Survey::Tried);
         }
         None
+    }
+
+    /// Debian's MPICH never asks, so it is told through hwloc's variables. Those reach every user of
+    /// hwloc in a rank, and are kept from other programs.
+    pub fn add_to(&mut self, mut program: Program) -> Result<Program, NulError> {
+        let found = || program.candidates().find(|path| path.is_file());
+        let library = self.dir.as_ref().and_then(|_| mpi_library(&found()?));
+        if library.is_some_and(|name| name.starts_with("libmpich"))
+            && let Some(file) = self.find()
+        {
+            program
+                .add_env(CString::new([b"HWLOC_XMLFILE=", file.as_os_str().as_bytes()].concat())?);
+            program.add_env(c"HWLOC_THISSYSTEM=1".into());
+        }
+        Ok(program)
     }
 
     /// To be told of every child that ends.

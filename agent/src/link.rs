@@ -173,10 +173,7 @@ impl Call {
         signals: &Signals,
     ) -> Result<(), Broke> {
         // Silence is counted in pings, so time that we spent stopped is not held against the peer.
-        let mut pings = interval_at(
-            Instant::now() + mpictl_common::transport::first_ping(heartbeat),
-            heartbeat,
-        );
+        let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut unanswered = 0;
         loop {

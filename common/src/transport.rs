@@ -3,7 +3,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
@@ -121,12 +120,4 @@ fn endpoint() -> Endpoint {
     Endpoint::from_static("http://coordinator")
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-}
-
-/// How long to wait for a link's first ping. Pings fall on a grid of the wall clock, so that a
-/// coordinator of thousands wakes ten times a second for them, and not a thousand.
-pub fn first_ping(heartbeat: Duration) -> Duration {
-    const GRID_MS: u128 = 100;
-    let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    heartbeat - Duration::from_millis((now.as_millis() % GRID_MS) as u64).min(heartbeat / 2)
 }

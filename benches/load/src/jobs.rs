@@ -10,6 +10,7 @@ use mpictl_proto::v1 as pb;
 use mpictl_proto::v1::jobs_client::JobsClient;
 
 use crate::cluster::{Cluster, until};
+use crate::usage::Usage;
 use crate::{Result, table};
 
 const AGENTS: usize = 4;
@@ -20,15 +21,22 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
     let mut cluster = Cluster::start(mpictl).await?;
     cluster.add_agents(AGENTS, CORES).await?;
     let (coordinator, agent) = (cluster.coordinator(), cluster.first_agent());
-    let idle = agent.resident()?;
+    let memory = |usage: Usage| {
+        Result::Ok(format!(
+            "{:.1} MB, of which {:.1} MB is not shared",
+            usage.resident()?,
+            usage.own()?
+        ))
+    };
+    let idle = memory(agent)?;
     let held = cluster.ask("run --detach sleep 600").await?;
     until("a rank", async || {
         agent.first_child().and_then(|shepherd| shepherd.first_child()).is_some()
     })
     .await?;
-    let shepherd = agent.first_child().ok_or("no shepherd")?.resident()?;
+    let shepherd = memory(agent.first_child().ok_or("no shepherd")?)?;
     cluster.ask(&format!("kill {}", held.trim())).await?;
-    println!("\nResident memory: an idle agent {idle:.1} MB, a shepherd {shepherd:.1} MB");
+    println!("\nResident memory: an idle agent {idle}; a shepherd {shepherd}");
 
     table(
         "Four real agents: jobs of one rank of `true`, 32 at a time",

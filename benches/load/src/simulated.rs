@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::NodeName;
-use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route, first_ping};
+use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route};
 use mpictl_common::trust::{JoinToken, Key, enrol};
 use mpictl_common::{collective, plan};
 use mpictl_proto::v1::control_client::ControlClient;
@@ -105,8 +105,7 @@ async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bo
     *welcomed = true;
     counts.welcomes.fetch_add(1, Relaxed);
     let heartbeat = Duration::from_millis(welcome.heartbeat_ms);
-    let (mut pings, mut ranks) =
-        (interval_at(Instant::now() + first_ping(heartbeat), heartbeat), Vec::new());
+    let (mut pings, mut ranks) = (interval_at(Instant::now() + heartbeat, heartbeat), Vec::new());
     loop {
         tokio::select! {
             _ = pings.tick() => send(from_node::Message::Ping(pb::Heartbeat::default()))?,

@@ -14,6 +14,11 @@ impl Usage {
         self.status("VmRSS:")
     }
 
+    /// In MB: what is not shared code.
+    pub fn own(self) -> Result<f64> {
+        self.status("RssAnon:")
+    }
+
     /// In MB, since the start or the last [`Self::reset_peak`].
     pub fn peak(self) -> Result<f64> {
         self.status("VmHWM:")

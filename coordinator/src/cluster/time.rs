@@ -33,7 +33,7 @@ impl Default for Timeouts {
 
 impl Timeouts {
     pub fn heartbeat(self) -> Duration {
-        (self.node / 10).clamp(Duration::from_millis(100), Duration::from_secs(10))
+        (self.node / 8).clamp(Duration::from_millis(100), Duration::from_secs(10))
     }
 
     pub fn suspect_after(self) -> Duration {

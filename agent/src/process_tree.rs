@@ -29,7 +29,7 @@ pub struct Process {
 pub struct Entry {
     pub process: Process,
     pub parent: u32,
-    pub session: u32,
+    pub group: u32,
     /// With that of the children that it has waited for.
     pub cpu: Duration,
     /// Every thread has exited, and only the exit status is left.
@@ -46,13 +46,13 @@ impl Entry {
         let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
         let fields: Vec<_> = after_name.split_ascii_whitespace().take(20).collect();
         let fields = <[&str; 20]>::try_from(fields).ok()?;
-        let [state, parent, _, session, .., threads, _, started] = fields;
+        let [state, parent, group, .., threads, _, started] = fields;
         let ticks: u64 = fields[11..15].iter().filter_map(|time| time.parse::<u64>().ok()).sum();
         Some(Self {
             process: Process { pid, started: started.parse().ok()? },
             parent: parent.parse().ok()?,
             // It is -1 for a process that is being reaped.
-            session: session.parse().unwrap_or(0),
+            group: group.parse().unwrap_or(0),
             cpu: TICK.saturating_mul(ticks.try_into().unwrap_or(u32::MAX)),
             // A process whose first thread has exited shows as Z while its others run on.
             zombie: matches!(state, "Z" | "X") && matches!(threads, "0" | "1"),
@@ -144,7 +144,7 @@ mod tests {
     fn a_command_name_cannot_forge_fields() {
         let stat = b"7 (a) Z 1 \xff) S 42 7 7 0 -1 0 0 0 0 0 1 2 3 4 20 0 1 0 999 0 0\n";
         let process = Process { pid: 7, started: 999 };
-        let entry = Entry { process, parent: 42, session: 7, cpu: TICK * 10, zombie: false };
+        let entry = Entry { process, parent: 42, group: 7, cpu: TICK * 10, zombie: false };
         assert_eq!(Entry::parse(7, stat), Some(entry));
         assert_eq!(Entry::parse(7, b"7 (short) S 1"), None);
     }

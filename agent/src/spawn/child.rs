@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::sched::sched_setaffinity;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, sigprocmask};
-use nix::unistd::{Pid, getppid, setsid, write};
+use nix::unistd::{Pid, getppid, setpgid, write};
 
 use super::program::{PMI_FD, Step, Surroundings};
 
@@ -77,7 +77,7 @@ fn settle_in(plan: &Plan<'_>) -> Result<(), (Step, Errno)> {
 fn detach(plan: &Plan<'_>) -> Result<(), Errno> {
     let Surroundings { stdin, stdout, stderr, pmi, descriptor_limit: limit, .. } =
         *plan.surroundings;
-    setsid()?;
+    setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     if getppid() != plan.parent {
         return Err(Errno::ESRCH);

@@ -107,7 +107,7 @@ impl Program {
         self.candidates.iter().map(|path| self.directory().join(OsStr::from_bytes(path.as_bytes())))
     }
 
-    /// Starts the program as the leader of a new session, to be killed if this thread dies, and
+    /// Starts the program as the leader of a new process group, to be killed if this thread dies, and
     /// returns its pid once it has passed `exec`. A failure leaves no child behind.
     pub fn start(&mut self, surroundings: &Surroundings<'_>) -> Result<u32, StartError> {
         let arguments = self.arguments.iter().map(|word| word.as_ptr());

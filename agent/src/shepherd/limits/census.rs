@@ -1,7 +1,7 @@
 //! Finds which rank each of the shepherd's descendants belongs to.
 //!
 //! A process belongs where it did last time, else with its parent. An orphan that was never seen
-//! belongs to the rank whose session it is in, or else to the one that its environment names.
+//! belongs to the rank whose process group it is in, or else to the one that its environment names.
 
 use std::collections::HashMap;
 use std::fs;
@@ -13,8 +13,8 @@ use crate::process_tree::{self, Entry, Process};
 
 #[derive(Default)]
 pub struct Census {
-    /// Slots by the pid of a rank, which is also its session.
-    sessions: HashMap<u32, usize>,
+    /// Slots by the pid of a rank, which is also its process group.
+    groups: HashMap<u32, usize>,
     slots: HashMap<ProcessId, usize>,
     members: HashMap<Process, usize>,
     /// Processes that are not ours and so are not read again, by pid. The inode of a directory in
@@ -24,7 +24,7 @@ pub struct Census {
 
 impl Census {
     pub fn add_rank(&mut self, slot: usize, process: ProcessId, pid: u32) {
-        self.sessions.insert(pid, slot);
+        self.groups.insert(pid, slot);
         self.slots.insert(process, slot);
     }
 
@@ -42,7 +42,7 @@ impl Census {
         for process in process_tree::descendants_in(&table, [std::process::id()]) {
             let Some(&entry) = by_pid.get(&process.pid) else { continue };
             let slot = (self.members.get(&process).or_else(|| owners.get(&entry.parent)))
-                .or_else(|| self.sessions.get(&entry.session))
+                .or_else(|| self.groups.get(&entry.group))
                 .or_else(|| self.slots.get(&named_by(process.pid)?));
             if let Some(&slot) = slot {
                 owners.insert(process.pid, slot);

@@ -360,7 +360,7 @@ impl Share {
                 self.lease.iter_mut().for_each(|lease| lease.suspend(suspended));
                 if self.stopping == Stopping::No && suspended != self.suspended {
                     self.suspended = suspended;
-                    // The kernel discards SIGTSTP in a group that leads its own session.
+                    // A rank could catch or ignore SIGTSTP.
                     effects.push(Effect::Signal(if suspended { SIGSTOP } else { SIGCONT }.into()));
                 }
             }

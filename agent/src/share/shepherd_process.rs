@@ -50,7 +50,6 @@ impl ShepherdProcess {
             .arg0("mpictl")
             .arg("shepherd")
             .env_clear()
-            .process_group(0)
             .stdin(stdin)
             .stdout(stdout)
             .stderr(stderr.try_clone()?)

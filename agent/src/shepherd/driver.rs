@@ -35,6 +35,7 @@ const SETUP_PATIENCE: Duration = Duration::from_secs(60);
 const START_BATCH: usize = 8;
 
 pub fn run() -> io::Result<()> {
+    Link::check_stdin()?;
     let mut limit = spawn::prepare()?;
     let poller = Rc::new(Poller::new()?);
     if !Link::await_bell()? {

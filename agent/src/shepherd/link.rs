@@ -80,11 +80,13 @@ pub struct Link {
 }
 
 impl Link {
+    pub fn check_stdin() -> io::Result<()> {
+        let is_socket = getsockopt(&io::stdin(), sockopt::AcceptConn);
+        is_socket.map(drop).map_err(|_| io::Error::other("only an agent can start this command"))
+    }
+
     /// Waits until the agent has a job for us, and is listening on our behalf. False if it has gone.
     pub fn await_bell() -> io::Result<bool> {
-        if getsockopt(&io::stdin(), sockopt::AcceptConn).is_err() {
-            return Err(io::Error::other("only an agent can start this command"));
-        }
         set_name(c"mpictl-spare")?;
         let rung = nix::unistd::read(io::stdout(), &mut [0])? == 1;
         set_name(c"mpictl-shepherd")?;

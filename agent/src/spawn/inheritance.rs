@@ -3,7 +3,6 @@
 use std::{fs, io, ptr};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::unistd::{getpgid, getpgrp, getpid, getppid, setpgid, setsid};
 
 /// The limit on open files as it was before [`prepare`] raised it. Ranks get it back, because
 /// programs that use `select` break on descriptors above 1023.
@@ -16,7 +15,9 @@ pub struct DescriptorLimit {
 /// Starts a session, gives every signal its default action, marks inherited descriptors close-on-exec, and raises
 /// the limit on open files as far as it goes. The caller blocks the signals that it must survive.
 pub fn prepare() -> io::Result<DescriptorLimit> {
-    leave_the_terminal()?;
+    // Ranks share it. The kernel may schedule each session as a group, and with one for each rank
+    // a PMI request costs a quarter more.
+    nix::unistd::setsid()?;
     default_dispositions();
     for entry in fs::read_dir("/proc/self/fd")? {
         let fd = entry?.file_name().to_str().and_then(|name| name.parse().ok());
@@ -28,16 +29,6 @@ pub fn prepare() -> io::Result<DescriptorLimit> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
     Ok(DescriptorLimit { soft, hard })
-}
-
-/// Ranks share this session. The kernel may schedule each session as a group, and with one for each
-/// rank a PMI request costs a quarter more.
-fn leave_the_terminal() -> nix::Result<()> {
-    // The leader of a process group may not start a session.
-    if getpgrp() == getpid() {
-        setpgid(getpid(), getpgid(Some(getppid()))?)?;
-    }
-    setsid().map(drop)
 }
 
 /// Uses the bare system call, as glibc hides two signals that its `posix_spawn` leaves ignored.

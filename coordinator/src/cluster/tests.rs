@@ -246,7 +246,7 @@ fn a_restart_waits_out_the_lost_nodes_lease() {
     let id = rig.submit(spec(1, restartable));
     rig.report(1, id, ShareState::Running, |_| ());
     rig.orders();
-    rig.wait(38, &[2]);
+    rig.wait(41, &[2]);
     assert_eq!(rig.orders(), [""; 0]);
     rig.wait(1, &[2]);
     assert_eq!(rig.orders(), ["n2 Assign"]);
@@ -312,7 +312,7 @@ fn a_full_disk_refuses_new_jobs_and_still_kills_old_ones() {
 fn a_lost_node_that_comes_back_gets_no_job_until_its_old_ranks_are_gone() {
     let mut rig = Rig::new(1);
     let old = rig.submit(spec(1, |_| ()));
-    rig.wait(36, &[]);
+    rig.wait(38, &[]);
     rig.hello(1, &[old]);
     rig.orders();
     rig.submit(spec(1, |_| ()));

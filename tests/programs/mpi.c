@@ -24,6 +24,24 @@ static int reduce(int value, MPI_Op operation, MPI_Comm among) {
     return result;
 }
 
+/* Over TCP, MPICH 4.0 can hang in MPI_Finalize if a rank gets there while another is still in its last
+ * collective. Published names make a barrier that does not touch the library's own network. */
+static void meet_outside_mpi(void) {
+#if defined(MPICH_NUMVERSION) && MPICH_NUMVERSION / 100000 == 400 && !defined(I_MPI_VERSION)
+    char name[128], port[MPI_MAX_PORT_NAME];
+    const char *job = getenv("MPICTL_JOB");
+    if (!job) return;
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    snprintf(name, sizeof name, "%s-%d", job, rank);
+    MPI_Publish_name(name, MPI_INFO_NULL, "here");
+    for (int other = 0; other < size; other++) {
+        snprintf(name, sizeof name, "%s-%d", job, other);
+        while (MPI_Lookup_name(name, MPI_INFO_NULL, port) != MPI_SUCCESS) usleep(10000);
+    }
+#endif
+}
+
 static void allreduce(const char *gate) {
     MPI_Comm node;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &node);
@@ -71,6 +89,7 @@ int main(int argc, char **argv) {
         printf("rank %d of %d\n", rank, size);
     } else if (!strcmp(argv[1], "allreduce")) {
         allreduce(argv[2]);
+        meet_outside_mpi();
     } else {
         MPI_Barrier(MPI_COMM_WORLD);
         /* The others have left the barrier, and need nothing more from it, before it goes. */

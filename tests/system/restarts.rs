@@ -117,7 +117,9 @@ fn with_no_spare_the_next_attempt_waits_for_the_node_across_a_coordinator_restar
 
 #[test]
 fn the_example_loses_a_node_and_gets_the_right_answer_on_a_spare() {
-    let Some(program) = checkpoint() else { return };
+    let Some(program) = crate::rig::Library::Mpich5.compile("examples/checkpoint.c") else {
+        return;
+    };
     let sandbox = Sandbox::new();
     let Some(mut bed) = Testbed::in_namespaces(&sandbox, 3, SHORT_TIMEOUT) else { return };
     let options = "--nodes 2 --restarts 1 --checkpoint-dir saved";

@@ -261,7 +261,7 @@ fn a_node_that_went_first_takes_the_blame_from_ranks() {
     let id = rig.submit(spec(2, |_| ()));
     rig.send(Event::LinkDown(name(2)));
     rig.fail(1, id, 15);
-    rig.wait(36, &[1]);
+    rig.wait(38, &[1]);
     assert_eq!(rig.verdict(id), (Reason::NodeLost, 125));
 }
 

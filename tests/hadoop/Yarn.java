@@ -79,7 +79,7 @@ final class Yarn {
     }
   }
 
-  private void startNode(Configuration own, String host) {
+  private void startNode(Configuration own, String host) throws IOException {
     own.set(YarnConfiguration.NM_BIND_HOST, host);
     own.set(YarnConfiguration.NM_ADDRESS, host + ":0");
     own.set(YarnConfiguration.NM_LOCALIZER_ADDRESS, host + ":0");
@@ -87,8 +87,11 @@ final class Yarn {
     own.set(YarnConfiguration.NM_LOCAL_DIRS, local("local/" + host).toString());
     own.set(YarnConfiguration.NM_LOG_DIRS, local("logs/" + host).toString());
     if (host.equals(HOSTS[2])) {
-      own.set(YarnConfiguration.NM_NODE_ATTRIBUTES_PROVIDER_CONFIG, "config");
-      own.set(YarnConfiguration.NM_PROVIDER_CONFIGURED_NODE_ATTRIBUTES, "disk,STRING,ssd");
+      Path script = Files.writeString(local("attributes.sh"), "#!/bin/sh\necho NODE_ATTRIBUTE:disk,STRING,ssd\n");
+      script.toFile().setExecutable(true);
+      // The provider named "config" would read the site's files, which all three hosts share.
+      own.set(YarnConfiguration.NM_NODE_ATTRIBUTES_PROVIDER_CONFIG, "script");
+      own.set(YarnConfiguration.NM_SCRIPT_BASED_NODE_ATTRIBUTES_PROVIDER_PATH, script.toString());
     }
     NodeManager node = new NodeManager();
     node.init(own);

@@ -32,10 +32,10 @@ fn main() -> ExitCode {
     }
     // A shepherd forks, so it must start before anything that could make a thread.
     match words.get(1).and_then(|word| word.to_str()) {
-        Some("shepherd") => return mpictl_agent::shepherd::main(),
-        Some("pmix") => return mpictl_agent::pmix::main(),
-        Some("stage") => return mpictl_agent::staging::main(),
-        Some("trace") => return mpictl_agent::stacks::main(),
+        Some("shepherd") => return mpictl_shepherd::main(),
+        Some("pmix") => return mpictl_shepherd::sidecar::main(),
+        Some("stage") => return mpictl_shepherd::stager::main(),
+        Some("trace") => return mpictl_shepherd::tracer::main(),
         _ => {}
     }
     let cli = match commands::Cli::try_parse_from(words) {

@@ -11,6 +11,7 @@ use mpictl_common::state_dir::StateDirError;
 use mpictl_common::transport::{DialError, Route};
 use mpictl_common::trust::{CredentialsError, JoinToken};
 use mpictl_common::units::{Size, show_duration};
+use mpictl_proto::v1::Variable;
 
 const DEFAULT_CACHE_SIZE: Size = Size(10 << 30);
 
@@ -29,7 +30,7 @@ pub struct Config {
     pub attributes: BTreeMap<String, String>,
     /// Every job's output is also kept here.
     pub log_dir: Option<PathBuf>,
-    /// With no directories beneath it, since YARN collects none.
+    /// Writes logs straight into `log_dir`, for log collectors that skip directories.
     pub flat_logs: bool,
     pub allow_root: bool,
     /// For an agent that is yet to divide its cgroup, which a waiting shepherd would prevent.
@@ -43,17 +44,22 @@ pub struct Config {
     pub cache_dir: Option<PathBuf>,
     /// For each user.
     pub cache_size: Option<Size>,
+    /// The home directory is not this user's own, as in some containers, so no cache is kept there.
+    pub home_is_shared: bool,
+    /// Variables that hold this agent's own storage credentials. They are used to stage the files
+    /// of jobs that run as the agent's user, and are never given to ranks.
+    pub staging_env: Vec<Variable>,
 }
 
 impl Config {
-    /// Nothing in a YARN container, whose home is not its own, unless a directory is given.
+    /// The cache's directory and size. None if the only place for it is a shared home directory.
     pub(crate) fn cache(&self) -> Option<(PathBuf, Size)> {
         let variable =
             |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
         let in_home = || {
             let base =
                 variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-            Some(base.filter(|_| !crate::share::in_yarn_container())?.join("mpictl/files"))
+            Some(base.filter(|_| !self.home_is_shared)?.join("mpictl/files"))
         };
         let in_state = || Some(self.state_dir.as_ref()?.join("cache"));
         let dir = self.cache_dir.clone().or_else(in_state).or_else(in_home)?;

@@ -1,13 +1,4 @@
-//! The node agent and the shepherd of mpictl.
-
-pub mod frame;
-pub mod pmix;
-pub mod process_tree;
-pub mod shepherd;
-#[allow(unsafe_code)]
-pub mod spawn;
-pub mod stacks;
-pub mod staging;
+//! The node agent of mpictl: all that may run as root.
 
 mod cgroup;
 mod config;
@@ -18,7 +9,6 @@ mod link;
 mod node;
 mod redial;
 mod share;
-mod shared_memory;
 mod shares;
 mod store;
 mod uplink;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::stream::{PollNext, select_with_strategy};
 use mpictl_common::backoff::LONGEST_PAUSE;
-use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route};
 use mpictl_common::units::{MAX_DURATION, show_duration};
 use mpictl_proto::v1::control_client::ControlClient;
@@ -17,10 +17,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
 use crate::AgentError;
-use crate::frame::boot_clock_ms;
 use crate::redial::Redial;
 use crate::shares::Shares;
 use crate::uplink::{FASTEST_HEARTBEAT, Signals, Uplink, share_news};
+use mpictl_shepherd::frame::boot_clock_ms;
 
 const SILENT_HEARTBEATS: u32 = 3;
 /// A dial gets one heartbeat, so that a lost SYN costs no node, but never less than this.
@@ -210,7 +210,7 @@ impl Call {
         order: pb::ShareOrder,
         shares: &mut Shares,
     ) -> Result<(), Broke> {
-        let id = order.id.and_then(|id| ShareId::try_from(&id).ok());
+        let id = order.id.and_then(|id| AttemptId::try_from(&id).ok());
         let (Some(id), Some(kind)) = (id, order.order.and_then(|order| order.kind)) else {
             return Ok(());
         };
@@ -225,7 +225,7 @@ impl Call {
     }
 
     /// A Released that an earlier link lost is said again here, when the order is repeated.
-    fn release(&mut self, id: ShareId, shares: &Shares) -> Result<(), Broke> {
+    fn release(&mut self, id: AttemptId, shares: &Shares) -> Result<(), Broke> {
         if shares.release(id) { Ok(()) } else { self.send(released(id)) }
     }
 
@@ -238,6 +238,6 @@ fn from_node(message: from_node::Message) -> pb::FromNode {
     pb::FromNode { message: Some(message) }
 }
 
-fn released(id: ShareId) -> pb::FromNode {
+fn released(id: AttemptId) -> pb::FromNode {
     share_news(id, news::Kind::Released(pb::Released {}))
 }

@@ -54,6 +54,7 @@ pub async fn run(
         devices,
         cgroups,
         spares: Spares::default(),
+        staging_env: config.staging_env.clone(),
         cache: config.cache(),
     });
 

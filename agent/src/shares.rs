@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_proto::v1::{self as pb, order};
 use tokio::task::JoinSet;
 
@@ -17,9 +17,9 @@ use crate::uplink::Signals;
 pub struct Shares {
     site: Arc<Site>,
     signals: Signals,
-    mailboxes: HashMap<ShareId, Mailbox>,
-    suspended: HashSet<ShareId>,
-    tasks: JoinSet<ShareId>,
+    mailboxes: HashMap<AttemptId, Mailbox>,
+    suspended: HashSet<AttemptId>,
+    tasks: JoinSet<AttemptId>,
 }
 
 impl Shares {
@@ -47,13 +47,13 @@ impl Shares {
         self.mailboxes.keys().map(|&id| id.into()).collect()
     }
 
-    pub fn assign(&mut self, id: ShareId, node: &NodeName, assign: pb::Assign) {
+    pub fn assign(&mut self, id: AttemptId, node: &NodeName, assign: pb::Assign) {
         if !self.mailboxes.contains_key(&id) {
             self.hold(id, Origin::Assigned(node.clone(), Box::new(assign)));
         }
     }
 
-    pub fn pass_on(&mut self, id: ShareId, order: pb::Order) -> Result<(), Overflow> {
+    pub fn pass_on(&mut self, id: AttemptId, order: pb::Order) -> Result<(), Overflow> {
         let Some(mailbox) = self.mailboxes.get(&id) else { return Ok(()) };
         match order.kind {
             Some(order::Kind::Suspend(pb::Suspend { suspended: true })) => {
@@ -71,11 +71,11 @@ impl Shares {
     }
 
     /// False if there is no such share. Otherwise `next_released` gives it in time.
-    pub fn release(&self, id: ShareId) -> bool {
+    pub fn release(&self, id: AttemptId) -> bool {
         self.mailboxes.get(&id).map(Mailbox::release).is_some()
     }
 
-    pub async fn next_released(&mut self) -> ShareId {
+    pub async fn next_released(&mut self) -> AttemptId {
         while let Some(ended) = self.tasks.join_next().await {
             if let Ok(id) = ended {
                 self.mailboxes.remove(&id);
@@ -91,7 +91,7 @@ impl Shares {
         while self.tasks.join_next().await.is_some() {}
     }
 
-    fn hold(&mut self, id: ShareId, origin: Origin) {
+    fn hold(&mut self, id: AttemptId, origin: Origin) {
         let mailbox = Mailbox::default();
         self.mailboxes.insert(id, mailbox.clone());
         let (site, signals) = (Arc::clone(&self.site), self.signals.clone());

@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 use mpictl_common::state_dir::{StateDir, write_private};
 use prost::Message;
 
@@ -78,11 +78,11 @@ impl Store {
         self.dir.path()
     }
 
-    pub fn socket(&self, id: ShareId) -> PathBuf {
+    pub fn socket(&self, id: AttemptId) -> PathBuf {
         short_path(&self.open_shares, &format!("{id}.socket"))
     }
 
-    pub fn save(&self, id: ShareId, record: &Record) -> io::Result<()> {
+    pub fn save(&self, id: AttemptId, record: &Record) -> io::Result<()> {
         let (path, bytes) = (self.shares.join(id.to_string()), record.encode_to_vec());
         // ext4 writes a file out when it is renamed over another. Within a page, a write is atomic too.
         if bytes.len() <= PAGE_BYTES
@@ -97,14 +97,14 @@ impl Store {
     }
 
     /// The record goes last. One that stays is released again by the next agent.
-    pub fn forget(&self, id: ShareId) {
+    pub fn forget(&self, id: AttemptId) {
         for suffix in [".socket", ".new", ""] {
             let _ = fs::remove_file(self.shares.join(format!("{id}{suffix}")));
         }
     }
 
     /// A record that a power cut has torn reads as one of no incarnation.
-    pub fn records(&self) -> Result<Vec<(ShareId, Record)>, AgentError> {
+    pub fn records(&self) -> Result<Vec<(AttemptId, Record)>, AgentError> {
         let mut records = Vec::new();
         for entry in fs::read_dir(&self.shares).map_err(AgentError::file(&self.shares))?.flatten() {
             if let Ok(id) = entry.file_name().to_string_lossy().parse() {
@@ -128,7 +128,7 @@ mod tests {
     fn a_share_is_kept_until_it_is_forgotten_under_a_path_too_long_for_a_socket() {
         let temp = tempfile::tempdir().unwrap();
         let store = Store::open(&temp.path().join("x".repeat(200))).unwrap();
-        let id = ShareId { job: JobId::from_bits(7), attempt: 1 };
+        let id = AttemptId { job: JobId::from_bits(7), attempt: 1 };
         let record = Record { uid: 5, shepherd_pid: Some(9), ..Record::default() };
         store.save(id, &record).unwrap();
         let _listener = UnixListener::bind(store.socket(id)).unwrap();

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 use mpictl_common::transport::{Route, Transport};
 use mpictl_proto::v1::{FromNode, News, ShareNews, from_node, news};
 use tokio::sync::{Mutex, mpsc, watch};
@@ -44,7 +44,7 @@ pub struct Uplink {
     streams: Mutex<Option<Arc<Transport>>>,
 }
 
-pub fn share_news(id: ShareId, kind: news::Kind) -> FromNode {
+pub fn share_news(id: AttemptId, kind: news::Kind) -> FromNode {
     let news = ShareNews { id: Some(id.into()), news: Some(News { kind: Some(kind) }) };
     FromNode { message: Some(from_node::Message::News(news)) }
 }
@@ -55,7 +55,7 @@ impl Uplink {
     }
 
     /// Waits for room. If the link has ended the news is dropped, to be said again on the next.
-    pub async fn tell(&self, id: ShareId, kind: news::Kind) {
+    pub async fn tell(&self, id: AttemptId, kind: news::Kind) {
         let _ = self.news.send(share_news(id, kind)).await;
     }
 

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use mpictl_proto::v1::{self as pb, InputKind};
 use prost::Message;
 
-use crate::ids::ShareId;
+use crate::ids::AttemptId;
 use crate::units::Size;
 
 /// Files and directories in all of a job's inputs. An archive counts as one.
@@ -137,7 +137,7 @@ pub fn destination(output: &pb::StagedOutput, rank: Option<u32>) -> String {
 }
 
 /// Where a result is until it is whole: beside its destination, and hidden from Hadoop's readers.
-pub fn unfinished(destination: &str, id: ShareId) -> String {
+pub fn unfinished(destination: &str, id: AttemptId) -> String {
     let (dir, name) = destination.rsplit_once('/').unwrap_or_default();
     // A name has at most 255 bytes. Long ones differ more often at their end.
     let name = &name[name.ceil_char_boundary(name.len().saturating_sub(200))..];

@@ -129,12 +129,15 @@ name!(
 
 /// One attempt of a job, which on any one node names that node's share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ShareId {
+pub struct AttemptId {
     pub job: JobId,
     pub attempt: u32,
 }
 
-impl TryFrom<&pb::ShareId> for ShareId {
+#[deprecated(since = "0.2.0", note = "renamed to `AttemptId`")]
+pub type ShareId = AttemptId;
+
+impl TryFrom<&pb::ShareId> for AttemptId {
     type Error = NameError;
 
     fn try_from(id: &pb::ShareId) -> Result<Self, NameError> {
@@ -142,20 +145,20 @@ impl TryFrom<&pb::ShareId> for ShareId {
     }
 }
 
-impl From<ShareId> for pb::ShareId {
-    fn from(id: ShareId) -> Self {
+impl From<AttemptId> for pb::ShareId {
+    fn from(id: AttemptId) -> Self {
         Self { job: id.job.to_string(), attempt: id.attempt }
     }
 }
 
 /// Written `JOB.ATTEMPT`, which is safe as a file name.
-impl fmt::Display for ShareId {
+impl fmt::Display for AttemptId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}.{}", self.job, self.attempt)
     }
 }
 
-impl FromStr for ShareId {
+impl FromStr for AttemptId {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {

@@ -1,6 +1,7 @@
 //! What the coordinator, agents and clients of mpictl must agree on.
 
 pub mod backoff;
+pub mod capability;
 pub mod collective;
 pub mod constraint;
 pub mod demand;

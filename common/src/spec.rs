@@ -7,6 +7,7 @@ use std::time::Duration;
 use mpictl_proto::v1 as pb;
 use prost::Message;
 
+use crate::capability::{self, Capability};
 use crate::constraint::Constraints;
 use crate::hosts::{self, MAX_HOSTS, MAX_RUNS};
 use crate::ids::NodeName;
@@ -22,6 +23,8 @@ pub const MAX_RESTARTS: u32 = 10_000;
 pub const MAX_DEVICES_PER_RANK: u32 = 4096;
 /// Below this, no program gets through exec.
 pub const MIN_MEMORY: Size = Size(1 << 20);
+/// How many unknown capabilities a refusal names.
+const MAX_NAMED_NEEDS: usize = 16;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -60,7 +63,8 @@ macro_rules! require {
 impl TryFrom<pb::JobSpec> for Spec {
     type Error = SpecError;
 
-    fn try_from(message: pb::JobSpec) -> Result<Self, SpecError> {
+    fn try_from(mut message: pb::JobSpec) -> Result<Self, SpecError> {
+        check_needs(&message)?;
         let ranks: u64 = message.apps.iter().map(|app| u64::from(app.ranks)).sum();
         require!(
             (1..=MAX_RANKS.into()).contains(&ranks) && message.apps.iter().all(|app| app.ranks > 0),
@@ -84,8 +88,22 @@ impl TryFrom<pb::JobSpec> for Spec {
             message.layout.as_ref().map_or(&[], |layout| &layout.constraints[..]),
         );
         let constraints = Arc::new(constraints.map_err(|error| SpecError(error.to_string()))?);
+        message.needs = capability::used_by(&message).map(|it| it.name.to_owned()).collect();
         Ok(Self { message: Arc::new(message), size, constraints, checkpoint_signal })
     }
+}
+
+/// Refuses a job from a newer client that uses an option which this release would ignore.
+fn check_needs(spec: &pb::JobSpec) -> Result<(), SpecError> {
+    let unknown = spec.needs.iter().filter(|name| capability::named(name).is_none());
+    let unknown: Vec<_> = unknown.take(MAX_NAMED_NEEDS).map(|name| format!("{name:.64}")).collect();
+    require!(
+        unknown.is_empty(),
+        "the job needs {}, which the coordinator (mpictl {}) does not have; upgrade the coordinator",
+        unknown.join(", ").escape_debug(),
+        env!("CARGO_PKG_VERSION")
+    );
+    Ok(())
 }
 
 fn check_text(spec: &pb::JobSpec) -> Result<(), SpecError> {
@@ -192,6 +210,16 @@ impl Spec {
         &self.message
     }
 
+    /// The capabilities that the coordinator and every node of this job must have.
+    pub fn needs(&self) -> impl Iterator<Item = &'static Capability> {
+        capability::used_by(&self.message)
+    }
+
+    /// The oldest protocol version that has all that this job needs.
+    pub fn protocol_version(&self) -> u32 {
+        self.needs().map(|it| it.since).max().unwrap_or(1)
+    }
+
     /// Ranks in world 0.
     pub fn size(&self) -> u32 {
         self.size
@@ -287,6 +315,13 @@ mod tests {
         assert!(complaint(|s| s.log_dir = "logs".into()).unwrap().contains("absolute"));
         let layout = pb::Layout { ranks_per_node: Some(1), nodes: Some(3), ..Default::default() };
         assert!(complaint(|s| s.layout = Some(layout)).unwrap().contains("do not fit"));
+    }
+
+    #[test]
+    fn a_job_that_needs_an_unknown_capability_is_refused_by_name() {
+        let needs = vec!["log-dir".into(), "teleport".into()];
+        let refusal = complaint(|s| s.needs = needs).unwrap();
+        assert!(refusal.starts_with("the job needs teleport, which the coordinator"), "{refusal}");
     }
 
     #[test]

@@ -27,7 +27,8 @@ state!(ShareState, "SHARE_STATE_", Finished | ErrorFinished);
 state!(RankState, "RANK_STATE_", Finished | ErrorFinished | Killed);
 state!(NodeState, "NODE_STATE_", Lost);
 
-/// Such as `rank_exit`; nothing for a job that finished well.
+/// A reason's name, such as `rank_exit`, or `None` for success. For a verdict that came from a peer,
+/// use [`crate::verdict::reason_name`], which also handles reasons from later releases.
 pub fn reason_name(reason: Reason) -> Option<String> {
     let name = reason.as_str_name().trim_start_matches("REASON_");
     (reason != Reason::None).then(|| name.to_ascii_lowercase())

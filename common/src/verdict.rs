@@ -8,6 +8,7 @@ use mpictl_proto::v1::{JobState, Reason, Verdict};
 
 use crate::ids::{NodeName, ProcessId};
 use crate::signal::Signal;
+use crate::states;
 use crate::units::{Size, show_duration};
 
 /// Bad usage or input: nothing was started.
@@ -33,13 +34,29 @@ fn new(reason: Reason, exit_code: impl Into<u32>, message: impl Into<String>) ->
     Verdict { reason: reason.into(), exit_code: exit_code.into(), message: message.into() }
 }
 
-/// The state that a job with this verdict ends in.
+/// The state that a job with this verdict ends in. A reason from a later release is a failure.
 pub fn final_state(verdict: &Verdict) -> JobState {
-    match verdict.reason() {
-        Reason::None => JobState::Finished,
-        Reason::Killed => JobState::Killed,
-        _ => JobState::ErrorFinished,
+    match Reason::try_from(verdict.reason) {
+        Ok(Reason::None) => JobState::Finished,
+        Ok(Reason::Killed) => JobState::Killed,
+        Ok(_) | Err(_) => JobState::ErrorFinished,
     }
+}
+
+/// The code that a command exits with for this verdict. It is never 0 for a reason from a later
+/// release.
+pub fn exit_code(verdict: &Verdict) -> u8 {
+    match u8::try_from(verdict.exit_code) {
+        Ok(0) if Reason::try_from(verdict.reason).is_err() => EXIT_LAUNCHER,
+        Ok(code) => code,
+        Err(_) => EXIT_LAUNCHER,
+    }
+}
+
+/// The verdict's reason as scripts see it, such as `rank_exit`. It is `unknown` for a reason from a
+/// later release, and `None` only for a job that finished well.
+pub fn reason_name(verdict: &Verdict) -> Option<String> {
+    Reason::try_from(verdict.reason).map_or(Some("unknown".to_owned()), states::reason_name)
 }
 
 pub fn rank_exit(who: Culprit<'_>, code: u8) -> Verdict {
@@ -120,6 +137,16 @@ pub fn node_lost(node: &NodeName, cause: impl fmt::Display) -> Verdict {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_unknown_reason_never_reads_as_success() {
+        let newer = Verdict { reason: 1000, ..Verdict::default() };
+        assert_eq!(final_state(&newer), JobState::ErrorFinished);
+        assert_eq!(reason_name(&newer).as_deref(), Some("unknown"));
+        assert_eq!(exit_code(&newer), 125);
+        assert_eq!(exit_code(&Verdict { exit_code: 124, ..newer }), 124);
+        assert_eq!((exit_code(&Verdict::default()), reason_name(&Verdict::default())), (0, None));
+    }
 
     #[test]
     fn an_abort_with_a_code_never_reads_as_success() {

@@ -6,8 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use mpictl_common::demand::Wanted;
 use mpictl_common::ids::{JobId, NodeName};
-use mpictl_common::states::{State, reason_name};
+use mpictl_common::states::State;
 use mpictl_common::units::millis;
+use mpictl_common::verdict::reason_name;
 use mpictl_proto::v1 as pb;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
@@ -271,7 +272,7 @@ impl Engine {
     /// Carrying out an effect can raise an event, so this goes on until none is left.
     pub fn settle(&mut self) {
         loop {
-            let effects = self.cluster.settle(self.clock.now());
+            let effects = self.cluster.drain_effects(self.clock.now());
             if effects.is_empty() {
                 return;
             }
@@ -356,8 +357,7 @@ impl Engine {
                 let watched = self.watched.remove(&job)?;
                 let last = watched.summary.borrow();
                 self.totals.job_ended(&last);
-                let reason =
-                    last.verdict.as_ref().and_then(|verdict| reason_name(verdict.reason()));
+                let reason = last.verdict.as_ref().and_then(reason_name);
                 tracing::info!(%job, user = last.user, state = last.state().name(), reason, "job ended");
             }
         }

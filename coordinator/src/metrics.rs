@@ -5,7 +5,8 @@ use axum::extract::State as Given;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use mpictl_common::states::{State, reason_name};
+use mpictl_common::states::State;
+use mpictl_common::verdict::reason_name;
 use mpictl_proto::v1::{JobState, JobStatus, NodeState, NodeStatus};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -35,7 +36,7 @@ impl Default for Totals {
 
 impl Totals {
     pub fn job_ended(&self, job: &JobStatus) {
-        let reason = job.verdict.as_ref().and_then(|verdict| reason_name(verdict.reason()));
+        let reason = job.verdict.as_ref().and_then(reason_name);
         self.ended.get_or_create(&[("reason", reason.unwrap_or_else(|| "none".into()))]).inc();
         if let Some(started) = job.started_at_ms {
             self.waits.observe(started.saturating_sub(job.submitted_at_ms) as f64 / 1000.0);

@@ -2,7 +2,7 @@
 //! afterwards.
 
 use futures_util::TryStreamExt;
-use mpictl_common::ids::{JobId, ShareId};
+use mpictl_common::ids::{AttemptId, JobId};
 use mpictl_common::states::State;
 use mpictl_proto::v1 as pb;
 use tonic::Status;
@@ -37,7 +37,7 @@ impl Coordinator {
             coordinator
                 .streams
                 .restore(
-                    ShareId { job, attempt },
+                    AttemptId { job, attempt },
                     piece.into_iter().collect(),
                     received_at_ms.unwrap_or_default(),
                 )

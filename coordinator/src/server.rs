@@ -16,7 +16,9 @@ use tonic::body::Body;
 use tonic::transport::Server;
 use tower::ServiceExt;
 
-use crate::cluster::{Cluster, Event, Mode, ProviderNews, RestoreError, Settings, Time, Timeouts};
+use crate::cluster::{
+    Cluster, Event, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts,
+};
 use crate::engine::{self, Clock, Engine, Handle};
 use crate::files::{Contents, Parcels};
 use crate::store::{Store, StoreError, Write};
@@ -65,14 +67,14 @@ impl Coordinator {
     /// For one `run`: nothing is stored, there are no leases, and ranks run as their agent's user.
     /// A job that no registered node can hold is refused, so wait for [`Self::nodes_registered`].
     pub fn in_memory() -> Self {
-        Self::unstored(Settings { timeouts: Timeouts::default(), mode: Mode::Local })
+        Self::unstored(Settings { timeouts: Timeouts::default(), policy: Policy::ONE_MACHINE })
     }
 
     /// For one job whose agents a provider brings. Submit at once: the job waits for them for its
     /// queue timeout, or else its start timeout, and says through [`Self::wanted`] what it lacks.
     pub fn provided(node_timeout: Duration) -> Self {
         let timeouts = Timeouts { node: node_timeout, orphan: node_timeout };
-        Self::unstored(Settings { timeouts, mode: Mode::Provided })
+        Self::unstored(Settings { timeouts, policy: Policy::ONE_JOB })
     }
 
     fn unstored(settings: Settings) -> Self {
@@ -90,7 +92,7 @@ impl Coordinator {
     /// Carries on from the state in `dir`, which the caller has locked.
     pub fn open(dir: &Path, standing: Standing, trust: Trust) -> Result<Self, OpenError> {
         let timeouts = Timeouts { node: standing.node_timeout, orphan: standing.orphan_timeout };
-        let settings = Settings { timeouts, mode: Mode::Standing };
+        let settings = Settings { timeouts, policy: Policy::STANDING };
         let (handle, inbox) = engine::channel();
         let reporter = handle.clone();
         let (store, saved) =

@@ -11,8 +11,9 @@ pub mod v1 {
 /// The `.proto` files as an encoded `FileDescriptorSet`, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// Raised when one end starts to need something that older peers lack.
-pub const PROTOCOL_VERSION: u32 = 1;
+/// The version of the protocol that this release speaks. A coordinator serves peers of this and every
+/// earlier version, and refuses those that need a later one.
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// Gives messages that hold secrets a `Debug` that shows only their name.
 macro_rules! redacted {

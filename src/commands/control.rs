@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
-use mpictl_common::verdict::EXIT_LAUNCHER;
+use mpictl_common::verdict::exit_code;
 use mpictl_proto::v1::{KillRequest, SignalRequest, Verdict, WatchRequest};
 use tonic::Status;
 
@@ -52,7 +52,7 @@ impl Wait {
         if !verdict.message.is_empty() {
             console::say(&verdict.message);
         }
-        Ok(verdict.exit_code.try_into().unwrap_or(EXIT_LAUNCHER))
+        Ok(exit_code(&verdict))
     }
 }
 

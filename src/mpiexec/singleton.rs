@@ -9,9 +9,9 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use mpictl_agent::shepherd::kvs_name;
-use mpictl_agent::spawn::inherited_pmi_socket;
-use mpictl_common::ids::{JobId, ShareId};
+use mpictl_common::ids::{AttemptId, JobId};
+use mpictl_shepherd::kvs_name;
+use mpictl_shepherd::spawn::inherited_pmi_socket;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getppid};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -81,7 +81,7 @@ impl Bridge {
         if !line.starts_with(b"cmd=singinit ") {
             return Err(io::Error::other("it does not answer as an MPI library does"));
         }
-        let name = kvs_name(ShareId { job: self.job, attempt: 1 }, 0);
+        let name = kvs_name(AttemptId { job: self.job, attempt: 1 }, 0);
         let info = format!("cmd=singinit_info versionok=yes stdio=no kvsname={name}\n");
         program.write_all(info.as_bytes()).await?;
         Ok(program)

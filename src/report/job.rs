@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use mpictl_common::ids::ProcessId;
-use mpictl_common::states::{State, enforcement_name, reason_name};
+use mpictl_common::states::{State, enforcement_name};
 use mpictl_common::units::{Size, count};
+use mpictl_common::verdict::reason_name;
 use mpictl_proto::v1::{JobStatus, NodeState, RankStatus, ShareStatus};
 
 use super::{fold, table};
@@ -72,7 +73,7 @@ fn facts(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
         ("Now", job.progress.clone()),
     ];
     if let Some(verdict) = &job.verdict {
-        let reason = reason_name(verdict.reason()).map(|name| format!(" ({name})"));
+        let reason = reason_name(verdict).map(|name| format!(" ({name})"));
         facts.push(("Exit", format!("{}{}", verdict.exit_code, reason.unwrap_or_default())));
         facts.push(("Verdict", verdict.message.clone()));
     }

@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 
 use mpictl_common::ids::ProcessId;
-use mpictl_common::states::{State, enforcement_name, reason_name};
+use mpictl_common::states::{State, enforcement_name};
+use mpictl_common::verdict::reason_name;
 use mpictl_proto::v1::{JobStatus, NodeState, NodeStatus, RankState, RankStatus, ShareStatus};
 use serde::Serialize;
 
@@ -94,7 +95,7 @@ pub fn summary(job: &JobStatus) -> Job<'_> {
         user: known(&job.user),
         state: job.state().name(),
         exit_code: verdict.map(|verdict| verdict.exit_code),
-        reason: verdict.and_then(|verdict| reason_name(verdict.reason())),
+        reason: verdict.and_then(reason_name),
         message: verdict.and_then(|verdict| known(&verdict.message)),
         progress: known(&job.progress),
         notices: &job.notices,

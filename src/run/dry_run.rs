@@ -2,7 +2,7 @@
 
 use mpictl_common::ids::ProcessId;
 use mpictl_common::plan;
-use mpictl_coordinator::cluster::{Cluster, Event, Mode, Settings, Time, Timeouts};
+use mpictl_coordinator::cluster::{Cluster, Event, Policy, Settings, Time, Timeouts};
 use mpictl_proto::v1::{Enforcement, Hello, NodeFacts, PlanRequest, PlanResponse};
 use mpictl_providers::batch::Allocation;
 
@@ -34,7 +34,13 @@ impl Launch {
                 planned
             }
         };
-        let PlanResponse { nodes, plan, obstacle } = planned?;
+        let PlanResponse { nodes, plan, obstacle, capabilities } = planned?;
+        if let Some(lacked) = self.spec.needs().find(|it| !it.is_in(capabilities.as_ref())) {
+            return Err(Failure::usage(format!(
+                "the job needs {}, which the coordinator does not have; upgrade the coordinator",
+                lacked.name
+            )));
+        }
         let plan =
             plan.ok_or_else(|| Failure::launcher(format!("the job can never fit: it {obstacle}")))?;
         let mut ranks = vec![Vec::new(); nodes.len()];
@@ -62,7 +68,7 @@ impl Launch {
 
     /// No agent is started, so hosts are taken to be like this one, with enough of everything but slots.
     fn plan_for(&self, allocation: &Allocation) -> Result<PlanResponse, Failure> {
-        let settings = Settings { timeouts: Timeouts::default(), mode: Mode::Local };
+        let settings = Settings { timeouts: Timeouts::default(), policy: Policy::ONE_MACHINE };
         let mut cluster = Cluster::new(settings, Time(0));
         let mut alike = mpictl_agent::own_facts(&Default::default());
         alike.set_enforcement(Enforcement::CgroupV2);

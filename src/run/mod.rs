@@ -20,7 +20,6 @@ use std::time::Duration;
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::verdict::{self, EXIT_LAUNCHER};
-use mpictl_proto::PROTOCOL_VERSION;
 use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
 use nix::sys::signal::Signal;
 use tokio::task::spawn_blocking;
@@ -182,7 +181,7 @@ async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
         let request = SubmitRequest {
             request_id: format!("{:032x}", u128::from_ne_bytes(random)),
             spec: Some(spec.message().clone()),
-            protocol_version: PROTOCOL_VERSION,
+            protocol_version: spec.protocol_version(),
         };
         match answer(client.jobs().submit(request)).await {
             Ok(response) => return response.job.parse().map_err(Failure::launcher),

@@ -84,7 +84,7 @@ fn last_words(
         _ => Failure::launcher(format!("cannot write the job's output: {error}")),
     });
     let job = (!ended_by_us || unwritten.is_none())
-        .then(|| Failure { code: narrow(verdict.exit_code), message: verdict.message });
+        .then(|| Failure { code: verdict::exit_code(&verdict), message: verdict.message });
     let all: Vec<_> = [mishap, unwritten, job].into_iter().flatten().collect();
     let code = all.iter().map(|failure| failure.code).rfind(|code| *code != 0).unwrap_or(0);
     (code, all.into_iter().map(|failure| failure.message).filter(|text| !text.is_empty()).collect())

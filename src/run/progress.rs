@@ -35,9 +35,8 @@ impl Progress {
         if self.moving_files {
             self.waiting = Some((since, status.progress.clone()));
         } else if matches!(status.state(), JobState::Pending | JobState::Starting) {
-            let counts = status.transfer.find(':').map_or("", |at| &status.transfer[at..]);
-            let steady = status.progress.strip_suffix(counts).unwrap_or(&status.progress);
-            self.waiting = Some((since, steady.to_owned()));
+            let steady = status.steady_progress.as_ref().unwrap_or(&status.progress);
+            self.waiting = Some((since, steady.clone()));
         } else {
             self.told.clear();
         }
@@ -101,8 +100,11 @@ mod tests {
     #[test]
     fn bytes_are_counted_only_on_a_terminal() {
         let (start, transfer) = (Instant::now(), "staging in: 1 B of 2 B".to_owned());
-        let status =
-            JobStatus { transfer, ..status(JobState::Starting, "n1; staging in: 1 B of 2 B") };
+        let status = JobStatus {
+            transfer,
+            steady_progress: Some("n1; staging in".into()),
+            ..status(JobState::Starting, "n1; staging in: 1 B of 2 B")
+        };
         for (live, quiet, text) in
             [(true, QUIET, &*status.progress), (false, QUIET_START, "n1; staging in")]
         {

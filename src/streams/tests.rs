@@ -4,7 +4,7 @@ use std::io::{self, PipeReader, Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mpictl_common::ids::{JobId, ShareId};
+use mpictl_common::ids::{AttemptId, JobId};
 use mpictl_common::transport::{Route, boxed};
 use mpictl_coordinator::streams::{LogStore, Streams};
 use mpictl_proto::v1::streams_server::{self, StreamsServer};
@@ -26,7 +26,7 @@ use super::{Descriptor, Terminal};
 #[derive(Clone)]
 struct Rig {
     streams: Streams,
-    id: ShareId,
+    id: AttemptId,
     cut: Arc<Notify>,
 }
 
@@ -54,7 +54,7 @@ impl streams_server::Streams for Rig {
 impl Rig {
     fn new(attached: bool) -> Self {
         let streams = Streams::new(LogStore::in_memory());
-        let id = ShareId { job: JobId::from_bits(1), attempt: 1 };
+        let id = AttemptId { job: JobId::from_bits(1), attempt: 1 };
         streams.job_live(id.job, attached);
         streams.attempt_placed(id, vec!["n1".parse().unwrap()]);
         Self { streams, id, cut: Arc::default() }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 use mpictl_common::states::State;
 use mpictl_common::units::millis;
 use mpictl_common::verdict;
@@ -53,7 +53,7 @@ pub struct Machine {
     cores: Cores,
     incarnations: u32,
     link: Link,
-    shares: BTreeMap<ShareId, Held>,
+    shares: BTreeMap<AttemptId, Held>,
     /// The shepherds of agents that had no state.
     orphans: Vec<Shepherd>,
     renewed_at: Ms,
@@ -277,7 +277,7 @@ impl Machine {
         }
     }
 
-    fn obey(&mut self, id: ShareId, order: order::Kind, stage: &mut Stage) {
+    fn obey(&mut self, id: AttemptId, order: order::Kind, stage: &mut Stage) {
         stage.trace(format_args!("n{} hears of {id}: {order:?}", self.node));
         stage.eventful = true;
         match (order, self.shares.get_mut(&id)) {
@@ -293,7 +293,7 @@ impl Machine {
         }
     }
 
-    fn release(&mut self, id: ShareId, stage: &mut Stage) {
+    fn release(&mut self, id: AttemptId, stage: &mut Stage) {
         if let Some(held) = self.shares.get_mut(&id) {
             held.tell(FromAgent::Order(order::Kind::Release(pb::Release {}).into()), stage);
             held.released = true;
@@ -302,7 +302,7 @@ impl Machine {
     }
 
     /// Passes on what the share's shepherd has said.
-    fn tend(&mut self, id: ShareId, stage: &mut Stage) {
+    fn tend(&mut self, id: AttemptId, stage: &mut Stage) {
         while let Some(held) = self.shares.get_mut(&id)
             && let Some(said) = held.shepherd.as_mut().and_then(|it| it.outbox.receive(stage.now))
         {
@@ -326,7 +326,7 @@ impl Machine {
     }
 
     /// Says Broken or Released, if the share has no shepherd and there is a link to say it on.
-    fn report_end(&mut self, id: ShareId, stage: &mut Stage) {
+    fn report_end(&mut self, id: AttemptId, stage: &mut Stage) {
         let news = match (self.link, self.shares.get(&id)) {
             (Link::Up { .. }, None | Some(Held { shepherd: None, released: true, .. })) => {
                 self.shares.remove(&id);
@@ -350,7 +350,7 @@ impl Machine {
         self.shares.values_mut().for_each(|held| held.tell(message(), stage));
     }
 
-    fn send_news(&self, id: ShareId, kind: news::Kind, stage: &mut Stage) {
+    fn send_news(&self, id: AttemptId, kind: news::Kind, stage: &mut Stage) {
         let news = pb::ShareNews { id: Some(id.into()), news: Some(pb::News { kind: Some(kind) }) };
         self.send(from_node::Message::News(news), stage);
     }

@@ -2,7 +2,7 @@
 //! the job should end.
 
 use fastrand::Rng;
-use mpictl_common::ids::{JobId, ShareId, UserName};
+use mpictl_common::ids::{AttemptId, JobId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_coordinator::cluster::Event;
 use mpictl_proto::v1::{self as pb, JobState, Reason};
@@ -118,7 +118,8 @@ impl Client {
         let verdict = status.verdict.as_ref().unwrap();
         assert_eq!(coordinator.announced.get(&job).unwrap_or(verdict), verdict, "of {job}");
         if verdict.reason() == Reason::None {
-            let succeeded = stage.witness.ranks_succeeded(ShareId { job, attempt: status.attempt });
+            let succeeded =
+                stage.witness.ranks_succeeded(AttemptId { job, attempt: status.attempt });
             assert_eq!(succeeded, status.size as usize, "{job} finished without all of its ranks");
         }
         let policy = self.spec.restart.clone().unwrap_or_default();

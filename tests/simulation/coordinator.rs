@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mpictl_common::ids::JobId;
-use mpictl_coordinator::cluster::{Cluster, Effect, Event, Hello, Mode, Settings, Time};
+use mpictl_coordinator::cluster::{Cluster, Effect, Event, Hello, Policy, Settings, Time};
 use mpictl_proto::v1::{self as pb, from_node::Message, order, to_node};
 
 use crate::disk::{Disk, Write};
@@ -11,7 +11,7 @@ use crate::network::{Connection, Ending};
 use crate::stage::{Ms, Stage, TIMEOUTS, earliest, node_index, node_name};
 use crate::witness::Situation;
 
-const SETTINGS: Settings = Settings { timeouts: TIMEOUTS, mode: Mode::Standing };
+const SETTINGS: Settings = Settings { timeouts: TIMEOUTS, policy: Policy::STANDING };
 /// The coordinator's clock shares no origin with the nodes'.
 const EPOCH: Ms = 1 << 40;
 
@@ -149,7 +149,7 @@ impl Coordinator {
 
     fn settle(&mut self, stage: &mut Stage) {
         loop {
-            let effects = self.cluster.as_mut().unwrap().settle(time(stage));
+            let effects = self.cluster.as_mut().unwrap().drain_effects(time(stage));
             let last = effects.is_empty();
             let writes = effects.into_iter().filter_map(|it| self.carry_out(it, stage)).collect();
             self.disk.write(writes, stage);

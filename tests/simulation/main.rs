@@ -19,7 +19,7 @@ mod shepherd;
 mod stage;
 mod witness;
 
-use mpictl_common::ids::{JobId, ShareId};
+use mpictl_common::ids::{AttemptId, JobId};
 
 use crate::agent::Machine;
 use crate::client::{Client, Kill};
@@ -60,7 +60,7 @@ fn outages_shorter_than_the_node_timeout_harm_no_job() {
 fn a_crash_after_only_some_nodes_have_a_release_strands_none() {
     const NODES: usize = 3;
     seeds::each(24, |mut rng| {
-        let id = ShareId { job: JobId::from_bits(1), attempt: 1 };
+        let id = AttemptId { job: JobId::from_bits(1), attempt: 1 };
         let program = Program { barriers: 3, work: 50, bulky: rng.bool(), ..Program::default() };
         let (barrier, lucky) = (rng.u32(1..=3), rng.usize(1..NODES));
         let machines = (0..NODES).map(|node| Machine::new(node, 2, true)).collect();

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use fastrand::Rng;
-use mpictl_common::ids::{ProcessId, ShareId};
+use mpictl_common::ids::{AttemptId, ProcessId};
 use mpictl_proto::v1::{self as pb, Reason, request};
 
 use crate::stage::Ms;
@@ -64,7 +64,7 @@ impl Program {
     }
 
     /// For a rank that has had `answers` and passed `barriers`.
-    pub fn next(&self, id: ShareId, process: ProcessId, answers: u32, barriers: u32) -> Act {
+    pub fn next(&self, id: AttemptId, process: ProcessId, answers: u32, barriers: u32) -> Act {
         let leader = process == ProcessId::default();
         match (self.spawn, self.flaw) {
             (Some(_), _) if leader && answers == 0 => {
@@ -90,7 +90,7 @@ impl Program {
     }
 
     /// No two are alike, so a release shows whose contributions to what it was made of.
-    pub fn contribution(&self, id: ShareId, world: u32, barrier: u32, share: u32) -> Bytes {
+    pub fn contribution(&self, id: AttemptId, world: u32, barrier: u32, share: u32) -> Bytes {
         let label = format!("{id}/{world}/{barrier}/{share};");
         label.repeat(if self.bulky { BULKY_BYTES / label.len() } else { 1 }).into()
     }

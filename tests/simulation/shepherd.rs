@@ -1,4 +1,4 @@
-//! The real [`Share`], driven as `agent/src/shepherd/driver.rs` drives it, with ranks that follow a
+//! The real [`RankSet`], driven as `agent/src/shepherd/driver.rs` drives it, with ranks that follow a
 //! [`Program`]. No other file of the simulation knows its interface.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,12 +6,12 @@ use std::mem;
 use std::time::Duration;
 
 use bytes::Bytes;
-use mpictl_agent::shepherd::share::{Effect, Ending, Event, Exit, RankEvent, Share};
-use mpictl_common::ids::{ProcessId, ShareId};
+use mpictl_common::ids::{AttemptId, ProcessId};
 use mpictl_common::signal::Signal;
 use mpictl_common::units::millis;
 use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, answer, news, order};
+use mpictl_shepherd::rank_set::{Effect, Ending, Event, Exit, RankEvent, RankSet};
 
 use crate::network::Pipe;
 use crate::program::{Act, Flaw, Program};
@@ -52,9 +52,9 @@ pub struct Shepherd {
     /// `None` comes last, when it has exited.
     pub outbox: Pipe<Option<news::Kind>>,
     pub exited: bool,
-    share: Share,
+    share: RankSet,
     effects: Vec<Effect>,
-    id: ShareId,
+    id: AttemptId,
     number: u32,
     cores: Cores,
     program: Program,
@@ -70,7 +70,7 @@ pub struct Shepherd {
 impl Shepherd {
     pub fn start(
         (node, cores): (usize, Cores),
-        id: ShareId,
+        id: AttemptId,
         assign: &pb::Assign,
         beat: pb::Beat,
         stage: &mut Stage,
@@ -80,7 +80,7 @@ impl Shepherd {
             inbox: Pipe::new(),
             outbox: Pipe::new(),
             exited: false,
-            share: Share::new(node_name(node), assign, beat, clock(stage)),
+            share: RankSet::new(node_name(node), assign, beat, clock(stage)),
             effects: Vec::new(),
             id,
             number: assign.share,

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mpictl_common::ids::{JobId, ProcessId, ShareId};
+use mpictl_common::ids::{AttemptId, JobId, ProcessId};
 
 macro_rules! situations {
     ($($name:ident),+ $(,)?) => {
@@ -45,13 +45,13 @@ pub struct Cores {
 
 #[derive(Default)]
 pub struct Witness {
-    started: BTreeSet<(ShareId, ProcessId)>,
-    alive: BTreeMap<(ShareId, ProcessId), Cores>,
-    succeeded: BTreeSet<(ShareId, ProcessId)>,
+    started: BTreeSet<(AttemptId, ProcessId)>,
+    alive: BTreeMap<(AttemptId, ProcessId), Cores>,
+    succeeded: BTreeSet<(AttemptId, ProcessId)>,
     latest_attempt: BTreeMap<JobId, u32>,
     /// For each world and barrier: the shares that have left it, and which coordinator ran when
     /// the first did.
-    left: BTreeMap<(ShareId, u32, u32), (usize, u32)>,
+    left: BTreeMap<(AttemptId, u32, u32), (usize, u32)>,
     pub coordinator_restarts: u32,
     pub seen: BTreeSet<Situation>,
 }
@@ -61,7 +61,7 @@ impl Witness {
         self.seen.insert(situation);
     }
 
-    pub fn rank_started(&mut self, id: ShareId, process: ProcessId, cores: &Cores) {
+    pub fn rank_started(&mut self, id: AttemptId, process: ProcessId, cores: &Cores) {
         assert!(self.started.insert((id, process)), "rank {process} of {id} started twice");
         assert!(process.world <= 1, "the one spawn of {id} made world {}", process.world);
 
@@ -82,12 +82,12 @@ impl Witness {
         self.seen.extend((process.world > 0).then_some(Situation::WorldSpawned));
     }
 
-    pub fn rank_ended(&mut self, id: ShareId, process: ProcessId, succeeded: bool) {
+    pub fn rank_ended(&mut self, id: AttemptId, process: ProcessId, succeeded: bool) {
         self.alive.remove(&(id, process));
         self.succeeded.extend(succeeded.then_some((id, process)));
     }
 
-    pub fn share_left_barrier(&mut self, id: ShareId, world: u32, barrier: u32) {
+    pub fn share_left_barrier(&mut self, id: AttemptId, world: u32, barrier: u32) {
         let (shares, first) =
             self.left.entry((id, world, barrier)).or_insert((0, self.coordinator_restarts));
         *shares += 1;
@@ -96,12 +96,12 @@ impl Witness {
         }
     }
 
-    pub fn shares_past(&self, id: ShareId, barrier: u32) -> usize {
+    pub fn shares_past(&self, id: AttemptId, barrier: u32) -> usize {
         self.left.get(&(id, 0, barrier)).map_or(0, |(shares, _)| *shares)
     }
 
     /// Of world 0.
-    pub fn ranks_succeeded(&self, id: ShareId) -> usize {
+    pub fn ranks_succeeded(&self, id: AttemptId) -> usize {
         self.succeeded.iter().filter(|(of, process)| *of == id && process.world == 0).count()
     }
 }

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 use mpictl_proto::v1::{self as pb, Controller, Enforcement};
 use nix::unistd::{AccessFlags, access};
 
@@ -88,7 +88,7 @@ impl Home {
 
     /// Names the groups that a share needs, and makes none. With `always`, a share without limits
     /// gets one that only keeps track of its processes.
-    pub fn plan(&self, id: ShareId, limits: pb::RankLimits, always: bool) -> Vec<pb::Cgroup> {
+    pub fn plan(&self, id: AttemptId, limits: pb::RankLimits, always: bool) -> Vec<pb::Cgroup> {
         let mut planned: Vec<pb::Cgroup> = Vec::new();
         let leaf = job::new_name(id);
         let beneath = |own: &Path| pb::Cgroup {

@@ -3,17 +3,19 @@
 //! The agent that made it and the share's shepherd each hold a shared lock on its directory. A
 //! group that nobody holds has lost both, so any agent of the same user may clear it away.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 
+pub use super::files::Lock;
+use super::files::{hold, remove};
 use super::{CgroupError, files};
-use crate::process_tree::{self, Process};
 use crate::store::random_incarnation;
+use mpictl_shepherd::process_tree::{self, Process};
 
 const PREFIX: &str = "mpictl-";
 /// A group that stays busy for longer holds a process that is stuck in the kernel.
@@ -23,19 +25,14 @@ const RETRY_PAUSE: Duration = Duration::from_millis(2);
 /// A new group is lost only to a sweep that finds it in the instant before it is locked.
 const MAKE_TRIES: usize = 8;
 
-/// Keeps sweeps out until it is dropped.
-pub struct Lock {
-    _directory: File,
-}
-
 /// Several agents beneath one group may each have a share of the same attempt.
-pub(super) fn new_name(id: ShareId) -> String {
+pub(super) fn new_name(id: AttemptId) -> String {
     format!("{PREFIX}{id}-{}", random_incarnation())
 }
 
 fn is_of_a_share(group: &Path) -> bool {
     let id = || group.file_name()?.to_str()?.strip_prefix(PREFIX)?.split_once('-');
-    id().is_some_and(|(id, _)| id.parse::<ShareId>().is_ok())
+    id().is_some_and(|(id, _)| id.parse::<AttemptId>().is_ok())
 }
 
 pub(super) fn make(group: &Path) -> Result<Lock, CgroupError> {
@@ -47,19 +44,6 @@ pub(super) fn make(group: &Path) -> Result<Lock, CgroupError> {
         }
     }
     attempt()
-}
-
-/// Fails with `NotFound` if a sweep came first.
-pub(super) fn hold(group: &Path) -> Result<Lock, CgroupError> {
-    let lock = || {
-        let directory = File::open(group)?;
-        // Any user can lock the directory, so this never waits.
-        if directory.try_lock_shared().is_err() {
-            let _ = fs::remove_dir(group);
-        }
-        fs::metadata(group).map(|_| Lock { _directory: directory })
-    };
-    lock().map_err(CgroupError::of("lock the cgroup", group))
 }
 
 pub(super) fn sweep(parent: &Path) {
@@ -91,15 +75,6 @@ pub fn destroy(group: &Path) -> Result<(), CgroupError> {
     }
 }
 
-/// Removes the group and those beneath it, if they are empty.
-pub(super) fn remove(group: &Path) -> io::Result<()> {
-    let outcome = fs::remove_dir(group).or_else(|_| {
-        files::children(group).try_for_each(|child| remove(&child))?;
-        fs::remove_dir(group)
-    });
-    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
 fn kill(group: &Path, patience: Duration) {
     // Where the kernel has either file, forks cannot outrun the killing.
     let _ = files::set(group, "cgroup.kill", 1).or_else(|_| files::set(group, "pids.max", 0));
@@ -125,7 +100,7 @@ mod tests {
     #[test]
     fn a_sweep_takes_only_the_groups_of_shares_that_nobody_holds() {
         let parent = tempfile::tempdir().unwrap();
-        let id = ShareId { job: JobId::random().unwrap(), attempt: 1 };
+        let id = AttemptId { job: JobId::random().unwrap(), attempt: 1 };
         let names = [new_name(id), new_name(id), "mpictl-agent".into(), "mpictl-a-b".into()];
         let groups = names.map(|name| parent.path().join(name));
         groups.iter().for_each(|group| drop(make(group).unwrap()));

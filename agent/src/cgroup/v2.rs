@@ -1,45 +1,16 @@
-//! One group's files under cgroup v2, and the rule that a group which hands controllers to its
-//! children holds no process itself.
+//! Divides the agent's cgroup under v2, where a group that hands controllers to its children may
+//! hold no process itself.
 
 use std::path::Path;
 use std::{fs, io};
 
 use mpictl_proto::v1::Controller;
-
-use super::files::{self, counter, number, set, set_if_present, text};
-use super::{CPU_PERIOD_MICROS, CgroupError, MemoryReading, Version, name};
+use mpictl_shepherd::cgroup::files::{self, set, text};
+use mpictl_shepherd::cgroup::{CgroupError, name};
 
 /// Where an agent goes to leave its own group empty. One that starts there owns the group above.
 pub const LEAF: &str = "mpictl-agent";
 const SUBTREE: &str = "cgroup.subtree_control";
-
-pub struct V2;
-
-impl Version for V2 {
-    fn entrance(&self) -> &'static str {
-        "cgroup.procs"
-    }
-
-    fn limit_memory(&self, group: &Path, bytes: u64) -> Result<bool, CgroupError> {
-        set(group, "memory.max", bytes)?;
-        set_if_present(group, "memory.oom.group", 1)?;
-        set_if_present(group, "memory.swap.max", 0)
-    }
-
-    fn limit_cpus(&self, group: &Path, cpus: u64) -> Result<(), CgroupError> {
-        set(group, "cpu.max", format_args!("{} {CPU_PERIOD_MICROS}", cpus * CPU_PERIOD_MICROS))
-    }
-
-    fn read_memory(&self, group: &Path, limit: u64) -> MemoryReading {
-        let events = text(group, "memory.events");
-        // `memory.peak` came with Linux 5.19.
-        let peak = number(group, "memory.peak")
-            .or_else(|| (counter(&events, "max") > 0).then_some(limit))
-            .or_else(|| number(group, "memory.current"));
-        let out_of_memory = counter(&events, "oom") > 0 && counter(&events, "oom_kill") > 0;
-        MemoryReading { peak: peak.unwrap_or(0), out_of_memory }
-    }
-}
 
 /// The rule spares the machine's root group, but not the root of a container's namespace.
 pub fn is_root(group: &Path) -> bool {

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 use mpictl_common::units::count;
 use mpictl_proto::v1::{self as pb, Binding};
 
@@ -41,7 +41,7 @@ pub struct Devices {
     gpus: Vec<String>,
     /// Ranks that ask for no GPU are shown all of them.
     pub open: bool,
-    claims: Mutex<HashMap<ShareId, Claim>>,
+    claims: Mutex<HashMap<AttemptId, Claim>>,
 }
 
 impl Devices {
@@ -64,7 +64,7 @@ impl Devices {
     /// One entry for each rank, or none if there is nothing to tell them.
     pub fn deal(
         &self,
-        id: ShareId,
+        id: AttemptId,
         limits: pb::RankLimits,
         ranks: usize,
     ) -> Result<(Claim, Vec<pb::RankDevices>), DeviceError> {
@@ -77,19 +77,19 @@ impl Devices {
     }
 
     /// Takes back a claim that an earlier agent made.
-    pub fn restore(&self, id: ShareId, claim: Claim) {
+    pub fn restore(&self, id: AttemptId, claim: Claim) {
         self.claims().insert(id, claim);
     }
 
     /// Call as soon as the share's ranks are gone, since the coordinator then books them again.
-    pub fn give_back(&self, id: ShareId) {
+    pub fn give_back(&self, id: AttemptId) {
         self.claims().remove(&id);
     }
 
     fn deal_from(
         &self,
         cpus: &[Cpu],
-        id: ShareId,
+        id: AttemptId,
         limits: pb::RankLimits,
         ranks: usize,
     ) -> Result<(Claim, Vec<pb::RankDevices>), DeviceError> {
@@ -132,7 +132,7 @@ impl Devices {
         Ok((claim.clone(), dealt))
     }
 
-    fn claims(&self) -> MutexGuard<'_, HashMap<ShareId, Claim>> {
+    fn claims(&self) -> MutexGuard<'_, HashMap<AttemptId, Claim>> {
         self.claims.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -31,8 +31,8 @@ fn machine(recording: &str, number: impl Fn(u32) -> Option<u32>) -> Vec<Cpu> {
     topology::read(sysfs.path(), ids.into_iter()).unwrap()
 }
 
-fn share(number: u64) -> ShareId {
-    ShareId { job: JobId::from_bits(number), attempt: 1 }
+fn share(number: u64) -> AttemptId {
+    AttemptId { job: JobId::from_bits(number), attempt: 1 }
 }
 
 fn bind(

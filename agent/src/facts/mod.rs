@@ -22,6 +22,7 @@ pub fn gather(config: &Config) -> NodeFacts {
         gpus: config.gpus,
         attributes: config.attributes.clone().into_iter().collect(),
         allow_root: config.allow_root,
+        capabilities: Some(mpictl_common::capability::own()),
         ..NodeFacts::default()
     }
 }

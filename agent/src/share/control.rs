@@ -15,7 +15,7 @@ use tokio_util::codec::{Encoder, FramedRead};
 
 use super::Share;
 use super::watchdog::Watchdog;
-use crate::frame::Codec;
+use mpictl_shepherd::frame::Codec;
 
 /// Mesos sends SIGTERM to a task's whole tree at once. A shepherd's word that it is leaving waits
 /// this long for ours, after which we say nothing, and the provider gives the true cause.

@@ -1,44 +1,28 @@
 //! The agent's part in moving files, which is small: it passes a staging child's requests to the
-//! coordinator, repeating each until it is answered, and says whose credentials to use.
+//! coordinator, repeating each until it is answered.
 
 use std::convert::Infallible;
 use std::error::Error;
-use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
 use mpictl_common::backoff::Backoff;
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 use mpictl_proto::v1::files_client::FilesClient;
-use mpictl_proto::v1::{ExchangeRequest, FileReply, FileRequest, Variable};
+use mpictl_proto::v1::{ExchangeRequest, FileReply, FileRequest};
 use tokio::time::timeout;
 use tonic::Code;
 
 use super::door::Door;
-use crate::frame::{self, MAX_FILE_REQUESTS};
 use crate::uplink::{Signals, Uplink};
+use mpictl_shepherd::frame::{self, MAX_FILE_REQUESTS};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// A connection that takes longer over one chunk is replaced.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// What a NodeManager sets for a container, and the submitter's values would be wrong for.
-const FROM_CONTAINER: [&str; 3] =
-    ["HADOOP_CONF_DIR", "HADOOP_TOKEN_FILE_LOCATION", "HADOOP_USER_NAME"];
-
-pub fn in_yarn_container() -> bool {
-    std::env::var("CONTAINER_ID").is_ok_and(|id| id.starts_with("container_"))
-}
-
-/// Only for a job that runs as the agent's own user.
-pub fn own_credentials() -> Vec<Variable> {
-    let variable = |name: &'static str| {
-        Some(Variable { name: name.into(), value: std::env::var_os(name)?.into_vec().into() })
-    };
-    FROM_CONTAINER.into_iter().filter(|_| in_yarn_container()).filter_map(variable).collect()
-}
 
 /// Keeps a files connection with the shepherd, and serves whichever child is given it.
-pub async fn relay(id: ShareId, door: &Door, signals: &Signals) -> Infallible {
+pub async fn relay(id: AttemptId, door: &Door, signals: &Signals) -> Infallible {
     let mut backoff = Backoff::default();
     loop {
         if let Ok(socket) = door.connect(frame::FILES).await {
@@ -51,7 +35,7 @@ pub async fn relay(id: ShareId, door: &Door, signals: &Signals) -> Infallible {
     }
 }
 
-async fn ask(id: ShareId, signals: &Signals, request: FileRequest) -> FileReply {
+async fn ask(id: AttemptId, signals: &Signals, request: FileRequest) -> FileReply {
     let request = ExchangeRequest { id: Some(id.into()), request: Some(request) };
     let mut links = signals.uplink.subscribe();
     loop {

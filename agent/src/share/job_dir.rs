@@ -13,13 +13,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, NodeName};
 use nix::unistd::Uid;
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, unlinkat};
 use rustix::io::Errno;
 
 use super::strays::Marks;
-use crate::shepherd::memory_twin;
+use mpictl_shepherd::memory_twin;
 
 /// Each level holds a descriptor and a stack frame. What lies deeper is left, and reported.
 const MAX_DEPTH: usize = 512;
@@ -27,7 +27,7 @@ const MAX_DEPTH: usize = 512;
 const CREATE_TRIES: usize = 4;
 
 /// An unguessable path for a directory that no sweep will touch.
-pub fn recorded_path(id: ShareId) -> io::Result<PathBuf> {
+pub fn recorded_path(id: AttemptId) -> io::Result<PathBuf> {
     under_temp(format!("mpictl-job-{id}-{:012x}", random()?))
 }
 
@@ -38,7 +38,7 @@ pub fn create(path: &Path) -> io::Result<File> {
 }
 
 /// Makes a directory that is swept once the returned file has been closed.
-pub fn create_locked(id: ShareId, node: &NodeName) -> io::Result<(PathBuf, File)> {
+pub fn create_locked(id: AttemptId, node: &NodeName) -> io::Result<(PathBuf, File)> {
     for _ in 0..CREATE_TRIES {
         let name = format!("mpictl-{}-{id}-{:012x}-{node:.128}", Uid::effective(), random()?);
         let path = under_temp(name)?;
@@ -159,7 +159,7 @@ mod tests {
     #[test]
     fn a_sweep_takes_only_abandoned_directories() {
         let temp = tempfile::tempdir().unwrap();
-        let id = ShareId { job: JobId::random().unwrap(), attempt: 2 };
+        let id = AttemptId { job: JobId::random().unwrap(), attempt: 2 };
         let node: NodeName = "rack-1".parse().unwrap();
         let (made, _lock) = create_locked(id, &node).unwrap();
         let name = made.file_name().unwrap().to_str().unwrap();

@@ -25,7 +25,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::Size;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, Verdict, news};
@@ -35,7 +35,6 @@ use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use self::door::Door;
-pub use self::files::in_yarn_container;
 pub use self::mailbox::{Mailbox, Overflow};
 use self::resources::Resources;
 use self::shepherd_process::ShepherdProcess;
@@ -44,7 +43,7 @@ use crate::cgroup::Home;
 use crate::devices::{DeviceError, Devices};
 use crate::store::{Record, Store};
 use crate::uplink::{Signals, on_each_link};
-use crate::{frame, shared_memory};
+use mpictl_shepherd::{frame, shared_memory};
 
 /// How long a shepherd has to leave, once it is released or has hung up, before it gets SIGKILL.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -54,6 +53,7 @@ pub struct Site {
     pub store: Option<Store>,
     pub log_dir: Option<PathBuf>,
     pub flat_logs: bool,
+    pub staging_env: Vec<pb::Variable>,
     pub allow_root: bool,
     /// The soft limit on open files that the agent was started with.
     pub open_files: Option<u64>,
@@ -71,7 +71,7 @@ pub enum Origin {
 }
 
 pub struct Share {
-    pub id: ShareId,
+    pub id: AttemptId,
     pub site: Arc<Site>,
     pub signals: Signals,
     pub mailbox: Mailbox,
@@ -108,7 +108,7 @@ pub fn sweep_in_background(site: Arc<Site>) {
 
 /// Undoes a share whose agent died before it had a shepherd. No rank of it can have started, so the
 /// coordinator is free to assign it again.
-pub async fn discard(id: ShareId, site: &Arc<Site>, record: Record) {
+pub async fn discard(id: AttemptId, site: &Arc<Site>, record: Record) {
     let mut resources = Resources::new(id, Arc::clone(site));
     resources.inherit(record);
     resources.clean().await;
@@ -118,7 +118,7 @@ pub async fn discard(id: ShareId, site: &Arc<Site>, record: Record) {
 
 impl Share {
     /// Returns once the share is released and nothing of it is left.
-    pub async fn live(self, origin: Origin) -> ShareId {
+    pub async fn live(self, origin: Origin) -> AttemptId {
         let mut resources = Resources::new(self.id, Arc::clone(&self.site));
         let verdict = match origin {
             Origin::Assigned(node, assign) => {
@@ -198,7 +198,7 @@ impl Share {
             has_gpus: self.site.devices.has_gpus(),
             cgroups,
             address: self.signals.address.borrow().map(|ip| ip.to_string()).unwrap_or_default(),
-            staging_env: if as_agent { files::own_credentials() } else { Vec::new() },
+            staging_env: if as_agent { self.site.staging_env.clone() } else { Vec::new() },
             cache_dir: cache.map(|(dir, _)| bytes(dir)).unwrap_or_default(),
             cache_bytes: cache.map_or(0, |(_, size)| size.0),
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::SinkExt;
 use mpictl_common::backoff::Backoff;
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 use mpictl_common::transport::{MAX_MESSAGE_BYTES, Transport};
 use mpictl_proto::v1::streams_client::StreamsClient;
 use mpictl_proto::v1::{FromRanks, ToRanks, from_ranks};
@@ -14,13 +14,13 @@ use tokio_stream::StreamExt;
 use tonic::{Code, Status};
 
 use super::door::Door;
-use crate::frame::{self, Reader, Writer};
 use crate::uplink::Uplink;
+use mpictl_shepherd::frame::{self, Reader, Writer};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Returns when the coordinator says that the share is over.
-pub async fn run(id: ShareId, door: &Door, uplink: Arc<Uplink>) {
+pub async fn run(id: AttemptId, door: &Door, uplink: Arc<Uplink>) {
     let mut backoff = Backoff::default();
     let mut broken = None;
     loop {
@@ -46,7 +46,7 @@ pub async fn run(id: ShareId, door: &Door, uplink: Arc<Uplink>) {
 }
 
 async fn upload(
-    id: ShareId,
+    id: AttemptId,
     transport: &Transport,
     first: FromRanks,
     reader: Reader<FromRanks>,

@@ -10,7 +10,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::plan;
 use mpictl_proto::v1::{Account, Assign, Cgroup, RankDevices};
 use nix::unistd::Uid;
@@ -20,12 +20,13 @@ use super::door::Door;
 use super::shepherd_process::ShepherdProcess;
 use super::strays::{self, Marks};
 use super::{Site, StartError, job_dir};
-use crate::process_tree::Process;
+use crate::cgroup;
 use crate::store::{Record, short_path};
-use crate::{cgroup, shared_memory};
+use mpictl_shepherd::process_tree::Process;
+use mpictl_shepherd::shared_memory;
 
 pub struct Resources {
-    id: ShareId,
+    id: AttemptId,
     site: Arc<Site>,
     record: Record,
     job_dir: Option<PathBuf>,
@@ -39,7 +40,7 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn new(id: ShareId, site: Arc<Site>) -> Self {
+    pub fn new(id: AttemptId, site: Arc<Site>) -> Self {
         let (record, cgroup_locks) = Default::default();
         Self {
             id,

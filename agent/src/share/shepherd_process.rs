@@ -17,7 +17,7 @@ use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 
 use super::strays;
-use crate::process_tree::Process;
+use mpictl_shepherd::process_tree::Process;
 
 /// How much of a dead shepherd's standard error goes into the verdict.
 const LAST_WORDS_BYTES: usize = 400;

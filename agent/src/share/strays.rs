@@ -9,11 +9,11 @@ use std::fs;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, NodeName};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
-use crate::process_tree::{self, Entry, Process};
+use mpictl_shepherd::process_tree::{self, Entry, Process};
 
 /// A process that outlasts this is stuck in the kernel, and will die when it comes out.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -29,7 +29,7 @@ pub fn shepherds() -> MutexGuard<'static, BTreeSet<u32>> {
 /// What tells the processes of one share from all others.
 #[derive(Debug, Clone)]
 pub struct Marks {
-    pub id: ShareId,
+    pub id: AttemptId,
     pub node: NodeName,
     pub uid: u32,
 }
@@ -107,7 +107,7 @@ mod tests {
 
     #[test]
     fn marked_processes_die_with_their_unmarked_children() {
-        let id = ShareId { job: JobId::random().unwrap(), attempt: 1 };
+        let id = AttemptId { job: JobId::random().unwrap(), attempt: 1 };
         let marks = |node: &str, uid| Marks { id, node: node.parse().unwrap(), uid };
         let mut rank = Command::new("sh")
             .args(["-c", "env -i sh -c 'echo $$; exec sleep 60' & wait"])

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use mpictl_common::ids::{JobId, NodeName, ShareId, UserName};
+use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_common::states::State;
@@ -158,8 +158,8 @@ impl Job {
         }
     }
 
-    pub fn share_id(&self) -> ShareId {
-        ShareId { job: self.id, attempt: self.attempt }
+    pub fn share_id(&self) -> AttemptId {
+        AttemptId { job: self.id, attempt: self.attempt }
     }
 
     pub fn placed(&mut self) -> Option<&mut Attempt> {

@@ -19,7 +19,7 @@ use super::attempt::Attempt;
 use super::job::{Job, Phase, Stop, Waiting};
 use super::node::Link;
 use super::traces::LastTrace;
-use super::{Cluster, Effect, Mode, Settings, Time};
+use super::{Cluster, Effect, Settings, Time};
 
 /// How long a stopped job's end is kept from watchers for the sake of a slow reader of its output.
 const READER_PATIENCE: Duration = Duration::from_secs(1);
@@ -75,7 +75,7 @@ impl Job {
             .started_at
             .zip(self.spec.timeout())
             .filter(|_| working && !self.last_attempt && self.last_trace != LastTrace::Gathering);
-        let depends = settings.mode != Mode::Local
+        let depends = settings.policy.watches_clients
             && !self.spec.message().detached
             && !self.client.excused
             && !self.client.gone;

@@ -9,7 +9,7 @@
 
 use std::collections::BTreeSet;
 
-use mpictl_common::ids::{JobId, NameError, NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, JobId, NameError, NodeName};
 use mpictl_common::units::{millis, show_duration};
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, news::Kind, to_node::Message};
@@ -24,7 +24,7 @@ pub struct Hello {
     pub facts: pb::NodeFacts,
     pub incarnation: String,
     pub stateful: bool,
-    pub shares: BTreeSet<ShareId>,
+    pub shares: BTreeSet<AttemptId>,
     pub sent_at_ms: u64,
 }
 
@@ -33,7 +33,7 @@ impl TryFrom<pb::Hello> for Hello {
 
     fn try_from(hello: pb::Hello) -> Result<Self, NameError> {
         Ok(Self {
-            shares: hello.shares.iter().map(ShareId::try_from).collect::<Result<_, _>>()?,
+            shares: hello.shares.iter().map(AttemptId::try_from).collect::<Result<_, _>>()?,
             facts: hello.facts.unwrap_or_default(),
             incarnation: hello.incarnation,
             stateful: hello.stateful,
@@ -86,6 +86,7 @@ impl Cluster {
             protocol_version: mpictl_proto::PROTOCOL_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),
             heartbeat_ms: millis(self.settings.timeouts.heartbeat()),
+            capabilities: Some(mpictl_common::capability::own()),
             stale: held.into_iter().map(Into::into).collect(),
         };
         self.effects.push(Effect::Send(name.clone(), Message::Welcome(welcome).into()));
@@ -106,7 +107,7 @@ impl Cluster {
         }
     }
 
-    pub(super) fn news(&mut self, name: &NodeName, id: ShareId, news: Kind) {
+    pub(super) fn news(&mut self, name: &NodeName, id: AttemptId, news: Kind) {
         if !self.hear(name) {
             return;
         }

@@ -5,11 +5,11 @@ use mpictl_common::spec::Spec;
 use mpictl_common::units::count;
 use mpictl_proto::v1::Enforcement;
 
+use super::Cluster;
 use super::arrangement::{Candidate, arrange};
 use super::named_hosts::{self, Allotment};
 use super::node::{Link, Node};
 use super::placement::{Demand, Resources};
-use super::{Cluster, Mode};
 
 /// Which nodes count, and how much of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -143,7 +143,7 @@ impl Cluster {
         basis: Basis,
     ) -> Option<&'static str> {
         let (facts, owner, shared) =
-            (&node.facts, owner.as_str(), self.settings.mode == Mode::Standing);
+            (&node.facts, owner.as_str(), self.settings.policy.runs_as_submitter);
         match (node.link, &facts.only_user) {
             (Link::Lost, _) => Some("LOST"),
             // A standing node will be back, so jobs wait for it.

@@ -1,6 +1,6 @@
 //! Every decision of the coordinator, with no I/O and no clock.
 //!
-//! Feed any number of events to [`Cluster::handle`], then call [`Cluster::settle`] and carry out its
+//! Feed any number of events to [`Cluster::handle`], then call [`Cluster::drain_effects`] and carry out its
 //! effects in order. Call `settle` again no later than [`Cluster::next_deadline`]. Events about
 //! jobs, attempts or nodes that are gone are ordinary, and are dropped.
 
@@ -15,6 +15,7 @@ mod named_hosts;
 mod node;
 mod orders;
 mod placement;
+mod policy;
 mod provision;
 mod queue;
 mod records;
@@ -33,7 +34,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use mpictl_common::demand::{Roster, Wanted};
-use mpictl_common::ids::{JobId, NodeName, ShareId, UserName};
+use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
@@ -41,32 +42,17 @@ use mpictl_proto::v1 as pb;
 use self::job::Job;
 pub use self::links::Hello;
 use self::node::Node;
+pub use self::policy::{LeaseRule, Policy, Settings};
 pub use self::provision::ProviderNews;
 pub use self::records::RestoreError;
 use self::roster::Muster;
 use self::time::{Alarm, Alarms};
 pub use self::time::{Time, Timeouts};
 
-#[derive(Debug, Clone, Copy)]
-pub struct Settings {
-    pub timeouts: Timeouts,
-    pub mode: Mode,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    /// Everything is on one machine and ends with the one client, so there are no leases.
-    Local,
-    /// A provider brings agents for the one job, whose ranks run as whoever the agents run as.
-    Provided,
-    /// Ranks run as their submitter.
-    Standing,
-}
-
 impl Settings {
     /// How long a job or a spawn waits for nodes that have not joined.
     fn patience(self, spec: &Spec) -> Option<Duration> {
-        spec.queue_timeout().or((self.mode == Mode::Provided).then(|| spec.start_timeout()))
+        spec.queue_timeout().or(self.policy.has_provider.then(|| spec.start_timeout()))
     }
 }
 
@@ -76,7 +62,7 @@ pub enum Event {
     LinkUp(NodeName, Box<Hello>),
     LinkDown(NodeName),
     Ping(NodeName, pb::Heartbeat),
-    News(NodeName, ShareId, pb::news::Kind),
+    News(NodeName, AttemptId, pb::news::Kind),
     /// The node is known to have ended, with its ranks, for this cause.
     NodeGone(NodeName, String),
     /// Whether the node is to take no new jobs.
@@ -131,8 +117,8 @@ pub enum Effect {
     Reject(JobId, String),
     /// The job's summary, which may be the same as the last.
     Publish(JobId, Box<pb::JobStatus>),
-    AttemptPlaced(ShareId, Vec<NodeName>),
-    AttemptOver(ShareId),
+    AttemptPlaced(AttemptId, Vec<NodeName>),
+    AttemptOver(AttemptId),
     /// The attached client is gone for good.
     Detach(JobId),
     /// The last effect that watchers of the job need.
@@ -248,7 +234,7 @@ impl Cluster {
     }
 
     /// Acts on the time and on everything handled since the last call.
-    pub fn settle(&mut self, now: Time) -> Vec<Effect> {
+    pub fn drain_effects(&mut self, now: Time) -> Vec<Effect> {
         self.now = now;
         while let Some(alarm) = self.alarms.pop_due(now) {
             match alarm {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mpictl_common::ids::{JobId, NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_proto::v1 as pb;
 
 use super::Time;
@@ -32,7 +32,7 @@ pub struct Node {
     pub releasing: BTreeSet<JobId>,
     /// Shares that were over when its last Hello named them. Until they are released, their ranks
     /// may be using cores and GPUs that the books show as free.
-    pub stale: BTreeSet<ShareId>,
+    pub stale: BTreeSet<AttemptId>,
     /// Jobs that gave up a share here without the node's word, and have yet to store that. After a
     /// crash the share would be assigned again, to cores that another job had been given.
     pub unsettled: BTreeSet<JobId>,

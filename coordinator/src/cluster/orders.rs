@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use mpictl_common::ids::{JobId, NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_common::signal::Signal;
 use mpictl_common::units::millis;
 use mpictl_common::{plan, verdict};
@@ -14,7 +14,7 @@ use super::attempt::Attempt;
 use super::job::{Job, Phase};
 use super::node::Node;
 use super::time::Alarm;
-use super::{Cluster, Effect, Mode, Record, Settings};
+use super::{Cluster, Effect, Record, Settings};
 
 const SAVE_RETRY: Duration = Duration::from_secs(1);
 
@@ -22,7 +22,7 @@ const SAVE_RETRY: Duration = Duration::from_secs(1);
 const JOB_OUTPUT_WINDOW: u32 = 16 << 20;
 const SHARE_OUTPUT_WINDOW: (u32, u32) = (256 << 10, 2 << 20);
 
-pub(super) fn order(node: &NodeName, id: ShareId, kind: Kind) -> Effect {
+pub(super) fn order(node: &NodeName, id: AttemptId, kind: Kind) -> Effect {
     let order = pb::ShareOrder { id: Some(id.into()), order: Some(pb::Order { kind: Some(kind) }) };
     Effect::Send(node.clone(), Message::Order(order).into())
 }
@@ -123,7 +123,7 @@ impl Cluster {
         }
     }
 
-    pub(super) fn contribute(&mut self, id: ShareId, number: u32, chunk: &pb::CollectiveChunk) {
+    pub(super) fn contribute(&mut self, id: AttemptId, number: u32, chunk: &pb::CollectiveChunk) {
         let Some(attempt) = self.jobs.get_mut(&id.job).and_then(Job::placed) else { return };
         let plan_of = |world: u32| attempt.worlds.get(world as usize).map(|world| &world.plan);
         match attempt.collectives.contribute(number, chunk, plan_of) {
@@ -143,7 +143,7 @@ impl Cluster {
     }
 
     /// Keeps a node's stale share until the end of that share is stored. False if it already is.
-    pub(super) fn release_once_saved(&mut self, name: &NodeName, share: ShareId) -> bool {
+    pub(super) fn release_once_saved(&mut self, name: &NodeName, share: AttemptId) -> bool {
         let Some(job) = self.jobs.get_mut(&share.job).filter(|job| !job.saving.is_done()) else {
             return false;
         };
@@ -151,7 +151,7 @@ impl Cluster {
         self.nodes.get_mut(name).map(|node| node.releasing.insert(share.job)).is_some()
     }
 
-    pub(super) fn released(&mut self, name: &NodeName, share: ShareId) {
+    pub(super) fn released(&mut self, name: &NodeName, share: AttemptId) {
         let mut more = false;
         self.change(share.job, |job| {
             job.releases.awaited.remove(&(name.clone(), share.attempt));
@@ -221,7 +221,7 @@ impl Job {
                     share: number,
                     spec: Some(self.spec.message().clone()),
                     plan: attempt.worlds.first().map(|world| world.plan.clone()),
-                    user: (settings.mode == Mode::Standing).then(|| self.owner.to_string()),
+                    user: settings.policy.runs_as_submitter.then(|| self.owner.to_string()),
                     lease,
                     output_window_bytes: window,
                     ranks_on_host: nodes
@@ -272,18 +272,19 @@ impl Job {
             for (node, attempt) in self.releases.untold.drain(..) {
                 effects.push(order(
                     &node,
-                    ShareId { job: self.id, attempt },
+                    AttemptId { job: self.id, attempt },
                     Kind::Release(pb::Release {}),
                 ));
             }
         }
     }
 
-    fn lease(&self, Settings { timeouts, mode }: Settings) -> Option<pb::Lease> {
+    fn lease(&self, Settings { timeouts, policy }: Settings) -> Option<pb::Lease> {
         // Only a standing coordinator can come back, and only a last attempt can safely wait for it.
-        let short = mode == Mode::Provided || self.attempt <= self.spec.restarts();
-        (mode != Mode::Local).then(|| pb::Lease {
-            coordinator_suspends: mode == Mode::Provided,
+        let short =
+            policy.leases == super::LeaseRule::NodeTimeout || self.attempt <= self.spec.restarts();
+        (policy.leases != super::LeaseRule::None).then(|| pb::Lease {
+            coordinator_suspends: policy.leases == super::LeaseRule::NodeTimeout,
             coordinator_ms: millis(if short {
                 timeouts.lost_after()
             } else {

@@ -10,7 +10,7 @@ use super::attempt::{Attempt, Share};
 use super::job::{Phase, Waiting};
 use super::market::{Basis, Market};
 use super::named_hosts::Allotment;
-use super::{Cluster, Effect, Mode};
+use super::{Cluster, Effect};
 
 impl Cluster {
     pub(super) fn enqueue(&mut self, id: JobId) {
@@ -42,7 +42,7 @@ impl Cluster {
                 break;
             }
         }
-        if self.settings.mode == Mode::Provided {
+        if self.settings.policy.has_provider {
             self.effects.push(Effect::Wanted(self.wanted()));
         }
     }
@@ -52,7 +52,7 @@ impl Cluster {
         let planned = |basis| {
             let (shares, plan) = allot(&self.market(spec, owner, basis))?;
             let nodes = shares.iter().map(|share| share.node.to_string()).collect();
-            Ok(pb::PlanResponse { nodes, plan: Some(plan), obstacle: String::new() })
+            Ok(pb::PlanResponse { nodes, plan: Some(plan), ..Default::default() })
         };
         let blocks = |id| {
             matches!(
@@ -74,7 +74,8 @@ impl Cluster {
         let Some(job) = self.jobs.get(&id) else { return };
         let shortfall = self.market(&job.spec, &job.owner, Basis::Ever).place().err();
         let (may_wait, fixed) = (self.patience(&job.spec).is_some(), self.muster.is_some());
-        let local = self.settings.mode == Mode::Local && job.spec.layout().hosts.is_empty();
+        let local = self.settings.policy == super::Policy::ONE_MACHINE
+            && job.spec.layout().hosts.is_empty();
         self.change(id, |job| match (shortfall, &mut job.phase) {
             (Some(shortfall), _) if !may_wait => {
                 let which = if job.attempt == 1 {

@@ -13,7 +13,7 @@ use mpictl_common::spec::Spec;
 use mpictl_proto::v1::{self as pb, to_node::Message};
 
 use super::node::Link;
-use super::{Cluster, Effect, Mode};
+use super::{Cluster, Effect};
 
 pub struct Muster {
     roster: Roster,
@@ -64,7 +64,7 @@ impl Cluster {
 
     pub(super) fn goodbye(&mut self, name: &NodeName) {
         // A provider of containers knows why it stopped an agent, and is about to say.
-        if self.settings.mode != Mode::Provided || self.muster.is_some() {
+        if !self.settings.policy.has_provider || self.muster.is_some() {
             self.lose_node(name, "its agent was stopped");
         }
     }

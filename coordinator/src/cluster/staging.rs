@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use mpictl_common::files::{self, Digest};
-use mpictl_common::ids::{NodeName, ShareId, UserName};
+use mpictl_common::ids::{AttemptId, NodeName, UserName};
 use mpictl_common::spec::Spec;
 use mpictl_common::states::State;
 use mpictl_common::units::Size;
@@ -15,7 +15,7 @@ use super::job::{Job, Phase};
 
 impl Cluster {
     /// The job's owner and specification, if the node holds a share of this attempt.
-    pub fn job_on_node(&self, node: &NodeName, id: ShareId) -> Option<(UserName, Spec)> {
+    pub fn job_on_node(&self, node: &NodeName, id: AttemptId) -> Option<(UserName, Spec)> {
         let job = self.jobs.get(&id.job).filter(|job| job.share_id() == id)?;
         let held = self.nodes.get(node)?.shares.contains_key(&id.job);
         held.then(|| (job.owner.clone(), job.spec.clone()))

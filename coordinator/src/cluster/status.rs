@@ -87,6 +87,7 @@ impl Job {
             started_at_ms: self.started_at.map(|time| time.0),
             ended_at_ms: self.ended_at.filter(|_| ended).map(|time| time.0),
             shares: Vec::new(),
+            steady_progress: None,
             transfer: self.transfer().filter(|_| !ended).unwrap_or_default(),
         }
     }

@@ -35,8 +35,10 @@ struct Rig {
 impl Rig {
     /// Nodes n1, n2 and so on, of one core each.
     fn new(nodes: u32) -> Self {
-        let cluster =
-            Cluster::new(Settings { timeouts: Timeouts::default(), mode: Mode::Standing }, Time(0));
+        let cluster = Cluster::new(
+            Settings { timeouts: Timeouts::default(), policy: Policy::STANDING },
+            Time(0),
+        );
         let (orders, ended, rejected) = Default::default();
         let mut rig =
             Self { cluster, now: Time(0), disk: Ok(()), orders, ended, rejected, jobs: 0 };
@@ -50,7 +52,7 @@ impl Rig {
     }
 
     fn settle(&mut self) {
-        for effect in self.cluster.settle(self.now) {
+        for effect in self.cluster.drain_effects(self.now) {
             match effect {
                 Effect::Save(job, record) => {
                     if let (Record::Ended { status, .. }, Ok(())) = (record, &self.disk) {
@@ -79,7 +81,7 @@ impl Rig {
         }
     }
 
-    fn hello(&mut self, node: u32, shares: &[ShareId]) {
+    fn hello(&mut self, node: u32, shares: &[AttemptId]) {
         let facts = pb::NodeFacts { cores: 1, ..Default::default() };
         let hello = Hello {
             facts,
@@ -91,7 +93,7 @@ impl Rig {
         self.send(Event::LinkUp(name(node), Box::new(hello)));
     }
 
-    fn submit(&mut self, spec: Spec) -> ShareId {
+    fn submit(&mut self, spec: Spec) -> AttemptId {
         self.jobs += 1;
         let job = JobId::from_bits(self.jobs);
         self.send(Event::Submit {
@@ -100,13 +102,13 @@ impl Rig {
             request_id: job.to_string(),
             spec,
         });
-        ShareId { job, attempt: 1 }
+        AttemptId { job, attempt: 1 }
     }
 
     fn report(
         &mut self,
         node: u32,
-        id: ShareId,
+        id: AttemptId,
         state: ShareState,
         change: impl FnOnce(&mut pb::Report),
     ) {
@@ -119,7 +121,7 @@ impl Rig {
         self.send(Event::News(name(node), id, news::Kind::Report(report)));
     }
 
-    fn fail(&mut self, node: u32, id: ShareId, exit_code: u32) {
+    fn fail(&mut self, node: u32, id: AttemptId, exit_code: u32) {
         let failure =
             pb::Verdict { reason: Reason::RankExit.into(), exit_code, message: "exited".into() };
         self.report(node, id, ShareState::ErrorFinished, |report| {
@@ -127,7 +129,7 @@ impl Rig {
         });
     }
 
-    fn contribute(&mut self, node: u32, id: ShareId, sequence: u64, has_release: bool) {
+    fn contribute(&mut self, node: u32, id: AttemptId, sequence: u64, has_release: bool) {
         let collective = pb::CollectiveId {
             participants: vec![Default::default()],
             sequence,
@@ -148,7 +150,7 @@ impl Rig {
         self.orders.drain(..).map(|(node, order)| format!("{node} {}", kind(order))).collect()
     }
 
-    fn verdict(&self, id: ShareId) -> (Reason, u32) {
+    fn verdict(&self, id: AttemptId) -> (Reason, u32) {
         let verdict = self.ended[&id.job].verdict.as_ref().unwrap();
         (verdict.reason(), verdict.exit_code)
     }
@@ -222,7 +224,7 @@ fn jobs_start_in_order_and_a_hopeless_one_blocks_nobody() {
     let patient =
         rig.submit(spec(3, |spec| spec.timing.as_mut().unwrap().queue_timeout_ms = Some(5000)));
     let [first, wide, narrow] = [1, 2, 1].map(|ranks| rig.submit(spec(ranks, |_| ())));
-    let state = |rig: &Rig, id: ShareId| rig.cluster.summary(id.job).unwrap().state();
+    let state = |rig: &Rig, id: AttemptId| rig.cluster.summary(id.job).unwrap().state();
     assert_eq!(
         [first, wide, narrow].map(|id| state(&rig, id)),
         [JobState::Starting, JobState::Pending, JobState::Pending]
@@ -251,7 +253,7 @@ fn a_restart_waits_out_the_lost_nodes_lease() {
     rig.wait(1, &[2]);
     assert_eq!(rig.orders(), ["n2 Assign"]);
     rig.fail(1, id, 3);
-    rig.report(2, ShareId { attempt: 2, ..id }, ShareState::Finished, |_| ());
+    rig.report(2, AttemptId { attempt: 2, ..id }, ShareState::Finished, |_| ());
     assert_eq!(rig.verdict(id), (Reason::None, 0));
 }
 

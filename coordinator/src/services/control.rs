@@ -1,7 +1,7 @@
 //! An agent's control link.
 
 use mpictl_common::identity::Identity;
-use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_proto::v1::control_server::Control;
 use mpictl_proto::v1::{self as pb, from_node::Message};
 use prost::Message as _;
@@ -79,7 +79,7 @@ fn event(node: &NodeName, message: pb::FromNode) -> Option<Event> {
         Message::Ping(heartbeat) => Some(Event::Ping(node, heartbeat)),
         Message::Goodbye(_) => Some(Event::Goodbye(node)),
         Message::News(news) => {
-            Some(Event::News(node, ShareId::try_from(&news.id?).ok()?, news.news?.kind?))
+            Some(Event::News(node, AttemptId::try_from(&news.id?).ok()?, news.news?.kind?))
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpictl_common::files::{Digest, MAX_ENTRIES};
 use mpictl_common::identity::Identity;
-use mpictl_common::ids::{ShareId, UserName};
+use mpictl_common::ids::{AttemptId, UserName};
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1::files_server::Files;
 use mpictl_proto::v1::{self as pb, file_request};
@@ -100,7 +100,7 @@ impl Files for Coordinator {
     ) -> Result<Response<pb::FileReply>, Status> {
         let node = Identity::node(&request)?;
         let pb::ExchangeRequest { id, request } = request.into_inner();
-        let (id, name) = (ShareId::try_from(&id.unwrap_or_default())?, node.to_string());
+        let (id, name) = (AttemptId::try_from(&id.unwrap_or_default())?, node.to_string());
         let job = self.engine.ask(move |engine| engine.cluster.job_on_node(&node, id)).await?;
         let (user, spec) =
             job.ok_or_else(|| Status::not_found("this node holds no share of that attempt"))?;

@@ -1,7 +1,7 @@
 //! Who may open which of the ranks' streams. What flows in them is the business of `crate::streams`.
 
 use mpictl_common::identity::Identity;
-use mpictl_common::ids::ShareId;
+use mpictl_common::ids::AttemptId;
 use mpictl_proto::v1::streams_server::Streams;
 use mpictl_proto::v1::{self as pb, from_ranks, from_terminal};
 use tonic::codegen::BoxStream;
@@ -25,7 +25,7 @@ impl Streams for Coordinator {
         let Some(from_ranks::Message::Open(id)) = opening(&mut inbound).await?.message else {
             return Err(wrong_opening());
         };
-        self.streams.upload(node, ShareId::try_from(&id)?, inbound).map(Response::new)
+        self.streams.upload(node, AttemptId::try_from(&id)?, inbound).map(Response::new)
     }
 
     async fn terminal(

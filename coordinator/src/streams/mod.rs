@@ -15,7 +15,7 @@ mod upload;
 use std::sync::Arc;
 
 use dashmap::DashMap;
-use mpictl_common::ids::{JobId, NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_proto::v1 as pb;
 use tokio_stream::Stream;
 use tonic::Status;
@@ -42,13 +42,13 @@ impl Streams {
     }
 
     /// A node's index is its share's number. A later call may add nodes at the end.
-    pub fn attempt_placed(&self, id: ShareId, nodes: Vec<NodeName>) {
+    pub fn attempt_placed(&self, id: AttemptId, nodes: Vec<NodeName>) {
         if let Some(relay) = self.relay(id.job) {
             relay.place(id.attempt, nodes);
         }
     }
 
-    pub fn attempt_over(&self, id: ShareId) {
+    pub fn attempt_over(&self, id: AttemptId) {
         if let Some(relay) = self.relay(id.job) {
             relay.end_attempt(id.attempt);
         }
@@ -72,7 +72,7 @@ impl Streams {
     /// Stores output of a live job that no node is sending.
     pub async fn restore(
         &self,
-        id: ShareId,
+        id: AttemptId,
         pieces: Vec<pb::Piece>,
         at_ms: u64,
     ) -> Result<(), Status> {
@@ -91,7 +91,7 @@ impl Streams {
     pub fn upload(
         &self,
         node: NodeName,
-        id: ShareId,
+        id: AttemptId,
         inbound: impl Stream<Item = Result<pb::FromRanks, Status>> + Send + Unpin + 'static,
     ) -> Result<BoxStream<pb::ToRanks>, Status> {
         let relay = self.relay(id.job).ok_or_else(relay::no_such_share)?;

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use mpictl_common::ids::{NodeName, ShareId};
+use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::output::{self, MAX_BATCH_BYTES};
 use mpictl_proto::v1::{self as pb, from_ranks, to_ranks};
 use tokio::sync::mpsc;
@@ -24,7 +24,7 @@ pub fn serve(
     relay: Arc<Relay>,
     store: LogStore,
     node: &NodeName,
-    id: ShareId,
+    id: AttemptId,
     inbound: impl Stream<Item = Result<pb::FromRanks, Status>> + Send + Unpin + 'static,
 ) -> Result<BoxStream<pb::ToRanks>, Status> {
     let UploadPort { id: upload, mut delivered, mut input, end } =
@@ -60,7 +60,7 @@ pub fn serve(
 async fn receive(
     relay: &Relay,
     store: &LogStore,
-    id: ShareId,
+    id: AttemptId,
     upload: UploadId,
     mut inbound: impl Stream<Item = Result<pb::FromRanks, Status>> + Unpin,
 ) -> Result<(), Status> {

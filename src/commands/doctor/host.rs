@@ -39,7 +39,7 @@ pub fn descriptors() -> Finding {
 }
 
 pub fn debugger() -> Finding {
-    match mpictl_agent::stacks::tool() {
+    match mpictl_shepherd::tracer::tool() {
         Some((path, _)) => Good(format!("`mpictl stacks` uses {}", path.display())),
         None => {
             Doubtful("`mpictl stacks` cannot trace ranks here".into(), "install elfutils or gdb")
@@ -78,7 +78,7 @@ pub fn program(program: Option<&Path>) -> Finding {
             program.display()
         ));
     }
-    let Some(name) = mpictl_agent::shepherd::mpi_library(&path) else {
+    let Some(name) = mpictl_shepherd::mpi_library(&path) else {
         return Doubtful(
             format!("{} links no MPI library itself", program.display()),
             "that is right for a script or a static program",

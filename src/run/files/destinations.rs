@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
-use mpictl_agent::staging::hdfs::{self, Hdfs};
 use mpictl_common::files::{self, is_hdfs};
 use mpictl_proto::v1::StagedOutput;
+use mpictl_storage::hdfs::{self, Hdfs};
 use nix::unistd::{AccessFlags, access};
 
 pub const EXISTS: &str =

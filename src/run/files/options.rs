@@ -6,9 +6,9 @@ use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
 use clap::Args;
-use mpictl_agent::staging::hdfs;
 use mpictl_common::files::{base_name, is_hdfs};
 use mpictl_proto::v1::{self as pb, InputKind};
+use mpictl_storage::hdfs;
 
 use crate::failure::Failure;
 use crate::run::options::absolute;

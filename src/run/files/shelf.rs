@@ -7,10 +7,10 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use mpictl_agent::staging::tree::within;
 use mpictl_common::files::{self, is_hdfs};
-use mpictl_common::ids::{JobId, ShareId};
+use mpictl_common::ids::{AttemptId, JobId};
 use mpictl_proto::v1::{self as pb, ParcelKind};
+use mpictl_storage::tree::within;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
@@ -41,7 +41,7 @@ impl Shelf {
             output.zip(files::relative(&parcel.path)).ok_or("the job has no such result")?;
         let destination = files::destination(output, parcel.rank);
         let unfinished =
-            PathBuf::from(files::unfinished(&destination, ShareId { job: self.job, attempt }));
+            PathBuf::from(files::unfinished(&destination, AttemptId { job: self.job, attempt }));
         let result = self.results.entry(unfinished.clone()).or_insert_with(|| Some(HashMap::new()));
         let Some(writers) = result else { return Ok(()) };
         let path = within(&unfinished, relative);

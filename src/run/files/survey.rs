@@ -8,11 +8,11 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::time::Duration;
 
-use mpictl_agent::staging::hdfs::Hdfs;
-use mpictl_agent::staging::tree::{Found, Root, within};
 use mpictl_common::files::{self, Digest, MAX_ENTRIES, entry_uri, is_hdfs};
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1::{self as pb, InputKind};
+use mpictl_storage::hdfs::Hdfs;
+use mpictl_storage::tree::{Found, Root, within};
 
 use super::meter::Meter;
 use super::{Content, Shipment, destinations};

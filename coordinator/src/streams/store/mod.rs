@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use bytes::Bytes;
-use mpictl_common::ids::{JobId, ShareId};
+use mpictl_common::ids::{AttemptId, JobId};
 use mpictl_common::units::Size;
 use mpictl_proto::v1 as pb;
 use tokio::sync::{oneshot, watch};
@@ -112,7 +112,7 @@ impl LogStore {
     /// Stores what is new in the pieces, as far as there is room.
     pub(super) async fn append(
         &self,
-        id: ShareId,
+        id: AttemptId,
         share: u32,
         pieces: Vec<pb::Piece>,
     ) -> Result<(), Status> {
@@ -121,7 +121,7 @@ impl LogStore {
 
     pub(super) async fn append_as_of(
         &self,
-        id: ShareId,
+        id: AttemptId,
         share: u32,
         pieces: Vec<pb::Piece>,
         at_ms: u64,

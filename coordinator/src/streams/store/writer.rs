@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mpictl_common::ids::{JobId, ShareId};
+use mpictl_common::ids::{AttemptId, JobId};
 use mpictl_proto::v1::{self as pb, StreamKind};
 use tokio::sync::watch;
 
@@ -84,7 +84,7 @@ impl Writer {
         self.check(self.medium.remove_job(job));
     }
 
-    pub fn append(&mut self, id: ShareId, share: u32, pieces: &[pb::Piece], at_ms: u64) {
+    pub fn append(&mut self, id: AttemptId, share: u32, pieces: &[pb::Piece], at_ms: u64) {
         let room = self.check(self.medium.check_room()).is_some();
         for piece in pieces {
             let process = piece.process.into();

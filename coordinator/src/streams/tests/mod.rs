@@ -27,8 +27,8 @@ fn node(number: u32) -> NodeName {
     format!("n{number}").parse().unwrap()
 }
 
-fn start(streams: &Streams, job: u64, attached: bool) -> ShareId {
-    let id = ShareId { job: JobId::from_bits(job), attempt: 1 };
+fn start(streams: &Streams, job: u64, attached: bool) -> AttemptId {
+    let id = AttemptId { job: JobId::from_bits(job), attempt: 1 };
     streams.job_live(id.job, attached);
     streams.attempt_placed(id, vec![node(0), node(1)]);
     id
@@ -40,7 +40,7 @@ fn piece(rank: u32, offset: u64, data: impl AsRef<[u8]>) -> pb::Piece {
 }
 
 impl Upload {
-    fn open(streams: &Streams, id: ShareId, share: u32) -> Self {
+    fn open(streams: &Streams, id: AttemptId, share: u32) -> Self {
         let (requests, inbound) = mpsc::unbounded_channel();
         let replies = streams.upload(node(share), id, UnboundedReceiverStream::new(inbound));
         Self { requests, replies: replies.unwrap() }

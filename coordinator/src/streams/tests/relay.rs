@@ -7,7 +7,7 @@ use super::*;
 type Terminal = Call<pb::FromTerminal, pb::ToTerminal>;
 
 impl Terminal {
-    fn attach(streams: &Streams, id: ShareId) -> Self {
+    fn attach(streams: &Streams, id: AttemptId) -> Self {
         let (requests, inbound) = mpsc::unbounded_channel();
         let replies = streams.terminal(id.job, UnboundedReceiverStream::new(inbound));
         Self { requests, replies: replies.unwrap() }
@@ -29,7 +29,7 @@ impl Terminal {
     }
 }
 
-fn attached() -> (Streams, ShareId) {
+fn attached() -> (Streams, AttemptId) {
     let streams = Streams::new(LogStore::in_memory());
     let id = start(&streams, 1, true);
     (streams, id)
@@ -40,7 +40,7 @@ async fn only_a_holder_of_a_live_share_may_upload() {
     let (streams, id) = attached();
     let refusal = |share, id| streams.upload(node(share), id, tokio_stream::empty()).err();
     assert_eq!(refusal(2, id).unwrap().code(), Code::NotFound);
-    assert_eq!(refusal(0, ShareId { attempt: 2, ..id }).unwrap().code(), Code::NotFound);
+    assert_eq!(refusal(0, AttemptId { attempt: 2, ..id }).unwrap().code(), Code::NotFound);
     let mut upload = Upload::open(&streams, id, 0);
     streams.attempt_placed(id, vec![node(0), node(1), node(2)]);
     assert!(refusal(2, id).is_none());

@@ -17,7 +17,7 @@ fn lines(count: usize) -> String {
 }
 
 /// The text, and the number of bytes that are gone.
-async fn read(streams: &Streams, id: ShareId, request: pb::LogsRequest) -> (String, u64) {
+async fn read(streams: &Streams, id: AttemptId, request: pb::LogsRequest) -> (String, u64) {
     let mut responses = streams.logs(id.job, request).unwrap();
     let (mut text, mut gone) = (Vec::new(), 0);
     while let Some(response) = next(&mut responses).await {
@@ -28,7 +28,7 @@ async fn read(streams: &Streams, id: ShareId, request: pb::LogsRequest) -> (Stri
     (String::from_utf8(text).unwrap(), gone)
 }
 
-async fn read_all(streams: &Streams, id: ShareId) -> (String, u64) {
+async fn read_all(streams: &Streams, id: AttemptId) -> (String, u64) {
     read(streams, id, pb::LogsRequest::default()).await
 }
 
@@ -66,7 +66,7 @@ async fn a_follower_crosses_attempts_and_ends_with_the_job() {
     let request = pb::LogsRequest { follow: true, ..Default::default() };
     let mut follower = streams.logs(id.job, request).unwrap();
     for (attempt, text) in [(1, "first\n"), (2, "second\n")] {
-        let id = ShareId { attempt, ..id };
+        let id = AttemptId { attempt, ..id };
         streams.attempt_placed(id, vec![node(0)]);
         Upload::open(&streams, id, 0).deliver(vec![piece(0, 0, text)]).await;
         let response = next(&mut follower).await.unwrap().unwrap();

@@ -1,0 +1,85 @@
+//! Keeps mixed versions safe. A capability is a named feature that a job can need.
+//!
+//! Protobuf drops fields that a peer does not know, so an older peer would ignore a newer option in
+//! silence. To prevent that, a job's specification lists the capabilities that it needs. A
+//! coordinator refuses a job that needs one it does not know, and places a job only on agents that
+//! stated them all.
+
+use mpictl_proto::v1 as pb;
+
+/// A feature that the coordinator and all of a job's agents must have.
+#[derive(Debug)]
+pub struct Capability {
+    /// The name on the wire. It never changes.
+    pub name: &'static str,
+    /// The protocol version that introduced it.
+    pub since: u32,
+    is_used_by: fn(&pb::JobSpec) -> bool,
+}
+
+/// Every capability of this release. Add a row for each new field of `JobSpec` that a peer must not
+/// ignore, and name it after its option.
+pub const ALL: &[Capability] = &[
+    Capability { name: "files", since: 1, is_used_by: |spec| spec.files.is_some() },
+    Capability {
+        name: "gpus-per-rank",
+        since: 1,
+        is_used_by: |spec| spec.limits.is_some_and(|limits| limits.gpus > 0),
+    },
+    Capability { name: "log-dir", since: 1, is_used_by: |spec| !spec.log_dir.is_empty() },
+    Capability {
+        name: "stacks-on-timeout",
+        since: 1,
+        is_used_by: |spec| spec.timing.is_some_and(|timing| timing.stacks_on_timeout),
+    },
+];
+
+/// The last protocol version whose peers do not state their capabilities.
+const LAST_UNSTATED_VERSION: u32 = 1;
+
+/// What this release states to its peers.
+pub fn own() -> pb::Capabilities {
+    pb::Capabilities { names: ALL.iter().map(|it| it.name.to_owned()).collect() }
+}
+
+/// Finds a capability by its name on the wire.
+pub fn named(name: &str) -> Option<&'static Capability> {
+    ALL.iter().find(|it| it.name == name)
+}
+
+/// The capabilities that a job's options use.
+pub fn used_by(spec: &pb::JobSpec) -> impl Iterator<Item = &'static Capability> {
+    ALL.iter().filter(|it| (it.is_used_by)(spec))
+}
+
+impl Capability {
+    /// Whether a peer has this capability. A peer that stated nothing has those of protocol 1.
+    pub fn is_in(&self, stated: Option<&pb::Capabilities>) -> bool {
+        match stated {
+            Some(stated) => stated.names.iter().any(|name| name == self.name),
+            None => self.since <= LAST_UNSTATED_VERSION,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_that_states_nothing_has_only_the_first_protocols_capabilities() {
+        let newer = Capability { name: "newer", since: 2, is_used_by: |_| true };
+        assert!(named("files").unwrap().is_in(None));
+        assert!(!newer.is_in(None));
+        assert!(newer.is_in(Some(&pb::Capabilities { names: vec!["newer".into()] })));
+        assert!(!named("files").unwrap().is_in(Some(&pb::Capabilities::default())));
+    }
+
+    #[test]
+    fn this_release_has_every_capability_that_it_knows() {
+        for capability in ALL {
+            assert!(capability.is_in(Some(&own())));
+            assert!(capability.since <= mpictl_proto::PROTOCOL_VERSION);
+        }
+    }
+}

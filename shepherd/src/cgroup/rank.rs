@@ -1,0 +1,118 @@
+//! The groups of a share's ranks, as its shepherd sees them.
+//!
+//! They are made and opened while the shepherd still has the agent's privileges. Afterwards it can
+//! only read them, and let each rank in through the descriptors that it kept. Ranks that are
+//! spawned after a change of user therefore share one group, which has no limits.
+
+use std::fs::File;
+use std::mem;
+use std::path::{Path, PathBuf};
+
+use mpictl_proto::v1::{self as pb, Controller};
+
+use super::{CgroupError, MemoryReading, demands, files, version};
+
+#[derive(Default)]
+pub struct RankGroups {
+    job: Vec<pb::Cgroup>,
+    _locks: Vec<files::Lock>,
+    limits: pb::RankLimits,
+    /// By slot, until the rank has started.
+    entrances: Vec<Vec<File>>,
+    /// For later slots, if they cannot have groups of their own.
+    shared: Option<Vec<File>>,
+    /// The kernel does not count swap, so a rank can pass its memory limit there.
+    pub swap_is_open: bool,
+}
+
+impl RankGroups {
+    pub fn make(
+        job: &[pb::Cgroup],
+        limits: pb::RankLimits,
+        ranks: usize,
+        changing_user: bool,
+    ) -> Result<Self, CgroupError> {
+        let locks = job.iter().map(|group| files::hold(Path::new(&group.path)));
+        let _locks = locks.collect::<Result<_, _>>()?;
+        let mut groups = Self { job: job.to_vec(), _locks, limits, ..Self::default() };
+        for slot in 0..ranks {
+            let entrances = groups.make_for(slot)?;
+            groups.entrances.push(entrances);
+        }
+        if changing_user && !job.is_empty() {
+            groups.shared = Some(job.iter().map(make_shared).collect::<Result<_, _>>()?);
+        }
+        Ok(groups)
+    }
+
+    pub fn enforce(&self, controller: Controller, slot: usize) -> bool {
+        self.with(controller, slot).is_some()
+    }
+
+    /// The files to which the rank must write "0". They are given once.
+    pub fn take_entrances(&mut self, slot: usize) -> Result<Vec<File>, CgroupError> {
+        match (self.entrances.get_mut(slot), &self.shared) {
+            (Some(own), _) => Ok(mem::take(own)),
+            (None, None) => self.make_for(slot),
+            (None, Some(shared)) => {
+                let copy = |(file, group): (&File, &pb::Cgroup)| {
+                    file.try_clone().map_err(CgroupError::of("open", Path::new(&group.path)))
+                };
+                shared.iter().zip(&self.job).map(copy).collect()
+            }
+        }
+    }
+
+    pub fn read_memory(&self, slot: usize, limit: u64) -> Option<MemoryReading> {
+        let group = self.with(Controller::Memory, slot)?;
+        Some(version(group).read_memory(&path_of(group, slot), limit))
+    }
+
+    /// For a shepherd whose agent is gone. What it may not remove is left to the next agent.
+    pub fn remove(&self) {
+        self.job.iter().for_each(|group| drop(files::remove(Path::new(&group.path))));
+    }
+
+    fn make_for(&mut self, slot: usize) -> Result<Vec<File>, CgroupError> {
+        self.job.clone().iter().map(|group| self.make_one(group, slot)).collect()
+    }
+
+    fn make_one(&mut self, job: &pb::Cgroup, slot: usize) -> Result<File, CgroupError> {
+        let version = version(job);
+        if job.controllers.is_empty() {
+            return make_shared(job);
+        }
+        let group = path_of(job, slot);
+        files::make(&group)?;
+        for (controller, amount) in demands(self.limits).filter(|(each, _)| has(job, *each)) {
+            match controller {
+                Controller::Memory => self.swap_is_open |= !version.limit_memory(&group, amount)?,
+                Controller::Cpu => version.limit_cpus(&group, amount)?,
+                Controller::Pids => files::set(&group, "pids.max", amount)?,
+            }
+        }
+        files::open(&group, version.entrance())
+    }
+
+    fn with(&self, controller: Controller, slot: usize) -> Option<&pb::Cgroup> {
+        let has_own = self.shared.is_none() || slot < self.entrances.len();
+        self.job.iter().find(|group| has_own && has(group, controller))
+    }
+}
+
+fn make_shared(job: &pb::Cgroup) -> Result<File, CgroupError> {
+    let mut group = PathBuf::from(&job.path);
+    if !job.controllers.is_empty() {
+        group.push("spawned");
+        files::make(&group)?;
+    }
+    files::open(&group, version(job).entrance())
+}
+
+fn has(group: &pb::Cgroup, controller: Controller) -> bool {
+    group.controllers().any(|each| each == controller)
+}
+
+fn path_of(job: &pb::Cgroup, slot: usize) -> PathBuf {
+    Path::new(&job.path).join(format!("rank-{slot}"))
+}

@@ -1,0 +1,173 @@
+//! What a rank finds in its environment. Nothing comes from the shepherd's own.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, NulError, OsStr};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_proto::v1 as pb;
+use nix::unistd::{User, geteuid};
+
+use crate::spawn::PMI_FD;
+
+pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+const RANK: [&str; 3] = ["MPICTL_RANK", "PMI_RANK", "PMIX_RANK"];
+const LOCAL_RANK: [&str; 2] = ["MPICTL_LOCAL_RANK", "MPI_LOCALRANKID"];
+const GPUS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+
+/// What the ranks of one world on one node have in common.
+#[derive(Debug, Clone, Copy)]
+pub struct Place<'a> {
+    pub id: AttemptId,
+    pub node: &'a NodeName,
+    pub world: u32,
+    pub size: u32,
+    pub local_size: usize,
+}
+
+/// The variables that all ranks of one program share.
+pub struct Environment(BTreeMap<Vec<u8>, Vec<u8>>);
+
+impl Environment {
+    pub fn new(spec: &pb::JobSpec, app: &pb::App, directory: &Path, place: Place<'_>) -> Self {
+        let given = spec.env.iter().chain(&app.env);
+        let mut env = Self(given.map(|each| (each.name.to_vec(), each.value.to_vec())).collect());
+        env.add_defaults();
+        // A name that goes through a symbolic link is kept, as the user's shell would keep it.
+        if !env.get("PWD").is_some_and(|pwd| names_directory(pwd, directory)) {
+            env.set("PWD", directory.as_os_str().as_bytes());
+        }
+        env.set("MPICTL_JOB", place.id.job.to_string());
+        env.set("MPICTL_ATTEMPT", place.id.attempt.to_string());
+        env.set("MPICTL_WORLD", place.world.to_string());
+        env.set("MPICTL_SIZE", place.size.to_string());
+        env.set("MPICTL_NODE", place.node.as_str());
+        env.set("PMI_FD", PMI_FD.to_string());
+        env.set("PMI_SIZE", place.size.to_string());
+        env.set("MPI_LOCALNRANKS", place.local_size.to_string());
+        if place.world > 0 {
+            env.set("PMI_SPAWNED", "1");
+        }
+        if let Some(dir) = checkpoint_dir(spec) {
+            env.set("MPICTL_CHECKPOINT_DIR", dir.as_os_str().as_bytes());
+        }
+        // A spawned rank may be handed its parent's, which are another node's.
+        if spec.files.is_some() {
+            env.0.retain(|name, _| !name.starts_with(b"MPICTL_PATH_") && name != b"MPICTL_JOB_DIR");
+        }
+        for name in RANK.iter().chain(&LOCAL_RANK) {
+            env.0.remove(name.as_bytes());
+        }
+        env
+    }
+
+    /// For a node that deals out GPUs, where each rank gets its own list.
+    pub fn forget_gpus(&mut self) {
+        GPUS.iter().for_each(|name| drop(self.0.remove(name.as_bytes())));
+    }
+
+    pub fn search_path(&self) -> &[u8] {
+        self.get("PATH").unwrap_or_default()
+    }
+
+    pub fn entries(&self) -> Result<Vec<CString>, NulError> {
+        self.0.iter().map(|(name, value)| CString::new([name, &b"="[..], value].concat())).collect()
+    }
+
+    fn add_defaults(&mut self) {
+        self.set_default("PATH", DEFAULT_PATH);
+        // gfortran otherwise holds back output that goes to a pipe.
+        self.set_default("GFORTRAN_UNBUFFERED_PRECONNECTED", "y");
+        // The lookup may go to a directory server, so it is made only when needed.
+        if (self.get("HOME").is_none() || self.get("USER").is_none())
+            && let Ok(Some(user)) = User::from_uid(geteuid())
+        {
+            self.set_default("HOME", user.dir.as_os_str().as_bytes());
+            self.set_default("USER", user.name);
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        self.0.get(name.as_bytes()).map(Vec::as_slice)
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<Vec<u8>>) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    pub fn set_default(&mut self, name: &str, value: impl Into<Vec<u8>>) {
+        self.0.entry(name.into()).or_insert_with(|| value.into());
+    }
+}
+
+/// The entries that differ from one rank to the next.
+pub fn of_rank(rank: u32, local_rank: usize, gpus: Option<&str>) -> Result<Vec<CString>, NulError> {
+    let rank = RANK.map(|name| format!("{name}={rank}"));
+    let local_rank = LOCAL_RANK.map(|name| format!("{name}={local_rank}"));
+    let gpus = gpus.into_iter().flat_map(|gpus| GPUS.map(|name| format!("{name}={gpus}")));
+    rank.into_iter().chain(local_rank).chain(gpus).map(CString::new).collect()
+}
+
+/// The entries that tell a rank where the job's files are.
+pub fn of_files(job_dir: &Path, named: &[(Bytes, PathBuf)]) -> Result<Vec<CString>, NulError> {
+    let entry = |name: &[u8], path: &Path| {
+        CString::new([b"MPICTL_", name, b"=", path.as_os_str().as_bytes()].concat())
+    };
+    let paths = named.iter().map(|(name, path)| entry(&[b"PATH_", &name[..]].concat(), path));
+    paths.chain([entry(b"JOB_DIR", job_dir)]).collect()
+}
+
+/// MPICH hashes this into its world id, so no two worlds may share one.
+pub fn kvs_name(id: AttemptId, world: u32) -> String {
+    format!("mpictl-{}-{}-{world}", id.job, id.attempt)
+}
+
+pub fn checkpoint_dir(spec: &pb::JobSpec) -> Option<&Path> {
+    path(&spec.restart.as_ref()?.checkpoint_dir)
+}
+
+/// In the protocol, an empty path means none.
+pub fn path(bytes: &[u8]) -> Option<&Path> {
+    (!bytes.is_empty()).then(|| Path::new(OsStr::from_bytes(bytes)))
+}
+
+fn names_directory(name: &[u8], directory: &Path) -> bool {
+    let identity = |path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    path(name).is_some_and(|name| name.is_absolute() && identity(name) == identity(directory))
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_common::ids::JobId;
+
+    use super::*;
+
+    #[test]
+    fn ours_win_over_the_programs_which_win_over_the_jobs() {
+        let variables = |pairs: &[(&'static str, &'static str)]| {
+            pairs.iter().map(|&(n, v)| pb::Variable { name: n.into(), value: v.into() }).collect()
+        };
+        let env = variables(&[("A", "job"), ("PMI_RANK", "9"), ("PMI_SIZE", "9"), ("PWD", "/")]);
+        let spec = pb::JobSpec { env, ..Default::default() };
+        let env = variables(&[("A", "app"), ("GFORTRAN_UNBUFFERED_PRECONNECTED", "n")]);
+        let app = pb::App { env, ..Default::default() };
+        let (id, node) =
+            (AttemptId { job: JobId::from_bits(1), attempt: 1 }, "n1".parse().unwrap());
+        let place = Place { id, node: &node, world: 0, size: 4, local_size: 2 };
+        let env = Environment::new(&spec, &app, Path::new("/usr"), place);
+        let mut entries = env.entries().unwrap();
+        entries.extend(of_rank(3, 1, None).unwrap());
+        for expected in ["A=app", "PMI_RANK=3", "PMI_SIZE=4", "PWD=/usr", "MPI_LOCALRANKID=1"] {
+            let name = expected.split_inclusive('=').next().unwrap();
+            let found = entries.iter().map(|e| e.to_str().unwrap()).filter(|e| e.starts_with(name));
+            assert_eq!(found.collect::<Vec<_>>(), [expected]);
+        }
+        assert_eq!(env.get("GFORTRAN_UNBUFFERED_PRECONNECTED"), Some(&b"n"[..]));
+        assert_eq!(env.search_path(), DEFAULT_PATH.as_bytes());
+        assert_eq!(env.get("CARGO"), None);
+    }
+}

@@ -1,0 +1,141 @@
+//! The node's hardware as an hwloc file, which spares each rank of MPICH and MVAPICH the search
+//! for it. The first job that misses one has `lstopo` run beside it, and does not wait; later jobs
+//! find the file in their user's cache. Every failure here only means that there is no file.
+
+use std::ffi::{CString, NulError};
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use mpictl_proto::v1 as pb;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::environment::{DEFAULT_PATH, path};
+use crate::linkage::mpi_library;
+use crate::spawn::Program;
+
+/// MPICH 4.0 and its relatives read PMI values of no more than this.
+const MAX_PATH_BYTES: usize = 600;
+/// Files of other boots and other nodes are removed at this age.
+const KEEP: Duration = Duration::from_secs(7 * 24 * 3600);
+
+#[derive(Default)]
+pub struct Topology {
+    /// Absent if the job has no cache, or tells hwloc itself what to do.
+    dir: Option<PathBuf>,
+    survey: Survey,
+}
+
+#[derive(Default)]
+enum Survey {
+    #[default]
+    NotTried,
+    Running {
+        pid: u32,
+        output: File,
+        file: PathBuf,
+    },
+    Tried,
+}
+
+impl Topology {
+    pub fn new(spec: &pb::JobSpec) -> Self {
+        let all = || spec.env.iter().chain(spec.apps.iter().flat_map(|app| &app.env));
+        let dir = |name: &str| {
+            let value = &all().find(|variable| variable.name == name)?.value;
+            path(value).filter(|dir| dir.is_absolute())
+        };
+        let cache = dir("XDG_CACHE_HOME").map(Path::to_owned);
+        let cache = cache.or_else(|| Some(dir("HOME")?.join(".cache")));
+        let decided = all().any(|variable| variable.name.starts_with(b"HWLOC_"));
+        let dir = cache.map(|cache| cache.join("mpictl/topologies"));
+        Self { dir: dir.filter(|dir| !decided && survives_pmi(dir)), survey: Survey::NotTried }
+    }
+
+    /// The file, if it is there. If not, this sets about making it.
+    pub fn find(&mut self) -> Option<PathBuf> {
+        let file = self.dir.as_ref()?.join(file_name().ok()?);
+        if file.is_file() {
+            return Some(file);
+        }
+        if matches!(self.survey, Survey::NotTried) {
+            self.survey = start_survey(file).unwrap_or(Survey::Tried);
+        }
+        None
+    }
+
+    /// Debian's MPICH never asks, so it is told through hwloc's variables. Those reach every user of
+    /// hwloc in a rank, and are kept from other programs.
+    pub fn add_to(&mut self, mut program: Program) -> Result<Program, NulError> {
+        let found = || program.candidates().find(|path| path.is_file());
+        let library = self.dir.as_ref().and_then(|_| mpi_library(&found()?));
+        if library.is_some_and(|name| name.starts_with("libmpich"))
+            && let Some(file) = self.find()
+        {
+            program
+                .add_env(CString::new([b"HWLOC_XMLFILE=", file.as_os_str().as_bytes()].concat())?);
+            program.add_env(c"HWLOC_THISSYSTEM=1".into());
+        }
+        Ok(program)
+    }
+
+    /// To be told of every child that ends.
+    pub fn reaped(&mut self, child: u32) {
+        if let Survey::Running { pid, output, file } = &mut self.survey
+            && *pid == child
+        {
+            let _ = keep(output, file);
+            self.survey = Survey::Tried;
+        }
+    }
+}
+
+/// PMI clients cut a value at a space or a semicolon, and drop backslashes.
+fn survives_pmi(dir: &Path) -> bool {
+    let bytes = dir.as_os_str().as_bytes();
+    bytes.len() <= MAX_PATH_BYTES && bytes.iter().all(|byte| *byte > b' ' && !b";\\".contains(byte))
+}
+
+/// hwloc shows only what the cpuset allows, so a file holds for one boot and one cpuset.
+fn file_name() -> io::Result<String> {
+    let mut hasher = DefaultHasher::new();
+    fs::read("/proc/sys/kernel/random/boot_id")?.hash(&mut hasher);
+    let status = fs::read_to_string("/proc/self/status")?;
+    status
+        .lines()
+        .filter(|line| line.contains("_allowed_list:"))
+        .for_each(|it| it.hash(&mut hasher));
+    Ok(format!("{:016x}.xml", hasher.finish()))
+}
+
+/// It runs outside the job's limits, so the job has no say in which program that is.
+fn start_survey(file: PathBuf) -> io::Result<Survey> {
+    let output = File::from(memfd_create("topology", MemfdFlags::CLOEXEC)?);
+    let mut lstopo = Command::new("lstopo-no-graphics");
+    lstopo.args(["--whole-io", "--of", "xml"]).env_clear().env("PATH", DEFAULT_PATH);
+    lstopo.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(Stdio::null());
+    Ok(Survey::Running { pid: lstopo.spawn()?.id(), output, file })
+}
+
+fn keep(output: &mut File, file: &Path) -> io::Result<()> {
+    let mut xml = String::new();
+    output.rewind()?;
+    output.read_to_string(&mut xml)?;
+    // The hwloc in an MPI library may not be the node's, and every 2.x reads this version.
+    let usable = xml.contains("<topology version=\"2.0\">") && xml.ends_with("</topology>\n");
+    let Some(dir) = file.parent().filter(|_| usable) else { return Ok(()) };
+    fs::create_dir_all(dir)?;
+    for entry in fs::read_dir(dir)?.flatten() {
+        let age = entry.metadata().ok().and_then(|it| it.modified().ok()?.elapsed().ok());
+        if age.is_some_and(|age| age > KEEP) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+    draft.write_all(xml.as_bytes())?;
+    Ok(draft.persist(file).map(drop)?)
+}

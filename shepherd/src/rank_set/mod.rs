@@ -1,0 +1,470 @@
+//! Every decision about one share of a job. No I/O: events and the time go in, effects come out.
+//!
+//! ```text
+//! ASSIGNED --Prepared, files fetched--> INITIALIZED --last Started--> RUNNING
+//!     any of these --no rank is alive or will start: Sweep, Swept--> FINISHED or ERROR_FINISHED
+//!     FINISHED --a spawned world with ranks here--> RUNNING
+//! ```
+//!
+//! A driver passes each event to [`RankSet::handle`], starts the ranks that [`RankSet::next_to_start`]
+//! names, and calls [`RankSet::tick`] after each group of events and at [`RankSet::deadline`]. Times
+//! are on the node's boot clock. Ranks are known by their slot, their index within the share.
+//!
+//! A failure is only reported. Ranks are stopped on an order, or when the share is abandoned.
+
+mod barriers;
+mod files;
+mod lease;
+mod ranks;
+mod requests;
+#[cfg(test)]
+mod tests;
+mod worlds;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use mpictl_common::ids::{NodeName, ProcessId};
+use mpictl_common::signal::Signal;
+use mpictl_common::states::State;
+use mpictl_common::units::Size;
+use mpictl_common::{plan, verdict};
+use mpictl_proto::v1::{self as pb, ShareState, news, order, request};
+use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
+
+use self::barriers::Barriers;
+pub use self::files::FileEvent;
+use self::files::Files;
+use self::lease::Lease;
+use self::ranks::{Failure, Ranks};
+use self::requests::Requests;
+pub use crate::spawn::{Ending, Exit};
+
+/// How long a change that decides nothing may wait for others to share its report.
+const GATHER: Duration = Duration::from_millis(100);
+/// Later notices are dropped.
+const MAX_NOTICES: usize = 32;
+
+#[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "events are handled as they are made")]
+pub enum Event {
+    Order(order::Kind),
+    Beat(pb::Beat),
+    /// The agent has connected anew, or asked to hear everything again.
+    Repeat,
+    /// The agent's control connection has closed.
+    AgentGone,
+    /// Kill the ranks, report the node as lost for this cause, and exit.
+    Abandon(String),
+    /// Limits are in place.
+    Prepared,
+    /// From the step that [`Effect::Stage`] last began.
+    Files(FileEvent),
+    /// The job cannot go on, through no act of a rank.
+    Failed(pb::Verdict),
+    /// The rank in this slot could not be started.
+    Unstartable(usize, pb::Verdict),
+    Notice(String),
+    /// A warning that holds only if no other share wires up either.
+    Unwired(String),
+    Rank(usize, RankEvent),
+    /// Every local rank of this world is in its barrier, having put this data.
+    Contributed {
+        world: u32,
+        data: Bytes,
+    },
+    /// Every local participant is in this PMIx collective.
+    Collective(pb::Collective),
+    /// The answer to [`Effect::Sweep`].
+    Swept,
+    /// After `Swept`: all output is acknowledged.
+    Drained,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum RankEvent {
+    Started {
+        pid: u32,
+    },
+    Initialized,
+    /// It has connected through PMIx, where no single rank is seen to enter a barrier. The first
+    /// connection counts as one, since `MPI_Init` goes on to wait for the whole world.
+    Joined,
+    EnteredBarrier,
+    Finalized,
+    Aborted {
+        code: i32,
+    },
+    /// It sent something that is not PMI.
+    Violated(String),
+    /// Its totals so far, in time and in bytes.
+    Used {
+        cpu: Duration,
+        peak: u64,
+    },
+    /// It passed its limit, and it or one of its processes has been killed for that.
+    OutOfMemory {
+        limit: Size,
+        peak: Size,
+    },
+    Exited(Exit),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect {
+    /// For the agent. It may be dropped while there is no connection.
+    Send(news::Kind),
+    /// To the process group of every live rank.
+    Signal(Signal),
+    /// To the process group of the rank with this pid.
+    SignalRank(u32, Signal),
+    /// The one answer to [`RankSet::ask`].
+    Answered(pb::Answer),
+    /// Another share wants what this process has posted: send `Fetched`.
+    Fetch(ProcessId),
+    /// The ranks are about to be killed: note what they would leave behind.
+    Inspect,
+    /// Let this world's local ranks out of their barrier.
+    ReleaseBarrier { world: u32, data: Bytes },
+    /// Ends the oldest [`Event::Collective`] with this id.
+    ReleaseCollective(pb::Collective),
+    /// End the present step of moving files, and begin this one.
+    Stage(Option<pb::StageStep>),
+    /// Move the outputs out of the job directory.
+    KeepResults,
+    /// No rank is left: kill their descendants and read what their pipes hold.
+    Sweep,
+    /// The last effect. An abandoned share cannot count on its agent to clean up.
+    Exit { abandoned: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stopping {
+    No,
+    Grace { kill_at: Duration },
+    Killed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Preparing,
+    Live,
+    Sweeping,
+    Swept,
+    Drained,
+    Exited,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Leaving {
+    Released,
+    Abandoned,
+}
+
+#[derive(Debug)]
+pub struct RankSet {
+    node: NodeName,
+    /// Its number within the attempt.
+    number: u32,
+    last_world: u32,
+    requests: Requests,
+    ranks: Ranks,
+    barriers: Barriers,
+    lease: Option<Lease>,
+    files: Files,
+    phase: Phase,
+    stopping: Stopping,
+    suspended: bool,
+    leaving: Option<Leaving>,
+    /// The share's present state, less its ranks.
+    summary: pb::Report,
+    /// The summary as it was last sent.
+    reported: Option<pb::Report>,
+    report_at: Option<Duration>,
+}
+
+impl RankSet {
+    /// `beat` is the start of the first lease.
+    pub fn new(node: NodeName, assign: &pb::Assign, beat: pb::Beat, now: Duration) -> Self {
+        let mut share = Self {
+            node,
+            number: assign.share,
+            last_world: 0,
+            requests: Requests::default(),
+            ranks: Ranks::default(),
+            barriers: Barriers::new(assign.share),
+            lease: assign.lease.map(|terms| Lease::new(terms, beat, now)),
+            files: Files::new(assign.spec.as_ref()),
+            phase: Phase::Preparing,
+            stopping: Stopping::No,
+            suspended: false,
+            leaving: None,
+            summary: pb::Report::default(),
+            reported: None,
+            report_at: None,
+        };
+        if let Some(plan) = &assign.plan {
+            share.add_world(plan);
+        }
+        share
+    }
+
+    /// The world's ranks in this share take the next slots, in rising order.
+    fn add_world(&mut self, plan: &pb::WorldPlan) {
+        let (world, share) = (plan.world, self.number);
+        plan::ranks_of(plan, share).for_each(|rank| self.ranks.add(ProcessId { world, rank }));
+        self.barriers.add_world(plan);
+    }
+
+    /// The slot to start now, which must be answered with `Started` or `Unstartable`.
+    pub fn next_to_start(&self, now: Duration) -> Option<usize> {
+        let leased = self.lease.as_ref().is_none_or(|lease| now < lease.end());
+        let may = self.phase == Phase::Live && leased && !self.suspended && !self.is_doomed();
+        self.ranks.next_unstarted().filter(|_| may && !self.files.are_awaited())
+    }
+
+    /// Returns the number that the answer will carry.
+    pub fn ask(&mut self, request: request::Kind, effects: &mut Vec<Effect>) -> u64 {
+        self.requests.ask(request, effects)
+    }
+
+    /// The pids of the ranks that are started and not yet reaped.
+    pub fn live_pids(&self) -> impl Iterator<Item = u32> {
+        self.ranks.live_pids()
+    }
+
+    pub fn slot_of(&self, pid: u32) -> Option<usize> {
+        self.ranks.slot_of(pid)
+    }
+
+    /// Whether a rank ran to an end of its own, and none ever spoke to us.
+    pub fn ended_unwired(&self) -> bool {
+        self.ranks.ended_unwired()
+    }
+
+    /// When `tick` is next needed if nothing else happens.
+    pub fn deadline(&self) -> Option<Duration> {
+        let kill_at = match self.stopping {
+            Stopping::Grace { kill_at } => Some(kill_at),
+            Stopping::No | Stopping::Killed => None,
+        };
+        let lease = self.lease.as_ref().filter(|_| self.leaving.is_none()).map(Lease::end);
+        let next = [kill_at, lease, self.report_at].into_iter().flatten().min();
+        next.filter(|_| self.phase != Phase::Exited)
+    }
+
+    pub fn handle(&mut self, event: Event, now: Duration, effects: &mut Vec<Effect>) {
+        if self.phase == Phase::Exited {
+            return;
+        }
+        if let (Some(lease), Event::Order(_) | Event::Beat(_) | Event::Repeat) =
+            (&mut self.lease, &event)
+        {
+            lease.heard_agent(now);
+        }
+        match event {
+            Event::Order(order) => self.obey(order, now, effects),
+            Event::Beat(beat) => self.lease.iter_mut().for_each(|lease| lease.renew(beat)),
+            Event::Repeat => {
+                self.ranks.mark_all_changed();
+                self.report(effects);
+                self.barriers.offer_again(effects);
+                self.requests.ask_again(effects);
+            }
+            Event::AgentGone if !self.lease.as_ref().is_some_and(Lease::awaits_agent) => {
+                self.abandon("its agent died", effects)
+            }
+            Event::AgentGone => {}
+            Event::Abandon(cause) => self.abandon(&cause, effects),
+            Event::Prepared => self.advance(Phase::Preparing, Phase::Live),
+            Event::Files(event) => self.hear_of_files(event),
+            Event::Failed(verdict) => self.fail(Failure { verdict, fatal: true }),
+            Event::Unstartable(slot, verdict) => self.cannot_start(slot, verdict),
+            Event::Unwired(warning) => self.summary.unwired_warning = warning,
+            Event::Notice(notice) => {
+                let notices = &mut self.summary.notices;
+                if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
+                    notices.push(notice);
+                }
+            }
+            Event::Rank(slot, event) => {
+                let stopped = self.stopping != Stopping::No;
+                if let Some(failure) = self.ranks.apply(slot, event, stopped, &self.node) {
+                    self.fail(failure);
+                }
+                self.report_at.get_or_insert(now + GATHER);
+            }
+            Event::Contributed { world, data } => {
+                self.barriers.contribute(barriers::of_world(world), data, effects);
+            }
+            Event::Collective(pb::Collective { id, data }) => {
+                self.barriers.contribute(id.unwrap_or_default(), data, effects);
+            }
+            Event::Swept => self.advance(Phase::Sweeping, Phase::Swept),
+            Event::Drained => self.advance(Phase::Swept, Phase::Drained),
+        }
+    }
+
+    /// Acts on whatever is due, and reports. Beats that have arrived should be handled first.
+    pub fn tick(&mut self, now: Duration, effects: &mut Vec<Effect>) {
+        if self.phase == Phase::Exited {
+            return;
+        }
+        if let Some(cause) = self.lease.as_ref().and_then(|lease| lease.expiry(now)) {
+            self.abandon(&cause, effects);
+        }
+        if matches!(self.stopping, Stopping::Grace { kill_at } if kill_at <= now) {
+            self.kill(effects);
+        }
+        self.move_files(effects);
+        let more_to_start = self.ranks.next_unstarted().is_some() && !self.is_doomed();
+        if matches!(self.phase, Phase::Preparing | Phase::Live)
+            && !more_to_start
+            && !self.files.are_awaited()
+            && self.ranks.live_pids().next().is_none()
+        {
+            self.phase = Phase::Sweeping;
+            effects.push(Effect::Sweep);
+            // The end state follows at once, and one report can carry both.
+            return;
+        }
+        self.summarise();
+        if self.reported.as_ref() != Some(&self.summary)
+            || self.report_at.is_some_and(|at| at <= now)
+        {
+            self.report(effects);
+        }
+        if let (Some(leaving), Phase::Swept | Phase::Drained) = (self.leaving, self.phase)
+            && !self.files.are_unfinished()
+        {
+            self.phase = Phase::Exited;
+            effects.push(Effect::Exit { abandoned: leaving == Leaving::Abandoned });
+        }
+    }
+
+    fn obey(&mut self, order: order::Kind, now: Duration, effects: &mut Vec<Effect>) {
+        match order {
+            order::Kind::Assign(_) | order::Kind::Trace(_) => {}
+            order::Kind::Stop(stop) => {
+                self.files.keep_results |= stop.keep_results;
+                self.stop(stop, now, effects);
+            }
+            order::Kind::Cleared(milestone) => {
+                self.files.cleared =
+                    self.files.cleared.max(milestone.try_into().unwrap_or_default());
+            }
+            order::Kind::Deliver(deliver) => {
+                effects.extend(Signal::try_from(deliver.signal).map(Effect::Signal));
+            }
+            order::Kind::Suspend(pb::Suspend { suspended }) => {
+                self.lease.iter_mut().for_each(|lease| lease.suspend(suspended));
+                if self.stopping == Stopping::No && suspended != self.suspended {
+                    self.suspended = suspended;
+                    // A rank could catch or ignore SIGTSTP.
+                    effects.push(Effect::Signal(if suspended { SIGSTOP } else { SIGCONT }.into()));
+                }
+            }
+            order::Kind::ReleaseChunk(chunk) => {
+                if let Err(error) = self.barriers.receive(&chunk, effects) {
+                    let verdict = verdict::internal(error.to_string());
+                    self.fail(Failure { verdict, fatal: true });
+                }
+            }
+            order::Kind::World(world) => {
+                self.hear_of_world(&world, effects);
+                self.report_at.get_or_insert(now + GATHER);
+            }
+            order::Kind::Answer(answer) => self.requests.receive(answer, effects),
+            order::Kind::Fetch(process) => effects.push(Effect::Fetch(process.into())),
+            order::Kind::Release(_) => {
+                self.leaving = Some(Leaving::Released);
+                self.kill(effects);
+            }
+        }
+    }
+
+    fn stop(&mut self, stop: pb::Stop, now: Duration, effects: &mut Vec<Effect>) {
+        let deadline = now.saturating_add(Duration::from_millis(stop.grace_ms));
+        match self.stopping {
+            Stopping::No => {
+                self.stopping = Stopping::Grace { kill_at: deadline };
+                self.summary.stopped = true;
+                let signal = Signal::try_from(stop.signal).unwrap_or(Signal::TERM);
+                // A suspended rank would not act on the signal.
+                let signals = [signal, SIGCONT.into()].map(Effect::Signal);
+                effects.extend([Effect::Inspect].into_iter().chain(signals));
+            }
+            Stopping::Grace { kill_at } => {
+                self.stopping = Stopping::Grace { kill_at: kill_at.min(deadline) };
+            }
+            Stopping::Killed => {}
+        }
+    }
+
+    fn kill(&mut self, effects: &mut Vec<Effect>) {
+        if self.stopping != Stopping::Killed && self.ranks.live_pids().next().is_some() {
+            effects.extend([Effect::Inspect, Effect::Signal(Signal::KILL)]);
+        }
+        self.stopping = Stopping::Killed;
+    }
+
+    fn abandon(&mut self, cause: &str, effects: &mut Vec<Effect>) {
+        if self.leaving.is_some() {
+            return;
+        }
+        self.leaving = Some(Leaving::Abandoned);
+        // Once everything is delivered, nothing is lost with the node.
+        if self.phase != Phase::Drained || self.files.are_unfinished() {
+            self.fail(Failure { verdict: verdict::node_lost(&self.node, cause), fatal: true });
+        }
+        self.kill(effects);
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.summary.failure.get_or_insert(failure.verdict);
+        self.summary.fatal |= failure.fatal;
+    }
+
+    fn is_doomed(&self) -> bool {
+        self.summary.fatal || self.stopping != Stopping::No
+    }
+
+    fn advance(&mut self, from: Phase, to: Phase) {
+        if self.phase == from {
+            self.phase = to;
+        }
+    }
+
+    fn summarise(&mut self) {
+        let state = match self.phase {
+            _ if self.summary.state().is_final() => self.summary.state(),
+            Phase::Preparing => ShareState::Assigned,
+            Phase::Live if self.files.are_awaited() => ShareState::Assigned,
+            Phase::Live | Phase::Sweeping if self.ranks.next_unstarted().is_none() => {
+                ShareState::Running
+            }
+            Phase::Live => ShareState::Initialized,
+            Phase::Sweeping => self.summary.state(),
+            _ if self.files.are_unfinished() => ShareState::Running,
+            _ if self.summary.failure.is_none() && self.ranks.all_finished() => {
+                ShareState::Finished
+            }
+            Phase::Swept | Phase::Drained | Phase::Exited => ShareState::ErrorFinished,
+        };
+        self.summary.set_state(state);
+        self.summary.spawned_worlds = self.spawned_worlds_dealt_with();
+        self.summary.drained = self.phase == Phase::Drained;
+    }
+
+    fn report(&mut self, effects: &mut Vec<Effect>) {
+        self.summarise();
+        self.reported = Some(self.summary.clone());
+        self.report_at = None;
+        let report = pb::Report {
+            wired_up: self.ranks.any_spoke,
+            ranks: self.ranks.take_changes(),
+            ..self.summary.clone()
+        };
+        effects.push(Effect::Send(news::Kind::Report(report)));
+    }
+}

@@ -1,0 +1,130 @@
+//! The PMIx sidecar: a child of the shepherd that hosts libpmix's server for one share.
+//!
+//! It speaks `pmix.proto` on the socket that is its standard input, and exits when that closes. The
+//! library's thread turns upcalls into messages ([`host`]); this one reads what the shepherd sends.
+
+#[allow(unsafe_code)]
+mod ffi;
+mod host;
+mod names;
+pub(crate) mod owner;
+mod parts;
+mod spawn;
+mod worlds;
+
+use std::ffi::OsStr;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytes::BytesMut;
+use mpictl_common::collective;
+use mpictl_common::ids::AttemptId;
+use mpictl_common::verdict::EXIT_LAUNCHER;
+use mpictl_proto::v1::{self as pb, from_sidecar, to_sidecar};
+use tokio_util::codec::{Decoder, Encoder};
+
+use self::ffi::{Library, LibraryError};
+use self::host::Host;
+use self::worlds::Worlds;
+pub use self::worlds::{SERVER, namespace};
+use crate::frame;
+
+/// The framing of `pmix.proto`.
+pub type Codec<M> = frame::Codec<M, { collective::MAX_BYTES + frame::MAX_FRAME_BYTES }>;
+
+#[derive(Debug, thiserror::Error)]
+enum SidecarError {
+    #[error(transparent)]
+    Library(#[from] LibraryError),
+    #[error(transparent)]
+    Parts(#[from] parts::PartsError),
+    #[error("cannot find the PMIx library's port: {0}")]
+    Port(io::Error),
+    #[error("the PMIx sidecar cannot follow its shepherd: {0}")]
+    Link(#[from] io::Error),
+}
+
+pub fn main() -> ExitCode {
+    // This thread may be waiting for the library, and so miss the closing of the socket.
+    let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);
+    let socket = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from);
+    let outcome = socket.map_err(SidecarError::from).and_then(|socket| {
+        let shepherd = Arc::new(Shepherd(Mutex::new(socket.try_clone()?)));
+        serve(Orders { socket, unread: BytesMut::new() }, &shepherd)
+            .inspect_err(|error| shepherd.tell(from_sidecar::Message::Failure(error.to_string())))
+    });
+    outcome.map_or_else(
+        |error| {
+            let _ = writeln!(io::stderr(), "mpictl pmix: {error}");
+            ExitCode::from(EXIT_LAUNCHER)
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn serve(mut orders: Orders, shepherd: &Arc<Shepherd>) -> Result<(), SidecarError> {
+    use to_sidecar::Message::{Answer, Fetch, Release, Setup, World};
+    let Some(Setup(setup)) = orders.next()? else { return Ok(()) };
+    let id =
+        AttemptId::try_from(&setup.id.clone().unwrap_or_default()).map_err(io::Error::other)?;
+    let library = Library::load(OsStr::from_bytes(&setup.library))?;
+    let maker = parts::Maker::new(&setup, library.major_version());
+    let worlds = Worlds { id, setup };
+    let host = Arc::new(Host::new(id, maker, Arc::clone(shepherd)));
+    let called = Arc::clone(&host);
+    library.serve(&worlds.server_settings(), Box::new(move |upcall| called.take(upcall)))?;
+    let port = ffi::gate::port().map_err(SidecarError::Port)?;
+    while let Some(order) = orders.next()? {
+        match order {
+            Setup(_) => {}
+            World(world) => {
+                worlds.register(&library, &world)?;
+                shepherd.tell(from_sidecar::Message::Ready(port.into()));
+            }
+            Release(release) => host.release(release)?,
+            Answer(answer) => host.answer(answer)?,
+            Fetch(process) => library.fetch(worlds::proc(id, process.into()))?,
+        }
+    }
+    Ok(())
+}
+
+struct Orders {
+    socket: UnixStream,
+    unread: BytesMut,
+}
+
+impl Orders {
+    fn next(&mut self) -> io::Result<Option<to_sidecar::Message>> {
+        let mut buffer = [0; 16 << 10];
+        loop {
+            if let Some(order) = Codec::<pb::ToSidecar>::default().decode(&mut self.unread)? {
+                return Ok(order.message);
+            }
+            match self.socket.read(&mut buffer)? {
+                0 => return Ok(None),
+                count => self.unread.extend_from_slice(&buffer[..count]),
+            }
+        }
+    }
+}
+
+/// The way back. The shepherd always reads, so even the library's thread may wait for it.
+struct Shepherd(Mutex<UnixStream>);
+
+impl Shepherd {
+    fn tell(&self, message: from_sidecar::Message) {
+        let mut socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (message, mut bytes) = (pb::FromSidecar { message: Some(message) }, BytesMut::new());
+        let encoded = Codec::<_>::default().encode(message, &mut bytes);
+        if let Err(error) = encoded.and_then(|()| socket.write_all(&bytes)) {
+            // Both ends then find the link closed, and the shepherd quotes this.
+            let _ = writeln!(io::stderr(), "{error}");
+            let _ = socket.shutdown(std::net::Shutdown::Both);
+        }
+    }
+}

@@ -240,6 +240,7 @@ impl Options {
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
         Ok(pb::JobSpec {
+            needs: Vec::new(),
             universe_size: self.layout.universe_size,
             name: surroundings.name.clone().unwrap_or_default(),
             apps: vec![pb::App {

@@ -8,6 +8,7 @@ use clap::{Args, value_parser};
 use mpictl_agent::{AgentError, Config, Join};
 use mpictl_common::ids::NodeName;
 use mpictl_common::units::{Size, parse_duration};
+use mpictl_providers::AgentHost;
 use mpictl_providers::mesos::Attributes;
 use tracing::level_filters::LevelFilter;
 
@@ -95,7 +96,7 @@ impl Agent {
             cache_size: self.cache_size,
             give_up_joining: self.give_up_after,
             give_up_after: self.give_up_after,
-            ..Config::default()
+            ..base_config()
         };
         mpictl_agent::run(config, Join::Token(token), shutdown).await.map_err(|error| match error {
             AgentError::NoToken | AgentError::HostName(_) | AgentError::OtherName { .. } => {
@@ -105,6 +106,12 @@ impl Agent {
             _ => Failure::launcher(error),
         })
     }
+}
+
+/// The configuration that every agent in this process starts from.
+pub fn base_config() -> Config {
+    let AgentHost { home_is_shared, staging_env } = mpictl_providers::agent_host();
+    Config { home_is_shared, staging_env, ..Config::default() }
 }
 
 pub async fn end_of_input() {

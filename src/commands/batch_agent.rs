@@ -47,7 +47,7 @@ impl BatchAgent {
             open_gpus: true,
             give_up_joining: Some(self.join_timeout),
             give_up_after: (!tied).then_some(ORPHAN_PATIENCE),
-            ..Config::default()
+            ..super::agent::base_config()
         };
         mpictl_agent::run(config, Join::Token(token), shutdown).await.map_err(|error| match error {
             AgentError::GaveUp(..) => Failure::launcher(format!(

@@ -1,7 +1,7 @@
 //! The command line. Each command has a module with its arguments and what it does.
 
 mod admin;
-mod agent;
+pub mod agent;
 mod batch_agent;
 mod chapel;
 mod control;

@@ -221,7 +221,7 @@ impl Site {
         let config = mpictl_agent::Config {
             name: Some(name.clone()),
             no_early_shepherd: spec.limits() != Default::default(),
-            ..Default::default()
+            ..crate::commands::agent::base_config()
         };
         let agent = mpictl_agent::run(config, Join::Route(route), self.closed());
         self.own_agent.spawn(async move {

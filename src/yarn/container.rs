@@ -102,7 +102,7 @@ pub async fn worker() -> Result<(), Failure> {
         attributes,
         log_dir: log_dirs.split(',').find(|dir| !dir.is_empty()).map(Into::into),
         flat_logs: true,
-        ..Config::default()
+        ..crate::commands::agent::base_config()
     };
     let join = Join::Token(Some(token.parse().map_err(Failure::launcher)?));
     mpictl_agent::run(config, join, daemon::shutdown()?).await.map_err(Failure::launcher)

@@ -3,6 +3,7 @@
 //!
 //! Hadoop's own classes make every call, through a bridge that holds no policy.
 
+pub(crate) mod agent_host;
 mod bridge;
 mod client;
 mod config;

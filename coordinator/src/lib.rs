@@ -5,6 +5,7 @@
 //! the gRPC services check callers and pass events to that task. Output never goes through it.
 
 mod audit;
+mod clock;
 pub mod cluster;
 mod database;
 mod engine;

@@ -20,12 +20,12 @@ type Label = [(&'static str, String); 1];
 
 /// What has happened since the coordinator started. Clones share it.
 #[derive(Clone)]
-pub struct Totals {
+pub struct JobTotals {
     ended: Family<Label, Counter>,
     waits: Histogram,
 }
 
-impl Default for Totals {
+impl Default for JobTotals {
     fn default() -> Self {
         Self {
             ended: Family::default(),
@@ -34,7 +34,7 @@ impl Default for Totals {
     }
 }
 
-impl Totals {
+impl JobTotals {
     pub fn job_ended(&self, job: &JobStatus) {
         let reason = job.verdict.as_ref().and_then(reason_name);
         self.ended.get_or_create(&[("reason", reason.unwrap_or_else(|| "none".into()))]).inc();
@@ -42,8 +42,20 @@ impl Totals {
             self.waits.observe(started.saturating_sub(job.submitted_at_ms) as f64 / 1000.0);
         }
     }
+}
 
-    fn render(&self, nodes: &[NodeStatus], jobs: &[JobStatus]) -> Result<String, std::fmt::Error> {
+/// Everything that one scrape shows, as the engine had it at one moment.
+pub struct MetricsSnapshot {
+    pub totals: JobTotals,
+    pub nodes: Vec<NodeStatus>,
+    /// The summaries of the live jobs.
+    pub jobs: Vec<JobStatus>,
+}
+
+impl MetricsSnapshot {
+    /// Writes the figures in the OpenMetrics text format.
+    fn render(&self) -> Result<String, std::fmt::Error> {
+        let Self { totals, nodes, jobs } = self;
         let mut registry = Registry::with_prefix("mpictl");
         let node_states =
             [NodeState::Initialized, NodeState::Draining, NodeState::Suspect, NodeState::Lost];
@@ -91,11 +103,11 @@ impl Totals {
             // An empty sum is minus zero.
             registry.register(name, help, ConstGauge::new(f64::abs(value)));
         }
-        registry.register("jobs_ended", "Jobs that have ended, by reason", self.ended.clone());
+        registry.register("jobs_ended", "Jobs that have ended, by reason", totals.ended.clone());
         registry.register(
             "job_wait_seconds",
             "From submission to running, for ended jobs",
-            self.waits.clone(),
+            totals.waits.clone(),
         );
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
@@ -119,11 +131,9 @@ pub fn router(coordinator: Coordinator) -> Router {
 }
 
 async fn scrape(Given(coordinator): Given<Coordinator>) -> Result<impl IntoResponse, StatusCode> {
-    let snapshot = coordinator.engine.ask(|engine| {
-        (engine.totals.clone(), engine.cluster.node_statuses(), engine.cluster.summaries())
-    });
-    let (totals, nodes, jobs) = snapshot.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
-    let text = totals.render(&nodes, &jobs).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    let snapshot =
+        coordinator.engine.metrics().await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+    let text = snapshot.render().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         text,

@@ -13,7 +13,7 @@ use crate::store::Store;
 impl Coordinator {
     /// Waits for the end of the one job, which must have been submitted.
     pub async fn end_of_job(&self) -> Result<pb::JobStatus, Status> {
-        let live = self.engine.ask(|engine| engine.cluster.summaries()).await?;
+        let live = self.engine.live_jobs().await?;
         let summary = live.into_iter().chain(self.store.latest(1).await?).next();
         let job = summary.ok_or_else(|| Status::not_found("no job was submitted"))?.id.parse()?;
         let _ = self.summaries(job).await?.wait_for(|summary| summary.state().is_final()).await;

@@ -16,10 +16,9 @@ use tonic::body::Body;
 use tonic::transport::Server;
 use tower::ServiceExt;
 
-use crate::cluster::{
-    Cluster, Event, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts,
-};
-use crate::engine::{self, Clock, Engine, Handle};
+use crate::clock::Clock;
+use crate::cluster::{Cluster, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts};
+use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
 use crate::files::{Contents, Parcels};
 use crate::store::{Store, StoreError, Write};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
@@ -53,7 +52,7 @@ pub enum OpenError {
 /// Clones share one coordinator, which runs for as long as the tokio runtime that it was made in.
 #[derive(Clone)]
 pub struct Coordinator {
-    pub(crate) engine: Handle,
+    pub(crate) engine: EngineHandle,
     pub(crate) settings: Settings,
     pub(crate) store: Store,
     pub(crate) streams: Streams,
@@ -82,9 +81,8 @@ impl Coordinator {
             (Store::in_memory(), Streams::new(LogStore::in_memory()), Clock::start());
         let (handle, inbox) = engine::channel();
         let cluster = Cluster::new(settings, clock.now());
-        tokio::spawn(
-            Engine::new(cluster, settings, clock, store.clone(), streams.clone(), None).run(inbox),
-        );
+        Engine::new(cluster, settings, clock, store.clone(), None, notify_streams(streams.clone()))
+            .start(inbox, Vec::new());
         let (contents, parcels) = Default::default();
         Self { engine: handle, settings, store, streams, contents, parcels, trust: None }
     }
@@ -96,7 +94,7 @@ impl Coordinator {
         let (handle, inbox) = engine::channel();
         let reporter = handle.clone();
         let (store, saved) =
-            Store::open(&dir.join("jobs.db"), move |outcomes| reporter.report(outcomes))?;
+            Store::open(&dir.join("jobs.db"), move |outcomes| reporter.report_writes(outcomes))?;
         let logs = LogStore::open(&dir.join("logs"), standing.log_caps)?;
         let streams = Streams::new(logs.clone());
 
@@ -106,17 +104,9 @@ impl Coordinator {
         let live: Vec<_> = saved.jobs.iter().filter_map(attached).collect();
         let clock = Clock::start();
         let cluster = Cluster::restore(settings, saved.nodes, saved.jobs, clock.now())?;
-        let mut engine = Engine::new(
-            cluster,
-            settings,
-            clock,
-            store.clone(),
-            streams.clone(),
-            Some(trust.clone()),
-        );
-        live.into_iter().for_each(|(job, attached)| engine.track(job, attached));
-        engine.settle();
-        tokio::spawn(engine.run(inbox));
+        let listener = notify_streams(streams.clone());
+        Engine::new(cluster, settings, clock, store.clone(), Some(trust.clone()), listener)
+            .start(inbox, live);
         tokio::spawn(finish_expiry(store.clone(), logs, streams.clone()));
         tokio::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
         let contents = Contents::open(dir.join("files"), standing.cache_size);
@@ -177,40 +167,53 @@ impl Coordinator {
     /// A provider knows that this node has ended, and its ranks with it.
     pub fn node_gone(&self, node: NodeName, cause: String) {
         let engine = self.engine.clone();
-        tokio::spawn(async move {
-            engine.tell(|engine| engine.handle(Event::NodeGone(node, cause))).await
-        });
+        tokio::spawn(async move { engine.node_gone(node, cause).await });
     }
 
     pub async fn wanted(&self) -> Result<watch::Receiver<Wanted>, tonic::Status> {
-        self.engine.ask(|engine| engine.wanted()).await
+        Ok(self.engine.watch_wanted().await?)
     }
 
     /// News that comes before the job is submitted is dropped.
     pub async fn hear_provider(&self, news: ProviderNews) {
-        self.engine.tell(|engine| engine.handle(Event::Provider(news))).await;
+        self.engine.provider_spoke(news).await;
     }
 
     /// Waits for the engine to take its turn. False if it has died.
     pub async fn answers(&self) -> bool {
-        self.engine.ask(|_| ()).await.is_ok()
+        self.engine.health_check().await.is_ok()
     }
 
     /// Says, before the job is submitted, that its agents are a fixed set.
     pub async fn expect(&self, roster: Roster) {
-        self.engine.tell(|engine| engine.handle(Event::Expect(roster))).await;
+        self.engine.expect_roster(roster).await;
     }
 
     /// Tells the agents of a roster to stop. Others are their provider's to stop.
     pub async fn dismiss(&self) {
-        self.engine.tell(|engine| engine.handle(Event::Dismiss)).await;
+        self.engine.dismiss_roster().await;
     }
 
     /// Waits until this many agents are linked.
     pub async fn nodes_registered(&self, count: usize) {
-        if let Ok(mut linked) = self.engine.ask(|engine| engine.link_count()).await {
+        if let Ok(mut linked) = self.engine.watch_link_count().await {
             let _ = linked.wait_for(|linked| *linked >= count).await;
         }
+    }
+}
+
+/// Makes the engine's listener, which tells the streams what jobs and attempts exist.
+///
+/// These are direct calls that never block. A queue in between would be wrong: a node could start
+/// an attempt and send its output before the streams knew of that attempt.
+fn notify_streams(streams: Streams) -> impl Fn(LifecycleEvent) + Send {
+    move |event| match event {
+        LifecycleEvent::JobLive { job, attached } => streams.job_live(job, attached),
+        LifecycleEvent::AttemptPlaced(id, nodes) => streams.attempt_placed(id, nodes),
+        LifecycleEvent::AttemptOver(id) => streams.attempt_over(id),
+        LifecycleEvent::ClientDetached(job) => streams.detach(job),
+        LifecycleEvent::JobOver(job) => streams.job_over(job),
+        LifecycleEvent::JobExpired(job) => streams.expire(job),
     }
 }
 

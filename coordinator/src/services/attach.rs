@@ -10,10 +10,9 @@ use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
 use tonic::{Status, Streaming};
 
-use super::opening;
+use super::first_message;
 use crate::Coordinator;
-use crate::cluster::Event;
-use crate::engine::Handle;
+use crate::engine::EngineHandle;
 
 impl Coordinator {
     /// The job's summaries. The channel is closed once the job is over, and then holds the last.
@@ -21,7 +20,7 @@ impl Coordinator {
         &self,
         job: JobId,
     ) -> Result<watch::Receiver<pb::JobStatus>, Status> {
-        match self.engine.ask(move |engine| engine.watch(job)).await? {
+        match self.engine.watch_job(job).await? {
             Some(live) => Ok(live),
             None => Ok(watch::channel(self.find(job, false).await?).1),
         }
@@ -32,7 +31,7 @@ impl Coordinator {
         caller: &Caller,
         mut inbound: Streaming<pb::AttachRequest>,
     ) -> Result<BoxStream<pb::AttachResponse>, Status> {
-        let first = opening(&mut inbound).await?;
+        let first = first_message(&mut inbound).await?;
         let job = first.job.parse()?;
         self.owned(caller, job).await?;
         let summaries = self.summaries(job).await?;
@@ -57,13 +56,13 @@ impl Coordinator {
 
 /// Passes the client's requests on, and confirms each once it is acted on.
 async fn listen(
-    engine: Handle,
+    engine: EngineHandle,
     job: JobId,
     first: pb::AttachRequest,
     inbound: Streaming<pb::AttachRequest>,
     confirm: watch::Sender<bool>,
 ) {
-    let Ok(session) = engine.ask(move |engine| engine.attach(job)).await else { return };
+    let Ok(attachment) = engine.attach_client(job).await else { return };
     let mut requests = tokio_stream::once(Ok(first)).chain(inbound);
     loop {
         let next = tokio::select! {
@@ -71,12 +70,11 @@ async fn listen(
             () = confirm.closed() => None,
         };
         let Some(Ok(pb::AttachRequest { suspended, .. })) = next else { break };
-        let spoke = Event::ClientSpoke { job, suspended };
-        if let Ok(receipt) = engine.ask(move |engine| engine.hear_client(job, session, spoke)).await
+        if let Ok(Some(receipt)) = engine.client_spoke(job, attachment, suspended).await
             && receipt.await.is_ok()
         {
             confirm.send_replace(suspended);
         }
     }
-    engine.tell(move |engine| drop(engine.hear_client(job, session, Event::ClientDown(job)))).await;
+    engine.client_down(job, attachment).await;
 }

@@ -1,4 +1,4 @@
-//! An agent's control link.
+//! The `Control` service: one long call for each agent, which carries orders one way and news the other.
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{AttemptId, NodeName};
@@ -11,14 +11,19 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{check_version, opening, wrong_opening};
+use super::{check_version, first_message, wrong_first_message};
 use crate::Coordinator;
-use crate::cluster::{Event, Hello};
-use crate::engine::Link;
+use crate::cluster::Hello;
+use crate::engine::{EngineHandle, NodeLink, NodeMessage};
 
-/// Messages that may wait for one node; past this its link is closed. They share their payloads.
-const OUTBOX: usize = 1 << 16;
+/// How many messages may wait for one node. Past this, its link is closed. The number can be large
+/// because messages to different nodes share their payloads.
+const MAX_QUEUED_MESSAGES: usize = 1 << 16;
+
+// The coordinator keeps a node's facts in memory and on disk, so a Hello past these limits is refused.
 const MAX_FACTS_BYTES: usize = 64 << 10;
+const MAX_CAPABILITIES: usize = 256;
+const MAX_CAPABILITY_NAME_BYTES: usize = 64;
 
 #[tonic::async_trait]
 impl Control for Coordinator {
@@ -30,56 +35,149 @@ impl Control for Coordinator {
     ) -> Result<Response<Self::LinkStream>, Status> {
         let node = Identity::node(&request)?;
         let mut inbound = request.into_inner();
-        let Some(Message::Hello(hello)) = opening(&mut inbound).await?.message else {
-            return Err(wrong_opening());
+        let Some(Message::Hello(hello)) = first_message(&mut inbound).await?.message else {
+            return Err(wrong_first_message());
         };
         check_version(hello.protocol_version)?;
         let hello = Hello::try_from(hello)?;
-        if hello.facts.encoded_len() + hello.incarnation.len() > MAX_FACTS_BYTES {
-            return Err(Status::invalid_argument("a node's attributes may take at most 64 KiB"));
-        }
+        check_sizes(&hello)?;
 
-        let (outbox, outbound) = mpsc::channel(OUTBOX);
-        let (open, mut closed) = oneshot::channel();
-        let engine = self.engine.clone();
-        // Its own task, so that the engine hears of the link's end even if this call is dropped.
-        tokio::spawn(async move {
-            let name = node.clone();
-            let link = Link { outbox, _open: open };
-            let Ok(session) = engine.ask(move |engine| engine.link(name, hello, link)).await else {
-                return;
-            };
-            loop {
-                let event = tokio::select! {
-                    _ = &mut closed => return,
-                    next = inbound.message() => match next {
-                        Ok(Some(message)) => match event(&node, message) {
-                            None => continue,
-                            known => known,
-                        },
-                        Ok(None) | Err(_) => None,
-                    },
-                };
-                let (name, last) = (node.clone(), event.is_none());
-                engine.tell(move |engine| engine.hear_node(&name, session, event)).await;
-                if last {
-                    return;
-                }
-            }
-        });
+        let (outbox, outbound) = mpsc::channel(MAX_QUEUED_MESSAGES);
+        // The link has its own task, so that the engine hears of its end even if this call is dropped.
+        tokio::spawn(serve_link(self.engine.clone(), node, hello, inbound, outbox));
         Ok(Response::new(Box::pin(ReceiverStream::new(outbound).map(Ok))))
     }
 }
 
-/// Nothing for a message that is malformed, or of a kind that only a later version knows.
-fn event(node: &NodeName, message: pb::FromNode) -> Option<Event> {
-    let node = node.clone();
-    match message.message? {
-        Message::Hello(_) => None,
-        Message::Ping(heartbeat) => Some(Event::Ping(node, heartbeat)),
-        Message::Goodbye(_) => Some(Event::Goodbye(node)),
-        Message::News(news) => {
-            Some(Event::News(node, AttemptId::try_from(&news.id?).ok()?, news.news?.kind?))
+fn check_sizes(hello: &Hello) -> Result<(), Status> {
+    if let Some(pb::Capabilities { names }) = &hello.facts.capabilities
+        && (names.len() > MAX_CAPABILITIES
+            || names.iter().any(|name| name.len() > MAX_CAPABILITY_NAME_BYTES))
+    {
+        return Err(Status::invalid_argument(format!(
+            "a node may state at most {MAX_CAPABILITIES} capabilities, each of at most {MAX_CAPABILITY_NAME_BYTES} bytes"
+        )));
+    }
+    if hello.facts.encoded_len() + hello.incarnation.len() > MAX_FACTS_BYTES {
+        return Err(Status::invalid_argument("a node's attributes may take at most 64 KiB"));
+    }
+    Ok(())
+}
+
+/// Gives the link to the engine, and passes on the node's messages until either end closes it.
+async fn serve_link(
+    engine: EngineHandle,
+    node: NodeName,
+    hello: Hello,
+    mut inbound: Streaming<pb::FromNode>,
+    outbox: mpsc::Sender<pb::ToNode>,
+) {
+    let (keep_open, mut closed) = oneshot::channel();
+    let link = NodeLink { outbox, _keep_open: keep_open };
+    let Ok(Some(id)) = engine.open_link(node.clone(), hello, link).await else { return };
+    // Each fault is logged once for each link, so that a node cannot flood the log.
+    let mut logged = Vec::new();
+    loop {
+        let next = tokio::select! {
+            _ = &mut closed => return,
+            next = inbound.message() => next,
+        };
+        let Ok(Some(message)) = next else { break };
+        match parse(message) {
+            Ok(message) => engine.node_spoke(node.clone(), id, message).await,
+            Err(fault) if logged.contains(&fault) => {}
+            Err(fault) => {
+                tracing::warn!(%node, "{fault}");
+                logged.push(fault);
+            }
+        }
+    }
+    engine.link_closed(node, id).await;
+}
+
+/// Why a node's message is dropped. The link stays open, since the node's jobs may be unharmed.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+enum MessageFault {
+    #[error("ignoring messages of an unknown kind from a node; upgrade the coordinator")]
+    UnknownKind,
+    #[error("ignoring malformed messages from a node")]
+    Malformed,
+}
+
+/// Checks a message that follows the Hello. Protobuf decodes a kind that it does not know as `None`.
+fn parse(message: pb::FromNode) -> Result<NodeMessage, MessageFault> {
+    match message.message.ok_or(MessageFault::UnknownKind)? {
+        Message::Hello(_) => Err(MessageFault::Malformed),
+        Message::Ping(heartbeat) => Ok(NodeMessage::Ping(heartbeat)),
+        Message::Goodbye(_) => Ok(NodeMessage::Goodbye),
+        Message::News(pb::ShareNews { id, news }) => {
+            let id = id.and_then(|id| AttemptId::try_from(&id).ok());
+            let (id, news) = id.zip(news).ok_or(MessageFault::Malformed)?;
+            Ok(NodeMessage::News(id, Box::new(news.kind.ok_or(MessageFault::UnknownKind)?)))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use mpictl_common::ids::JobId;
+    use mpictl_proto::v1::control_client::ControlClient;
+    use mpictl_proto::v1::to_node;
+
+    use super::*;
+
+    /// Opens a link as node n1, which states these capabilities and then sends `messages`.
+    async fn link(
+        coordinator: &Coordinator,
+        names: Vec<String>,
+        messages: Vec<Option<Message>>,
+    ) -> Result<Streaming<pb::ToNode>, Status> {
+        let capabilities = Some(pb::Capabilities { names });
+        let facts = Some(pb::NodeFacts { capabilities, ..Default::default() });
+        let hello = Message::Hello(pb::Hello { facts, ..Default::default() });
+        let all = [Some(hello)].into_iter().chain(messages).map(|message| pb::FromNode { message });
+        let transport = coordinator.transport(Identity::Node("n1".parse().unwrap()));
+        let requests = tokio_stream::iter(all).chain(tokio_stream::pending());
+        Ok(ControlClient::new(transport).link(requests).await?.into_inner())
+    }
+
+    #[tokio::test]
+    async fn a_hello_with_too_many_or_too_long_capabilities_is_refused() {
+        let coordinator = Coordinator::in_memory();
+        let names = |count, bytes| vec!["x".repeat(bytes); count];
+        link(&coordinator, names(256, 64), Vec::new()).await.unwrap();
+        for names in [names(257, 1), names(1, 65)] {
+            let refusal = link(&coordinator, names, Vec::new()).await.unwrap_err();
+            assert_eq!(refusal.code(), tonic::Code::InvalidArgument);
+            assert!(refusal.message().contains("at most 256 capabilities"), "{refusal}");
+        }
+    }
+
+    #[tokio::test]
+    async fn unknown_and_malformed_messages_are_logged_once_for_each_link_which_carries_on() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let subscriber = tracing_subscriber::fmt().with_writer(Arc::new(log.reopen().unwrap()));
+        let _logging = tracing::subscriber::set_default(subscriber.finish());
+
+        let coordinator = Coordinator::in_memory();
+        let attempt = AttemptId { job: JobId::from_bits(1), attempt: 1 };
+        let news = |id| Some(Message::News(pb::ShareNews { id, news: Some(pb::News::default()) }));
+        let ping = Some(Message::Ping(pb::Heartbeat::default()));
+        let cases = [
+            (vec![None, None, ping.clone()], [1, 0]),
+            (vec![news(Some(attempt.into())), news(None), news(None), ping], [2, 1]),
+        ];
+        for (messages, lines_so_far) in cases {
+            let mut replies = link(&coordinator, Vec::new(), messages).await.unwrap();
+            while !matches!(
+                replies.message().await.unwrap().unwrap().message,
+                Some(to_node::Message::Pong(_))
+            ) {}
+            let text = std::fs::read_to_string(log.path()).unwrap();
+            let lines = ["unknown kind", "malformed"].map(|words| text.matches(words).count());
+            assert_eq!(lines, lines_so_far, "{text}");
         }
     }
 }

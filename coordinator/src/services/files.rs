@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::opening;
+use super::first_message;
 use crate::Coordinator;
 use crate::files::ContentError;
 
@@ -70,17 +70,17 @@ impl Files for Coordinator {
     ) -> Result<Response<pb::PutResponse>, Status> {
         let (user, contents) = (Identity::user(&request)?.name, self.contents.clone());
         let mut inbound = request.into_inner();
-        let first = opening(&mut inbound).await?;
+        let first = first_message(&mut inbound).await?;
         let (digest, size) = (digest(&first.sha256)?, first.size);
-        let needed = match contents.has_room(&user, size) {
-            true => None,
-            false => {
-                let user = user.clone();
-                Some(self.engine.ask(move |engine| engine.cluster.needed_content(&user)).await?)
-            }
+        let needed = if contents.has_room(&user, size) {
+            None
+        } else {
+            Some(self.engine.needed_inputs(user.clone()).await?)
         };
         let mut draft = on_disk(move || {
-            needed.iter().for_each(|needed| contents.make_room(&user, size, needed));
+            if let Some(needed) = needed {
+                contents.make_room(&user, size, &needed);
+            }
             contents.begin(&user, digest, size)
         })
         .await?;
@@ -101,7 +101,7 @@ impl Files for Coordinator {
         let node = Identity::node(&request)?;
         let pb::ExchangeRequest { id, request } = request.into_inner();
         let (id, name) = (AttemptId::try_from(&id.unwrap_or_default())?, node.to_string());
-        let job = self.engine.ask(move |engine| engine.cluster.job_on_node(&node, id)).await?;
+        let job = self.engine.job_on_node(node, id).await?;
         let (user, spec) =
             job.ok_or_else(|| Status::not_found("this node holds no share of that attempt"))?;
         Ok(Response::new(match request.and_then(|request| request.kind) {
@@ -128,7 +128,7 @@ impl Files for Coordinator {
     ) -> Result<Response<Self::CollectStream>, Status> {
         let caller = Identity::user(&request)?;
         let mut inbound = request.into_inner();
-        let job = opening(&mut inbound).await?.job.parse()?;
+        let job = first_message(&mut inbound).await?.job.parse()?;
         self.owned(&caller, job).await?;
         Ok(Response::new(Box::pin(self.parcels.collect(job, inbound))))
     }

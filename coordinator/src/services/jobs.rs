@@ -14,10 +14,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::check_version;
 use crate::Coordinator;
-use crate::cluster::Event;
-use crate::engine::Receipt;
+use crate::engine::{SaveReceipt, Submission};
 
-const MAX_LIVE_JOBS: usize = 50_000;
 const MAX_LISTED_JOBS: u32 = 10_000;
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
@@ -35,7 +33,7 @@ fn visible(caller: &Caller, status: pb::JobStatus) -> pb::JobStatus {
     }
 }
 
-async fn stored(receipt: Receipt) -> Result<(), Status> {
+async fn stored(receipt: SaveReceipt) -> Result<(), Status> {
     let outcome =
         receipt.await.map_err(|_| Status::unavailable("the coordinator is shutting down"))?;
     outcome.map_err(|cause| {
@@ -65,21 +63,11 @@ impl Jobs for Coordinator {
         }
         let spec = Spec::try_from(spec.unwrap_or_default())?;
         let job = JobId::random().map_err(|error| Status::internal(error.to_string()))?;
-        let attached = !spec.message().detached;
-        let event =
-            Event::Submit { job, owner: user.clone(), request_id: request_id.clone(), spec };
-        let receipt = self.engine.ask(move |engine| {
-            (engine.cluster.job_count() < MAX_LIVE_JOBS).then(|| {
-                engine.handle(event);
-                engine.track(job, attached);
-                engine.receipt(job)
-            })
-        });
-        let outcome = match receipt.await? {
-            Some(receipt) => stored(receipt).await,
-            None => Err(Status::resource_exhausted(format!(
-                "{MAX_LIVE_JOBS} jobs are waiting or running; try again later"
-            ))),
+        let submission =
+            Submission { job, owner: user.clone(), request_id: request_id.clone(), spec };
+        let outcome = match self.engine.submit(submission).await? {
+            Ok(receipt) => stored(receipt).await,
+            Err(too_many) => Err(Status::resource_exhausted(too_many.to_string())),
         };
         // The store refuses a second job with the same request id before any node has heard of it.
         let job = match outcome {
@@ -98,7 +86,7 @@ impl Jobs for Coordinator {
     ) -> Result<Response<pb::PlanResponse>, Status> {
         let user = Identity::user(&request)?.name;
         let spec = Spec::try_from(request.into_inner().spec.unwrap_or_default())?;
-        self.engine.ask(move |engine| engine.cluster.plan(&spec, &user)).await.map(Response::new)
+        Ok(Response::new(self.engine.plan(spec, user).await?))
     }
 
     async fn get(
@@ -153,11 +141,7 @@ impl Jobs for Coordinator {
         let (job, signal) = (job.parse()?, Signal::try_from(signal)?);
         self.owned(&caller, job).await?;
         self.record(&caller, "kill", job);
-        let receipt = self.engine.ask(move |engine| {
-            engine.handle(Event::Kill { job, signal, now, by: caller.name });
-            engine.receipt(job)
-        });
-        stored(receipt.await?).await?;
+        stored(self.engine.kill(job, signal, now, caller.name).await?).await?;
         Ok(Response::new(pb::KillResponse {}))
     }
 
@@ -170,7 +154,7 @@ impl Jobs for Coordinator {
             (request.get_ref().job.parse()?, Signal::try_from(request.get_ref().signal)?);
         require_ranks(&self.owned(&caller, job).await?, "signal")?;
         self.record(&caller, "signal", format!("{job} with {signal}"));
-        self.engine.tell(move |engine| engine.handle(Event::Signal(job, signal))).await;
+        self.engine.signal(job, signal).await;
         Ok(Response::new(pb::SignalResponse {}))
     }
 
@@ -182,8 +166,7 @@ impl Jobs for Coordinator {
         let job = request.get_ref().job.parse()?;
         require_ranks(&self.owned(&caller, job).await?, "trace")?;
         self.record(&caller, "stacks", job);
-        let stacks =
-            self.engine.ask(move |engine| engine.trace(job)).await?.await.unwrap_or_default();
+        let stacks = self.engine.stacks(job).await?;
         Ok(Response::new(pb::StacksResponse { stacks }))
     }
 }

@@ -25,7 +25,7 @@ use tonic::{Status, Streaming};
 use crate::Coordinator;
 
 /// How long a streaming call may take to say what it is about.
-const OPENING_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
+const FIRST_MESSAGE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// Above the largest arguments, environment and list of files together.
 const MAX_SUBMISSION_BYTES: usize = 7 << 20;
@@ -48,10 +48,12 @@ impl Coordinator {
         job: JobId,
         with_shares: bool,
     ) -> Result<pb::JobStatus, Status> {
-        let live = self.engine.ask(move |engine| {
-            if with_shares { engine.cluster.status(job) } else { engine.cluster.summary(job) }
-        });
-        match live.await? {
+        let live = if with_shares {
+            self.engine.job_status(job).await?
+        } else {
+            self.engine.job_summary(job).await?
+        };
+        match live {
             Some(status) => Ok(status),
             None => self.store.ended(job, with_shares).await?.ok_or_else(|| {
                 Status::not_found(format!(
@@ -63,7 +65,7 @@ impl Coordinator {
 
     /// Summaries of every live job and of those that ended last, newest first.
     pub(crate) async fn list_jobs(&self, ended: u32) -> Result<Vec<pb::JobStatus>, Status> {
-        let mut jobs = self.engine.ask(|engine| engine.cluster.summaries()).await?;
+        let mut jobs = self.engine.live_jobs().await?;
         let live: std::collections::HashSet<String> =
             jobs.iter().map(|job| job.id.clone()).collect();
         jobs.extend(
@@ -90,14 +92,14 @@ impl Coordinator {
     }
 }
 
-async fn opening<T>(stream: &mut Streaming<T>) -> Result<T, Status> {
-    let first = tokio::time::timeout(OPENING_TIMEOUT, stream.message()).await;
+async fn first_message<T>(stream: &mut Streaming<T>) -> Result<T, Status> {
+    let first = tokio::time::timeout(FIRST_MESSAGE_TIMEOUT, stream.message()).await;
     first
         .map_err(|_| Status::deadline_exceeded("the call said nothing"))??
-        .ok_or_else(wrong_opening)
+        .ok_or_else(wrong_first_message)
 }
 
-fn wrong_opening() -> Status {
+fn wrong_first_message() -> Status {
     Status::invalid_argument("the call did not start with its opening message")
 }
 

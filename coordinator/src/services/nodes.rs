@@ -7,21 +7,7 @@ use mpictl_proto::v1::nodes_server::Nodes;
 use tonic::{Request, Response, Status};
 
 use crate::Coordinator;
-use crate::cluster::Event;
-use crate::engine::Clock;
-
-impl Coordinator {
-    /// False if there is no such node.
-    async fn change_node(&self, node: &NodeName, event: Event) -> Result<bool, Status> {
-        let node = node.clone();
-        let known = self.engine.ask(move |engine| {
-            let known = engine.cluster.has_node(&node);
-            engine.handle(event);
-            known
-        });
-        known.await
-    }
-}
+use crate::clock::wall_clock_ms;
 
 fn unknown(node: &NodeName) -> Status {
     Status::not_found(format!("there is no node {node}; `mpictl nodes` lists them"))
@@ -34,8 +20,8 @@ impl Nodes for Coordinator {
         request: Request<pb::ListNodesRequest>,
     ) -> Result<Response<pb::ListNodesResponse>, Status> {
         Identity::user(&request)?;
-        let nodes = self.engine.ask(|engine| engine.cluster.node_statuses()).await?;
-        Ok(Response::new(pb::ListNodesResponse { nodes, now_ms: Clock::start().now().0 }))
+        let nodes = self.engine.nodes().await?;
+        Ok(Response::new(pb::ListNodesResponse { nodes, now_ms: wall_clock_ms() }))
     }
 
     async fn drain(
@@ -45,7 +31,7 @@ impl Nodes for Coordinator {
         let admin = Identity::admin(&request)?;
         let (node, draining): (NodeName, _) =
             (request.get_ref().node.parse()?, request.get_ref().draining);
-        if !self.change_node(&node, Event::Drain(node.clone(), draining)).await? {
+        if !self.engine.drain_node(node.clone(), draining).await? {
             return Err(unknown(&node));
         }
         self.record(
@@ -67,7 +53,7 @@ impl Nodes for Coordinator {
             Some(trust) => trust.revoke_node(&node).await?,
             None => false,
         };
-        if !self.change_node(&node, Event::Remove(node.clone())).await? && !certified {
+        if !self.engine.remove_node(node.clone()).await? && !certified {
             return Err(unknown(&node));
         }
         self.record(Identity::Admin(admin), "node remove", node);

@@ -7,7 +7,7 @@ use mpictl_proto::v1::{self as pb, from_ranks, from_terminal};
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{opening, wrong_opening};
+use super::{first_message, wrong_first_message};
 use crate::Coordinator;
 
 #[tonic::async_trait]
@@ -22,8 +22,8 @@ impl Streams for Coordinator {
     ) -> Result<Response<Self::UploadStream>, Status> {
         let node = Identity::node(&request)?;
         let mut inbound = request.into_inner();
-        let Some(from_ranks::Message::Open(id)) = opening(&mut inbound).await?.message else {
-            return Err(wrong_opening());
+        let Some(from_ranks::Message::Open(id)) = first_message(&mut inbound).await?.message else {
+            return Err(wrong_first_message());
         };
         self.streams.upload(node, AttemptId::try_from(&id)?, inbound).map(Response::new)
     }
@@ -34,8 +34,9 @@ impl Streams for Coordinator {
     ) -> Result<Response<Self::TerminalStream>, Status> {
         let caller = Identity::user(&request)?;
         let mut inbound = request.into_inner();
-        let Some(from_terminal::Message::Open(job)) = opening(&mut inbound).await?.message else {
-            return Err(wrong_opening());
+        let Some(from_terminal::Message::Open(job)) = first_message(&mut inbound).await?.message
+        else {
+            return Err(wrong_first_message());
         };
         let job = job.parse()?;
         self.owned(&caller, job).await?;

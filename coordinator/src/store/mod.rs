@@ -12,7 +12,7 @@ use rusqlite::Connection;
 use tonic::Status;
 
 pub use self::schema::{Saved, StoreError};
-pub use self::writer::{Outcome, Write};
+pub use self::writer::{Write, WriteOutcome};
 use crate::cluster::Record;
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl Store {
     /// `report` is called on the writer's thread with the outcomes of each commit.
     pub fn open(
         path: &Path,
-        report: impl Fn(Vec<Outcome>) + Send + 'static,
+        report: impl Fn(Vec<WriteOutcome>) + Send + 'static,
     ) -> Result<(Self, Saved), StoreError> {
         let (writer, reader) = (schema::open(path)?, schema::open(path)?);
         let saved = schema::load(&reader)?;
@@ -45,7 +45,7 @@ impl Store {
 
     /// Commits the writes together. Returns the outcomes that are known at once; the rest are
     /// reported. The writer's queue is bounded by its users: a job has one save outstanding.
-    pub fn write(&self, batch: Vec<Write>) -> Vec<Outcome> {
+    pub fn write(&self, batch: Vec<Write>) -> Vec<WriteOutcome> {
         match self {
             Self::Disk { writes, .. } => match writes.send(batch) {
                 Ok(()) => Vec::new(),
@@ -55,11 +55,11 @@ impl Store {
             },
             Self::Memory(ended) => {
                 let keep = |write| {
-                    let Write::Job(id, record) = write else { return None };
+                    let Write::SaveJob(id, record) = write else { return None };
                     if let Record::Ended { status, .. } = record {
                         lock(ended).push(*status);
                     }
-                    Some(Outcome::Saved(id, Ok(())))
+                    Some(WriteOutcome::Saved(id, Ok(())))
                 };
                 batch.into_iter().filter_map(keep).collect()
             }

@@ -17,21 +17,21 @@ const ERASE_WHEN_QUIET: Duration = Duration::from_millis(100);
 const ERASE_AT_LEAST: Duration = Duration::from_secs(5);
 
 pub enum Write {
-    Job(JobId, Record),
-    Node(Box<pb::StoredNode>),
-    NoNode(NodeName),
+    SaveJob(JobId, Record),
+    SaveNode(Box<pb::StoredNode>),
+    DeleteNode(NodeName),
     /// Delete jobs that ended before this.
     Expire(Time),
 }
 
-pub enum Outcome {
+pub enum WriteOutcome {
     Saved(JobId, Result<(), String>),
     Expired(JobId),
 }
 
 pub fn start(
     mut db: Connection,
-    report: impl Fn(Vec<Outcome>) + Send + 'static,
+    report: impl Fn(Vec<WriteOutcome>) + Send + 'static,
 ) -> std::io::Result<mpsc::Sender<Vec<Write>>> {
     let (sender, queue) = mpsc::channel::<Vec<Write>>();
     std::thread::Builder::new().name("store".into()).spawn(move || {
@@ -46,7 +46,7 @@ pub fn start(
                 Err(RecvTimeoutError::Timeout) => true,
                 Ok(first) => {
                     batch.extend(first.into_iter().chain(queue.try_iter().flatten()));
-                    if batch.iter().any(|write| matches!(write, Write::Job(..))) {
+                    if batch.iter().any(|write| matches!(write, Write::SaveJob(..))) {
                         unerased_since.get_or_insert_with(Instant::now);
                     }
                     report(commit_or_fail(&mut db, &mut batch, &mut failing));
@@ -63,15 +63,19 @@ pub fn start(
     Ok(sender)
 }
 
-pub fn failed(batch: &[Write], cause: &str) -> Vec<Outcome> {
+pub fn failed(batch: &[Write], cause: &str) -> Vec<WriteOutcome> {
     let job = |write: &Write| match write {
-        Write::Job(id, _) => Some(Outcome::Saved(*id, Err(cause.to_owned()))),
-        Write::Node(_) | Write::NoNode(_) | Write::Expire(_) => None,
+        Write::SaveJob(id, _) => Some(WriteOutcome::Saved(*id, Err(cause.to_owned()))),
+        Write::SaveNode(_) | Write::DeleteNode(_) | Write::Expire(_) => None,
     };
     batch.iter().filter_map(job).collect()
 }
 
-fn commit_or_fail(db: &mut Connection, batch: &mut Vec<Write>, failing: &mut bool) -> Vec<Outcome> {
+fn commit_or_fail(
+    db: &mut Connection,
+    batch: &mut Vec<Write>,
+    failing: &mut bool,
+) -> Vec<WriteOutcome> {
     let result = commit(db, batch);
     match (&result, std::mem::replace(failing, result.is_err())) {
         (Err(error), false) => {
@@ -81,16 +85,16 @@ fn commit_or_fail(db: &mut Connection, batch: &mut Vec<Write>, failing: &mut boo
         _ => {}
     }
     let outcomes = result.unwrap_or_else(|error| failed(batch, &error.to_string()));
-    batch.retain(|write| *failing && matches!(write, Write::Node(_) | Write::NoNode(_)));
+    batch.retain(|write| *failing && matches!(write, Write::SaveNode(_) | Write::DeleteNode(_)));
     outcomes
 }
 
-fn commit(db: &mut Connection, batch: &[Write]) -> Result<Vec<Outcome>, StoreError> {
+fn commit(db: &mut Connection, batch: &[Write]) -> Result<Vec<WriteOutcome>, StoreError> {
     let transaction = db.transaction()?;
     let mut outcomes = Vec::new();
     for write in batch {
         match write {
-            Write::Job(id, record) => outcomes.push(Outcome::Saved(
+            Write::SaveJob(id, record) => outcomes.push(WriteOutcome::Saved(
                 *id,
                 match schema::save_job(&transaction, record) {
                     Ok(_) => Ok(()),
@@ -102,10 +106,11 @@ fn commit(db: &mut Connection, batch: &[Write]) -> Result<Vec<Outcome>, StoreErr
                     Err(error) => return Err(error.into()),
                 },
             )),
-            Write::Node(node) => drop(schema::save_node(&transaction, node)?),
-            Write::NoNode(node) => drop(schema::delete_node(&transaction, node)?),
-            Write::Expire(cutoff) => outcomes
-                .extend(schema::expire(&transaction, *cutoff)?.into_iter().map(Outcome::Expired)),
+            Write::SaveNode(node) => drop(schema::save_node(&transaction, node)?),
+            Write::DeleteNode(node) => drop(schema::delete_node(&transaction, node)?),
+            Write::Expire(cutoff) => outcomes.extend(
+                schema::expire(&transaction, *cutoff)?.into_iter().map(WriteOutcome::Expired),
+            ),
         }
     }
     transaction.commit()?;

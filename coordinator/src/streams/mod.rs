@@ -4,10 +4,10 @@
 //! The engine says which jobs and attempts exist, by calls that never block. The gRPC layer checks
 //! role and ownership, reads the `open` message, and hands over the rest of the call.
 
+mod attached_client;
 mod logs;
 mod relay;
 mod store;
-mod terminal;
 #[cfg(test)]
 mod tests;
 mod upload;
@@ -105,7 +105,7 @@ impl Streams {
         inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Send + Unpin + 'static,
     ) -> Result<BoxStream<pb::ToTerminal>, Status> {
         match self.relay(job) {
-            Some(relay) => terminal::serve(relay, inbound),
+            Some(relay) => attached_client::serve(relay, inbound),
             None => Ok(Box::pin(tokio_stream::empty())),
         }
     }

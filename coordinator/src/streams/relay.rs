@@ -1,4 +1,4 @@
-//! The switchboard of one live job: which uploads and which terminal are connected, and what goes
+//! The switchboard of one live job: which uploads and which client are connected, and what goes
 //! from one to the other. No call blocks, and only output ever waits for room, so acknowledgements
 //! always get through.
 //!
@@ -13,7 +13,7 @@ use mpictl_proto::v1 as pb;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tonic::Status;
 
-/// Batches on their way to the terminal. Past this, uploads wait.
+/// Batches on their way to the client. Past this, uploads wait.
 const OUTPUT_QUEUE: usize = 4;
 
 /// Input on its way to a share: the client's window, with room for repeats. Past this, the upload
@@ -33,26 +33,26 @@ fn send_again() -> Status {
 
 pub struct Relay {
     state: Mutex<State>,
-    audience_changed: Notify,
+    client_changed: Notify,
 }
 
 struct State {
-    audience: Audience,
+    client_state: ClientState,
     attempt: Option<Attempt>,
     /// Tells each connection from those that it replaced.
     serial: u64,
 }
 
-enum Audience {
+enum ClientState {
     Detached,
     Awaited,
-    Present(Terminal),
+    Present(AttachedClient),
 }
 
-struct Terminal {
+struct AttachedClient {
     serial: u64,
     output: mpsc::Sender<pb::Output>,
-    /// The latest request for input, if the terminal has not taken it yet.
+    /// The latest request for input, if the client has not taken it yet.
     wanted: Option<pb::InputWanted>,
     wanted_changed: Arc<Notify>,
     end: oneshot::Sender<Status>,
@@ -62,11 +62,11 @@ struct Attempt {
     number: u32,
     shares: HashMap<NodeName, u32>,
     uploads: HashMap<u32, Upload>,
-    reader: Option<Reader>,
+    reader: Option<InputReader>,
 }
 
 /// The upload that last asked for input.
-struct Reader {
+struct InputReader {
     upload: UploadId,
     wanted: pb::InputWanted,
     /// Input that starts beyond this would leave a gap.
@@ -76,7 +76,7 @@ struct Reader {
 struct Upload {
     node: NodeName,
     serial: u64,
-    /// The last batch that was given to a terminal.
+    /// The last batch that was given to a client.
     sent: u64,
     delivered: watch::Sender<u64>,
     input: mpsc::UnboundedSender<(pb::Input, OwnedSemaphorePermit)>,
@@ -91,15 +91,15 @@ pub struct UploadId {
 }
 
 /// What the relay has for one upload.
-pub struct UploadPort {
+pub struct UploadChannels {
     pub id: UploadId,
     pub delivered: watch::Receiver<u64>,
     pub input: mpsc::UnboundedReceiver<(pb::Input, OwnedSemaphorePermit)>,
     pub end: oneshot::Receiver<Status>,
 }
 
-/// What the relay has for one terminal. When the job is over, `end` and `output` are just closed.
-pub struct TerminalPort {
+/// What the relay has for one client. When the job is over, `end` and `output` are just closed.
+pub struct ClientChannels {
     pub serial: u64,
     pub output: mpsc::Receiver<pb::Output>,
     pub wanted_changed: Arc<Notify>,
@@ -108,10 +108,10 @@ pub struct TerminalPort {
 
 impl Relay {
     pub fn new(attached: bool) -> Self {
-        let audience = if attached { Audience::Awaited } else { Audience::Detached };
+        let client_state = if attached { ClientState::Awaited } else { ClientState::Detached };
         Self {
-            state: Mutex::new(State { audience, attempt: None, serial: 0 }),
-            audience_changed: Notify::new(),
+            state: Mutex::new(State { client_state, attempt: None, serial: 0 }),
+            client_changed: Notify::new(),
         }
     }
 
@@ -128,17 +128,17 @@ impl Relay {
     }
 
     pub fn detach(&self) {
-        self.change_audience(&mut self.state(), Audience::Detached);
+        self.set_client_state(&mut self.state(), ClientState::Detached);
     }
 
     pub fn close(&self) {
         let mut state = self.state();
         state.attempt = None;
-        state.audience = Audience::Awaited;
+        state.client_state = ClientState::Awaited;
     }
 
     /// Replaces the share's last upload.
-    pub fn open_upload(&self, node: &NodeName, attempt: u32) -> Result<UploadPort, Status> {
+    pub fn open_upload(&self, node: &NodeName, attempt: u32) -> Result<UploadChannels, Status> {
         let mut state = self.state();
         let serial = state.next_serial();
         let attempt = state.attempt(attempt).ok_or_else(no_such_share)?;
@@ -153,7 +153,7 @@ impl Relay {
             Upload { node: node.clone(), serial, sent: 0, delivered, input, input_room, end },
         );
         let id = UploadId { share, serial };
-        Ok(UploadPort { id, delivered: delivered_port, input: input_port, end: end_port })
+        Ok(UploadChannels { id, delivered: delivered_port, input: input_port, end: end_port })
     }
 
     pub fn close_upload(&self, id: UploadId) {
@@ -164,36 +164,36 @@ impl Relay {
         }
     }
 
-    /// Hands a batch to the terminal, waiting for one to connect and to have room. A detached job's
+    /// Hands a batch to the client, waiting for one to connect and to have room. A detached job's
     /// batch is acknowledged at once.
     pub async fn forward(&self, from: UploadId, batch: pb::Batch) -> Result<(), Status> {
         let pb::Batch { sequence, pieces } = batch;
-        let (terminal, node, attempt) = loop {
-            let changed = self.audience_changed.notified();
+        let (client, node, attempt) = loop {
+            let changed = self.client_changed.notified();
             {
-                let State { audience, attempt, .. } = &mut *self.state();
+                let State { client_state, attempt, .. } = &mut *self.state();
                 let attempt = attempt.as_mut().ok_or_else(no_such_share)?;
                 let upload = attempt.upload(from).ok_or_else(send_again)?;
-                match audience {
-                    Audience::Detached => {
+                match client_state {
+                    ClientState::Detached => {
                         upload.acknowledge(sequence);
                         return Ok(());
                     }
-                    Audience::Present(terminal) => {
+                    ClientState::Present(client) => {
                         upload.sent = upload.sent.max(sequence);
-                        break (terminal.output.clone(), upload.node.to_string(), attempt.number);
+                        break (client.output.clone(), upload.node.to_string(), attempt.number);
                     }
-                    Audience::Awaited => {}
+                    ClientState::Awaited => {}
                 }
             }
             changed.await;
         };
         let id = Some(pb::BatchId { attempt, share: from.share, sequence });
-        terminal.send(pb::Output { id, pieces, node }).await.map_err(|_| send_again())
+        client.send(pb::Output { id, pieces, node }).await.map_err(|_| send_again())
     }
 
     pub fn want_input(&self, from: UploadId, mut wanted: pb::InputWanted) {
-        let State { audience, attempt, .. } = &mut *self.state();
+        let State { client_state, attempt, .. } = &mut *self.state();
         let Some(attempt) = attempt else { return };
         if attempt.upload(from).is_none() {
             return;
@@ -202,18 +202,18 @@ impl Relay {
         let last = attempt.reader.take().filter(|reader| reader.upload.serial == from.serial);
         wanted.again |= last.is_none();
         let next = last.map_or(0, |reader| reader.next).max(wanted.offset);
-        attempt.reader = Some(Reader { upload: from, wanted, next });
-        if let Audience::Present(terminal) = audience {
-            wanted.again |= terminal.wanted.is_some_and(|untaken| untaken.again);
-            terminal.wanted = Some(wanted);
-            terminal.wanted_changed.notify_one();
+        attempt.reader = Some(InputReader { upload: from, wanted, next });
+        if let ClientState::Present(client) = client_state {
+            wanted.again |= client.wanted.is_some_and(|untaken| untaken.again);
+            client.wanted = Some(wanted);
+            client.wanted_changed.notify_one();
         }
     }
 
-    /// Replaces the last terminal.
-    pub fn open_terminal(&self) -> Result<TerminalPort, Status> {
+    /// Replaces the last client.
+    pub fn open_client(&self) -> Result<ClientChannels, Status> {
         let mut state = self.state();
-        if matches!(state.audience, Audience::Detached) {
+        if matches!(state.client_state, ClientState::Detached) {
             return Err(detached());
         }
         let serial = state.next_serial();
@@ -223,21 +223,26 @@ impl Relay {
         let wanted = reader.map(|reader| pb::InputWanted { again: true, ..reader.wanted });
         let wanted_changed = Arc::new(Notify::new());
         wanted_changed.notify_one();
-        let terminal =
-            Terminal { serial, output, wanted, wanted_changed: Arc::clone(&wanted_changed), end };
-        self.change_audience(&mut state, Audience::Present(terminal));
-        Ok(TerminalPort { serial, output: output_port, wanted_changed, end: end_port })
+        let client = AttachedClient {
+            serial,
+            output,
+            wanted,
+            wanted_changed: Arc::clone(&wanted_changed),
+            end,
+        };
+        self.set_client_state(&mut state, ClientState::Present(client));
+        Ok(ClientChannels { serial, output: output_port, wanted_changed, end: end_port })
     }
 
-    pub fn close_terminal(&self, serial: u64) {
+    pub fn close_client(&self, serial: u64) {
         let mut state = self.state();
-        if state.terminal(serial).is_some() {
-            self.change_audience(&mut state, Audience::Awaited);
+        if state.client(serial).is_some() {
+            self.set_client_state(&mut state, ClientState::Awaited);
         }
     }
 
-    pub fn take_wanted(&self, terminal: u64) -> Option<pb::InputWanted> {
-        self.state().terminal(terminal)?.wanted.take()
+    pub fn take_wanted(&self, client: u64) -> Option<pb::InputWanted> {
+        self.state().client(client)?.wanted.take()
     }
 
     pub fn delivered(&self, batch: pb::BatchId) {
@@ -266,19 +271,20 @@ impl Relay {
         }
     }
 
-    fn change_audience(&self, state: &mut State, audience: Audience) {
-        let status = match audience {
-            Audience::Detached => detached(),
+    fn set_client_state(&self, state: &mut State, client_state: ClientState) {
+        let status = match client_state {
+            ClientState::Detached => detached(),
             _ => Status::aborted("a newer terminal has replaced this one"),
         };
-        if let Audience::Present(old) = std::mem::replace(&mut state.audience, audience) {
+        if let ClientState::Present(old) = std::mem::replace(&mut state.client_state, client_state)
+        {
             let _ = old.end.send(status);
             let uploads = state.attempt.iter_mut().map(|attempt| &mut attempt.uploads);
             for (_, upload) in uploads.flat_map(|all| all.extract_if(|_, one| one.is_in_doubt())) {
                 let _ = upload.end.send(send_again());
             }
         }
-        self.audience_changed.notify_waiters();
+        self.client_changed.notify_waiters();
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -300,9 +306,9 @@ impl State {
         self.attempt.as_mut().filter(|attempt| attempt.number == number)
     }
 
-    fn terminal(&mut self, serial: u64) -> Option<&mut Terminal> {
-        match &mut self.audience {
-            Audience::Present(terminal) if terminal.serial == serial => Some(terminal),
+    fn client(&mut self, serial: u64) -> Option<&mut AttachedClient> {
+        match &mut self.client_state {
+            ClientState::Present(client) if client.serial == serial => Some(client),
             _ => None,
         }
     }

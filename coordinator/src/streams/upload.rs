@@ -12,7 +12,7 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 use tonic::codegen::BoxStream;
 
-use super::relay::{Relay, UploadId, UploadPort, no_such_share};
+use super::relay::{Relay, UploadChannels, UploadId, no_such_share};
 use super::store::LogStore;
 
 const MAX_BATCH_PIECES: usize = 1 << 16;
@@ -27,8 +27,9 @@ pub fn serve(
     id: AttemptId,
     inbound: impl Stream<Item = Result<pb::FromRanks, Status>> + Send + Unpin + 'static,
 ) -> Result<BoxStream<pb::ToRanks>, Status> {
-    let UploadPort { id: upload, mut delivered, mut input, end } =
+    let UploadChannels { id: upload, mut delivered, mut input, end } =
         relay.open_upload(node, id.attempt)?;
+    let node = node.clone();
     let (replies, outbound) = mpsc::channel(1);
     tokio::spawn(async move {
         let reply = async {
@@ -48,7 +49,7 @@ pub fn serve(
             biased;
             status = end => status.unwrap_or_else(|_| no_such_share()),
             () = reply => Status::cancelled("the agent has left"),
-            Err(status) = receive(&relay, &store, id, upload, inbound) => status,
+            Err(status) = receive(&relay, &store, &node, id, upload, inbound) => status,
         };
         relay.close_upload(upload);
         drop(input);
@@ -60,10 +61,12 @@ pub fn serve(
 async fn receive(
     relay: &Relay,
     store: &LogStore,
+    node: &NodeName,
     id: AttemptId,
     upload: UploadId,
     mut inbound: impl Stream<Item = Result<pb::FromRanks, Status>> + Unpin,
 ) -> Result<(), Status> {
+    let mut logged_unknown = false;
     while let Some(message) = inbound.next().await {
         match message?.message {
             Some(from_ranks::Message::Batch(batch)) => {
@@ -75,7 +78,12 @@ async fn receive(
                 relay.forward(upload, batch).await?;
             }
             Some(from_ranks::Message::InputWanted(wanted)) => relay.want_input(upload, wanted),
-            Some(from_ranks::Message::Open(_)) | None => {}
+            Some(from_ranks::Message::Open(_)) => {}
+            None if logged_unknown => {}
+            None => {
+                logged_unknown = true;
+                tracing::warn!(%node, job = %id.job, "ignoring messages of an unknown kind in a node's output; upgrade the coordinator");
+            }
         }
     }
     Ok(())

@@ -94,7 +94,7 @@ fn secret(headers: &HeaderMap) -> Option<&str> {
 
 async fn cluster(State(page): State<Page>, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
     let viewer = page.viewer(&headers);
-    let nodes = page.coordinator.engine.ask(|engine| engine.cluster.node_statuses()).await?;
+    let nodes = page.coordinator.engine.nodes().await.map_err(Status::from)?;
     let jobs = page.coordinator.list_jobs(ENDED_JOBS).await?;
     Ok(Json(json!({
         "viewer": viewer.as_ref().map(ToString::to_string),

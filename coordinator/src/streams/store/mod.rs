@@ -116,7 +116,7 @@ impl LogStore {
         share: u32,
         pieces: Vec<pb::Piece>,
     ) -> Result<(), Status> {
-        self.append_as_of(id, share, pieces, crate::engine::Clock::start().now().0).await
+        self.append_as_of(id, share, pieces, crate::clock::wall_clock_ms()).await
     }
 
     pub(super) async fn append_as_of(

@@ -4,9 +4,9 @@ use tonic::Code;
 
 use super::*;
 
-type Terminal = Call<pb::FromTerminal, pb::ToTerminal>;
+type AttachedClient = Call<pb::FromTerminal, pb::ToTerminal>;
 
-impl Terminal {
+impl AttachedClient {
     fn attach(streams: &Streams, id: AttemptId) -> Self {
         let (requests, inbound) = mpsc::unbounded_channel();
         let replies = streams.terminal(id.job, UnboundedReceiverStream::new(inbound));
@@ -50,31 +50,31 @@ async fn only_a_holder_of_a_live_share_may_upload() {
 }
 
 #[tokio::test]
-async fn an_acknowledgement_passes_batches_that_wait_for_the_terminal() {
+async fn an_acknowledgement_passes_batches_that_wait_for_the_client() {
     let (streams, id) = attached();
     let mut upload = Upload::open(&streams, id, 1);
     (1..=50).for_each(|sequence| upload.batch(sequence, vec![piece(0, sequence - 1, "x")]));
-    let mut terminal = Terminal::attach(&streams, id);
-    let first = terminal.output().await;
+    let mut client = AttachedClient::attach(&streams, id);
+    let first = client.output().await;
     assert_eq!(first, pb::BatchId { attempt: 1, share: 1, sequence: 1 });
-    terminal.say(from_terminal::Message::Delivered(first));
+    client.say(from_terminal::Message::Delivered(first));
     assert_eq!(upload.reply().await, Ok(Delivered(1)));
 
     streams.job_over(id.job);
-    while let Some(reply) = next(&mut terminal.replies).await {
+    while let Some(reply) = next(&mut client.replies).await {
         reply.unwrap();
     }
-    assert!(next(&mut Terminal::attach(&streams, id).replies).await.is_none());
+    assert!(next(&mut AttachedClient::attach(&streams, id).replies).await.is_none());
 }
 
 #[tokio::test]
-async fn a_change_of_terminal_ends_the_uploads_that_are_in_doubt() {
+async fn a_change_of_client_ends_the_uploads_that_are_in_doubt() {
     let (streams, id) = attached();
     let (mut busy, mut idle) = (Upload::open(&streams, id, 0), Upload::open(&streams, id, 1));
-    let mut old = Terminal::attach(&streams, id);
+    let mut old = AttachedClient::attach(&streams, id);
     busy.batch(1, vec![piece(0, 0, "a\n")]);
     old.output().await;
-    let mut new = Terminal::attach(&streams, id);
+    let mut new = AttachedClient::attach(&streams, id);
     assert_eq!(busy.reply().await, Err(Code::Unavailable));
     assert_eq!(next(&mut old.replies).await.unwrap().unwrap_err().code(), Code::Aborted);
 
@@ -92,15 +92,15 @@ async fn input_reaches_the_share_that_asked_without_gaps() {
     let wanted = pb::InputWanted { attempt: 1, offset: 5, again: true, done: false };
     upload.send(from_ranks::Message::InputWanted(pb::InputWanted { again: false, ..wanted }));
     assert_eq!(
-        Terminal::attach(&streams, id).hear().await,
+        AttachedClient::attach(&streams, id).hear().await,
         to_terminal::Message::InputWanted(wanted)
     );
-    let mut terminal = Terminal::attach(&streams, id);
-    assert_eq!(terminal.hear().await, to_terminal::Message::InputWanted(wanted));
+    let mut client = AttachedClient::attach(&streams, id);
+    assert_eq!(client.hear().await, to_terminal::Message::InputWanted(wanted));
 
     let input = |offset| pb::Input { attempt: 1, offset, data: "abc".into(), closed: false };
     for offset in [8, 5, 8] {
-        terminal.say(from_terminal::Message::Input(input(offset)));
+        client.say(from_terminal::Message::Input(input(offset)));
     }
     assert_eq!(upload.reply().await, Ok(Input(input(5))));
     assert_eq!(upload.reply().await, Ok(Input(input(8))));

@@ -9,7 +9,7 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 use tonic::codegen::BoxStream;
 
-use super::relay::{Relay, TerminalPort};
+use super::relay::{ClientChannels, Relay};
 
 const MAX_INPUT_BYTES: usize = 256 << 10;
 
@@ -17,7 +17,7 @@ pub fn serve(
     relay: Arc<Relay>,
     inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Send + Unpin + 'static,
 ) -> Result<BoxStream<pb::ToTerminal>, Status> {
-    let TerminalPort { serial, mut output, wanted_changed, end } = relay.open_terminal()?;
+    let ClientChannels { serial, mut output, wanted_changed, end } = relay.open_client()?;
     let (replies, outbound) = mpsc::channel(1);
     tokio::spawn(async move {
         let reply = async {
@@ -43,7 +43,7 @@ pub fn serve(
             Err(status) = receive(&relay, inbound) => Some(status),
             () = reply => None,
         };
-        relay.close_terminal(serial);
+        relay.close_client(serial);
         drop(output);
         if let Some(status) = failure {
             let _ = replies.send(Err(status)).await;
@@ -56,6 +56,7 @@ async fn receive(
     relay: &Relay,
     mut inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Unpin,
 ) -> Result<(), Status> {
+    let mut logged_unknown = false;
     while let Some(message) = inbound.next().await {
         match message?.message {
             Some(from_terminal::Message::Delivered(batch)) => relay.delivered(batch),
@@ -63,7 +64,14 @@ async fn receive(
                 return Err(Status::invalid_argument("send input in parts of at most 256 KiB"));
             }
             Some(from_terminal::Message::Input(input)) => relay.input(input),
-            Some(from_terminal::Message::Open(_)) | None => {}
+            Some(from_terminal::Message::Open(_)) => {}
+            None if logged_unknown => {}
+            None => {
+                logged_unknown = true;
+                tracing::warn!(
+                    "ignoring messages of an unknown kind from a client; upgrade the coordinator"
+                );
+            }
         }
     }
     Ok(())

@@ -1,0 +1,230 @@
+//! How other tasks reach the engine. Each method sends the command of the same name.
+//!
+//! The engine knows only live jobs. A job that has ended must be looked for in the store.
+
+use std::collections::HashSet;
+
+use mpictl_common::demand::{Roster, Wanted};
+use mpictl_common::files::Digest;
+use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
+use mpictl_common::signal::Signal;
+use mpictl_common::spec::Spec;
+use mpictl_proto::v1 as pb;
+use tokio::sync::{mpsc, oneshot, watch};
+use tonic::Status;
+
+use super::MAX_QUEUED_COMMANDS;
+use super::commands::{Command, NodeMessage, Reply, Submission, TooManyJobs};
+use super::job_watchers::{AttachmentId, SaveReceipt};
+use super::node_links::{LinkId, NodeLink};
+use crate::cluster::{Hello, ProviderNews};
+use crate::metrics::MetricsSnapshot;
+use crate::store::WriteOutcome;
+
+/// The engine's task has ended. That happens only when the runtime stops, or after a panic.
+#[derive(Debug, thiserror::Error)]
+#[error("the coordinator is shutting down")]
+pub struct EngineStopped;
+
+impl From<EngineStopped> for Status {
+    fn from(error: EngineStopped) -> Self {
+        Self::unavailable(error.to_string())
+    }
+}
+
+type Answer<T> = Result<T, EngineStopped>;
+
+/// The sending end of the engine's queue of commands. Clones share the queue.
+#[derive(Clone)]
+pub struct EngineHandle(mpsc::Sender<Command>);
+
+/// The receiving end of the engine's queue of commands.
+pub struct Inbox(pub(super) mpsc::Receiver<Command>);
+
+/// Makes the engine's queue. It comes before the engine, because the engine's store needs a handle.
+pub fn channel() -> (EngineHandle, Inbox) {
+    let (sender, receiver) = mpsc::channel(MAX_QUEUED_COMMANDS);
+    (EngineHandle(sender), Inbox(receiver))
+}
+
+impl EngineHandle {
+    /// Adds a job to the queue. The job exists only once the receipt says that it is stored.
+    pub async fn submit(&self, submission: Submission) -> Answer<Result<SaveReceipt, TooManyJobs>> {
+        self.request(|reply| Command::Submit(Box::new(submission), reply)).await
+    }
+
+    /// Ends a job with `signal`, on behalf of the user `by`. With `now`, the ranks get no grace.
+    pub async fn kill(
+        &self,
+        job: JobId,
+        signal: Signal,
+        now: bool,
+        by: UserName,
+    ) -> Answer<SaveReceipt> {
+        self.request(|reply| Command::Kill { job, signal, now, by, reply }).await
+    }
+
+    /// Delivers a signal to a job's ranks.
+    pub async fn signal(&self, job: JobId, signal: Signal) {
+        self.send(Command::Signal(job, signal)).await;
+    }
+
+    /// Has a job's ranks traced, and waits for their stacks. There are none if the job ends first.
+    pub async fn stacks(&self, job: JobId) -> Answer<Vec<pb::Stack>> {
+        let (reply, stacks) = oneshot::channel();
+        self.0.send(Command::Stacks(job, reply)).await.map_err(|_| EngineStopped)?;
+        Ok(stacks.await.unwrap_or_default())
+    }
+
+    /// Says where a job would be placed, without submitting it.
+    pub async fn plan(&self, spec: Spec, owner: UserName) -> Answer<pb::PlanResponse> {
+        self.request(|reply| Command::Plan(Box::new(spec), owner, reply)).await
+    }
+
+    /// Returns a live job's status, with its shares and ranks.
+    pub async fn job_status(&self, job: JobId) -> Answer<Option<pb::JobStatus>> {
+        self.request(|reply| Command::JobStatus(job, reply)).await
+    }
+
+    /// Returns a live job's summary, which is its status without shares and ranks.
+    pub async fn job_summary(&self, job: JobId) -> Answer<Option<pb::JobStatus>> {
+        self.request(|reply| Command::JobSummary(job, reply)).await
+    }
+
+    /// Returns the summary of every live job.
+    pub async fn live_jobs(&self) -> Answer<Vec<pb::JobStatus>> {
+        self.request(Command::LiveJobs).await
+    }
+
+    /// Follows a live job's summary. The channel closes when the job is over.
+    pub async fn watch_job(&self, job: JobId) -> Answer<Option<watch::Receiver<pb::JobStatus>>> {
+        self.request(|reply| Command::WatchJob(job, reply)).await
+    }
+
+    /// Returns a job's owner and specification, if the node holds a share of this attempt.
+    pub async fn job_on_node(
+        &self,
+        node: NodeName,
+        id: AttemptId,
+    ) -> Answer<Option<(UserName, Spec)>> {
+        self.request(|reply| Command::JobOnNode(node, id, reply)).await
+    }
+
+    /// Returns the checksums of the uploaded files that a user's live jobs need.
+    pub async fn needed_inputs(&self, user: UserName) -> Answer<HashSet<Digest>> {
+        self.request(|reply| Command::NeededInputs(user, reply)).await
+    }
+
+    /// Returns the status of every node.
+    pub async fn nodes(&self) -> Answer<Vec<pb::NodeStatus>> {
+        self.request(Command::Nodes).await
+    }
+
+    /// Returns everything that the metrics show, as of one moment.
+    pub async fn metrics(&self) -> Answer<MetricsSnapshot> {
+        self.request(Command::Metrics).await
+    }
+
+    /// Waits until the engine has reached this command, which shows that it is running.
+    pub async fn health_check(&self) -> Answer<()> {
+        self.request(Command::HealthCheck).await
+    }
+
+    /// Makes the caller the job's attached client, in place of any earlier one.
+    pub async fn attach_client(&self, job: JobId) -> Answer<AttachmentId> {
+        self.request(|reply| Command::AttachClient(job, reply)).await
+    }
+
+    /// Reports a client's heartbeat. Returns `None` if the client was replaced or the job is over.
+    pub async fn client_spoke(
+        &self,
+        job: JobId,
+        id: AttachmentId,
+        suspended: bool,
+    ) -> Answer<Option<SaveReceipt>> {
+        self.request(|reply| Command::ClientSpoke { job, id, suspended, reply }).await
+    }
+
+    /// Reports that a client's call has ended. Nothing happens if the client was replaced.
+    pub async fn client_down(&self, job: JobId, id: AttachmentId) {
+        self.send(Command::ClientDown(job, id)).await;
+    }
+
+    /// Makes `link` the node's control link, in place of any earlier one. If the agent has already
+    /// sent a later Hello, this closes `link` and returns `None`.
+    pub async fn open_link(
+        &self,
+        node: NodeName,
+        hello: Hello,
+        link: NodeLink,
+    ) -> Answer<Option<LinkId>> {
+        self.request(|reply| Command::OpenLink(node, Box::new(hello), link, reply)).await
+    }
+
+    /// Passes on a node's message. It is dropped if its link was replaced or closed.
+    pub async fn node_spoke(&self, node: NodeName, id: LinkId, message: NodeMessage) {
+        self.send(Command::NodeSpoke(node, id, message)).await;
+    }
+
+    /// Reports that a node's call has ended. Nothing happens if its link was replaced.
+    pub async fn link_closed(&self, node: NodeName, id: LinkId) {
+        self.send(Command::LinkClosed(node, id)).await;
+    }
+
+    /// Sets whether a node is kept from new jobs. Returns false if there is no such node.
+    pub async fn drain_node(&self, node: NodeName, draining: bool) -> Answer<bool> {
+        self.request(|reply| Command::DrainNode { node, draining, reply }).await
+    }
+
+    /// Takes a node out of the cluster. Returns false if there is no such node.
+    pub async fn remove_node(&self, node: NodeName) -> Answer<bool> {
+        self.request(|reply| Command::RemoveNode(node, reply)).await
+    }
+
+    /// Follows the agents that the cluster wants from its provider.
+    pub async fn watch_wanted(&self) -> Answer<watch::Receiver<Wanted>> {
+        self.request(Command::WatchWanted).await
+    }
+
+    /// Follows the number of nodes that have a control link.
+    pub async fn watch_link_count(&self) -> Answer<watch::Receiver<usize>> {
+        self.request(Command::WatchLinkCount).await
+    }
+
+    /// Passes on what the provider says about the agents that it was asked for.
+    pub async fn provider_spoke(&self, news: ProviderNews) {
+        self.send(Command::ProviderSpoke(news)).await;
+    }
+
+    /// Reports that a node is known to have ended, and its ranks with it.
+    pub async fn node_gone(&self, node: NodeName, cause: String) {
+        self.send(Command::NodeGone(node, cause)).await;
+    }
+
+    /// Says that the agents are a fixed set. It must come before the job.
+    pub async fn expect_roster(&self, roster: Roster) {
+        self.send(Command::ExpectRoster(roster)).await;
+    }
+
+    /// Tells the agents of the fixed set to stop.
+    pub async fn dismiss_roster(&self) {
+        self.send(Command::DismissRoster).await;
+    }
+
+    /// Reports the outcomes of a commit. It blocks, so only the store's own thread may call it.
+    pub fn report_writes(&self, outcomes: Vec<WriteOutcome>) {
+        let _ = self.0.blocking_send(Command::ReportWrites(outcomes));
+    }
+
+    /// Queues a command, waiting for room. If the engine has stopped, the command is dropped.
+    async fn send(&self, command: Command) {
+        let _ = self.0.send(command).await;
+    }
+
+    /// Queues a command that has a reply channel, and waits for the answer.
+    async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(command(reply)).await;
+        answer.await.map_err(|_| EngineStopped)
+    }
+}

@@ -1,0 +1,147 @@
+//! The one task that owns the [`Cluster`]. It gives the cluster events and the time, and carries out
+//! the cluster's effects. It never waits for a peer or a disk.
+//!
+//! A request passes through these files in order:
+//!
+//! 1. `handle.rs`: a service calls a method of [`EngineHandle`], which queues a command.
+//! 2. `commands.rs`: the engine runs each command whole, with no other command in between.
+//! 3. `effects.rs`: after each batch of commands, the engine does what the cluster decided.
+//!
+//! `node_links.rs` and `job_watchers.rs` hold the channels to the nodes and to the clients.
+
+mod commands;
+mod effects;
+mod handle;
+mod job_watchers;
+mod node_links;
+
+use mpictl_common::demand::Wanted;
+use mpictl_common::ids::{AttemptId, JobId, NodeName};
+use tokio::sync::watch;
+
+pub use self::commands::{NodeMessage, Submission};
+pub use self::handle::{EngineHandle, Inbox, channel};
+use self::job_watchers::JobWatchers;
+pub use self::job_watchers::SaveReceipt;
+pub use self::node_links::NodeLink;
+use self::node_links::NodeLinks;
+use crate::clock::Clock;
+use crate::cluster::{Cluster, Event, Settings};
+use crate::metrics::JobTotals;
+use crate::store::Store;
+use crate::trust::Trust;
+
+/// How many commands may be queued. Past this, senders wait, which slows the peers that they read from.
+const MAX_QUEUED_COMMANDS: usize = 1024;
+
+/// A step in the life of a job or an attempt, which the engine publishes to its listener.
+///
+/// The listener is called on the engine's task, in the order of the cluster's effects, and must not
+/// block. So it has dealt with `AttemptPlaced` before any node is told to start that attempt.
+#[derive(Debug)]
+pub enum LifecycleEvent {
+    /// A job was submitted, or was found unfinished after a restart.
+    JobLive { job: JobId, attached: bool },
+    /// An attempt has these nodes, in the order of their shares. A spawn repeats it with more nodes.
+    AttemptPlaced(AttemptId, Vec<NodeName>),
+    /// An attempt has ended on all of its nodes.
+    AttemptOver(AttemptId),
+    /// The job's attached client is gone for good.
+    ClientDetached(JobId),
+    /// The job has ended, or its submission could not be stored.
+    JobOver(JobId),
+    /// The record of an ended job was deleted because of its age.
+    JobExpired(JobId),
+}
+
+/// The state of the engine's task. Once it is started, only an [`EngineHandle`] reaches it.
+pub struct Engine {
+    cluster: Cluster,
+    settings: Settings,
+    clock: Clock,
+    store: Store,
+    /// Frees the names of lost nodes. Only a standing coordinator has one.
+    trust: Option<Trust>,
+    publish: Box<dyn Fn(LifecycleEvent) + Send>,
+    links: NodeLinks,
+    watchers: JobWatchers,
+    /// The agents that the cluster wants from its provider.
+    wanted: watch::Sender<Wanted>,
+    totals: JobTotals,
+}
+
+impl Engine {
+    pub fn new(
+        cluster: Cluster,
+        settings: Settings,
+        clock: Clock,
+        store: Store,
+        trust: Option<Trust>,
+        listener: impl Fn(LifecycleEvent) + Send + 'static,
+    ) -> Self {
+        Self {
+            cluster,
+            settings,
+            clock,
+            store,
+            trust,
+            publish: Box::new(listener),
+            links: NodeLinks::default(),
+            watchers: JobWatchers::default(),
+            wanted: watch::Sender::default(),
+            totals: JobTotals::default(),
+        }
+    }
+
+    /// Starts the engine's task. `restored` lists the jobs that the cluster already holds, each with
+    /// whether it is attached. The listener has heard of them and their attempts when this returns.
+    pub fn start(mut self, inbox: Inbox, restored: Vec<(JobId, bool)>) {
+        for (job, attached) in restored {
+            self.track_job(job, attached);
+        }
+        self.drain_effects();
+        tokio::spawn(self.run(inbox));
+    }
+
+    /// Runs commands and wakes the cluster at its deadlines, until every handle is dropped.
+    async fn run(mut self, Inbox(mut inbox): Inbox) {
+        let mut commands = Vec::new();
+        loop {
+            let deadline = self.cluster.next_deadline();
+            let wake = self.clock.instant(deadline.unwrap_or_default());
+            tokio::select! {
+                count = inbox.recv_many(&mut commands, MAX_QUEUED_COMMANDS) => if count == 0 { return },
+                () = tokio::time::sleep_until(wake), if deadline.is_some() => {}
+            }
+            // Waking this late means that the coordinator itself was frozen, not that peers were silent.
+            if deadline
+                .is_some_and(|due| self.clock.now() > due + self.settings.timeouts.heartbeat())
+            {
+                self.apply(Event::Stalled);
+            }
+            for command in commands.drain(..) {
+                self.execute(command);
+            }
+            self.drain_effects();
+        }
+    }
+
+    /// Gives the cluster one event, at the present time.
+    fn apply(&mut self, event: Event) {
+        self.cluster.handle(event, self.clock.now());
+    }
+
+    /// Tells the watchers and the listener about a job that the cluster has just taken in.
+    fn track_job(&mut self, job: JobId, attached: bool) {
+        self.watchers.add(job, self.cluster.summary(job).unwrap_or_default());
+        (self.publish)(LifecycleEvent::JobLive { job, attached });
+    }
+
+    /// Closes a node's link, if it has one, and tells the cluster.
+    fn close_link(&mut self, node: &NodeName) {
+        if self.links.remove(node) {
+            tracing::info!(%node, "link closed");
+            self.apply(Event::LinkDown(node.clone()));
+        }
+    }
+}

@@ -1,5 +1,5 @@
-//! What clients, coordinators and nodes agree on about a job's files: how content is named, which
-//! manifests are sound, and what results are called before and after they are whole.
+//! Holds the rules about a job's files that clients, coordinators and nodes share: how content is
+//! named, which lists of files are valid, and what a result is called before and after its commit.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -16,19 +16,20 @@ use prost::Message;
 use crate::ids::AttemptId;
 use crate::units::Size;
 
-/// Files and directories in all of a job's inputs. An archive counts as one.
+/// The most files and directories that a job's inputs may hold in all. An archive counts as one.
 pub const MAX_ENTRIES: usize = 50_000;
-/// The manifests go to every node with the job.
+/// The largest encoded size of a job's lists of files, which go to every node with the job.
 pub const MAX_MANIFEST_BYTES: usize = 4 << 20;
 /// The most content that one message carries.
 pub const CHUNK_BYTES: usize = 512 << 10;
 /// The part of a job directory that holds named inputs and outputs.
 pub const OWN_DIR: &str = ".mpictl";
-/// Why a result that nodes share could not be made.
+/// The message for a file that two nodes wrote in a result that they share.
 pub const COLLISION: &str =
     "more than one node wrote it; give each rank's file its own name, or put {rank} in the URI";
 const MAX_FILE_SIZE: Size = Size(1 << 47);
 const MAX_NAME_BYTES: usize = 64;
+/// In an output's URI, this stands for the number of a rank.
 const RANK: &str = "{rank}";
 
 /// The SHA-256 of a file's content. It is written in hexadecimal.
@@ -36,6 +37,7 @@ const RANK: &str = "{rank}";
 pub struct Digest([u8; 32]);
 
 impl Digest {
+    /// Returns `None` unless there are exactly 32 bytes.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         bytes.try_into().ok().map(Self)
     }
@@ -44,8 +46,8 @@ impl Digest {
         Bytes::copy_from_slice(&self.0)
     }
 
-    /// Reads to the end, and tells `read` of each amount.
-    pub fn of(mut source: impl Read, mut read: impl FnMut(u64)) -> io::Result<Self> {
+    /// Computes the digest of all that `source` holds. Calls `on_read` with the size of each read.
+    pub fn of(mut source: impl Read, mut on_read: impl FnMut(u64)) -> io::Result<Self> {
         let (mut hasher, mut buffer) = (Hasher::default(), vec![0; 64 << 10]);
         loop {
             let count = source.read(&mut buffer)?;
@@ -53,7 +55,7 @@ impl Digest {
                 return Ok(hasher.finish());
             }
             hasher.update(&buffer[..count]);
-            read(count as u64);
+            on_read(count as u64);
         }
     }
 }
@@ -72,6 +74,7 @@ impl FromStr for Digest {
     }
 }
 
+/// Computes a [`Digest`] from content that arrives in pieces.
 pub struct Hasher(Context);
 
 impl Default for Hasher {
@@ -92,30 +95,41 @@ impl Hasher {
     }
 }
 
-/// The content that a job needs from its coordinator.
+/// Lists the digests of the content that a job's nodes fetch from the coordinator.
 pub fn digests(spec: &pb::JobSpec) -> impl Iterator<Item = Digest> {
     let entries = spec.files.iter().flat_map(|files| &files.inputs).flat_map(|it| &it.entries);
     entries.filter_map(|entry| Digest::from_bytes(&entry.sha256))
 }
 
+/// Tells whether a URI starts with `SCHEME:/`.
+///
+/// In a job's specification, such a URI names storage that nodes read and write themselves. Any
+/// other is a path on the submitting host, and its content travels through the client. Only the
+/// storage crate knows which schemes exist.
+pub fn has_scheme(uri: &str) -> bool {
+    uri.split_once(":/").is_some_and(|(scheme, _)| !scheme.contains('/'))
+}
+
+/// Tells whether a URI's scheme is `hdfs` or `viewfs`.
 pub fn is_hdfs(uri: &str) -> bool {
     let scheme = uri.split_once(":/").map_or("", |(scheme, _)| scheme);
     ["hdfs", "viewfs"].iter().any(|known| known.eq_ignore_ascii_case(scheme))
 }
 
-/// The path, if joining it to a directory cannot lead out of that. It may be empty.
+/// Returns the bytes as a path, unless joining that path to a directory could lead out of the
+/// directory. An empty path is allowed.
 pub fn relative(path: &[u8]) -> Option<&Path> {
     let plain = |part: &[u8]| !matches!(part, b"" | b"." | b"..") && !part.contains(&0);
-    let sound = path.is_empty() || path.split(|byte| *byte == b'/').all(plain);
-    sound.then(|| Path::new(OsStr::from_bytes(path)))
+    let valid = path.is_empty() || path.split(|byte| *byte == b'/').all(plain);
+    valid.then(|| Path::new(OsStr::from_bytes(path)))
 }
 
-/// The last part of a URI or a path.
+/// Returns the last part of a URI or a path.
 pub fn base_name(uri: &str) -> &str {
     uri.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
 }
 
-/// What to call one of an input's files in a message.
+/// Returns the URI of the entry at `path` beneath `uri`, for use in a message.
 pub fn entry_uri(uri: &str, path: &[u8]) -> String {
     match path {
         [] => uri.to_owned(),
@@ -123,28 +137,33 @@ pub fn entry_uri(uri: &str, path: &[u8]) -> String {
     }
 }
 
+/// Tells whether each rank has a result of its own, because the output's URI holds `{rank}`.
 pub fn is_per_rank(output: &pb::StagedOutput) -> bool {
     output.uri.contains(RANK)
 }
 
-/// The results that these ranks write to: one for each, or one that they share.
+/// Lists an output's results that these ranks write to: `Some(rank)` for each rank, or a single
+/// `None` if they share one result.
 pub fn results(output: &pb::StagedOutput, ranks: impl Iterator<Item = u32>) -> Vec<Option<u32>> {
     if is_per_rank(output) { ranks.map(Some).collect() } else { vec![None] }
 }
 
+/// Returns the URI of one of an output's [`results`].
 pub fn destination(output: &pb::StagedOutput, rank: Option<u32>) -> String {
     rank.map_or_else(|| output.uri.clone(), |rank| output.uri.replace(RANK, &rank.to_string()))
 }
 
-/// Where a result is until it is whole: beside its destination, and hidden from Hadoop's readers.
+/// Returns the temporary name that a result has until it is committed. The name lies beside the
+/// destination, and starts with a dot so that Hadoop's readers skip it.
 pub fn unfinished(destination: &str, id: AttemptId) -> String {
     let (dir, name) = destination.rsplit_once('/').unwrap_or_default();
-    // A name has at most 255 bytes. Long ones differ more often at their end.
+    // A name has at most 255 bytes. Keep the end of a long one, where names differ more often.
     let name = &name[name.ceil_char_boundary(name.len().saturating_sub(200))..];
     format!("{dir}/.{name}.mpictl-{id}")
 }
 
-/// `own_dirs` are those that the job makes as it starts.
+/// Checks a job's inputs and outputs, and returns a message for the user if they are not valid.
+/// `own_dirs` are the directories that the job makes as it starts, which no output may contain.
 pub(crate) fn check(
     files: &pb::JobFiles,
     ranks: u32,
@@ -157,12 +176,13 @@ pub(crate) fn check(
     }
     let (mut names, mut paths, mut destinations) = (HashSet::new(), HashSet::new(), Vec::new());
     for input in &files.inputs {
-        let sound = |entry: &pb::FileEntry| {
-            let named = entry.sha256.len() == 32 || entry.directory || is_hdfs(&input.uri);
+        let valid = |entry: &pb::FileEntry| {
+            // Only content that travels through the coordinator needs a digest.
+            let fetchable = entry.sha256.len() == 32 || entry.directory || has_scheme(&input.uri);
             let bounded = entry.rank < ranks && entry.size < MAX_FILE_SIZE.0;
-            named && bounded && relative(&entry.path).is_some()
+            fetchable && bounded && relative(&entry.path).is_some()
         };
-        if !input.entries.iter().all(sound) {
+        if !input.entries.iter().all(valid) {
             return Err(format!("the list of files in {} is damaged", input.uri));
         }
         let name = input.name.escape_ascii();
@@ -179,7 +199,7 @@ pub(crate) fn check(
     }
     for pb::StagedOutput { name, uri } in &files.outputs {
         check_name(name.as_bytes(), &mut names)?;
-        if detached && !is_hdfs(uri) {
+        if detached && !has_scheme(uri) {
             return Err(format!(
                 "a detached job cannot deliver to {uri}: stage out to HDFS, or leave out --detach"
             ));
@@ -202,6 +222,7 @@ pub(crate) fn check(
     Ok(())
 }
 
+/// Returns the message for a job that passes [`MAX_ENTRIES`] or [`MAX_MANIFEST_BYTES`].
 pub fn too_many() -> String {
     format!(
         "a job may list at most {MAX_ENTRIES} files and directories, in {}; \
@@ -210,6 +231,7 @@ pub fn too_many() -> String {
     )
 }
 
+/// Checks the NAME of a `--stage` option, and adds it to the names that are `seen`.
 fn check_name<'a>(name: &'a [u8], seen: &mut HashSet<&'a [u8]>) -> Result<(), String> {
     let plain = name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_');
     let complaint = if !plain || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
@@ -230,6 +252,29 @@ mod tests {
     fn a_digest_is_the_sha256_of_the_content() {
         let known = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
         assert_eq!(Digest::of(&b"abc"[..], drop).unwrap(), known.parse().unwrap());
+    }
+
+    #[test]
+    fn only_what_nodes_reach_themselves_may_lack_a_digest_or_be_a_detached_jobs_output() {
+        for (uri, reached_by_nodes) in [
+            ("hdfs:///a", true),
+            ("HDFS:/a", true),
+            ("viewfs://all/a", true),
+            ("/a", false),
+            ("hdfs:a", false),
+            ("./hdfs:/a", false),
+            ("/a/hdfs://b", false),
+        ] {
+            let (entries, uri) = (vec![pb::FileEntry::default()], uri.to_owned());
+            let output = pb::StagedOutput { name: "OUT".into(), uri: uri.clone() };
+            let input = pb::StagedInput { name: "a".into(), uri, entries, ..Default::default() };
+            for files in [
+                pb::JobFiles { inputs: vec![input], outputs: Vec::new() },
+                pb::JobFiles { inputs: Vec::new(), outputs: vec![output] },
+            ] {
+                assert_eq!(check(&files, 1, true, &[]).is_ok(), reached_by_nodes, "{files:?}");
+            }
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+pub use self::prefixed as signed;
 use crate::failure::Failure;
 
 pub struct Screen {
@@ -39,7 +40,7 @@ pub fn own_stream(path: &Path) -> Option<File> {
 }
 
 /// Whether a terminal obeys it, or reorders text because of it.
-pub fn steers(c: char) -> bool {
+pub fn is_terminal_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -47,7 +48,7 @@ pub fn steers(c: char) -> bool {
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        if steers(c) {
+        if is_terminal_control(c) {
             escaped.extend(c.escape_default());
         } else {
             escaped.push(c);
@@ -57,13 +58,13 @@ pub fn escape(text: &str) -> String {
 }
 
 /// A message as it appears on stderr, without the final newline.
-pub fn signed(message: &str) -> String {
+pub fn prefixed(message: &str) -> String {
     format!("mpictl: {}", escape(message.trim_end()))
 }
 
 /// Writes a message to stderr. If that fails there is nowhere left to say so.
 pub fn say(message: &str) {
-    let _ = io::stderr().write_all((signed(message) + "\n").as_bytes());
+    let _ = io::stderr().write_all((prefixed(message) + "\n").as_bytes());
 }
 
 /// Writes a text of several lines to stderr, unsigned.

@@ -12,7 +12,7 @@ use crate::failure::Failure;
 
 /// timeout(1) signals its child and then its own process group. That is one request, and must not
 /// count as the second signal that takes the ranks' grace away.
-const ECHO: Duration = Duration::from_millis(5);
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(5);
 
 pub struct Signals {
     listeners: Vec<(Signal, unix::Signal)>,
@@ -51,7 +51,10 @@ impl Signals {
                 Poll::Pending
             })
             .await;
-            if !self.last.is_some_and(|(last, at)| last == signal && at.elapsed() < ECHO) {
+            if !self
+                .last
+                .is_some_and(|(last, at)| last == signal && at.elapsed() < DUPLICATE_WINDOW)
+            {
                 self.last = Some((signal, Instant::now()));
                 return signal;
             }

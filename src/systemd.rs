@@ -7,35 +7,35 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-/// So that a beat or two may be late.
-const BEATS_PER_TIMEOUT: u32 = 4;
+/// So that a ping or two may be late.
+const PINGS_PER_TIMEOUT: u32 = 4;
 
-/// Says "ready" when first polled, and ends with `stop`. The watchdog is fed only while `answers`
+/// Says "ready" when first polled, and ends with `stop`. The watchdog is fed only while `is_healthy`
 /// returns true.
-pub async fn report_until(stop: impl Future<Output = ()>, answers: impl AsyncFn() -> bool) {
+pub async fn report_until(stop: impl Future<Output = ()>, is_healthy: impl AsyncFn() -> bool) {
     if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
         tracing::warn!(%error, "cannot reach the service manager at NOTIFY_SOCKET");
     }
     let timeout = sd_notify::watchdog_enabled().filter(|timeout| !timeout.is_zero());
-    // If a beat is lost, the manager's remedy is the right one.
-    let beat = || drop(sd_notify::notify(&[NotifyState::Watchdog]));
+    // If a ping is lost, the manager's remedy is the right one.
+    let ping = || drop(sd_notify::notify(&[NotifyState::Watchdog]));
     tokio::select! {
         biased;
         () = stop => drop(sd_notify::notify(&[NotifyState::Stopping])),
-        never = feed(timeout, answers, beat) => match never {},
+        never = feed_watchdog(timeout, is_healthy, ping) => match never {},
     }
 }
 
-async fn feed(
+async fn feed_watchdog(
     timeout: Option<Duration>,
-    answers: impl AsyncFn() -> bool,
-    beat: impl Fn(),
+    is_healthy: impl AsyncFn() -> bool,
+    ping: impl Fn(),
 ) -> Infallible {
     let Some(timeout) = timeout else { return pending().await };
     loop {
-        tokio::time::sleep(timeout / BEATS_PER_TIMEOUT).await;
-        if answers().await {
-            beat();
+        tokio::time::sleep(timeout / PINGS_PER_TIMEOUT).await;
+        if is_healthy().await {
+            ping();
         }
     }
 }
@@ -50,8 +50,8 @@ mod tests {
 
     #[tokio::test]
     async fn only_an_answer_feeds_the_watchdog() {
-        let (questions, beats, hung) = (Cell::new(0), Cell::new(0), Notify::new());
-        let answers = async || match questions.replace(questions.get() + 1) {
+        let (questions, pings, hung) = (Cell::new(0), Cell::new(0), Notify::new());
+        let is_healthy = async || match questions.replace(questions.get() + 1) {
             0 | 1 => true,
             2..5 => false,
             _ => {
@@ -59,10 +59,10 @@ mod tests {
                 pending().await
             }
         };
-        let beat = || beats.set(beats.get() + 1);
+        let ping = || pings.set(pings.get() + 1);
         tokio::select! {
-            never = feed(Some(Duration::from_millis(4)), answers, beat) => match never {},
-            () = hung.notified() => assert_eq!(beats.get(), 2),
+            never = feed_watchdog(Some(Duration::from_millis(4)), is_healthy, ping) => match never {},
+            () = hung.notified() => assert_eq!(pings.get(), 2),
         }
     }
 }

@@ -26,14 +26,14 @@ use crate::profile::Profiles;
 use crate::run::options::{Options, rank_count};
 
 /// Carries our command line to `chapel-spawn`, encoded so that launchers' scripts need not quote it.
-const COMMAND_LINE: &str = "MPICTL_CHAPEL";
-const LAUNCHER: &str = "MPICTL_CHAPEL_PID";
-const SUFFIX: &str = "_real";
+const COMMAND_LINE_VARIABLE: &str = "MPICTL_CHAPEL";
+const LAUNCHER_PID_VARIABLE: &str = "MPICTL_CHAPEL_PID";
+const REAL_SUFFIX: &str = "_real";
 /// The conduits that can start with either PMI or MPI.
-const SPAWNERS: [&str; 4] =
+const SPAWNER_VARIABLES: [&str; 4] =
     ["GASNET_IBV_SPAWNER", "GASNET_OFI_SPAWNER", "GASNET_UCX_SPAWNER", "GASNET_ARIES_SPAWNER"];
 /// What the PMI spawner, the MPI spawner or conduit, and the UDP conduit call.
-const SPAWN_COMMANDS: [&str; 3] = ["PMIRUN_CMD", "MPIRUN_CMD", "GASNET_CSPAWN_CMD"];
+const SPAWN_COMMAND_VARIABLES: [&str; 3] = ["PMIRUN_CMD", "MPIRUN_CMD", "GASNET_CSPAWN_CMD"];
 
 #[derive(Args)]
 pub struct Chapel {
@@ -89,7 +89,7 @@ impl Chapel {
             failure(verdict::not_found(message))
         })?;
         let mut real = program.clone().into_os_string();
-        real.push(std::env::var_os("CHPL_LAUNCHER_SUFFIX").unwrap_or_else(|| SUFFIX.into()));
+        real.push(std::env::var_os("CHPL_LAUNCHER_SUFFIX").unwrap_or_else(|| REAL_SUFFIX.into()));
         let real = Some(PathBuf::from(real)).filter(|real| real.is_file());
         Ok((program.clone(), real.unwrap_or(program)))
     }
@@ -117,14 +117,15 @@ impl Chapel {
 
 impl Spawn {
     pub async fn execute(self) -> Result<u8, Failure> {
-        let stray = || Failure::usage("only the launcher that `mpictl chapel` starts can run this");
-        let line = std::env::var(COMMAND_LINE).map_err(|_| stray())?;
-        let line = BASE64_URL_SAFE_NO_PAD.decode(line).map_err(|_| stray())?;
+        let not_from_launcher =
+            || Failure::usage("only the launcher that `mpictl chapel` starts can run this");
+        let line = std::env::var(COMMAND_LINE_VARIABLE).map_err(|_| not_from_launcher())?;
+        let line = BASE64_URL_SAFE_NO_PAD.decode(line).map_err(|_| not_from_launcher())?;
         let words = line.split(|byte| *byte == 0).map(OsStr::from_bytes);
         let Ok(Cli { profile, command: super::Command::Chapel(mut chapel) }) =
             Cli::try_parse_from(words)
         else {
-            return Err(stray());
+            return Err(not_from_launcher());
         };
         tokio::task::spawn_blocking(end_with_launcher);
         chapel.locales = self.count;
@@ -135,7 +136,7 @@ impl Spawn {
 
 /// The user signals the process that they started, which a launcher that forks does not pass on.
 fn end_with_launcher() -> Option<()> {
-    let launcher = Pid::from_raw(std::env::var(LAUNCHER).ok()?.parse().ok()?)?;
+    let launcher = Pid::from_raw(std::env::var(LAUNCHER_PID_VARIABLE).ok()?.parse().ok()?)?;
     let handle = pidfd_open(launcher, PidfdFlags::empty()).ok()?;
     while poll(&mut [PollFd::new(handle.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)
         == Err(Errno::EINTR)
@@ -146,8 +147,8 @@ fn end_with_launcher() -> Option<()> {
 /// PMI, unless the user has asked a conduit for MPI, as a GASNet built without PMI needs.
 fn spawners() -> [(&'static str, &'static str); 4] {
     let asks = |name: &&str| std::env::var(name).is_ok_and(|it| it.eq_ignore_ascii_case("mpi"));
-    let spawner = if SPAWNERS.iter().any(asks) { "mpi" } else { "pmi" };
-    SPAWNERS.map(|name| (name, spawner))
+    let spawner = if SPAWNER_VARIABLES.iter().any(asks) { "mpi" } else { "pmi" };
+    SPAWNER_VARIABLES.map(|name| (name, spawner))
 }
 
 fn launcher_variables() -> Result<Vec<(&'static str, String)>, Failure> {
@@ -160,15 +161,16 @@ fn launcher_variables() -> Result<Vec<(&'static str, String)>, Failure> {
     }
     let words: Vec<_> = std::env::args_os().map(OsString::into_vec).collect();
     let mut variables = vec![
-        (COMMAND_LINE, BASE64_URL_SAFE_NO_PAD.encode(words.join(&0))),
-        (LAUNCHER, std::process::id().to_string()),
+        (COMMAND_LINE_VARIABLE, BASE64_URL_SAFE_NO_PAD.encode(words.join(&0))),
+        (LAUNCHER_PID_VARIABLE, std::process::id().to_string()),
         ("GASNET_SPAWNFN", "C".into()),
     ];
-    variables.extend(SPAWN_COMMANDS.map(|name| (name, format!("{binary} chapel-spawn %N %C"))));
+    variables
+        .extend(SPAWN_COMMAND_VARIABLES.map(|name| (name, format!("{binary} chapel-spawn %N %C"))));
     variables.extend(spawners().map(|(name, spawner)| (name, spawner.into())));
     Ok(variables)
 }
 
 fn failure(verdict: mpictl_proto::v1::Verdict) -> Failure {
-    Failure { code: verdict.exit_code as u8, message: verdict.message }
+    Failure { code: verdict::exit_code(&verdict), message: verdict.message }
 }

@@ -16,7 +16,7 @@ use crate::profile::Profiles;
 use crate::yarn::Found;
 
 /// How long a coordinator may be away: the default orphan timeout.
-pub const PATIENCE: Duration = Duration::from_secs(600);
+pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
 pub struct Wait {
@@ -87,7 +87,7 @@ pub async fn await_verdict(mut client: Client, job: JobId) -> Result<Verdict, Fa
     loop {
         match watch(&client, job).await {
             Ok(verdict) => return Ok(verdict),
-            Err(status) => client.recover(&status, PATIENCE).await?,
+            Err(status) => client.recover(&status, RECONNECT_TIMEOUT).await?,
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::failure::Failure;
 use crate::profile::Profiles;
 
 /// Above the time that the coordinator gives the nodes.
-const PATIENCE: Duration = Duration::from_secs(45);
+const STACKS_TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Args)]
 pub struct Stacks {
@@ -38,7 +38,8 @@ impl Stacks {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
         let (client, job) = Client::of_job(&self.job, profiles).await?;
         let answer =
-            timeout(PATIENCE, client.jobs().stacks(StacksRequest { job: job.to_string() })).await;
+            timeout(STACKS_TIMEOUT, client.jobs().stacks(StacksRequest { job: job.to_string() }))
+                .await;
         let answer = answer.unwrap_or_else(|_| Err(Status::unavailable("no answer in time")));
         let stacks = answer.map_err(|status| explain(&client.route, &status))?.into_inner().stacks;
         if stacks.is_empty() {

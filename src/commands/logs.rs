@@ -16,8 +16,8 @@ pub struct Logs {
     /// The job's id
     job: String,
     /// Only these ranks, as in 3, 0-7,12 or 1.0-3 for a spawned world; may be repeated
-    #[arg(long, value_name = "R", value_delimiter = ',', value_parser = ranks)]
-    rank: Vec<Ranks>,
+    #[arg(long, value_name = "R", value_delimiter = ',', value_parser = parse_rank_range)]
+    rank: Vec<RankRange>,
     /// Go on until the job has ended
     #[arg(short, long)]
     follow: bool,
@@ -39,33 +39,33 @@ pub struct Logs {
 }
 
 /// More than this would not fit a request.
-const MAX_CHOSEN: usize = 200_000;
+const MAX_CHOSEN_RANKS: usize = 200_000;
 
 #[derive(Clone)]
-struct Ranks(ProcessId, u32);
+struct RankRange(ProcessId, u32);
 
-fn ranks(text: &str) -> Result<Ranks, &'static str> {
+fn parse_rank_range(text: &str) -> Result<RankRange, &'static str> {
     let (first, last) = text
         .trim()
         .split_once('-')
         .map_or((text.trim(), None), |(first, last)| (first, Some(last)));
     let range = first.parse::<ProcessId>().ok().and_then(|first| {
-        Some(Ranks(first, last.map_or(Some(first.rank), |last| last.parse().ok())?))
+        Some(RankRange(first, last.map_or(Some(first.rank), |last| last.parse().ok())?))
     });
     range
-        .filter(|Ranks(first, last)| first.rank <= *last)
+        .filter(|RankRange(first, last)| first.rank <= *last)
         .ok_or("write RANK or FIRST-LAST, after WORLD. for a spawned world")
 }
 
 impl Logs {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
-        let chosen = self.rank.into_iter().flat_map(|Ranks(first, last)| {
+        let chosen = self.rank.into_iter().flat_map(|RankRange(first, last)| {
             (first.rank..=last).map(move |rank| ProcessId { rank, ..first })
         });
-        let processes: Vec<_> = chosen.take(MAX_CHOSEN + 1).map(Into::into).collect();
-        if processes.len() > MAX_CHOSEN {
+        let processes: Vec<_> = chosen.take(MAX_CHOSEN_RANKS + 1).map(Into::into).collect();
+        if processes.len() > MAX_CHOSEN_RANKS {
             return Err(Failure::usage(format!(
-                "--rank names at most {MAX_CHOSEN} ranks; leave it out to get all"
+                "--rank names at most {MAX_CHOSEN_RANKS} ranks; leave it out to get all"
             )));
         }
         let (client, job) = Client::of_job(&self.job, profiles).await?;

@@ -19,7 +19,7 @@ use crate::report::{self, json, lists};
 use crate::{console, live_jobs};
 
 /// A `run` that Ctrl-Z has stopped never answers, and must not hold up the list.
-const LOCAL_ANSWER: Duration = Duration::from_secs(2);
+const LOCAL_RUN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Status {
@@ -57,9 +57,9 @@ impl Status {
                 }
             }
             (None, true) => {
-                let mut screen = watch::Screen::default();
+                let mut printer = watch::ReportPrinter::default();
                 let mut report = self.list(profiles).await?;
-                while screen.show(report) {
+                while printer.show(report) {
                     tokio::time::sleep(watch::INTERVAL).await;
                     report = loop {
                         match self.list(profiles).await {
@@ -67,7 +67,7 @@ impl Status {
                             Err(failure) if failure.code != EXIT_LAUNCHER => return Err(failure),
                             // A script's output holds only JSON.
                             Err(_) if self.json => tokio::time::sleep(watch::INTERVAL).await,
-                            Err(failure) => break console::signed(&failure.message),
+                            Err(failure) => break console::prefixed(&failure.message),
                         }
                     };
                 }
@@ -110,7 +110,7 @@ async fn local_jobs() -> Vec<JobStatus> {
             let client = Client::connect(route).await?;
             client.ask(client.jobs().list(ListRequest { ended_limit: 1 })).await
         };
-        let listed = timeout(LOCAL_ANSWER, list).await.inspect_err(|_| {
+        let listed = timeout(LOCAL_RUN_TIMEOUT, list).await.inspect_err(|_| {
             console::say(&format!("job {job} does not answer; its `mpictl run` may be stopped"));
         });
         // Any other failure means that the run has just ended.

@@ -5,25 +5,25 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
-use mpictl_common::states::State;
 use mpictl_proto::v1::{GetRequest, JobStatus, WatchRequest};
 use tokio::time::timeout;
 use tonic::Status;
 
-use super::control::PATIENCE;
+use super::control::RECONNECT_TIMEOUT;
 use crate::client::{Client, answer};
 use crate::console;
 use crate::failure::Failure;
+use crate::report::states::has_ended;
 
 /// The coordinator announces changes of a job, but not of its ranks or of the list.
 pub const INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Screen {
+pub struct ReportPrinter {
     shown: String,
 }
 
-impl Screen {
+impl ReportPrinter {
     /// False once nobody is reading.
     pub fn show(&mut self, report: String) -> bool {
         if report == self.shown {
@@ -53,11 +53,11 @@ pub async fn job(
     job: JobId,
     render: impl Fn(&JobStatus) -> Result<String, Failure>,
 ) -> Result<(), Failure> {
-    let mut screen = Screen::default();
+    let mut printer = ReportPrinter::default();
     loop {
-        match follow(&client, job, |status| Ok(screen.show(render(status)?))).await {
+        match follow(&client, job, |status| Ok(printer.show(render(status)?))).await {
             Ok(shown) => return shown,
-            Err(status) => client.recover(&status, PATIENCE).await?,
+            Err(status) => client.recover(&status, RECONNECT_TIMEOUT).await?,
         }
     }
 }
@@ -83,11 +83,11 @@ async fn follow(
                 while let Ok(Ok(Some(later))) = timeout(INTERVAL, changes.message()).await {
                     last = Some(later);
                 }
-                last.filter(|summary| summary.state().is_final()).ok_or(failure)?
+                last.filter(has_ended).ok_or(failure)?
             }
         };
         match show(&status) {
-            Ok(true) if !status.state().is_final() => {}
+            Ok(true) if !has_ended(&status) => {}
             shown => return Ok(shown.map(drop)),
         }
     }

@@ -12,7 +12,7 @@ use mpictl_common::text_file::{self, FileError};
 use mpictl_proto::v1::{CpuUnit, Rotation};
 
 use super::variables::{Inherit, Variables};
-use crate::run::environment::Setting;
+use crate::run::environment::Assignment;
 use crate::streams::{Pattern, Style};
 
 pub enum Request {
@@ -62,7 +62,7 @@ pub fn parse(words: Vec<OsString>) -> Result<Request, String> {
     if let Some(request) = parser.read(words.into())? {
         return Ok(request);
     }
-    if parser.arguments.programs.is_empty() || parser.begun {
+    if parser.arguments.programs.is_empty() || parser.next_has_options {
         return Err("a program is missing: write mpiexec [OPTIONS] PROGRAM [ARGS...]".into());
     }
     Ok(Request::Run(parser.arguments.into()))
@@ -73,8 +73,8 @@ struct Parser {
     arguments: Arguments,
     /// The options that wait for their program, and whether there are any.
     next: Program,
-    begun: bool,
-    in_file: bool,
+    next_has_options: bool,
+    in_config_file: bool,
 }
 
 /// An option's values: what followed its `=`, and then the next words.
@@ -101,12 +101,12 @@ impl Values<'_> {
     }
 
     /// `NAME VALUE` or `NAME=VALUE`.
-    fn setting(&mut self) -> Result<Setting, String> {
+    fn assignment(&mut self) -> Result<Assignment, String> {
         let mut text = self.word()?;
         if !text.as_bytes().contains(&b'=') {
             text.extend(["=".into(), self.word()?]);
         }
-        Ok(Setting::parse(text)?)
+        Ok(Assignment::parse(text)?)
     }
 }
 
@@ -121,7 +121,7 @@ impl Parser {
                     return Err("a program is missing before a : or after --".into());
                 }
                 self.arguments.programs.push(std::mem::take(&mut self.next));
-                self.begun = false;
+                self.next_has_options = false;
                 continue;
             }
             let mut parts = word.as_bytes().splitn(2, |byte| *byte == b'=');
@@ -148,7 +148,7 @@ impl Parser {
             _ => written.trim_start_matches('-').to_ascii_lowercase(),
         };
         if self.program_option(&name, values)? {
-            self.begun = true;
+            self.next_has_options = true;
             return Ok(None);
         }
         let all = &mut self.arguments;
@@ -162,13 +162,13 @@ impl Parser {
             "configfile" => return self.config_file(Path::new(&values.word()?)),
             "f" | "hostfile" | "machinefile" => {
                 let hosts = Hosts::read(Path::new(&values.word()?));
-                once(&mut all.hosts, hosts.map_err(|error| error.to_string())?)?;
+                set_once(&mut all.hosts, hosts.map_err(|error| error.to_string())?)?;
             }
             "host" | "hosts" | "hostlist" | "machine" | "machines" | "machinelist" => {
                 let hosts = Hosts::parse_list(&values.text()?);
-                once(&mut all.hosts, hosts.map_err(|error| error.to_string())?)?;
+                set_once(&mut all.hosts, hosts.map_err(|error| error.to_string())?)?;
             }
-            "ppn" => once(&mut all.ppn, values.count()?)?,
+            "ppn" => set_once(&mut all.ppn, values.count()?)?,
             "launcher" | "bootstrap" => {
                 all.fork =
                     choose(&values.text()?, &[("fork", true), ("ssh", false), ("rsh", false)])?;
@@ -176,7 +176,7 @@ impl Parser {
             "--profile" => all.profile = Some(values.word()?.into()),
             "oversubscribe" => all.oversubscribe = true,
             "allow-run-as-root" => {}
-            "genv" => all.variables.settings.push(values.setting()?),
+            "genv" => all.variables.assignments.push(values.assignment()?),
             "genvlist" => all.variables.inherit = Some(Inherit::only(&values.word()?)),
             "genvnone" => all.variables.inherit = Some(Inherit::Only(Vec::new())),
             "genvall" => all.variables.inherit = Some(Inherit::All),
@@ -185,7 +185,7 @@ impl Parser {
                 let name = values.text()?;
                 all.variables
                     .export(format!("MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE={name}").into())?;
-                once(&mut all.interface, name)?;
+                set_once(&mut all.interface, name)?;
             }
             "l" | "prepend-rank" => all.style.label = Some(Pattern::process_label()),
             "tag-output" => all.style.label = Some(Pattern::open_mpi_tag()),
@@ -216,10 +216,10 @@ impl Parser {
     fn program_option(&mut self, name: &str, values: &mut Values) -> Result<bool, String> {
         let next = &mut self.next;
         match name {
-            "n" | "np" => once(&mut next.ranks, values.count()?)?,
-            "wdir" => once(&mut next.directory, values.word()?.into())?,
-            "path" => once(&mut next.search_path, values.word()?)?,
-            "env" => next.variables.settings.push(values.setting()?),
+            "n" | "np" => set_once(&mut next.ranks, values.count()?)?,
+            "wdir" => set_once(&mut next.directory, values.word()?.into())?,
+            "path" => set_once(&mut next.search_path, values.word()?)?,
+            "env" => next.variables.assignments.push(values.assignment()?),
             "envlist" => next.variables.inherit = Some(Inherit::only(&values.word()?)),
             "envnone" => next.variables.inherit = Some(Inherit::Only(Vec::new())),
             "envall" => next.variables.inherit = Some(Inherit::All),
@@ -230,7 +230,7 @@ impl Parser {
 
     /// Each line reads as if it stood between colons. A final backslash continues it.
     fn config_file(&mut self, path: &Path) -> Result<Option<Request>, String> {
-        if std::mem::replace(&mut self.in_file, true) {
+        if std::mem::replace(&mut self.in_config_file, true) {
             return Err("one configuration file cannot name another".into());
         }
         let text = text_file::read(path).map_err(|error| error.to_string())?;
@@ -256,7 +256,7 @@ impl Parser {
                 return Ok(Some(request));
             }
         }
-        self.in_file = false;
+        self.in_config_file = false;
         Ok(None)
     }
 }
@@ -266,8 +266,8 @@ fn count(text: &str) -> Result<u32, String> {
     number.ok_or_else(|| format!("{text:?} is not a number from 1 to {MAX_RANKS}"))
 }
 
-fn once<T>(place: &mut Option<T>, value: T) -> Result<(), String> {
-    place.replace(value).map_or(Ok(()), |_| Err("an earlier option has already set this".into()))
+fn set_once<T>(slot: &mut Option<T>, value: T) -> Result<(), String> {
+    slot.replace(value).map_or(Ok(()), |_| Err("an earlier option has already set this".into()))
 }
 
 /// `UNIT` or `UNIT:COUNT`.

@@ -23,7 +23,7 @@ use crate::failure::Failure;
 use crate::signals::Signals;
 
 /// The program is blocked waiting for us, and answers at once with one short line.
-const GREETING_PATIENCE: Duration = Duration::from_secs(30);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_GREETING_BYTES: u64 = 1024;
 
 /// The process id among `-pmi_args` is not used, since some versions give the child's.
@@ -55,7 +55,7 @@ impl Bridge {
         let mut pmi = inherited_pmi_socket()
             .and_then(|socket| socket.set_nonblocking(true).and(UnixStream::from_std(socket)))
             .map_err(failed)?;
-        let greeted = timeout(GREETING_PATIENCE, self.greet()).await;
+        let greeted = timeout(GREETING_TIMEOUT, self.greet()).await;
         let mut program = greeted.map_err(io::Error::from).flatten().map_err(failed)?;
         let ((mut requests, mut replies_to), (mut replies, mut requests_to)) =
             (program.split(), pmi.split());

@@ -6,14 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 
 use mpictl_proto::v1::{App, Variable};
 
-use crate::run::environment::{Setting, for_ranks, is_host_bound};
+use crate::run::environment::{Assignment, for_ranks, is_host_bound};
 
 /// What the options say, for one program or for all.
 #[derive(Default)]
 pub struct Variables {
     /// A program's own replaces the global one.
     pub inherit: Option<Inherit>,
-    pub settings: Vec<Setting>,
+    pub assignments: Vec<Assignment>,
     /// Inherited whatever `inherit` says.
     exported: Vec<OsString>,
 }
@@ -35,7 +35,7 @@ impl Variables {
     /// `NAME` or `NAME=VALUE`.
     pub fn export(&mut self, word: OsString) -> Result<(), &'static str> {
         if word.as_bytes().contains(&b'=') {
-            self.settings.push(Setting::parse(word)?);
+            self.assignments.push(Assignment::parse(word)?);
         } else {
             self.exported.push(word);
         }
@@ -54,7 +54,7 @@ impl Variables {
                 || self.exported.contains(name)
                 || (all && (same_host || !is_host_bound(name.as_bytes())))
         });
-        for_ranks(inherited, true, &[&self.settings[..], &own.settings].concat())
+        for_ranks(inherited, true, &[&self.assignments[..], &own.assignments].concat())
     }
 }
 

@@ -3,20 +3,22 @@
 use std::collections::BTreeMap;
 
 use mpictl_common::ids::ProcessId;
-use mpictl_common::states::{State, enforcement_name};
 use mpictl_common::units::{Size, count};
-use mpictl_common::verdict::reason_name;
-use mpictl_proto::v1::{JobStatus, NodeState, RankStatus, ShareStatus};
+use mpictl_common::verdict::{exit_code, reason_name};
+use mpictl_proto::v1::{
+    JobState, JobStatus, NodeState, RankState, RankStatus, ShareState, ShareStatus,
+};
 
+use super::states::{enforcement_name, has_ended, state_name};
 use super::{fold, table};
 use crate::console::escape;
 
 /// Up to this many ranks get a row each without being asked for.
-const SMALL_JOB: usize = 16;
+const MAX_RANK_ROWS: usize = 16;
 /// Only the latest notices are shown.
-const NOTICES: usize = 5;
+const MAX_NOTICES: usize = 5;
 
-struct Rank<'a> {
+struct RankRow<'a> {
     process: ProcessId,
     status: &'a RankStatus,
     share: &'a ShareStatus,
@@ -26,34 +28,34 @@ pub fn render(job: &JobStatus, every_rank: bool, now_ms: u64) -> String {
     let mut ranks = Vec::new();
     for share in &job.shares {
         for status in &share.ranks {
-            ranks.push(Rank { process: status.process.into(), status, share });
+            ranks.push(RankRow { process: status.process.into(), status, share });
         }
     }
     ranks.sort_unstable_by_key(|rank| rank.process);
 
-    let mut facts = facts(job, now_ms);
-    if !job.state().is_final() {
-        facts.extend(barriers(&ranks).map(|text| ("Barrier", text)));
+    let mut fields = header_fields(job, now_ms);
+    if !has_ended(job) {
+        fields.extend(barriers(&ranks).map(|text| ("Barrier", text)));
     }
-    facts.extend(by(&job.shares, |share| share.enforcement()).into_iter().map(|(way, shares)| {
-        ("Limits", format!("{} on {}", enforcement_name(way), nodes(shares)))
-    }));
-    facts.extend(usage(&ranks).map(|text| ("Usage", text)));
-    let lines = facts.iter().filter(|(_, text)| !text.is_empty());
+    fields.extend(group_by(&job.shares, |share| share.enforcement).into_iter().map(
+        |(way, shares)| ("Limits", format!("{} on {}", enforcement_name(way), nodes(shares))),
+    ));
+    fields.extend(usage(&ranks).map(|text| ("Usage", text)));
+    let lines = fields.iter().filter(|(_, text)| !text.is_empty());
     let lines: Vec<_> = lines.map(|(label, text)| format!("{label:<9}{}", escape(text))).collect();
 
     let mut sections = vec![lines.join("\n")];
     if !ranks.is_empty() {
         sections.push(share_states(&job.shares));
-        let small = every_rank || ranks.len() <= SMALL_JOB;
+        let small = every_rank || ranks.len() <= MAX_RANK_ROWS;
         sections.push(if small { each_rank(&ranks) } else { rank_states(&ranks) });
     }
     sections.join("\n\n")
 }
 
-fn facts(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
-    let mut state = job.state().name().to_owned();
-    match (table::run_time(job, now_ms), job.state().is_final()) {
+fn header_fields(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
+    let mut state = state_name::<JobState>(job.state).to_owned();
+    match (table::run_time(job, now_ms), has_ended(job)) {
         (Some(time), true) => state += &format!(" after {time}"),
         (Some(time), false) => state += &format!(", started {time} ago"),
         (None, false) if job.submitted_at_ms > 0 => {
@@ -65,7 +67,7 @@ fn facts(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
     if job.attempt > 1 {
         state += &format!(", attempt {}", job.attempt);
     }
-    let mut facts = vec![
+    let mut fields = vec![
         ("Job", format!("{}, {}, submitted by {}", job.id, count(job.size, "rank"), job.user)),
         ("Name", job.name.clone()),
         ("Command", table::shorten(&table::command(job))),
@@ -74,16 +76,16 @@ fn facts(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
     ];
     if let Some(verdict) = &job.verdict {
         let reason = reason_name(verdict).map(|name| format!(" ({name})"));
-        facts.push(("Exit", format!("{}{}", verdict.exit_code, reason.unwrap_or_default())));
-        facts.push(("Verdict", verdict.message.clone()));
+        fields.push(("Exit", format!("{}{}", exit_code(verdict), reason.unwrap_or_default())));
+        fields.push(("Verdict", verdict.message.clone()));
     }
-    let latest = job.notices.iter().skip(job.notices.len().saturating_sub(NOTICES));
-    facts.extend(latest.map(|notice| ("Notice", notice.clone())));
-    facts
+    let latest = job.notices.iter().skip(job.notices.len().saturating_sub(MAX_NOTICES));
+    fields.extend(latest.map(|notice| ("Notice", notice.clone())));
+    fields
 }
 
 /// For each world with a barrier open, who has not reached it.
-fn barriers(ranks: &[Rank<'_>]) -> impl Iterator<Item = String> {
+fn barriers(ranks: &[RankRow<'_>]) -> impl Iterator<Item = String> {
     ranks.chunk_by(|a, b| a.process.world == b.process.world).filter_map(|world| {
         let open = world.iter().map(|rank| rank.status.barriers).max()?;
         let late: Vec<_> = world.iter().filter(|rank| rank.status.barriers < open).collect();
@@ -100,7 +102,7 @@ fn barriers(ranks: &[Rank<'_>]) -> impl Iterator<Item = String> {
     })
 }
 
-fn usage(ranks: &[Rank<'_>]) -> Option<String> {
+fn usage(ranks: &[RankRow<'_>]) -> Option<String> {
     let peaks =
         ranks.iter().filter_map(|rank| Some((rank.status.peak_memory_bytes?, rank.process)));
     let (peak, process) = peaks.max()?;
@@ -110,32 +112,33 @@ fn usage(ranks: &[Rank<'_>]) -> Option<String> {
 }
 
 fn share_states(shares: &[ShareStatus]) -> String {
-    let groups = by(shares, |share| (share.state(), share.node_state()));
+    let in_service = i32::from(NodeState::Initialized);
+    let groups = group_by(shares, |share| (share.state, share.node_state.unwrap_or(in_service)));
     let rows = groups.into_iter().map(|((state, node_state), shares)| {
-        let state = match node_state {
-            NodeState::Initialized => state.name().to_owned(),
-            unusual => format!("{}, node {}", state.name(), unusual.name()),
-        };
+        let mut state = state_name::<ShareState>(state).to_owned();
+        if node_state != in_service {
+            state += &format!(", node {}", state_name::<NodeState>(node_state));
+        }
         [state, shares.len().to_string(), nodes(shares)]
     });
     table::render(["STATE", "COUNT", "NODES"], rows)
 }
 
-fn rank_states(ranks: &[Rank<'_>]) -> String {
-    let rows = by(ranks, |rank| rank.status.state()).into_iter().map(|(state, ranks)| {
+fn rank_states(ranks: &[RankRow<'_>]) -> String {
+    let rows = group_by(ranks, |rank| rank.status.state).into_iter().map(|(state, ranks)| {
         let processes = fold::ranks(ranks.iter().map(|rank| rank.process));
-        [state.name().to_owned(), ranks.len().to_string(), processes]
+        [state_name::<RankState>(state).to_owned(), ranks.len().to_string(), processes]
     });
     table::render(["STATE", "COUNT", "RANKS"], rows)
 }
 
-fn each_rank(ranks: &[Rank<'_>]) -> String {
-    let rows = ranks.iter().map(|Rank { process, status, share }| {
+fn each_rank(ranks: &[RankRow<'_>]) -> String {
+    let rows = ranks.iter().map(|RankRow { process, status, share }| {
         [
             process.to_string(),
             share.node.clone(),
             status.pid.map(|pid| pid.to_string()).unwrap_or_default(),
-            status.state().name().to_owned(),
+            state_name::<RankState>(status.state).to_owned(),
             status.exit_code.map(|code| code.to_string()).unwrap_or_default(),
             status.cpu_ms.map(table::span).unwrap_or_default(),
             status.peak_memory_bytes.map(|bytes| Size(bytes).to_string()).unwrap_or_default(),
@@ -150,7 +153,7 @@ fn nodes<'a>(shares: impl IntoIterator<Item = &'a ShareStatus>) -> String {
     fold::names(names)
 }
 
-fn by<T, K: Ord>(items: &[T], key: impl Fn(&T) -> K) -> BTreeMap<K, Vec<&T>> {
+fn group_by<T, K: Ord>(items: &[T], key: impl Fn(&T) -> K) -> BTreeMap<K, Vec<&T>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for item in items {
         groups.entry(key(item)).or_default().push(item);
@@ -160,8 +163,6 @@ fn by<T, K: Ord>(items: &[T], key: impl Fn(&T) -> K) -> BTreeMap<K, Vec<&T>> {
 
 #[cfg(test)]
 mod tests {
-    use mpictl_proto::v1::{JobState, RankState, ShareState};
-
     use super::*;
 
     /// 10,000 ranks on 1,000 nodes, of which the `late` ones have not reached the first barrier.

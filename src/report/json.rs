@@ -1,18 +1,20 @@
 //! The JSON of `status`, `nodes` and `--result-file`. Scripts depend on it, so keys are only ever
-//! added. Every key is always there, and what is not known is null.
+//! added. Every key is always there, and what is not non_empty is null.
 
 use std::collections::BTreeMap;
 
 use mpictl_common::ids::ProcessId;
-use mpictl_common::states::{State, enforcement_name};
-use mpictl_common::verdict::reason_name;
-use mpictl_proto::v1::{JobStatus, NodeState, NodeStatus, RankState, RankStatus, ShareStatus};
+use mpictl_common::verdict::{exit_code, reason_name};
+use mpictl_proto::v1::{
+    JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus, ShareState, ShareStatus,
+};
 use serde::Serialize;
 
+use super::states::{enforcement_name, state_name};
 use crate::failure::Failure;
 
 #[derive(Serialize)]
-pub struct Job<'a> {
+pub struct JobJson<'a> {
     id: Option<&'a str>,
     name: Option<&'a str>,
     user: Option<&'a str>,
@@ -28,12 +30,12 @@ pub struct Job<'a> {
     submitted_at: Option<String>,
     started_at: Option<String>,
     ended_at: Option<String>,
-    nodes: Option<Vec<Share<'a>>>,
-    ranks: Option<Vec<Rank<'a>>>,
+    nodes: Option<Vec<ShareJson<'a>>>,
+    ranks: Option<Vec<RankJson<'a>>>,
 }
 
 #[derive(Serialize)]
-struct Share<'a> {
+struct ShareJson<'a> {
     name: &'a str,
     state: &'static str,
     node_state: Option<&'static str>,
@@ -41,7 +43,7 @@ struct Share<'a> {
 }
 
 #[derive(Serialize)]
-struct Rank<'a> {
+struct RankJson<'a> {
     world: u32,
     rank: u32,
     node: &'a str,
@@ -54,7 +56,7 @@ struct Rank<'a> {
 }
 
 #[derive(Serialize)]
-pub struct Node<'a> {
+pub struct NodeJson<'a> {
     name: &'a str,
     host: String,
     address: String,
@@ -75,7 +77,7 @@ pub struct Node<'a> {
 pub fn render(value: &impl Serialize) -> Result<String, Failure> {
     let text = serde_json::to_string_pretty(value).map_err(Failure::launcher)?;
     // JSON itself escapes only the controls below the space.
-    let is_raw = |c: char| c > ' ' && crate::console::steers(c);
+    let is_raw = |c: char| c > ' ' && crate::console::is_terminal_control(c);
     Ok(text.chars().fold(String::with_capacity(text.len()), |mut safe, c| {
         match is_raw(c) {
             true => safe += &format!("\\u{:04x}", u32::from(c)),
@@ -86,18 +88,18 @@ pub fn render(value: &impl Serialize) -> Result<String, Failure> {
 }
 
 /// A job in a list, which says nothing of its nodes and ranks.
-pub fn summary(job: &JobStatus) -> Job<'_> {
+pub fn summary(job: &JobStatus) -> JobJson<'_> {
     let verdict = job.verdict.as_ref();
     let command = job.command.iter().map(|word| String::from_utf8_lossy(word).into_owned());
-    Job {
-        id: known(&job.id),
-        name: known(&job.name),
-        user: known(&job.user),
-        state: job.state().name(),
-        exit_code: verdict.map(|verdict| verdict.exit_code),
+    JobJson {
+        id: non_empty(&job.id),
+        name: non_empty(&job.name),
+        user: non_empty(&job.user),
+        state: state_name::<JobState>(job.state),
+        exit_code: verdict.map(|verdict| exit_code(verdict).into()),
         reason: verdict.and_then(reason_name),
-        message: verdict.and_then(|verdict| known(&verdict.message)),
-        progress: known(&job.progress),
+        message: verdict.and_then(|verdict| non_empty(&verdict.message)),
+        progress: non_empty(&job.progress),
         notices: &job.notices,
         attempt: (job.attempt > 0).then_some(job.attempt),
         size: job.size,
@@ -110,18 +112,22 @@ pub fn summary(job: &JobStatus) -> Job<'_> {
     }
 }
 
-pub fn job(job: &JobStatus) -> Job<'_> {
+pub fn job(job: &JobStatus) -> JobJson<'_> {
     let mut ranks: Vec<_> =
         job.shares.iter().flat_map(|on| on.ranks.iter().map(|status| rank(status, on))).collect();
     ranks.sort_unstable_by_key(|rank| (rank.world, rank.rank));
-    Job { nodes: Some(job.shares.iter().map(share).collect()), ranks: Some(ranks), ..summary(job) }
+    JobJson {
+        nodes: Some(job.shares.iter().map(share).collect()),
+        ranks: Some(ranks),
+        ..summary(job)
+    }
 }
 
-pub fn node(node: &NodeStatus) -> Node<'_> {
+pub fn node(node: &NodeStatus) -> NodeJson<'_> {
     let facts = node.facts.clone().unwrap_or_default();
-    Node {
+    NodeJson {
         name: &node.name,
-        state: node.state().name(),
+        state: state_name::<NodeState>(node.state),
         cores: facts.cores,
         free_cores: node.free_cores,
         memory_bytes: facts.memory_bytes,
@@ -129,7 +135,7 @@ pub fn node(node: &NodeStatus) -> Node<'_> {
         gpus: facts.gpus,
         free_gpus: node.free_gpus,
         jobs: node.jobs,
-        enforcement: enforcement_name(facts.enforcement()),
+        enforcement: enforcement_name(facts.enforcement),
         host: facts.host,
         address: facts.address,
         only_user: facts.only_user,
@@ -138,26 +144,24 @@ pub fn node(node: &NodeStatus) -> Node<'_> {
     }
 }
 
-fn share(share: &ShareStatus) -> Share<'_> {
-    Share {
+fn share(share: &ShareStatus) -> ShareJson<'_> {
+    ShareJson {
         name: &share.node,
-        state: share.state().name(),
-        node_state: share
-            .node_state
-            .and_then(|state| NodeState::try_from(state).ok())
-            .map(State::name),
-        enforcement: enforcement_name(share.enforcement()),
+        state: state_name::<ShareState>(share.state),
+        node_state: share.node_state.map(state_name::<NodeState>),
+        enforcement: enforcement_name(share.enforcement),
     }
 }
 
-fn rank<'a>(rank: &RankStatus, share: &'a ShareStatus) -> Rank<'a> {
+fn rank<'a>(rank: &RankStatus, share: &'a ShareStatus) -> RankJson<'a> {
     let process = ProcessId::from(rank.process);
-    Rank {
+    RankJson {
         world: process.world,
         rank: process.rank,
         node: &share.node,
         pid: rank.pid,
-        state: (rank.state() != RankState::NotStarted).then(|| rank.state().name()),
+        state: (rank.state != i32::from(RankState::NotStarted))
+            .then(|| state_name::<RankState>(rank.state)),
         exit_code: rank.exit_code,
         barriers: rank.barriers,
         cpu_ms: rank.cpu_ms,
@@ -165,7 +169,7 @@ fn rank<'a>(rank: &RankStatus, share: &'a ShareStatus) -> Rank<'a> {
     }
 }
 
-fn known(text: &str) -> Option<&str> {
+fn non_empty(text: &str) -> Option<&str> {
     (!text.is_empty()).then_some(text)
 }
 

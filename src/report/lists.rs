@@ -1,9 +1,10 @@
 //! The tables of `mpictl status` and `mpictl nodes`.
 
-use mpictl_common::states::{State, enforcement_name};
 use mpictl_common::units::Size;
-use mpictl_proto::v1::{JobStatus, NodeStatus};
+use mpictl_common::verdict::exit_code;
+use mpictl_proto::v1::{JobState, JobStatus, NodeState, NodeStatus};
 
+use super::states::{enforcement_name, state_name};
 use super::table;
 
 pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
@@ -11,8 +12,8 @@ pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
         [
             job.id.clone(),
             job.user.clone(),
-            job.state().name().into(),
-            job.verdict.as_ref().map(|verdict| verdict.exit_code.to_string()).unwrap_or_default(),
+            state_name::<JobState>(job.state).into(),
+            job.verdict.as_ref().map(|verdict| exit_code(verdict).to_string()).unwrap_or_default(),
             job.size.to_string(),
             table::run_time(job, now_ms).unwrap_or_default(),
             table::shorten(&if job.name.is_empty() {
@@ -34,7 +35,7 @@ pub fn nodes(nodes: &[NodeStatus]) -> String {
         [
             node.name.clone(),
             table::shorten(&facts.host),
-            node.state().name().into(),
+            state_name::<NodeState>(node.state).into(),
             node.jobs.to_string(),
             format!("{}/{}", node.free_cores, facts.cores),
             format!("{}/{}", Size(node.free_memory_bytes), Size(facts.memory_bytes)),
@@ -43,7 +44,7 @@ pub fn nodes(nodes: &[NodeStatus]) -> String {
             } else {
                 format!("{}/{}", node.free_gpus, facts.gpus)
             },
-            enforcement_name(facts.enforcement()).into(),
+            enforcement_name(facts.enforcement).into(),
             table::shorten(&attributes.join(",")),
         ]
     };

@@ -6,6 +6,7 @@ pub mod lists;
 pub mod members;
 #[cfg(test)]
 mod snapshots;
+pub mod states;
 pub mod table;
 
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -9,10 +9,10 @@ use mpictl_proto::v1::JobStatus;
 use crate::console::{self, Screen, escape};
 
 /// The widest that free text may make a column.
-const TEXT_WIDTH: usize = 60;
+const MAX_TEXT_WIDTH: usize = 60;
 
 /// The last column gives way down to this, and then whole columns do.
-const NARROWEST: usize = 12;
+const MIN_COLUMN_WIDTH: usize = 12;
 
 /// Every cell is escaped, and an empty one is written `-`. On a terminal, the table fits its width
 /// and states are in colour.
@@ -39,7 +39,11 @@ pub fn render<const N: usize>(
     };
     let text = table.trim_fmt();
     let states = std::iter::once("").chain(rows.iter().map(|row| row[state].as_str()));
-    text.lines().zip(states).map(|(line, state)| paint(line, state)).collect::<Vec<_>>().join("\n")
+    text.lines()
+        .zip(states)
+        .map(|(line, state)| colour_state(line, state))
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 fn fit(table: &mut Table, width: usize) {
@@ -48,7 +52,7 @@ fn fit(table: &mut Table, width: usize) {
         let wanted = usize::from(wanted);
         match left {
             Some(room) if room >= wanted => {}
-            Some(room @ NARROWEST..) => drop(
+            Some(room @ MIN_COLUMN_WIDTH..) => drop(
                 column.set_constraint(ColumnConstraint::Absolute(Width::Fixed(room as u16 + 2))),
             ),
             _ => drop(column.set_constraint(ColumnConstraint::Hidden)),
@@ -58,7 +62,7 @@ fn fit(table: &mut Table, width: usize) {
 }
 
 /// The state comes before any free text in a line.
-fn paint(line: &str, state: &str) -> String {
+fn colour_state(line: &str, state: &str) -> String {
     let colour = match state {
         "" => return line.to_owned(),
         "ERROR_FINISHED" | "LOST" => 31,
@@ -70,7 +74,7 @@ fn paint(line: &str, state: &str) -> String {
 }
 
 pub fn shorten(text: &str) -> String {
-    match text.char_indices().nth(TEXT_WIDTH) {
+    match text.char_indices().nth(MAX_TEXT_WIDTH) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.to_owned(),
     }

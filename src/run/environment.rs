@@ -1,5 +1,5 @@
 //! The environment that ranks are given: the submitter's, less what would mislead them, and then
-//! the user's `--env` settings.
+//! the user's `--env` assignments.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -7,9 +7,11 @@ use std::os::unix::ffi::OsStringExt;
 
 use mpictl_proto::v1::Variable;
 
+pub use self::Assignment as Setting;
+
 /// An outer launcher's variables, and mpictl's own, which include a token. A final `*` matches any
 /// ending.
-const LAUNCHER: &[&str] = &[
+const LAUNCHER_VARIABLES: &[&str] = &[
     "MPICTL_*",
     "PMI_*",
     "PMIX_*",
@@ -21,10 +23,10 @@ const LAUNCHER: &[&str] = &[
 ];
 
 /// Settings of the PMIx library that a user chooses, and no launcher hands down.
-const KEPT: &[&str] = &["PMIX_MCA_*", "MPICTL_PMIX_LIBRARY"];
+const LIBRARY_SETTINGS: &[&str] = &["PMIX_MCA_*", "MPICTL_PMIX_LIBRARY"];
 
 /// What is true only on the submitting host.
-const HOST_BOUND: &[&str] = &[
+const HOST_BOUND_VARIABLES: &[&str] = &[
     "HOSTNAME",
     "HOST",
     "DISPLAY",
@@ -53,12 +55,12 @@ const HOST_BOUND: &[&str] = &[
 
 /// One `--env NAME=VALUE`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Setting {
+pub struct Assignment {
     name: Vec<u8>,
     value: Vec<u8>,
 }
 
-impl Setting {
+impl Assignment {
     pub fn new(name: OsString, value: OsString) -> Self {
         Self { name: name.into_vec(), value: value.into_vec() }
     }
@@ -75,17 +77,22 @@ impl Setting {
 pub fn for_ranks(
     inherited: impl IntoIterator<Item = (OsString, OsString)>,
     same_host: bool,
-    settings: &[Setting],
+    assignments: &[Assignment],
 ) -> Vec<Variable> {
     let forwarded = |name: &[u8]| {
-        let launcher = listed(name, LAUNCHER) && !listed(name, KEPT);
+        let launcher =
+            matches_any(name, LAUNCHER_VARIABLES) && !matches_any(name, LIBRARY_SETTINGS);
         !launcher && !name.contains(&b'=') && (same_host || !is_host_bound(name))
     };
     let variables: BTreeMap<_, _> = inherited
         .into_iter()
         .map(|(name, value)| (name.into_vec(), value.into_vec()))
         .filter(|(name, _)| forwarded(name))
-        .chain(settings.iter().map(|setting| (setting.name.clone(), setting.value.clone())))
+        .chain(
+            assignments
+                .iter()
+                .map(|assignment| (assignment.name.clone(), assignment.value.clone())),
+        )
         .collect();
     let variable =
         |(name, value): (Vec<u8>, Vec<u8>)| Variable { name: name.into(), value: value.into() };
@@ -93,10 +100,10 @@ pub fn for_ranks(
 }
 
 pub fn is_host_bound(name: &[u8]) -> bool {
-    listed(name, HOST_BOUND)
+    matches_any(name, HOST_BOUND_VARIABLES)
 }
 
-fn listed(name: &[u8], patterns: &[&str]) -> bool {
+fn matches_any(name: &[u8], patterns: &[&str]) -> bool {
     patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
         Some(prefix) => name.starts_with(prefix.as_bytes()),
         None => name == pattern.as_bytes(),
@@ -121,17 +128,17 @@ mod tests {
     }
 
     #[test]
-    fn a_setting_wins_and_keeps_its_bytes() {
-        let setting = Setting::parse(OsString::from_vec(b"A=b=\xff\n".into())).unwrap();
-        let variables = for_ranks([("A".into(), "old".into())], true, &[setting]);
+    fn an_assignment_wins_and_keeps_its_bytes() {
+        let assignment = Assignment::parse(OsString::from_vec(b"A=b=\xff\n".into())).unwrap();
+        let variables = for_ranks([("A".into(), "old".into())], true, &[assignment]);
         assert_eq!(variables, [Variable { name: "A".into(), value: b"b=\xff\n"[..].into() }]);
-        assert!(Setting::parse("A".into()).is_err() && Setting::parse("=b".into()).is_err());
+        assert!(Assignment::parse("A".into()).is_err() && Assignment::parse("=b".into()).is_err());
     }
 
     #[test]
     fn the_docs_list_every_pattern() {
         let docs = include_str!("../../docs/commands.md");
-        for pattern in [LAUNCHER, KEPT, HOST_BOUND].concat() {
+        for pattern in [LAUNCHER_VARIABLES, LIBRARY_SETTINGS, HOST_BOUND_VARIABLES].concat() {
             assert!(docs.contains(&format!("`{pattern}`")), "{pattern}");
         }
     }

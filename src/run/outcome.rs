@@ -4,18 +4,19 @@ use std::io::{self, ErrorKind};
 
 use mpictl_common::signal::Signal;
 use mpictl_common::verdict::{self, EXIT_LAUNCHER};
-use mpictl_proto::v1::{JobStatus, RankStatus, Reason, ShareStatus, Verdict};
+use mpictl_proto::v1::{JobState, JobStatus, RankStatus, Reason, ShareStatus, Verdict};
 
+pub use self::set_verdict as settle;
 use super::attend::ends_job;
 use crate::console;
 use crate::failure::Failure;
 use crate::signals::Signals;
-use crate::streams::Terminal;
+use crate::streams::AttachedStreams;
 
 pub struct Outcome {
     /// Always holds a verdict.
     pub status: JobStatus,
-    pub terminal: Option<Terminal>,
+    pub terminal: Option<AttachedStreams>,
     /// Why stdout or stderr stopped taking the job's output.
     pub write_error: Option<io::Error>,
 }
@@ -23,7 +24,7 @@ pub struct Outcome {
 impl Outcome {
     pub fn without_job(verdict: Verdict) -> Self {
         let mut status = JobStatus::default();
-        settle(&mut status, verdict);
+        set_verdict(&mut status, verdict);
         Self { status, terminal: None, write_error: None }
     }
 
@@ -32,7 +33,7 @@ impl Outcome {
         let code = |rank: &RankStatus| rank.exit_code.map_or("-".into(), |code| code.to_string());
         let line = |share: &ShareStatus| {
             let codes: Vec<String> = share.ranks.iter().map(code).collect();
-            console::signed(&format!("exit codes on {}: {}", share.node, codes.join(",")))
+            console::prefixed(&format!("exit codes on {}: {}", share.node, codes.join(",")))
         };
         let lines = self.status.shares.iter().map(line).reduce(|a, b| a + "\n" + &b);
         if let (Some(terminal), Some(lines)) = (&self.terminal, lines) {
@@ -40,41 +41,52 @@ impl Outcome {
         }
     }
 
-    /// Gives the exit code. `mishap` is a failure of our own that came after the job's end.
-    pub async fn conclude(self, mishap: Option<Failure>, signals: &mut Signals) -> u8 {
-        let verdict = self.status.verdict.unwrap_or_default();
-        let (code, messages) = last_words(verdict, self.write_error.as_ref(), mishap);
+    /// Gives the exit code. `late_failure` is a failure of our own that came after the job's end.
+    pub async fn conclude(self, late_failure: Option<Failure>, signals: &mut Signals) -> u8 {
+        let verdict = verdict_of(self.status);
+        let (code, messages) =
+            exit_code_and_messages(verdict, self.write_error.as_ref(), late_failure);
         let Some(terminal) = self.terminal else {
             messages.iter().for_each(|message| console::say(message));
             return code;
         };
         let lines =
-            messages.iter().map(|message| console::signed(message)).reduce(|a, b| a + "\n" + &b);
+            messages.iter().map(|message| console::prefixed(message)).reduce(|a, b| a + "\n" + &b);
         let late = tokio::select! {
             biased;
             finished = terminal.finish(lines) => finished.err().filter(|_| code == 0),
             _ = signals.next_of(ends_job) => None,
         };
         let Some(error) = late else { return code };
-        let (code, messages) = last_words(Verdict::default(), Some(&error), None);
+        let (code, messages) = exit_code_and_messages(Verdict::default(), Some(&error), None);
         messages.iter().for_each(|message| console::say(message));
         code
     }
 }
 
 /// Ends a status with a verdict that the coordinator did not give.
-pub fn settle(status: &mut JobStatus, verdict: Verdict) {
+pub fn set_verdict(status: &mut JobStatus, verdict: Verdict) {
     status.set_state(verdict::final_state(&verdict));
     status.progress.clear();
     status.verdict = Some(verdict);
 }
 
+/// Returns the verdict of an ended job. A missing one counts as success only if the job is `FINISHED`.
+fn verdict_of(status: JobStatus) -> Verdict {
+    let finished = status.state == i32::from(JobState::Finished);
+    match status.verdict {
+        Some(verdict) => verdict,
+        None if finished => Verdict::default(),
+        None => verdict::internal("the coordinator did not say how the job ended"),
+    }
+}
+
 /// A job's own failure decides the code, and its verdict comes last. A reader that closed is the
 /// one failure that needs no words.
-fn last_words(
+fn exit_code_and_messages(
     verdict: Verdict,
     write_error: Option<&io::Error>,
-    mishap: Option<Failure>,
+    late_failure: Option<Failure>,
 ) -> (u8, Vec<String>) {
     let narrow = |code: u32| code.try_into().unwrap_or(EXIT_LAUNCHER);
     let broken_pipe = Signal::PIPE.exit_code();
@@ -85,7 +97,7 @@ fn last_words(
     });
     let job = (!ended_by_us || unwritten.is_none())
         .then(|| Failure { code: verdict::exit_code(&verdict), message: verdict.message });
-    let all: Vec<_> = [mishap, unwritten, job].into_iter().flatten().collect();
+    let all: Vec<_> = [late_failure, unwritten, job].into_iter().flatten().collect();
     let code = all.iter().map(|failure| failure.code).rfind(|code| *code != 0).unwrap_or(0);
     (code, all.into_iter().map(|failure| failure.message).filter(|text| !text.is_empty()).collect())
 }
@@ -97,19 +109,32 @@ mod tests {
     #[test]
     fn a_closed_reader_is_quiet_and_a_full_disk_is_not() {
         for verdict in [Verdict::default(), verdict::killed(Signal::PIPE, "analyst")] {
-            let closed = last_words(verdict.clone(), Some(&ErrorKind::BrokenPipe.into()), None);
+            let closed =
+                exit_code_and_messages(verdict.clone(), Some(&ErrorKind::BrokenPipe.into()), None);
             assert_eq!(closed, (141, vec![]));
-            let (code, messages) = last_words(verdict, Some(&ErrorKind::StorageFull.into()), None);
+            let (code, messages) =
+                exit_code_and_messages(verdict, Some(&ErrorKind::StorageFull.into()), None);
             assert_eq!((code, messages.len()), (125, 1));
         }
     }
 
     #[test]
+    fn an_unknown_reason_or_a_missing_verdict_is_no_success() {
+        let code = |state: i32, verdict| {
+            let status = JobStatus { state, verdict, ..JobStatus::default() };
+            exit_code_and_messages(verdict_of(status), None, None).0
+        };
+        assert_eq!(code(1000, Some(Verdict { reason: 1000, ..Verdict::default() })), 125);
+        assert_eq!(code(JobState::ErrorFinished.into(), None), 125);
+        assert_eq!(code(JobState::Finished.into(), None), 0);
+    }
+
+    #[test]
     fn the_jobs_own_failure_decides_and_comes_last() {
-        let mishap = || Some(Failure::launcher("no result file"));
-        let failed = last_words(verdict::not_found("no program"), None, mishap());
+        let late_failure = || Some(Failure::launcher("no result file"));
+        let failed = exit_code_and_messages(verdict::not_found("no program"), None, late_failure());
         assert_eq!(failed, (127, vec!["no result file".into(), "no program".into()]));
-        assert_eq!(last_words(Verdict::default(), None, mishap()).0, 125);
-        assert_eq!(last_words(Verdict::default(), None, None), (0, vec![]));
+        assert_eq!(exit_code_and_messages(Verdict::default(), None, late_failure()).0, 125);
+        assert_eq!(exit_code_and_messages(Verdict::default(), None, None), (0, vec![]));
     }
 }

@@ -6,20 +6,20 @@ use mpictl_proto::v1::{JobState, JobStatus};
 use tokio::time::Instant;
 
 /// A wait shorter than this is not worth a word.
-const QUIET: Duration = Duration::from_millis(500);
+const QUIET_PERIOD: Duration = Duration::from_millis(500);
 /// A large job or a busy machine takes seconds to start, and that is still a run that goes well.
-const QUIET_START: Duration = Duration::from_secs(10);
+const QUIET_START_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Progress {
     /// Lines are redrawn in place, so they can count bytes.
     live: bool,
     moving_files: bool,
-    notices_told: usize,
-    state: JobState,
+    notices_shown: usize,
+    state: Option<JobState>,
     /// When the job last began to wait or to start, and what it is waiting for now.
     waiting: Option<(Instant, String)>,
-    told: String,
+    shown: String,
 }
 
 impl Progress {
@@ -29,19 +29,20 @@ impl Progress {
 
     /// The notices that are new in this status.
     pub fn update<'a>(&mut self, status: &'a JobStatus, now: Instant) -> &'a [String] {
-        let same_state = std::mem::replace(&mut self.state, status.state()) == status.state();
+        let state = JobState::try_from(status.state).ok();
+        let same_state = std::mem::replace(&mut self.state, state) == state;
         let since = self.waiting.take().filter(|_| same_state).map_or(now, |(since, _)| since);
         self.moving_files = self.live && !status.transfer.is_empty();
         if self.moving_files {
             self.waiting = Some((since, status.progress.clone()));
-        } else if matches!(status.state(), JobState::Pending | JobState::Starting) {
+        } else if matches!(state, Some(JobState::Pending | JobState::Starting)) {
             let steady = status.steady_progress.as_ref().unwrap_or(&status.progress);
             self.waiting = Some((since, steady.clone()));
         } else {
-            self.told.clear();
+            self.shown.clear();
         }
-        let new = status.notices.get(self.notices_told..).unwrap_or_default();
-        self.notices_told += new.len();
+        let new = status.notices.get(self.notices_shown..).unwrap_or_default();
+        self.notices_shown += new.len();
         new
     }
 
@@ -52,18 +53,19 @@ impl Progress {
     /// When [`take`](Self::take) should next be called.
     pub fn due(&self) -> Option<Instant> {
         let (since, text) = self.waiting.as_ref()?;
-        let silent_start = self.state == JobState::Starting && self.told.is_empty();
-        let quiet = if silent_start && !self.moving_files { QUIET_START } else { QUIET };
-        (!text.is_empty() && *text != self.told).then(|| *since + quiet)
+        let silent_start = self.state == Some(JobState::Starting) && self.shown.is_empty();
+        let quiet =
+            if silent_start && !self.moving_files { QUIET_START_PERIOD } else { QUIET_PERIOD };
+        (!text.is_empty() && *text != self.shown).then(|| *since + quiet)
     }
 
-    /// What the job is waiting for. Changes within the next [`QUIET`] are told as one.
+    /// What the job is waiting for. Changes within the next [`QUIET_PERIOD`] are shown as one.
     pub fn take(&mut self, now: Instant) -> &str {
         if let Some((since, text)) = &mut self.waiting {
             *since = now;
-            self.told.clone_from(text);
+            self.shown.clone_from(text);
         }
-        &self.told
+        &self.shown
     }
 }
 
@@ -79,14 +81,14 @@ mod tests {
     fn a_wait_is_told_once_and_only_if_it_lasts() {
         let (mut progress, start) = (Progress::default(), Instant::now());
         progress.update(&status(JobState::Pending, "2 cores short"), start);
-        progress.update(&status(JobState::Pending, "1 core short"), start + QUIET / 2);
-        assert_eq!(progress.due(), Some(start + QUIET));
-        assert_eq!(progress.take(start + QUIET), "1 core short");
+        progress.update(&status(JobState::Pending, "1 core short"), start + QUIET_PERIOD / 2);
+        assert_eq!(progress.due(), Some(start + QUIET_PERIOD));
+        assert_eq!(progress.take(start + QUIET_PERIOD), "1 core short");
         assert_eq!(progress.due(), None);
 
-        progress.update(&status(JobState::Starting, "n1 is starting"), start + 9 * QUIET);
-        assert_eq!(progress.due(), Some(start + 10 * QUIET));
-        progress.update(&status(JobState::Running, "stopping"), start + 9 * QUIET);
+        progress.update(&status(JobState::Starting, "n1 is starting"), start + 9 * QUIET_PERIOD);
+        assert_eq!(progress.due(), Some(start + 10 * QUIET_PERIOD));
+        progress.update(&status(JobState::Running, "stopping"), start + 9 * QUIET_PERIOD);
         assert_eq!(progress.due(), None);
     }
 
@@ -94,7 +96,15 @@ mod tests {
     fn a_job_that_never_waited_may_take_a_while_to_start_in_silence() {
         let (mut progress, start) = (Progress::default(), Instant::now());
         progress.update(&status(JobState::Starting, "0 of 1 node ready"), start);
-        assert_eq!(progress.due(), Some(start + QUIET_START));
+        assert_eq!(progress.due(), Some(start + QUIET_START_PERIOD));
+    }
+
+    #[test]
+    fn an_unknown_state_is_not_taken_for_a_wait() {
+        let mut progress = Progress::default();
+        let newer = JobStatus { state: 1000, ..status(JobState::Pending, "paused") };
+        progress.update(&newer, Instant::now());
+        assert_eq!((progress.is_waiting(), progress.due()), (false, None));
     }
 
     #[test]
@@ -106,7 +116,7 @@ mod tests {
             ..status(JobState::Starting, "n1; staging in: 1 B of 2 B")
         };
         for (live, quiet, text) in
-            [(true, QUIET, &*status.progress), (false, QUIET_START, "n1; staging in")]
+            [(true, QUIET_PERIOD, &*status.progress), (false, QUIET_START_PERIOD, "n1; staging in")]
         {
             let mut progress = Progress::new(live);
             progress.update(&status, start);

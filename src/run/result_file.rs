@@ -11,12 +11,12 @@ pub struct ResultFile {
     path: PathBuf,
     /// Written first and then renamed. Absent for a link, a pipe or a device such as `/dev/stdout`,
     /// which must be written through and not replaced.
-    draft: Option<PathBuf>,
+    temporary: Option<PathBuf>,
 }
 
 impl ResultFile {
     pub fn check(path: &Path) -> Result<Self, Failure> {
-        let refuse = |cause: io::Error| Failure::usage(complaint(path, cause));
+        let refuse = |cause: io::Error| Failure::usage(error_message(path, cause));
         if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(refuse(io::ErrorKind::IsADirectory.into()));
         }
@@ -25,30 +25,32 @@ impl ResultFile {
             if !path.exists() {
                 fs::File::create(path).map_err(refuse)?;
             }
-            return Ok(Self { path: path.into(), draft: None });
+            return Ok(Self { path: path.into(), temporary: None });
         }
         let unique = getrandom::u64().map_err(Failure::launcher)?;
-        let draft = path.with_file_name(format!(".mpictl-{unique:x}"));
-        fs::File::create_new(&draft).and_then(|_| fs::remove_file(&draft)).map_err(refuse)?;
-        Ok(Self { path: path.into(), draft: Some(draft) })
+        let temporary = path.with_file_name(format!(".mpictl-{unique:x}"));
+        fs::File::create_new(&temporary)
+            .and_then(|_| fs::remove_file(&temporary))
+            .map_err(refuse)?;
+        Ok(Self { path: path.into(), temporary: Some(temporary) })
     }
 
     /// It may block, on a pipe with no reader.
     pub fn write(&self, json: &str) -> Result<(), Failure> {
-        let written = match &self.draft {
+        let written = match &self.temporary {
             None => console::own_stream(&self.path)
                 .map_or_else(|| fs::File::create(&self.path), Ok)
                 .and_then(|mut file| writeln!(file, "{json}")),
-            Some(draft) => fs::File::create_new(draft)
+            Some(temporary) => fs::File::create_new(temporary)
                 .and_then(|mut file| writeln!(file, "{json}"))
-                .and_then(|()| fs::rename(draft, &self.path))
-                .inspect_err(|_| drop(fs::remove_file(draft))),
+                .and_then(|()| fs::rename(temporary, &self.path))
+                .inspect_err(|_| drop(fs::remove_file(temporary))),
         };
-        written.map_err(|cause| Failure::launcher(complaint(&self.path, cause)))
+        written.map_err(|cause| Failure::launcher(error_message(&self.path, cause)))
     }
 }
 
-fn complaint(path: &Path, cause: io::Error) -> String {
+fn error_message(path: &Path, cause: io::Error) -> String {
     format!("cannot write the --result-file {}: {cause}", path.display())
 }
 

@@ -9,56 +9,58 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::merge::{Chunk, LineMerger, Source};
 use super::pattern::Style;
-use super::weave::{Chunk, Source, Weaver};
 use crate::console;
 
 /// Past this all are closed, and each is opened again when it has more.
 const MAX_OPEN: usize = 256;
 
-pub struct Files {
+pub struct OutputFiles {
     style: Style,
-    weavers: HashMap<PathBuf, Weaver>,
-    /// The files whose weaver may have something to write, now or later.
+    mergers: HashMap<PathBuf, LineMerger>,
+    /// The files whose merger may have something to write, now or later.
     busy: HashSet<PathBuf>,
-    made: HashSet<PathBuf>,
+    emptied: HashSet<PathBuf>,
     open: HashMap<PathBuf, File>,
 }
 
-impl Files {
+impl OutputFiles {
     pub fn new(style: Style) -> Self {
-        let (weavers, busy, made, open) = Default::default();
-        Self { style, weavers, busy, made, open }
+        let (mergers, busy, emptied, open) = Default::default();
+        Self { style, mergers, busy, emptied, open }
     }
 
     pub fn push(&mut self, chunk: Chunk, now: Duration) {
         let Source::Rank(stream) = chunk.source else { return };
         let Some(pattern) = self.style.file(stream.kind) else { return };
         let path = PathBuf::from(OsString::from_vec(pattern.render(stream, &chunk.origin)));
-        let weaver = self.weavers.entry(path.clone());
-        weaver.or_insert_with(|| Weaver::new(self.style.label.clone())).push(chunk, now);
+        let merger = self.mergers.entry(path.clone());
+        merger.or_insert_with(|| LineMerger::new(self.style.label.clone())).push(chunk, now);
         self.busy.insert(path);
     }
 
     /// When [`Self::write`] will have more to write.
     pub fn deadline(&self) -> Option<Duration> {
-        self.busy.iter().filter_map(|path| self.weavers.get(path)?.deadline()).min()
+        self.busy.iter().filter_map(|path| self.mergers.get(path)?.deadline()).min()
     }
 
     /// Lets everything go at the next write.
     pub fn finish(&mut self) {
-        self.weavers.values_mut().for_each(|weaver| weaver.finish(None));
-        self.busy.extend(self.weavers.keys().cloned());
+        self.mergers.values_mut().for_each(|merger| merger.finish(None));
+        self.busy.extend(self.mergers.keys().cloned());
     }
 
     /// Gives the first file that failed. The others are still written.
     pub fn write(&mut self, now: Duration) -> Result<(), (PathBuf, io::Error)> {
         let mut result = Ok(());
         for path in std::mem::take(&mut self.busy) {
-            let Some(weaver) = self.weavers.get_mut(&path) else { continue };
-            weaver.release(now);
-            let data = weaver.take().concat();
-            self.busy.extend(weaver.deadline().map(|_| path.clone()));
+            let Some(merger) = self.mergers.get_mut(&path) else { continue };
+            merger.release(now);
+            let data = merger.take().concat();
+            if merger.deadline().is_some() {
+                self.busy.insert(path.clone());
+            }
             if !data.is_empty() {
                 result = result.and(self.append(&path, &data).map_err(|error| (path, error)));
             }
@@ -74,7 +76,7 @@ impl Files {
             self.open.clear();
         }
         let own = console::own_stream(path);
-        let is_new = own.is_none() && self.made.insert(path.into());
+        let is_new = own.is_none() && self.emptied.insert(path.into());
         let mut file =
             own.map_or_else(|| File::options().create(true).append(true).open(path), Ok)?;
         if is_new && file.metadata()?.is_file() {
@@ -92,7 +94,7 @@ mod tests {
     use mpictl_proto::v1::StreamKind;
 
     use super::super::Pattern;
-    use super::super::weave::RankStream;
+    use super::super::merge::RankStream;
     use super::*;
 
     #[test]
@@ -100,7 +102,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join("0"), "from an earlier run").unwrap();
         let name = Pattern::parse(format!("{}/%r", dir.path().display()).as_bytes());
-        let mut files = Files::new(Style { stdout_file: name.ok(), ..Style::default() });
+        let mut files = OutputFiles::new(Style { stdout_file: name.ok(), ..Style::default() });
         let ranks = 0..MAX_OPEN as u32 + 9;
         for line in ["a\n", "b\n"] {
             for rank in ranks.clone() {

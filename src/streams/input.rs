@@ -6,7 +6,7 @@ use mpictl_proto::v1::{self as pb, from_terminal};
 use tokio::sync::mpsc;
 
 use super::Descriptor;
-use super::stdin::Stdin;
+use super::stdin::StdinReader;
 
 const WINDOW_BYTES: usize = 1 << 20;
 const MESSAGE_BYTES: usize = 256 << 10;
@@ -17,9 +17,9 @@ pub type Request = (pb::InputWanted, mpsc::UnboundedSender<from_terminal::Messag
 /// Runs until `requests` closes. With no descriptor, the input is empty.
 pub async fn feed(descriptor: Option<Descriptor>, mut requests: mpsc::Receiver<Request>) {
     let Some((wanted, mut call)) = requests.recv().await else { return };
-    let mut window = Window { ended: descriptor.is_none(), ..Window::default() };
+    let mut window = InputWindow { ended: descriptor.is_none(), ..InputWindow::default() };
     window.want(wanted);
-    let stdin = descriptor.map(Stdin::start);
+    let stdin = descriptor.map(StdinReader::start);
     let mut reading = None;
     loop {
         while let Some(input) = window.next_message() {
@@ -43,12 +43,12 @@ pub async fn feed(descriptor: Option<Descriptor>, mut requests: mpsc::Receiver<R
 }
 
 #[derive(Default)]
-struct Window {
+struct InputWindow {
     attempt: u32,
     /// What has been read but not yet taken, which starts at `offset`.
-    kept: BytesMut,
+    buffer: BytesMut,
     offset: u64,
-    /// How much of `kept` has been sent.
+    /// How much of `buffer` has been sent.
     sent: usize,
     ended: bool,
     end_sent: bool,
@@ -56,7 +56,7 @@ struct Window {
     done: bool,
 }
 
-impl Window {
+impl InputWindow {
     fn want(&mut self, wanted: pb::InputWanted) {
         if wanted.attempt < self.attempt {
             return;
@@ -65,8 +65,8 @@ impl Window {
         if restarted {
             (self.attempt, self.offset, self.done) = (wanted.attempt, 0, false);
         }
-        let taken = wanted.offset.saturating_sub(self.offset).min(self.kept.len() as u64);
-        self.kept.advance(taken as usize);
+        let taken = wanted.offset.saturating_sub(self.offset).min(self.buffer.len() as u64);
+        self.buffer.advance(taken as usize);
         self.offset += taken;
         self.sent = self.sent.saturating_sub(taken as usize);
         self.done |= wanted.done;
@@ -77,24 +77,28 @@ impl Window {
 
     /// How much to read next.
     fn room(&self) -> usize {
-        if self.ended || self.done { 0 } else { MESSAGE_BYTES.min(WINDOW_BYTES - self.kept.len()) }
+        if self.ended || self.done {
+            0
+        } else {
+            MESSAGE_BYTES.min(WINDOW_BYTES - self.buffer.len())
+        }
     }
 
     /// No data means the end.
     fn add(&mut self, data: &[u8]) {
         self.ended |= data.is_empty();
-        self.kept.extend_from_slice(data);
+        self.buffer.extend_from_slice(data);
     }
 
     fn next_message(&mut self) -> Option<pb::Input> {
-        let unsent = &self.kept[self.sent..];
+        let unsent = &self.buffer[self.sent..];
         if self.done || self.end_sent || (unsent.is_empty() && !self.ended) {
             return None;
         }
         let data = Bytes::copy_from_slice(&unsent[..unsent.len().min(MESSAGE_BYTES)]);
         let offset = self.offset + self.sent as u64;
         self.sent += data.len();
-        self.end_sent = self.ended && self.sent == self.kept.len();
+        self.end_sent = self.ended && self.sent == self.buffer.len();
         Some(pb::Input { attempt: self.attempt, offset, data, closed: self.end_sent })
     }
 }
@@ -108,7 +112,7 @@ mod tests {
         let source: Vec<u8> = (0..3 << 20).map(|index| (index % 251) as u8).collect();
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut window, mut unread) = (Window::default(), &source[..]);
+            let (mut window, mut unread) = (InputWindow::default(), &source[..]);
             let mut wanted = pb::InputWanted { attempt: 1, ..Default::default() };
             let (mut received, mut closed) = (Vec::new(), false);
             while !closed {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::console;
 
-const QUIET: Duration = Duration::from_millis(500);
+const QUIET_PERIOD: Duration = Duration::from_millis(500);
 const ERASE: &str = "\r\x1b[K";
 /// Without wrapping, a long line stays one line, and so can be erased.
 const NO_WRAP: [&str; 2] = ["\x1b[?7l", "\x1b[?7h"];
@@ -47,22 +47,26 @@ impl LiveLine {
 /// Progress from before there is a job, and so any output of ranks to keep out of the way of.
 pub struct Waiting {
     line: LiveLine,
-    told: String,
-    /// When the next change may be told. Quick steps are not worth a word.
+    shown: String,
+    /// When the next change may be shown. Quick steps are not worth a word.
     due: Instant,
 }
 
 impl Default for Waiting {
     fn default() -> Self {
-        Self { line: LiveLine::default(), told: String::new(), due: Instant::now() + QUIET }
+        Self { line: LiveLine::default(), shown: String::new(), due: Instant::now() + QUIET_PERIOD }
     }
 }
 
 impl Waiting {
     pub fn show(&mut self, text: &str) {
-        if text != self.told && Instant::now() >= self.due {
-            (self.told, self.due) = (text.to_owned(), Instant::now() + QUIET);
-            if is_possible() { self.draw(Some(console::signed(text))) } else { console::say(text) }
+        if text != self.shown && Instant::now() >= self.due {
+            (self.shown, self.due) = (text.to_owned(), Instant::now() + QUIET_PERIOD);
+            if is_possible() {
+                self.draw(Some(console::prefixed(text)))
+            } else {
+                console::say(text)
+            }
         }
     }
 

@@ -10,16 +10,16 @@ use mpictl_proto::v1 as pb;
 use tokio::time::Instant;
 use tonic::Status;
 
+use super::connection::StreamsConnection;
+use super::merge::Chunk;
 use super::offsets::Offsets;
 use super::pattern::Style;
 use super::printer::Printer;
-use super::redial::Redial;
-use super::weave::Chunk;
 use crate::client::{explain, is_broken};
 use crate::failure::Failure;
 
 /// How long a follower tries to get back. By default, jobs outlast their coordinator no longer.
-const PATIENCE: Duration = Duration::from_secs(600);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Prints stdout to stdout and stderr to stderr. A reader that closes is no error.
 pub async fn print_logs(
@@ -30,15 +30,16 @@ pub async fn print_logs(
 ) -> Result<(), Failure> {
     let style = Style::labelled(label);
     let style = if request.timestamps { style.with_timestamps() } else { style };
-    print_logs_on(Redial::new(route, first), request, Printer::standard(style)).await
+    print_logs_on(StreamsConnection::new(route, first), request, Printer::standard(style)).await
 }
 
 pub(super) async fn print_logs_on(
-    redial: Redial,
+    connection: StreamsConnection,
     request: pb::LogsRequest,
     printer: Printer,
 ) -> Result<(), Failure> {
-    let reader = Reader { redial, request, offsets: Offsets::default(), cut_at: None };
+    let reader =
+        LogReader { connection, request, offsets: Offsets::default(), disconnected_at: None };
     let read = tokio::select! {
         read = reader.run(&printer) => read,
         _ = printer.failed() => Ok(()),
@@ -51,25 +52,28 @@ pub(super) async fn print_logs_on(
     }
 }
 
-struct Reader {
-    redial: Redial,
+struct LogReader {
+    connection: StreamsConnection,
     request: pb::LogsRequest,
     offsets: Offsets,
-    cut_at: Option<Instant>,
+    disconnected_at: Option<Instant>,
 }
 
-impl Reader {
+impl LogReader {
     async fn run(mut self, printer: &Printer) -> Result<(), Failure> {
         while let Err(status) = self.call(printer).await {
-            let lost = explain(&self.redial.route, &status);
-            let cut_at = *self.cut_at.get_or_insert_with(Instant::now);
-            if !is_broken(&status) || !self.request.follow || cut_at.elapsed() > PATIENCE {
+            let lost = explain(&self.connection.route, &status);
+            let disconnected_at = *self.disconnected_at.get_or_insert_with(Instant::now);
+            if !is_broken(&status)
+                || !self.request.follow
+                || disconnected_at.elapsed() > RECONNECT_TIMEOUT
+            {
                 return Err(lost);
             }
-            match self.redial.again().await {
+            match self.connection.reconnect().await {
                 Err(refusal @ DialError::Refused { .. }) => return Err(refusal.into()),
                 // The `run` that held the socket never comes back.
-                Err(_) if matches!(self.redial.route, Route::Unix(_)) => return Err(lost),
+                Err(_) if matches!(self.connection.route, Route::Unix(_)) => return Err(lost),
                 _ => self.request.resume = self.offsets.positions(),
             }
         }
@@ -77,28 +81,32 @@ impl Reader {
     }
 
     async fn call(&mut self, printer: &Printer) -> Result<(), Status> {
-        let mut responses = self.redial.client().logs(self.request.clone()).await?.into_inner();
-        self.redial.worked();
-        self.cut_at = None;
+        let mut responses = self.connection.client().logs(self.request.clone()).await?.into_inner();
+        self.connection.reset_backoff();
+        self.disconnected_at = None;
         while let Some(pb::LogsResponse { attempt, piece, gone_bytes, received_at_ms }) =
             responses.message().await?
         {
             let piece = piece.unwrap_or_default();
-            let gone = (gone_bytes > 0).then(|| Chunk::notice(gone(attempt, &piece, gone_bytes)));
+            let gone =
+                (gone_bytes > 0).then(|| Chunk::notice(gone_notice(attempt, &piece, gone_bytes)));
             let mut chunk = self.offsets.admit(attempt, piece);
-            chunk.origin.received =
-                received_at_ms.and_then(|ms| jiff::Timestamp::from_millisecond(ms as i64).ok());
-            let chunks = gone.into_iter().chain([chunk]);
+            if let Some(chunk) = &mut chunk {
+                chunk.origin.received =
+                    received_at_ms.and_then(|ms| jiff::Timestamp::from_millisecond(ms as i64).ok());
+            }
+            let chunks = gone.into_iter().chain(chunk);
             printer.print(chunks.collect(), || ()).await;
         }
         Ok(())
     }
 }
 
-fn gone(attempt: u32, piece: &pb::Piece, bytes: u64) -> String {
-    let stream = match piece.stream() {
-        pb::StreamKind::Stdout => "stdout",
-        pb::StreamKind::Stderr => "stderr",
+fn gone_notice(attempt: u32, piece: &pb::Piece, bytes: u64) -> String {
+    let stream = match pb::StreamKind::try_from(piece.stream) {
+        Ok(pb::StreamKind::Stdout) => "stdout",
+        Ok(pb::StreamKind::Stderr) => "stderr",
+        Err(_) => "UNKNOWN stream",
     };
     let (rank, bytes) = (ProcessId::from(piece.process), count(bytes, "byte"));
     let attempt = if attempt > 1 { format!(" in attempt {attempt}") } else { String::new() };

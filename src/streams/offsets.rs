@@ -5,25 +5,35 @@ use std::collections::HashMap;
 use bytes::Buf;
 use mpictl_proto::v1 as pb;
 
-use super::weave::{Chunk, RankStream, Source};
+use super::merge::{Chunk, RankStream, Source};
+use crate::console::prefixed;
+
+const UNKNOWN_STREAM: &str = "output of an UNKNOWN stream is not shown; upgrade mpictl to see it";
 
 #[derive(Default)]
-pub struct Offsets(HashMap<RankStream, u64>);
+pub struct Offsets {
+    received: HashMap<RankStream, u64>,
+    reported_unknown_stream: bool,
+}
 
 impl Offsets {
     pub fn for_ranks(ranks: u32) -> Self {
-        Self(HashMap::with_capacity(ranks as usize))
+        Self { received: HashMap::with_capacity(ranks as usize), ..Self::default() }
     }
 
     /// The part of a piece that is new.
-    pub fn admit(&mut self, attempt: u32, piece: pb::Piece) -> Chunk {
-        let stream = RankStream { attempt, process: piece.process.into(), kind: piece.stream() };
+    pub fn admit(&mut self, attempt: u32, piece: pb::Piece) -> Option<Chunk> {
+        let Ok(kind) = pb::StreamKind::try_from(piece.stream) else {
+            let first = !std::mem::replace(&mut self.reported_unknown_stream, true);
+            return first.then(|| Chunk::notice(prefixed(UNKNOWN_STREAM)));
+        };
+        let stream = RankStream { attempt, process: piece.process.into(), kind };
         let pb::Piece { offset, mut data, closed, .. } = piece;
-        let received = self.0.entry(stream).or_default();
+        let received = self.received.entry(stream).or_default();
         let repeated = received.saturating_sub(offset).min(data.len() as u64);
         *received = offset.saturating_add(data.len() as u64).max(*received);
         data.advance(repeated as usize);
-        Chunk::new(Source::Rank(stream), data, closed)
+        Some(Chunk::new(Source::Rank(stream), data, closed))
     }
 
     pub fn positions(&self) -> Vec<pb::Position> {
@@ -33,6 +43,24 @@ impl Offsets {
             stream: stream.kind.into(),
             offset: *offset,
         };
-        self.0.iter().map(position).collect()
+        self.received.iter().map(position).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_stream_is_reported_once_and_leaves_stdout_alone() {
+        let mut offsets = Offsets::default();
+        let mut admit = |stream: i32, data: &'static str| {
+            let piece = pb::Piece { stream, data: data.into(), ..Default::default() };
+            offsets.admit(1, piece).map(|chunk| (chunk.source == Source::Launcher, chunk.data))
+        };
+        let notice = format!("mpictl: {UNKNOWN_STREAM}\n");
+        assert_eq!(admit(1000, "other"), Some((true, notice.into())));
+        assert_eq!(admit(1000, "more"), None);
+        assert_eq!(admit(pb::StreamKind::Stdout.into(), "out"), Some((false, "out".into())));
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use mpictl_proto::v1::StreamKind;
 
-use super::weave::RankStream;
+use super::merge::RankStream;
 
 /// Every line of output is this much longer in memory.
 const MAX_BYTES: usize = 1024;

@@ -1,8 +1,8 @@
 //! Puts ranks' output and notices on stdout and stderr, in bounded memory.
 //!
-//! Each descriptor has a lane of its own, so that a stalled stdout keeps nothing from stderr. If
-//! both lead to the same place, as on a terminal, they share a lane, so that lines stay whole there.
-//! Streams that go to files have one more lane between them.
+//! Each descriptor has a writer of its own, so that a stalled stdout keeps nothing from stderr. If
+//! both lead to the same file_id, as on a terminal, they share a writer, so that lines stay whole there.
+//! Streams that go to files have one more writer between them.
 
 use std::io;
 use std::sync::Arc;
@@ -15,18 +15,18 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use super::Descriptor;
-use super::files::Files;
+use super::files::OutputFiles;
 use super::live_line::LiveLine;
+use super::merge::{Chunk, LineMerger, Source};
 use super::pattern::Style;
 use super::sink::Sink;
-use super::weave::{Chunk, Source, Weaver};
-use crate::console::signed;
+use crate::console::prefixed;
 
 /// Output that waits to be written. Past this, [`Printer::print`] waits.
 const QUEUE_BYTES: usize = 2 << 20;
 
 /// The least that a call is charged, which bounds the number of small ones.
-const LEAST_COST: usize = 8 << 10;
+const MIN_COST_BYTES: usize = 8 << 10;
 
 /// Notices that wait for a stalled stderr. Further ones are dropped.
 const MAX_NOTICES: usize = 1024;
@@ -34,30 +34,30 @@ const MAX_NOTICES: usize = 1024;
 #[derive(Clone)]
 pub struct Printer {
     /// The last takes stderr.
-    lanes: Arc<[mpsc::UnboundedSender<Task>]>,
-    files: Option<(mpsc::UnboundedSender<Task>, Arc<Style>)>,
+    writers: Arc<[mpsc::UnboundedSender<WriterMessage>]>,
+    files: Option<(mpsc::UnboundedSender<WriterMessage>, Arc<Style>)>,
     room: Arc<Semaphore>,
     notice_room: Arc<Semaphore>,
-    impatient: watch::Sender<bool>,
+    abandon_stalled: watch::Sender<bool>,
     failure: watch::Sender<Option<Errno>>,
 }
 
-enum Task {
+enum WriterMessage {
     Print(Vec<Chunk>, Arc<Receipt>),
     Live(Option<String>, OwnedSemaphorePermit),
     Finish(Option<String>, oneshot::Sender<()>),
 }
 
-/// Dropped when every lane has dealt with one call's output, and so with all before it.
+/// Dropped when every writer has dealt with one call's output, and so with all before it.
 struct Receipt {
     _room: Option<OwnedSemaphorePermit>,
-    then: Option<Box<dyn FnOnce() + Send + Sync>>,
+    on_done: Option<Box<dyn FnOnce() + Send + Sync>>,
 }
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        if let Some(then) = self.then.take() {
-            then();
+        if let Some(on_done) = self.on_done.take() {
+            on_done();
         }
     }
 }
@@ -68,67 +68,80 @@ impl Printer {
     }
 
     pub fn new(stdout: Descriptor, stderr: Descriptor, style: Style) -> Self {
-        let place = |to: &Descriptor| fstat(to.as_fd()).map(|file| (file.st_dev, file.st_ino));
-        let apart = place(&stdout) != place(&stderr);
-        let (impatient, failure) = (watch::Sender::new(false), watch::Sender::new(None));
-        let lanes = std::iter::once(stdout).chain(apart.then_some(stderr)).map(|descriptor| {
-            let (lane, tasks) = mpsc::unbounded_channel();
-            let sink = Sink::new(descriptor, impatient.subscribe());
-            tokio::spawn(run_lane(tasks, Weaver::new(style.label.clone()), sink, failure.clone()));
-            lane
+        let file_id = |to: &Descriptor| fstat(to.as_fd()).map(|file| (file.st_dev, file.st_ino));
+        let separate = file_id(&stdout) != file_id(&stderr);
+        let (abandon_stalled, failure) = (watch::Sender::new(false), watch::Sender::new(None));
+        let writers = std::iter::once(stdout).chain(separate.then_some(stderr)).map(|descriptor| {
+            let (writer, messages) = mpsc::unbounded_channel();
+            let sink = Sink::new(descriptor, abandon_stalled.subscribe());
+            tokio::spawn(run_descriptor_writer(
+                messages,
+                LineMerger::new(style.label.clone()),
+                sink,
+                failure.clone(),
+            ));
+            writer
         });
         let mut printer = Self {
-            lanes: lanes.collect(),
+            writers: writers.collect(),
             files: None,
             room: Arc::new(Semaphore::new(QUEUE_BYTES)),
             notice_room: Arc::new(Semaphore::new(MAX_NOTICES)),
-            impatient,
+            abandon_stalled,
             failure,
         };
         if style.stdout_file.is_some() || style.stderr_file.is_some() {
-            let (lane, tasks) = mpsc::unbounded_channel();
-            tokio::spawn(run_files(tasks, Files::new(style.clone()), printer.clone()));
-            printer.files = Some((lane, Arc::new(style)));
+            let (writer, messages) = mpsc::unbounded_channel();
+            tokio::spawn(run_file_writer(
+                messages,
+                OutputFiles::new(style.clone()),
+                printer.clone(),
+            ));
+            printer.files = Some((writer, Arc::new(style)));
         }
         printer
     }
 
-    /// Returns once the chunks are queued. `then` runs when they are written, held or discarded.
-    pub async fn print(&self, mut chunks: Vec<Chunk>, then: impl FnOnce() + Send + Sync + 'static) {
+    /// Returns once the chunks are queued. `on_done` runs when they are written, held or discarded.
+    pub async fn print(
+        &self,
+        mut chunks: Vec<Chunk>,
+        on_done: impl FnOnce() + Send + Sync + 'static,
+    ) {
         let bytes: usize = chunks.iter().map(|chunk| chunk.data.len() + size_of::<Chunk>()).sum();
-        let cost = bytes.clamp(LEAST_COST, QUEUE_BYTES) as u32;
+        let cost = bytes.clamp(MIN_COST_BYTES, QUEUE_BYTES) as u32;
         let room = Arc::clone(&self.room).acquire_many_owned(cost).await.ok();
-        let receipt = Arc::new(Receipt { _room: room, then: Some(Box::new(then)) });
-        if let Some((lane, style)) = &self.files {
+        let receipt = Arc::new(Receipt { _room: room, on_done: Some(Box::new(on_done)) });
+        if let Some((writer, style)) = &self.files {
             let own = chunks.extract_if(.., |chunk| {
                 matches!(chunk.source, Source::Rank(stream) if style.file(stream.kind).is_some())
             });
-            let _ = lane.send(Task::Print(own.collect(), Arc::clone(&receipt)));
+            let _ = writer.send(WriterMessage::Print(own.collect(), Arc::clone(&receipt)));
         }
-        if let [stdout, _] = &*self.lanes {
+        if let [stdout, _] = &*self.writers {
             let own = chunks.extract_if(.., |chunk| {
                 matches!(chunk.source, Source::Rank(stream) if stream.kind == StreamKind::Stdout)
             });
-            let _ = stdout.send(Task::Print(own.collect(), Arc::clone(&receipt)));
+            let _ = stdout.send(WriterMessage::Print(own.collect(), Arc::clone(&receipt)));
         }
-        self.send_to_stderr(Task::Print(chunks, receipt));
+        self.send_to_stderr(WriterMessage::Print(chunks, receipt));
     }
 
     pub fn notice(&self, line: String) {
         if let Ok(room) = Arc::clone(&self.notice_room).try_acquire_owned() {
-            let receipt = Arc::new(Receipt { _room: Some(room), then: None });
-            self.send_to_stderr(Task::Print(vec![Chunk::notice(line)], receipt));
+            let receipt = Arc::new(Receipt { _room: Some(room), on_done: None });
+            self.send_to_stderr(WriterMessage::Print(vec![Chunk::notice(line)], receipt));
         }
     }
 
     pub fn live(&self, line: Option<String>) {
         if let Ok(room) = Arc::clone(&self.notice_room).try_acquire_owned() {
-            self.send_to_stderr(Task::Live(line, room));
+            self.send_to_stderr(WriterMessage::Live(line, room));
         }
     }
 
     pub fn abandon_if_stalled(&self) {
-        self.impatient.send_replace(true);
+        self.abandon_stalled.send_replace(true);
     }
 
     /// Resolves with the first error that a write gave.
@@ -138,89 +151,99 @@ impl Printer {
         errno.unwrap_or(Errno::EIO).into()
     }
 
-    /// Writes all that is queued or held, and then `last_words` on stderr.
-    pub async fn finish(self, mut last_words: Option<String>) -> io::Result<()> {
-        if let Some((lane, _)) = &self.files {
+    /// Writes all that is queued or held, and on_done `final_message` on stderr.
+    pub async fn finish(self, mut final_message: Option<String>) -> io::Result<()> {
+        if let Some((writer, _)) = &self.files {
             let (done, finished) = oneshot::channel();
-            let _ = lane.send(Task::Finish(None, done));
+            let _ = writer.send(WriterMessage::Finish(None, done));
             let _ = finished.await;
         }
-        for (number, lane) in (1..).zip(self.lanes.iter()) {
+        for (number, writer) in (1..).zip(self.writers.iter()) {
             let (done, finished) = oneshot::channel();
-            let _ =
-                lane.send(Task::Finish(last_words.take_if(|_| number == self.lanes.len()), done));
+            let _ = writer.send(WriterMessage::Finish(
+                final_message.take_if(|_| number == self.writers.len()),
+                done,
+            ));
             let _ = finished.await;
         }
         self.failure.borrow().map_or(Ok(()), |errno| Err(errno.into()))
     }
 
-    fn send_to_stderr(&self, task: Task) {
-        if let Some(lane) = self.lanes.last() {
-            let _ = lane.send(task);
+    fn send_to_stderr(&self, message: WriterMessage) {
+        if let Some(writer) = self.writers.last() {
+            let _ = writer.send(message);
         }
     }
 }
 
-async fn run_lane(
-    mut tasks: mpsc::UnboundedReceiver<Task>,
-    mut weaver: Weaver,
+async fn run_descriptor_writer(
+    mut messages: mpsc::UnboundedReceiver<WriterMessage>,
+    mut merger: LineMerger,
     mut sink: Sink,
     failure: watch::Sender<Option<Errno>>,
 ) {
     let mut now = Duration::ZERO;
     let (mut finished, mut live) = (None, LiveLine::default());
     while finished.is_none() {
-        let Some(arrived) = receive(&mut tasks, weaver.deadline(), &mut now).await else { return };
+        let Some(arrived) = receive(&mut messages, merger.deadline(), &mut now).await else {
+            return;
+        };
         let mut receipts = Vec::new();
-        for task in arrived {
-            match task {
-                Task::Print(chunks, receipt) => {
-                    chunks.into_iter().for_each(|chunk| weaver.push(chunk, now));
+        for message in arrived {
+            match message {
+                WriterMessage::Print(chunks, receipt) => {
+                    chunks.into_iter().for_each(|chunk| merger.push(chunk, now));
                     receipts.push(receipt);
                 }
-                Task::Live(line, _room) => live.set(line),
-                Task::Finish(last_words, done) => {
+                WriterMessage::Live(line, _room) => live.set(line),
+                WriterMessage::Finish(final_message, done) => {
                     live.set(None);
-                    weaver.finish(last_words);
+                    merger.finish(final_message);
                     finished = Some(done);
                     break;
                 }
             }
         }
-        weaver.release(now);
-        if let Err(errno) = sink.write(live.around(weaver.take())).await {
+        merger.release(now);
+        if let Err(errno) = sink.write(live.around(merger.take())).await {
             failure.send_modify(|first| *first = first.or(Some(errno)));
         }
     }
 }
 
 /// `printer` is for telling of a file that cannot be written.
-async fn run_files(mut tasks: mpsc::UnboundedReceiver<Task>, mut files: Files, printer: Printer) {
+async fn run_file_writer(
+    mut messages: mpsc::UnboundedReceiver<WriterMessage>,
+    mut files: OutputFiles,
+    printer: Printer,
+) {
     let mut now = Duration::ZERO;
     let mut finished = None;
     while finished.is_none() {
-        let Some(arrived) = receive(&mut tasks, files.deadline(), &mut now).await else { return };
+        let Some(arrived) = receive(&mut messages, files.deadline(), &mut now).await else {
+            return;
+        };
         let mut receipts = Vec::new();
-        for task in arrived {
-            match task {
-                Task::Print(chunks, receipt) => {
+        for message in arrived {
+            match message {
+                WriterMessage::Print(chunks, receipt) => {
                     chunks.into_iter().for_each(|chunk| files.push(chunk, now));
                     receipts.push(receipt);
                 }
-                Task::Finish(_, done) => {
+                WriterMessage::Finish(_, done) => {
                     files.finish();
                     finished = Some(done);
                 }
-                Task::Live(..) => {}
+                WriterMessage::Live(..) => {}
             }
         }
-        let written = tokio::task::spawn_blocking(move || (files.write(now), files));
+        let written = tokio::message::spawn_blocking(move || (files.write(now), files));
         let Ok((result, back)) = written.await else { return };
         files = back;
         if let Err((path, error)) = result
             && printer.failure.borrow().is_none()
         {
-            printer.notice(signed(&format!("cannot write {}: {error}", path.display())));
+            printer.notice(prefixed(&format!("cannot write {}: {error}", path.display())));
             printer
                 .failure
                 .send_replace(Some(error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)));
@@ -228,15 +251,15 @@ async fn run_files(mut tasks: mpsc::UnboundedReceiver<Task>, mut files: Files, p
     }
 }
 
-/// Waits for tasks, or until `deadline`. The clock `now` runs only here, since the rest of a line
+/// Waits for messages, or until `deadline`. The clock `now` runs only here, since the rest of a line
 /// cannot get through during a write.
 async fn receive(
-    tasks: &mut mpsc::UnboundedReceiver<Task>,
+    messages: &mut mpsc::UnboundedReceiver<WriterMessage>,
     deadline: Option<Duration>,
     now: &mut Duration,
-) -> Option<Vec<Task>> {
+) -> Option<Vec<WriterMessage>> {
     let (mut arrived, started) = (Vec::new(), Instant::now());
-    let receive = tasks.recv_many(&mut arrived, usize::MAX);
+    let receive = messages.recv_many(&mut arrived, usize::MAX);
     let count = match deadline {
         Some(deadline) => timeout(deadline.saturating_sub(*now), receive).await.ok(),
         None => Some(receive.await),

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::Descriptor;
 
-const STALL: Duration = Duration::from_secs(2);
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Progress shows only when a write returns, so writes are no larger than a pipe, and no larger
 /// than a page once a slow reader has to be told from a stalled one.
@@ -28,7 +28,7 @@ type Request = (Vec<Bytes>, oneshot::Sender<Result<(), Errno>>);
 
 pub struct Sink {
     state: State,
-    impatient: watch::Receiver<bool>,
+    abandon_stalled: watch::Receiver<bool>,
 }
 
 enum State {
@@ -38,9 +38,9 @@ enum State {
 }
 
 impl Sink {
-    /// Once `impatient` is set, a reader that stalls is given up.
-    pub fn new(descriptor: Descriptor, impatient: watch::Receiver<bool>) -> Self {
-        Self { state: State::Unused(descriptor), impatient }
+    /// Once `abandon_stalled` is set, a reader that stalls is given up.
+    pub fn new(descriptor: Descriptor, abandon_stalled: watch::Receiver<bool>) -> Self {
+        Self { state: State::Unused(descriptor), abandon_stalled }
     }
 
     /// After an error or a stall, everything is discarded without complaint.
@@ -49,15 +49,15 @@ impl Sink {
             return Ok(());
         }
         let (requests, mut progress) = match std::mem::replace(&mut self.state, State::Discarding) {
-            State::Unused(descriptor) => start(descriptor, self.impatient.clone())?,
+            State::Unused(descriptor) => start(descriptor, self.abandon_stalled.clone())?,
             State::Writing { requests, progress } => (requests, progress),
             State::Discarding => return Ok(()),
         };
         let (done, written) = oneshot::channel();
         let _ = requests.send((data, done));
         let stalled = async {
-            let _ = self.impatient.wait_for(|impatient| *impatient).await;
-            while let Ok(Ok(())) = timeout(STALL, progress.changed()).await {}
+            let _ = self.abandon_stalled.wait_for(|abandon_stalled| *abandon_stalled).await;
+            while let Ok(Ok(())) = timeout(STALL_TIMEOUT, progress.changed()).await {}
         };
         tokio::select! {
             biased;
@@ -71,13 +71,13 @@ impl Sink {
 
 fn start(
     descriptor: Descriptor,
-    impatient: watch::Receiver<bool>,
+    abandon_stalled: watch::Receiver<bool>,
 ) -> Result<(mpsc::Sender<Request>, watch::Receiver<()>), Errno> {
     let (requests, queue) = mpsc::channel::<Request>();
     let (progress, watched) = watch::channel(());
     let serve = move || {
         for (data, done) in queue {
-            let result = write_all(descriptor.as_fd(), &data, &impatient, &progress);
+            let result = write_all(descriptor.as_fd(), &data, &abandon_stalled, &progress);
             drop(data);
             let _ = done.send(result);
         }
@@ -89,13 +89,13 @@ fn start(
 fn write_all(
     descriptor: BorrowedFd,
     data: &[Bytes],
-    impatient: &watch::Receiver<bool>,
+    abandon_stalled: &watch::Receiver<bool>,
     progress: &watch::Sender<()>,
 ) -> Result<(), Errno> {
     let mut slices: Vec<_> = data.iter().map(|bytes| IoSlice::new(bytes)).collect();
     let mut left = &mut slices[..];
     while !left.is_empty() {
-        let limit = if *impatient.borrow() { WATCHED_WRITE_BYTES } else { WRITE_BYTES };
+        let limit = if *abandon_stalled.borrow() { WATCHED_WRITE_BYTES } else { WRITE_BYTES };
         let part = left.iter().take(MAX_SLICES).scan(limit, |room, slice| {
             let length = slice.len().min(*room);
             *room -= length;

@@ -15,11 +15,11 @@ use super::Descriptor;
 use super::sink::wait_until;
 
 /// No event says that a running process has been brought to the foreground.
-const FOREGROUND_CHECK: Duration = Duration::from_millis(100);
+const FOREGROUND_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Stdin(mpsc::Sender<(usize, oneshot::Sender<Vec<u8>>)>);
+pub struct StdinReader(mpsc::Sender<(usize, oneshot::Sender<Vec<u8>>)>);
 
-impl Stdin {
+impl StdinReader {
     pub fn start(descriptor: Descriptor) -> Self {
         let (requests, queue) = mpsc::channel();
         let stdin = Self(requests);
@@ -55,7 +55,7 @@ fn read_some(descriptor: BorrowedFd, buffer: &mut Vec<u8>) -> Result<usize, Errn
             Err(Errno::EINTR) => {}
             Err(Errno::EAGAIN) => wait_until(descriptor, PollFlags::POLLIN)?,
             Err(Errno::EIO) if began_in_background || in_background() => {
-                std::thread::sleep(FOREGROUND_CHECK);
+                std::thread::sleep(FOREGROUND_CHECK_INTERVAL);
             }
             result => return result,
         }

@@ -17,10 +17,10 @@ use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::codegen::BoxStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
+use super::connection::StreamsConnection;
 use super::logs::print_logs_on;
 use super::printer::Printer;
-use super::redial::Redial;
-use super::{Descriptor, Terminal};
+use super::{AttachedStreams, Descriptor};
 
 /// One job with one share, behind a service whose calls can be cut.
 #[derive(Clone)]
@@ -77,13 +77,13 @@ impl Rig {
         Response::new(Box::pin(ReceiverStream::new(receiver)))
     }
 
-    fn redial(&self) -> Redial {
+    fn connection(&self) -> StreamsConnection {
         let transport = boxed(StreamsServer::new(self.clone()));
-        Redial::new(Route::InProcess(transport.clone()), transport)
+        StreamsConnection::new(Route::InProcess(transport.clone()), transport)
     }
 
-    fn attach(&self, printer: Printer, stdin: Option<Descriptor>) -> Terminal {
-        Terminal::start_on(self.redial(), self.id.job, 2, printer, stdin)
+    fn attach(&self, printer: Printer, stdin: Option<Descriptor>) -> AttachedStreams {
+        AttachedStreams::start_on(self.connection(), self.id.job, 2, printer, stdin)
     }
 
     fn open(&self) -> (impl Fn(from_ranks::Message) + use<>, BoxStream<pb::ToRanks>) {
@@ -141,7 +141,7 @@ fn lines(count: usize) -> String {
 async fn output_survives_cuts_and_a_non_blocking_descriptor() {
     let (rig, text) = (Rig::new(true), lines(200_000));
     let (printer, stdout, stderr) = printer(false, OFlag::O_NONBLOCK);
-    let (terminal, stdout) = (rig.attach(printer, None), collect(stdout));
+    let (attached, stdout) = (rig.attach(printer, None), collect(stdout));
     for (sequence, start) in (1..).zip((0..text.len()).step_by(200_000)) {
         let pieces = vec![piece(0, StreamKind::Stdout, start, &text[start..][..200_000])];
         rig.deliver(sequence, pieces.clone()).await;
@@ -150,7 +150,7 @@ async fn output_survives_cuts_and_a_non_blocking_descriptor() {
     }
     rig.deliver(11, vec![piece(1, StreamKind::Stderr, 0, "dying")]).await;
     rig.streams.job_over(rig.id.job);
-    soon(terminal.finish(Some("verdict".into()))).await.unwrap();
+    soon(attached.finish(Some("verdict".into()))).await.unwrap();
     assert!(stdout.await.unwrap() == text);
     assert_eq!(collect(stderr).await.unwrap(), "dying\nverdict\n");
 }
@@ -163,16 +163,16 @@ async fn lines_stay_whole_where_stdout_and_stderr_are_one() {
         Box::new(writer),
         super::Style::labelled(true),
     );
-    let terminal = rig.attach(printer, None);
+    let attached = rig.attach(printer, None);
     let pieces = vec![
         piece(0, StreamKind::Stdout, 0, "a"),
         piece(1, StreamKind::Stderr, 0, "e\n"),
         piece(0, StreamKind::Stdout, 1, "b\n"),
     ];
     rig.deliver(1, pieces).await;
-    terminal.notice("note".into());
+    attached.notice("note".into());
     // The job is not over, and the terminal finishes all the same.
-    soon(terminal.finish(None)).await.unwrap();
+    soon(attached.finish(None)).await.unwrap();
     assert_eq!(collect(both).await.unwrap(), "[0] ab\n[1] e\nnote\n");
 }
 
@@ -181,15 +181,15 @@ async fn a_closed_or_stalled_reader_stops_neither_the_job_nor_the_verdict() {
     for closed in [true, false] {
         let (rig, text) = (Rig::new(true), lines(40_000));
         let (printer, stdout, stderr) = printer(false, OFlag::empty());
-        let (terminal, _unread) = (rig.attach(printer, None), (!closed).then_some(stdout));
-        terminal.abandon_if_stalled();
+        let (attached, _unread) = (rig.attach(printer, None), (!closed).then_some(stdout));
+        attached.abandon_if_stalled();
         rig.deliver(1, vec![piece(0, StreamKind::Stdout, 0, &text)]).await;
         rig.deliver(2, vec![piece(0, StreamKind::Stdout, text.len(), &text)]).await;
         if closed {
-            assert_eq!(soon(terminal.reader_closed()).await.kind(), io::ErrorKind::BrokenPipe);
+            assert_eq!(soon(attached.reader_closed()).await.kind(), io::ErrorKind::BrokenPipe);
         }
         rig.streams.job_over(rig.id.job);
-        assert_eq!(soon(terminal.finish(Some("verdict".into()))).await.is_err(), closed);
+        assert_eq!(soon(attached.finish(Some("verdict".into()))).await.is_err(), closed);
         assert_eq!(collect(stderr).await.unwrap(), "verdict\n");
     }
 }
@@ -204,7 +204,7 @@ async fn input_arrives_whole_through_cuts_and_an_unreadable_one_is_empty() {
     let cases: [(Descriptor, &str); 2] = [(Box::new(stdin), &text), (Box::new(directory), "")];
     for (stdin, expected) in cases {
         let (rig, (printer, ..)) = (Rig::new(true), printer(false, OFlag::empty()));
-        let _terminal = rig.attach(printer, Some(stdin));
+        let _attached = rig.attach(printer, Some(stdin));
         let (send, mut replies) = rig.open();
         let (mut received, mut closed) = (Vec::new(), false);
         while !closed {
@@ -232,10 +232,10 @@ async fn input_that_nobody_wants_stays_unread() {
     let (stdin, mut writer) = io::pipe().unwrap();
     writer.write_all(b"for the shell").unwrap();
     drop(writer);
-    let terminal = rig.attach(printer, Some(Box::new(stdin.try_clone().unwrap())));
+    let attached = rig.attach(printer, Some(Box::new(stdin.try_clone().unwrap())));
     rig.deliver(1, Vec::new()).await;
     rig.streams.job_over(rig.id.job);
-    soon(terminal.finish(None)).await.unwrap();
+    soon(attached.finish(None)).await.unwrap();
     assert_eq!(collect(stdin).await.unwrap(), "for the shell");
 }
 
@@ -244,7 +244,7 @@ async fn a_follower_says_what_is_gone_and_resumes_after_a_cut() {
     let (rig, (printer, mut stdout, stderr)) = (Rig::new(false), printer(false, OFlag::empty()));
     rig.deliver(1, vec![piece(3, StreamKind::Stdout, 7, "one\n")]).await;
     let request = pb::LogsRequest { follow: true, ..Default::default() };
-    let follower = tokio::spawn(print_logs_on(rig.redial(), request, printer));
+    let follower = tokio::spawn(print_logs_on(rig.connection(), request, printer));
     let first = spawn_blocking(|| {
         let mut line = [0; 4];
         stdout.read_exact(&mut line).map(|()| (line, stdout))
@@ -267,9 +267,9 @@ async fn logs_end_quietly_for_a_closed_reader_but_not_for_a_full_disk() {
     rig.deliver(1, vec![piece(0, StreamKind::Stdout, 0, "one\n")]).await;
     let request = pb::LogsRequest { follow: true, ..Default::default() };
     let closed = printer(false, OFlag::empty()).0;
-    soon(print_logs_on(rig.redial(), request.clone(), closed)).await.unwrap();
+    soon(print_logs_on(rig.connection(), request.clone(), closed)).await.unwrap();
     let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
     let full = Printer::new(Box::new(full), Box::new(io::stderr()), super::Style::labelled(false));
-    let error = soon(print_logs_on(rig.redial(), request, full)).await.unwrap_err();
+    let error = soon(print_logs_on(rig.connection(), request, full)).await.unwrap_err();
     assert!(error.message.contains("No space left"), "{error:?}");
 }

@@ -4,13 +4,13 @@ use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route, Transport};
 use mpictl_proto::v1::streams_client::StreamsClient;
 
-pub struct Redial {
+pub struct StreamsConnection {
     pub route: Route,
     transport: Transport,
     backoff: Backoff,
 }
 
-impl Redial {
+impl StreamsConnection {
     pub fn new(route: Route, transport: Transport) -> Self {
         Self { route, transport, backoff: Backoff::default() }
     }
@@ -20,12 +20,12 @@ impl Redial {
     }
 
     /// A call has got through, so the next break is a new one.
-    pub fn worked(&mut self) {
+    pub fn reset_backoff(&mut self) {
         self.backoff = Backoff::default();
     }
 
     /// Tries once for a new connection, after a pause that grows with each try.
-    pub async fn again(&mut self) -> Result<(), DialError> {
+    pub async fn reconnect(&mut self) -> Result<(), DialError> {
         self.backoff.pause(LONGEST_PAUSE).await;
         self.transport = self.route.connect().await?.transport;
         Ok(())

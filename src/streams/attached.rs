@@ -1,4 +1,4 @@
-//! The standard streams of an attached `run`. A task keeps the `Terminal` call open until the job
+//! The standard streams of an attached `run`. A task keeps the `AttachedStreams` call open until the job
 //! is over; whether a lost coordinator is worth waiting for is the caller's decision.
 
 use std::io;
@@ -15,16 +15,16 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Status};
 
+use super::connection::StreamsConnection;
+use super::merge::Chunk;
 use super::offsets::Offsets;
 use super::pattern::{Origin, Style};
 use super::printer::Printer;
-use super::redial::Redial;
-use super::weave::Chunk;
 use super::{Descriptor, input};
 use crate::client::is_broken;
 
-/// How long in all [`Terminal::finish`] waits for output that is still on its way.
-const LINGER: Duration = Duration::from_secs(1);
+/// How long in all [`AttachedStreams::finish`] waits for output that is still on its way.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -35,23 +35,23 @@ pub struct Options {
     pub ranks: u32,
 }
 
-pub struct Terminal {
+pub struct AttachedStreams {
     printer: Printer,
     finishing: watch::Sender<bool>,
-    cuts: watch::Sender<()>,
-    link: JoinHandle<()>,
+    reconnect_requests: watch::Sender<()>,
+    call_task: JoinHandle<()>,
 }
 
-impl Terminal {
+impl AttachedStreams {
     /// Uses `first` until it breaks, and then `route`.
     pub fn start(route: Route, first: Transport, job: JobId, options: Options) -> Self {
         let stdin = options.stdin.then(|| Box::new(io::stdin()) as Descriptor);
         let printer = Printer::standard(options.style);
-        Self::start_on(Redial::new(route, first), job, options.ranks, printer, stdin)
+        Self::start_on(StreamsConnection::new(route, first), job, options.ranks, printer, stdin)
     }
 
     pub(super) fn start_on(
-        redial: Redial,
+        connection: StreamsConnection,
         job: JobId,
         ranks: u32,
         printer: Printer,
@@ -61,23 +61,23 @@ impl Terminal {
         let (input, requests) = mpsc::channel(1);
         tokio::spawn(input::feed(stdin, requests));
         let finishing = watch::Sender::new(false);
-        let cuts = watch::Sender::new(());
-        let link = Link {
+        let reconnect_requests = watch::Sender::new(());
+        let call_task = CallTask {
             job,
-            redial,
+            connection,
             offsets: Offsets::for_ranks(ranks),
             printer: printer.clone(),
             input,
             finishing: finishing.subscribe(),
-            cuts: cuts.subscribe(),
-            linger: LINGER,
+            reconnect_requests: reconnect_requests.subscribe(),
+            finish_time_left: FINISH_TIMEOUT,
         };
-        Self { printer, finishing, cuts, link: tokio::spawn(link.run()) }
+        Self { printer, finishing, reconnect_requests, call_task: tokio::spawn(call_task.run()) }
     }
 
     /// The call has no heartbeat of its own, and TCP is slow to notice that a silence has ended.
     pub fn dial_again(&self) {
-        self.cuts.send_replace(());
+        self.reconnect_requests.send_replace(());
     }
 
     /// Resolves once stdout or stderr has given EPIPE or another error. Output for that descriptor
@@ -101,27 +101,27 @@ impl Terminal {
         self.printer.abandon_if_stalled();
     }
 
-    /// Writes all that is left, and then `last_words` on a line of their own on stderr. Gives the
+    /// Writes all that is left, and then `final_message` on a line of their own on stderr. Gives the
     /// error of [`Self::reader_closed`], which may have come only now.
-    pub async fn finish(self, last_words: Option<String>) -> io::Result<()> {
+    pub async fn finish(self, final_message: Option<String>) -> io::Result<()> {
         self.finishing.send_replace(true);
-        let _ = self.link.await;
-        self.printer.finish(last_words).await
+        let _ = self.call_task.await;
+        self.printer.finish(final_message).await
     }
 }
 
-struct Link {
+struct CallTask {
     job: JobId,
-    redial: Redial,
+    connection: StreamsConnection,
     offsets: Offsets,
     printer: Printer,
     input: mpsc::Sender<input::Request>,
     finishing: watch::Receiver<bool>,
-    cuts: watch::Receiver<()>,
-    linger: Duration,
+    reconnect_requests: watch::Receiver<()>,
+    finish_time_left: Duration,
 }
 
-impl Link {
+impl CallTask {
     async fn run(mut self) {
         let cause = loop {
             match self.call().await {
@@ -132,9 +132,9 @@ impl Link {
             }
             let dial = async {
                 loop {
-                    match self.redial.again().await {
+                    match self.connection.reconnect().await {
                         Err(DialError::Unreachable { .. }) => {}
-                        settled => return settled,
+                        result => return result,
                     }
                 }
             };
@@ -145,7 +145,7 @@ impl Link {
                     break refusal.to_string();
                 },
             }
-            self.cuts.mark_unchanged();
+            self.reconnect_requests.mark_unchanged();
         };
         self.printer.notice(format!("mpictl: cannot receive the job's output: {cause}"));
     }
@@ -156,13 +156,13 @@ impl Link {
         let _ = answers.send(from_terminal::Message::Open(self.job.to_string()));
         let outbound = UnboundedReceiverStream::new(outbound)
             .map(|message| pb::FromTerminal { message: Some(message) });
-        let mut client = self.redial.client();
-        let Some(response) = self.patiently(client.terminal(outbound)).await? else {
+        let mut client = self.connection.client();
+        let Some(response) = self.wait_for_coordinator(client.terminal(outbound)).await? else {
             return Ok(());
         };
         let mut inbound = response.into_inner();
-        self.redial.worked();
-        while let Some(Some(message)) = self.patiently(inbound.message()).await? {
+        self.connection.reset_backoff();
+        while let Some(Some(message)) = self.wait_for_coordinator(inbound.message()).await? {
             match message.message {
                 Some(to_terminal::Message::Output(pb::Output { id, pieces, node })) => {
                     let id = id.unwrap_or_default();
@@ -170,10 +170,10 @@ impl Link {
                     let pieces: Result<Vec<_>, _> =
                         pieces.into_iter().map(output::unpack).collect();
                     let pieces = pieces.map_err(|error| Status::data_loss(error.to_string()))?;
-                    let chunks = pieces.into_iter().map(|one| Chunk {
-                        origin: origin.clone(),
-                        ..self.offsets.admit(id.attempt, one)
-                    });
+                    let chunks = pieces
+                        .into_iter()
+                        .filter_map(|piece| self.offsets.admit(id.attempt, piece))
+                        .map(|chunk| Chunk { origin: origin.clone(), ..chunk });
                     let answers = answers.clone();
                     let answer = move || drop(answers.send(from_terminal::Message::Delivered(id)));
                     self.printer.print(chunks.collect(), answer).await;
@@ -188,7 +188,7 @@ impl Link {
     }
 
     /// Waits for the coordinator: without limit, until the terminal is finishing or cut off.
-    async fn patiently<T>(
+    async fn wait_for_coordinator<T>(
         &mut self,
         future: impl Future<Output = Result<T, Status>>,
     ) -> Result<Option<T>, Status> {
@@ -197,11 +197,11 @@ impl Link {
             biased;
             _ = self.finishing.wait_for(|finishing| *finishing) => {}
             output = &mut future => return output.map(Some),
-            Ok(()) = self.cuts.changed() => return Err(Status::unavailable("the link is silent")),
+            Ok(()) = self.reconnect_requests.changed() => return Err(Status::unavailable("the link is silent")),
         }
         let started = Instant::now();
-        let output = tokio::time::timeout(self.linger, future).await.ok();
-        self.linger = self.linger.saturating_sub(started.elapsed());
+        let output = tokio::time::timeout(self.finish_time_left, future).await.ok();
+        self.finish_time_left = self.finish_time_left.saturating_sub(started.elapsed());
         output.transpose()
     }
 }

@@ -61,7 +61,7 @@ struct OpenLine {
 }
 
 #[derive(Default)]
-pub struct Weaver {
+pub struct LineMerger {
     label: Option<Pattern>,
     open: Option<OpenLine>,
     /// By serial number, each with the time at which it came.
@@ -72,7 +72,7 @@ pub struct Weaver {
     ready: Vec<Bytes>,
 }
 
-impl Weaver {
+impl LineMerger {
     pub fn new(label: Option<Pattern>) -> Self {
         Self { label, ..Self::default() }
     }
@@ -111,10 +111,10 @@ impl Weaver {
         }
     }
 
-    /// Lets everything go, with `last_words` at the very end.
-    pub fn finish(&mut self, last_words: Option<String>) {
+    /// Lets everything go, with `final_message` at the very end.
+    pub fn finish(&mut self, final_message: Option<String>) {
         self.release(Duration::MAX);
-        if let Some(line) = last_words {
+        if let Some(line) = final_message {
             self.emit(Chunk::notice(line));
         } else if self.label.is_some() && self.open.take().is_some() {
             self.ready.push(Bytes::from_static(b"\n"));
@@ -214,21 +214,21 @@ mod tests {
         Chunk::new(source, Bytes::copy_from_slice(data.as_ref()), closed)
     }
 
-    fn text(weaver: &mut Weaver) -> String {
-        String::from_utf8(weaver.take().concat()).unwrap()
+    fn text(merger: &mut LineMerger) -> String {
+        String::from_utf8(merger.take().concat()).unwrap()
     }
 
     #[test]
     fn a_prompt_shows_at_once_and_keeps_others_waiting_only_briefly() {
         for (label, prompt, rest) in [(false, "? ", "b\na"), (true, "[0] ? ", "\n[1] b\n[0] a\n")] {
-            let mut weaver = Weaver::new(label.then(Pattern::process_label));
-            weaver.push(chunk(0, "? ", false), START);
-            weaver.push(chunk(1, "b\n", false), START);
-            assert_eq!((text(&mut weaver), weaver.deadline()), (prompt.into(), Some(MAX_HOLD)));
-            weaver.release(MAX_HOLD);
-            weaver.push(chunk(0, "a", false), MAX_HOLD);
-            weaver.finish(None);
-            assert_eq!(text(&mut weaver), rest);
+            let mut merger = LineMerger::new(label.then(Pattern::process_label));
+            merger.push(chunk(0, "? ", false), START);
+            merger.push(chunk(1, "b\n", false), START);
+            assert_eq!((text(&mut merger), merger.deadline()), (prompt.into(), Some(MAX_HOLD)));
+            merger.release(MAX_HOLD);
+            merger.push(chunk(0, "a", false), MAX_HOLD);
+            merger.finish(None);
+            assert_eq!(text(&mut merger), rest);
         }
     }
 
@@ -240,47 +240,47 @@ mod tests {
             vec![chunk(0, long, false), chunk(1, "b\n", false)],
             vec![chunk(0, "a", false), chunk(1, flood, false)],
         ] {
-            let mut weaver = Weaver::new(None);
-            chunks.into_iter().for_each(|chunk| weaver.push(chunk, START));
-            assert_eq!(weaver.deadline(), None);
+            let mut merger = LineMerger::new(None);
+            chunks.into_iter().for_each(|chunk| merger.push(chunk, START));
+            assert_eq!(merger.deadline(), None);
         }
     }
 
     #[test]
     fn the_launcher_speaks_on_lines_of_its_own() {
-        let mut weaver = Weaver::new(None);
-        weaver.push(chunk(0, "a", false), START);
-        weaver.push(Chunk::notice("note".into()), START);
-        weaver.push(chunk(0, "b\nc", false), START);
-        weaver.finish(Some("verdict".into()));
-        assert_eq!(text(&mut weaver), "ab\nnote\nc\nverdict\n");
+        let mut merger = LineMerger::new(None);
+        merger.push(chunk(0, "a", false), START);
+        merger.push(Chunk::notice("note".into()), START);
+        merger.push(chunk(0, "b\nc", false), START);
+        merger.finish(Some("verdict".into()));
+        assert_eq!(text(&mut merger), "ab\nnote\nc\nverdict\n");
     }
 
     /// Each rank writes lines of its own letter, cut anywhere, up to `step` milliseconds apart.
-    fn weave_at_random(seed: u64, label: bool, step: u64) -> (Vec<String>, String) {
+    fn merge_at_random(seed: u64, label: bool, step: u64) -> (Vec<String>, String) {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut line = |letter: &str| letter.repeat(random.usize(1..20)) + "\n";
         let texts = ["a", "b", "c", "d"].map(|c| (0..20).map(|_| line(c)).collect::<String>());
         let mut left = texts.each_ref().map(String::as_str);
-        let (mut weaver, mut now) = (Weaver::new(label.then(Pattern::process_label)), START);
+        let (mut merger, mut now) = (LineMerger::new(label.then(Pattern::process_label)), START);
         while left.iter().any(|text| !text.is_empty()) {
             let rank = random.usize(..4);
             let data;
             (data, left[rank]) = left[rank].split_at(random.usize(..30).min(left[rank].len()));
             now += Duration::from_millis(random.u64(..=step));
-            weaver.push(chunk(rank, data, left[rank].is_empty()), now);
-            assert!(weaver.deadline().is_none_or(|deadline| deadline > now), "seed {seed}");
+            merger.push(chunk(rank, data, left[rank].is_empty()), now);
+            assert!(merger.deadline().is_none_or(|deadline| deadline > now), "seed {seed}");
         }
-        assert_eq!(weaver.held_bytes, 0, "seed {seed}");
-        (texts.into(), text(&mut weaver))
+        assert_eq!(merger.held_bytes, 0, "seed {seed}");
+        (texts.into(), text(&mut merger))
     }
 
     #[test]
     fn lines_that_end_in_time_come_out_whole_and_in_order() {
         for seed in 0..200 {
-            let (texts, woven) = weave_at_random(seed, false, 2);
+            let (texts, merged) = merge_at_random(seed, false, 2);
             for text in texts {
-                let own = woven.split_inclusive('\n').filter(|line| line.starts_with(&text[..1]));
+                let own = merged.split_inclusive('\n').filter(|line| line.starts_with(&text[..1]));
                 assert_eq!(own.collect::<String>(), text, "seed {seed}");
             }
         }
@@ -294,11 +294,12 @@ mod tests {
             bytes
         };
         for seed in 0..200 {
-            let (texts, woven) = weave_at_random(seed, false, 400);
-            assert_eq!(sorted(woven), sorted(texts.concat()), "seed {seed}");
-            let (texts, woven) = weave_at_random(seed, true, 400);
+            let (texts, merged) = merge_at_random(seed, false, 400);
+            assert_eq!(sorted(merged), sorted(texts.concat()), "seed {seed}");
+            let (texts, merged) = merge_at_random(seed, true, 400);
             for (rank, text) in texts.iter().enumerate() {
-                let own = woven.lines().filter_map(|line| line.strip_prefix(&format!("[{rank}] ")));
+                let own =
+                    merged.lines().filter_map(|line| line.strip_prefix(&format!("[{rank}] ")));
                 assert_eq!(own.collect::<String>(), text.replace('\n', ""), "seed {seed}");
             }
         }

@@ -1,0 +1,95 @@
+//! Reads the states in a status that came from a coordinator.
+//!
+//! A coordinator of a later release may send a value that this release does not know. The generated
+//! getters, such as `JobStatus::state`, turn such a value into the enum's first one, which would
+//! show an unknown job state as `PENDING`. The functions here take the raw number instead.
+
+use mpictl_common::states::{self, State};
+use mpictl_proto::v1::{Enforcement, JobState, JobStatus};
+
+/// Returns the name of the state of type `S` that has this number, or `UNKNOWN`.
+pub fn state_name<S: State + TryFrom<i32>>(number: i32) -> &'static str {
+    S::try_from(number).map_or("UNKNOWN", State::name)
+}
+
+/// Returns the name of a way to enforce limits, or `unknown`. These names are all in lower case.
+pub fn enforcement_name(number: i32) -> &'static str {
+    Enforcement::try_from(number).map_or("unknown", states::enforcement_name)
+}
+
+/// Returns whether the job has ended. A job in an unknown state has ended if it has a verdict.
+pub fn has_ended(job: &JobStatus) -> bool {
+    JobState::try_from(job.state).map_or(job.verdict.is_some(), State::is_final)
+}
+
+#[cfg(test)]
+mod tests {
+    use mpictl_proto::v1::{NodeFacts, NodeStatus, RankStatus, ShareStatus, Verdict};
+    use serde_json::to_value;
+
+    use super::*;
+    use crate::report::{job, json, lists};
+
+    /// A number that no enum has in this release.
+    const NEWER: i32 = 1000;
+
+    fn newer_job() -> JobStatus {
+        let share = ShareStatus {
+            node: "n1".into(),
+            state: NEWER,
+            enforcement: NEWER,
+            node_state: Some(NEWER),
+            ranks: vec![RankStatus { state: NEWER, ..RankStatus::default() }],
+        };
+        let verdict = Some(Verdict { reason: NEWER, ..Verdict::default() });
+        JobStatus { state: NEWER, verdict, shares: vec![share], ..JobStatus::default() }
+    }
+
+    fn newer_node() -> NodeStatus {
+        let facts = Some(NodeFacts { enforcement: NEWER, ..NodeFacts::default() });
+        NodeStatus { name: "n1".into(), state: NEWER, facts, ..NodeStatus::default() }
+    }
+
+    /// Replaces each run of blanks and newlines with one space.
+    fn words(text: String) -> String {
+        text.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn json_shows_values_of_a_later_release_as_unknown() {
+        let job = to_value(json::job(&newer_job())).unwrap();
+        for key in ["/state", "/nodes/0/state", "/nodes/0/node_state", "/ranks/0/state"] {
+            assert_eq!(job.pointer(key).unwrap(), "UNKNOWN", "{key}");
+        }
+        assert_eq!(job["nodes"][0]["enforcement"], "unknown");
+        assert_eq!(job["reason"], "unknown");
+        assert_eq!(job["exit_code"], 125);
+        let node = to_value(json::node(&newer_node())).unwrap();
+        assert_eq!([&node["state"], &node["enforcement"]], ["UNKNOWN", "unknown"]);
+    }
+
+    #[test]
+    fn tables_show_values_of_a_later_release_as_unknown() {
+        let mut large = newer_job();
+        large.shares[0].ranks = vec![large.shares[0].ranks[0]; 17];
+        let small = words(job::render(&newer_job(), false, 0));
+        let nodes = words(lists::nodes(&[newer_node()]));
+        for (text, part) in [
+            (&small, "State UNKNOWN Exit 125 (unknown) Limits unknown on n1"),
+            (&small, "UNKNOWN, node UNKNOWN 1 n1"),
+            (&small, "0 n1 - UNKNOWN"),
+            (&words(job::render(&large, false, 0)), "RANKS UNKNOWN 17"),
+            (&words(lists::jobs(&[newer_job()], 0)), "UNKNOWN 125"),
+            (&nodes, "n1 - UNKNOWN"),
+            (&nodes, "- unknown -"),
+        ] {
+            assert!(text.contains(part), "{part:?} is not in {text:?}");
+        }
+    }
+
+    #[test]
+    fn a_job_in_an_unknown_state_has_ended_only_with_a_verdict() {
+        assert!(has_ended(&newer_job()));
+        assert!(!has_ended(&JobStatus { verdict: None, ..newer_job() }));
+    }
+}

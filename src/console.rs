@@ -1,5 +1,7 @@
-//! What mpictl itself writes for the user. Text from jobs and peers cannot steer the terminal, and
-//! a reader that has gone is no error.
+//! Writes mpictl's own messages and answers for the user.
+//!
+//! Messages are escaped, so that text from jobs and peers cannot control the terminal. A reader
+//! that has closed its end is not an error.
 
 use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind, Write};
@@ -10,15 +12,17 @@ use std::path::Path;
 pub use self::prefixed as signed;
 use crate::failure::Failure;
 
+/// The size of a terminal in characters, and whether to use colour on it.
 pub struct Screen {
     pub width: usize,
     pub height: usize,
     pub colour: bool,
 }
 
-/// The terminal that stdout is, if it is one.
+/// Describes the terminal on stdout, or returns `None` if stdout is not a terminal. A size that is
+/// not known is `usize::MAX`.
 pub fn screen() -> Option<Screen> {
-    // The test harness takes a test's output without changing the descriptor.
+    // Tests see no terminal, because the harness captures output without changing the descriptor.
     let size = rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|_| !cfg!(test))?;
     let plain = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty())
         || std::env::var_os("TERM").is_none_or(|it| it == "dumb");
@@ -26,7 +30,8 @@ pub fn screen() -> Option<Screen> {
     Some(Screen { width: known(size.ws_col), height: known(size.ws_row), colour: !plain })
 }
 
-/// Our own stdout or stderr, if the path leads there. Opening it anew would write over what it holds.
+/// Returns a copy of this process's stdout or stderr, if `path` leads to one of them. Opening the
+/// path again would write over what the stream already holds.
 pub fn own_stream(path: &Path) -> Option<File> {
     let identity = |found: Metadata| (found.dev(), found.ino());
     let wanted = identity(path.metadata().ok()?);
@@ -39,12 +44,12 @@ pub fn own_stream(path: &Path) -> Option<File> {
         .find(|own| own.metadata().ok().map(identity) == Some(wanted))
 }
 
-/// Whether a terminal obeys it, or reorders text because of it.
+/// Returns whether a terminal treats this character as a command, or reorders text because of it.
 pub fn is_terminal_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// One line that shows its control characters instead of obeying them.
+/// Replaces control characters, including newlines, with visible escapes such as `\n`.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
@@ -57,17 +62,17 @@ pub fn escape(text: &str) -> String {
     escaped
 }
 
-/// A message as it appears on stderr, without the final newline.
+/// Formats a message for stderr: escaped, after `mpictl: `, and without a final newline.
 pub fn prefixed(message: &str) -> String {
     format!("mpictl: {}", escape(message.trim_end()))
 }
 
-/// Writes a message to stderr. If that fails there is nowhere left to say so.
+/// Writes a message to stderr. A failure is ignored, since there is nowhere left to report it.
 pub fn say(message: &str) {
     let _ = io::stderr().write_all((prefixed(message) + "\n").as_bytes());
 }
 
-/// Writes a text of several lines to stderr, unsigned.
+/// Writes a text of several lines to stderr, escaped and without the `mpictl: ` prefix.
 pub fn say_lines(text: &str) {
     let escaped: String = text.lines().map(|line| escape(line) + "\n").collect();
     let _ = io::stderr().write_all(escaped.as_bytes());

@@ -1,5 +1,5 @@
-//! The signals that this process listens for. One that was ignored when it started stays ignored,
-//! which is what `nohup` and a shell's `&` rely on.
+//! Listens for Unix signals. A signal that was ignored when the process started stays ignored,
+//! which `nohup` and a shell's `&` rely on.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -10,17 +10,18 @@ use tokio::signal::unix::{self, SignalKind};
 
 use crate::failure::Failure;
 
-/// timeout(1) signals its child and then its own process group. That is one request, and must not
-/// count as the second signal that takes the ranks' grace away.
+/// The same signal twice within this time counts once. timeout(1) signals its child and then its
+/// own process group, and that must not count as the second signal that ends the ranks' grace.
 const DUPLICATE_WINDOW: Duration = Duration::from_millis(5);
 
+/// The Unix signals that this process catches.
 pub struct Signals {
     listeners: Vec<(Signal, unix::Signal)>,
     last: Option<(Signal, Instant)>,
 }
 
 impl Signals {
-    /// Signals that arrive together are reported in the order of `wanted`.
+    /// Starts to catch the `wanted` signals. Those that arrive together are reported in this order.
     pub fn listen(wanted: &[Signal]) -> Result<Self, Failure> {
         let ignored = ignored(&std::fs::read_to_string("/proc/self/status").unwrap_or_default());
         let listeners = wanted
@@ -34,11 +35,13 @@ impl Signals {
         Ok(Self { listeners, last: None })
     }
 
+    /// Waits for the next signal.
     pub async fn next(&mut self) -> Signal {
         self.next_of(|_| true).await
     }
 
-    /// The next signal that `wanted` picks. The others are kept for later. Safe to cancel.
+    /// Waits for the next signal that `wanted` accepts, and keeps the others for later. It is safe
+    /// to cancel.
     pub async fn next_of(&mut self, wanted: impl Fn(Signal) -> bool) -> Signal {
         loop {
             let signal = poll_fn(|context| {
@@ -62,7 +65,8 @@ impl Signals {
     }
 }
 
-/// The mask of ignored signals in the text of `/proc/PID/status`. Signal 1 is the lowest bit.
+/// Reads the mask of ignored signals from the text of `/proc/PID/status`. Signal 1 is the lowest
+/// bit.
 fn ignored(status: &str) -> u64 {
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0)

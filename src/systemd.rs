@@ -1,5 +1,5 @@
-//! What a daemon tells the service manager that started it: that it is ready, that it is still
-//! alive, and that it is stopping. Without `NOTIFY_SOCKET` nothing is sent.
+//! Tells the service manager that started a daemon that it is ready, that it is still alive, and
+//! that it is stopping. Without `NOTIFY_SOCKET` nothing is sent.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 
-/// So that a ping or two may be late.
+/// How many pings are sent in each watchdog timeout, so that one or two may be late.
 const PINGS_PER_TIMEOUT: u32 = 4;
 
-/// Says "ready" when first polled, and ends with `stop`. The watchdog is fed only while `is_healthy`
-/// returns true.
+/// Reports "ready" when first polled, and "stopping" when `stop` completes, and then returns. In
+/// between it pings the watchdog, but only while `is_healthy` returns true.
 pub async fn report_until(stop: impl Future<Output = ()>, is_healthy: impl AsyncFn() -> bool) {
     if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
         tracing::warn!(%error, "cannot reach the service manager at NOTIFY_SOCKET");
     }
     let timeout = sd_notify::watchdog_enabled().filter(|timeout| !timeout.is_zero());
-    // If a ping is lost, the manager's remedy is the right one.
+    // Errors are ignored. If pings are lost, the manager restarts the daemon, which is right.
     let ping = || drop(sd_notify::notify(&[NotifyState::Watchdog]));
     tokio::select! {
         biased;
@@ -26,6 +26,7 @@ pub async fn report_until(stop: impl Future<Output = ()>, is_healthy: impl Async
     }
 }
 
+/// Calls `ping` at intervals while the daemon is healthy. Without a timeout it does nothing.
 async fn feed_watchdog(
     timeout: Option<Duration>,
     is_healthy: impl AsyncFn() -> bool,

@@ -1,4 +1,4 @@
-//! `mpictl node` and `mpictl user`, which only an admin may use.
+//! Implements `mpictl node` and `mpictl user`, which only an admin may use.
 
 use clap::Subcommand;
 use mpictl_common::ids::{NodeName, UserName};

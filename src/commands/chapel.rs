@@ -1,9 +1,10 @@
-//! `mpictl chapel`: runs a multi-locale Chapel program.
+//! Implements `mpictl chapel`, which runs a multi-locale Chapel program.
 //!
-//! Chapel builds `prog`, a launcher, and `prog_real`. GASNet supports starting `prog_real` only
-//! through that launcher, and its UDP conduit needs it to wire the locales up. So we become `prog`,
-//! with variables that make it call `mpictl chapel-spawn COUNT COMMAND...` in place of ssh or
-//! mpirun, and that runs the job. A program that has no launcher is run directly.
+//! Chapel builds two files: `prog`, which is a launcher, and `prog_real`. GASNet supports starting
+//! `prog_real` only through that launcher, and its UDP conduit needs the launcher to connect the
+//! locales. So this process execs `prog`, with variables that make it call `mpictl chapel-spawn
+//! COUNT COMMAND...` in place of ssh or mpirun. That hidden command runs the job. A program that
+//! has no launcher is run directly.
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
@@ -25,14 +26,18 @@ use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::run::options::{Options, rank_count};
 
-/// Carries our command line to `chapel-spawn`, encoded so that launchers' scripts need not quote it.
+/// Carries our command line to `chapel-spawn`, encoded so that launchers' scripts need not quote
+/// it.
 const COMMAND_LINE_VARIABLE: &str = "MPICTL_CHAPEL";
+/// Carries the launcher's process id to `chapel-spawn`.
 const LAUNCHER_PID_VARIABLE: &str = "MPICTL_CHAPEL_PID";
+/// What Chapel adds to the launcher's name to name the real program, by default.
 const REAL_SUFFIX: &str = "_real";
-/// The conduits that can start with either PMI or MPI.
+/// Each chooses between PMI and MPI for one of the conduits that can start with either.
 const SPAWNER_VARIABLES: [&str; 4] =
     ["GASNET_IBV_SPAWNER", "GASNET_OFI_SPAWNER", "GASNET_UCX_SPAWNER", "GASNET_ARIES_SPAWNER"];
-/// What the PMI spawner, the MPI spawner or conduit, and the UDP conduit call.
+/// These name the command that starts locales: for the PMI spawner, for the MPI spawner or conduit,
+/// and for the UDP conduit.
 const SPAWN_COMMAND_VARIABLES: [&str; 3] = ["PMIRUN_CMD", "MPIRUN_CMD", "GASNET_CSPAWN_CMD"];
 
 #[derive(Args)]
@@ -53,6 +58,8 @@ pub struct Spawn {
 }
 
 impl Chapel {
+    /// Replaces this process with the program's launcher. With no launcher, or for a dry run, it
+    /// does the work itself and returns the exit code.
     pub async fn execute(self, profiles: &Profiles) -> Result<u8, Failure> {
         let (program, real) = self.programs()?;
         let mut command = self.options.command().to_vec();
@@ -66,14 +73,15 @@ impl Chapel {
             return self.run(command, &real, &variables, profiles).await;
         }
         let variables = launcher_variables()?;
-        // Mistakes are ours to report, and would otherwise come out as the launcher's failure.
+        // Check the options now. A mistake found later would look like a failure of the launcher.
         self.options.into_locales(self.locales, command.clone(), None, &[], profiles)?;
         let error = Command::new(&program).args(&command[1..]).envs(variables).exec();
         let message = format!("cannot run {}: {error}", program.display());
         Err(failure(verdict::not_executable(message)))
     }
 
-    /// The program as it was named, and the one that locales run.
+    /// Returns the absolute paths of the program that the user named and of the one that locales
+    /// run. They are the same if there is no launcher.
     fn programs(&self) -> Result<(PathBuf, PathBuf), Failure> {
         let named = PathBuf::from(self.options.command().first().cloned().unwrap_or_default());
         let search = std::env::var_os("PATH").unwrap_or_default();
@@ -83,7 +91,8 @@ impl Chapel {
         }
         let found =
             candidates.iter().find_map(|it| it.canonicalize().ok().filter(|it| it.is_file()));
-        // A launcher adds the suffix to its own path, so it is given one that has only one form.
+        // The path is canonical, because a launcher finds the real program by adding to its own
+        // path.
         let program = found.ok_or_else(|| {
             let message = format!("{}: no such program on this machine", named.display());
             failure(verdict::not_found(message))
@@ -94,6 +103,7 @@ impl Chapel {
         Ok((program.clone(), real.unwrap_or(program)))
     }
 
+    /// Runs `command` once on each locale, and returns the exit code.
     async fn run(
         self,
         command: Vec<OsString>,
@@ -102,7 +112,7 @@ impl Chapel {
         profiles: &Profiles,
     ) -> Result<u8, Failure> {
         let dry = self.options.is_dry_run();
-        // Only the UDP conduit's command is a shell's.
+        // Only the UDP conduit starts locales with `sh -c`.
         let is_udp = command.get(1).is_some_and(|word| word == "-c");
         let launch =
             self.options.into_locales(self.locales, command, Some(real), variables, profiles)?;
@@ -116,6 +126,8 @@ impl Chapel {
 }
 
 impl Spawn {
+    /// Recovers the options of `mpictl chapel` from the environment, and runs the launcher's
+    /// command as a job.
     pub async fn execute(self) -> Result<u8, Failure> {
         let not_from_launcher =
             || Failure::usage("only the launcher that `mpictl chapel` starts can run this");
@@ -134,7 +146,8 @@ impl Spawn {
     }
 }
 
-/// The user signals the process that they started, which a launcher that forks does not pass on.
+/// Waits for the launcher to exit, and then sends this process SIGTERM. The user signals the
+/// launcher, and one that forks does not pass the signal on.
 fn end_with_launcher() -> Option<()> {
     let launcher = Pid::from_raw(std::env::var(LAUNCHER_PID_VARIABLE).ok()?.parse().ok()?)?;
     let handle = pidfd_open(launcher, PidfdFlags::empty()).ok()?;
@@ -144,13 +157,15 @@ fn end_with_launcher() -> Option<()> {
     kill_process(getpid(), Signal::TERM).ok()
 }
 
-/// PMI, unless the user has asked a conduit for MPI, as a GASNet built without PMI needs.
+/// Returns the spawner for each conduit. It is PMI, unless the user has set any of them to MPI, as
+/// a GASNet that was built without PMI needs.
 fn spawners() -> [(&'static str, &'static str); 4] {
     let asks = |name: &&str| std::env::var(name).is_ok_and(|it| it.eq_ignore_ascii_case("mpi"));
     let spawner = if SPAWNER_VARIABLES.iter().any(asks) { "mpi" } else { "pmi" };
     SPAWNER_VARIABLES.map(|name| (name, spawner))
 }
 
+/// Returns the variables that make a launcher call `mpictl chapel-spawn`.
 fn launcher_variables() -> Result<Vec<(&'static str, String)>, Failure> {
     let binary = std::env::current_exe().map_err(Failure::launcher)?.display().to_string();
     // GASNet splits these commands at blanks, expands % in them, and may give them to a shell.

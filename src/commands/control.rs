@@ -1,4 +1,4 @@
-//! `mpictl wait`, `mpictl kill` and `mpictl signal`.
+//! Implements `mpictl wait`, `mpictl kill` and `mpictl signal`.
 
 use std::time::Duration;
 
@@ -15,7 +15,8 @@ use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::yarn::Found;
 
-/// How long a coordinator may be away: the default orphan timeout.
+/// How long a command tries to reach a coordinator that has gone. This is the default orphan
+/// timeout.
 pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
@@ -67,7 +68,7 @@ impl Kill {
         client.ask(client.jobs().kill(request)).await?;
         let yarn = client.yarn.clone().filter(|found| found.route().is_some());
         await_verdict(client, job).await?;
-        // Its containers are held until YARN has been told.
+        // Wait for the application too, since its containers are held until YARN knows of the end.
         match yarn {
             Some(found) => found.recall().await.map(drop),
             None => Ok(()),
@@ -83,6 +84,7 @@ impl Deliver {
     }
 }
 
+/// Waits for a job to end and returns its verdict. It reconnects if the connection breaks.
 pub async fn await_verdict(mut client: Client, job: JobId) -> Result<Verdict, Failure> {
     loop {
         match watch(&client, job).await {
@@ -92,6 +94,7 @@ pub async fn await_verdict(mut client: Client, job: JobId) -> Result<Verdict, Fa
     }
 }
 
+/// Waits for the verdict on one connection.
 async fn watch(client: &Client, job: JobId) -> Result<Verdict, Status> {
     let mut statuses = answer(client.jobs().watch(WatchRequest { job: job.to_string() })).await?;
     while let Some(status) = statuses.message().await? {

@@ -1,4 +1,5 @@
-//! `mpictl coordinator`.
+//! Implements `mpictl coordinator`, which checks its options and runs a standing cluster's
+//! coordinator.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -18,10 +19,10 @@ use crate::failure::Failure;
 use crate::profile::unix_user;
 use crate::systemd;
 
-/// Below this, an ordinary pause of a busy machine would lose nodes.
+/// The shortest `--node-timeout`. With less, an ordinary pause of a busy machine would lose nodes.
 const MIN_NODE_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// Certificates count in whole seconds.
+/// The shortest `--certificate-life`. It cannot be much less, as certificates count whole seconds.
 const MIN_CERTIFICATE_LIFE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
@@ -107,7 +108,8 @@ impl Coordinator {
     }
 }
 
-/// The IPv6 wildcard covers IPv4 too, but a kernel may have been booted without it.
+/// Returns the default address to listen on. That is the IPv6 wildcard, which covers IPv4 too,
+/// unless the kernel was booted without IPv6.
 fn every_interface() -> SocketAddr {
     match Path::new("/proc/net/if_inet6").exists() {
         true => (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(),
@@ -115,6 +117,7 @@ fn every_interface() -> SocketAddr {
     }
 }
 
+/// Parses `IP:PORT`, or a bare `PORT` on loopback.
 fn http_address(text: &str) -> Result<SocketAddr, &'static str> {
     let on_loopback = text.trim().parse().map(|port| (Ipv4Addr::LOCALHOST, port).into());
     on_loopback
@@ -122,6 +125,7 @@ fn http_address(text: &str) -> Result<SocketAddr, &'static str> {
         .map_err(|_| "write PORT or IP:PORT")
 }
 
+/// Parses `IP:PORT`, or a bare `IP` with the default port.
 fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     let text = text.trim().replace("localhost", "127.0.0.1");
     let bare = text.trim_matches(['[', ']']).parse::<IpAddr>().map(|ip| (ip, DEFAULT_PORT).into());

@@ -1,4 +1,5 @@
-//! What the coordinator and the agent share as long-lived processes: a log, and a way to stop.
+//! Sets up what the coordinator and the agent both need as long-lived processes: a log, and a way
+//! to be stopped.
 
 use clap::{Args, ValueEnum};
 use nix::sys::signal::Signal::{SIGINT, SIGTERM};
@@ -54,7 +55,7 @@ impl Logging {
     }
 }
 
-/// Ends at SIGTERM or SIGINT.
+/// Starts to catch SIGTERM and SIGINT, and returns a future that completes when one arrives.
 pub fn shutdown() -> Result<impl Future<Output = ()>, Failure> {
     let mut signals = Signals::listen(&[SIGTERM, SIGINT])?;
     Ok(async move {

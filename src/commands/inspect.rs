@@ -1,4 +1,4 @@
-//! `mpictl stacks` and `mpictl web`.
+//! Implements `mpictl stacks` and `mpictl web`.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::console::{self, escape};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 
-/// Above the time that the coordinator gives the nodes.
+/// How long to wait for stacks. It is longer than the 30 s that the coordinator gives the nodes.
 const STACKS_TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Args)]

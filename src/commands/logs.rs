@@ -1,4 +1,4 @@
-//! `mpictl logs`.
+//! Implements `mpictl logs`.
 
 use clap::Args;
 use mpictl_common::ids::ProcessId;
@@ -38,12 +38,14 @@ pub struct Logs {
     timestamps: bool,
 }
 
-/// More than this would not fit a request.
+/// The most ranks that `--rank` may name. More would not fit in a request.
 const MAX_CHOSEN_RANKS: usize = 200_000;
 
+/// Consecutive ranks of one world: the first process, and the last rank.
 #[derive(Clone)]
 struct RankRange(ProcessId, u32);
 
+/// Parses `3`, `0-7` or `1.0-3`.
 fn parse_rank_range(text: &str) -> Result<RankRange, &'static str> {
     let (first, last) = text
         .trim()

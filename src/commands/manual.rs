@@ -1,4 +1,5 @@
-//! `mpictl completions` and `mpictl man-pages`, both made from the definition of the command line.
+//! Implements `mpictl completions` and `mpictl man-pages`. Both are generated from the definition
+//! of the command line.
 
 use std::fs;
 use std::io;
@@ -28,7 +29,8 @@ pub struct ManPages {
 
 impl Completions {
     pub fn execute(self) -> Result<(), Failure> {
-        // The generators would offer hidden commands too.
+        // The command is rebuilt without its hidden subcommands, which the generators would offer
+        // too.
         let all = Cli::command();
         let mut shown = Command::new("mpictl")
             .version(env!("CARGO_PKG_VERSION"))
@@ -54,15 +56,16 @@ fn visible(command: &Command) -> impl Iterator<Item = &Command> {
     command.get_subcommands().filter(|command| !command.is_hide_set())
 }
 
+/// Writes the man page of `command`, and one for each of its visible subcommands.
 fn write_pages(command: &Command, dir: &Path) -> io::Result<()> {
-    // Left to clap_mangen, the lines of the examples would be run together.
+    // The examples are added below, because clap_mangen would run their lines together.
     let man = Man::new(command.clone().after_help(None::<&str>))
         .source(concat!("mpictl ", env!("CARGO_PKG_VERSION")))
         // An empty date would shift the fields that follow it.
         .date(" ");
     let mut page = Vec::new();
     man.render(&mut page)?;
-    // Hydra's options are not parsed by clap.
+    // clap does not know mpiexec's options, so its page gets the text of `mpiexec -help`.
     if command.get_name() == "mpiexec" {
         verbatim("USAGE", mpiexec::HELP.lines().skip(2)).to_writer(&mut page)?;
     }
@@ -73,6 +76,7 @@ fn write_pages(command: &Command, dir: &Path) -> io::Result<()> {
     visible(command).try_for_each(|command| write_pages(command, dir))
 }
 
+/// Makes a section whose lines are shown as they are.
 fn verbatim<'a>(heading: &str, lines: impl Iterator<Item = &'a str>) -> Roff {
     let mut section = Roff::new();
     section.control("SH", [heading]).control("nf", []);

@@ -1,4 +1,4 @@
-//! `mpictl status` and `mpictl nodes`.
+//! Implements `mpictl status` and `mpictl nodes`.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -18,7 +18,8 @@ use crate::profile::Profiles;
 use crate::report::{self, json, lists};
 use crate::{console, live_jobs};
 
-/// A `run` that Ctrl-Z has stopped never answers, and must not hold up the list.
+/// How long to wait for each `run` on this machine. One that Ctrl-Z has stopped never answers, and
+/// must not hold up the list.
 const LOCAL_RUN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
@@ -65,7 +66,8 @@ impl Status {
                         match self.list(profiles).await {
                             Ok(report) => break report,
                             Err(failure) if failure.code != EXIT_LAUNCHER => return Err(failure),
-                            // A script's output holds only JSON.
+                            // With --json the failure is not shown, since the output must hold only
+                            // JSON.
                             Err(_) if self.json => tokio::time::sleep(watch::INTERVAL).await,
                             Err(failure) => break console::prefixed(&failure.message),
                         }
@@ -84,6 +86,7 @@ impl Status {
         }
     }
 
+    /// Renders the user's own live jobs, and then the cluster's if a profile is chosen.
     async fn list(&self, profiles: &Profiles) -> Result<String, Failure> {
         let mut jobs = local_jobs().await;
         if profiles.chosen().is_some() {
@@ -99,7 +102,7 @@ impl Status {
     }
 }
 
-/// The jobs of the user's own live runs and applications, newest first.
+/// Returns the jobs of the user's own live runs and YARN applications, newest first.
 async fn local_jobs() -> Vec<JobStatus> {
     let sockets = match live_jobs::Directory::open() {
         Ok(directory) => directory.sweep().await,

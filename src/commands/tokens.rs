@@ -1,4 +1,5 @@
-//! `mpictl token` and `mpictl login`, and where a token is read from. None is ever an argument.
+//! Implements `mpictl token` and `mpictl login`, and reads tokens for other commands. A token is
+//! never an argument, where other users could see it.
 
 use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
@@ -20,7 +21,7 @@ use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::report::{members, now_ms};
 
-/// A token takes a few hundred bytes. No more of a file than this is looked at.
+/// How much of a file is searched for a token, which takes a few hundred bytes.
 const MAX_TOKEN_FILE_BYTES: u64 = 64 << 10;
 
 #[derive(Subcommand)]
@@ -103,6 +104,7 @@ impl Token {
     }
 }
 
+/// Prints a new CA key and a join token for it.
 fn pair(address: Address) -> Result<(), Failure> {
     let (key, mut secret) = (Key::generate().map_err(Failure::launcher)?, Secret::default());
     getrandom::fill(&mut secret).map_err(Failure::launcher)?;
@@ -127,7 +129,8 @@ impl Login {
     }
 }
 
-/// A new login may only take the place of a user's login to the same cluster.
+/// Fails if `login` must not overwrite `path`. It may replace only an empty file, or a user's
+/// profile for the same cluster.
 fn check_replaceable(path: &Path, token: &JoinToken) -> Result<(), Failure> {
     if !path.metadata().is_ok_and(|file| file.len() > 0) {
         return Ok(());
@@ -148,10 +151,13 @@ fn check_replaceable(path: &Path, token: &JoinToken) -> Result<(), Failure> {
 }
 
 impl TokenSource {
+    /// Returns whether the token comes from standard input.
     pub fn is_input(&self) -> bool {
         self.token_file.as_deref() == Some(Path::new("-"))
     }
 
+    /// Reads the token from `--token-file`, or else from `MPICTL_TOKEN`. Returns `None` if neither
+    /// is given.
     pub fn read(&self) -> Result<Option<JoinToken>, Failure> {
         let (origin, text) = match &self.token_file {
             Some(path) if path == Path::new("-") => {
@@ -176,7 +182,8 @@ impl TokenSource {
     }
 }
 
-/// The first line that is neither blank nor a comment. It does not wait for the end of the input.
+/// Returns the first line that is neither blank nor a comment. It does not wait for the end of the
+/// input.
 fn first_line(input: impl BufRead) -> io::Result<String> {
     for line in Read::take(input, MAX_TOKEN_FILE_BYTES).lines() {
         let line = line?;

@@ -1,5 +1,7 @@
-//! `mpictl status --watch`: the same report again and again, in place on a terminal and otherwise
-//! one after another. A job's ends with the job; a list's goes on until it is interrupted.
+//! Implements `mpictl status --watch`, which shows a report again whenever it changes.
+//!
+//! On a terminal each report replaces the last, and otherwise they follow one another. Watching a
+//! job ends with the job. Watching the list goes on until it is interrupted.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -15,16 +17,18 @@ use crate::console;
 use crate::failure::Failure;
 use crate::report::states::has_ended;
 
-/// The coordinator announces changes of a job, but not of its ranks or of the list.
+/// How often the status is fetched. The coordinator announces changes of a job, but not of its
+/// ranks or of the list.
 pub const INTERVAL: Duration = Duration::from_secs(1);
 
+/// Prints each report that differs from the one before.
 #[derive(Default)]
 pub struct ReportPrinter {
     shown: String,
 }
 
 impl ReportPrinter {
-    /// False once nobody is reading.
+    /// Prints the report if it has changed. Returns false once stdout can no longer be written.
     pub fn show(&mut self, report: String) -> bool {
         if report == self.shown {
             return true;
@@ -38,7 +42,7 @@ impl ReportPrinter {
     }
 }
 
-/// Leaves room for the blank line and the cursor.
+/// Cuts a report to a terminal's height, leaving room for the blank line and the cursor.
 fn fit(report: &str, height: usize) -> String {
     let (lines, room) = (report.lines().count(), height.saturating_sub(2).max(2));
     if lines <= room {
@@ -48,6 +52,7 @@ fn fit(report: &str, height: usize) -> String {
     format!("{}\n… {} more lines", kept.join("\n"), lines - kept.len())
 }
 
+/// Shows a job until it ends. It reconnects if the connection breaks.
 pub async fn job(
     mut client: Client,
     job: JobId,
@@ -62,7 +67,8 @@ pub async fn job(
     }
 }
 
-/// Until the job ends or `show` says no. The outer error is the connection's.
+/// Calls `show` with each status until the job ends or `show` returns false. The outer error is a
+/// failure of the connection, and the inner one is from `show`.
 async fn follow(
     client: &Client,
     job: JobId,
@@ -77,7 +83,8 @@ async fn follow(
         };
         let status = match answer(client.jobs().get(GetRequest { job: job.to_string() })).await {
             Ok(status) => status,
-            // A `run` leaves with its job, and then its last summary is all that there is.
+            // A `run` that holds the coordinator exits with its job, so only its last summary is
+            // left.
             Err(failure) => {
                 let mut last = announced;
                 while let Ok(Ok(Some(later))) = timeout(INTERVAL, changes.message()).await {

@@ -1,5 +1,6 @@
-//! mpiexec's command line, read as Hydra reads it: any number of dashes, any letter case,
-//! `-option=value`, and `:` between programs. It is not a grammar that clap can express.
+//! Parses mpiexec's command line as Hydra does: options may have any number of dashes and any
+//! letter case, `-option=value` works, and `:` separates programs. clap cannot express this
+//! grammar.
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
@@ -15,20 +16,23 @@ use super::variables::{Inherit, Variables};
 use crate::run::environment::Assignment;
 use crate::streams::{Pattern, Style};
 
+/// What the command line asks for.
 pub enum Request {
     Run(Box<Arguments>),
     Help,
     Version,
-    /// From a program that was started alone, and listens on this port.
+    /// A program that was started alone wants a launcher, and listens on this port.
     Singleton(u16),
 }
 
+/// The programs of a job, and the options that apply to all of them.
 #[derive(Default)]
 pub struct Arguments {
     pub programs: Vec<Program>,
     pub variables: Variables,
     pub hosts: Option<Hosts>,
     pub ppn: Option<u32>,
+    /// Whether `-launcher fork` was given, which starts a local agent for each host.
     pub fork: bool,
     pub oversubscribe: bool,
     pub binding: Option<Rotation>,
@@ -39,6 +43,7 @@ pub struct Arguments {
     pub profile: Option<PathBuf>,
 }
 
+/// One program, with the options that apply only to it.
 #[derive(Default)]
 pub struct Program {
     pub command: Vec<OsString>,
@@ -48,15 +53,17 @@ pub struct Program {
     pub search_path: Option<OsString>,
 }
 
+/// The value of `-usize`, which sets `MPI_UNIVERSE_SIZE`.
 #[derive(Default, Clone, Copy)]
 pub enum Universe {
     #[default]
     Infinite,
-    /// As many as the hosts have slots.
+    /// The universe is as large as the hosts have slots.
     System,
     Of(u32),
 }
 
+/// Parses the words that follow `mpiexec`. An error is a message for the user.
 pub fn parse(words: Vec<OsString>) -> Result<Request, String> {
     let mut parser = Parser::default();
     if let Some(request) = parser.read(words.into())? {
@@ -71,13 +78,13 @@ pub fn parse(words: Vec<OsString>) -> Result<Request, String> {
 #[derive(Default)]
 struct Parser {
     arguments: Arguments,
-    /// The options that wait for their program, and whether there are any.
+    /// Collects the options of the program that comes next.
     next: Program,
     next_has_options: bool,
     in_config_file: bool,
 }
 
-/// An option's values: what followed its `=`, and then the next words.
+/// Supplies an option's values: first what followed its `=`, and then the next words.
 struct Values<'a> {
     joined: Option<OsString>,
     words: &'a mut VecDeque<OsString>,
@@ -100,7 +107,7 @@ impl Values<'_> {
         Pattern::parse_file_name(self.word()?.as_bytes()).map(Some)
     }
 
-    /// `NAME VALUE` or `NAME=VALUE`.
+    /// Reads `NAME VALUE` or `NAME=VALUE`.
     fn assignment(&mut self) -> Result<Assignment, String> {
         let mut text = self.word()?;
         if !text.as_bytes().contains(&b'=') {
@@ -111,6 +118,7 @@ impl Values<'_> {
 }
 
 impl Parser {
+    /// Reads options and programs. Returns a request if an option such as `-help` ends the parsing.
     fn read(&mut self, mut words: VecDeque<OsString>) -> Result<Option<Request>, String> {
         while let Some(word) = words.pop_front() {
             if word == "--" || !word.as_bytes().starts_with(b"-") {
@@ -140,9 +148,10 @@ impl Parser {
         Ok(None)
     }
 
+    /// Applies one option. Returns a request if the option ends the parsing.
     fn option(&mut self, written: &str, values: &mut Values) -> Result<Option<Request>, String> {
         let name = match written {
-            // Hydra has -h and -profile with other meanings.
+            // These two must be spelt exactly, because Hydra's -h and -profile mean other things.
             "-H" => "hosts".to_owned(),
             "--profile" => written.to_owned(),
             _ => written.trim_start_matches('-').to_ascii_lowercase(),
@@ -212,7 +221,7 @@ impl Parser {
         Ok(None)
     }
 
-    /// Whether `name` is an option of the next program alone.
+    /// Applies an option that concerns only the next program. Returns false if `name` is not one.
     fn program_option(&mut self, name: &str, values: &mut Values) -> Result<bool, String> {
         let next = &mut self.next;
         match name {
@@ -228,7 +237,8 @@ impl Parser {
         Ok(true)
     }
 
-    /// Each line reads as if it stood between colons. A final backslash continues it.
+    /// Reads a `-configfile`. Each line is read as if it stood between colons, and a final
+    /// backslash continues a line.
     fn config_file(&mut self, path: &Path) -> Result<Option<Request>, String> {
         if std::mem::replace(&mut self.in_config_file, true) {
             return Err("one configuration file cannot name another".into());
@@ -261,16 +271,18 @@ impl Parser {
     }
 }
 
+/// Parses a number from 1 to [`MAX_RANKS`].
 fn count(text: &str) -> Result<u32, String> {
     let number = text.parse().ok().filter(|number| (1..=MAX_RANKS).contains(number));
     number.ok_or_else(|| format!("{text:?} is not a number from 1 to {MAX_RANKS}"))
 }
 
+/// Stores an option's value, and fails if the option was already given.
 fn set_once<T>(slot: &mut Option<T>, value: T) -> Result<(), String> {
     slot.replace(value).map_or(Ok(()), |_| Err("an earlier option has already set this".into()))
 }
 
-/// `UNIT` or `UNIT:COUNT`.
+/// Parses the value of `-bind-to`, which is `UNIT` or `UNIT:COUNT`.
 fn binding(text: &str) -> Result<Option<Rotation>, String> {
     let (name, each) = text.split_once(':').unwrap_or((text, "1"));
     let units = [
@@ -286,6 +298,7 @@ fn binding(text: &str) -> Result<Option<Rotation>, String> {
     Ok(unit.map(|unit| Rotation { unit: unit.into(), each }))
 }
 
+/// Returns the value of the choice that `text` names, in any letter case.
 fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
     chosen.map(|(_, value)| *value).ok_or_else(|| {

@@ -1,5 +1,6 @@
-//! What named hosts mean: nodes of a cluster or an allocation, this machine, or under `-launcher fork` one local
-//! agent each. No name is looked up in DNS.
+//! Decides what the hosts on mpiexec's command line mean. They are nodes of a cluster or of a batch
+//! allocation, or names for this machine. Under `-launcher fork`, each becomes a local agent. No
+//! name is looked up in DNS.
 
 use std::net::IpAddr;
 
@@ -14,7 +15,8 @@ use crate::profile::Profiles;
 use crate::run::options::MAX_LOCAL_AGENTS;
 use crate::run::place::{Clues, Place};
 
-/// The default profile is left out, so that logging in to a cluster never sends a build's tests there.
+/// Chooses where the job runs. The default profile is never used, so that logging in to a cluster
+/// does not send a build's tests there.
 pub fn place(arguments: &Arguments, profiles: Profiles) -> Result<Place, Failure> {
     match &arguments.hosts {
         Some(hosts) if arguments.fork => agents(hosts).map(Place::LocalAgents),
@@ -29,7 +31,7 @@ pub fn place(arguments: &Arguments, profiles: Profiles) -> Result<Place, Failure
     }
 }
 
-/// How ranks are dealt, and the number of slots, which is the default for `-n`.
+/// Returns how ranks are dealt to nodes, and the number of slots, which is the default for `-n`.
 pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32), Failure> {
     let Arguments { hosts, ppn, oversubscribe, .. } = arguments;
     let allocated = || match place {
@@ -65,10 +67,11 @@ pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32),
             hosts.runs().into_iter().map(named).collect()
         }
     };
-    // Whoever states the slots has said how many ranks a host can take.
+    // Free cores are not checked, because the slots say how many ranks each host can take.
     Ok((pb::Layout { hosts: runs, oversubscribe: true, ..Default::default() }, slots))
 }
 
+/// Returns the names of the local agents for `-launcher fork`: one for each distinct host.
 fn agents(hosts: &Hosts) -> Result<Vec<NodeName>, Failure> {
     let mut names: Vec<NodeName> = Vec::new();
     for Host { name, .. } in hosts.as_slice() {
@@ -84,6 +87,7 @@ fn agents(hosts: &Hosts) -> Result<Vec<NodeName>, Failure> {
     Ok(names)
 }
 
+/// Fails unless every host is a name or an address of this machine.
 fn require_this_machine(hosts: &Hosts) -> Result<(), Failure> {
     let own = own_name();
     let is_local = |host: &str| is_loopback(host) || same_host(host, &own) || is_own_address(host);
@@ -96,6 +100,7 @@ fn require_this_machine(hosts: &Hosts) -> Result<(), Failure> {
     }
 }
 
+/// Fails unless this machine has a network interface of this name.
 pub fn require_interface(name: &str) -> Result<(), Failure> {
     nix::net::if_::if_nametoindex(name).map(drop).map_err(|_| {
         Failure::usage(format!(
@@ -113,7 +118,7 @@ fn is_loopback(host: &str) -> bool {
         || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
-/// Either name may leave out the domain.
+/// Returns whether two names mean the same host. Either may leave out the domain.
 fn same_host(a: &str, b: &str) -> bool {
     let shortens = |short: &str, long: &str| {
         long.split('.').next().is_some_and(|first| first.eq_ignore_ascii_case(short))

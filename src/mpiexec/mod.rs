@@ -1,5 +1,5 @@
-//! `mpictl mpiexec`, and the binary called as `mpiexec` or `mpirun`: Hydra's command line, turned
-//! into the same [`Launch`] as that of `mpictl run`.
+//! Implements `mpictl mpiexec`, which also runs when the binary is called `mpiexec` or `mpirun`. It
+//! turns Hydra's command line into the same [`Launch`] that `mpictl run` makes.
 
 mod arguments;
 mod hosts;
@@ -25,17 +25,20 @@ use crate::run::Launch;
 use crate::run::files;
 use crate::run::place::Place;
 
+/// The text of `mpiexec -help`.
 pub const HELP: &str = include_str!("help.txt");
-/// The same as the defaults of `mpictl run`.
+/// The default `--grace` of `mpictl run`. mpiexec has no option for it.
 const GRACE: Duration = Duration::from_secs(10);
+/// The default `--start-timeout` of `mpictl run`. mpiexec has no option for it.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Whether a binary started under this name is mpiexec. Distributions add a suffix after a dot.
+/// Returns whether a binary that was started under this name should act as mpiexec. The name may
+/// have a suffix after a dot, as distributions add one.
 pub fn is_called(argv0: &OsStr) -> bool {
     Path::new(argv0).file_prefix().is_some_and(|name| name == "mpiexec" || name == "mpirun")
 }
 
-/// The exit code.
+/// Runs mpiexec with these arguments, and returns the exit code.
 pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Failure> {
     let (arguments, place, stdin_rank) = match arguments::parse(words).map_err(Failure::usage)? {
         Request::Help => return console::print(HELP.trim_end()).map(|()| 0),
@@ -43,7 +46,7 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
             return console::print(concat!("mpiexec (mpictl) ", env!("CARGO_PKG_VERSION")))
                 .map(|()| 0);
         }
-        // The program keeps its input, and can be reached only from this machine.
+        // A program that was started alone keeps its own input, and only this machine can reach it.
         Request::Singleton(port) => (singleton::job(port), Place::Local, None),
         Request::Run(mut arguments) => {
             if let (None, Some(file)) = (&arguments.hosts, path_variable("HYDRA_HOST_FILE")) {
@@ -64,6 +67,7 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
     Launch { place, spec, style, list_exit_codes, result_file: None }.run().await
 }
 
+/// Builds the job's specification from the command line.
 fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
     let (layout, slots) = hosts::layout(arguments, place)?;
     let app = |program| app(program, arguments, slots, place);
@@ -90,9 +94,10 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
     })
 }
 
+/// Builds the specification of one program. Without `-n` it has `slots` ranks.
 fn app(program: &Program, all: &Arguments, slots: u32, place: &Place) -> pb::App {
     let mut env = all.variables.of_program(&program.variables, place.is_this_machine());
-    // Programs are looked up on the nodes, in the ranks' PATH.
+    // Programs are looked up on the nodes, so `-path` goes at the front of the ranks' PATH.
     if let Some(first) = &program.search_path {
         let rest = env.extract_if(.., |variable| variable.name == "PATH").next();
         let parts =
@@ -114,7 +119,7 @@ fn app(program: &Program, all: &Arguments, slots: u32, place: &Place) -> pb::App
     }
 }
 
-/// As in Hydra, a number that is not positive means no limit.
+/// Reads `MPIEXEC_TIMEOUT`. As in Hydra, a number that is not positive means no limit.
 fn timeout() -> Result<Option<Duration>, Failure> {
     let text = std::env::var_os("MPIEXEC_TIMEOUT").unwrap_or_default();
     match text.to_string_lossy().trim() {

@@ -1,8 +1,9 @@
-//! A program that was started alone and then spawns. MPICH listens on a port, runs
-//! `mpiexec -pmi_args PORT ...` as its child, and waits to be called.
+//! Serves an MPI program that was started without a launcher and then calls `MPI_Comm_spawn`.
 //!
-//! That mpiexec runs a job of one rank, the bridge, which stands in for the program: it calls the
-//! port, and after the greeting copies bytes between the program and its own PMI socket.
+//! MPICH listens on a port, runs `mpiexec -pmi_args PORT ...` as its child, and waits for a
+//! connection. That mpiexec runs a job whose one rank is the bridge, the hidden command `mpictl
+//! bridge`. The bridge stands in for the program: it connects to the port, exchanges a greeting,
+//! and then copies bytes between the program and its own PMI socket.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -22,11 +23,13 @@ use super::arguments::{Arguments, Program};
 use crate::failure::Failure;
 use crate::signals::Signals;
 
-/// The program is blocked waiting for us, and answers at once with one short line.
+/// How long the greeting may take. The program is waiting for it, and answers at once with one
+/// short line.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_GREETING_BYTES: u64 = 1024;
 
-/// The process id among `-pmi_args` is not used, since some versions give the child's.
+/// Returns the arguments of the job that runs the bridge. The program is our parent process. The
+/// process id in `-pmi_args` is not used, because some versions of MPICH give the child's.
 pub(super) fn job(port: u16) -> Arguments {
     let command = ["/proc/self/exe", "bridge", &port.to_string(), &getppid().to_string()];
     let program = Program { command: command.map(Into::into).into(), ..Program::default() };
@@ -43,7 +46,7 @@ pub struct Bridge {
 }
 
 impl Bridge {
-    /// Returns when the program has finalized or gone.
+    /// Relays PMI until the program has finalized or gone.
     pub async fn execute(self) -> Result<(), Failure> {
         let mut signals = Signals::listen(&[Signal::SIGTERM])?;
         let failed = |error: io::Error| {
@@ -59,21 +62,23 @@ impl Bridge {
         let mut program = greeted.map_err(io::Error::from).flatten().map_err(failed)?;
         let ((mut requests, mut replies_to), (mut replies, mut requests_to)) =
             (program.split(), pmi.split());
-        // However a side ends, the shepherd knows whether the program had finalized.
+        // The result of copying is not needed: the shepherd knows whether the program finalized.
         tokio::select! {
             _ = tokio::io::copy(&mut requests, &mut requests_to) => {}
             _ = tokio::io::copy(&mut replies, &mut replies_to) => {}
-            // The job is being ended, and the program would wait for its children for ever.
+            // The job is being ended. Without the signal, the program would wait for its children
+            // for ever.
             signal = signals.next() => drop(kill(Pid::from_raw(self.program), signal)),
         }
         Ok(())
     }
 
+    /// Connects to the program, and exchanges PMI's `singinit` messages with it.
     async fn greet(&self) -> io::Result<TcpStream> {
         let mut program = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await?;
         program.set_nodelay(true)?;
         program.write_all(b"cmd=singinit authtype=none\n").await?;
-        // Nothing follows this line until it is answered, so the buffer holds nothing more.
+        // The program sends nothing more until this line is answered, so the buffer can be dropped.
         let mut line = Vec::new();
         BufReader::new((&mut program).take(MAX_GREETING_BYTES))
             .read_until(b'\n', &mut line)

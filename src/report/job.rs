@@ -1,4 +1,5 @@
-//! One job, written to answer "why is it stuck?" on one screen whatever its size.
+//! Renders `mpictl status JOB`. The report aims to answer "why is it stuck?" on one screen, however
+//! large the job is.
 
 use std::collections::BTreeMap;
 
@@ -13,17 +14,19 @@ use super::states::{enforcement_name, has_ended, state_name};
 use super::{fold, table};
 use crate::console::escape;
 
-/// Up to this many ranks get a row each without being asked for.
+/// A job of up to this many ranks gets a row for each rank, even without `--ranks`.
 const MAX_RANK_ROWS: usize = 16;
-/// Only the latest notices are shown.
+/// How many of the latest notices are shown.
 const MAX_NOTICES: usize = 5;
 
+/// A rank, with the share that it belongs to.
 struct RankRow<'a> {
     process: ProcessId,
     status: &'a RankStatus,
     share: &'a ShareStatus,
 }
 
+/// Renders the report. With `every_rank`, each rank gets a row however many there are.
 pub fn render(job: &JobStatus, every_rank: bool, now_ms: u64) -> String {
     let mut ranks = Vec::new();
     for share in &job.shares {
@@ -53,6 +56,7 @@ pub fn render(job: &JobStatus, every_rank: bool, now_ms: u64) -> String {
     sections.join("\n\n")
 }
 
+/// Returns the labelled lines at the top of the report. Those with no text are not shown.
 fn header_fields(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
     let mut state = state_name::<JobState>(job.state).to_owned();
     match (table::run_time(job, now_ms), has_ended(job)) {
@@ -84,7 +88,8 @@ fn header_fields(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
     fields
 }
 
-/// For each world with a barrier open, who has not reached it.
+/// Returns a line for each world that is in a barrier, which names the ranks that have not reached
+/// it. `ranks` must be sorted.
 fn barriers(ranks: &[RankRow<'_>]) -> impl Iterator<Item = String> {
     ranks.chunk_by(|a, b| a.process.world == b.process.world).filter_map(|world| {
         let open = world.iter().map(|rank| rank.status.barriers).max()?;
@@ -102,6 +107,7 @@ fn barriers(ranks: &[RankRow<'_>]) -> impl Iterator<Item = String> {
     })
 }
 
+/// Returns a line with the ranks' total CPU time and their highest peak of memory.
 fn usage(ranks: &[RankRow<'_>]) -> Option<String> {
     let peaks =
         ranks.iter().filter_map(|rank| Some((rank.status.peak_memory_bytes?, rank.process)));
@@ -111,6 +117,7 @@ fn usage(ranks: &[RankRow<'_>]) -> Option<String> {
     Some(format!("{cpu} of CPU in all; rank {process} has the highest peak memory, {peak}"))
 }
 
+/// Renders a table that groups nodes by the state of their share and by their own state.
 fn share_states(shares: &[ShareStatus]) -> String {
     let in_service = i32::from(NodeState::Initialized);
     let groups = group_by(shares, |share| (share.state, share.node_state.unwrap_or(in_service)));
@@ -124,6 +131,7 @@ fn share_states(shares: &[ShareStatus]) -> String {
     table::render(["STATE", "COUNT", "NODES"], rows)
 }
 
+/// Renders a table that groups ranks by state.
 fn rank_states(ranks: &[RankRow<'_>]) -> String {
     let rows = group_by(ranks, |rank| rank.status.state).into_iter().map(|(state, ranks)| {
         let processes = fold::ranks(ranks.iter().map(|rank| rank.process));
@@ -132,6 +140,7 @@ fn rank_states(ranks: &[RankRow<'_>]) -> String {
     table::render(["STATE", "COUNT", "RANKS"], rows)
 }
 
+/// Renders a table with a row for each rank.
 fn each_rank(ranks: &[RankRow<'_>]) -> String {
     let rows = ranks.iter().map(|RankRow { process, status, share }| {
         [
@@ -147,6 +156,7 @@ fn each_rank(ranks: &[RankRow<'_>]) -> String {
     table::render(["RANK", "NODE", "PID", "STATE", "EXIT", "CPU", "PEAK MEMORY"], rows)
 }
 
+/// Returns the names of these shares' nodes, folded as in `n[1-4]`.
 fn nodes<'a>(shares: impl IntoIterator<Item = &'a ShareStatus>) -> String {
     let mut names: Vec<_> = shares.into_iter().map(|share| share.node.as_str()).collect();
     names.dedup();
@@ -165,7 +175,8 @@ fn group_by<T, K: Ord>(items: &[T], key: impl Fn(&T) -> K) -> BTreeMap<K, Vec<&T
 mod tests {
     use super::*;
 
-    /// 10,000 ranks on 1,000 nodes, of which the `late` ones have not reached the first barrier.
+    /// Makes a job of 10,000 ranks on 1,000 nodes. The `late` ranks have not reached the first
+    /// barrier.
     fn large_job(late: impl Fn(u32) -> bool) -> JobStatus {
         let rank = |rank| RankStatus {
             process: Some(ProcessId { world: 0, rank }.into()),

@@ -1,5 +1,5 @@
-//! The JSON of `status`, `nodes` and `--result-file`. Scripts depend on it, so keys are only ever
-//! added. Every key is always there, and what is not non_empty is null.
+//! Defines the JSON of `status`, `nodes` and `--result-file`. Scripts depend on it, so keys are
+//! only ever added. Every key is always present, and what is not known is null.
 
 use std::collections::BTreeMap;
 
@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::states::{enforcement_name, state_name};
 use crate::failure::Failure;
 
+/// A job, as `status --json` and `--result-file` give it.
 #[derive(Serialize)]
 pub struct JobJson<'a> {
     id: Option<&'a str>,
@@ -34,6 +35,7 @@ pub struct JobJson<'a> {
     ranks: Option<Vec<RankJson<'a>>>,
 }
 
+/// An entry of a job's `nodes`: the job's share on one node.
 #[derive(Serialize)]
 struct ShareJson<'a> {
     name: &'a str,
@@ -42,6 +44,7 @@ struct ShareJson<'a> {
     enforcement: &'static str,
 }
 
+/// An entry of a job's `ranks`.
 #[derive(Serialize)]
 struct RankJson<'a> {
     world: u32,
@@ -55,6 +58,7 @@ struct RankJson<'a> {
     peak_memory_bytes: Option<u64>,
 }
 
+/// A node, as `nodes --json` gives it.
 #[derive(Serialize)]
 pub struct NodeJson<'a> {
     name: &'a str,
@@ -74,9 +78,10 @@ pub struct NodeJson<'a> {
     attributes: BTreeMap<String, String>,
 }
 
+/// Renders a value as indented JSON, with every character that could control a terminal escaped.
 pub fn render(value: &impl Serialize) -> Result<String, Failure> {
     let text = serde_json::to_string_pretty(value).map_err(Failure::launcher)?;
-    // JSON itself escapes only the controls below the space.
+    // The serializer has escaped only the control characters below the space.
     let is_raw = |c: char| c > ' ' && crate::console::is_terminal_control(c);
     Ok(text.chars().fold(String::with_capacity(text.len()), |mut safe, c| {
         match is_raw(c) {
@@ -87,7 +92,7 @@ pub fn render(value: &impl Serialize) -> Result<String, Failure> {
     }))
 }
 
-/// A job in a list, which says nothing of its nodes and ranks.
+/// Converts a job for a list, where its nodes and ranks are null.
 pub fn summary(job: &JobStatus) -> JobJson<'_> {
     let verdict = job.verdict.as_ref();
     let command = job.command.iter().map(|word| String::from_utf8_lossy(word).into_owned());
@@ -112,6 +117,7 @@ pub fn summary(job: &JobStatus) -> JobJson<'_> {
     }
 }
 
+/// Converts a job, with its nodes and ranks.
 pub fn job(job: &JobStatus) -> JobJson<'_> {
     let mut ranks: Vec<_> =
         job.shares.iter().flat_map(|on| on.ranks.iter().map(|status| rank(status, on))).collect();
@@ -173,7 +179,8 @@ fn non_empty(text: &str) -> Option<&str> {
     (!text.is_empty()).then_some(text)
 }
 
-/// RFC 3339, in UTC.
+/// Formats milliseconds since the Unix epoch as RFC 3339, in UTC. Zero means that the time is not
+/// known.
 pub(super) fn time(ms: Option<u64>) -> Option<String> {
     let ms = ms.filter(|ms| *ms > 0)?.try_into().ok()?;
     Some(format!("{:.3}", jiff::Timestamp::from_millisecond(ms).ok()?))

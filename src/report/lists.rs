@@ -1,4 +1,4 @@
-//! The tables of `mpictl status` and `mpictl nodes`.
+//! Renders the tables of `mpictl status` and `mpictl nodes`.
 
 use mpictl_common::units::Size;
 use mpictl_common::verdict::exit_code;
@@ -7,6 +7,7 @@ use mpictl_proto::v1::{JobState, JobStatus, NodeState, NodeStatus};
 use super::states::{enforcement_name, state_name};
 use super::table;
 
+/// Renders a table with a row for each job.
 pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
     let row = |job: &JobStatus| {
         [
@@ -26,6 +27,7 @@ pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
     table::render(["JOB", "USER", "STATE", "EXIT", "RANKS", "TIME", "NAME"], jobs.iter().map(row))
 }
 
+/// Renders a table with a row for each node.
 pub fn nodes(nodes: &[NodeStatus]) -> String {
     let row = |node: &NodeStatus| {
         let facts = node.facts.clone().unwrap_or_default();

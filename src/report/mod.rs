@@ -1,4 +1,5 @@
-//! Jobs and nodes as scripts and people read them. Nothing here reads or writes.
+//! Turns statuses into tables for people and JSON for scripts. The callers fetch the statuses and
+//! print the text.
 
 pub mod job;
 pub mod json;
@@ -14,7 +15,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 pub use mpictl_common::fold;
 use mpictl_common::units::millis;
 
-/// The time, in the form that statuses hold it.
+/// Returns the time in milliseconds since the Unix epoch, as statuses hold it.
 pub fn now_ms() -> u64 {
     millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
 }

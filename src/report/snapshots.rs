@@ -1,4 +1,5 @@
-//! Holds the tables and the JSON as they are. JSON may gain keys, and may lose or change none.
+//! Compares the tables and the JSON with recorded snapshots. The JSON may gain keys, but no key may
+//! be removed or changed.
 
 use insta::assert_snapshot;
 use mpictl_proto::v1 as pb;

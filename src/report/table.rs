@@ -1,4 +1,5 @@
-//! Plain aligned columns, one row to a line, and the cells that several tables share.
+//! Renders plain aligned tables with one row on each line, and formats the cells that several
+//! tables share.
 
 use std::time::Duration;
 
@@ -8,14 +9,14 @@ use mpictl_proto::v1::JobStatus;
 
 use crate::console::{self, Screen, escape};
 
-/// The widest that free text may make a column.
+/// The most characters of free text, such as a command, that [`shorten`] keeps.
 const MAX_TEXT_WIDTH: usize = 60;
 
-/// The last column gives way down to this, and then whole columns do.
+/// On a narrow terminal, the last column is cut down to this width. With less room it is hidden.
 const MIN_COLUMN_WIDTH: usize = 12;
 
-/// Every cell is escaped, and an empty one is written `-`. On a terminal, the table fits its width
-/// and states are in colour.
+/// Renders a table. Every cell is escaped, and an empty one is written `-`. On a terminal, the
+/// table is cut to the terminal's width and states are in colour.
 pub fn render<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -46,6 +47,7 @@ pub fn render<const N: usize>(
         .join("\n")
 }
 
+/// Cuts or hides columns, from the right, until the table fits `width`.
 fn fit(table: &mut Table, width: usize) {
     let (mut left, widths) = (Some(width), table.column_max_content_widths());
     for (column, wanted) in table.column_iter_mut().zip(widths) {
@@ -61,7 +63,8 @@ fn fit(table: &mut Table, width: usize) {
     }
 }
 
-/// The state comes before any free text in a line.
+/// Colours the first occurrence of `state` in a row. That is the right one, because the state's
+/// column comes before any free text.
 fn colour_state(line: &str, state: &str) -> String {
     let colour = match state {
         "" => return line.to_owned(),
@@ -73,6 +76,7 @@ fn colour_state(line: &str, state: &str) -> String {
     line.replacen(state, &format!("\x1b[{colour}m{state}\x1b[0m"), 1)
 }
 
+/// Cuts long text, and marks the cut with `...`.
 pub fn shorten(text: &str) -> String {
     match text.char_indices().nth(MAX_TEXT_WIDTH) {
         Some((end, _)) => format!("{}...", &text[..end]),
@@ -80,17 +84,17 @@ pub fn shorten(text: &str) -> String {
     }
 }
 
-/// To the second, once there are more than ten of them.
+/// Formats a duration. From ten seconds on, it is rounded down to the second.
 pub fn span(ms: u64) -> String {
     show_duration(Duration::from_millis(if ms < 10_000 { ms } else { ms - ms % 1000 }))
 }
 
-/// How long the job has run, or ran.
+/// Formats how long the job has run, or ran. Returns `None` if it has not started.
 pub fn run_time(job: &JobStatus, now_ms: u64) -> Option<String> {
     Some(span(job.ended_at_ms.unwrap_or(now_ms).saturating_sub(job.started_at_ms?)))
 }
 
-/// The command, with quotes wherever the end of an argument would be unclear.
+/// Formats the job's command, with quotes wherever the end of an argument would be unclear.
 pub fn command(job: &JobStatus) -> String {
     let quote = |word: &bytes::Bytes| {
         let word = String::from_utf8_lossy(word);

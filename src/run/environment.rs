@@ -1,5 +1,5 @@
-//! The environment that ranks are given: the submitter's, less what would mislead them, and then
-//! the user's `--env` assignments.
+//! Builds the environment that ranks are given. It is the submitter's, without the variables that
+//! would mislead the ranks, and with the user's `--env` assignments on top.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,8 +9,8 @@ use mpictl_proto::v1::Variable;
 
 pub use self::Assignment as Setting;
 
-/// An outer launcher's variables, and mpictl's own, which include a token. A final `*` matches any
-/// ending.
+/// The variables that are never forwarded: an outer launcher's, and mpictl's own, which may include
+/// a token. In these lists, a final `*` matches any ending.
 const LAUNCHER_VARIABLES: &[&str] = &[
     "MPICTL_*",
     "PMI_*",
@@ -22,10 +22,11 @@ const LAUNCHER_VARIABLES: &[&str] = &[
     "MPIR_CVAR_CH3_INTERFACE_HOSTNAME",
 ];
 
-/// Settings of the PMIx library that a user chooses, and no launcher hands down.
+/// The exceptions to [`LAUNCHER_VARIABLES`]: settings of the PMIx library, which a user chooses and
+/// no launcher sets.
 const LIBRARY_SETTINGS: &[&str] = &["PMIX_MCA_*", "MPICTL_PMIX_LIBRARY"];
 
-/// What is true only on the submitting host.
+/// The variables that are true only on the submitting host, and so are not forwarded to others.
 const HOST_BOUND_VARIABLES: &[&str] = &[
     "HOSTNAME",
     "HOST",
@@ -53,7 +54,7 @@ const HOST_BOUND_VARIABLES: &[&str] = &[
     "SLURM_CPUS_ON_NODE",
 ];
 
-/// One `--env NAME=VALUE`.
+/// A variable that the user sets for the ranks, as with `--env NAME=VALUE`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Assignment {
     name: Vec<u8>,
@@ -65,6 +66,7 @@ impl Assignment {
         Self { name: name.into_vec(), value: value.into_vec() }
     }
 
+    /// Parses `NAME=VALUE`. The value may hold any bytes, including `=`.
     pub fn parse(text: OsString) -> Result<Self, &'static str> {
         let text = text.into_vec();
         match text.iter().position(|byte| *byte == b'=') {
@@ -74,6 +76,8 @@ impl Assignment {
     }
 }
 
+/// Returns the ranks' environment, sorted by name. `same_host` says that all ranks run on this
+/// host. An assignment overrides an inherited variable and any earlier assignment.
 pub fn for_ranks(
     inherited: impl IntoIterator<Item = (OsString, OsString)>,
     same_host: bool,
@@ -99,6 +103,7 @@ pub fn for_ranks(
     variables.into_iter().map(variable).collect()
 }
 
+/// Returns whether a variable is true only on the submitting host.
 pub fn is_host_bound(name: &[u8]) -> bool {
     matches_any(name, HOST_BOUND_VARIABLES)
 }

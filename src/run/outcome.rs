@@ -1,4 +1,4 @@
-//! The end of a run: its last words on stderr, and its exit code.
+//! Ends a run: decides its exit code, and writes its final messages on stderr.
 
 use std::io::{self, ErrorKind};
 
@@ -13,22 +13,25 @@ use crate::failure::Failure;
 use crate::signals::Signals;
 use crate::streams::AttachedStreams;
 
+/// How a job ended, and what is needed to tell the user.
 pub struct Outcome {
-    /// Always holds a verdict.
+    /// The job's final status, which holds its verdict.
     pub status: JobStatus,
+    /// The job's streams, which may still have output to write. `None` if no job was submitted.
     pub terminal: Option<AttachedStreams>,
     /// Why stdout or stderr stopped taking the job's output.
     pub write_error: Option<io::Error>,
 }
 
 impl Outcome {
+    /// Makes the outcome of a run that ended before any job was accepted.
     pub fn without_job(verdict: Verdict) -> Self {
         let mut status = JobStatus::default();
         set_verdict(&mut status, verdict);
         Self { status, terminal: None, write_error: None }
     }
 
-    /// One line for each node, with `-` for a rank that has no code.
+    /// Prints the ranks' exit codes on stderr, one line for each node. A rank with no code is `-`.
     pub fn list_exit_codes(&self) {
         let code = |rank: &RankStatus| rank.exit_code.map_or("-".into(), |code| code.to_string());
         let line = |share: &ShareStatus| {
@@ -41,7 +44,9 @@ impl Outcome {
         }
     }
 
-    /// Gives the exit code. `late_failure` is a failure of our own that came after the job's end.
+    /// Writes the remaining output and then the verdict, and returns the exit code. `late_failure`
+    /// is a failure of mpictl that came after the job's end. A signal that would end the job stops
+    /// the wait for output.
     pub async fn conclude(self, late_failure: Option<Failure>, signals: &mut Signals) -> u8 {
         let verdict = verdict_of(self.status);
         let (code, messages) =
@@ -64,7 +69,7 @@ impl Outcome {
     }
 }
 
-/// Ends a status with a verdict that the coordinator did not give.
+/// Marks a job as ended, with a verdict that the client made and the coordinator did not.
 pub fn set_verdict(status: &mut JobStatus, verdict: Verdict) {
     status.set_state(verdict::final_state(&verdict));
     status.progress.clear();
@@ -81,8 +86,10 @@ fn verdict_of(status: JobStatus) -> Verdict {
     }
 }
 
-/// A job's own failure decides the code, and its verdict comes last. A reader that closed is the
-/// one failure that needs no words.
+/// Returns the exit code, and the messages for stderr in order.
+///
+/// A failure of the job itself decides the code, and its verdict comes last. A reader that closed,
+/// as in `| head`, gives a code and no message.
 fn exit_code_and_messages(
     verdict: Verdict,
     write_error: Option<&io::Error>,

@@ -1,21 +1,25 @@
-//! Decides what an attached `run` says while its job lives: nothing at all for a quick, good run.
+//! Decides what an attached `run` says about its job's progress, and when. It says nothing about a
+//! job that starts quickly and goes well. It does no I/O.
 
 use std::time::Duration;
 
 use mpictl_proto::v1::{JobState, JobStatus};
 use tokio::time::Instant;
 
-/// A wait shorter than this is not worth a word.
+/// A wait that is shorter than this is not shown.
 const QUIET_PERIOD: Duration = Duration::from_millis(500);
-/// A large job or a busy machine takes seconds to start, and that is still a run that goes well.
+/// How long a job may be `STARTING` before that is shown. A large job or a busy machine takes
+/// seconds to start, and that is still a run that goes well.
 const QUIET_START_PERIOD: Duration = Duration::from_secs(10);
 
+/// Tracks what the job is waiting for, and what the user has been shown.
 #[derive(Default)]
 pub struct Progress {
-    /// Lines are redrawn in place, so they can count bytes.
+    /// Whether the line is redrawn in place, so that it can show a changing count of bytes.
     live: bool,
     moving_files: bool,
     notices_shown: usize,
+    /// The job's latest state, or `None` if there is none that this release knows.
     state: Option<JobState>,
     /// When the job last began to wait or to start, and what it is waiting for now.
     waiting: Option<(Instant, String)>,
@@ -23,11 +27,12 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Makes a tracker. `live` says whether the line of progress is redrawn in place.
     pub fn new(live: bool) -> Self {
         Self { live, ..Self::default() }
     }
 
-    /// The notices that are new in this status.
+    /// Takes in a new status, and returns those of its notices that have not been shown.
     pub fn update<'a>(&mut self, status: &'a JobStatus, now: Instant) -> &'a [String] {
         let state = JobState::try_from(status.state).ok();
         let same_state = std::mem::replace(&mut self.state, state) == state;
@@ -46,11 +51,12 @@ impl Progress {
         new
     }
 
+    /// Returns whether the job is waiting for nodes, starting, or visibly moving files.
     pub fn is_waiting(&self) -> bool {
         self.waiting.is_some()
     }
 
-    /// When [`take`](Self::take) should next be called.
+    /// Returns when [`take`](Self::take) should next be called, or `None` if there is nothing new.
     pub fn due(&self) -> Option<Instant> {
         let (since, text) = self.waiting.as_ref()?;
         let silent_start = self.state == Some(JobState::Starting) && self.shown.is_empty();
@@ -59,7 +65,8 @@ impl Progress {
         (!text.is_empty() && *text != self.shown).then(|| *since + quiet)
     }
 
-    /// What the job is waiting for. Changes within the next [`QUIET_PERIOD`] are shown as one.
+    /// Returns what the job is waiting for, and marks it as shown. Changes within the next
+    /// [`QUIET_PERIOD`] are shown as one.
     pub fn take(&mut self, now: Instant) -> &str {
         if let Some((since, text)) = &mut self.waiting {
             *since = now;

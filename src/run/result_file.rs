@@ -1,4 +1,5 @@
-//! `--result-file`: checked before the job starts, and replaced in one step when it has ended.
+//! Writes the `--result-file`. Its path is checked before the job starts, and the file is replaced
+//! in one step when the job has ended.
 
 use std::fs;
 use std::io::{self, Write};
@@ -7,21 +8,23 @@ use std::path::{Path, PathBuf};
 use crate::console;
 use crate::failure::Failure;
 
+/// A path that has been checked, and where the result will be written.
 pub struct ResultFile {
     path: PathBuf,
-    /// Written first and then renamed. Absent for a link, a pipe or a device such as `/dev/stdout`,
-    /// which must be written through and not replaced.
+    /// The file that is written first and then renamed. It is `None` for a link, a pipe or a device
+    /// such as `/dev/stdout`, which must be written to and not replaced.
     temporary: Option<PathBuf>,
 }
 
 impl ResultFile {
+    /// Checks that the result can be written at `path`. A failure is a usage error.
     pub fn check(path: &Path) -> Result<Self, Failure> {
         let refuse = |cause: io::Error| Failure::usage(error_message(path, cause));
         if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(refuse(io::ErrorKind::IsADirectory.into()));
         }
         if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-            // A link may lead nowhere, and then its target is made now.
+            // If the path is a link with no target, the target is made now.
             if !path.exists() {
                 fs::File::create(path).map_err(refuse)?;
             }
@@ -35,7 +38,7 @@ impl ResultFile {
         Ok(Self { path: path.into(), temporary: Some(temporary) })
     }
 
-    /// It may block, on a pipe with no reader.
+    /// Writes the result. This may block, for example on a pipe with no reader.
     pub fn write(&self, json: &str) -> Result<(), Failure> {
         let written = match &self.temporary {
             None => console::own_stream(&self.path)

@@ -1,5 +1,7 @@
-//! The standard streams of an attached `run`. A task keeps the `AttachedStreams` call open until the job
-//! is over; whether a lost coordinator is worth waiting for is the caller's decision.
+//! Carries the standard streams of an attached `run`.
+//!
+//! A task keeps the `Terminal` call of the `Streams` service open until the job is over, and dials
+//! again whenever it breaks. The caller decides how long a lost coordinator is worth waiting for.
 
 use std::io;
 use std::time::Duration;
@@ -26,15 +28,17 @@ use crate::client::is_broken;
 /// How long in all [`AttachedStreams::finish`] waits for output that is still on its way.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Says how the streams of a job are handled.
 #[derive(Debug, Clone)]
 pub struct Options {
     pub style: Style,
-    /// Read standard input when a rank wants it. Otherwise the rank reads an empty input.
+    /// Whether to read standard input when a rank asks for it. Otherwise the rank's input is empty.
     pub stdin: bool,
     /// How many ranks to make room for. More may come.
     pub ranks: u32,
 }
 
+/// Prints a job's output and sends it this process's input, in the background.
 pub struct AttachedStreams {
     printer: Printer,
     finishing: watch::Sender<bool>,
@@ -43,13 +47,15 @@ pub struct AttachedStreams {
 }
 
 impl AttachedStreams {
-    /// Uses `first` until it breaks, and then `route`.
+    /// Starts to carry the job's streams. It uses `first` until that breaks, and then dials
+    /// `route`.
     pub fn start(route: Route, first: Transport, job: JobId, options: Options) -> Self {
         let stdin = options.stdin.then(|| Box::new(io::stdin()) as Descriptor);
         let printer = Printer::standard(options.style);
         Self::start_on(StreamsConnection::new(route, first), job, options.ranks, printer, stdin)
     }
 
+    /// Does the work of [`Self::start`] with any printer and input, so that tests can use pipes.
     pub(super) fn start_on(
         connection: StreamsConnection,
         job: JobId,
@@ -57,7 +63,7 @@ impl AttachedStreams {
         printer: Printer,
         stdin: Option<Descriptor>,
     ) -> Self {
-        // The feeder never waits for anything else, so one place is enough.
+        // The input task is always ready for a request, so a queue of one is enough.
         let (input, requests) = mpsc::channel(1);
         tokio::spawn(input::feed(stdin, requests));
         let finishing = watch::Sender::new(false);
@@ -75,13 +81,14 @@ impl AttachedStreams {
         Self { printer, finishing, reconnect_requests, call_task: tokio::spawn(call_task.run()) }
     }
 
-    /// The call has no heartbeat of its own, and TCP is slow to notice that a silence has ended.
+    /// Drops the connection and dials a new one. Call it when heartbeats go unanswered: this call
+    /// has none of its own, and TCP is slow to notice that a silent link works again.
     pub fn dial_again(&self) {
         self.reconnect_requests.send_replace(());
     }
 
-    /// Resolves once stdout or stderr has given EPIPE or another error. Output for that descriptor
-    /// is discarded from then on, and still acknowledged.
+    /// Waits until a write to stdout or stderr has failed, with EPIPE or another error. From then
+    /// on, output for that descriptor is discarded, and still acknowledged.
     pub async fn reader_closed(&self) -> io::Error {
         self.printer.failed().await
     }
@@ -91,18 +98,18 @@ impl AttachedStreams {
         self.printer.notice(line);
     }
 
-    /// For a stderr that is a terminal: replaces or removes the line of progress.
+    /// Replaces or removes the line of progress. Use it only if stderr is a terminal.
     pub fn live(&self, line: Option<String>) {
         self.printer.live(line);
     }
 
-    /// From now on, a reader that takes nothing for 2 s gets nothing more.
+    /// Stops waiting for stalled readers: from now on, one that takes nothing for 2 s gets no more.
     pub fn abandon_if_stalled(&self) {
         self.printer.abandon_if_stalled();
     }
 
-    /// Writes all that is left, and then `final_message` on a line of their own on stderr. Gives the
-    /// error of [`Self::reader_closed`], which may have come only now.
+    /// Writes all that is left, and then `final_message` on a line of its own on stderr. Returns
+    /// the error of [`Self::reader_closed`], which may have happened only now.
     pub async fn finish(self, final_message: Option<String>) -> io::Result<()> {
         self.finishing.send_replace(true);
         let _ = self.call_task.await;
@@ -110,6 +117,7 @@ impl AttachedStreams {
     }
 }
 
+/// The task that keeps the `Terminal` call open.
 struct CallTask {
     job: JobId,
     connection: StreamsConnection,
@@ -150,8 +158,9 @@ impl CallTask {
         self.printer.notice(format!("mpictl: cannot receive the job's output: {cause}"));
     }
 
+    /// Makes the call once, and relays output and requests for input until it ends.
     async fn call(&mut self) -> Result<(), Status> {
-        // Bounded by the shares' windows of output and by the window of input.
+        // This queue is bounded by the shares' windows of output and by the window of input.
         let (answers, outbound) = mpsc::unbounded_channel();
         let _ = answers.send(from_terminal::Message::Open(self.job.to_string()));
         let outbound = UnboundedReceiverStream::new(outbound)
@@ -187,7 +196,9 @@ impl CallTask {
         Ok(())
     }
 
-    /// Waits for the coordinator: without limit, until the terminal is finishing or cut off.
+    /// Awaits `future`, and fails if [`AttachedStreams::dial_again`] is called meanwhile. There is
+    /// no time limit until the streams are finishing. Then it returns `None` once
+    /// [`FINISH_TIMEOUT`] is used up.
     async fn wait_for_coordinator<T>(
         &mut self,
         future: impl Future<Output = Result<T, Status>>,

@@ -1,9 +1,10 @@
-//! The way to the `Streams` service, across broken connections.
+//! The client's connection to the `Streams` service, which is replaced when it breaks.
 
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route, Transport};
 use mpictl_proto::v1::streams_client::StreamsClient;
 
+/// The current transport, and the route by which to make another.
 pub struct StreamsConnection {
     pub route: Route,
     transport: Transport,
@@ -19,12 +20,12 @@ impl StreamsConnection {
         StreamsClient::new(self.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
-    /// A call has got through, so the next break is a new one.
+    /// Makes the next pause the shortest again. Call it when a call has got through.
     pub fn reset_backoff(&mut self) {
         self.backoff = Backoff::default();
     }
 
-    /// Tries once for a new connection, after a pause that grows with each try.
+    /// Tries once to make a new connection, after a pause that grows with each try.
     pub async fn reconnect(&mut self) -> Result<(), DialError> {
         self.backoff.pause(LONGEST_PAUSE).await;
         self.transport = self.route.connect().await?.transport;

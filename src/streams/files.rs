@@ -1,5 +1,7 @@
-//! Output that goes to files named by patterns. A file is emptied at its first output, and streams
-//! that share one keep their lines whole. Every call here may block.
+//! Writes output to files that are named by patterns, for `mpiexec -outfile-pattern`.
+//!
+//! A file is emptied at its first output, and streams that share a file keep their lines whole.
+//! Writing may block.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
@@ -13,9 +15,11 @@ use super::merge::{Chunk, LineMerger, Source};
 use super::pattern::Style;
 use crate::console;
 
-/// Past this all are closed, and each is opened again when it has more.
+/// The most files that stay open. At this limit all are closed, and each is opened again when it
+/// has more output.
 const MAX_OPEN: usize = 256;
 
+/// All the files that a job's output goes to.
 pub struct OutputFiles {
     style: Style,
     mergers: HashMap<PathBuf, LineMerger>,
@@ -31,6 +35,7 @@ impl OutputFiles {
         Self { style, mergers, busy, emptied, open }
     }
 
+    /// Queues a chunk for its file. A chunk whose stream does not go to a file is ignored.
     pub fn push(&mut self, chunk: Chunk, now: Duration) {
         let Source::Rank(stream) = chunk.source else { return };
         let Some(pattern) = self.style.file(stream.kind) else { return };
@@ -40,18 +45,19 @@ impl OutputFiles {
         self.busy.insert(path);
     }
 
-    /// When [`Self::write`] will have more to write.
+    /// Returns the time at which [`Self::write`] will have more to write.
     pub fn deadline(&self) -> Option<Duration> {
         self.busy.iter().filter_map(|path| self.mergers.get(path)?.deadline()).min()
     }
 
-    /// Lets everything go at the next write.
+    /// Releases all held output, so that the next [`Self::write`] writes it.
     pub fn finish(&mut self) {
         self.mergers.values_mut().for_each(|merger| merger.finish(None));
         self.busy.extend(self.mergers.keys().cloned());
     }
 
-    /// Gives the first file that failed. The others are still written.
+    /// Writes what is ready. The error names the first file that failed; the others are still
+    /// written.
     pub fn write(&mut self, now: Duration) -> Result<(), (PathBuf, io::Error)> {
         let mut result = Ok(());
         for path in std::mem::take(&mut self.busy) {

@@ -1,5 +1,7 @@
-//! Sends standard input to the rank that wants it, and keeps it until the rank's pipe has taken it.
-//! Nothing is read before the first request, so a job that takes no input leaves it to the shell.
+//! Sends standard input to the rank that asks for it. Each byte is kept until the rank's pipe has
+//! taken it, so that it can be sent again after a break.
+//!
+//! Nothing is read before the first request, so a job that takes no input leaves it for the shell.
 
 use bytes::{Buf, Bytes, BytesMut};
 use mpictl_proto::v1::{self as pb, from_terminal};
@@ -8,13 +10,15 @@ use tokio::sync::mpsc;
 use super::Descriptor;
 use super::stdin::StdinReader;
 
+/// The most input that may be read and not yet taken by the rank. At this limit, reading pauses.
 const WINDOW_BYTES: usize = 1 << 20;
+/// The most input in one message.
 const MESSAGE_BYTES: usize = 256 << 10;
 
 /// A request for input, and the call to answer it on.
 pub type Request = (pb::InputWanted, mpsc::UnboundedSender<from_terminal::Message>);
 
-/// Runs until `requests` closes. With no descriptor, the input is empty.
+/// Answers requests for input until `requests` closes. With no descriptor, the input is empty.
 pub async fn feed(descriptor: Option<Descriptor>, mut requests: mpsc::Receiver<Request>) {
     let Some((wanted, mut call)) = requests.recv().await else { return };
     let mut window = InputWindow { ended: descriptor.is_none(), ..InputWindow::default() };
@@ -42,21 +46,25 @@ pub async fn feed(descriptor: Option<Descriptor>, mut requests: mpsc::Receiver<R
     }
 }
 
+/// The input that has been read and that the rank has not yet taken. It does no I/O.
 #[derive(Default)]
 struct InputWindow {
     attempt: u32,
-    /// What has been read but not yet taken, which starts at `offset`.
+    /// The bytes, of which the first is at `offset` in this attempt's input.
     buffer: BytesMut,
     offset: u64,
     /// How much of `buffer` has been sent.
     sent: usize,
+    /// Standard input has reached its end.
     ended: bool,
     end_sent: bool,
-    /// This attempt's rank reads no more.
+    /// This attempt's rank will read no more.
     done: bool,
 }
 
 impl InputWindow {
+    /// Applies a request: drops what the rank has taken, and rewinds if the rest must be sent
+    /// again. A request of an earlier attempt is ignored.
     fn want(&mut self, wanted: pb::InputWanted) {
         if wanted.attempt < self.attempt {
             return;
@@ -75,7 +83,7 @@ impl InputWindow {
         }
     }
 
-    /// How much to read next.
+    /// Returns how many bytes to read next.
     fn room(&self) -> usize {
         if self.ended || self.done {
             0
@@ -84,12 +92,13 @@ impl InputWindow {
         }
     }
 
-    /// No data means the end.
+    /// Adds bytes that were read. An empty slice marks the end of the input.
     fn add(&mut self, data: &[u8]) {
         self.ended |= data.is_empty();
         self.buffer.extend_from_slice(data);
     }
 
+    /// Returns the next message to send, if any bytes or the end of the input are still unsent.
     fn next_message(&mut self) -> Option<pb::Input> {
         let unsent = &self.buffer[self.sent..];
         if self.done || self.end_sent || (unsent.is_empty() && !self.ended) {

@@ -1,4 +1,5 @@
-//! A line of progress that is redrawn in place on a terminal, and kept out of the way of other output.
+//! Shows a line of progress that is redrawn in place on a terminal, and keeps it out of the way of
+//! other output.
 
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
@@ -7,11 +8,13 @@ use bytes::Bytes;
 
 use crate::console;
 
+/// The least time before the first message, and between messages.
 const QUIET_PERIOD: Duration = Duration::from_millis(500);
 const ERASE: &str = "\r\x1b[K";
-/// Without wrapping, a long line stays one line, and so can be erased.
+/// The sequences that turn line wrapping off and on. A long line that does not wrap can be erased.
 const NO_WRAP: [&str; 2] = ["\x1b[?7l", "\x1b[?7h"];
 
+/// Tracks the line of progress, and makes the bytes that draw it. It does no I/O.
 #[derive(Default)]
 pub struct LiveLine {
     wanted: Option<String>,
@@ -21,11 +24,12 @@ pub struct LiveLine {
 }
 
 impl LiveLine {
+    /// Sets the text to show, or with `None` removes the line.
     pub fn set(&mut self, text: Option<String>) {
         self.wanted = text;
     }
 
-    /// Adds to `output` what erases the line before it and draws the line after it.
+    /// Returns `output` between the bytes that erase the old line and those that draw the new one.
     pub fn around(&mut self, mut output: Vec<Bytes>) -> Vec<Bytes> {
         if output.is_empty() && self.wanted == self.shown {
             return output;
@@ -44,11 +48,12 @@ impl LiveLine {
     }
 }
 
-/// Progress from before there is a job, and so any output of ranks to keep out of the way of.
+/// Shows progress on stderr before the job exists, when there is no output of ranks to avoid.
+/// Dropping it erases the line.
 pub struct Waiting {
     line: LiveLine,
     shown: String,
-    /// When the next change may be shown. Quick steps are not worth a word.
+    /// When the next change may be shown. Steps that end sooner are never shown.
     due: Instant,
 }
 
@@ -59,6 +64,8 @@ impl Default for Waiting {
 }
 
 impl Waiting {
+    /// Shows `text` if it is new and the quiet period has passed: in place on a terminal, and
+    /// otherwise as a line of its own.
     pub fn show(&mut self, text: &str) {
         if text != self.shown && Instant::now() >= self.due {
             (self.shown, self.due) = (text.to_owned(), Instant::now() + QUIET_PERIOD);
@@ -82,7 +89,7 @@ impl Drop for Waiting {
     }
 }
 
-/// Whether stderr is a terminal that can redraw a line.
+/// Returns whether stderr is a terminal that can redraw a line.
 pub fn is_possible() -> bool {
     std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
 }

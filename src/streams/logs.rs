@@ -1,4 +1,5 @@
-//! Prints a job's stored output. A follower that is cut off resumes where it was.
+//! Prints a job's stored output, for `mpictl logs`. With `--follow` it resumes where it was after a
+//! broken connection.
 
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -18,10 +19,12 @@ use super::printer::Printer;
 use crate::client::{explain, is_broken};
 use crate::failure::Failure;
 
-/// How long a follower tries to get back. By default, jobs outlast their coordinator no longer.
+/// How long `--follow` tries to reconnect. This is the default orphan timeout, after which jobs
+/// without a coordinator have ended.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Prints stdout to stdout and stderr to stderr. A reader that closes is no error.
+/// Prints the ranks' stdout to stdout and their stderr to stderr. It uses `first` until that
+/// breaks, and then dials `route`. A reader that closes its end is not an error.
 pub async fn print_logs(
     route: Route,
     first: Transport,
@@ -33,6 +36,7 @@ pub async fn print_logs(
     print_logs_on(StreamsConnection::new(route, first), request, Printer::standard(style)).await
 }
 
+/// Does the work of [`print_logs`] with any printer, so that tests can use pipes.
 pub(super) async fn print_logs_on(
     connection: StreamsConnection,
     request: pb::LogsRequest,
@@ -52,6 +56,7 @@ pub(super) async fn print_logs_on(
     }
 }
 
+/// Makes the `Logs` call, and makes it again after a break.
 struct LogReader {
     connection: StreamsConnection,
     request: pb::LogsRequest,
@@ -102,6 +107,7 @@ impl LogReader {
     }
 }
 
+/// Returns the line that tells the user how many bytes before this piece are no longer stored.
 fn gone_notice(attempt: u32, piece: &pb::Piece, bytes: u64) -> String {
     let stream = match pb::StreamKind::try_from(piece.stream) {
         Ok(pb::StreamKind::Stdout) => "stdout",

@@ -1,8 +1,10 @@
-//! Merges many streams into one without splicing their lines. No I/O, and no clock of its own.
+//! Merges many streams into one without splicing their lines. It does no I/O, and the caller gives
+//! it the time.
 //!
-//! While one source's line is unfinished, the others' output is held, in order of arrival, until
-//! the line ends, grows too long, or has kept them waiting too long. Unlabelled output then just
-//! goes on, since it must not gain a byte; labelled output and notices start a new line.
+//! While one source's line is unfinished, the output of the others is held, in order of arrival. It
+//! is released when the line ends, grows too long, or has kept the others waiting too long. In the
+//! last two cases, labelled output and notices start a new line. Unlabelled output continues on the
+//! same line, because no byte may be added to it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,15 +16,18 @@ use mpictl_proto::v1::StreamKind;
 
 use super::pattern::{Origin, Pattern};
 
+/// The longest unfinished line that other sources wait for.
 const MAX_LINE_BYTES: usize = 64 << 10;
+/// The longest time that a chunk is held.
 const MAX_HOLD: Duration = Duration::from_millis(500);
 
-/// Past this, the unfinished line is given up early.
+/// The most output that is held. Past this, it is released although the line is unfinished.
 const MAX_HELD_BYTES: usize = 24 << 20;
 
-/// What a held chunk is charged beyond its data, which bounds the number of small ones.
+/// How much a held chunk counts for beyond its data, which bounds the number of small ones.
 const CHUNK_OVERHEAD_BYTES: usize = 256;
 
+/// Names the stdout or the stderr of one rank in one attempt.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RankStream {
     pub attempt: u32,
@@ -30,17 +35,19 @@ pub struct RankStream {
     pub kind: StreamKind,
 }
 
+/// Who wrote a chunk: a rank, or mpictl itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Rank(RankStream),
     Launcher,
 }
 
+/// Consecutive bytes from one source.
 pub struct Chunk {
     pub source: Source,
     pub origin: Origin,
     pub data: Bytes,
-    /// An unfinished line at the end will not be continued.
+    /// The stream ends here, so an unfinished line at the end of `data` will not be continued.
     pub closed: bool,
 }
 
@@ -49,22 +56,26 @@ impl Chunk {
         Self { source, origin: Origin::default(), data, closed }
     }
 
+    /// Makes a chunk that holds one line of mpictl's own.
     pub fn notice(line: String) -> Self {
         Self::new(Source::Launcher, (line + "\n").into(), false)
     }
 }
 
+/// The unfinished line at the end of the merged output.
 struct OpenLine {
     source: Source,
     length: usize,
     closed: bool,
 }
 
+/// Takes chunks from any source with [`Self::push`], and gives the merged bytes with
+/// [`Self::take`].
 #[derive(Default)]
 pub struct LineMerger {
     label: Option<Pattern>,
     open: Option<OpenLine>,
-    /// By serial number, each with the time at which it came.
+    /// The held chunks by serial number, each with the time at which it arrived.
     held: BTreeMap<u64, (Duration, Chunk)>,
     held_by_source: BTreeSet<(Source, u64)>,
     held_bytes: usize,
@@ -77,22 +88,24 @@ impl LineMerger {
         Self { label, ..Self::default() }
     }
 
+    /// Adds a chunk. It is held if another source's line is unfinished.
     pub fn push(&mut self, mut chunk: Chunk, now: Duration) {
         if self.held.is_empty() && self.owner().is_none_or(|owner| owner == chunk.source) {
             return self.emit(chunk);
         }
-        // A slice would keep the whole of its message in memory.
+        // The data is copied, because a slice would keep the whole of its message in memory.
         chunk.data = Bytes::copy_from_slice(&chunk.data);
         self.serial += 1;
         self.hold(self.serial, now, chunk);
         self.release(now);
     }
 
-    /// When [`Self::release`] will have something to let go.
+    /// Returns the time at which [`Self::release`] will have something to release.
     pub fn deadline(&self) -> Option<Duration> {
         self.held.first_key_value().map(|(_, (arrival, _))| *arrival + MAX_HOLD)
     }
 
+    /// Releases the held chunks that need wait no longer.
     pub fn release(&mut self, now: Duration) {
         while let Some((&oldest, &(arrival, _))) = self.held.first_key_value() {
             if let Some(owner) = self.owner() {
@@ -111,7 +124,7 @@ impl LineMerger {
         }
     }
 
-    /// Lets everything go, with `final_message` at the very end.
+    /// Releases everything, and puts `final_message` at the very end.
     pub fn finish(&mut self, final_message: Option<String>) {
         self.release(Duration::MAX);
         if let Some(line) = final_message {
@@ -121,18 +134,19 @@ impl LineMerger {
         }
     }
 
-    /// What is to be written now.
+    /// Removes and returns the bytes that are ready to be written.
     pub fn take(&mut self) -> Vec<Bytes> {
         std::mem::take(&mut self.ready)
     }
 
-    /// The source that the others wait for.
+    /// Returns the source whose unfinished line the others wait for.
     fn owner(&self) -> Option<Source> {
         let line = self.open.as_ref()?;
         (!line.closed && line.length <= MAX_LINE_BYTES).then_some(line.source)
     }
 
-    /// The start of a further line waits its turn, or one source could keep the rest waiting.
+    /// Releases a held chunk of the unfinished line's source, up to its last newline. The start of
+    /// a further line stays held, or else one source could keep all the others waiting.
     fn continue_line(&mut self, serial: u64) {
         let Some((arrival, mut chunk)) = self.unhold(serial) else { return };
         match memrchr(b'\n', &chunk.data) {
@@ -162,6 +176,7 @@ impl LineMerger {
         Some((arrival, chunk))
     }
 
+    /// Appends a chunk to the output, with labels if they are wanted.
     fn emit(&mut self, Chunk { source, origin, data, closed }: Chunk) {
         let continued = self.open.as_ref().filter(|line| line.source == source);
         let written = continued.map(|line| line.length);
@@ -189,6 +204,8 @@ impl LineMerger {
     }
 }
 
+/// Puts `label` before each line of `data`. With `mid_line`, the first line continues one that
+/// already has its label.
 fn labelled(label: &[u8], data: &[u8], mid_line: bool) -> Bytes {
     let mut out = Vec::with_capacity(data.len() + label.len() * (data.len() / 32 + 1));
     let mut start = 0;
@@ -256,7 +273,8 @@ mod tests {
         assert_eq!(text(&mut merger), "ab\nnote\nc\nverdict\n");
     }
 
-    /// Each rank writes lines of its own letter, cut anywhere, up to `step` milliseconds apart.
+    /// Merges four ranks that each write lines of their own letter, cut anywhere and up to `step`
+    /// milliseconds apart. Returns what each wrote, and the merged text.
     fn merge_at_random(seed: u64, label: bool, step: u64) -> (Vec<String>, String) {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut line = |letter: &str| letter.repeat(random.usize(1..20)) + "\n";

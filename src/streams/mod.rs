@@ -1,9 +1,12 @@
-//! The client's end of the ranks' standard streams: [`AttachedStreams`] for an attached `run`, and
-//! [`print_logs`] for stored output.
+//! The client's end of the ranks' standard streams: [`AttachedStreams`] serves an attached `run`,
+//! and [`print_logs`] prints stored output.
 //!
-//! Output goes from the call through [`printer`], which keeps lines whole with [`merge`], to a
-//! [`sink`] for each descriptor, or else to [`files`]. Only threads of their own touch the
-//! descriptors, so no reader or writer can block the runtime or the exit of the process.
+//! Output arrives on a gRPC call. [`offsets`] drops what was received before, and [`printer`]
+//! queues the rest. [`merge`] keeps lines whole, and then a [`sink`] writes to stdout or stderr, or
+//! [`files`] writes to files. Input goes the other way, from [`stdin`] through [`input`].
+//!
+//! Only dedicated threads read and write the descriptors, so a blocked read or write never holds up
+//! the runtime or the exit of the process.
 
 mod attached;
 mod connection;
@@ -24,4 +27,5 @@ pub use attached::{AttachedStreams, AttachedStreams as Terminal, Options};
 pub use logs::print_logs;
 pub use pattern::{Pattern, Style};
 
+/// Anything that holds a file descriptor: a standard stream, or a pipe in tests.
 type Descriptor = Box<dyn std::os::fd::AsFd + Send>;

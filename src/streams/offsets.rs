@@ -1,4 +1,5 @@
-//! How far each stream has been received, so that what is sent again is not printed again.
+//! Records how far each stream has been received, so that output which is sent again is not printed
+//! again.
 
 use std::collections::HashMap;
 
@@ -10,6 +11,7 @@ use crate::console::prefixed;
 
 const UNKNOWN_STREAM: &str = "output of an UNKNOWN stream is not shown; upgrade mpictl to see it";
 
+/// The number of bytes received of each stream.
 #[derive(Default)]
 pub struct Offsets {
     received: HashMap<RankStream, u64>,
@@ -17,11 +19,15 @@ pub struct Offsets {
 }
 
 impl Offsets {
+    /// Makes an empty record with room for this many ranks.
     pub fn for_ranks(ranks: u32) -> Self {
         Self { received: HashMap::with_capacity(ranks as usize), ..Self::default() }
     }
 
-    /// The part of a piece that is new.
+    /// Records a piece, and returns the part of it that is new.
+    ///
+    /// A piece of a stream that this release does not know is dropped, so that it cannot be taken
+    /// for stdout. The first such piece gives a notice instead.
     pub fn admit(&mut self, attempt: u32, piece: pb::Piece) -> Option<Chunk> {
         let Ok(kind) = pb::StreamKind::try_from(piece.stream) else {
             let first = !std::mem::replace(&mut self.reported_unknown_stream, true);
@@ -36,6 +42,7 @@ impl Offsets {
         Some(Chunk::new(Source::Rank(stream), data, closed))
     }
 
+    /// Returns where each stream should resume after a break.
     pub fn positions(&self) -> Vec<pb::Position> {
         let position = |(stream, offset): (&RankStream, &u64)| pb::Position {
             attempt: stream.attempt,

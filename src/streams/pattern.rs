@@ -1,4 +1,5 @@
-//! Text that depends on where output came from: the label of a line, or the name of a file.
+//! Templates for text that depends on where output came from: the label of a line, or the name of a
+//! file.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,10 +8,11 @@ use mpictl_proto::v1::StreamKind;
 
 use super::merge::RankStream;
 
-/// Every line of output is this much longer in memory.
+/// The longest pattern. It is limited because a label is added to every line held in memory.
 const MAX_BYTES: usize = 1024;
 
-/// What becomes of the ranks' output. By default it goes to our own streams as it is.
+/// Says how the ranks' output is labelled and where it goes. By default it goes unchanged to this
+/// process's stdout and stderr.
 #[derive(Debug, Clone, Default)]
 pub struct Style {
     pub label: Option<Pattern>,
@@ -19,7 +21,7 @@ pub struct Style {
 }
 
 impl Style {
-    /// With or without `--label`.
+    /// Returns the style that `--label` gives if `label` is true, and the default otherwise.
     pub fn labelled(label: bool) -> Self {
         Self { label: label.then(Pattern::process_label), ..Self::default() }
     }
@@ -30,41 +32,44 @@ impl Style {
         Self { label: Some(Pattern([Part::Received].into_iter().chain(rest).collect())), ..self }
     }
 
+    /// Returns the pattern that names this stream's files, or `None` if it does not go to files.
     pub(super) fn file(&self, kind: StreamKind) -> Option<&Pattern> {
         if kind == StreamKind::Stdout { &self.stdout_file } else { &self.stderr_file }.as_ref()
     }
 }
 
-/// The share that output came from. Stored output has the default.
+/// The share that a piece of output came from. Stored output does not record it, so there `share`
+/// and `node` have their default values.
 #[derive(Debug, Clone, Default)]
 pub struct Origin {
     pub share: u32,
     pub node: Arc<str>,
-    /// Known only for stored output.
+    /// When the coordinator received the output. It is known only for stored output.
     pub received: Option<jiff::Timestamp>,
 }
 
+/// A template, which is filled in for each stream.
 #[derive(Debug, Clone)]
 pub struct Pattern(Vec<Part>);
 
 #[derive(Debug, Clone)]
 enum Part {
     Text(Vec<u8>),
-    /// `RANK`, or `WORLD.RANK` in a spawned world.
+    /// Gives `RANK`, or `WORLD.RANK` in a spawned world.
     Process,
-    /// Open MPI's `[JOB,RANK]<STREAM>:`, which counts worlds from 1.
+    /// Gives Open MPI's `[JOB,RANK]<STREAM>:`, which counts worlds from 1.
     Tag,
     Rank,
     World,
     Share,
     Node,
     SecondsSince(Instant),
-    /// When the coordinator received the line, and a space.
+    /// Gives the time at which the coordinator received the line, and a space.
     Received,
 }
 
 impl Pattern {
-    /// Hydra's language: `%r`, `%g`, `%p`, `%h`, `%t` and `%%`.
+    /// Parses a pattern as Hydra writes it, with `%r`, `%g`, `%p`, `%h`, `%t` and `%%`.
     pub fn parse(text: &[u8]) -> Result<Self, String> {
         if text.len() > MAX_BYTES {
             return Err(format!("a pattern takes at most {MAX_BYTES} bytes"));
@@ -87,7 +92,7 @@ impl Pattern {
         Ok(Self(parts))
     }
 
-    /// The same without `%t`, which would make a file for every line.
+    /// Parses a pattern that names files. It refuses `%t`, which would keep making new files.
     pub fn parse_file_name(text: &[u8]) -> Result<Self, String> {
         let pattern = Self::parse(text)?;
         if text.is_empty() || pattern.0.iter().any(|part| matches!(part, Part::SecondsSince(_))) {
@@ -96,14 +101,17 @@ impl Pattern {
         Ok(pattern)
     }
 
+    /// Returns the pattern of `--label`, such as `[3] `.
     pub fn process_label() -> Self {
         Self(vec![Part::Text(b"[".into()), Part::Process, Part::Text(b"] ".into())])
     }
 
+    /// Returns the pattern of `--tag-output`, such as `[1,3]<stdout>:`.
     pub fn open_mpi_tag() -> Self {
         Self(vec![Part::Tag])
     }
 
+    /// Fills in the pattern for one stream.
     pub(super) fn render(
         &self,
         RankStream { process, kind, .. }: RankStream,

@@ -1,8 +1,8 @@
-//! Puts ranks' output and notices on stdout and stderr, in bounded memory.
+//! Prints the ranks' output and mpictl's notices on stdout and stderr, in bounded memory.
 //!
-//! Each descriptor has a writer of its own, so that a stalled stdout keeps nothing from stderr. If
-//! both lead to the same file_id, as on a terminal, they share a writer, so that lines stay whole there.
-//! Streams that go to files have one more writer between them.
+//! Each descriptor has a writer task of its own, so that a stalled stdout does not hold up stderr.
+//! If both lead to the same file, as on a terminal, they share one writer, so that lines stay whole
+//! there. One more writer serves all the streams that go to files.
 
 use std::io;
 use std::sync::Arc;
@@ -22,33 +22,39 @@ use super::pattern::Style;
 use super::sink::Sink;
 use crate::console::prefixed;
 
-/// Output that waits to be written. Past this, [`Printer::print`] waits.
+/// The most output that may wait to be written. At this limit, [`Printer::print`] waits.
 const QUEUE_BYTES: usize = 2 << 20;
 
-/// The least that a call is charged, which bounds the number of small ones.
+/// The least room that one call of [`Printer::print`] takes, which bounds the number of small ones.
 const MIN_COST_BYTES: usize = 8 << 10;
 
-/// Notices that wait for a stalled stderr. Further ones are dropped.
+/// The most notices that may wait for a stalled stderr. Further ones are dropped.
 const MAX_NOTICES: usize = 1024;
 
+/// A handle on the writer tasks.
 #[derive(Clone)]
 pub struct Printer {
-    /// The last takes stderr.
+    /// The writers of the descriptors. The last one takes stderr.
     writers: Arc<[mpsc::UnboundedSender<WriterMessage>]>,
     files: Option<(mpsc::UnboundedSender<WriterMessage>, Arc<Style>)>,
+    /// Holds a permit for each free byte of the queue.
     room: Arc<Semaphore>,
     notice_room: Arc<Semaphore>,
     abandon_stalled: watch::Sender<bool>,
+    /// The first error that a write gave.
     failure: watch::Sender<Option<Errno>>,
 }
 
 enum WriterMessage {
     Print(Vec<Chunk>, Arc<Receipt>),
+    /// Replaces or removes the line of progress.
     Live(Option<String>, OwnedSemaphorePermit),
+    /// Writes all that is held and then the final message, and answers when that is done.
     Finish(Option<String>, oneshot::Sender<()>),
 }
 
-/// Dropped when every writer has dealt with one call's output, and so with all before it.
+/// Frees one call's room in the queue and runs its callback when dropped. That happens once every
+/// writer has dealt with the call's output, and so with all output before it.
 struct Receipt {
     _room: Option<OwnedSemaphorePermit>,
     on_done: Option<Box<dyn FnOnce() + Send + Sync>>,
@@ -63,6 +69,7 @@ impl Drop for Receipt {
 }
 
 impl Printer {
+    /// Makes a printer for this process's stdout and stderr.
     pub fn standard(style: Style) -> Self {
         Self::new(Box::new(io::stdout()), Box::new(io::stderr()), style)
     }
@@ -102,7 +109,8 @@ impl Printer {
         printer
     }
 
-    /// Returns once the chunks are queued. `on_done` runs when they are written, held or discarded.
+    /// Queues chunks, waiting for room if need be. `on_done` runs once they have been written, held
+    /// back for an unfinished line, or discarded.
     pub async fn print(
         &self,
         mut chunks: Vec<Chunk>,
@@ -127,6 +135,7 @@ impl Printer {
         self.send_to_stderr(WriterMessage::Print(chunks, receipt));
     }
 
+    /// Queues a line of mpictl's own for stderr.
     pub fn notice(&self, line: String) {
         if let Ok(room) = Arc::clone(&self.notice_room).try_acquire_owned() {
             let receipt = Arc::new(Receipt { _room: Some(room), on_done: None });
@@ -134,24 +143,26 @@ impl Printer {
         }
     }
 
+    /// Replaces the line of progress, or with `None` removes it.
     pub fn live(&self, line: Option<String>) {
         if let Ok(room) = Arc::clone(&self.notice_room).try_acquire_owned() {
             self.send_to_stderr(WriterMessage::Live(line, room));
         }
     }
 
+    /// Makes the writers discard the output of any reader that stalls from now on.
     pub fn abandon_if_stalled(&self) {
         self.abandon_stalled.send_replace(true);
     }
 
-    /// Resolves with the first error that a write gave.
+    /// Waits until a write has failed, and returns the first error.
     pub async fn failed(&self) -> io::Error {
         let mut failure = self.failure.subscribe();
         let errno = failure.wait_for(Option::is_some).await.ok().and_then(|errno| *errno);
         errno.unwrap_or(Errno::EIO).into()
     }
 
-    /// Writes all that is queued or held, and on_done `final_message` on stderr.
+    /// Writes all that is queued or held, and then `final_message` on stderr.
     pub async fn finish(self, mut final_message: Option<String>) -> io::Result<()> {
         if let Some((writer, _)) = &self.files {
             let (done, finished) = oneshot::channel();
@@ -176,6 +187,7 @@ impl Printer {
     }
 }
 
+/// Merges and writes the output for one descriptor, until it is told to finish.
 async fn run_descriptor_writer(
     mut messages: mpsc::UnboundedReceiver<WriterMessage>,
     mut merger: LineMerger,
@@ -211,7 +223,8 @@ async fn run_descriptor_writer(
     }
 }
 
-/// `printer` is for telling of a file that cannot be written.
+/// Writes the output that goes to files, until it is told to finish. It reports a file that cannot
+/// be written through `printer`.
 async fn run_file_writer(
     mut messages: mpsc::UnboundedReceiver<WriterMessage>,
     mut files: OutputFiles,
@@ -237,7 +250,7 @@ async fn run_file_writer(
                 WriterMessage::Live(..) => {}
             }
         }
-        let written = tokio::message::spawn_blocking(move || (files.write(now), files));
+        let written = tokio::task::spawn_blocking(move || (files.write(now), files));
         let Ok((result, back)) = written.await else { return };
         files = back;
         if let Err((path, error)) = result
@@ -251,8 +264,10 @@ async fn run_file_writer(
     }
 }
 
-/// Waits for messages, or until `deadline`. The clock `now` runs only here, since the rest of a line
-/// cannot get through during a write.
+/// Waits for messages, or until `deadline`. Returns `None` if the channel has closed.
+///
+/// The clock `now` advances only here. The rest of an unfinished line cannot arrive during a write,
+/// so that time must not count against the line.
 async fn receive(
     messages: &mut mpsc::UnboundedReceiver<WriterMessage>,
     deadline: Option<Duration>,

@@ -1,5 +1,7 @@
-//! Writes to one descriptor, unbuffered, on a thread that starts with the first write. A blocked
-//! write cannot be interrupted, so giving up on a reader means leaving the thread behind.
+//! Writes to one descriptor, unbuffered, on a thread that starts with the first write.
+//!
+//! A blocked write cannot be interrupted. To abandon a reader that has stalled, the sink therefore
+//! leaves its thread behind.
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
@@ -14,18 +16,22 @@ use tokio::time::timeout;
 
 use super::Descriptor;
 
+/// A reader that takes nothing for this long has stalled.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Progress shows only when a write returns, so writes are no larger than a pipe, and no larger
-/// than a page once a slow reader has to be told from a stalled one.
+/// The largest write, which is the size of a pipe. Progress shows only when a write returns.
 const WRITE_BYTES: usize = 64 << 10;
+/// The largest write once stalled readers are to be abandoned. It is one page, so that a slow
+/// reader still shows progress and is not taken for a stalled one.
 const WATCHED_WRITE_BYTES: usize = 4 << 10;
 
-/// Linux's `IOV_MAX`.
+/// The most slices in one write, which is Linux's `IOV_MAX`.
 const MAX_SLICES: usize = 1024;
 
+/// Data for the thread to write, and where to send the result.
 type Request = (Vec<Bytes>, oneshot::Sender<Result<(), Errno>>);
 
+/// The writing end of stdout or stderr.
 pub struct Sink {
     state: State,
     abandon_stalled: watch::Receiver<bool>,
@@ -38,12 +44,14 @@ enum State {
 }
 
 impl Sink {
-    /// Once `abandon_stalled` is set, a reader that stalls is given up.
+    /// Makes a sink. Once `abandon_stalled` is true, it stops waiting for a reader that has
+    /// stalled.
     pub fn new(descriptor: Descriptor, abandon_stalled: watch::Receiver<bool>) -> Self {
         Self { state: State::Unused(descriptor), abandon_stalled }
     }
 
-    /// After an error or a stall, everything is discarded without complaint.
+    /// Writes all of `data`. After an error or an abandoned stall, later calls discard their data
+    /// and return `Ok`.
     pub async fn write(&mut self, data: Vec<Bytes>) -> Result<(), Errno> {
         if data.is_empty() {
             return Ok(());
@@ -69,6 +77,7 @@ impl Sink {
     }
 }
 
+/// Starts the thread. Returns its queue, and a channel that changes each time a write returns.
 fn start(
     descriptor: Descriptor,
     abandon_stalled: watch::Receiver<bool>,
@@ -105,7 +114,7 @@ fn write_all(
             Ok(0) => return Err(Errno::EIO),
             Ok(count) => {
                 IoSlice::advance_slices(&mut left, count);
-                // Nobody watches any more once the reader is given up.
+                // This fails once the reader is abandoned, since the sink then drops the receiver.
                 progress.send(()).map_err(|_| Errno::ETIMEDOUT)?;
             }
             Err(Errno::EINTR) => {}
@@ -116,7 +125,8 @@ fn write_all(
     Ok(())
 }
 
-/// For a descriptor that another program has left non-blocking. It may return early.
+/// Waits until a descriptor is ready, which is needed if another program has left it non-blocking.
+/// It may return early.
 pub fn wait_until(descriptor: BorrowedFd, ready: PollFlags) -> Result<(), Errno> {
     match poll(&mut [PollFd::new(descriptor, ready)], PollTimeout::NONE) {
         Ok(_) | Err(Errno::EINTR) => Ok(()),

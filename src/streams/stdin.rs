@@ -1,4 +1,5 @@
-//! Reads standard input on request, on a thread that the exit of the process does not wait for.
+//! Reads standard input on request. The reads happen on a thread that the process does not wait for
+//! when it exits.
 
 use std::os::fd::BorrowedFd;
 use std::sync::mpsc;
@@ -14,9 +15,11 @@ use tokio::sync::oneshot;
 use super::Descriptor;
 use super::sink::wait_until;
 
-/// No event says that a running process has been brought to the foreground.
+/// How often a background process tries to read its terminal again. It must poll, because no event
+/// tells a running process that it has been brought to the foreground.
 const FOREGROUND_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
+/// A handle on the thread that reads.
 pub struct StdinReader(mpsc::Sender<(usize, oneshot::Sender<Vec<u8>>)>);
 
 impl StdinReader {
@@ -28,7 +31,7 @@ impl StdinReader {
             // With SIGTTIN blocked, a read from the background fails and does not stop the process.
             let _ = SigSet::from(Signal::SIGTTIN).thread_block();
             for (limit, reply) in queue {
-                // Not zeroed, so a job that gets no input touches none of its pages.
+                // The buffer is not zeroed, so a job that gets no input touches none of its pages.
                 let mut buffer = Vec::with_capacity(limit);
                 let _ = read_some(descriptor.as_fd(), &mut buffer);
                 buffer.shrink_to_fit();
@@ -38,7 +41,8 @@ impl StdinReader {
         stdin
     }
 
-    /// Up to `limit` bytes. None, or a closed channel, is the end of the input.
+    /// Asks for up to `limit` bytes. An empty answer or a closed channel means the end of the
+    /// input.
     pub fn read(&self, limit: usize) -> oneshot::Receiver<Vec<u8>> {
         let (reply, data) = oneshot::channel();
         let _ = self.0.send((limit, reply));
@@ -46,6 +50,8 @@ impl StdinReader {
     }
 }
 
+/// Reads once into the spare capacity of `buffer`. It waits while there is no data, and while this
+/// process is in the background of the terminal that it reads.
 fn read_some(descriptor: BorrowedFd, buffer: &mut Vec<u8>) -> Result<usize, Errno> {
     let in_background = || tcgetpgrp(descriptor).is_ok_and(|group| group != getpgrp());
     loop {

@@ -1,4 +1,4 @@
-//! The client's end against the coordinator's real relay and store, writing to real pipes.
+//! Tests the client's end against the coordinator's real relay and log store, with real pipes.
 
 use std::io::{self, PipeReader, Read, Write};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use super::logs::print_logs_on;
 use super::printer::Printer;
 use super::{AttachedStreams, Descriptor};
 
-/// One job with one share, behind a service whose calls can be cut.
+/// Serves one job with one share, through a service whose calls the test can cut.
 #[derive(Clone)]
 struct Rig {
     streams: Streams,
@@ -118,7 +118,8 @@ fn piece(rank: u32, kind: StreamKind, offset: usize, data: &str) -> pb::Piece {
     pb::Piece { process, stream: kind.into(), offset: offset as u64, data, ..Default::default() }
 }
 
-/// Its stdout is non-blocking if asked.
+/// Makes a printer, and returns it with the reading ends of its stdout and stderr. `flags` are set
+/// on its stdout.
 fn printer(label: bool, flags: OFlag) -> (Printer, PipeReader, PipeReader) {
     let ((stdout, to_stdout), (stderr, to_stderr)) = (io::pipe().unwrap(), io::pipe().unwrap());
     fcntl(&to_stdout, FcntlArg::F_SETFL(flags)).unwrap();
@@ -171,7 +172,7 @@ async fn lines_stay_whole_where_stdout_and_stderr_are_one() {
     ];
     rig.deliver(1, pieces).await;
     attached.notice("note".into());
-    // The job is not over, and the terminal finishes all the same.
+    // The job is not over, and the streams finish all the same.
     soon(attached.finish(None)).await.unwrap();
     assert_eq!(collect(both).await.unwrap(), "[0] ab\n[1] e\nnote\n");
 }

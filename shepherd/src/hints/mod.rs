@@ -1,6 +1,8 @@
-//! What an MPI library cannot find out, or only slowly, and the launcher knows. Nobody says which
-//! library a program uses, so each hint is given in the variables of all. A user who has set any
-//! variable of a subject has decided that subject, and gets none of ours for it.
+//! Tells MPI libraries what they cannot find out themselves, or only slowly: which network to use,
+//! whether to yield the CPU, and the node's hardware.
+//!
+//! We do not know which library a program uses, so each hint sets the variables of all libraries.
+//! If the user has set any variable of a hint, we set none of that hint's variables.
 
 mod network;
 mod topology;
@@ -13,7 +15,7 @@ use self::network::Network;
 pub use self::topology::Topology;
 use super::environment::Environment;
 
-/// MPICH 4.0 and MVAPICH 4 have no such setting.
+/// The settings that make a waiting rank yield its CPU. MPICH 4.0 and MVAPICH 4 have none.
 const YIELD: [(&str, &str); 4] = [
     ("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1"),
     // At the default of 4096, a rank still spins for most of a time slice.
@@ -21,25 +23,28 @@ const YIELD: [(&str, &str); 4] = [
     ("I_MPI_WAIT_MODE", "1"),
     ("OMPI_MCA_mpi_yield_when_idle", "1"),
 ];
+/// Variables that we never set, but which show that the user has made a choice about yielding.
 const OTHER_WAYS_TO_YIELD: [&str; 2] = ["I_MPI_THREAD_YIELD", "I_MPI_SPIN_COUNT"];
 
+/// The facts about this node from which the network and yielding hints are made.
 #[derive(Default)]
 pub struct Hints {
     network: Option<Network>,
-    /// The agent reached its coordinator over loopback, and the host has no other network.
+    /// Whether the agent reached its coordinator over loopback, and the host has no other network.
     offline: bool,
-    /// Of world 0, on all agents of this host.
+    /// How many ranks of world 0 run on this host, over all of its agents.
     ranks_on_host: usize,
 }
 
 impl Hints {
     pub fn new(setup: &pb::Setup, assign: &pb::Assign) -> Self {
-        let network = setup.address.parse().ok().and_then(Network::around);
+        let network = setup.address.parse().ok().and_then(Network::with_address);
         let offline = network.is_none() && !setup.address.is_empty() && network::is_offline();
         Self { network, offline, ranks_on_host: assign.ranks_on_host as usize }
     }
 
-    /// `spawned` counts the ranks here of the world that `env` is for, unless that is world 0.
+    /// Adds the hints to the environment of one world's ranks. `spawned` is how many of them run on
+    /// this node, or 0 for world 0, whose ranks are already counted.
     pub fn add_to(&self, env: &mut Environment, spawned: usize) {
         network::steer(self.network.as_ref(), env);
         if self.offline {
@@ -49,12 +54,15 @@ impl Hints {
         if usable_cpus().is_some_and(|cpus| self.ranks_on_host + spawned > cpus)
             && settings.all(|name| env.get(name).is_none())
         {
-            YIELD.iter().for_each(|(name, value)| env.set(name, *value));
+            for (name, value) in YIELD {
+                env.set(name, value);
+            }
         }
     }
 }
 
-/// Not what `--cores` or a cgroup's quota says: yielding helps only ranks that wait for one CPU.
+/// Counts the CPUs in this process's affinity mask. It ignores `--cores` and cgroup quotas, because
+/// yielding helps only ranks that wait for the same CPU.
 fn usable_cpus() -> Option<usize> {
     let allowed = sched_getaffinity(Pid::from_raw(0)).ok()?;
     Some((0..CpuSet::count()).filter(|cpu| allowed.is_set(*cpu) == Ok(true)).count())

@@ -1,4 +1,6 @@
-//! The network on which this node reached the coordinator, and so very likely reaches its peers.
+//! Steers MPI libraries to the network on which this node reached the coordinator, since that very
+//! likely leads to its peers too.
+//!
 //! Left alone, a library may pick one such as docker0, which has the same address on every node.
 //! Only TCP is steered: RDMA adapters stay the library's choice.
 
@@ -11,33 +13,41 @@ use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use crate::environment::{Environment, path};
 
+/// The variables that give MPICH this node's own address.
 const ADDRESS: [&str; 2] = ["PMI_HOSTNAME", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME"];
 const LIBFABRIC: [&str; 2] = ["FI_TCP_IFACE", "FI_SOCKETS_IFACE"];
 const UCX: &str = "UCX_NET_DEVICES";
 const OPEN_MPI: &str = "OMPI_MCA_btl_tcp_if_include";
 const OPEN_MPI_EXCLUDE: &str = "OMPI_MCA_btl_tcp_if_exclude";
-/// What `mpiexec -iface` sets. Only MPICH's ch3 device reads it.
-const CHOSEN: &str = "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE";
+/// The variable that `mpiexec -iface` sets. Only MPICH's ch3 device reads it.
+const USER_INTERFACE: &str = "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE";
 
+/// This node's address and interface on the coordinator's network.
 pub struct Network {
     address: IpAddr,
-    /// Absent if there is no other to mistake it for.
+    /// The interface's name. It is `None` if the node has no other that a library could choose.
     interface: Option<String>,
 }
 
 impl Network {
-    /// `None` for loopback, which says nothing about the way to other hosts.
-    pub fn around(address: IpAddr) -> Option<Self> {
+    /// Finds the network on which this node has `address`. Returns `None` for loopback, which says
+    /// nothing about the way to other hosts.
+    pub fn with_address(address: IpAddr) -> Option<Self> {
         let address = address.to_canonical();
-        (!address.is_loopback()).then(|| Self { address, interface: among_several(address) })
+        (!address.is_loopback())
+            .then(|| Self { address, interface: interface_among_several(address) })
     }
 
     fn add_to(&self, env: &mut Environment) {
-        // MPICH's TCP code knows no other kind.
+        // MPICH's TCP code supports only IPv4.
         if self.address.is_ipv4() {
-            ADDRESS.iter().for_each(|name| env.set(name, self.address.to_string()));
+            for name in ADDRESS {
+                env.set(name, self.address.to_string());
+            }
         }
-        self.interface.iter().for_each(|interface| name_interface(interface, env));
+        if let Some(interface) = &self.interface {
+            set_interface(interface, env);
+        }
     }
 }
 
@@ -47,15 +57,19 @@ pub fn steer(network: Option<&Network>, env: &mut Environment) {
     if settings.any(|name| env.get(name).is_some()) {
         return;
     }
-    match env.get(CHOSEN).map(|name| String::from_utf8_lossy(name).into_owned()) {
-        // ch3 refuses to be given an address as well.
-        Some(chosen) if if_nametoindex(chosen.as_str()).is_ok() => name_interface(&chosen, env),
-        Some(_) => {}
-        None => network.iter().for_each(|network| network.add_to(env)),
+    let chosen = env.get(USER_INTERFACE).map(|name| String::from_utf8_lossy(name).into_owned());
+    if let Some(chosen) = chosen {
+        // No address is set here, because ch3 refuses to be given both an interface and an address.
+        if if_nametoindex(chosen.as_str()).is_ok() {
+            set_interface(&chosen, env);
+        }
+    } else if let Some(network) = network {
+        network.add_to(env);
     }
 }
 
-/// Open MPI shuns loopback, and so cannot join two agents on a host that has nothing else.
+/// Tells Open MPI to use loopback. By default it does not, so it could not join two agents on a host
+/// that has no other network.
 pub fn allow_loopback(env: &mut Environment) {
     if env.get(OPEN_MPI_EXCLUDE).is_none()
         && !open_mpi_files(env).any(|file| chooses_interfaces(&file))
@@ -64,18 +78,24 @@ pub fn allow_loopback(env: &mut Environment) {
     }
 }
 
+/// Tells whether this host has no address on any interface but loopback.
 pub fn is_offline() -> bool {
     getifaddrs().is_ok_and(|mut all| {
-        !all.any(|it| leads_out(&it) && it.address.is_some_and(|it| it.as_link_addr().is_none()))
+        !all.any(|it| {
+            is_up_and_not_loopback(&it) && it.address.is_some_and(|it| it.as_link_addr().is_none())
+        })
     })
 }
 
-fn leads_out(entry: &InterfaceAddress) -> bool {
+fn is_up_and_not_loopback(entry: &InterfaceAddress) -> bool {
     entry.flags & (InterfaceFlags::IFF_UP | InterfaceFlags::IFF_LOOPBACK) == InterfaceFlags::IFF_UP
 }
 
-fn name_interface(interface: &str, env: &mut Environment) {
-    LIBFABRIC.iter().for_each(|name| env.set(name, interface));
+/// Puts the interface's name in each library's variable.
+fn set_interface(interface: &str, env: &mut Environment) {
+    for name in LIBFABRIC {
+        env.set(name, interface);
+    }
     if suits_ucx(interface) {
         env.set(UCX, interface);
     }
@@ -84,8 +104,8 @@ fn name_interface(interface: &str, env: &mut Environment) {
     }
 }
 
-/// The interface that has `address`, if another is up and has one too.
-fn among_several(address: IpAddr) -> Option<String> {
+/// Returns the interface that has `address`, but only if another interface is up and has an address too.
+fn interface_among_several(address: IpAddr) -> Option<String> {
     let addressed = |entry: InterfaceAddress| {
         let socket = entry.address?;
         let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
@@ -93,18 +113,20 @@ fn among_several(address: IpAddr) -> Option<String> {
         // A second address of an interface may be labelled eth0:1.
         Some((ip, entry.interface_name.split(':').next()?.to_owned()))
     };
-    let all: Vec<_> = getifaddrs().ok()?.filter(leads_out).filter_map(addressed).collect();
+    let all: Vec<_> =
+        getifaddrs().ok()?.filter(is_up_and_not_loopback).filter_map(addressed).collect();
     let (_, name) = all.iter().find(|(ip, _)| *ip == address)?;
     all.iter().any(|(_, other)| other != name).then(|| name.clone())
 }
 
-/// UCX has one list for devices of all kinds, and passes over bridges.
+/// Tells whether UCX can be restricted to this interface. UCX has one list for devices of all kinds,
+/// so that would hide RDMA adapters. It also ignores bridges.
 fn suits_ucx(interface: &str) -> bool {
     let has_rdma = fs::read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some());
     !has_rdma && !Path::new("/sys/class/net").join(interface).join("bridge").exists()
 }
 
-/// The user's, Debian's, and those of the installations in `PATH`.
+/// Lists Open MPI's configuration files: the user's, Debian's, and those of the installations in `PATH`.
 fn open_mpi_files(env: &Environment) -> impl Iterator<Item = PathBuf> {
     let own = env.get("HOME").and_then(path).map(|home| home.join(".openmpi/mca-params.conf"));
     let programs = env.search_path().split(|byte| *byte == b':').filter_map(path);
@@ -112,7 +134,8 @@ fn open_mpi_files(env: &Environment) -> impl Iterator<Item = PathBuf> {
     own.into_iter().chain(dirs.map(|dir| dir.join("openmpi-mca-params.conf")))
 }
 
-/// Open MPI gives up TCP if it is told both what to include and what to exclude.
+/// Tells whether a configuration file of Open MPI chooses TCP interfaces. We must then not choose too,
+/// because Open MPI gives up TCP if it is told both what to include and what to exclude.
 fn chooses_interfaces(file: &Path) -> bool {
     const MAX_BYTES: u64 = 1 << 20;
     let plain = fs::metadata(file).is_ok_and(|it| it.is_file() && it.len() <= MAX_BYTES);

@@ -1,6 +1,8 @@
-//! The node's hardware as an hwloc file, which spares each rank of MPICH and MVAPICH the search
-//! for it. The first job that misses one has `lstopo` run beside it, and does not wait; later jobs
-//! find the file in their user's cache. Every failure here only means that there is no file.
+//! Caches a description of the node's hardware as an hwloc file, so that the ranks of MPICH and
+//! MVAPICH do not each have to discover it.
+//!
+//! The first job that finds no file runs `lstopo` in the background, and does not wait for it. Later
+//! jobs find the file in their user's cache. Every failure here only means that there is no file.
 
 use std::ffi::{CString, NulError};
 use std::fs::{self, File};
@@ -18,20 +20,22 @@ use crate::environment::{DEFAULT_PATH, path};
 use crate::linkage::mpi_library;
 use crate::spawn::Program;
 
-/// MPICH 4.0 and its relatives read PMI values of no more than this.
+/// The longest path of the cache's directory. MPICH 4.0 and its relatives cannot read longer PMI values.
 const MAX_PATH_BYTES: usize = 600;
 /// Files of other boots and other nodes are removed at this age.
-const KEEP: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_FILE_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 
+/// One job's view of the cache.
 #[derive(Default)]
 pub struct Topology {
-    /// Absent if the job has no cache, or tells hwloc itself what to do.
+    /// The cache's directory. It is `None` if the job has no cache, or sets an `HWLOC_` variable itself.
     dir: Option<PathBuf>,
-    survey: Survey,
+    lstopo: Lstopo,
 }
 
+/// The state of `lstopo`, which runs at most once for a job.
 #[derive(Default)]
-enum Survey {
+enum Lstopo {
     #[default]
     NotTried,
     Running {
@@ -53,23 +57,23 @@ impl Topology {
         let cache = cache.or_else(|| Some(dir("HOME")?.join(".cache")));
         let decided = all().any(|variable| variable.name.starts_with(b"HWLOC_"));
         let dir = cache.map(|cache| cache.join("mpictl/topologies"));
-        Self { dir: dir.filter(|dir| !decided && survives_pmi(dir)), survey: Survey::NotTried }
+        Self { dir: dir.filter(|dir| !decided && survives_pmi(dir)), lstopo: Lstopo::NotTried }
     }
 
-    /// The file, if it is there. If not, this sets about making it.
+    /// Returns the cached file. If there is none, it starts `lstopo` to make one for later jobs.
     pub fn find(&mut self) -> Option<PathBuf> {
         let file = self.dir.as_ref()?.join(file_name().ok()?);
         if file.is_file() {
             return Some(file);
         }
-        if matches!(self.survey, Survey::NotTried) {
-            self.survey = start_survey(file).unwrap_or(Survey::Tried);
+        if matches!(self.lstopo, Lstopo::NotTried) {
+            self.lstopo = start_lstopo(file).unwrap_or(Lstopo::Tried);
         }
         None
     }
 
-    /// Debian's MPICH never asks, so it is told through hwloc's variables. Those reach every user of
-    /// hwloc in a rank, and are kept from other programs.
+    /// Sets hwloc's variables if the program links Debian's MPICH, which never asks for the file over
+    /// PMI. Other programs do not get them, because they affect every user of hwloc in a rank.
     pub fn add_to(&mut self, mut program: Program) -> Result<Program, NulError> {
         let found = || program.candidates().find(|path| path.is_file());
         let library = self.dir.as_ref().and_then(|_| mpi_library(&found()?));
@@ -83,24 +87,25 @@ impl Topology {
         Ok(program)
     }
 
-    /// To be told of every child that ends.
+    /// Saves the file if `child` was `lstopo`. Call this for every child that ends.
     pub fn reaped(&mut self, child: u32) {
-        if let Survey::Running { pid, output, file } = &mut self.survey
+        if let Lstopo::Running { pid, output, file } = &mut self.lstopo
             && *pid == child
         {
-            let _ = keep(output, file);
-            self.survey = Survey::Tried;
+            let _ = save(output, file);
+            self.lstopo = Lstopo::Tried;
         }
     }
 }
 
-/// PMI clients cut a value at a space or a semicolon, and drop backslashes.
+/// Tells whether a path can be sent as a PMI value. Clients cut a value at a space or a semicolon,
+/// and drop backslashes.
 fn survives_pmi(dir: &Path) -> bool {
     let bytes = dir.as_os_str().as_bytes();
     bytes.len() <= MAX_PATH_BYTES && bytes.iter().all(|byte| *byte > b' ' && !b";\\".contains(byte))
 }
 
-/// hwloc shows only what the cpuset allows, so a file holds for one boot and one cpuset.
+/// Names the file after this boot and this cpuset, because hwloc shows only what the cpuset allows.
 fn file_name() -> io::Result<String> {
     let mut hasher = DefaultHasher::new();
     fs::read("/proc/sys/kernel/random/boot_id")?.hash(&mut hasher);
@@ -112,16 +117,17 @@ fn file_name() -> io::Result<String> {
     Ok(format!("{:016x}.xml", hasher.finish()))
 }
 
-/// It runs outside the job's limits, so the job has no say in which program that is.
-fn start_survey(file: PathBuf) -> io::Result<Survey> {
+/// Starts `lstopo`. It runs outside the job's limits, so it is not looked up in the job's `PATH`.
+fn start_lstopo(file: PathBuf) -> io::Result<Lstopo> {
     let output = File::from(memfd_create("topology", MemfdFlags::CLOEXEC)?);
     let mut lstopo = Command::new("lstopo-no-graphics");
     lstopo.args(["--whole-io", "--of", "xml"]).env_clear().env("PATH", DEFAULT_PATH);
     lstopo.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(Stdio::null());
-    Ok(Survey::Running { pid: lstopo.spawn()?.id(), output, file })
+    Ok(Lstopo::Running { pid: lstopo.spawn()?.id(), output, file })
 }
 
-fn keep(output: &mut File, file: &Path) -> io::Result<()> {
+/// Puts the output of `lstopo` in the cache if it is complete, and removes old files.
+fn save(output: &mut File, file: &Path) -> io::Result<()> {
     let mut xml = String::new();
     output.rewind()?;
     output.read_to_string(&mut xml)?;
@@ -131,7 +137,7 @@ fn keep(output: &mut File, file: &Path) -> io::Result<()> {
     fs::create_dir_all(dir)?;
     for entry in fs::read_dir(dir)?.flatten() {
         let age = entry.metadata().ok().and_then(|it| it.modified().ok()?.elapsed().ok());
-        if age.is_some_and(|age| age > KEEP) {
+        if age.is_some_and(|age| age > MAX_FILE_AGE) {
             let _ = fs::remove_file(entry.path());
         }
     }

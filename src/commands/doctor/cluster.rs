@@ -1,4 +1,4 @@
-//! The checks of a standing cluster.
+//! Checks a standing cluster: the user's certificate, the coordinator, the clocks and the nodes.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,15 +10,17 @@ use mpictl_common::units::{count, millis, show_duration};
 use mpictl_proto::v1::nodes_client::NodesClient;
 use mpictl_proto::v1::{ListNodesRequest, ListNodesResponse, NodeState, NodeStatus};
 
-use super::Finding::{self, Bad, Doubtful, Good, Skipped};
+use super::Finding::{self, Bad, Good, Skipped, Warning};
 use crate::client::Client;
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::report::{members, now_ms};
 
-/// Certificates bear far more, but the times in logs and statuses become misleading.
+/// Clocks that differ by this much get a warning. Certificates tolerate far more, but the times in
+/// logs and statuses become misleading.
 const SKEW_MS: u64 = 2000;
 
+/// Runs the checks on the chosen cluster. Returns each finding with its subject.
 pub async fn check(profiles: &Profiles) -> Vec<(&'static str, Finding)> {
     let credentials = match profiles.chosen().map(Credentials::load) {
         None => {
@@ -30,7 +32,7 @@ pub async fn check(profiles: &Profiles) -> Vec<(&'static str, Finding)> {
         Some(Err(error)) => return vec![("profile", Bad(error.to_string()))],
         Some(Ok(credentials)) => credentials,
     };
-    let asked = ask(&credentials).await;
+    let asked = list_nodes(&credentials).await;
     let mut findings = vec![("certificate", certificate(&credentials))];
     findings.extend(match asked {
         Err(failure) => vec![("coordinator", Bad(failure.message))],
@@ -50,8 +52,8 @@ pub async fn check(profiles: &Profiles) -> Vec<(&'static str, Finding)> {
     findings
 }
 
-/// With our own time before and after the call.
-async fn ask(credentials: &Credentials) -> Result<(ListNodesResponse, u64, u64), Failure> {
+/// Asks the coordinator for its nodes. Also returns this host's time before and after the call.
+async fn list_nodes(credentials: &Credentials) -> Result<(ListNodesResponse, u64, u64), Failure> {
     let client = Client::connect(Route::Tls(credentials.clone().into())).await?;
     let mut service =
         NodesClient::new(client.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -70,11 +72,12 @@ fn certificate(credentials: &Credentials) -> Finding {
     let text =
         format!("that of {} expires in {}", principal.identity, members::left(millis(left), 0));
     match left < principal.life / 3 {
-        true => Doubtful(text, "it renews itself once the coordinator answers"),
+        true => Warning(text, "it renews itself once the coordinator answers"),
         false => Good(text),
     }
 }
 
+/// Compares the coordinator's time with this host's times before and after the call that fetched it.
 fn clock(theirs: u64, before: u64, after: u64) -> Finding {
     let (behind, ahead) = (theirs.saturating_sub(after), before.saturating_sub(theirs));
     if behind.max(ahead) < SKEW_MS {
@@ -84,7 +87,7 @@ fn clock(theirs: u64, before: u64, after: u64) -> Finding {
         show_duration(Duration::from_secs(behind.max(ahead) / 1000)),
         if behind > 0 { "behind" } else { "ahead of" },
     );
-    Doubtful(format!("this host's is {by} {way} the coordinator's"), "run NTP on both")
+    Warning(format!("this host's is {by} {way} the coordinator's"), "run NTP on both")
 }
 
 fn nodes(nodes: &[NodeStatus]) -> Finding {
@@ -103,9 +106,9 @@ fn nodes(nodes: &[NodeStatus]) -> Finding {
     match nodes.iter().filter(|node| node.state() == NodeState::Initialized).count() {
         0 => Bad("none is in service; start `mpictl agent` on one, or see `mpictl nodes`".into()),
         _ if !absent.is_empty() => {
-            Doubtful(absent.join(", "), "read the agent's log there, or use `mpictl node remove`")
+            Warning(absent.join(", "), "read the agent's log there, or use `mpictl node remove`")
         }
-        _ if !drained.is_empty() => Doubtful(
+        _ if !drained.is_empty() => Warning(
             format!("{drained} DRAINING"),
             "a job that needs those holds up the queue until `mpictl node resume`",
         ),
@@ -121,10 +124,10 @@ mod tests {
     fn a_slow_answer_is_no_skew() {
         assert!(matches!(clock(15_000, 10_000, 20_000), Good(_)));
         assert!(
-            matches!(clock(90_000, 10_000, 20_000), Doubtful(text, _) if text.contains("1m10s behind"))
+            matches!(clock(90_000, 10_000, 20_000), Warning(text, _) if text.contains("1m10s behind"))
         );
         assert!(
-            matches!(clock(1_000, 10_000, 20_000), Doubtful(text, _) if text.contains("9s ahead"))
+            matches!(clock(1_000, 10_000, 20_000), Warning(text, _) if text.contains("9s ahead"))
         );
     }
 }

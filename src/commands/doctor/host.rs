@@ -1,4 +1,4 @@
-//! The checks of this host, and of a program.
+//! Checks this host, and the program that the user named.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,16 +8,17 @@ use mpictl_proto::v1::Enforcement;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 
-use super::Finding::{self, Bad, Doubtful, Good, Skipped};
+use super::Finding::{self, Bad, Good, Skipped, Warning};
 use crate::profile::path_variable;
 use crate::{settings, yarn};
 
-/// A shepherd holds three for each rank.
+/// A lower hard limit on open files gets a warning. A shepherd holds three descriptors for each rank.
 const ENOUGH_DESCRIPTORS: u64 = 4096;
 
+/// Checks how limits would be enforced here.
 pub fn cgroups() -> Finding {
     match mpictl_agent::Cgroups::find().enforcement() {
-        Enforcement::Polling => Doubtful(
+        Enforcement::Polling => Warning(
             "none can be made here, so memory is polled and other limits are not enforced".into(),
             "run as root, or under `systemd-run --user --scope -p Delegate=yes`",
         ),
@@ -25,6 +26,7 @@ pub fn cgroups() -> Finding {
     }
 }
 
+/// Checks the hard limit on open files.
 pub fn descriptors() -> Finding {
     let hard = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(_, hard)| hard);
     let text = format!(
@@ -32,21 +34,23 @@ pub fn descriptors() -> Finding {
         hard.saturating_sub(32) / 3
     );
     if hard < ENOUGH_DESCRIPTORS {
-        Doubtful(text, "raise `nofile` in limits.conf, or LimitNOFILE")
+        Warning(text, "raise `nofile` in limits.conf, or LimitNOFILE")
     } else {
         Good(text)
     }
 }
 
+/// Checks that `mpictl stacks` has a tool to take backtraces with.
 pub fn debugger() -> Finding {
     match mpictl_shepherd::tracer::tool() {
         Some((path, _)) => Good(format!("`mpictl stacks` uses {}", path.display())),
         None => {
-            Doubtful("`mpictl stacks` cannot trace ranks here".into(), "install elfutils or gdb")
+            Warning("`mpictl stacks` cannot trace ranks here".into(), "install elfutils or gdb")
         }
     }
 }
 
+/// Checks that a program can be started, and says which MPI library it links.
 pub fn program(program: Option<&Path>) -> Finding {
     let Some(program) = program else { return Skipped("name a program to see which MPI it links") };
     let found = if program.components().count() > 1 || program.is_file() {
@@ -79,7 +83,7 @@ pub fn program(program: Option<&Path>) -> Finding {
         ));
     }
     let Some(name) = mpictl_shepherd::mpi_library(&path) else {
-        return Doubtful(
+        return Warning(
             format!("{} links no MPI library itself", program.display()),
             "that is right for a script or a static program",
         );
@@ -94,6 +98,7 @@ pub fn program(program: Option<&Path>) -> Finding {
     Good(format!("{} links {}: {family}", program.display(), place.unwrap_or(&name)))
 }
 
+/// Checks that YARN answers, if Hadoop is installed.
 pub async fn hadoop() -> Finding {
     let settings = match settings::load(&[]) {
         Ok(settings) => settings,

@@ -17,25 +17,26 @@ pub struct Doctor {
     program: Option<PathBuf>,
 }
 
-/// What a check found, and then what to do about it.
+/// The result of one check.
 enum Finding {
     Good(String),
+    /// The check does not apply, for this reason.
     Skipped(&'static str),
-    /// Jobs run, but something may come of it.
-    Doubtful(String, &'static str),
-    /// The text holds the remedy.
+    /// Jobs run, but may have trouble. This holds the problem and its remedy.
+    Warning(String, &'static str),
+    /// Jobs cannot run. The text gives both the problem and its remedy.
     Bad(String),
 }
 
 impl Doctor {
-    /// Exits 1 if a check fails.
+    /// Prints one line for each check. Returns the exit code, which is 1 if a check fails.
     pub async fn execute(self, profiles: &Profiles) -> Result<u8, Failure> {
         let mut code = 0;
         let mut show = |(subject, finding): (&str, Finding)| {
             let (mark, text) = match finding {
                 Finding::Good(text) => ("ok", text),
                 Finding::Skipped(why) => ("-", why.to_owned()),
-                Finding::Doubtful(text, remedy) => ("warn", format!("{text}; {remedy}")),
+                Finding::Warning(text, remedy) => ("warn", format!("{text}; {remedy}")),
                 Finding::Bad(text) => {
                     code = EXIT_REFUSED;
                     ("FAIL", text)

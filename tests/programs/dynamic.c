@@ -41,7 +41,7 @@ static void await(const char *file) {
     while (access(file, F_OK)) usleep(10000);
 }
 
-/* Counts both sides by talking to them, and parts from the other. */
+/* Counts the ranks of the parent and child worlds together, and then disconnects them. */
 static int meet(MPI_Comm other, int is_child) {
     MPI_Comm both;
     MPI_Intercomm_merge(other, is_child, &both);

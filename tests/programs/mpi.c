@@ -1,7 +1,7 @@
 /* The MPI program of the tests and the benchmarks. It is built once for each MPI library.
  *
  *   mpi hello            each rank prints its rank and the world's size
- *   mpi deaf             the same, after forgetting what the launcher put in its environment
+ *   mpi alone            the same, after clearing the launcher's variables, so that no rank wires up
  *   mpi allreduce [FILE] each rank prints those, the sum of rank + 1 over the world, the first rank
  *                        and the number of ranks that share its node, and its host. Given a file,
  *                        it then waits for that to exist, reduces again and prints "done".
@@ -24,24 +24,6 @@ static int reduce(int value, MPI_Op operation, MPI_Comm among) {
     return result;
 }
 
-/* Over TCP, MPICH 4.0 can hang in MPI_Finalize if a rank gets there while another is still in its last
- * collective. Published names make a barrier that does not touch the library's own network. */
-static void meet_outside_mpi(void) {
-#if defined(MPICH_NUMVERSION) && MPICH_NUMVERSION / 100000 == 400 && !defined(I_MPI_VERSION)
-    char name[128], port[MPI_MAX_PORT_NAME];
-    const char *job = getenv("MPICTL_JOB");
-    if (!job) return;
-    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
-    snprintf(name, sizeof name, "%s-%d", job, rank);
-    MPI_Publish_name(name, MPI_INFO_NULL, "here");
-    for (int other = 0; other < size; other++) {
-        snprintf(name, sizeof name, "%s-%d", job, other);
-        while (MPI_Lookup_name(name, MPI_INFO_NULL, port) != MPI_SUCCESS) usleep(10000);
-    }
-#endif
-}
-
 static void allreduce(const char *gate) {
     MPI_Comm node;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &node);
@@ -60,7 +42,7 @@ static void allreduce(const char *gate) {
     }
 }
 
-static void misbehave(const char *mode, int code) {
+static void fail_as(const char *mode, int code) {
     fprintf(stderr, "rank %d of %d gives up\n", rank, size);
     if (!strcmp(mode, "abort")) MPI_Abort(MPI_COMM_WORLD, code);
     if (!strcmp(mode, "segv")) {
@@ -70,7 +52,7 @@ static void misbehave(const char *mode, int code) {
     exit(code);
 }
 
-static void forget_launcher(void) {
+static void clear_launcher_variables(void) {
     char *path = getenv("PATH"), *home = getenv("HOME"), *temp = getenv("TMPDIR");
     clearenv();
     if (path) setenv("PATH", path, 1);
@@ -79,24 +61,23 @@ static void forget_launcher(void) {
 }
 
 int main(int argc, char **argv) {
-    int deaf = argc > 1 && !strcmp(argv[1], "deaf");
-    if (deaf) forget_launcher();
+    int alone = argc > 1 && !strcmp(argv[1], "alone");
+    if (alone) clear_launcher_variables();
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
 
-    if (argc < 2 || deaf || !strcmp(argv[1], "hello")) {
+    if (argc < 2 || alone || !strcmp(argv[1], "hello")) {
         printf("rank %d of %d\n", rank, size);
     } else if (!strcmp(argv[1], "allreduce")) {
         allreduce(argv[2]);
-        meet_outside_mpi();
     } else {
         MPI_Barrier(MPI_COMM_WORLD);
-        /* The others have left the barrier, and need nothing more from it, before it goes. */
+        /* This reduction makes the failing rank wait until the others have left the barrier. */
         int last = 0;
         if (argc > 2) MPI_Reduce(&rank, &last, 1, MPI_INT, MPI_MAX, atoi(argv[2]), MPI_COMM_WORLD);
-        if (argc > 2 && rank == atoi(argv[2])) misbehave(argv[1], argc > 3 ? atoi(argv[3]) : 0);
-        /* Outside MPI, so that the library does not notice the loss and fail a second rank. */
+        if (argc > 2 && rank == atoi(argv[2])) fail_as(argv[1], argc > 3 ? atoi(argv[3]) : 0);
+        /* The others wait outside MPI, so that the library does not notice the loss and fail them too. */
         pause();
     }
 

@@ -6,7 +6,7 @@
  *   init  barrier  finalize  abort=CODE    the requests of those names
  *   exchange=BYTES   put a value of that size, wait at a barrier, get and check every rank's
  *   rounds=N         N times: put, barrier, get and check the next rank's value
- *   march=FILE       rounds with numbered lines between them, until rank 0 finds the file
+ *   busy=FILE        rounds with numbered lines between them, until rank 0 finds the file
  *   mapping          print PMI_process_mapping
  *   lines=N          print N numbered lines of 80 bytes, in writes that ignore their ends
  *   say=TEXT         print a line
@@ -36,7 +36,7 @@ static int variable(const char *name) {
     return atoi(value);
 }
 
-/* Sends one request, and returns the reply, which lasts until the next. */
+/* Sends one request, and returns the reply. The next call overwrites it. */
 static const char *ask(const char *format, ...) {
     static char reply[MAX_LINE];
     char request[MAX_LINE];
@@ -85,9 +85,10 @@ static void check(int owner, int round, int bytes) {
     if (strcmp(got, value_of(owner, round, bytes))) fail("wrong value", got);
 }
 
-/* Lines are "ATTEMPT RANK NUMBER FILLER", and the last has "end" for its filler. A round's lines fit
- * one atomic write, so a rank that is killed leaves no half of one. */
-static void march(const char *file, int *round) {
+/* Passes barriers and prints numbered lines until rank 0 finds the file. A line is "ATTEMPT RANK NUMBER
+ * FILLER", and the last has "end" for its filler. A round's lines fit in one atomic write, so a rank
+ * that is killed leaves no partial line. */
+static void keep_busy(const char *file, int *round) {
     int attempt = variable("MPICTL_ATTEMPT"), line = 0;
     for (int over = 0; !over; usleep(20000)) {
         put(++*round, 0);
@@ -123,8 +124,8 @@ static void take(const char *name, const char *value) {
             barrier();
             check((rank + 1) % size, round, 0);
         }
-    } else if (!strcmp(name, "march")) {
-        march(value, &round);
+    } else if (!strcmp(name, "busy")) {
+        keep_busy(value, &round);
     } else if (!strcmp(name, "mapping")) {
         puts(field(ask("cmd=get kvsname=%s key=PMI_process_mapping\n", kvs), " value="));
     } else if (!strcmp(name, "lines")) {

@@ -1,10 +1,10 @@
-//! Constraints, arrangements and `--dry-run`.
+//! Placement by nodes' attributes: `--constraint`, `--spread`, `--pack` and `--dry-run`.
 
 use crate::placement::nodes_of_ranks;
 use crate::rig::{Cluster, Sandbox, assert_mentions};
 
-/// Four agents of four cores, all on one host.
-fn racks(sandbox: &Sandbox) -> Cluster<'_> {
+/// Starts four agents of four cores with different attributes, all on one host.
+fn cluster_with_racks(sandbox: &Sandbox) -> Cluster<'_> {
     let mut cluster = Cluster::with_agents(sandbox, 0);
     cluster.add_agent("n1", "--attr rack=a --attr ssd=1 --attr tachyon=true --attr us-east-1=true");
     cluster
@@ -17,7 +17,7 @@ fn racks(sandbox: &Sandbox) -> Cluster<'_> {
 #[test]
 fn attributes_choose_the_nodes() {
     let sandbox = Sandbox::new();
-    let cluster = racks(&sandbox);
+    let cluster = cluster_with_racks(&sandbox);
     let arch = format!("--constraint arch={};node=n4;hostname~.+", std::env::consts::ARCH);
     for (options, expected) in [
         ("--constraint tachyon=true;us-east-1=false", "n2"),
@@ -36,7 +36,7 @@ fn attributes_choose_the_nodes() {
 #[test]
 fn a_refusal_says_why_in_numbers() {
     let sandbox = Sandbox::new();
-    let cluster = racks(&sandbox);
+    let cluster = cluster_with_racks(&sandbox);
     for (options, why) in [
         ("-n 8 --constraint rack=a", "needs 8 cores, with 4 in the cluster; 3 nodes fail rack=a"),
         (
@@ -59,7 +59,7 @@ fn a_refusal_says_why_in_numbers() {
 #[test]
 fn a_dry_run_shows_the_placement_and_starts_nothing() {
     let sandbox = Sandbox::new();
-    let cluster = racks(&sandbox);
+    let cluster = cluster_with_racks(&sandbox);
     let table =
         cluster.admin().mpictl("run --dry-run -n 6 --constraint rack=b touch started").succeed();
     let rows: Vec<Vec<&str>> =

@@ -1,4 +1,4 @@
-//! Seeded faults, one after another, under jobs that pass barriers and write numbered lines.
+//! Injects seeded faults, one after another, under jobs that pass barriers and write numbered lines.
 //! `scripts/chaos` sets CHAOS_FAULTS and CHAOS_SEED for a long run. The seed fixes the faults and
 //! the jobs; where in a job each fault lands is up to the machine.
 
@@ -12,22 +12,24 @@ use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::rig::march::assert_whole;
+use crate::rig::busy_job::assert_no_line_lost;
 use crate::rig::programs::pmi_client;
 use crate::rig::{Process, Sandbox, Testbed, wait_for, wait_until};
 
 const NODES: usize = 3;
-/// Fewer than a node's cores, so that a job that is told to end never waits behind these.
-const MARCHING: usize = 3;
-/// Older ones have been told to end, and faults go on while they do.
-const UNCHECKED: usize = 6;
+/// How many jobs are kept busy. It is fewer than a node's cores, so that a job that is told to end
+/// never waits behind these.
+const BUSY_JOBS: usize = 3;
+/// How many jobs may be waiting to be checked. The older ones have been told to end, and faults go on
+/// while they do.
+const MAX_UNCHECKED_JOBS: usize = 6;
 const FAULTS_PER_JOB: u64 = 2;
 
-/// A rank notes in `broken` if it was started before, or if its last attempt is still alive.
+/// The script of each rank. It writes to the file `broken` if it was started before, or if its last attempt is still alive.
 const RANK: &str = r#"me=ranks/$MPICTL_JOB.$MPICTL_RANK
 mkdir $me.$MPICTL_ATTEMPT || echo "$me started twice" >>broken
 exec 9>$me; flock --nonblock 9; [ $? != 1 ] || echo "$me overlaps its last attempt" >>broken
-exec "$0" init march=$HALT finalize"#;
+exec "$0" init busy=$HALT finalize"#;
 
 #[derive(Debug, Clone, Copy)]
 enum Outage {
@@ -37,7 +39,7 @@ enum Outage {
 }
 
 struct Job {
-    /// Also the name of the file that ends it.
+    /// The job's name, which is also that of the file that ends it.
     name: String,
     submitter: Process,
     ranks: usize,
@@ -64,7 +66,7 @@ impl Chaos<'_> {
         std::thread::sleep(Duration::from_millis(self.random.u64(..600)));
     }
 
-    /// Does not wait for an answer, so the next fault may meet the submission itself.
+    /// Submits a job. It does not wait for an answer, so the next fault may meet the submission itself.
     fn submit(&mut self, number: u64) {
         let (name, ranks) = (format!("job{number}"), self.random.usize(2..=NODES));
         let (detached, restartable) = (self.random.bool(), self.random.bool());
@@ -77,12 +79,13 @@ impl Chaos<'_> {
             .arg(pmi_client())
             .start();
         self.jobs.push_back(Job { name, submitter, ranks, detached, restartable, exposed: false });
-        if let Some(old) = self.jobs.iter().rev().nth(MARCHING) {
+        if let Some(old) = self.jobs.iter().rev().nth(BUSY_JOBS) {
             self.sandbox.write(&old.name, "");
         }
     }
 
-    fn strike(&mut self) {
+    /// Injects one random fault.
+    fn inject_fault(&mut self) {
         let (node, pick) = (self.random.usize(1..=NODES), self.random.usize(..));
         let outage = [Outage::KillAgent, Outage::FreezeAgent, Outage::CutNode][pick % 3];
         let fault = match self.random.u8(..100) {
@@ -93,7 +96,7 @@ impl Chaos<'_> {
                 "KillCoordinator".to_owned()
             }
             20..40 => {
-                self.bed.reset(pick % (self.bed.desk + 1));
+                self.bed.reset(pick % (self.bed.client_host + 1));
                 "ResetLinks".to_owned()
             }
             40..52 => {
@@ -125,7 +128,7 @@ impl Chaos<'_> {
         match outage {
             Outage::KillAgent => self.bed.start_agent(node),
             Outage::FreezeAgent => self.bed.signal_agent(node, SIGCONT),
-            Outage::CutNode => self.bed.mend(node),
+            Outage::CutNode => self.bed.reconnect(node),
         }
     }
 
@@ -141,6 +144,7 @@ impl Chaos<'_> {
         _ = kill(victim, SIGKILL);
     }
 
+    /// Ends the oldest job, and checks its verdict and its output.
     fn check_oldest(&mut self) {
         let job = self.jobs.pop_front().unwrap();
         self.sandbox.write(&job.name, "");
@@ -165,9 +169,9 @@ impl Chaos<'_> {
         }
         assert!(job.exposed || attempt == 1, "{status}");
         let stored = user.mpictl(&format!("logs {id}")).succeed();
-        let lines = assert_whole(&stored, attempt, job.ranks);
+        let lines = assert_no_line_lost(&stored, attempt, job.ranks);
         if !job.detached {
-            assert_whole(&answer.text(), attempt, job.ranks);
+            assert_no_line_lost(&answer.text(), attempt, job.ranks);
         }
         self.count("lines checked", lines);
         self.count(
@@ -181,7 +185,7 @@ fn has_ended(job: &Value) -> bool {
     ["FINISHED", "ERROR_FINISHED", "KILLED"].iter().any(|state| job["state"] == *state)
 }
 
-/// `None` while the shepherd has no rank.
+/// Returns the name of a shepherd's job, or `None` while the shepherd has no rank.
 fn job_of(shepherd: Pid) -> Option<String> {
     let ranks = fs::read_to_string(format!("/proc/{shepherd}/task/{shepherd}/children")).ok()?;
     let rank = ranks.split_whitespace().next()?;
@@ -207,8 +211,8 @@ fn no_job_or_line_is_lost_and_nothing_is_left() {
             chaos.submit(fault / FAULTS_PER_JOB);
         }
         chaos.pause();
-        chaos.strike();
-        if chaos.jobs.len() > UNCHECKED {
+        chaos.inject_fault();
+        if chaos.jobs.len() > MAX_UNCHECKED_JOBS {
             chaos.check_oldest();
         }
     }

@@ -5,12 +5,13 @@ use std::fs;
 use crate::rig::{Cluster, HOLD, Library, Sandbox, assert_mentions, wait_until};
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/chapel/launcher");
+/// Stands in for the real program. It prints where and how it was started.
 const LOCALE: &str = r#"#!/bin/sh
 echo "$MPICTL_RANK/$PMI_SIZE $MPICTL_NODE $0 ${GASNET_SPAWN_CONTROL:-none} $(printf '<%s>' "$@")"
 exit ${FAIL:-0}"#;
 
-/// `bin/prog` and `bin/prog_real`.
-fn built() -> Sandbox {
+/// Makes a sandbox with the two files that Chapel would build: `bin/prog` and `bin/prog_real`.
+fn sandbox_with_program() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.command("install -D").arg(STAND_IN).arg("bin/prog").succeed();
     sandbox.write("locale", LOCALE);
@@ -18,13 +19,14 @@ fn built() -> Sandbox {
     sandbox
 }
 
+/// Returns the lines that two locales should print.
 fn two_locales(program: &str, control: &str) -> [String; 2] {
     [0, 1].map(|rank| format!("{rank}/2 n{} {program} {control} <-nl><2><--size=a b>", rank + 1))
 }
 
 #[test]
 fn each_conduit_starts_the_shipped_program_once_on_each_node() {
-    let sandbox = built();
+    let sandbox = sandbox_with_program();
     let cluster = Cluster::with_agents(&sandbox, 2);
     for client in [sandbox.client(), cluster.admin()] {
         for (conduit, control) in [("ibv", "pmi"), ("ofi", "pmi"), ("mpi", "none"), ("udp", "none")]
@@ -44,7 +46,7 @@ fn each_conduit_starts_the_shipped_program_once_on_each_node() {
 
 #[test]
 fn a_program_with_no_launcher_is_run_directly_and_wdir_runs_it_in_place() {
-    let sandbox = built();
+    let sandbox = sandbox_with_program();
     let run = |words| {
         let run = sandbox.client().mpictl("chapel --locales 2").words(words).arg("--size=a b");
         run.env("CONDUIT", "udp").env("PATH", "bin:/usr/bin:/bin").finish().sorted_lines()
@@ -56,7 +58,7 @@ fn a_program_with_no_launcher_is_run_directly_and_wdir_runs_it_in_place() {
 
 #[test]
 fn locales_wire_up_with_the_pmi_2_client_that_gasnet_uses_and_with_mpi() {
-    let sandbox = built();
+    let sandbox = sandbox_with_program();
     for (library, source, spawner, words) in
         [(Library::SlurmPmi2, "slurm_pmi2", "pmi", "$@"), (Library::SystemMpich, "mpi", "mpi", "")]
     {
@@ -72,7 +74,7 @@ fn locales_wire_up_with_the_pmi_2_client_that_gasnet_uses_and_with_mpi() {
 
 #[test]
 fn failures_and_mistakes_keep_their_codes() {
-    let sandbox = built();
+    let sandbox = sandbox_with_program();
     let chapel =
         |words| sandbox.client().mpictl("chapel").words(words).env("CONDUIT", "ibv").finish();
     let failed = chapel("--locales 2 --env FAIL=9 bin/prog");
@@ -88,7 +90,7 @@ fn failures_and_mistakes_keep_their_codes() {
 
 #[test]
 fn an_argument_that_holds_the_programs_path_arrives_unchanged() {
-    let sandbox = built();
+    let sandbox = sandbox_with_program();
     let log = format!("{}.log", fs::canonicalize(sandbox.path("bin/prog_real")).unwrap().display());
     for conduit in ["ibv", "udp"] {
         let run = sandbox.client().mpictl("chapel --locales 1 bin/prog").arg(&log);
@@ -101,7 +103,7 @@ fn an_argument_that_holds_the_programs_path_arrives_unchanged() {
 
 #[test]
 fn the_job_ends_with_a_launcher_that_stays_and_cannot_be_detached_from_it() {
-    let sandbox = built();
+    let sandbox = sandbox_with_program();
     sandbox.write("bin/prog_real", format!("#!/bin/sh\n{HOLD}"));
     let mut run =
         sandbox.client().mpictl("chapel --locales 2 bin/prog").env("CONDUIT", "udp").start();

@@ -1,12 +1,14 @@
-//! `--bind-to` against the kernel's own masks, and the dealing of GPUs.
+//! `--bind-to`, checked against the kernel's own CPU masks, and how GPUs are shared out among ranks.
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
 use crate::rig::{Cluster, GATE, Sandbox, skip};
 
+/// A shell command that prints the CPUs on which it may run.
 const MASK: &str = "sed -n 's/^Cpus_allowed_list:\\t//p' /proc/self/status";
 
+/// Returns two CPUs that this test may use, or skips the test.
 fn two_cpus() -> Option<[usize; 2]> {
     let mask = sched_getaffinity(Pid::from_raw(0)).unwrap();
     let mut cpus = (0..CpuSet::count()).filter(|cpu| mask.is_set(*cpu).unwrap());

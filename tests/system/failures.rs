@@ -4,9 +4,9 @@
 use crate::rig::programs::pmi_client;
 use crate::rig::{Cluster, GATE, HOLD, Sandbox, assert_mentions, everywhere, wait_until};
 
-/// The last of four ranks does `deed`; the others would run for ten minutes.
-fn last_rank_does(deed: &str) -> String {
-    format!("[ $MPICTL_RANK = 3 ] || exec sleep 600; {deed}")
+/// Returns a script in which the last of four ranks runs `command`. The others would run for ten minutes.
+fn last_rank_does(command: &str) -> String {
+    format!("[ $MPICTL_RANK = 3 ] || exec sleep 600; {command}")
 }
 
 everywhere! {
@@ -22,8 +22,8 @@ everywhere! {
     }
 
     fn a_nonzero_exit_ends_the_job(client) {
-        let deed = last_rank_does("until [ -e up0 ]; do sleep 0.01; done; printf 'last words' >&2; exit 3");
-        let outcome = client.run("-n 4 --grace 10m").sh(&format!(": >up$MPICTL_RANK; {deed}")).finish();
+        let failure = last_rank_does("until [ -e up0 ]; do sleep 0.01; done; printf 'last words' >&2; exit 3");
+        let outcome = client.run("-n 4 --grace 10m").sh(&format!(": >up$MPICTL_RANK; {failure}")).finish();
         let ended = client.assert_failed(&outcome, 3, "rank_exit");
         ended.assert_blames(3, "exited with code 3");
         assert_eq!(outcome.stderr, format!("last words\nmpictl: {}\n", ended.message()));
@@ -128,7 +128,7 @@ everywhere! {
     }
 
     fn a_daemonised_child_is_killed_and_never_delays_the_end(client) {
-        // It keeps the rank's pipes, has no parent, session or variable of the job, and ignores SIGTERM.
+        // The child keeps the rank's pipes, has no parent, session or variable of the job, and ignores SIGTERM.
         let script = r#"(env -i setsid sh -c "trap '' TERM; : > up$MPICTL_RANK; exec sleep 600" &)
                         until [ -e up$MPICTL_RANK ]; do sleep 0.05; done; echo done"#;
         assert_eq!(client.run("-n 2 --grace 10m").sh(script).succeed(), "done\ndone\n");
@@ -136,7 +136,8 @@ everywhere! {
     }
 }
 
-/// The others meet a barrier that rank 2 will never join, and then SIGTERM: neither may win.
+/// The other ranks meet a barrier that rank 2 will never join, and then SIGTERM. Neither of those may
+/// become the verdict.
 #[test]
 fn a_failing_job_gives_the_same_code_100_times_in_100() {
     let sandbox = Sandbox::new();

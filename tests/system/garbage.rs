@@ -1,4 +1,4 @@
-//! Garbage at our own coordinator's port and on a rank's PMI socket hurts no other job.
+//! Malformed input at the test's own coordinator or on a rank's PMI socket hurts no other job.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -32,7 +32,7 @@ fn garbage_on_the_grpc_port_hurts_no_job() {
         ];
         for sample in samples {
             let mut stream = connect();
-            // The coordinator may hang up at any point, which is all that it owes.
+            // The coordinator may hang up at any point, which is allowed.
             let _ = stream.write_all(sample).and_then(|()| stream.shutdown(Shutdown::Write));
             let mut reply = Vec::new();
             let _ = stream.read_to_end(&mut reply);

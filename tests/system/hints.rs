@@ -1,4 +1,4 @@
-//! What MPI libraries are told of the node, and the warning for one that never asks.
+//! The hints that MPI libraries get about their node, and the warning for a program that never wires up.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,11 +9,11 @@ use crate::rig::programs::mpich;
 use crate::rig::{Client, Cluster, Library, Network, Sandbox, assert_mentions, skip, wait_for};
 
 #[test]
-fn a_program_that_never_wires_up_earns_one_warning_whatever_its_library() {
+fn a_program_that_never_wires_up_gets_one_warning_whatever_its_library() {
     for library in [Library::SystemMpich, Library::SystemOpenMpi, Library::OpenMpi5] {
         let Some(program) = library.program("mpi") else { return };
         let sandbox = Sandbox::new();
-        let outcome = sandbox.client().run("--local-agents 2").arg(program).arg("deaf").finish();
+        let outcome = sandbox.client().run("--local-agents 2").arg(program).arg("alone").finish();
         assert_eq!((outcome.code, outcome.text()), (0, "rank 0 of 1\n".repeat(2)));
         assert_eq!(outcome.stderr.matches("as 2 separate worlds of one").count(), 1);
         assert_mentions(&outcome.stderr, &["mpictl: warning: ", "links libmpi"]);
@@ -21,9 +21,12 @@ fn a_program_that_never_wires_up_earns_one_warning_whatever_its_library() {
 }
 
 #[test]
-fn a_lone_rank_earns_none() {
+fn a_lone_rank_that_never_wires_up_gets_no_warning() {
     let Some(program) = mpich() else { return };
-    assert_eq!(Sandbox::new().client().run("").arg(program).arg("deaf").succeed(), "rank 0 of 1\n");
+    assert_eq!(
+        Sandbox::new().client().run("").arg(program).arg("alone").succeed(),
+        "rank 0 of 1\n"
+    );
 }
 
 #[test]
@@ -45,10 +48,11 @@ fn ranks_yield_when_they_outnumber_their_hosts_cpus_unless_the_user_has_decided(
 
 #[test]
 fn the_first_job_caches_the_topology_and_mpich_loads_it_in_the_next() {
-    [Library::Mpich5, Library::SystemMpich].into_iter().for_each(caches_the_topology);
+    assert_caches_the_topology(Library::Mpich5);
+    assert_caches_the_topology(Library::SystemMpich);
 }
 
-fn caches_the_topology(library: Library) {
+fn assert_caches_the_topology(library: Library) {
     let Some(program) = library.program("mpi") else { return };
     let sandbox = Sandbox::new();
     if sandbox.command("lstopo-no-graphics --version").finish().code != 0 {
@@ -76,21 +80,21 @@ fn caches_the_topology(library: Library) {
     sandbox.assert_nothing_left();
 }
 
-/// Two nodes, each with a second interface that leads nowhere and has the same address on both.
-fn with_decoys(test: impl FnOnce(&Client)) {
+/// Runs `test` on two nodes. Each has a second interface that leads nowhere, with the same address on both.
+fn with_dead_end_interfaces(test: impl FnOnce(&Client)) {
     let sandbox = Sandbox::new();
     let Some(network) = Network::new(&sandbox, 2) else { return };
-    let decoy = "link add name docker0 up type veth peer name stub\n\
+    let commands = "link add name docker0 up type veth peer name stub\n\
                  link set stub up\naddress add 198.51.100.1/24 dev docker0\n";
     for host in 1..=2 {
-        network.client(host).command("ip -batch -").input(decoy).succeed();
+        network.client(host).command("ip -batch -").input(commands).succeed();
     }
     test(&Cluster::across(&network).admin().running_with("--nodes 2"));
 }
 
 #[test]
 fn ranks_are_told_the_way_to_the_coordinator_unless_the_user_has_chosen_one() {
-    with_decoys(|client| {
+    with_dead_end_interfaces(|client| {
         let script = "echo $PMI_HOSTNAME,$FI_TCP_IFACE,$OMPI_MCA_btl_tcp_if_include";
         let told = |options| client.run(options).sh(script).finish().sorted_lines();
         assert_eq!(told(""), ["192.0.2.11,eth0,eth0", "192.0.2.12,eth0,eth0"]);
@@ -107,9 +111,9 @@ fn ranks_are_told_the_way_to_the_coordinator_unless_the_user_has_chosen_one() {
 
 #[test]
 fn no_library_is_misled_by_an_interface_that_leads_nowhere() {
-    with_decoys(|client| {
+    with_dead_end_interfaces(|client| {
+        let expected = "rank 1 of 2: sum 3, node of 1 from rank 1, on host2";
         for library in [
-            Library::SystemMpich,
             Library::Mpich5,
             Library::Mvapich,
             Library::IntelMpi,
@@ -118,18 +122,24 @@ fn no_library_is_misled_by_an_interface_that_leads_nowhere() {
         ] {
             let Some(program) = library.program("mpi") else { return };
             let lines = client.run("").arg(program).arg("allreduce").finish().sorted_lines();
-            assert_eq!(lines[1], "rank 1 of 2: sum 3, node of 1 from rank 1, on host2");
+            assert_eq!(lines[1], expected);
         }
+
+        // MPICH 4.0 can hang in MPI_Finalize between hosts, so this job is ended before it gets there.
+        let Some(program) = mpich() else { return };
+        let mut run = client.run("").arg(program).words("allreduce never").start();
+        run.wait_for_output("\n", 2);
+        assert_mentions(&run.terminate().text(), &[expected]);
     });
 }
 
 #[test]
-fn a_job_that_wired_up_on_another_node_earns_no_warning() {
+fn a_job_that_wired_up_on_another_node_gets_no_warning() {
     let Some(program) = mpich() else { return };
     let sandbox = Sandbox::new();
     let run =
         sandbox.client().mpictl("mpiexec -launcher fork -hosts a,b -n 1").arg(program).arg("hello");
-    let outcome = run.words(": -n 1").arg(program).arg("deaf").finish();
+    let outcome = run.words(": -n 1").arg(program).arg("alone").finish();
     assert_eq!(outcome.code, 1, "{}", outcome.stderr);
     assert!(!outcome.stderr.contains("separate worlds"), "{}", outcome.stderr);
 }

@@ -43,9 +43,9 @@ everywhere! {
 fn a_hundred_megabytes_reach_a_slow_remote_rank_intact() {
     let sandbox = Sandbox::new();
     let cluster = Cluster::with_agents(&sandbox, 2);
-    // A length that shares no factor with any buffer, so that a lost or repeated piece shows.
+    // This length shares no factor with any buffer, so that a lost or repeated piece shows.
     sandbox.write("sent", noise(1_000_003).repeat(100));
-    // It reads nothing at first, and then in small pieces.
+    // The rank reads nothing at first, and then in small pieces.
     let script = format!(
         "[ $MPICTL_RANK = 0 ] && exit; echo ready; {GATE}; dd bs=1000 status=none | cmp - sent && echo intact"
     );

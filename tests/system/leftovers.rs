@@ -1,20 +1,20 @@
-//! What is cleared away after a shepherd, an agent or a rank has died with no chance to do so.
+//! Cleaning up after a shepherd, an agent or a rank that died with no chance to do so itself.
 
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 use crate::rig::{GATE, Process, Sandbox, Testbed, assert_mentions, wait_until};
-use crate::survival::{LITTER, SHORT_TIMEOUT, assert_usable};
+use crate::survival::{HOLD_WITH_DAEMON, SHORT_TIMEOUT, assert_usable};
 
-/// Its heartbeat is 1 s, which is how often a shepherd looks at shared memory.
-const BRISK: &str = "--node-timeout 10s";
+/// This option gives a heartbeat of 1 s, which is how often a shepherd looks at shared memory.
+const FAST_HEARTBEAT: &str = "--node-timeout 10s";
 
-/// A job whose rank on n2 has a stray child, shared memory, and a file that it has finished with.
-/// Gives that rank once its shepherd has seen all this.
-fn litter(bed: &Testbed) -> (Process, Pid) {
+/// Starts a job whose rank on n2 has a stray child, shared memory, and a file that it has finished with.
+/// Returns the job's `run` and that rank's pid, once the shepherd has seen all this.
+fn start_untidy_job(bed: &Testbed) -> (Process, Pid) {
     let client = bed.user();
-    let script = format!("echo 42 >/dev/shm/result; exec 9<>/dev/shm/segment; {LITTER}");
+    let script = format!("echo 42 >/dev/shm/result; exec 9<>/dev/shm/segment; {HOLD_WITH_DAEMON}");
     let mut run = client.run("--nodes 2").sh(&script).start();
     run.wait_for_output("ready", 2);
     wait_until("both shepherds to note the shared memory", || {
@@ -24,6 +24,7 @@ fn litter(bed: &Testbed) -> (Process, Pid) {
     (run, client.rank_pids(&client.running_job())[1])
 }
 
+/// Checks that the cluster works, and that only the job's finished file is left in /dev/shm.
 #[track_caller]
 fn assert_swept(bed: &Testbed) {
     assert_usable(bed);
@@ -35,9 +36,9 @@ fn assert_swept(bed: &Testbed) {
 #[test]
 fn a_killed_shepherd_fails_its_job_and_leaves_nothing() {
     let sandbox = Sandbox::new();
-    let Some(mut bed) = Testbed::in_namespaces(&sandbox, 2, BRISK) else { return };
+    let Some(mut bed) = Testbed::in_namespaces(&sandbox, 2, FAST_HEARTBEAT) else { return };
     for adopted in [false, true] {
-        let (run, rank) = litter(&bed);
+        let (run, rank) = start_untidy_job(&bed);
         if adopted {
             bed.stop_agent(2, SIGKILL);
             bed.wait_for_node(2, "SUSPECT");
@@ -54,8 +55,8 @@ fn a_killed_shepherd_fails_its_job_and_leaves_nothing() {
 #[test]
 fn a_rank_that_crashes_leaves_no_shared_memory_and_one_that_finishes_keeps_its_files() {
     let sandbox = Sandbox::new();
-    let Some(bed) = Testbed::in_namespaces(&sandbox, 2, BRISK) else { return };
-    let (run, rank) = litter(&bed);
+    let Some(bed) = Testbed::in_namespaces(&sandbox, 2, FAST_HEARTBEAT) else { return };
+    let (run, rank) = start_untidy_job(&bed);
     kill(rank, SIGKILL).unwrap();
     bed.user().assert_failed(&run.finish(), 137, "rank_signal");
     assert_swept(&bed);
@@ -73,8 +74,8 @@ fn a_rank_that_crashes_leaves_no_shared_memory_and_one_that_finishes_keeps_its_f
 #[test]
 fn an_agents_next_start_sweeps_up_after_it_died_with_its_shepherd() {
     let sandbox = Sandbox::new();
-    let Some(mut bed) = Testbed::in_namespaces(&sandbox, 2, BRISK) else { return };
-    let (run, rank) = litter(&bed);
+    let Some(mut bed) = Testbed::in_namespaces(&sandbox, 2, FAST_HEARTBEAT) else { return };
+    let (run, rank) = start_untidy_job(&bed);
     let shepherd = bed.shepherd_of(rank);
     bed.stop_agent(2, SIGKILL);
     kill(shepherd, SIGKILL).unwrap();
@@ -88,9 +89,9 @@ fn an_agents_next_start_sweeps_up_after_it_died_with_its_shepherd() {
 fn an_agent_with_no_state_sweeps_up_after_the_last_and_takes_its_name_once_that_is_lost() {
     let sandbox = Sandbox::new();
     let Some(mut bed) = Testbed::in_namespaces(&sandbox, 1, SHORT_TIMEOUT) else { return };
-    // On the desk, which is host 2.
+    // This agent runs on the client's host, which is host 2.
     bed.start_stateless_agent(2);
-    let (run, rank) = litter(&bed);
+    let (run, rank) = start_untidy_job(&bed);
     let shepherd = bed.shepherd_of(rank);
     bed.stop_agent(2, SIGKILL);
     kill(shepherd, SIGKILL).unwrap();
@@ -105,7 +106,7 @@ fn an_agent_with_no_state_sweeps_up_after_the_last_and_takes_its_name_once_that_
 fn the_next_run_sweeps_up_after_one_that_died_with_its_shepherd() {
     for options in ["", "--local-agents 2"] {
         let sandbox = Sandbox::new();
-        let mut run = sandbox.client().run(options).words("-n 2").sh(LITTER).start();
+        let mut run = sandbox.client().run(options).words("-n 2").sh(HOLD_WITH_DAEMON).start();
         run.wait_for_output("ready", 2);
         let all = sandbox.mpictl_processes();
         for signal in [SIGSTOP, SIGKILL] {

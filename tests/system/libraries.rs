@@ -8,7 +8,7 @@ use crate::rig::{Client, Cluster, Library, Sandbox, assert_mentions};
 struct Subject(Library, &'static str);
 
 impl Subject {
-    /// The sorted output of a job that succeeds and leaves nothing.
+    /// Runs a job that must succeed and leave nothing, and returns its sorted output.
     #[track_caller]
     fn lines(
         self,
@@ -109,6 +109,7 @@ impl Subject {
     }
 }
 
+/// Makes a module for each library, with one test for each case that is listed after it.
 macro_rules! matrix {
     ($($row:ident = $library:ident $($options:literal)?: $($case:ident)*;)*) => {$(
         mod $row {
@@ -125,7 +126,7 @@ macro_rules! matrix {
 }
 
 matrix! {
-    // Debian builds it on UCX, where it never sends a spawn request.
+    // Debian builds MPICH on UCX, where it never sends a spawn request.
     system_mpich = SystemMpich: hello allreduce abort names universe session;
     mpich_5 = Mpich5: hello allreduce abort spawn names universe session;
     mvapich = Mvapich: hello allreduce abort spawn failed_spawn names universe session;

@@ -1,5 +1,5 @@
-//! Drives the built `mpictl` as a user would. It is one test binary so that it is linked once; the
-//! rig is in `rig/`, and every other module is a subject.
+//! Drives the built `mpictl` as a user would. It is one test binary so that it is linked once.
+//! `rig` holds the helpers, and every other module tests one subject.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic is how a test fails")]
 
@@ -13,6 +13,7 @@ mod devices;
 mod environment;
 mod failures;
 mod files;
+mod garbage;
 mod hints;
 mod input;
 mod leftovers;
@@ -32,7 +33,6 @@ mod signals;
 mod spawn;
 mod status;
 mod storage;
-mod strangers;
 mod survival;
 mod trust;
 mod upgrades;

@@ -1,7 +1,7 @@
-//! Real MPI programs, and the wire-up beneath them.
+//! Real MPI programs, and the PMI wire-up that they rely on.
 
 use crate::rig::programs::{mpich, pi, pmi_client};
-use crate::rig::{Cluster, Network, Sandbox, assert_mentions, everywhere};
+use crate::rig::{Cluster, Library, Network, Sandbox, assert_mentions, everywhere};
 
 everywhere! {
     fn mpich_ranks_form_one_world(client) {
@@ -22,7 +22,7 @@ fn an_mpich_rank_that_fails_is_named_after_its_last_words() {
     let Some(program) = mpich() else { return };
     let sandbox = Sandbox::new();
     let client = sandbox.client().running_with("--local-agents 2");
-    for (mode, code, reason, deed) in [
+    for (mode, code, reason, cause) in [
         ("abort 1 7", 7, "abort", "called MPI_Abort with code 7"),
         ("exit 1 3", 3, "rank_exit", "exited with code 3"),
         ("exit 1 0", 1, "no_finalize", "exited without calling MPI_Finalize"),
@@ -30,7 +30,7 @@ fn an_mpich_rank_that_fails_is_named_after_its_last_words() {
     ] {
         let run = client.run("-n 2").arg(program).words(mode);
         let outcome = run.under(&["prlimit", "--core=0"]).finish();
-        client.assert_failed(&outcome, code, reason).assert_blames(1, deed);
+        client.assert_failed(&outcome, code, reason).assert_blames(1, cause);
         assert_mentions(&outcome.stderr, &["rank 1 of 2 gives up"]);
     }
 }
@@ -49,9 +49,10 @@ fn the_process_mapping_tells_ranks_who_shares_their_node() {
     assert_eq!(run.words("init 4:mapping finalize").succeed(), "(vector,(0,2,2),(2,1,1))\n");
 }
 
+/// This uses MPICH 5, because MPICH 4.0 can hang in `MPI_Finalize` between hosts (see docs/mpi.md).
 #[test]
 fn mpich_reduces_across_three_hosts_with_no_dns_and_no_sshd() {
-    let Some(program) = mpich() else { return };
+    let Some(program) = Library::Mpich5.program("mpi") else { return };
     let sandbox = Sandbox::new();
     let Some(network) = Network::new(&sandbox, 3) else { return };
     let cluster = Cluster::across(&network);

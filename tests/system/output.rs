@@ -26,7 +26,7 @@ fn assert_whole_lines<'a>(lines: impl Iterator<Item = &'a str>, ranks: usize, co
 }
 
 /// Starts two ranks that write without end to a reader that takes nothing, and waits until they
-/// are held back. Returns the job's id with it.
+/// are held back. Returns the job's `run` and its id.
 fn stalled_flood(client: &Client, options: &str) -> (Process, String) {
     let run = client.run(options).words("-n 2 yes flood").stdout(Stdio::piped()).start();
     let job = client.running_job();

@@ -2,7 +2,7 @@
 
 use crate::rig::{Client, Cluster, Sandbox, assert_mentions};
 
-/// Each rank's node, in rank order, as the ranks themselves report it.
+/// Runs a job, and returns each rank's node in rank order, as the ranks themselves report it.
 #[track_caller]
 pub fn nodes_of_ranks(client: &Client, options: &str) -> String {
     let run = client.run(options).sh(r#"printf '%03d %s\n' $MPICTL_RANK $MPICTL_NODE"#);

@@ -1,4 +1,4 @@
-//! What is particular to PMIx: the server that starts on demand, its port, its files and its death.
+//! Tests what is particular to PMIx: the server that starts on demand, its port, its files and its death.
 //! What Open MPI has in common with other libraries is in `libraries`.
 
 use std::fs;
@@ -12,7 +12,7 @@ use crate::rig::{
 };
 
 /// Makes two tests of each function, for Open MPI 4 and 5, given tests/programs/mpi.c.
-macro_rules! with_both {
+macro_rules! with_open_mpi_4_and_5 {
     ($(fn $name:ident($sandbox:ident, $program:ident) $body:block)*) => {$(
         fn $name($sandbox: &Sandbox, $program: &Path) $body
 
@@ -34,6 +34,7 @@ macro_rules! with_both {
     )*};
 }
 
+/// Lists the sandbox's PMIx sidecars.
 fn servers(sandbox: &Sandbox) -> Vec<Pid> {
     let is_server = |pid: &Pid| {
         fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it == b"mpictl\0pmix\0")
@@ -41,8 +42,8 @@ fn servers(sandbox: &Sandbox) -> Vec<Pid> {
     sandbox.mpictl_processes().into_iter().filter(is_server).collect()
 }
 
-/// Returns once all ranks have reduced. They go on when the file `go` exists.
-fn hold(client: &Client, ranks: usize, program: &Path) -> Process {
+/// Starts a job, and waits until all ranks have reduced. They go on when the file `go` exists.
+fn start_and_reduce(client: &Client, ranks: usize, program: &Path) -> Process {
     let mut run = client.run(&format!("-n {ranks}")).arg(program).words("allreduce go").start();
     run.wait_for_output(&format!("of {ranks}: sum"), ranks);
     run
@@ -53,21 +54,22 @@ fn mapped_files(pid: Pid) -> Vec<PathBuf> {
     maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }
 
+/// Lists the entries of /dev/shm that are named after the job.
 fn in_shared_memory(job: &str) -> Vec<PathBuf> {
     let paths = fs::read_dir("/dev/shm").unwrap().map(|entry| entry.unwrap().path());
     paths.filter(|path| path.to_string_lossy().contains(job)).collect()
 }
 
-with_both! {
+with_open_mpi_4_and_5! {
     fn a_rank_that_fails_is_named(sandbox, program) {
         let client = sandbox.client().running_with("--local-agents 2");
-        for (mode, code, reason, deed) in [
+        for (mode, code, reason, cause) in [
             ("exit 1 0", 1, "no_finalize", "exited without calling MPI_Finalize"),
             ("segv 1", 139, "rank_signal", "was killed by SIGSEGV"),
         ] {
             let run = client.run("-n 2").arg(program).words(mode);
             let outcome = run.under(&["prlimit", "--core=0"]).finish();
-            client.assert_failed(&outcome, code, reason).assert_blames(1, deed);
+            client.assert_failed(&outcome, code, reason).assert_blames(1, cause);
             assert_mentions(&outcome.stderr, &["rank 1 of 2 gives up"]);
         }
         let outcome = client.run("-n 2").sh(r#"[ $MPICTL_RANK = 1 ] || exec "$0""#).arg(program).finish();
@@ -82,7 +84,7 @@ with_both! {
 
     fn the_server_is_the_ranks_own_library_and_its_death_fails_the_job(sandbox, program) {
         let client = sandbox.client();
-        let run = hold(&client, 2, program);
+        let run = start_and_reduce(&client, 2, program);
         let (job, [server]) = (client.running_job(), servers(sandbox).try_into().unwrap());
         let files = mapped_files(client.rank_pids(&job)[0]);
         let library = files.iter().find(|file| file.to_string_lossy().contains("/libpmix.so"));
@@ -135,7 +137,7 @@ fn a_job_that_speaks_no_pmix_gets_no_server_and_no_files() {
     let Some(program) = Library::SystemMpich.program("mpi") else { return };
     let sandbox = Sandbox::new();
     let client = sandbox.client();
-    let run = hold(&client, 2, &program);
+    let run = start_and_reduce(&client, 2, &program);
     assert_eq!((servers(&sandbox), in_shared_memory(&client.running_job())), (vec![], vec![]));
     sandbox.write("go", "");
     run.finish().success();
@@ -146,7 +148,7 @@ fn the_agent_removes_the_shared_memory_of_a_shepherd_that_was_killed() {
     let Some(program) = Library::SystemOpenMpi.program("mpi") else { return };
     let sandbox = Sandbox::new();
     let client = sandbox.client();
-    let run = hold(&client, 2, &program);
+    let run = start_and_reduce(&client, 2, &program);
     let [directory] = in_shared_memory(&client.running_job()).try_into().unwrap();
     let stat = fs::read_to_string(format!("/proc/{}/stat", servers(&sandbox)[0])).unwrap();
     kill(Pid::from_raw(stat.split(' ').nth(3).unwrap().parse().unwrap()), Signal::SIGKILL).unwrap();
@@ -164,7 +166,7 @@ fn only_the_jobs_user_reaches_the_server() {
     let mut run = cluster.user("nobody").run("-n 2").sh(&script).start();
     run.wait_for_output("\n", 2);
     let stranger = sandbox.client().becoming("daemon");
-    // Whoever is let in finds the server waiting for its first words.
+    // A connection that is accepted would hang, because the server waits for the client to speak.
     let assert_turned_away = |port: &str| {
         let script = format!("exec cat </dev/tcp/127.0.0.1/{port}");
         assert_eq!(stranger.command("bash -c").arg(script).succeed(), "");
@@ -226,7 +228,7 @@ fn a_fence_outlives_the_coordinator() {
     let Some(program) = Library::OpenMpi5.program("mpi") else { return };
     let sandbox = Sandbox::new();
     let mut cluster = Cluster::with_agents(&sandbox, 2);
-    let mut run = hold(&cluster.admin().running_with("--nodes 2"), 2, &program);
+    let mut run = start_and_reduce(&cluster.admin().running_with("--nodes 2"), 2, &program);
     cluster.stop_coordinator(Signal::SIGKILL);
     sandbox.write("go", "");
     cluster.start_coordinator();

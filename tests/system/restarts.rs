@@ -6,10 +6,10 @@ use crate::rig::programs::checkpoint;
 use crate::rig::{HOLD, Sandbox, Testbed, assert_mentions, everywhere};
 use crate::survival::SHORT_TIMEOUT;
 
-/// Of the squares of 1 to n, which is n(n + 1)(2n + 1) / 6.
+/// The sum of the squares of 1 to n, which is n(n + 1)(2n + 1) / 6.
 const SUM: u64 = 1_000_000 * 1_000_001 * 2_000_001 / 6;
 
-/// Each rank holds a lock for as long as it lives, and exits 9 if its last attempt still has it.
+/// Makes a rank hold a lock for as long as it lives. It exits 9 if its previous attempt still has the lock.
 const EXCLUSIVE: &str = "exec 9>lock$MPICTL_RANK; flock --nonblock 9 || exit 9";
 
 everywhere! {
@@ -65,8 +65,8 @@ everywhere! {
     }
 }
 
-/// n2 is broken while its rank runs on, and the second attempt takes n3 instead.
-fn moves_to_the_spare(mut bed: Testbed, break_it: fn(&mut Testbed)) {
+/// Breaks n2 while its rank runs on, and checks that the second attempt takes n3 instead.
+fn assert_moves_to_the_spare_node(mut bed: Testbed, break_it: fn(&mut Testbed)) {
     let script =
         format!("{EXCLUSIVE}; [ $MPICTL_ATTEMPT = 2 ] && exec printenv MPICTL_NODE; {HOLD}");
     let mut run = bed.user().run("--nodes 2 --restarts 1").sh(&script).start();
@@ -83,14 +83,14 @@ fn moves_to_the_spare(mut bed: Testbed, break_it: fn(&mut Testbed)) {
 fn ranks_on_a_node_that_is_cut_off_are_dead_before_the_next_attempt() {
     let sandbox = Sandbox::new();
     let Some(bed) = Testbed::in_namespaces(&sandbox, 3, SHORT_TIMEOUT) else { return };
-    moves_to_the_spare(bed, |bed| bed.cut(2));
+    assert_moves_to_the_spare_node(bed, |bed| bed.cut(2));
 }
 
 #[test]
 fn ranks_of_a_dead_agent_are_dead_before_the_next_attempt() {
     let sandbox = Sandbox::new();
     let bed = Testbed::on_loopback(&sandbox, 3, SHORT_TIMEOUT);
-    moves_to_the_spare(bed, |bed| bed.stop_agent(2, SIGKILL));
+    assert_moves_to_the_spare_node(bed, |bed| bed.stop_agent(2, SIGKILL));
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn the_example_loses_a_node_and_gets_the_right_answer_on_a_spare() {
     assert_mentions(&output, &["rank 1 of 2 starts on node n3", &format!("the sum is {SUM}\n")]);
     assert!(!output.contains("n3 at step 0"), "{output}");
     bed.start_agent(2);
-    bed.mend(2);
+    bed.reconnect(2);
     bed.assert_clean();
 }
 

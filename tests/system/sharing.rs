@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::rig::{Cluster, GATE, HOLD, Sandbox, assert_mentions, wait_for, wait_until};
 
+/// Reads the coordinator's audit log.
 fn audit(cluster: &Cluster) -> Vec<Value> {
     let text = fs::read_to_string(cluster.admin_profile().with_file_name("audit.log")).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()

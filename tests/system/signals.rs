@@ -7,7 +7,7 @@ use crate::rig::{
     wait_until,
 };
 
-/// Prints the name of each signal that it gets, and carries on until the file `go` exists.
+/// Returns a script that prints the name of each signal that it gets, and runs until the file `go` exists.
 fn reporter() -> String {
     // The shell's own remarks on a child that a signal killed are of no interest.
     format!(

@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 
 use crate::rig::{Cluster, Library, Sandbox, assert_mentions, everywhere, wait_until};
 
+/// Returns the line that a spawned rank of tests/programs/dynamic.c prints.
 fn child(rank: u32, size: u32, together: u32, app: u32, place: &str) -> String {
     format!("child {rank} of {size}, {together} together, app {app}, \"a b=c\", on {place}")
 }

@@ -1,27 +1,29 @@
-//! Resets, silences, and the death of each of mpictl's own processes in the middle of a job.
+//! Jobs under reset connections, silent links, and the death of each of mpictl's own processes in the middle of a job.
 
 use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 use nix::sys::signal::kill;
 
-use crate::rig::march::March;
+use crate::rig::busy_job::BusyJob;
 use crate::rig::programs::pmi_client;
 use crate::rig::{
     Client, Ended, GATE, HOLD, Process, Sandbox, Terminal, Testbed, assert_mentions, is_stopped,
     wait_until,
 };
 
-/// For tests that wait for it to pass. The rest keep one that a loaded machine cannot reach.
+/// A node timeout for tests that wait for it to pass. Other tests keep one that a loaded machine cannot reach.
 pub const SHORT_TIMEOUT: &str = "--node-timeout 5s";
 
-/// Like `HOLD`, with a child that has left the rank's session.
-pub const LITTER: &str = "setsid -f sleep 600; echo ready; exec sleep 600";
+/// A script like `HOLD`, which first starts a child that leaves the rank's session.
+pub const HOLD_WITH_DAEMON: &str = "setsid -f sleep 600; echo ready; exec sleep 600";
 
-fn hold(client: &Client, options: &str) -> (Process, String) {
-    let mut run = client.run("--nodes 2").words(options).sh(LITTER).start();
+/// Starts a job on two nodes that runs until it is stopped. Returns its `run` and its id.
+fn start_endless_job(client: &Client, options: &str) -> (Process, String) {
+    let mut run = client.run("--nodes 2").words(options).sh(HOLD_WITH_DAEMON).start();
     run.wait_for_output("ready", 2);
     (run, client.running_job())
 }
 
+/// Checks that n1 and n2 can run a new job, and that nothing is left afterwards.
 pub fn assert_usable(bed: &Testbed) {
     bed.wait_for_node(2, "INITIALIZED");
     let nodes = bed.user().run("--nodes 2 printenv MPICTL_NODE").finish();
@@ -33,12 +35,12 @@ pub fn assert_usable(bed: &Testbed) {
 fn resets_of_any_link_lose_and_repeat_nothing() {
     let sandbox = Sandbox::new();
     let Some(bed) = Testbed::in_namespaces(&sandbox, 2, "") else { return };
-    let mut march = March::start(bed.user());
-    for host in [1, 2, bed.desk, 0].repeat(3) {
+    let mut busy = BusyJob::start(bed.user());
+    for host in [1, 2, bed.client_host, 0].repeat(3) {
         assert!(bed.reset(host) > 0, "`ss --kill` needs CONFIG_INET_DIAG_DESTROY");
-        march.advance();
+        busy.wait_for_progress();
     }
-    march.finish();
+    busy.finish();
     bed.assert_clean();
 }
 
@@ -46,14 +48,14 @@ fn resets_of_any_link_lose_and_repeat_nothing() {
 fn a_silence_shorter_than_the_node_timeout_loses_and_repeats_nothing() {
     let sandbox = Sandbox::new();
     let Some(bed) = Testbed::in_namespaces(&sandbox, 2, "--node-timeout 20s") else { return };
-    let mut march = March::start(bed.user());
+    let mut busy = BusyJob::start(bed.user());
     bed.cut(1);
-    bed.cut(bed.desk);
+    bed.cut(bed.client_host);
     bed.wait_for_node(1, "SUSPECT");
-    bed.mend(1);
-    bed.mend(bed.desk);
-    march.advance();
-    march.finish();
+    bed.reconnect(1);
+    bed.reconnect(bed.client_host);
+    busy.wait_for_progress();
+    busy.finish();
     bed.assert_clean();
 }
 
@@ -61,30 +63,30 @@ fn a_silence_shorter_than_the_node_timeout_loses_and_repeats_nothing() {
 fn a_job_and_its_clients_carry_on_through_coordinator_restarts() {
     let sandbox = Sandbox::new();
     let mut bed = Testbed::on_loopback(&sandbox, 2, "");
-    let mut march = March::start(bed.user());
+    let mut busy = BusyJob::start(bed.user());
     for signal in [SIGKILL, SIGTERM, SIGKILL] {
         bed.cluster.stop_coordinator(signal);
         bed.cluster.start_coordinator();
-        march.advance();
+        busy.wait_for_progress();
     }
-    march.finish();
+    busy.finish();
     bed.assert_clean();
 }
 
-/// As when its machine loses power: no peer is told that its connection has closed.
+/// This is what happens when the coordinator's machine loses power: no peer is told that its connection has closed.
 #[test]
 fn clients_find_a_coordinator_that_restarted_without_closing_their_connections() {
     let sandbox = Sandbox::new();
     let Some(mut bed) = Testbed::in_namespaces(&sandbox, 2, "") else { return };
-    let mut march = March::start(bed.user());
+    let mut busy = BusyJob::start(bed.user());
     bed.cut(0);
     bed.signal_coordinator(SIGSTOP);
     bed.reset(0);
     bed.cluster.stop_coordinator(SIGKILL);
     bed.cluster.start_coordinator();
-    bed.mend(0);
-    march.advance();
-    march.finish();
+    bed.reconnect(0);
+    busy.wait_for_progress();
+    busy.finish();
     bed.assert_clean();
 }
 
@@ -136,7 +138,7 @@ fn what_ranks_did_while_no_coordinator_ran_is_learnt_afterwards() {
 fn ranks_and_run_give_up_at_the_orphan_timeout() {
     let sandbox = Sandbox::new();
     let mut bed = Testbed::on_loopback(&sandbox, 2, "--node-timeout 5s --orphan-timeout 7s");
-    let (run, job) = hold(&bed.user(), "");
+    let (run, job) = start_endless_job(&bed.user(), "");
     bed.cluster.stop_coordinator(SIGKILL);
     let outcome = run.finish();
     assert_eq!(outcome.code, 125);
@@ -153,28 +155,28 @@ fn ranks_and_run_give_up_at_the_orphan_timeout() {
 fn a_frozen_coordinator_blames_no_node_for_its_own_silence() {
     let sandbox = Sandbox::new();
     let bed = Testbed::on_loopback(&sandbox, 2, SHORT_TIMEOUT);
-    let mut march = March::start(bed.user());
+    let mut busy = BusyJob::start(bed.user());
     bed.signal_coordinator(SIGSTOP);
     sandbox.command("sleep 8").succeed();
     bed.signal_coordinator(SIGCONT);
-    march.advance();
-    march.finish();
+    busy.wait_for_progress();
+    busy.finish();
 }
 
 #[test]
 fn a_restarted_agent_takes_its_shepherds_back() {
     let sandbox = Sandbox::new();
     let mut bed = Testbed::on_loopback(&sandbox, 2, "");
-    let mut march = March::start(bed.user());
-    let ranks = bed.user().rank_pids(&march.job);
+    let mut busy = BusyJob::start(bed.user());
+    let ranks = bed.user().rank_pids(&busy.id);
     for (node, signal) in [(1, SIGKILL), (2, SIGKILL), (1, SIGTERM), (1, SIGKILL)] {
         bed.stop_agent(node, signal);
         bed.wait_for_node(node, "SUSPECT");
         bed.start_agent(node);
-        march.advance();
+        busy.wait_for_progress();
     }
-    assert_eq!(bed.user().rank_pids(&march.job), ranks);
-    march.finish();
+    assert_eq!(bed.user().rank_pids(&busy.id), ranks);
+    busy.finish();
     bed.assert_clean();
 }
 
@@ -195,10 +197,10 @@ fn an_agent_that_died_while_it_prepared_a_job_starts_that_job_afresh() {
     bed.assert_clean();
 }
 
-/// Breaks n2 under a job. Its ranks must die with nobody to tell them to, before it is mended.
-fn lose_a_node(mut bed: Testbed, break_it: fn(&mut Testbed), mend_it: fn(&mut Testbed)) {
+/// Breaks n2 under a job, and later repairs it. Its ranks must die before that, with no order to do so.
+fn lose_a_node(mut bed: Testbed, break_it: fn(&mut Testbed), repair_it: fn(&mut Testbed)) {
     let client = bed.user();
-    let (run, job) = hold(&client, "");
+    let (run, job) = start_endless_job(&client, "");
     break_it(&mut bed);
     bed.wait_for_node(2, "SUSPECT");
     bed.wait_for_node(2, "LOST");
@@ -207,7 +209,7 @@ fn lose_a_node(mut bed: Testbed, break_it: fn(&mut Testbed), mend_it: fn(&mut Te
     outcome.ended().assert_is(125, "node_lost");
     assert!(outcome.stderr.lines().last().unwrap().starts_with("mpictl: node n2 was lost"));
     client.sandbox.assert_nothing_left();
-    mend_it(&mut bed);
+    repair_it(&mut bed);
     assert_usable(&bed);
     Ended(client.status(&job)).assert_is(125, "node_lost");
 }
@@ -231,19 +233,19 @@ fn a_node_that_is_cut_off_is_lost_until_it_is_mended() {
     let sandbox = Sandbox::new();
     let options = "--node-timeout 5s --orphan-timeout 9s";
     let Some(bed) = Testbed::in_namespaces(&sandbox, 2, options) else { return };
-    lose_a_node(bed, |bed| bed.cut(2), |bed| bed.mend(2));
+    lose_a_node(bed, |bed| bed.cut(2), |bed| bed.reconnect(2));
 }
 
 #[test]
 fn a_node_that_comes_back_kills_the_ranks_of_a_job_that_ended_without_it() {
     let sandbox = Sandbox::new();
     let Some(bed) = Testbed::in_namespaces(&sandbox, 2, SHORT_TIMEOUT) else { return };
-    let (run, job) = hold(&bed.user(), "");
+    let (run, job) = start_endless_job(&bed.user(), "");
     let ranks = bed.user().rank_pids(&job);
     bed.cut(2);
     run.finish().ended().assert_is(125, "node_lost");
     assert_eq!(kill(ranks[1], None), Ok(()), "its lease is the orphan timeout");
-    bed.mend(2);
+    bed.reconnect(2);
     assert_usable(&bed);
 }
 
@@ -253,7 +255,7 @@ fn a_node_with_no_state_is_lost_and_then_forgotten() {
     let mut bed = Testbed::on_loopback(&sandbox, 1, "--node-timeout 4s --orphan-timeout 4s");
     let client = bed.user();
     bed.start_stateless_agent(2);
-    let (run, _) = hold(&client, "");
+    let (run, _) = start_endless_job(&client, "");
     bed.stop_agent(2, SIGTERM);
     let ended = client.assert_failed(&run.finish(), 125, "node_lost");
     assert_eq!(ended.message(), "node n2 was lost: its agent was stopped");
@@ -278,7 +280,7 @@ fn kill_ends_a_job_whose_shepherd_is_frozen() {
     let sandbox = Sandbox::new();
     let bed = Testbed::on_loopback(&sandbox, 2, "");
     let client = bed.user();
-    let (run, job) = hold(&client, "");
+    let (run, job) = start_endless_job(&client, "");
     kill(bed.shepherd_of(client.rank_pids(&job)[1]), SIGSTOP).unwrap();
     client.mpictl(&format!("kill --now {job}")).succeed();
     client.assert_failed(&run.finish(), 143, "killed");
@@ -298,7 +300,7 @@ fn a_job_ends_when_its_run_is_dead_frozen_or_cut_off_and_a_detached_one_does_not
     });
     dead.signal(SIGKILL);
     frozen.signal(SIGSTOP);
-    bed.cut(bed.desk);
+    bed.cut(bed.client_host);
     wait_until("three jobs to lose their clients", || {
         let jobs = admin.json("status");
         let lost =
@@ -306,7 +308,7 @@ fn a_job_ends_when_its_run_is_dead_frozen_or_cut_off_and_a_detached_one_does_not
         jobs.as_array().unwrap().iter().filter(lost).count() == 3
     });
     frozen.signal(SIGCONT);
-    bed.mend(bed.desk);
+    bed.reconnect(bed.client_host);
     for run in [frozen, cut_off] {
         let outcome = run.finish();
         assert_eq!(outcome.code, 125, "{}", outcome.stderr);
@@ -317,7 +319,7 @@ fn a_job_ends_when_its_run_is_dead_frozen_or_cut_off_and_a_detached_one_does_not
     bed.assert_clean();
 }
 
-/// `signals` has a job that stays suspended past the node timeout.
+/// The module `signals` tests a job that stays suspended past the node timeout.
 #[test]
 fn a_suspended_job_outlives_a_coordinator_restart_but_not_its_run() {
     let sandbox = Sandbox::new();

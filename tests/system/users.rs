@@ -1,4 +1,4 @@
-//! Whom ranks run as. These tests need root, and borrow the accounts `nobody` and `daemon`.
+//! Which Unix user the ranks run as. These tests need root, and borrow the accounts `nobody` and `daemon`.
 
 use std::os::unix::fs::MetadataExt;
 

@@ -2,6 +2,7 @@
 
 use crate::rig::{Browser, Cluster, GATE, Sandbox, assert_mentions, wait_until};
 
+/// Text that would run a script if the page did not escape it.
 const HTML: &str = "<img/src=x/onerror=window.broken=1></pre><script>window.broken=1</script>&amp;";
 
 #[test]

@@ -7,8 +7,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{
-    HOG, MIB, assert_out_of_memory, assert_usage_is_shown, assert_went_well, hold, spawn_hog,
-    unprivileged,
+    HOG, MIB, assert_out_of_memory, assert_usage_is_shown, assert_went_well, hold_memory,
+    spawn_hog, unprivileged,
 };
 use crate::rig::{Cluster, GATE, HOLD, Pen, Process, Sandbox, assert_mentions, skip, wait_until};
 
@@ -60,7 +60,7 @@ fn a_child_that_runs_out_of_memory_fails_a_rank_that_lives_on_or_exits_well() {
 fn each_rank_has_a_limit_of_its_own_and_the_shepherd_has_none() {
     let sandbox = Sandbox::new();
     let Some(pen) = Pen::new(&sandbox) else { return };
-    let script = format!("{} & {GATE}", hold(40));
+    let script = format!("{} & {GATE}", hold_memory(40));
     let mut run = pen.client().run("-n 2").words(LIMITS).sh(&script).start();
     run.wait_for_output("ready", 2);
     let ranks = sandbox.client().rank_pids(&sandbox.client().running_job());
@@ -83,7 +83,7 @@ fn a_rank_is_throttled_at_its_cpu_quota() {
     let sandbox = Sandbox::new();
     let Some(pen) = Pen::new(&sandbox) else { return };
     // To be throttled, a rank must first get more than one CPU on a busy machine.
-    pen.favour();
+    pen.raise_cpu_weight();
     let script = format!("for n in 1 2 3 4; do while :; do :; done & done; echo $$; {GATE}");
     let mut run = pen.client().run("--cpus-per-rank 1").sh(&script).start();
     run.wait_for_output("\n", 1);
@@ -151,7 +151,7 @@ fn the_next_start_sweeps_up_after_a_crash() {
     let mut run = pen.client().run(LIMITS).sh(&script).start();
     run.wait_for_output("ready", 1);
     let shepherd = Pid::from_raw(run.stdout().lines().next().unwrap().parse().unwrap());
-    // Stopped first, so that neither can clear up after the other.
+    // Both are stopped first, so that neither can clear up after the other.
     for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
         [shepherd, run.pid()].iter().for_each(|pid| kill(*pid, signal).unwrap());
     }

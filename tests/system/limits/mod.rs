@@ -1,4 +1,4 @@
-//! Limits and usage. Those here need no cgroup; `kernel` holds the ones that do.
+//! Limits and usage figures. The tests here need no cgroup; `kernel` holds the ones that do.
 
 mod kernel;
 
@@ -8,23 +8,23 @@ use crate::rig::{
 };
 
 const MIB: u64 = 1 << 20;
-/// Touches 200 MiB again and again.
+/// A command that touches 200 MiB again and again.
 const HOG: &str = "dd if=/dev/zero of=/dev/null bs=200M";
 
-/// A pipeline that holds this much memory until it is stopped, and says `ready` once it does.
-fn hold(mib: u64) -> String {
+/// Returns a pipeline that holds this much memory until it is stopped, and says `ready` once it does.
+fn hold_memory(mib: u64) -> String {
     format!(
         "dd if=/dev/zero bs={mib}M count=1 iflag=fullblock status=none | \
          {{ head -c 1 >/dev/null; echo ready; exec sleep 600; }}"
     )
 }
 
-/// The rank has spawned a world of one that runs [`HOG`].
+/// Returns a script that spawns a world of one which runs [`HOG`], and then waits.
 fn spawn_hog() -> String {
     format!("{}; exec sleep 600", spawn(HOG))
 }
 
-/// The rank asks for a world of one that runs these words.
+/// Returns a script that asks, over PMI, for a world of one which runs `command`.
 fn spawn(command: &str) -> String {
     let words: Vec<_> = command.split(' ').collect();
     let (program, count) = (words[0], words.len() - 1);
@@ -37,14 +37,15 @@ fn spawn(command: &str) -> String {
     )
 }
 
-/// In an emulated machine, a job can start slowly enough for `run` to show its progress.
+/// Checks that a job succeeded. Lines of progress are allowed, because a job can start slowly in an
+/// emulated machine.
 #[track_caller]
 fn assert_went_well(outcome: &Outcome) {
     let only_progress = outcome.stderr.lines().all(|line| line.starts_with("mpictl: job "));
     assert!(outcome.code == 0 && only_progress, "{}: {}", outcome.code, outcome.stderr);
 }
 
-/// For a job with `--mem-per-rank 64M`.
+/// Checks that `rank` ran out of memory, in a job with `--mem-per-rank 64M`.
 #[track_caller]
 fn assert_out_of_memory(client: &Client, outcome: &Outcome, rank: usize) -> Ended {
     let ended = client.assert_failed(outcome, 137, "oom");
@@ -54,16 +55,17 @@ fn assert_out_of_memory(client: &Client, outcome: &Outcome, rank: usize) -> Ende
     ended
 }
 
-/// Someone who may make no cgroup.
+/// Returns a client for a user who may make no cgroup.
 fn unprivileged(sandbox: &Sandbox) -> Option<Client<'_>> {
     root()?;
     sandbox.command("chown nobody ../home ../run ../output").succeed();
     Some(sandbox.client().becoming("nobody"))
 }
 
-/// Rank 1 holds memory and spins, both in children, while rank 0 idles.
+/// Checks the usage figures during and after a job. Rank 1's children hold memory and spin, while
+/// rank 0 idles.
 fn assert_usage_is_shown(runner: &Client, watcher: &Client, options: &str) {
-    let busy = format!("{{ {} & while :; do :; done & }}", hold(40));
+    let busy = format!("{{ {} & while :; do :; done & }}", hold_memory(40));
     let script = format!("[ $MPICTL_RANK = 0 ] || {busy}; {GATE}");
     let run = runner.run("-n 2").words(options).sh(&script).start();
     let job = watcher.running_job();
@@ -115,7 +117,7 @@ fn polling_kills_a_rank_past_its_memory_limit() {
 fn polling_adds_up_a_ranks_processes_even_those_that_left_it() {
     let sandbox = Sandbox::new();
     let Some(client) = unprivileged(&sandbox) else { return };
-    let part = hold(25);
+    let part = hold_memory(25);
     let script = format!("(setsid sh -c '{part}' &); (env -i sh -c '{part}' &); {part}");
     assert_out_of_memory(&client, &client.run("--mem-per-rank 64M").sh(&script).finish(), 0);
 }

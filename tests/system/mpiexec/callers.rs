@@ -1,10 +1,10 @@
-//! Those who run whatever is called `mpiexec`: scripts, CMake, and MPI programs started alone.
+//! Callers that run whichever program is named `mpiexec`: scripts, CMake, and MPI programs started alone.
 
 use std::path::Path;
 
 use nix::sys::signal::Signal;
 
-use super::{install_as, with_program};
+use super::{install_as, require_program};
 use crate::rig::{Library, Process, Sandbox, assert_mentions, programs};
 
 #[test]
@@ -21,7 +21,7 @@ fn the_binary_answers_to_the_names_of_launchers() {
 
 #[test]
 fn ctest_runs_a_projects_tests_through_it() {
-    let (Some(()), Some(_)) = (with_program("cmake"), programs::mpich()) else { return };
+    let (Some(()), Some(_)) = (require_program("cmake"), programs::mpich()) else { return };
     let sandbox = Sandbox::new();
     sandbox
         .command("cmake -B build -DMPI_C_COMPILER=mpicc.mpich")
@@ -37,7 +37,8 @@ fn ctest_runs_a_projects_tests_through_it() {
     assert_mentions(&failed.text(), &["***Failed", "mpictl: rank 1 on node b"]);
 }
 
-/// With mpictl as the first `mpiexec` on its `PATH`, and a profile that must not be used.
+/// Starts an MPI program with no launcher. mpictl is the first `mpiexec` on its `PATH`, and its
+/// environment names a profile that must not be used.
 fn start_alone(sandbox: &Sandbox, program: &Path, steps: &str) -> Process {
     install_as(sandbox, "mpiexec");
     let path = format!("{}:/usr/bin:/bin", sandbox.path("bin").display());

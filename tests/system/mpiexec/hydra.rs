@@ -1,26 +1,28 @@
-//! The same command lines under Hydra and under mpictl. Hosts are loopback addresses, so that Hydra
+//! Runs the same command lines under Hydra and under mpictl. Hosts are loopback addresses, so that Hydra
 //! asks no name server. It reaches them through a stand-in for ssh, because with `-launcher fork`
 //! its ranks inherit the whole environment whatever the options say.
 
 use std::fs;
 use std::process::Stdio;
 
-use super::{script, with_program};
+use super::{require_program, script};
 use crate::rig::{Sandbox, programs};
 
+/// Stands in for ssh. It runs the command here, with an empty environment.
 const SSH: &str = r#"while [ "${1#-}" != "$1" ]; do shift; done; shift; exec env -i sh -c "$*""#;
 
-/// Says all in one write, since Hydra does not keep lines whole.
+/// Prints where and how a rank was started. It uses one write, since Hydra does not keep lines whole.
 const REPORT: &str = r#"echo "$PMI_RANK/$PMI_SIZE $MPI_LOCALRANKID/$MPI_LOCALNRANKS $(pwd -P) [$*]" \
     $(env | grep -E '^(T_|GFORTRAN_)' | sort)"#;
 
+/// Prints two lines on stdout and one on stderr.
 const TALK: &str = r#"printf "one $PMI_RANK\ntwo\n"; echo "three $PMI_RANK" >&2"#;
 
 struct Comparison(Sandbox);
 
-/// Lines in sorted order, since that between ranks is not promised.
+/// What a job wrote. Lines are sorted, since ranks print in any order.
 #[derive(Debug, PartialEq)]
-struct Seen {
+struct Written {
     stdout: Vec<String>,
     stderr: Vec<String>,
     files: Vec<(String, Vec<String>)>,
@@ -28,7 +30,7 @@ struct Seen {
 
 impl Comparison {
     fn new() -> Option<Self> {
-        with_program("mpiexec.mpich")?;
+        require_program("mpiexec.mpich")?;
         let sandbox = Sandbox::new();
         for (name, text) in [("ssh", SSH), ("report", REPORT), ("talk", TALK)] {
             script(&sandbox, name, text);
@@ -37,6 +39,7 @@ impl Comparison {
         Some(Self(sandbox))
     }
 
+    /// Checks that both launchers give the same output for a command line that starts `ranks` ranks.
     /// In `line`, `@2` stands for the host 127.0.0.2. Leading `NAME=VALUE` words set variables.
     #[track_caller]
     fn assert_same(&self, line: &str, ranks: usize) {
@@ -50,7 +53,7 @@ impl Comparison {
     }
 
     #[track_caller]
-    fn run(&self, line: &str, hydra: bool) -> Seen {
+    fn run(&self, line: &str, hydra: bool) -> Written {
         let (sandbox, out) = (&self.0, self.0.path("out"));
         fs::create_dir(&out).unwrap();
         let mut command = match (hydra, line.contains("127.") || line.contains("hosts")) {
@@ -76,7 +79,7 @@ impl Comparison {
         let mut files: Vec<_> = fs::read_dir(&out).unwrap().flatten().map(read).collect();
         files.sort();
         fs::remove_dir_all(out).unwrap();
-        Seen { stdout: sorted(&outcome.text()), stderr: sorted(&outcome.stderr), files }
+        Written { stdout: sorted(&outcome.text()), stderr: sorted(&outcome.stderr), files }
     }
 }
 

@@ -1,4 +1,4 @@
-//! mpictl as `mpiexec`. What Hydra does too is compared with Hydra in [`hydra`]; here is the rest.
+//! Tests mpictl as `mpiexec`. [`hydra`] compares it with Hydra, and the tests here cover the rest.
 
 mod callers;
 mod hydra;
@@ -10,9 +10,9 @@ use std::process::Command;
 
 use crate::rig::{Client, Cluster, HOLD, Library, Sandbox, assert_mentions, skip};
 
-/// `None`, after a skip, if it is not installed.
+/// Skips the test and returns `None` if a program is not installed.
 #[track_caller]
-fn with_program(name: &str) -> Option<()> {
+fn require_program(name: &str) -> Option<()> {
     let found = Command::new(name).arg("--version").output().is_ok();
     if !found {
         skip(&format!("it needs {name}, which scripts/test installs"));
@@ -20,14 +20,16 @@ fn with_program(name: &str) -> Option<()> {
     found.then_some(())
 }
 
+/// Writes an executable shell script into the working directory.
 fn script(sandbox: &Sandbox, name: &str, text: &str) {
-    // Another thread's child could hold our descriptor open, and then nobody could execute the file.
+    // `tee` writes the file, because another thread's child could inherit a descriptor of
+    // ours, and then nobody could execute the file.
     let write = sandbox.command("tee").arg(name).input(format!("#!/bin/sh\n{text}\n"));
     write.succeed();
     fs::set_permissions(sandbox.path(name), Permissions::from_mode(0o755)).unwrap();
 }
 
-/// The binary under another name, in the sandbox's `bin`.
+/// Links the binary into the sandbox's `bin` under another name, and returns the link.
 fn install_as(sandbox: &Sandbox, name: &str) -> PathBuf {
     fs::create_dir_all(sandbox.path("bin")).unwrap();
     let link = sandbox.path("bin").join(name);
@@ -35,7 +37,7 @@ fn install_as(sandbox: &Sandbox, name: &str) -> PathBuf {
     link
 }
 
-/// Each rank's node, in rank order.
+/// Runs a job, and returns each rank's node in rank order.
 #[track_caller]
 fn nodes_of_ranks(client: &Client, options: &str) -> String {
     let run = client.mpictl("mpiexec -l").words(options).words("printenv MPICTL_NODE");

@@ -3,10 +3,12 @@
 
 use super::{Cluster, Invocation, Sandbox, root, skip};
 
-const COVER: &str = r#"mount -t tmpfs -o size=4m tmpfs "$PWD" && cd / && exec "$@""#;
+/// Hides the working directory, and then runs the rest of the command line.
+const HIDE_WORKING_DIR: &str = r#"mount -t tmpfs -o size=4m tmpfs "$PWD" && cd / && exec "$@""#;
 
 impl<'a> Cluster<'a> {
-    /// Agents n1 to n`count`; `None`, after a skip, where nothing can be mounted.
+    /// Starts a cluster of such agents, n1 to n`count`. Skips the test and returns `None` where
+    /// nothing can be mounted.
     pub fn with_blind_agents(sandbox: &'a Sandbox, count: usize) -> Option<Self> {
         let mut cluster = Self::with_agents(sandbox, 0);
         for name in (1..=count).map(|number| format!("n{number}")) {
@@ -16,7 +18,7 @@ impl<'a> Cluster<'a> {
         Some(cluster)
     }
 
-    /// The command for one. It is not started.
+    /// Builds the command for one such agent, and does not start it.
     pub fn blind_agent(&self, sandbox: &'a Sandbox, name: &str) -> Option<Invocation<'a>> {
         root()?;
         let trial = sandbox.command("unshare --mount true").finish();
@@ -25,6 +27,6 @@ impl<'a> Cluster<'a> {
             return None;
         }
         let agent = self.agent(&sandbox.client(), name, &self.token("")).arg("--name").arg(name);
-        Some(agent.under(&["unshare", "--mount", "sh", "-c", COVER, "sh"]))
+        Some(agent.under(&["unshare", "--mount", "sh", "-c", HIDE_WORKING_DIR, "sh"]))
     }
 }

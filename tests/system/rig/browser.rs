@@ -4,13 +4,14 @@ use serde_json::{Value, json};
 
 use super::{Sandbox, skip, wait_for};
 
+/// One session of the browser.
 pub struct Browser<'a> {
     sandbox: &'a Sandbox,
     session: String,
 }
 
 impl<'a> Browser<'a> {
-    /// `None`, after a skip, if there is no chromedriver.
+    /// Starts the browser. Skips the test and returns `None` if there is no chromedriver.
     pub fn open(sandbox: &'a Sandbox) -> Option<Self> {
         if sandbox.command("which chromedriver").finish().code != 0 {
             skip("it needs chromium and chromium-driver, which scripts/test installs");
@@ -49,11 +50,12 @@ impl<'a> Browser<'a> {
         self.post("/url", json!({ "url": url }));
     }
 
+    /// Evaluates a JavaScript expression in the page.
     pub fn evaluate(&self, expression: &str) -> Value {
         self.post("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] }))
     }
 
-    /// All of the page's text, once it holds this.
+    /// Waits until the page shows `text`, and returns all of the page's text.
     #[track_caller]
     pub fn wait_for_text(&self, text: &str) -> String {
         let shown = || Some(self.evaluate("document.body.innerText").as_str()?.to_owned());

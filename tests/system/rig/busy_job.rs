@@ -13,9 +13,10 @@ use super::{Client, Process, wait_until};
 
 const RANKS: usize = 4;
 
-pub struct March<'a> {
+/// A running job, with the clients that watch it.
+pub struct BusyJob<'a> {
     client: Client<'a>,
-    pub job: String,
+    pub id: String,
     pub run: Process,
     follower: Process,
     waiter: Process,
@@ -23,11 +24,11 @@ pub struct March<'a> {
     feeder: (mpsc::Sender<()>, JoinHandle<Vec<u8>>),
 }
 
-impl<'a> March<'a> {
-    /// On two nodes, watched by `run`, `logs --follow` and `wait`.
+impl<'a> BusyJob<'a> {
+    /// Starts the job on two nodes, watched by `run`, `logs --follow` and `wait`.
     pub fn start(client: Client<'a>) -> Self {
         let script =
-            r#"exec 3<&0; cat <&3 >input$MPICTL_RANK & "$0" init march=halt finalize && wait"#;
+            r#"exec 3<&0; cat <&3 >input$MPICTL_RANK & "$0" init busy=halt finalize && wait"#;
         let run = client.run(&format!("--nodes 2 -n {RANKS}")).sh(script).arg(pmi_client());
         let mut run = run.stdin(Stdio::piped()).start();
         let (mut pipe, (open, closed)) = (run.take_stdin(), mpsc::channel());
@@ -44,14 +45,14 @@ impl<'a> March<'a> {
         let job = client.running_job();
         let waiter = client.mpictl(&format!("wait {job}")).start();
         let follower = client.mpictl(&format!("logs {job} --follow")).start();
-        let mut march = Self { client, job, run, follower, waiter, feeder: (open, feed) };
-        march.advance();
-        march
+        let mut busy = Self { client, id: job, run, follower, waiter, feeder: (open, feed) };
+        busy.wait_for_progress();
+        busy
     }
 
-    /// Waits until both readers have been given several more rounds.
+    /// Waits until `run` and `logs --follow` have both printed several more rounds of output.
     #[track_caller]
-    pub fn advance(&mut self) {
+    pub fn wait_for_progress(&mut self) {
         let enough = self.run.stdout().len().max(self.follower.stdout().len()) + RANKS * 5000;
         for (name, reader) in [("run", &mut self.run), ("logs", &mut self.follower)] {
             wait_until(&format!("more output from `{name}`"), || {
@@ -61,16 +62,16 @@ impl<'a> March<'a> {
         }
     }
 
-    /// Ends it, and checks that the first attempt went well for every reader.
+    /// Ends the job, and checks that the first attempt went well for every reader.
     #[track_caller]
     pub fn finish(self) {
         let sandbox = self.client.sandbox;
         sandbox.write("halt", "");
         drop(self.feeder.0);
-        let stored = || self.client.mpictl(&format!("logs {}", self.job)).finish();
+        let stored = || self.client.mpictl(&format!("logs {}", self.id)).finish();
         for outcome in [self.run.finish(), self.follower.finish(), stored()] {
             assert_eq!(outcome.code, 0, "{}", outcome.stderr);
-            assert_whole(&outcome.text(), 1, RANKS);
+            assert_no_line_lost(&outcome.text(), 1, RANKS);
         }
         assert_eq!(self.waiter.finish().code, 0);
         let (sent, received) =
@@ -79,10 +80,10 @@ impl<'a> March<'a> {
     }
 }
 
-/// Checks the output of `march`: no rank of any attempt skips or repeats a number, and every rank of
+/// Checks the output of the step `busy` of `pmi_client`: no rank of any attempt skips or repeats a number, and every rank of
 /// `last_attempt` gets to its end. Returns the number of lines.
 #[track_caller]
-pub fn assert_whole(output: &str, last_attempt: u64, ranks: usize) -> usize {
+pub fn assert_no_line_lost(output: &str, last_attempt: u64, ranks: usize) -> usize {
     let (mut next, mut ended) = (BTreeMap::new(), 0);
     for line in output.lines() {
         let [attempt, rank, number, filler] = line.split(' ').collect::<Vec<_>>()[..] else {

@@ -1,13 +1,14 @@
-//! A user at a prompt: which host they sit at, which profile they hold, and the questions that
-//! tests ask again and again.
+//! Runs mpictl's commands as one user would: on one host, with one profile. It also has the queries
+//! that many tests need.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nix::unistd::Pid;
 use serde_json::Value;
 
 use super::{Invocation, Outcome, Sandbox, wait_for};
 
+/// Builds commands for one user on one host.
 #[derive(Clone)]
 pub struct Client<'a> {
     pub sandbox: &'a Sandbox,
@@ -24,12 +25,18 @@ impl<'a> Client<'a> {
         Self { sandbox, binary, entry: Vec::new(), profile: None, run_options: "" }
     }
 
+    /// Puts these words in front of every command, to enter a namespace or a cgroup.
     pub(super) fn entering(self, entry: Vec<String>) -> Self {
         Self { entry, ..self }
     }
 
     pub fn with_profile(self, profile: PathBuf) -> Self {
         Self { profile: Some(profile), ..self }
+    }
+
+    /// Uses another build of mpictl, such as an earlier release.
+    pub fn with_binary(self, binary: &Path) -> Self {
+        Self { binary: binary.to_owned(), ..self }
     }
 
     /// Adds options to every `run`.
@@ -41,7 +48,7 @@ impl<'a> Client<'a> {
         self.run_options
     }
 
-    /// The same, as another Unix user. It gets a copy of the binary, since the checkout may lie in
+    /// Runs commands as another Unix user. That user gets a copy of the binary, since the checkout may lie in
     /// a private directory.
     pub fn becoming(mut self, name: &str) -> Self {
         let copy = self.sandbox.root().join("mpictl");
@@ -53,17 +60,18 @@ impl<'a> Client<'a> {
         Self { binary: copy, ..self }
     }
 
-    /// Any program, on the client's host.
+    /// Builds a command for any program, on the client's host.
     pub fn command(&self, words: &str) -> Invocation<'a> {
         let command = self.sandbox.command(words).entering(&self.entry);
         self.profile.iter().fold(command, |command, file| command.env("MPICTL_PROFILE", file))
     }
 
+    /// Builds a command for mpictl with these arguments.
     pub fn mpictl(&self, words: &str) -> Invocation<'a> {
         self.command("").arg(&self.binary).words(words)
     }
 
-    /// `mpictl run`, with a result file.
+    /// Builds `mpictl run` with a result file, which [`Outcome::ended`] reads.
     pub fn run(&self, words: &str) -> Invocation<'a> {
         self.mpictl("run").with_result_file().words(self.run_options).words(words)
     }
@@ -76,6 +84,7 @@ impl<'a> Client<'a> {
         printed.trim_end().to_owned()
     }
 
+    /// Runs an mpictl command with `--json`, and parses its output.
     #[track_caller]
     pub fn json(&self, words: &str) -> Value {
         serde_json::from_str(&self.mpictl(words).arg("--json").succeed()).unwrap()
@@ -86,6 +95,7 @@ impl<'a> Client<'a> {
         self.json(&format!("status {job}"))
     }
 
+    /// Waits until the job is in this state, and returns its status.
     #[track_caller]
     pub fn wait_for_state(&self, job: &str, state: &str) -> Value {
         wait_for(&format!("job {job} to be {state}"), || {
@@ -93,7 +103,7 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// The id of the one job that is running, as a second terminal finds it.
+    /// Waits until `mpictl status` lists a running job, and returns its id.
     #[track_caller]
     pub fn running_job(&self) -> String {
         wait_for("a running job", || {
@@ -106,6 +116,7 @@ impl<'a> Client<'a> {
         })
     }
 
+    /// Waits until every rank has started, and returns their pids in rank order.
     #[track_caller]
     pub fn rank_pids(&self, job: &str) -> Vec<Pid> {
         wait_for("every rank's pid", || {
@@ -133,6 +144,7 @@ impl<'a> Client<'a> {
 pub struct Ended(pub Value);
 
 impl Ended {
+    /// Checks the job's exit code and reason, and that its state agrees with them.
     #[track_caller]
     pub fn assert_is(&self, code: i32, reason: &str) {
         let state = if reason == "killed" { "KILLED" } else { "ERROR_FINISHED" };
@@ -149,11 +161,11 @@ impl Ended {
         &self.0["ranks"][rank]
     }
 
-    /// The verdict names this rank, with its true node and pid, and goes on with `deed`.
+    /// Checks that the verdict names this rank with its node and pid, followed by `cause`.
     #[track_caller]
-    pub fn assert_blames(&self, rank: usize, deed: &str) {
+    pub fn assert_blames(&self, rank: usize, cause: &str) {
         let (node, pid) = (self.rank(rank)["node"].as_str().unwrap(), &self.rank(rank)["pid"]);
-        let expected = format!("rank {rank} on node {node} (pid {pid}) {deed}");
+        let expected = format!("rank {rank} on node {node} (pid {pid}) {cause}");
         assert!(self.message().starts_with(&expected), "{:?} is not {expected:?}", self.message());
     }
 }

@@ -1,18 +1,19 @@
 //! A standing cluster, set up with the commands that an admin would type.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
 
 use super::Invocation;
 use super::{Client, Network, Process, Sandbox, wait_until};
 
-/// What each agent claims, whatever the machine has.
+/// How many cores each agent offers, whatever the machine has.
 const CORES: u32 = 4;
 
+/// A coordinator and its agents. Dropping it stops them.
 pub struct Cluster<'a> {
-    /// On the coordinator's host, with no profile.
+    /// A client on the coordinator's host that has no profile.
     head: Client<'a>,
     pub address: SocketAddr,
     state_dir: PathBuf,
@@ -22,7 +23,7 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    /// A coordinator on loopback, and agents n1 to n`count`.
+    /// Starts a coordinator on loopback, and agents n1 to n`count`.
     pub fn with_agents(sandbox: &'a Sandbox, count: usize) -> Self {
         let mut cluster = Self::start(sandbox.client(), Self::free_address(), "coordinator", "");
         for number in 1..=count {
@@ -31,7 +32,7 @@ impl<'a> Cluster<'a> {
         cluster
     }
 
-    /// A coordinator on the network's first host, and on each other host an agent named after it.
+    /// Starts a coordinator on the network's first host, and on each other host an agent named after it.
     pub fn across(network: &Network<'a>) -> Self {
         let address = (network.address(0), 7000).into();
         let mut cluster = Self::start(network.client(0), address, "coordinator", "");
@@ -43,13 +44,15 @@ impl<'a> Cluster<'a> {
         cluster
     }
 
-    /// A loopback address of its own, so that no other test can take the port while it is unbound.
+    /// Returns a free port on a random loopback address. No other test uses that address, so none can
+    /// take the port while it is unbound.
     pub fn free_address() -> SocketAddr {
         let ip = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
         TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
     }
 
-    /// Only a coordinator. The same `state` gives the same cluster again.
+    /// Starts a coordinator with no agents. `state` names its state directory, so the same name gives
+    /// the same cluster again.
     pub fn start(head: Client<'a>, address: SocketAddr, state: &str, options: &'a str) -> Self {
         let state_dir = head.sandbox.root().join(state);
         let mut cluster =
@@ -58,6 +61,12 @@ impl<'a> Cluster<'a> {
         cluster
     }
 
+    /// Chooses the build of mpictl for every daemon and client that is made from now on.
+    pub fn set_binary(&mut self, binary: &Path) {
+        self.head = self.head.clone().with_binary(binary);
+    }
+
+    /// Starts the coordinator, and waits until it answers.
     #[track_caller]
     pub fn start_coordinator(&mut self) {
         let command = self.head.mpictl(&format!("coordinator --listen {}", self.address));
@@ -77,7 +86,7 @@ impl<'a> Cluster<'a> {
         coordinator.finish();
     }
 
-    /// What the running coordinator has logged.
+    /// Returns what the running coordinator has logged.
     pub fn log(&self) -> String {
         self.coordinator.as_ref().unwrap().stderr()
     }
@@ -90,12 +99,13 @@ impl<'a> Cluster<'a> {
         self.head.clone().with_profile(self.admin_profile())
     }
 
+    /// Runs `mpictl token create` with these options, and returns the token.
     #[track_caller]
     pub fn token(&self, options: &str) -> String {
         self.admin().mpictl("token create").words(options).succeed()
     }
 
-    /// Someone who has logged in with a token made for `name`.
+    /// Logs in as the user `name`, and returns a client with that profile.
     #[track_caller]
     pub fn user(&self, name: &str) -> Client<'a> {
         let profile = self.head.sandbox.root().join(format!("{name}.toml"));
@@ -109,20 +119,21 @@ impl<'a> Cluster<'a> {
         self.head.sandbox.root().join("agents").join(name)
     }
 
-    /// The command for an agent whose state directory is named `name`. It is not started.
+    /// Builds the command for an agent whose state directory is named `name`, and does not start it.
     pub fn agent(&self, host: &Client<'a>, name: &str, token: &str) -> Invocation<'a> {
         host.mpictl(&format!("agent --token-file - --cores {CORES} --allow-root --state-dir"))
             .arg(self.agent_dir(name))
             .input(token)
     }
 
+    /// Starts an agent on the coordinator's host, and waits until it is in service.
     #[track_caller]
     pub fn add_agent(&mut self, name: &str, options: &str) {
         let agent = self.agent(&self.head, name, &self.token(""));
         self.adopt(name, agent.arg("--name").arg(name).words(options).start_resident());
     }
 
-    /// Waits until the agent is in service, and stops it with the cluster.
+    /// Waits until the agent is in service, and arranges to stop it with the cluster.
     #[track_caller]
     pub fn adopt(&mut self, name: &str, mut agent: Process) {
         wait_until(&format!("node {name} to be in service"), || {

@@ -1,4 +1,4 @@
-//! One command, from building it to its outcome. Its output goes to files unless the test asks for
+//! Builds a command, runs it and checks its outcome. Its output goes to files unless the test asks for
 //! a pipe, so it can be read at any time and never blocks the command.
 
 use std::ffi::{OsStr, OsString};
@@ -13,12 +13,13 @@ use serde_json::Value;
 
 use super::{Ended, Sandbox, assert_mentions, wait_for, wait_until};
 
+/// A command that has not been started yet.
 #[must_use]
 pub struct Invocation<'a> {
     sandbox: &'a Sandbox,
     /// Carries the environment and the streams. The words are added when it starts.
     command: Command,
-    /// Enters another host's namespaces.
+    /// The words that enter another host's namespaces, if any.
     entry: Vec<String>,
     words: Vec<OsString>,
     stdout: PathBuf,
@@ -33,7 +34,7 @@ impl<'a> Invocation<'a> {
         let mut command = Command::new(wrapper);
         command
             .arg(mark)
-            // The usual soft limit, whatever this machine has, so that raising it is always tested.
+            // Every command gets the usual soft limit, so that raising it is tested on any machine.
             .arg("--nofile=1024:")
             .env_clear()
             .env("PATH", "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin")
@@ -63,11 +64,12 @@ impl<'a> Invocation<'a> {
         self
     }
 
-    /// Several arguments, split at white space.
+    /// Adds several arguments, split at white space.
     pub fn words(self, words: &str) -> Self {
         words.split_whitespace().fold(self, Self::arg)
     }
 
+    /// Adds `sh -c SCRIPT`.
     pub fn sh(self, script: &str) -> Self {
         self.words("sh -c").arg(script)
     }
@@ -88,7 +90,7 @@ impl<'a> Invocation<'a> {
         self
     }
 
-    /// Gives it these bytes, and then the end of the file.
+    /// Gives the command these bytes as its standard input.
     pub fn input(self, bytes: impl AsRef<[u8]>) -> Self {
         let file = tempfile::NamedTempFile::new_in(self.sandbox.root()).unwrap();
         fs::write(&file, bytes).unwrap();
@@ -109,7 +111,7 @@ impl<'a> Invocation<'a> {
         Process { child, shown, stdout, stderr, result_file }
     }
 
-    /// Starts a process that [`Sandbox::assert_nothing_left`] expects to find.
+    /// Starts a process that outlives jobs, such as a daemon. [`Sandbox::assert_nothing_left`] ignores it.
     pub fn start_resident(self) -> Process {
         let sandbox = self.sandbox;
         let process = self.start();
@@ -117,18 +119,20 @@ impl<'a> Invocation<'a> {
         process
     }
 
+    /// Runs the command to its end.
     #[track_caller]
     pub fn finish(self) -> Outcome {
         self.start().finish()
     }
 
-    /// Its stdout, once it has exited 0 with nothing on stderr.
+    /// Runs the command, checks that it exits 0 with nothing on stderr, and returns its stdout.
     #[track_caller]
     pub fn succeed(self) -> String {
         self.finish().success()
     }
 }
 
+/// A command that has been started.
 pub struct Process {
     child: Child,
     shown: String,
@@ -158,7 +162,7 @@ impl Process {
         self.child.stdout.take().unwrap()
     }
 
-    /// What it has written so far.
+    /// Returns what it has written to stdout so far.
     pub fn stdout(&self) -> String {
         read_lossy(&self.stdout)
     }
@@ -178,6 +182,7 @@ impl Process {
         });
     }
 
+    /// Waits until it exits.
     #[track_caller]
     pub fn finish(mut self) -> Outcome {
         let what = format!("`{}` to end", self.shown);
@@ -191,7 +196,7 @@ impl Process {
         }
     }
 
-    /// Asks it to stop, so that a daemon clears up after itself, and waits.
+    /// Sends SIGTERM, so that a daemon cleans up after itself, and waits until it exits.
     #[track_caller]
     pub fn terminate(self) -> Outcome {
         self.signal(Signal::SIGTERM);
@@ -199,8 +204,9 @@ impl Process {
     }
 }
 
+/// The exit code and output of a command that has ended.
 pub struct Outcome {
-    /// As a shell reports it.
+    /// The exit code, or 128 plus the signal that killed it.
     pub code: i32,
     pub stdout: Vec<u8>,
     pub stderr: String,
@@ -208,17 +214,19 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Returns stdout as text.
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.stdout).into_owned()
     }
 
+    /// Checks that the command exited 0 with nothing on stderr, and returns its stdout.
     #[track_caller]
     pub fn success(&self) -> String {
         assert_eq!((self.code, self.stderr.as_str()), (0, ""));
         self.text()
     }
 
-    /// For output whose order between ranks is not promised.
+    /// Checks for success and returns the lines of stdout sorted, since ranks print in any order.
     #[track_caller]
     pub fn sorted_lines(&self) -> Vec<String> {
         let mut lines: Vec<_> = self.success().lines().map(str::to_owned).collect();
@@ -226,7 +234,7 @@ impl Outcome {
         lines
     }
 
-    /// The message, once it is known to be mpictl's own and the only output.
+    /// Checks that the command exited with `code` and printed only an error message. Returns the message.
     #[track_caller]
     pub fn refusal(&self, code: i32) -> &str {
         assert_eq!((self.code, self.text().as_str()), (code, ""), "{}", self.stderr);
@@ -234,14 +242,14 @@ impl Outcome {
         &self.stderr
     }
 
-    /// The same for a refusal that is not about a job, for which 1, 2 and 125 are all allowed.
+    /// Checks a refusal that is not about a job. Its exit code may be 1, 2 or 125.
     #[track_caller]
     pub fn assert_refused(&self, mentions: &[&str]) {
         assert!(matches!(self.code, 1 | 2 | 125), "exit code {}: {}", self.code, self.stderr);
         assert_mentions(self.refusal(self.code), mentions);
     }
 
-    /// The job's `--result-file`.
+    /// Returns the job's status from its `--result-file`.
     #[track_caller]
     pub fn ended(&self) -> Ended {
         Ended(self.result.clone().unwrap_or_else(|| panic!("no result file: {}", self.stderr)))

@@ -9,28 +9,30 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::programs::build;
 use super::skip;
 
+/// A library that test programs can be built against.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Library {
-    /// The distribution's: 4.0 in Debian 12.
+    /// The distribution's MPICH, which is 4.0 in Debian 12.
     SystemMpich,
-    /// The distribution's: 4.1 in Debian 12.
+    /// The distribution's Open MPI, which is 4.1 in Debian 12.
     SystemOpenMpi,
     Mpich5,
     OpenMpi5,
     Mvapich,
     IntelMpi,
-    /// Not MPI: Slurm's PMI-2 client.
+    /// Slurm's PMI-2 client, which is not an MPI library.
     SlurmPmi2,
 }
 
 impl Library {
-    /// tests/programs/`name`.c, built once in a run; `None`, after a skip, if the library is missing.
+    /// Builds tests/programs/`name`.c, once in a run. Skips the test and returns `None` if the library
+    /// is missing.
     #[track_caller]
     pub fn program(self, name: &str) -> Option<PathBuf> {
         self.compile(&format!("tests/programs/{name}.c"))
     }
 
-    /// The same for any file of the repository.
+    /// Does what [`Self::program`] does, for any file of the repository.
     #[track_caller]
     pub fn compile(self, source: &str) -> Option<PathBuf> {
         type Built = Arc<OnceLock<Option<PathBuf>>>;
@@ -46,7 +48,7 @@ impl Library {
         program.clone()
     }
 
-    /// Where a library from conda-forge is installed.
+    /// Returns where a library from conda-forge is installed, or `None` for one of the distribution's.
     pub fn prefix(self) -> Option<PathBuf> {
         let name = match self {
             Self::Mpich5 => "mpich-5",

@@ -1,14 +1,14 @@
-//! What the system tests stand on. A test makes a [`Sandbox`], perhaps a [`Cluster`] in it, and
+//! The helpers that all system tests use. A test makes a [`Sandbox`], perhaps a [`Cluster`] in it, and
 //! types commands through a [`Client`]. Nothing here has a fixed port, path or name, so any number
 //! of tests and of checkouts can run at once.
 
 mod blind;
 mod browser;
+pub mod busy_job;
 mod client;
 mod cluster;
 mod command;
 mod libraries;
-pub mod march;
 mod network;
 mod pen;
 mod processes;
@@ -29,23 +29,23 @@ pub use command::{Invocation, Outcome, Process};
 pub use libraries::Library;
 pub use network::Network;
 pub use pen::Pen;
-pub use processes::{bytes_written, is_stopped, peak_memory, sockets};
+pub use processes::{bytes_written, is_stopped, parent, peak_memory, sockets};
 pub use sandbox::Sandbox;
 pub use small_disk::SmallDisk;
 pub use terminal::Terminal;
 pub use testbed::Testbed;
 pub use valve::{Flow, Valve};
 
-/// Reached only by a test that fails, so it can be far above what a loaded machine needs. Ranks
-/// that must not end by themselves, and graces that must not pass, last ten minutes.
-const DEADLINE: Duration = Duration::from_secs(90);
+/// How long a test waits for anything. Only a failing test reaches it, so it is far above what a loaded
+/// machine needs. Ranks that must not end by themselves, and graces that must not pass, last ten minutes.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// A rank that says it has started, and then runs until it is stopped.
+/// A shell script for a rank that prints `ready`, and then runs until it is stopped.
 pub const HOLD: &str = "echo ready; exec sleep 600";
 /// A shell command that returns once the test has written the file `go`.
 pub const GATE: &str = "until [ -e go ]; do sleep 0.05; done";
 
-/// Returns the first value that `probe` gives, or panics at the deadline.
+/// Returns the first value that `probe` gives, or panics after [`WAIT_TIMEOUT`].
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -54,13 +54,14 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
             return found;
         }
         let waited = start.elapsed();
-        assert!(waited < DEADLINE, "waited {DEADLINE:?} for {what}");
+        assert!(waited < WAIT_TIMEOUT, "waited {WAIT_TIMEOUT:?} for {what}");
         std::thread::sleep(
             (waited / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)),
         );
     }
 }
 
+/// Waits until `holds` is true, or panics after [`WAIT_TIMEOUT`].
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
@@ -70,12 +71,12 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "CI skips no test: {why}");
-    // Not eprintln!, whose output is hidden when a test passes.
+    // This avoids eprintln!, whose output is hidden when a test passes.
     let test = std::thread::current();
     let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or("a test"));
 }
 
-/// `None`, after a [`skip`], for anyone but root.
+/// Checks that the test runs as root. For any other user, it calls [`skip`] and returns `None`.
 #[track_caller]
 pub fn root() -> Option<()> {
     let is_root = nix::unistd::geteuid().is_root();
@@ -85,6 +86,7 @@ pub fn root() -> Option<()> {
     is_root.then_some(())
 }
 
+/// Checks that `text` contains every one of `parts`.
 #[track_caller]
 pub fn assert_mentions(text: &str, parts: &[&str]) {
     for part in parts {
@@ -92,7 +94,7 @@ pub fn assert_mentions(text: &str, parts: &[&str]) {
     }
 }
 
-/// The same arbitrary bytes every time.
+/// Returns random-looking bytes, which are the same on every call.
 pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(1).fill(&mut bytes);

@@ -1,5 +1,5 @@
 //! Several hosts on one machine. Each has its own network, host name, IPC and /dev/shm, no name
-//! service and no server of any kind. Their cables meet at a bridge in one more namespace, so the
+//! service and no server of any kind. They are joined by a bridge in one more namespace, so the
 //! machine's own network is never touched. No namespace has a name: each lasts as long as the
 //! process that holds it.
 //!
@@ -9,8 +9,9 @@ use std::net::Ipv4Addr;
 
 use super::{Client, Process, Sandbox, root, skip};
 
-/// MPI libraries list network devices in /sys, which shows those of the namespace that mounted it.
-const FURNISH_HOST: &str = r#"set -e
+/// Sets up a new host, and then holds its namespaces open. It mounts /sys again, because MPI
+/// libraries list network devices there, and /sys shows those of the namespace that mounted it.
+const SET_UP_HOST: &str = r#"set -e
 hostname "$0"
 mkdir "../$0" "../$0/cgroup"
 echo '127.0.0.1 localhost' > "../$0/hosts"
@@ -23,13 +24,15 @@ mount --rbind "../$0/cgroup" /sys/fs/cgroup
 echo ready
 exec sleep infinity"#;
 
+/// A set of hosts, numbered from 0.
 pub struct Network<'a> {
     sandbox: &'a Sandbox,
+    /// The process that holds each host's namespaces.
     holders: Vec<Process>,
 }
 
 impl<'a> Network<'a> {
-    /// Host 0 and `nodes` more; `None`, after a skip, where namespaces cannot be made.
+    /// Makes host 0 and `nodes` more. Skips the test and returns `None` where namespaces cannot be made.
     pub fn new(sandbox: &'a Sandbox, nodes: usize) -> Option<Self> {
         root()?;
         let trial =
@@ -45,20 +48,20 @@ impl<'a> Network<'a> {
         let mut network = Self { sandbox, holders: Vec::new() };
         for host in 0..=nodes {
             let unshare = sandbox.command("unshare --net --uts --ipc --mount");
-            let mut holder = unshare.sh(FURNISH_HOST).arg(Self::name(host)).start_resident();
+            let mut holder = unshare.sh(SET_UP_HOST).arg(Self::name(host)).start_resident();
             holder.wait_for_output("ready", 1);
-            let cable = format!(
+            let add_link = format!(
                 "link add name port{host} up master br0 type veth peer name eth0 netns {}\n",
                 holder.pid()
             );
             network.holders.push(holder);
             let at_switch = format!("nsenter --target {} --net ip -batch -", switch.pid());
-            sandbox.command(&at_switch).input(cable).succeed();
-            let plug = format!(
+            sandbox.command(&at_switch).input(add_link).succeed();
+            let add_address = format!(
                 "link set lo up\naddress add {}/24 dev eth0\nlink set eth0 up\n",
                 network.address(host)
             );
-            network.client(host).command("ip -batch -").input(plug).succeed();
+            network.client(host).command("ip -batch -").input(add_address).succeed();
         }
         Some(network)
     }
@@ -71,12 +74,12 @@ impl<'a> Network<'a> {
         format!("host{host}")
     }
 
-    /// From a range that is reserved for documentation.
+    /// Returns a host's address, from a range that is reserved for documentation.
     pub fn address(&self, host: usize) -> Ipv4Addr {
         Ipv4Addr::new(192, 0, 2, 10 + host as u8)
     }
 
-    /// The words that run a command on a host.
+    /// Returns the words that run a command on a host.
     pub fn entry(&self, host: usize) -> String {
         format!("nsenter --target {} --net --uts --ipc --mount", self.holders[host].pid())
     }

@@ -1,5 +1,5 @@
 //! A cgroup of a test's own, beneath the test's, in which mpictl is started as a service manager
-//! would start it. Whatever mpictl makes is then found beneath the pen.
+//! would start it. Whatever mpictl makes is then found beneath that cgroup.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -21,15 +21,17 @@ const ENTER: &str = r#"for group in $0; do
 done
 exec "$@""#;
 
+/// The cgroup. Dropping it kills what is inside and removes it.
 pub struct Pen<'a> {
     sandbox: &'a Sandbox,
-    /// One for each hierarchy: memory, cpu and pids under v1.
+    /// The cgroup's directories. Under v1 there is one each for memory, cpu and pids.
     pub groups: Vec<PathBuf>,
+    /// Whether this is cgroup v2.
     pub unified: bool,
 }
 
 impl<'a> Pen<'a> {
-    /// `None`, after a skip, where no cgroup can be made.
+    /// Makes the cgroup. Skips the test and returns `None` where that is not possible.
     pub fn new(sandbox: &'a Sandbox) -> Option<Self> {
         root()?;
         let unified = Path::new(MOUNT).join("cgroup.controllers").exists();
@@ -60,6 +62,7 @@ impl<'a> Pen<'a> {
         Ok(())
     }
 
+    /// Returns a client whose commands run in the cgroup.
     pub fn client(&self) -> Client<'a> {
         let groups: Vec<_> = self.groups.iter().map(|group| group.to_str().unwrap()).collect();
         self.sandbox
@@ -67,15 +70,15 @@ impl<'a> Pen<'a> {
             .entering(["sh", "-c", ENTER, &groups.join(" ")].map(Into::into).into())
     }
 
-    /// Gives the pen CPU time ahead of everything else, the test included.
-    pub fn favour(&self) {
+    /// Gives the cgroup CPU time ahead of everything else, the test included.
+    pub fn raise_cpu_weight(&self) {
         let (file, most) =
             if self.unified { ("cpu.weight", "10000") } else { ("cpu.shares", "102400") };
         let mut files = self.groups.iter().map(|group| group.join(file));
         fs::write(files.find(|file| file.exists()).unwrap(), most).unwrap();
     }
 
-    /// Hands the pen to a user.
+    /// Lets a user make groups beneath the cgroup.
     pub fn delegate(&self, user: &str) {
         for group in &self.groups {
             self.sandbox.command("chown -R").arg(user).arg(group).succeed();
@@ -86,7 +89,7 @@ impl<'a> Pen<'a> {
         if self.unified { "cgroup-v2" } else { "cgroup-v1" }
     }
 
-    /// The directory of a process's group.
+    /// Returns the directory of a process's group for one controller.
     pub fn group_of(&self, pid: impl std::fmt::Display, controller: &str) -> PathBuf {
         let controller = if self.unified { "" } else { controller };
         let lines = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
@@ -97,9 +100,9 @@ impl<'a> Pen<'a> {
         Path::new(MOUNT).join(controller).join(path.unwrap_or(""))
     }
 
-    /// Every group beneath the pen, children first.
+    /// Lists every group beneath the cgroup, children first.
     pub fn contents(&self) -> Vec<PathBuf> {
-        self.groups.iter().flat_map(|group| beneath(group)).collect()
+        self.groups.iter().flat_map(|group| groups_beneath(group)).collect()
     }
 
     /// Waits until no group is left but the leaf of an agent.
@@ -132,8 +135,8 @@ impl Drop for Pen<'_> {
     }
 }
 
-fn beneath(group: &Path) -> Vec<PathBuf> {
+fn groups_beneath(group: &Path) -> Vec<PathBuf> {
     let children = fs::read_dir(group).into_iter().flatten().flatten().map(|entry| entry.path());
-    let with_own = |child: PathBuf| beneath(&child).into_iter().chain([child]);
+    let with_own = |child: PathBuf| groups_beneath(&child).into_iter().chain([child]);
     children.filter(|child| child.is_dir()).flat_map(with_own).collect()
 }

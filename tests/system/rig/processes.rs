@@ -1,4 +1,4 @@
-//! Finds the processes that one test started, however they have hidden since.
+//! Finds the processes that one test started, even those that have detached since.
 //!
 //! The mark is a unique value of RLIMIT_LOCKS, which Linux no longer enforces. Unlike a variable, a
 //! parent or a session, it survives a cleared environment, a double fork and a change of user.
@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::unistd::Pid;
 
+/// Identifies the processes of one test.
 #[derive(Clone, Copy)]
 pub struct Mark(u64);
 
@@ -17,29 +18,30 @@ impl Mark {
         Self(u64::from(std::process::id()) << 32 | MADE.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Goes in front of a command, and becomes it.
+    /// Returns the words to put in front of a command so that it and its descendants have the mark.
     pub fn wrapper(self) -> [String; 2] {
         ["prlimit".into(), format!("--locks={}", self.0)]
     }
 
-    /// Zombies are left out: they hold nothing, and reaping orphans is up to the machine's init.
-    /// So is the shepherd that a live agent keeps ready.
-    pub fn bearers(self) -> Vec<Pid> {
+    /// Lists the processes that have the mark, without the spare shepherds of live agents. Zombies are
+    /// left out too: they hold nothing, and reaping orphans is up to the machine's init.
+    pub fn processes(self) -> Vec<Pid> {
         self.living().into_iter().filter(|pid| !is_spare(*pid)).collect()
     }
 
+    /// Lists the spare shepherds, which agents start before they have a job for them.
     pub fn spares(self) -> Vec<Pid> {
         self.living().into_iter().filter(|pid| is_spare(*pid)).collect()
     }
 
     fn living(self) -> Vec<Pid> {
         let mark = self.0.to_string();
-        let bears = |pid: &Pid| field(*pid, "limits", "Max file locks").as_ref() == Some(&mark);
+        let has_mark = |pid: &Pid| field(*pid, "limits", "Max file locks").as_ref() == Some(&mark);
         fs::read_dir("/proc")
             .unwrap()
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
             .map(Pid::from_raw)
-            .filter(bears)
+            .filter(has_mark)
             .filter(|pid| field(*pid, "status", "State:").is_some_and(|state| state != "Z"))
             .collect()
     }
@@ -54,7 +56,7 @@ pub fn is_stopped(pid: Pid) -> bool {
     field(pid, "status", "State:").is_some_and(|state| state == "T")
 }
 
-/// The most resident memory that the process has had, in bytes.
+/// Returns the most resident memory that the process has had, in bytes.
 pub fn peak_memory(pid: Pid) -> u64 {
     field(pid, "status", "VmHWM:").unwrap().parse::<u64>().unwrap() * 1024
 }
@@ -67,7 +69,7 @@ pub fn bytes_written(pid: Pid) -> u64 {
     field(pid, "io", "wchar:").unwrap().parse().unwrap()
 }
 
-/// How many sockets it has open.
+/// Counts the process's open sockets.
 pub fn sockets(pid: Pid) -> usize {
     let open = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
     let targets = open.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
@@ -79,7 +81,7 @@ pub fn command_line(pid: Pid) -> String {
     String::from_utf8_lossy(&bytes).replace('\0', " ")
 }
 
-/// The word after `label` in a file of /proc/PID; `None` once the process is gone.
+/// Reads the word after `label` in a file of /proc/PID. Returns `None` once the process is gone.
 fn field(pid: Pid, file: &str, label: &str) -> Option<String> {
     let text = fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
     let rest = text.lines().find_map(|line| line.strip_prefix(label))?;

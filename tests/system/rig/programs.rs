@@ -1,4 +1,5 @@
-//! The C programs that tests run as ranks. Each is compiled at most once in a run.
+//! The C programs that tests run as ranks. Each is compiled at most once in a run. A function
+//! that returns an `Option` skips the test and returns `None` if MPICH is not installed.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,31 +9,31 @@ use super::skip;
 
 type Program = LazyLock<Option<PathBuf>>;
 
-/// tests/programs/pmi_client.c, which needs no MPI library.
+/// Builds tests/programs/pmi_client.c, which needs no MPI library.
 pub fn pmi_client() -> &'static Path {
     static PROGRAM: Program = LazyLock::new(|| compile("cc", "tests/programs/pmi_client.c"));
     PROGRAM.as_ref().expect("building mpictl needs cc too")
 }
 
-/// tests/programs/mpi.c, linked with MPICH; `None`, after a skip, if that is not installed.
+/// Builds tests/programs/mpi.c with the distribution's MPICH.
 pub fn mpich() -> Option<&'static Path> {
     static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "tests/programs/mpi.c"));
     or_skip(&PROGRAM, "MPICH")
 }
 
-/// examples/pi.c, likewise.
+/// Builds examples/pi.c with the distribution's MPICH.
 pub fn pi() -> Option<&'static Path> {
     static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "examples/pi.c"));
     or_skip(&PROGRAM, "MPICH")
 }
 
-/// examples/checkpoint.c, likewise.
+/// Builds examples/checkpoint.c with the distribution's MPICH.
 pub fn checkpoint() -> Option<&'static Path> {
     static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "examples/checkpoint.c"));
     or_skip(&PROGRAM, "MPICH")
 }
 
-/// examples/wordcount.c, likewise.
+/// Builds examples/wordcount.c with the distribution's MPICH.
 pub fn wordcount() -> Option<&'static Path> {
     static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "examples/wordcount.c"));
     or_skip(&PROGRAM, "MPICH")
@@ -45,17 +46,18 @@ fn or_skip(program: &'static Program, library: &str) -> Option<&'static Path> {
     program.as_deref()
 }
 
-/// `None` if there is no such compiler.
+/// Compiles a file of the repository. Returns `None` if there is no such compiler.
 fn compile(compiler: &str, source: &str) -> Option<PathBuf> {
     build(Command::new(compiler), compiler, source)
 }
 
-/// `flavour` keeps apart the builds of one source.
+/// Runs a compiler, and returns the program. `flavour` goes into the program's name, which keeps
+/// the builds of one source apart.
 pub(super) fn build(mut command: Command, flavour: &str, source: &str) -> Option<PathBuf> {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
     let name = format!("{}-{flavour}", source.file_stem()?.display());
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(&name);
-    // Renamed into place, since another run in this checkout may be executing the last build.
+    // The program is renamed into place, since another run in this checkout may be executing the last build.
     let draft = program.with_file_name(format!("{name}.{}", std::process::id()));
     command.args(["-O2", "-Wall", "-Wextra", "-o"]).arg(&draft).arg(&source);
     let output = command.output().ok()?;

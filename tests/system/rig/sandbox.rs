@@ -1,4 +1,4 @@
-//! One test's private corner of the machine: its own home, temporary and working directories, and
+//! Isolates one test. A sandbox has its own home, temporary and working directories, and puts
 //! a mark on every process. Dropping it ends those processes; after a panic it first prints them,
 //! and the end of everything that they wrote.
 
@@ -15,9 +15,11 @@ use super::command::Invocation;
 use super::processes::{Mark, command_line};
 use super::{Client, wait_until};
 
+/// A failed test prints the last `SHOWN_BYTES` of at most this many output files.
 const SHOWN_FILES: usize = 40;
 const SHOWN_BYTES: usize = 2000;
 
+/// The directories and processes of one test.
 pub struct Sandbox {
     root: TempDir,
     mark: Mark,
@@ -28,7 +30,7 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new() -> Self {
-        // Not under TMPDIR: other users must get in, and a socket's path holds only 108 bytes.
+        // This ignores TMPDIR, because other users must get in, and a socket's path holds only 108 bytes.
         let root = tempfile::Builder::new().prefix("rig").tempdir_in("/tmp").unwrap();
         fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
         let private = ["home", "run", "output"].map(|name| (name, 0o700));
@@ -45,7 +47,7 @@ impl Sandbox {
         self.root.path()
     }
 
-    /// A path in the directory where commands, and so ranks, start.
+    /// Returns a path in the working directory, where commands and ranks start.
     pub fn path(&self, name: &str) -> PathBuf {
         self.root().join("work").join(name)
     }
@@ -59,12 +61,12 @@ impl Sandbox {
         fs::read_to_string(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }
 
-    /// A user with no profile.
+    /// Returns a client that has no profile.
     pub fn client(&self) -> Client<'_> {
         Client::new(self)
     }
 
-    /// Any program, with the sandbox's environment and no other.
+    /// Builds a command for any program, with the sandbox's environment and no other.
     pub fn command(&self, words: &str) -> Invocation<'_> {
         Invocation::new(self).words(words)
     }
@@ -73,7 +75,7 @@ impl Sandbox {
         self.mark
     }
 
-    /// A new path for what a command writes, which is shown if the test fails.
+    /// Returns a new path for a command's output. The file is printed if the test fails.
     pub(super) fn output_file(&self, kind: &str) -> PathBuf {
         self.files.set(self.files.get() + 1);
         self.root().join(format!("output/{:05}.{kind}", self.files.get()))
@@ -83,23 +85,23 @@ impl Sandbox {
         self.residents.borrow_mut().push(pid);
     }
 
-    /// The live processes of the mpictl binary, in any role.
+    /// Lists the live processes of the mpictl binary, in any role.
     pub fn mpictl_processes(&self) -> Vec<Pid> {
         let is_mpictl = |pid: &Pid| {
             fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|exe| exe.ends_with("mpictl"))
         };
-        self.mark.bearers().into_iter().filter(is_mpictl).collect()
+        self.mark.processes().into_iter().filter(is_mpictl).collect()
     }
 
     /// Waits until only the daemons run.
     #[track_caller]
     pub fn assert_no_process_left(&self) {
         wait_until("every process of the jobs to be gone", || {
-            self.mark.bearers().iter().all(|pid| self.residents.borrow().contains(pid))
+            self.mark.processes().iter().all(|pid| self.residents.borrow().contains(pid))
         });
     }
 
-    /// The same, and until no temporary file, socket or job directory remains.
+    /// Waits until only the daemons run, and no temporary file, socket or job directory remains.
     #[track_caller]
     pub fn assert_nothing_left(&self) {
         self.assert_no_process_left();
@@ -114,8 +116,9 @@ impl Sandbox {
         left
     }
 
+    /// Prints what the test's commands wrote, and what they left behind.
     fn report(&self) {
-        // A probe that was repeated until the deadline must not crowd out the rest.
+        // Equal outputs are shown once, so that a command that was polled does not crowd out the rest.
         let mut shown: Vec<Vec<u8>> = Vec::new();
         for file in entries(&self.root().join("output")) {
             let bytes = fs::read(&file).unwrap_or_default();
@@ -128,7 +131,7 @@ impl Sandbox {
                 shown.push(end.to_vec());
             }
         }
-        for pid in self.mark.bearers() {
+        for pid in self.mark.processes() {
             eprintln!("--- still running: {pid} {}", command_line(pid));
         }
         eprintln!("--- files of jobs: {:?}", self.leftover_files());
@@ -140,9 +143,9 @@ impl Drop for Sandbox {
         if std::thread::panicking() {
             self.report();
         }
-        // More than one pass, since a process may fork while it is being listed.
+        // This takes several passes, since a process may fork while it is being listed.
         for _ in 0..100 {
-            let left = self.mark.bearers();
+            let left = self.mark.processes();
             if left.is_empty() {
                 break;
             }
@@ -153,7 +156,7 @@ impl Drop for Sandbox {
     }
 }
 
-/// In order of name; none if `dir` is missing.
+/// Lists a directory in order of name. A missing directory is empty.
 fn entries(dir: &Path) -> Vec<PathBuf> {
     let listing = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut paths: Vec<_> = listing.map(|entry| entry.path()).collect();

@@ -3,12 +3,13 @@
 
 use super::{Client, Sandbox, root, skip};
 
+/// The file system, with the client that can see it.
 pub struct SmallDisk<'a> {
     pub client: Client<'a>,
 }
 
 impl<'a> SmallDisk<'a> {
-    /// `None`, after a skip, where nothing can be mounted.
+    /// Mounts the file system. Skips the test and returns `None` where nothing can be mounted.
     pub fn new(sandbox: &'a Sandbox, size: &str) -> Option<Self> {
         root()?;
         let trial = sandbox.command("unshare --mount true").finish();
@@ -26,12 +27,13 @@ impl<'a> SmallDisk<'a> {
         Some(Self { client: sandbox.client().entering(entry.into()) })
     }
 
-    /// Takes whatever room there is now.
+    /// Writes a file that takes all the free space.
     pub fn fill(&self) {
         let outcome = self.client.command("").sh("cat /dev/zero >>disk/filler").finish();
         assert!(outcome.stderr.contains("No space left"), "{}", outcome.stderr);
     }
 
+    /// Undoes [`Self::fill`].
     pub fn free(&self) {
         self.client.command("rm disk/filler").succeed();
     }

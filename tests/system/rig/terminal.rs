@@ -1,4 +1,4 @@
-//! An interactive shell on a pseudo-terminal, for what only job control can show.
+//! An interactive shell on a pseudo-terminal, for tests of job control and live output.
 
 use std::fs::OpenOptions;
 use std::io::{Read, Write};
@@ -9,6 +9,7 @@ use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
 
 use super::{Client, wait_until};
 
+/// The user's side of the terminal.
 pub struct Terminal {
     master: PtyMaster,
     /// What has appeared since the last thing that was expected.
@@ -16,7 +17,7 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    /// In this shell, `$MPICTL` is the binary.
+    /// Starts a shell, in which `$MPICTL` is the binary, and waits for its prompt.
     pub fn open(client: &Client) -> Self {
         let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
         let master = posix_openpt(flags).unwrap();
@@ -41,6 +42,7 @@ impl Terminal {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
 
+    /// Waits until `text` appears, and forgets everything up to its end.
     #[track_caller]
     pub fn expect(&mut self, text: &str) {
         wait_until(&format!("{text:?} on the terminal"), || {

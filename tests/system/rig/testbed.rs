@@ -1,7 +1,8 @@
-//! A standing cluster whose daemons and cables a test may break. Nodes count from 1, and node K is
-//! named nK. In namespaces, host 0 holds the coordinator and one more host is the user's desk.
+//! A standing cluster whose daemons and network links a test may break. Nodes count from 1, and node K is
+//! named nK. In namespaces, host 0 holds the coordinator and one more host holds the user's client.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -9,30 +10,46 @@ use nix::unistd::Pid;
 use super::processes::{command_line, parent};
 use super::{Client, Cluster, Network, Process, Sandbox, skip, wait_until};
 
-/// Packets vanish, so neither end is told anything.
+const BINARY: &str = env!("CARGO_BIN_EXE_mpictl");
+/// Rules for nftables that drop all of a host's packets, so neither end is told anything.
 const CUT: &str = r#"table inet cut {
     chain arriving { type filter hook input priority 0; iifname "eth0" drop; }
     chain leaving { type filter hook postrouting priority 0; oifname "eth0" drop; }
 }
 "#;
 
+/// A cluster with a handle on each agent, so that a test can stop, freeze or cut off any part.
 pub struct Testbed<'a> {
     sandbox: &'a Sandbox,
+    /// The build of mpictl that new daemons and clients run.
+    binary: PathBuf,
     agents: BTreeMap<usize, Process>,
     pub cluster: Cluster<'a>,
     network: Option<Network<'a>>,
-    /// The host where [`Self::user`] sits.
-    pub desk: usize,
+    /// The host on which the commands of [`Self::user`] run.
+    pub client_host: usize,
 }
 
 impl<'a> Testbed<'a> {
-    /// `options` are the coordinator's.
+    /// Starts a cluster on this machine's loopback. `options` are the coordinator's.
     pub fn on_loopback(sandbox: &'a Sandbox, nodes: usize, options: &'a str) -> Self {
-        let cluster = Cluster::start(sandbox.client(), Cluster::free_address(), "state", options);
-        Self::enrol(sandbox, cluster, None, nodes)
+        Self::on_loopback_with_binary(sandbox, nodes, options, BINARY.as_ref())
     }
 
-    /// `None`, after a skip, where links cannot be cut and reset.
+    /// Does what [`Self::on_loopback`] does, with another build of mpictl.
+    pub fn on_loopback_with_binary(
+        sandbox: &'a Sandbox,
+        nodes: usize,
+        options: &'a str,
+        binary: &Path,
+    ) -> Self {
+        let head = sandbox.client().with_binary(binary);
+        let cluster = Cluster::start(head, Cluster::free_address(), "state", options);
+        Self::enrol(sandbox, binary, cluster, None, nodes)
+    }
+
+    /// Starts a cluster with each daemon on its own host, so that links can be cut and reset.
+    /// Skips the test and returns `None` where that is not possible.
     pub fn in_namespaces(sandbox: &'a Sandbox, nodes: usize, options: &'a str) -> Option<Self> {
         let network = Network::new(sandbox, nodes + 1)?;
         let trial = network.client(0).command("nft --check --file -").input(CUT).finish();
@@ -42,16 +59,24 @@ impl<'a> Testbed<'a> {
         }
         let address = (network.address(0), 7000).into();
         let cluster = Cluster::start(network.client(0), address, "state", options);
-        Some(Self::enrol(sandbox, cluster, Some(network), nodes))
+        Some(Self::enrol(sandbox, BINARY.as_ref(), cluster, Some(network), nodes))
     }
 
     fn enrol(
         sandbox: &'a Sandbox,
+        binary: &Path,
         cluster: Cluster<'a>,
         network: Option<Network<'a>>,
         nodes: usize,
     ) -> Self {
-        let mut bed = Self { sandbox, agents: BTreeMap::new(), cluster, network, desk: nodes + 1 };
+        let mut bed = Self {
+            sandbox,
+            binary: binary.to_owned(),
+            agents: BTreeMap::new(),
+            cluster,
+            network,
+            client_host: nodes + 1,
+        };
         for node in 1..=nodes {
             let name = format!("n{node}");
             let agent = bed.cluster.agent(&bed.host(node), &name, &bed.cluster.token(""));
@@ -61,22 +86,34 @@ impl<'a> Testbed<'a> {
         bed
     }
 
+    /// Chooses the build of mpictl for every daemon and client that is made from now on.
+    pub fn set_binary(&mut self, binary: &Path) {
+        self.binary = binary.to_owned();
+        self.cluster.set_binary(binary);
+    }
+
+    /// Returns a client on this host that has no profile.
     pub fn host(&self, host: usize) -> Client<'a> {
-        self.network.as_ref().map_or_else(|| self.sandbox.client(), |network| network.client(host))
+        let client = match &self.network {
+            Some(network) => network.client(host),
+            None => self.sandbox.client(),
+        };
+        client.with_binary(&self.binary)
     }
 
+    /// Returns a client on the client host that has the admin's profile.
     pub fn user(&self) -> Client<'a> {
-        self.host(self.desk).with_profile(self.cluster.admin_profile())
+        self.host(self.client_host).with_profile(self.cluster.admin_profile())
     }
 
-    /// Starts it again from its state directory, with no token.
+    /// Starts a node's agent again from its state directory, with no token.
     pub fn start_agent(&mut self, node: usize) {
         let command = self.host(node).mpictl("agent --cores 4 --allow-root --state-dir");
         let command = command.arg(self.cluster.agent_dir(&format!("n{node}")));
         self.agents.insert(node, command.start_resident());
     }
 
-    /// A new agent with no state directory. Returns once the node is in service.
+    /// Starts a new agent with no state directory, and waits until the node is in service.
     pub fn start_stateless_agent(&mut self, node: usize) {
         let command = format!("agent --token-file - --cores 4 --allow-root --name n{node}");
         let agent = self.host(node).mpictl(&command).input(self.cluster.token(""));
@@ -106,7 +143,7 @@ impl<'a> Testbed<'a> {
         parent(rank).filter(|pid| self.processes("shepherd").contains(pid)).unwrap()
     }
 
-    /// This sandbox's processes of `mpictl ROLE`.
+    /// Lists this sandbox's processes of `mpictl ROLE`.
     pub fn processes(&self, role: &str) -> Vec<Pid> {
         let plays = |pid: &Pid| command_line(*pid).split(' ').nth(1) == Some(role);
         self.sandbox.mpictl_processes().into_iter().filter(plays).collect()
@@ -121,26 +158,29 @@ impl<'a> Testbed<'a> {
         });
     }
 
-    /// Never this machine's own network.
+    /// Returns a client in a host's namespaces. It panics on loopback, so that no test can break this
+    /// machine's own network.
     fn namespace(&self, host: usize) -> Client<'a> {
         self.network.as_ref().expect("links are broken only in namespaces").client(host)
     }
 
+    /// Drops all packets to and from the host.
     pub fn cut(&self, host: usize) {
         self.namespace(host).command("nft --file -").input(CUT).succeed();
     }
 
-    pub fn mend(&self, host: usize) {
+    /// Undoes [`Self::cut`].
+    pub fn reconnect(&self, host: usize) {
         self.namespace(host).command("nft delete table inet cut").succeed();
     }
 
-    /// Resets the host's TCP connections, and says how many there were.
+    /// Resets the host's TCP connections, and returns how many there were.
     pub fn reset(&self, host: usize) -> usize {
         let kill = self.namespace(host).command("ss --kill --tcp --no-header state established");
         kill.finish().text().lines().count()
     }
 
-    /// No process, job directory, record or booking of any job remains.
+    /// Waits until no process, job directory, record or booking of any job remains.
     #[track_caller]
     pub fn assert_clean(&self) {
         self.sandbox.assert_nothing_left();

@@ -1,4 +1,5 @@
-//! State directories that releases wrote, as `scripts/record-state` keeps them.
+//! Today's daemons open the state directories of every release. `scripts/record-state` writes one
+//! archive for each release into `tests/states`.
 
 use std::fs;
 use std::path::Path;
@@ -8,7 +9,7 @@ use serde_json::Value;
 
 use crate::rig::{Cluster, Sandbox};
 
-/// Whether everything in `old` is in `new`, which may have gained fields and entries.
+/// Tells whether everything in `old` is in `new`, which may have gained fields and entries.
 fn is_within(old: &Value, new: &Value) -> bool {
     match (old, new) {
         (Value::Object(old), _) => old.iter().all(|(key, value)| {
@@ -23,7 +24,8 @@ fn is_within(old: &Value, new: &Value) -> bool {
     }
 }
 
-fn open(archive: &Path) {
+/// Starts today's daemons on a recorded state, and checks that commands show what they showed then.
+fn assert_opens(archive: &Path) {
     let sandbox = Sandbox::new();
     let root = sandbox.root();
     sandbox.command("tar --no-same-owner -xzf").arg(archive).arg("-C").arg(root).succeed();
@@ -68,6 +70,17 @@ fn open(archive: &Path) {
 #[test]
 fn the_state_of_every_release_opens_whole() {
     let states = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/states");
-    assert!(states.join(concat!(env!("CARGO_PKG_VERSION"), ".tar.gz")).exists());
-    fs::read_dir(states).unwrap().for_each(|archive| open(&archive.unwrap().path()));
+    let archives: Vec<_> = fs::read_dir(states).unwrap().map(|it| it.unwrap().path()).collect();
+    assert!(!archives.is_empty());
+    for archive in archives {
+        eprintln!("opening {}", archive.display());
+        assert_opens(&archive);
+    }
+}
+
+#[test]
+fn the_state_of_this_version_is_recorded() {
+    let archive = concat!("tests/states/", env!("CARGO_PKG_VERSION"), ".tar.gz");
+    let exists = Path::new(env!("CARGO_MANIFEST_DIR")).join(archive).exists();
+    assert!(exists, "{archive} is missing; write it with scripts/record-state");
 }

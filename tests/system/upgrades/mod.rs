@@ -1,0 +1,4 @@
+//! Upgrades: the state of earlier releases opens, and peers of different versions work together.
+
+mod rolling;
+mod states;

@@ -76,7 +76,8 @@ pub fn set_verdict(status: &mut JobStatus, verdict: Verdict) {
     status.verdict = Some(verdict);
 }
 
-/// Returns the verdict of an ended job. A missing one counts as success only if the job is `FINISHED`.
+/// Returns the verdict of an ended job. A missing one counts as success only if the job is
+/// `FINISHED`.
 fn verdict_of(status: JobStatus) -> Verdict {
     let finished = status.state == i32::from(JobState::Finished);
     match status.verdict {

@@ -21,7 +21,7 @@ const GPUS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
 /// What the ranks of one world on one node have in common.
 #[derive(Debug, Clone, Copy)]
-pub struct Place<'a> {
+pub struct LocalWorld<'a> {
     pub id: AttemptId,
     pub node: &'a NodeName,
     pub world: u32,
@@ -33,7 +33,7 @@ pub struct Place<'a> {
 pub struct Environment(BTreeMap<Vec<u8>, Vec<u8>>);
 
 impl Environment {
-    pub fn new(spec: &pb::JobSpec, app: &pb::App, directory: &Path, place: Place<'_>) -> Self {
+    pub fn new(spec: &pb::JobSpec, app: &pb::App, directory: &Path, local: LocalWorld<'_>) -> Self {
         let given = spec.env.iter().chain(&app.env);
         let mut env = Self(given.map(|each| (each.name.to_vec(), each.value.to_vec())).collect());
         env.add_defaults();
@@ -41,15 +41,15 @@ impl Environment {
         if !env.get("PWD").is_some_and(|pwd| names_directory(pwd, directory)) {
             env.set("PWD", directory.as_os_str().as_bytes());
         }
-        env.set("MPICTL_JOB", place.id.job.to_string());
-        env.set("MPICTL_ATTEMPT", place.id.attempt.to_string());
-        env.set("MPICTL_WORLD", place.world.to_string());
-        env.set("MPICTL_SIZE", place.size.to_string());
-        env.set("MPICTL_NODE", place.node.as_str());
+        env.set("MPICTL_JOB", local.id.job.to_string());
+        env.set("MPICTL_ATTEMPT", local.id.attempt.to_string());
+        env.set("MPICTL_WORLD", local.world.to_string());
+        env.set("MPICTL_SIZE", local.size.to_string());
+        env.set("MPICTL_NODE", local.node.as_str());
         env.set("PMI_FD", PMI_FD.to_string());
-        env.set("PMI_SIZE", place.size.to_string());
-        env.set("MPI_LOCALNRANKS", place.local_size.to_string());
-        if place.world > 0 {
+        env.set("PMI_SIZE", local.size.to_string());
+        env.set("MPI_LOCALNRANKS", local.local_size.to_string());
+        if local.world > 0 {
             env.set("PMI_SPAWNED", "1");
         }
         if let Some(dir) = checkpoint_dir(spec) {
@@ -66,7 +66,7 @@ impl Environment {
     }
 
     /// For a node that deals out GPUs, where each rank gets its own list.
-    pub fn forget_gpus(&mut self) {
+    pub fn remove_gpu_lists(&mut self) {
         GPUS.iter().for_each(|name| drop(self.0.remove(name.as_bytes())));
     }
 
@@ -157,8 +157,8 @@ mod tests {
         let app = pb::App { env, ..Default::default() };
         let (id, node) =
             (AttemptId { job: JobId::from_bits(1), attempt: 1 }, "n1".parse().unwrap());
-        let place = Place { id, node: &node, world: 0, size: 4, local_size: 2 };
-        let env = Environment::new(&spec, &app, Path::new("/usr"), place);
+        let local = LocalWorld { id, node: &node, world: 0, size: 4, local_size: 2 };
+        let env = Environment::new(&spec, &app, Path::new("/usr"), local);
         let mut entries = env.entries().unwrap();
         entries.extend(of_rank(3, 1, None).unwrap());
         for expected in ["A=app", "PMI_RANK=3", "PMI_SIZE=4", "PWD=/usr", "MPI_LOCALRANKID=1"] {

@@ -1,53 +1,58 @@
-//! The shepherd: one small process for each share, which starts its ranks, owns their pipes and
-//! PMI sockets, and outlives them until the agent releases it.
+//! Everything that runs on a node as the job's user. This crate never imports the agent.
 //!
-//! [`rank_set`] makes the decisions. Everything else here carries them out, on one thread around one
-//! `epoll`, and speaks `shepherd.proto` on the listening socket that is its standard input.
+//! # Four programs
+//!
+//! Each is a hidden subcommand of the `mpictl` binary, with a folder of its own. The agent starts
+//! the shepherd, and the shepherd starts the other three when it needs them.
+//!
+//! | Command | Folder | Job |
+//! |---|---|---|
+//! | `mpictl shepherd` | `shepherd/` | Starts one share's ranks, and serves their streams and PMI. |
+//! | `mpictl pmix` | [`sidecar`] | Hosts libpmix's server, if a rank speaks PMIx. |
+//! | `mpictl stage` | [`stager`] | Fetches the job's files, and uploads its results. |
+//! | `mpictl trace` | [`tracer`] | Takes backtraces of the ranks. |
+//!
+//! A *share* is the part of one attempt of a job that lies on one node.
+//!
+//! # What the shepherd is built on
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`rank_set`] | Makes the shepherd's decisions, with no I/O. The simulation drives it too. |
+//! | `environment`, `hints` | Build a rank's environment, with settings for its MPI library. |
+//! | `linkage` | Finds which MPI library a program is linked with. |
+//! | [`spawn`] | Starts, signals and reaps processes. |
+//! | `memory_maps` | Lists the files that a process has mapped. |
+//!
+//! # What the agent uses
+//!
+//! The agent needs only these, to start a shepherd and to clean up after one. It may call them as
+//! root, so they must trust nothing that a job can write.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`frame`] | Frames the messages on the shepherd's socket. |
+//! | [`cgroup`] | Reads and writes cgroup files. |
+//! | [`process_tree`] | Finds and kills leftover processes. |
+//! | [`shared_memory`] | Removes leftover files from `/dev/shm`. |
 
 pub mod cgroup;
-mod connection;
-mod driver;
 mod environment;
 pub mod frame;
 mod hints;
-mod input;
-mod launch;
-mod limits;
-mod link;
 mod linkage;
-mod output;
-mod pmi_host;
-mod pmix;
-mod poller;
-mod process;
+mod memory_maps;
 pub mod process_tree;
 pub mod rank_set;
-mod requests;
 pub mod shared_memory;
+mod shepherd;
 pub mod sidecar;
 #[allow(unsafe_code)]
 pub mod spawn;
 pub mod stager;
-mod stager_process;
 pub mod tracer;
-mod tracer_process;
-
-use std::io::{self, Write};
-use std::process::ExitCode;
-
-use mpictl_common::verdict::EXIT_LAUNCHER;
 
 pub use self::environment::kvs_name;
 pub use self::linkage::mpi_library;
-pub use self::pmix::memory_twin;
-
-/// Call this before any thread is started. If it fails, the ranks die with the process.
-pub fn main() -> ExitCode {
-    match driver::run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "mpictl shepherd: {error}");
-            ExitCode::from(EXIT_LAUNCHER)
-        }
-    }
-}
+pub use self::shared_memory::memory_twin;
+pub use self::shepherd::main;

@@ -1,31 +1,24 @@
-//! Whether a program is linked with an MPI library, as its ELF dynamic section tells. Scripts,
-//! wrappers and static programs tell nothing, and only 64-bit files of our byte order are read.
+//! Finds which MPI library a program is linked with, from its ELF dynamic segment.
+//!
+//! Scripts, wrappers and static programs name no library. Only 64-bit files of this machine's byte
+//! order are understood. A few small ranges are read, so the size of the program does not matter.
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-const MAGIC: &[u8] =
-    if cfg!(target_endian = "little") { b"\x7fELF\x02\x01" } else { b"\x7fELF\x02\x02" };
-const SEGMENT_BYTES: usize = 56;
-const ENTRY_BYTES: usize = 16;
-const DT_NEEDED: u64 = 1;
-const DT_STRTAB: u64 = 5;
-/// What lies beyond this in a table is not read.
-const MAX_TABLE_BYTES: u64 = 16 << 10;
-const MAX_NAME_BYTES: u64 = 256;
+use object::elf::{DT_NEEDED, DT_STRTAB, Dyn64, FileHeader64, PT_DYNAMIC, PT_LOAD};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader};
+use object::{NativeEndian, ReadCache, ReadRef, StringTable};
 
-/// The first MPI library that the program needs, such as `libmpi.so.40`.
+/// The most entries that are read of a table, so that a damaged file cannot take much memory.
+const MAX_TABLE_ENTRIES: usize = 1024;
+
+/// Returns the first MPI library that the program needs, such as `libmpi.so.40`.
 pub fn mpi_library(program: &Path) -> Option<String> {
-    // By now anything may have taken the program's place, a pipe included.
+    // Opening must not block: anything may have taken the program's place by now, even a pipe.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(program).ok()?;
-    let read = |offset, length: u64| {
-        let mut bytes = vec![0; length.min(MAX_TABLE_BYTES) as usize];
-        let length = file.read_at(&mut bytes, offset).ok()?;
-        bytes.truncate(length);
-        Some(bytes)
-    };
-    needed(read)?.into_iter().find(|name| is_mpi(name))
+    needed_libraries(&ReadCache::new(file))?.into_iter().find(|name| is_mpi(name))
 }
 
 /// Not every `libmpi*`: libmpir does arithmetic.
@@ -34,59 +27,60 @@ fn is_mpi(name: &str) -> bool {
     matches!(stem, Some("libmpi" | "libmpich" | "libmpichfort" | "libmpifort" | "libmpicxx"))
 }
 
-struct Segment {
-    kind: u32,
-    offset: u64,
-    address: u64,
-    length: u64,
-}
+/// Lists the file's `DT_NEEDED` names. Like the dynamic loader, this goes by segments, because a
+/// stripped program may have no sections.
+fn needed_libraries<'a>(file: impl ReadRef<'a>) -> Option<Vec<String>> {
+    let header = FileHeader64::<NativeEndian>::parse(file).ok()?;
+    let endian = header.endian().ok()?;
+    if usize::from(header.e_phnum(endian)) > MAX_TABLE_ENTRIES {
+        return None;
+    }
+    let segments = header.program_headers(endian, file).ok()?;
+    let of_type = |wanted| segments.iter().filter(move |segment| segment.p_type(endian) == wanted);
 
-/// `read` takes an offset and a length, and may give less.
-fn needed(read: impl Fn(u64, u64) -> Option<Vec<u8>>) -> Option<Vec<String>> {
-    let header = read(0, 64).filter(|header| header.starts_with(MAGIC))?;
-    let count = u16::from_ne_bytes(field(&header, 56)?);
-    let table = read(word(&header, 32)?, u64::from(count) * SEGMENT_BYTES as u64)?;
-    let segment = |bytes| {
-        let kind = u32::from_ne_bytes(field(bytes, 0)?);
-        let [offset, address, length] = [word(bytes, 8)?, word(bytes, 16)?, word(bytes, 32)?];
-        Some(Segment { kind, offset, address, length })
-    };
-    let segments: Vec<_> = table.chunks(SEGMENT_BYTES).filter_map(segment).collect();
+    let (offset, bytes) = of_type(PT_DYNAMIC).next()?.file_range(endian);
+    let count = (bytes as usize / size_of::<Dyn64<NativeEndian>>()).min(MAX_TABLE_ENTRIES);
+    let entries: &[Dyn64<NativeEndian>] = file.read_slice_at(offset, count).ok()?;
+    let with_tag = |tag| entries.iter().filter(move |entry| entry.d_tag(endian) == tag);
 
-    let dynamic = segments.iter().find(|segment| segment.kind == libc::PT_DYNAMIC)?;
-    let dynamic = read(dynamic.offset, dynamic.length)?;
-    let values = |tag| {
-        let entries = dynamic.chunks(ENTRY_BYTES).filter(move |entry| word(entry, 0) == Some(tag));
-        entries.filter_map(|entry| word(entry, 8))
-    };
-    let address = values(DT_STRTAB).next()?;
-    let strings = segments.iter().filter(|it| it.kind == libc::PT_LOAD).find_map(|segment| {
-        let within = address.checked_sub(segment.address).filter(|at| *at < segment.length)?;
-        segment.offset.checked_add(within)
+    // The string table is given by its address in memory, so find the segment that loads it.
+    let address = with_tag(DT_STRTAB).next()?.d_val(endian);
+    let start = of_type(PT_LOAD).find_map(|segment| {
+        let (offset, bytes) = segment.file_range(endian);
+        let within = address.checked_sub(segment.p_vaddr(endian)).filter(|at| *at < bytes)?;
+        offset.checked_add(within)
     })?;
-    let name = |at| {
-        let bytes = read(strings.checked_add(at)?, MAX_NAME_BYTES)?;
-        Some(String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next()?).into_owned())
-    };
-    Some(values(DT_NEEDED).filter_map(name).collect())
-}
-
-fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
-}
-
-fn word(bytes: &[u8], at: usize) -> Option<u64> {
-    field(bytes, at).map(u64::from_ne_bytes)
+    let strings = StringTable::lazy(file, start, file.len().ok()?);
+    let names = with_tag(DT_NEEDED).filter_map(|entry| strings.get(entry.val32(endian)?).ok());
+    Some(names.map(|name| String::from_utf8_lossy(name).into_owned()).collect())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::{self, Cursor, Read, Seek, SeekFrom};
+
     use super::*;
 
     fn needed_by(image: &[u8]) -> Option<Vec<String>> {
-        needed(|offset, length| {
-            Some(image.get(offset as usize..)?.iter().take(length as usize).copied().collect())
-        })
+        needed_libraries(&ReadCache::new(Cursor::new(image)))
+    }
+
+    #[test]
+    fn little_of_a_large_program_is_read() {
+        struct Counted(File, usize);
+        impl Read for Counted {
+            fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+                self.0.read(buffer).inspect(|count| self.1 += count)
+            }
+        }
+        impl Seek for Counted {
+            fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+                self.0.seek(to)
+            }
+        }
+        let file = ReadCache::new(Counted(File::open("/proc/self/exe").unwrap(), 0));
+        assert!(needed_libraries(&file).unwrap().iter().any(|name| name.starts_with("libc.")));
+        assert!(file.into_inner().1 < 8 << 10);
     }
 
     #[test]

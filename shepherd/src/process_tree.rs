@@ -4,11 +4,13 @@
 //! the path of a job that leaves nothing behind. Reaping is left to the caller.
 
 use std::collections::HashMap;
-use std::fs;
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use procfs::FromRead;
+use procfs::process::Stat;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
 /// Between rounds of killing, which gives the last round's victims time to die.
@@ -38,24 +40,20 @@ pub struct Entry {
 
 impl Entry {
     pub fn read(pid: u32) -> Option<Self> {
-        Self::parse(pid, &fs::read(format!("/proc/{pid}/stat")).ok()?)
+        Stat::from_file(format!("/proc/{pid}/stat")).ok().and_then(Self::from_stat)
     }
 
-    /// The command's name, in brackets, may hold any byte, so fields count from the last bracket.
-    fn parse(pid: u32, stat: &[u8]) -> Option<Self> {
-        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let fields: Vec<_> = after_name.split_ascii_whitespace().take(20).collect();
-        let fields = <[&str; 20]>::try_from(fields).ok()?;
-        let [state, parent, group, .., threads, _, started] = fields;
-        let ticks: u64 = fields[11..15].iter().filter_map(|time| time.parse::<u64>().ok()).sum();
+    fn from_stat(stat: Stat) -> Option<Self> {
+        let children_ticks = u64::try_from(stat.cutime + stat.cstime).unwrap_or(0);
+        let ticks = stat.utime + stat.stime + children_ticks;
         Some(Self {
-            process: Process { pid, started: started.parse().ok()? },
-            parent: parent.parse().ok()?,
-            // It is -1 for a process that is being reaped.
-            group: group.parse().unwrap_or(0),
+            process: Process { pid: stat.pid.try_into().ok()?, started: stat.starttime },
+            parent: stat.ppid.try_into().ok()?,
+            // The group is -1 for a process that is being reaped.
+            group: stat.pgrp.try_into().unwrap_or(0),
             cpu: TICK.saturating_mul(ticks.try_into().unwrap_or(u32::MAX)),
             // A process whose first thread has exited shows as Z while its others run on.
-            zombie: matches!(state, "Z" | "X") && matches!(threads, "0" | "1"),
+            zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
         })
     }
 }
@@ -89,8 +87,13 @@ impl Process {
 
 /// Every process that we can see.
 pub fn table() -> Vec<Entry> {
-    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
-    names.filter_map(|name| Entry::read(name.file_name().to_str()?.parse().ok()?)).collect()
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    processes.filter_map(|process| Entry::from_stat(process.stat().ok()?)).collect()
+}
+
+/// Returns the variables that a process was started with, if they may be read.
+pub(crate) fn environment_of(pid: u32) -> Option<HashMap<OsString, OsString>> {
+    procfs::process::Process::new(pid.try_into().ok()?).ok()?.environ().ok()
 }
 
 /// The live processes below any of `roots`, parents before their children.
@@ -115,12 +118,12 @@ pub fn descendants(root: u32) -> Vec<Process> {
 
 /// Kills what `find` gives, over and over, until it gives nothing. Returns those that may not be
 /// signalled, or that outlasted `patience` because they are stuck in the kernel.
-pub fn kill_all(mut find: impl FnMut() -> Vec<Process>, patience: Duration) -> Vec<Process> {
+pub fn kill_all(mut find: impl FnMut() -> Vec<Process>, timeout: Duration) -> Vec<Process> {
     let start = Instant::now();
     let mut forbidden = Vec::new();
     loop {
         let found = find();
-        if found.iter().all(|process| forbidden.contains(process)) || start.elapsed() > patience {
+        if found.iter().all(|process| forbidden.contains(process)) || start.elapsed() > timeout {
             return found;
         }
         forbidden = found.into_iter().filter(|each| !each.kill() && each.is_alive()).collect();
@@ -129,24 +132,56 @@ pub fn kill_all(mut find: impl FnMut() -> Vec<Process>, patience: Duration) -> V
 }
 
 /// [`kill_all`] for everything below `root`, which must be a subreaper for orphans to be found.
-pub fn kill_descendants(root: u32, patience: Duration) -> Vec<Process> {
-    kill_all(|| descendants(root), patience)
+pub fn kill_descendants(root: u32, timeout: Duration) -> Vec<Process> {
+    kill_all(|| descendants(root), timeout)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader};
+    use std::collections::BTreeSet;
+    use std::ffi::OsStr;
+    use std::fs;
+    use std::io::{BufRead, BufReader, Read};
+    use std::os::unix::ffi::OsStrExt;
     use std::process::{Command, Stdio};
 
     use super::*;
 
     #[test]
     fn a_command_name_cannot_forge_fields() {
-        let stat = b"7 (a) Z 1 \xff) S 42 7 7 0 -1 0 0 0 0 0 1 2 3 4 20 0 1 0 999 0 0\n";
+        let stat = b"7 (a) Z 1 \xff) S 42 7 7 0 -1 0 0 0 0 0 1 2 3 4 20 0 1 0 999 \
+                     0 0 0 0 0 0 0 0 0 0 0 0 0 0 0\n";
+        let parse = |stat: &[u8]| Entry::from_stat(Stat::from_read(stat).ok()?);
         let process = Process { pid: 7, started: 999 };
         let entry = Entry { process, parent: 42, group: 7, cpu: TICK * 10, zombie: false };
-        assert_eq!(Entry::parse(7, stat), Some(entry));
-        assert_eq!(Entry::parse(7, b"7 (short) S 1"), None);
+        assert_eq!(parse(stat), Some(entry));
+        assert_eq!(parse(b"7 (short) S 1"), None);
+    }
+
+    #[test]
+    fn no_name_hides_a_process_from_being_killed() {
+        let names: [&[u8]; 6] =
+            [b"\xff\xfe", b"a b  c ", b") Z 1 1 (", b"((", b"a\nb", b"cut \xe2\x82"];
+        // Each subshell renames itself, says so, and waits on the root's input.
+        let script = r#"exec 3<&0
+            for name; do (printf %s "$name" >/proc/self/comm; echo; read line <&3) & done
+            read line"#;
+        let mut root = Command::new("sh")
+            .args(["-c", script, "sh"])
+            .args(names.map(OsStr::from_bytes))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        root.stdout.take().unwrap().read_exact(&mut names.map(|_| 0)).unwrap();
+        let below = descendants(root.id());
+        let name = |process: &Process| fs::read(format!("/proc/{}/comm", process.pid)).unwrap();
+        let expected = names.map(|name| [name, b"\n"].concat());
+        assert_eq!(below.iter().map(name).collect::<BTreeSet<_>>(), expected.into());
+        assert!(below.iter().all(|process| process.is_alive()));
+        assert_eq!(kill_descendants(root.id(), Duration::from_secs(30)), []);
+        assert!(!below.iter().any(|process| process.is_alive()));
+        root.wait().unwrap();
     }
 
     #[test]

@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::geteuid;
 use rustix::fs::{Mode, OFlags};
 
+use crate::memory_maps::mapped_files;
 use crate::process_tree::{self, Entry};
 
 pub const DIRECTORY: &str = "/dev/shm";
@@ -27,13 +28,13 @@ const MAX_NOTE_BYTES: u64 = 4 << 20;
 
 /// The numbers tell a file from a later one of the same name, and from one in another container.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Segment {
+struct SharedFile {
     path: PathBuf,
     device: u64,
     inode: u64,
 }
 
-impl Segment {
+impl SharedFile {
     fn is_at(&self, path: &Path) -> bool {
         fs::symlink_metadata(path).is_ok_and(|it| (it.dev(), it.ino()) == (self.device, self.inode))
     }
@@ -45,7 +46,7 @@ impl Segment {
         self.is_at(path.as_ref())
     }
 
-    fn noted(&self) -> Vec<u8> {
+    fn note_entry(&self) -> Vec<u8> {
         [format!("{} ", self.inode).as_bytes(), self.path.as_os_str().as_bytes(), b"\0"].concat()
     }
 }
@@ -56,24 +57,24 @@ pub struct SharedMemory {
     /// Inode numbers from before the first rank.
     earlier: HashSet<u64>,
     /// What the job used at the last look, each with a process that did.
-    in_use: BTreeMap<Segment, u32>,
+    in_use: BTreeMap<SharedFile, u32>,
     /// What a look has found the job not to use. No later look searches for these.
-    unused: BTreeSet<Segment>,
-    attributed: BTreeSet<Segment>,
+    unused: BTreeSet<SharedFile>,
+    to_remove: BTreeSet<SharedFile>,
 }
 
 impl SharedMemory {
     pub fn watch(dir: &Path, job_dir: Option<&Path>) -> Self {
         let earlier = entries(dir).map(|entry| entry.ino()).collect();
-        let (in_use, unused, attributed) = Default::default();
+        let (in_use, unused, to_remove) = Default::default();
         let note = job_dir.map(|job_dir| job_dir.join(NOTE));
-        Self { dir: resolved(dir), note, earlier, in_use, unused, attributed }
+        Self { dir: resolved(dir), note, earlier, in_use, unused, to_remove }
     }
 
     /// Notes what the job uses now. `job` lists its live processes, and is called only if a file is
     /// new or has changed hands.
-    pub fn look(&mut self, job: impl FnOnce() -> Vec<u32>) {
-        let (unused, sought) = self.new_segments().partition(|it| self.unused.contains(it));
+    pub fn update_usage(&mut self, job: impl FnOnce() -> Vec<u32>) {
+        let (unused, sought) = self.new_files().partition(|it| self.unused.contains(it));
         let users: BTreeSet<_> = self.in_use.values().copied().collect();
         let (in_use, rest) =
             find_users(sought, users.into_iter().chain(std::iter::once_with(job).flatten()));
@@ -86,32 +87,31 @@ impl SharedMemory {
     pub fn note_failure(&mut self) {
         let is_dead = |pid| Entry::read(pid).is_none_or(|entry| entry.zombie);
         let orphaned = self.in_use.iter().filter(|(_, user)| is_dead(**user));
-        self.attributed.extend(orphaned.map(|(segment, _)| segment.clone()));
+        self.to_remove.extend(orphaned.map(|(segment, _)| segment.clone()));
     }
 
     /// The ranks are about to be killed, so what they use is to be removed. `job` is as for `look`.
-    pub fn inspect(&mut self, job: impl FnOnce() -> Vec<u32>) {
-        let (used, _) =
-            find_users(self.new_segments().collect(), std::iter::once_with(job).flatten());
-        self.attributed.extend(used.into_keys());
+    pub fn mark_used_for_removal(&mut self, job: impl FnOnce() -> Vec<u32>) {
+        let (used, _) = find_users(self.new_files().collect(), std::iter::once_with(job).flatten());
+        self.to_remove.extend(used.into_keys());
     }
 
     /// `others` lists the processes that are left, and is called only if there is a file to remove.
     pub fn remove(&mut self, others: impl FnOnce() -> Vec<u32>) {
-        remove_unused(std::mem::take(&mut self.attributed), others);
+        remove_unused(std::mem::take(&mut self.to_remove), others);
         self.set_in_use(BTreeMap::new());
     }
 
-    fn set_in_use(&mut self, in_use: BTreeMap<Segment, u32>) {
+    fn set_in_use(&mut self, in_use: BTreeMap<SharedFile, u32>) {
         if let Some(path) = self.note.as_ref().filter(|_| !in_use.keys().eq(self.in_use.keys())) {
-            let note: Vec<_> = in_use.keys().flat_map(Segment::noted).collect();
+            let note: Vec<_> = in_use.keys().flat_map(SharedFile::note_entry).collect();
             // On a full disk we lose only the help that the note would give after our death.
             let _ = if note.is_empty() { fs::remove_file(path) } else { fs::write(path, note) };
         }
         self.in_use = in_use;
     }
 
-    fn new_segments(&self) -> impl Iterator<Item = Segment> {
+    fn new_files(&self) -> impl Iterator<Item = SharedFile> {
         let new = entries(&self.dir).filter(|entry| !self.earlier.contains(&entry.ino()));
         owned_by(geteuid().as_raw(), new)
     }
@@ -122,8 +122,15 @@ impl SharedMemory {
 pub fn remove_noted(dir: &Path, job_dir: &Path, uid: u32) {
     let Some(note) = read_note(job_dir) else { return };
     let noted: HashSet<_> = note.split_inclusive(|byte| *byte == 0).collect();
-    let left = owned_by(uid, entries(resolved(dir))).filter(|it| noted.contains(&*it.noted()));
+    let left = owned_by(uid, entries(resolved(dir))).filter(|it| noted.contains(&*it.note_entry()));
     remove_unused(left.collect(), every_process);
+}
+
+/// The directory in memory that goes with a job directory. Whoever removes one removes the other.
+pub fn memory_twin(job_dir: &Path) -> Option<PathBuf> {
+    let name =
+        job_dir.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"mpictl-"))?;
+    Some(Path::new(DIRECTORY).join(name))
 }
 
 pub fn every_process() -> Vec<u32> {
@@ -139,7 +146,7 @@ fn read_note(job_dir: &Path) -> Option<Vec<u8>> {
     file.take(MAX_NOTE_BYTES).read_to_end(&mut note).ok().map(|_| note)
 }
 
-fn remove_unused(mut segments: BTreeSet<Segment>, others: impl FnOnce() -> Vec<u32>) {
+fn remove_unused(mut segments: BTreeSet<SharedFile>, others: impl FnOnce() -> Vec<u32>) {
     segments.retain(|it| it.is_at(&it.path));
     for segment in find_users(segments, std::iter::once_with(others).flatten()).1 {
         // Another share on this host may have got there first.
@@ -149,15 +156,15 @@ fn remove_unused(mut segments: BTreeSet<Segment>, others: impl FnOnce() -> Vec<u
 
 /// Gives those in use, each with a user, and the rest. It takes no more of `pids` than it needs.
 fn find_users(
-    mut sought: BTreeSet<Segment>,
+    mut sought: BTreeSet<SharedFile>,
     mut pids: impl Iterator<Item = u32>,
-) -> (BTreeMap<Segment, u32>, BTreeSet<Segment>) {
+) -> (BTreeMap<SharedFile, u32>, BTreeSet<SharedFile>) {
     let mut found = BTreeMap::new();
     while !sought.is_empty()
         && let Some(pid) = pids.next()
     {
         let used = used_by(pid);
-        let is_used = |it: &Segment| used.contains(&it.path) && it.is_seen_by(pid);
+        let is_used = |it: &SharedFile| used.contains(&it.path) && it.is_seen_by(pid);
         found.extend(sought.extract_if(.., is_used).map(|it| (it, pid)));
     }
     (found, sought)
@@ -172,22 +179,18 @@ fn entries<P: AsRef<Path>>(dir: P) -> impl Iterator<Item = fs::DirEntry> {
     fs::read_dir(dir).into_iter().flatten().flatten()
 }
 
-fn owned_by(uid: u32, all: impl Iterator<Item = fs::DirEntry>) -> impl Iterator<Item = Segment> {
+fn owned_by(uid: u32, all: impl Iterator<Item = fs::DirEntry>) -> impl Iterator<Item = SharedFile> {
     all.filter_map(move |entry| {
         let file = entry.metadata().ok().filter(|file| file.is_file() && file.uid() == uid)?;
-        Some(Segment { path: entry.path(), device: file.dev(), inode: file.ino() })
+        Some(SharedFile { path: entry.path(), device: file.dev(), inode: file.ino() })
     })
 }
 
 fn used_by(pid: u32) -> HashSet<PathBuf> {
     const READ_WRITE: u32 = 0o600;
-    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    let maps = String::from_utf8_lossy(&maps);
-    let mapped = maps.lines().filter_map(|line| {
-        let shared = line.split(' ').nth(1)?.ends_with('s');
-        line.find('/').filter(|_| shared).map(|start| PathBuf::from(&line[start..]))
-    });
-    // The mode of such a link shows how the file was opened.
+    let mapped = mapped_files(pid).into_iter().filter(|file| file.shared).map(|file| file.path);
+    // The mode of such a link shows how the file was opened. `procfs` is not used for the links: it
+    // damages names that are not UTF-8, and was measured to take half as long again.
     let open = entries(format!("/proc/{pid}/fd"))
         .filter(|link| link.metadata().is_ok_and(|link| link.mode() & READ_WRITE == READ_WRITE))
         .filter_map(|link| fs::read_link(link.path()).ok());
@@ -216,7 +219,7 @@ mod tests {
         drop(share("unrelated"));
         let (segment, _still_used) = (share("segment"), share("still-used"));
         let result = File::create(dir.path().join("result")).unwrap();
-        memory.inspect(us);
+        memory.mark_used_for_removal(us);
         drop((older, segment, result));
         memory.remove(us);
         assert_eq!(names(&dir), ["older", "result", "still-used", "unrelated"]);
@@ -228,10 +231,10 @@ mod tests {
         let mut memory = SharedMemory::watch(dir.path(), Some(job_dir.path()));
         let [finished, segment] =
             ["finished", "segment"].map(|name| File::create_new(dir.path().join(name)).unwrap());
-        memory.look(us);
+        memory.update_usage(us);
         drop(finished);
-        memory.look(us);
-        memory.look(|| panic!("nothing has changed, so there is no need for a search"));
+        memory.update_usage(us);
+        memory.update_usage(|| panic!("nothing has changed, so there is no need for a search"));
         drop(segment);
 
         let uid = geteuid().as_raw();

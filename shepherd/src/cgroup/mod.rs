@@ -26,7 +26,7 @@ pub struct MemoryReading {
 /// What differs between the two versions within one group.
 trait Version: Sync {
     /// The file to which a process writes "0" to join.
-    fn entrance(&self) -> &'static str;
+    fn join_file(&self) -> &'static str;
     /// False if the kernel does not count swap, which is then outside the limit.
     fn limit_memory(&self, group: &Path, bytes: u64) -> Result<bool, CgroupError>;
     fn limit_cpus(&self, group: &Path, cpus: u64) -> Result<(), CgroupError>;

@@ -18,11 +18,11 @@ pub struct RankGroups {
     _locks: Vec<files::Lock>,
     limits: pb::RankLimits,
     /// By slot, until the rank has started.
-    entrances: Vec<Vec<File>>,
+    join_files: Vec<Vec<File>>,
     /// For later slots, if they cannot have groups of their own.
     shared: Option<Vec<File>>,
     /// The kernel does not count swap, so a rank can pass its memory limit there.
-    pub swap_is_open: bool,
+    pub swap_is_unlimited: bool,
 }
 
 impl RankGroups {
@@ -36,8 +36,8 @@ impl RankGroups {
         let _locks = locks.collect::<Result<_, _>>()?;
         let mut groups = Self { job: job.to_vec(), _locks, limits, ..Self::default() };
         for slot in 0..ranks {
-            let entrances = groups.make_for(slot)?;
-            groups.entrances.push(entrances);
+            let join_files = groups.make_for(slot)?;
+            groups.join_files.push(join_files);
         }
         if changing_user && !job.is_empty() {
             groups.shared = Some(job.iter().map(make_shared).collect::<Result<_, _>>()?);
@@ -45,13 +45,13 @@ impl RankGroups {
         Ok(groups)
     }
 
-    pub fn enforce(&self, controller: Controller, slot: usize) -> bool {
-        self.with(controller, slot).is_some()
+    pub fn enforces(&self, controller: Controller, slot: usize) -> bool {
+        self.group_with(controller, slot).is_some()
     }
 
     /// The files to which the rank must write "0". They are given once.
-    pub fn take_entrances(&mut self, slot: usize) -> Result<Vec<File>, CgroupError> {
-        match (self.entrances.get_mut(slot), &self.shared) {
+    pub fn take_join_files(&mut self, slot: usize) -> Result<Vec<File>, CgroupError> {
+        match (self.join_files.get_mut(slot), &self.shared) {
             (Some(own), _) => Ok(mem::take(own)),
             (None, None) => self.make_for(slot),
             (None, Some(shared)) => {
@@ -64,7 +64,7 @@ impl RankGroups {
     }
 
     pub fn read_memory(&self, slot: usize, limit: u64) -> Option<MemoryReading> {
-        let group = self.with(Controller::Memory, slot)?;
+        let group = self.group_with(Controller::Memory, slot)?;
         Some(version(group).read_memory(&path_of(group, slot), limit))
     }
 
@@ -84,19 +84,23 @@ impl RankGroups {
         }
         let group = path_of(job, slot);
         files::make(&group)?;
-        for (controller, amount) in demands(self.limits).filter(|(each, _)| has(job, *each)) {
+        for (controller, amount) in
+            demands(self.limits).filter(|(each, _)| has_controller(job, *each))
+        {
             match controller {
-                Controller::Memory => self.swap_is_open |= !version.limit_memory(&group, amount)?,
+                Controller::Memory => {
+                    self.swap_is_unlimited |= !version.limit_memory(&group, amount)?
+                }
                 Controller::Cpu => version.limit_cpus(&group, amount)?,
                 Controller::Pids => files::set(&group, "pids.max", amount)?,
             }
         }
-        files::open(&group, version.entrance())
+        files::open(&group, version.join_file())
     }
 
-    fn with(&self, controller: Controller, slot: usize) -> Option<&pb::Cgroup> {
-        let has_own = self.shared.is_none() || slot < self.entrances.len();
-        self.job.iter().find(|group| has_own && has(group, controller))
+    fn group_with(&self, controller: Controller, slot: usize) -> Option<&pb::Cgroup> {
+        let has_own = self.shared.is_none() || slot < self.join_files.len();
+        self.job.iter().find(|group| has_own && has_controller(group, controller))
     }
 }
 
@@ -106,10 +110,10 @@ fn make_shared(job: &pb::Cgroup) -> Result<File, CgroupError> {
         group.push("spawned");
         files::make(&group)?;
     }
-    files::open(&group, version(job).entrance())
+    files::open(&group, version(job).join_file())
 }
 
-fn has(group: &pb::Cgroup, controller: Controller) -> bool {
+fn has_controller(group: &pb::Cgroup, controller: Controller) -> bool {
     group.controllers().any(|each| each == controller)
 }
 

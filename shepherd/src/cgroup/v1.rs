@@ -13,7 +13,7 @@ pub struct V1;
 
 impl Version for V1 {
     /// Unlike `cgroup.procs`, this takes no machine-wide lock, and a new rank has one thread.
-    fn entrance(&self) -> &'static str {
+    fn join_file(&self) -> &'static str {
         "tasks"
     }
 

@@ -8,7 +8,7 @@ use super::{CPU_PERIOD_MICROS, CgroupError, MemoryReading, Version};
 pub struct V2;
 
 impl Version for V2 {
-    fn entrance(&self) -> &'static str {
+    fn join_file(&self) -> &'static str {
         "cgroup.procs"
     }
 

@@ -5,10 +5,10 @@
 
 #[allow(unsafe_code)]
 mod ffi;
-mod host;
+mod handler;
 mod names;
-pub(crate) mod owner;
 mod parts;
+pub(crate) mod socket_owner;
 mod spawn;
 mod worlds;
 
@@ -28,8 +28,8 @@ use mpictl_proto::v1::{self as pb, from_sidecar, to_sidecar};
 use tokio_util::codec::{Decoder, Encoder};
 
 use self::ffi::{Library, LibraryError};
-use self::host::Host;
-use self::worlds::Worlds;
+use self::handler::UpcallHandler;
+use self::worlds::WorldRegistry;
 pub use self::worlds::{SERVER, namespace};
 use crate::frame;
 
@@ -53,9 +53,9 @@ pub fn main() -> ExitCode {
     let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);
     let socket = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from);
     let outcome = socket.map_err(SidecarError::from).and_then(|socket| {
-        let shepherd = Arc::new(Shepherd(Mutex::new(socket.try_clone()?)));
-        serve(Orders { socket, unread: BytesMut::new() }, &shepherd)
-            .inspect_err(|error| shepherd.tell(from_sidecar::Message::Failure(error.to_string())))
+        let shepherd = Arc::new(ShepherdWriter(Mutex::new(socket.try_clone()?)));
+        serve(ShepherdReader { socket, unread: BytesMut::new() }, &shepherd)
+            .inspect_err(|error| shepherd.send(from_sidecar::Message::Failure(error.to_string())))
     });
     outcome.map_or_else(
         |error| {
@@ -66,44 +66,44 @@ pub fn main() -> ExitCode {
     )
 }
 
-fn serve(mut orders: Orders, shepherd: &Arc<Shepherd>) -> Result<(), SidecarError> {
+fn serve(mut reader: ShepherdReader, shepherd: &Arc<ShepherdWriter>) -> Result<(), SidecarError> {
     use to_sidecar::Message::{Answer, Fetch, Release, Setup, World};
-    let Some(Setup(setup)) = orders.next()? else { return Ok(()) };
+    let Some(Setup(setup)) = reader.next()? else { return Ok(()) };
     let id =
         AttemptId::try_from(&setup.id.clone().unwrap_or_default()).map_err(io::Error::other)?;
     let library = Library::load(OsStr::from_bytes(&setup.library))?;
-    let maker = parts::Maker::new(&setup, library.major_version());
-    let worlds = Worlds { id, setup };
-    let host = Arc::new(Host::new(id, maker, Arc::clone(shepherd)));
-    let called = Arc::clone(&host);
-    library.serve(&worlds.server_settings(), Box::new(move |upcall| called.take(upcall)))?;
-    let port = ffi::gate::port().map_err(SidecarError::Port)?;
-    while let Some(order) = orders.next()? {
-        match order {
+    let codec = parts::PartCodec::new(&setup, library.major_version());
+    let worlds = WorldRegistry { id, setup };
+    let handler = Arc::new(UpcallHandler::new(id, codec, Arc::clone(shepherd)));
+    let for_library = Arc::clone(&handler);
+    library.serve(&worlds.server_settings(), Box::new(move |upcall| for_library.handle(upcall)))?;
+    let port = ffi::port_guard::port().map_err(SidecarError::Port)?;
+    while let Some(message) = reader.next()? {
+        match message {
             Setup(_) => {}
             World(world) => {
                 worlds.register(&library, &world)?;
-                shepherd.tell(from_sidecar::Message::Ready(port.into()));
+                shepherd.send(from_sidecar::Message::Ready(port.into()));
             }
-            Release(release) => host.release(release)?,
-            Answer(answer) => host.answer(answer)?,
+            Release(release) => handler.release(release)?,
+            Answer(answer) => handler.answer(answer)?,
             Fetch(process) => library.fetch(worlds::proc(id, process.into()))?,
         }
     }
     Ok(())
 }
 
-struct Orders {
+struct ShepherdReader {
     socket: UnixStream,
     unread: BytesMut,
 }
 
-impl Orders {
+impl ShepherdReader {
     fn next(&mut self) -> io::Result<Option<to_sidecar::Message>> {
         let mut buffer = [0; 16 << 10];
         loop {
-            if let Some(order) = Codec::<pb::ToSidecar>::default().decode(&mut self.unread)? {
-                return Ok(order.message);
+            if let Some(message) = Codec::<pb::ToSidecar>::default().decode(&mut self.unread)? {
+                return Ok(message.message);
             }
             match self.socket.read(&mut buffer)? {
                 0 => return Ok(None),
@@ -114,10 +114,10 @@ impl Orders {
 }
 
 /// The way back. The shepherd always reads, so even the library's thread may wait for it.
-struct Shepherd(Mutex<UnixStream>);
+struct ShepherdWriter(Mutex<UnixStream>);
 
-impl Shepherd {
-    fn tell(&self, message: from_sidecar::Message) {
+impl ShepherdWriter {
+    fn send(&self, message: from_sidecar::Message) {
         let mut socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (message, mut bytes) = (pb::FromSidecar { message: Some(message) }, BytesMut::new());
         let encoded = Codec::<_>::default().encode(message, &mut bytes);

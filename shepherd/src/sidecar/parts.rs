@@ -25,12 +25,12 @@ pub struct Joined {
     pub context_id: u64,
 }
 
-pub struct Maker {
+pub struct PartCodec {
     major: u32,
     next_context_id: AtomicU64,
 }
 
-impl Maker {
+impl PartCodec {
     pub fn new(setup: &pb::SidecarSetup, major: u32) -> Self {
         // Room for a million shares, more sidecars than there can be worlds, and a billion groups.
         let first = u64::from(setup.share) << 44 | u64::from(setup.predecessors) << 30 | 1;
@@ -64,14 +64,14 @@ mod tests {
 
     #[test]
     fn parts_join_unless_their_versions_cannot_mix() {
-        let [four, five, six] =
-            [4, 5, 6].map(|n| Maker::new(&pb::SidecarSetup { share: n, ..Default::default() }, n));
+        let [four, five, six] = [4, 5, 6]
+            .map(|n| PartCodec::new(&pb::SidecarSetup { share: n, ..Default::default() }, n));
         let both = Bytes::from([four.wrap("a".into(), true), five.wrap("b".into(), true)].concat());
-        let [first, second] = [&four, &five].map(|maker| maker.join(both.clone()).unwrap());
+        let [first, second] = [&four, &five].map(|codec| codec.join(both.clone()).unwrap());
         assert_eq!((&first.data[..], first.context_id), (&b"ab"[..], second.context_id));
-        for maker in [&four, &five] {
+        for codec in [&four, &five] {
             assert_ne!(
-                maker.join(maker.wrap(Bytes::new(), true)).unwrap().context_id,
+                codec.join(codec.wrap(Bytes::new(), true)).unwrap().context_id,
                 first.context_id
             );
         }

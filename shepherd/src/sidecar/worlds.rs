@@ -52,12 +52,12 @@ pub fn participants(id: AttemptId, procs: &[Proc]) -> Result<Vec<pb::Participant
     Ok(worlds.into_iter().map(tidy).collect())
 }
 
-pub struct Worlds {
+pub struct WorldRegistry {
     pub id: AttemptId,
     pub setup: pb::SidecarSetup,
 }
 
-impl Worlds {
+impl WorldRegistry {
     pub fn server_settings(&self) -> Vec<Info> {
         infos([
             ("pmix.srvr.tmpdir", Text(self.setup.directory.clone())),

@@ -13,7 +13,7 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, sigprocmask};
 use nix::unistd::{Pid, getppid, setpgid, write};
 
-use super::program::{PMI_FD, Step, Surroundings};
+use super::program::{PMI_FD, RankContext, StartStep};
 
 pub(super) const SHELL: &CStr = c"/bin/sh";
 
@@ -23,8 +23,8 @@ const STACK_BYTES: usize = 64 << 10;
 #[repr(align(16))]
 struct Stack(mem::MaybeUninit<[u8; STACK_BYTES]>);
 
-pub(super) struct Plan<'a> {
-    pub surroundings: &'a Surroundings<'a>,
+pub(super) struct ExecPlan<'a> {
+    pub context: &'a RankContext<'a>,
     pub directory: &'a CStr,
     /// The paths to try, in order.
     pub candidates: &'a [CString],
@@ -36,47 +36,46 @@ pub(super) struct Plan<'a> {
     /// Set by the child: the last candidate that it tried.
     pub tried: usize,
     /// Set by the child.
-    pub failure: Option<(Step, Errno)>,
+    pub failure: Option<(StartStep, Errno)>,
 }
 
 /// Returns once the child has passed `exec` or exited.
-pub(super) fn launch(plan: &mut Plan<'_>) -> Result<Pid, Errno> {
+pub(super) fn launch(plan: &mut ExecPlan<'_>) -> Result<Pid, Errno> {
     let mut stack = Stack(mem::MaybeUninit::uninit());
     let top = stack.0.as_mut_ptr().wrapping_add(1).cast();
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
     // SAFETY: CLONE_VFORK suspends this thread for as long as the child uses the stack and the
     // plan, so both outlive that use and have a single user.
-    let pid = unsafe { libc::clone(enter, top, flags, ptr::from_mut(plan).cast()) };
+    let pid = unsafe { libc::clone(child_main, top, flags, ptr::from_mut(plan).cast()) };
     Errno::result(pid).map(Pid::from_raw)
 }
 
-extern "C" fn enter(plan: *mut c_void) -> c_int {
+extern "C" fn child_main(plan: *mut c_void) -> c_int {
     // SAFETY: this is the pointer that `launch` made from its exclusive reference.
-    let plan = unsafe { &mut *plan.cast::<Plan<'_>>() };
-    plan.failure = Some(match settle_in(plan) {
-        Ok(()) => (Step::Exec, exec(plan)),
+    let plan = unsafe { &mut *plan.cast::<ExecPlan<'_>>() };
+    plan.failure = Some(match set_up_process(plan) {
+        Ok(()) => (StartStep::Exec, exec(plan)),
         Err(failure) => failure,
     });
     127
 }
 
-fn settle_in(plan: &Plan<'_>) -> Result<(), (Step, Errno)> {
-    let Surroundings { cgroups, cpus, .. } = plan.surroundings;
+fn set_up_process(plan: &ExecPlan<'_>) -> Result<(), (StartStep, Errno)> {
+    let RankContext { cgroups, cpus, .. } = plan.context;
     for cgroup in *cgroups {
-        write(cgroup, b"0").map_err(|errno| (Step::Cgroup, errno))?;
+        write(cgroup, b"0").map_err(|errno| (StartStep::Cgroup, errno))?;
     }
     if let Some(cpus) = cpus {
-        sched_setaffinity(Pid::from_raw(0), cpus).map_err(|errno| (Step::Affinity, errno))?;
+        sched_setaffinity(Pid::from_raw(0), cpus).map_err(|errno| (StartStep::Affinity, errno))?;
     }
-    detach(plan).map_err(|errno| (Step::Process, errno))?;
+    detach_from_parent(plan).map_err(|errno| (StartStep::Process, errno))?;
     // SAFETY: the path is a live C string.
     let entered = unsafe { libc::chdir(plan.directory.as_ptr()) };
-    Errno::result(entered).map(drop).map_err(|errno| (Step::Directory, errno))
+    Errno::result(entered).map(drop).map_err(|errno| (StartStep::Directory, errno))
 }
 
-fn detach(plan: &Plan<'_>) -> Result<(), Errno> {
-    let Surroundings { stdin, stdout, stderr, pmi, descriptor_limit: limit, .. } =
-        *plan.surroundings;
+fn detach_from_parent(plan: &ExecPlan<'_>) -> Result<(), Errno> {
+    let RankContext { stdin, stdout, stderr, pmi, descriptor_limit: limit, .. } = *plan.context;
     setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     if getppid() != plan.parent {
@@ -87,13 +86,13 @@ fn detach(plan: &Plan<'_>) -> Result<(), Errno> {
     unsafe { libc::prctl(libc::PR_SET_PTRACER, plan.parent.as_raw() as libc::c_ulong, 0, 0, 0) };
     // The sources are all above 2, and PMI_FD comes last in case it is one of them.
     for (source, target) in [(stdin, 0), (stdout, 1), (stderr, 2), (pmi, PMI_FD)] {
-        install(source, target)?;
+        install_descriptor(source, target)?;
     }
     setrlimit(Resource::RLIMIT_NOFILE, limit.soft, limit.hard)?;
     sigprocmask(SigmaskHow::SIG_SETMASK, Some(&SigSet::empty()), None)
 }
 
-fn install(source: BorrowedFd<'_>, target: c_int) -> Result<(), Errno> {
+fn install_descriptor(source: BorrowedFd<'_>, target: c_int) -> Result<(), Errno> {
     // SAFETY: the child has its own descriptor table, so nothing that the parent owns is closed.
     let result = unsafe {
         if source.as_raw_fd() == target {
@@ -106,7 +105,7 @@ fn install(source: BorrowedFd<'_>, target: c_int) -> Result<(), Errno> {
 }
 
 /// Searches as `execvp` does, and returns only if nothing could be run.
-fn exec(plan: &mut Plan<'_>) -> Errno {
+fn exec(plan: &mut ExecPlan<'_>) -> Errno {
     let mut outcome = Errno::ENOENT;
     let (shell_argv, envp) = (plan.shell_argv.as_mut_ptr(), plan.envp.as_ptr());
     for (index, path) in plan.candidates.iter().enumerate() {

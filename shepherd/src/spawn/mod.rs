@@ -12,5 +12,5 @@ mod wait;
 
 pub use inheritance::{DescriptorLimit, prepare};
 pub use pmi_socket::inherited_pmi_socket;
-pub use program::{PMI_FD, Program, StartError, Step, Surroundings};
+pub use program::{PMI_FD, Program, RankContext, StartError, StartStep};
 pub use wait::{Ending, Exit, reap, signal_group};

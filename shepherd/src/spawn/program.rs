@@ -12,7 +12,7 @@ use nix::sys::wait::waitpid;
 use nix::unistd::getpid;
 
 use super::DescriptorLimit;
-use super::child::{self, Plan, SHELL};
+use super::child::{self, ExecPlan, SHELL};
 
 /// Where a rank finds its PMI socket: a single digit, which any shell can name, and not one of
 /// those that wrapper scripts commonly take for themselves.
@@ -20,7 +20,7 @@ pub const PMI_FD: RawFd = 7;
 
 /// What differs from one rank to the next. Every descriptor must be above 2.
 #[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
+pub struct RankContext<'a> {
     pub stdin: BorrowedFd<'a>,
     pub stdout: BorrowedFd<'a>,
     pub stderr: BorrowedFd<'a>,
@@ -34,7 +34,7 @@ pub struct Surroundings<'a> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Step {
+pub enum StartStep {
     Process,
     Cgroup,
     Affinity,
@@ -44,7 +44,7 @@ pub enum Step {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct StartError {
-    pub step: Step,
+    pub step: StartStep,
     pub errno: Errno,
 }
 
@@ -109,14 +109,14 @@ impl Program {
 
     /// Starts the program as the leader of a new process group, to be killed if this thread dies, and
     /// returns its pid once it has passed `exec`. A failure leaves no child behind.
-    pub fn start(&mut self, surroundings: &Surroundings<'_>) -> Result<u32, StartError> {
+    pub fn start(&mut self, context: &RankContext<'_>) -> Result<u32, StartError> {
         let arguments = self.arguments.iter().map(|word| word.as_ptr());
         let mut shell_argv = vec![SHELL.as_ptr(), self.name.as_ptr()];
         shell_argv.extend(arguments.chain([ptr::null()]));
-        let env = self.env.iter().chain(surroundings.env).map(|entry| entry.as_ptr());
+        let env = self.env.iter().chain(context.env).map(|entry| entry.as_ptr());
         let envp: Vec<_> = env.chain([ptr::null()]).collect();
-        let mut plan = Plan {
-            surroundings,
+        let mut plan = ExecPlan {
+            context,
             directory: &self.directory,
             candidates: &self.candidates,
             shell_argv: &mut shell_argv,
@@ -125,8 +125,8 @@ impl Program {
             tried: 0,
             failure: None,
         };
-        let pid =
-            child::launch(&mut plan).map_err(|errno| StartError { step: Step::Process, errno })?;
+        let pid = child::launch(&mut plan)
+            .map_err(|errno| StartError { step: StartStep::Process, errno })?;
         if let Some((step, errno)) = plan.failure {
             // Its status adds nothing to what it wrote in the plan.
             let _ = waitpid(pid, None);
@@ -156,7 +156,7 @@ mod tests {
             Program::new(name.as_bytes(), arguments, env, b"/nowhere:/bin:", dir).unwrap();
         let null = File::open("/dev/null").unwrap();
         let (mut reader, writer) = io::pipe().unwrap();
-        let pid = program.start(&Surroundings {
+        let pid = program.start(&RankContext {
             stdin: null.as_fd(),
             stdout: writer.as_fd(),
             stderr: writer.as_fd(),
@@ -195,9 +195,9 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("data"), "").unwrap();
         let failure = |step, errno| Err(StartError { step, errno });
-        assert_eq!(run(dir.path(), "absent", &[]), failure(Step::Exec, Errno::ENOENT));
-        assert_eq!(run(dir.path(), "./data", &[]), failure(Step::Exec, Errno::EACCES));
+        assert_eq!(run(dir.path(), "absent", &[]), failure(StartStep::Exec, Errno::ENOENT));
+        assert_eq!(run(dir.path(), "./data", &[]), failure(StartStep::Exec, Errno::EACCES));
         let absent = dir.path().join("absent");
-        assert_eq!(run(&absent, "sh", &[]), failure(Step::Directory, Errno::ENOENT));
+        assert_eq!(run(&absent, "sh", &[]), failure(StartStep::Directory, Errno::ENOENT));
     }
 }

@@ -17,8 +17,8 @@ use tokio::process::Command;
 use tokio::time::{Instant, timeout_at};
 
 /// Less than the coordinator waits.
-const PATIENCE: Duration = Duration::from_secs(25);
-const AT_ONCE: usize = 8;
+const TRACE_TIMEOUT: Duration = Duration::from_secs(25);
+const MAX_CONCURRENT_TRACES: usize = 8;
 /// The job has no say in which program this is, since it runs outside the job's limits.
 const DIRECTORIES: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 
@@ -36,10 +36,11 @@ pub fn main() -> ExitCode {
     let targets = std::env::args().skip(2).filter_map(target);
     let written =
         tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
-            let deadline = Instant::now() + PATIENCE;
+            let deadline = Instant::now() + TRACE_TIMEOUT;
             let traces = stream::iter(targets).map(|(process, pid)| stack(process, pid, deadline));
             let stacks = stacks::group(
-                runtime.block_on(traces.buffer_unordered(AT_ONCE).collect::<Vec<_>>()),
+                runtime
+                    .block_on(traces.buffer_unordered(MAX_CONCURRENT_TRACES).collect::<Vec<_>>()),
             );
             io::stdout()
                 .write_all(&Traced { stacks }.encode_to_vec())
@@ -87,13 +88,18 @@ async fn trace(pid: u32) -> Result<Vec<String>, String> {
 
 /// A rank that only waits for its one child is a script around the real program.
 fn inside_wrappers(mut pid: u32) -> u32 {
-    let read = |pid: u32, file: &str| {
-        std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/{file}")).unwrap_or_default()
-    };
-    while read(pid, "wchan") == "do_wait"
-        && let Ok(child) = read(pid, "children").trim().parse()
-    {
+    while let Some(child) = awaited_only_child(pid) {
         pid = child;
     }
     pid
+}
+
+/// Returns the process's child, if it has exactly one and is blocked in `wait`.
+fn awaited_only_child(pid: u32) -> Option<u32> {
+    let process = procfs::process::Process::new(pid.try_into().ok()?).ok()?;
+    process.wchan().ok().filter(|function| function == "do_wait")?;
+    match process.task_main_thread().ok()?.children().ok()?[..] {
+        [child] => Some(child),
+        _ => None,
+    }
 }

@@ -3,8 +3,8 @@
 //! A process may [`Library::load`] and [`Library::serve`] once. The library is never unloaded or
 //! finalized: its state ends with the process, and its files with the job's directory.
 
-pub mod gate;
 mod layout;
+pub mod port_guard;
 mod replies;
 mod upcalls;
 
@@ -99,7 +99,7 @@ impl Library {
     }
 
     pub fn serve(&self, settings: &[Info], handler: Handler) -> Result<(), LibraryError> {
-        gate::arm();
+        port_guard::arm();
         upcalls::HANDLER.get_or_init(|| handler);
         // The library keeps pointers into some of its settings.
         let mut arena = mem::ManuallyDrop::new(Arena::default());

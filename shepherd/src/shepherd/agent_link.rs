@@ -1,0 +1,213 @@
+//! The shepherd's end of `shepherd.proto`: the listening socket and one connection of each kind.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::rc::Rc;
+
+use bytes::BytesMut;
+use mpictl_proto::v1::{self as pb, from_ranks, news};
+use nix::sys::prctl::set_name;
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::{Uid, geteuid};
+use prost::Message;
+use tokio_util::codec::{Decoder, Encoder};
+
+use crate::frame::{self, Codec};
+use crate::shepherd::polled_socket::PolledSocket;
+use crate::shepherd::poller::{PollToken, Poller, READ};
+
+/// Connections that have not said what they are for. A further one closes the oldest.
+const MAX_UNIDENTIFIED: usize = 8;
+/// With this much unsent, reports are dropped, and all is said again once the agent catches up.
+const MAX_BACKLOG_BYTES: usize = frame::MAX_FRAME_BYTES;
+const READ_BYTES: usize = 64 << 10;
+
+#[expect(clippy::large_enum_variant, reason = "only a few exist at a time")]
+pub enum AgentEvent {
+    /// Control is new, or reports were dropped.
+    ControlOpened,
+    Control(pb::to_shepherd::Message),
+    ControlClosed,
+    StreamsOpened,
+    Streams(pb::to_ranks::Message),
+}
+
+struct FramedSocket {
+    connection: PolledSocket,
+    received: BytesMut,
+}
+
+impl FramedSocket {
+    /// Reads once. Closes the connection at its end, or on a message that makes no sense.
+    fn read<M: Message + Default>(this: &mut Option<Self>, buffer: &mut [u8]) -> Vec<M> {
+        let mut messages = Vec::new();
+        if let Some(framed) = this
+            && let Some(data) = framed.connection.read(buffer)
+        {
+            framed.received.extend_from_slice(data);
+            loop {
+                match Codec::<M>::default().decode(&mut framed.received) {
+                    Ok(Some(message)) => messages.push(message),
+                    Ok(None) => return messages,
+                    Err(_) => break,
+                }
+            }
+        }
+        *this = None;
+        messages
+    }
+
+    fn queue(&mut self, message: impl Message) -> io::Result<()> {
+        Codec::<_>::default().encode(message, &mut self.connection.unsent)
+    }
+}
+
+pub struct AgentLink {
+    listener: UnixListener,
+    poller: Rc<Poller>,
+    /// Who started us. Nobody else may connect.
+    agent: Uid,
+    unidentified: VecDeque<PolledSocket>,
+    control: Option<FramedSocket>,
+    streams: Option<FramedSocket>,
+    /// For the next staging child.
+    pub files: Option<UnixStream>,
+    dropped_reports: bool,
+    buffer: Vec<u8>,
+}
+
+impl AgentLink {
+    pub fn check_stdin() -> io::Result<()> {
+        let is_socket = getsockopt(&io::stdin(), sockopt::AcceptConn);
+        is_socket.map(drop).map_err(|_| io::Error::other("only an agent can start this command"))
+    }
+
+    /// Waits until the agent has a job for us, and is listening on our behalf. False if it has gone.
+    pub fn wait_on_wake_pipe() -> io::Result<bool> {
+        set_name(c"mpictl-spare")?;
+        let woken = nix::unistd::read(io::stdout(), &mut [0])? == 1;
+        set_name(c"mpictl-shepherd")?;
+        nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+        Ok(woken)
+    }
+
+    pub fn on_stdin(poller: &Rc<Poller>) -> io::Result<Self> {
+        let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+        listener.set_nonblocking(true)?;
+        poller.add(&listener, PollToken::AgentSocket, READ)?;
+        Ok(Self {
+            listener,
+            poller: Rc::clone(poller),
+            agent: geteuid(),
+            unidentified: VecDeque::new(),
+            control: None,
+            streams: None,
+            files: None,
+            dropped_reports: false,
+            buffer: vec![0; READ_BYTES],
+        })
+    }
+
+    pub fn receive(
+        &mut self,
+        token: PollToken,
+        events: &mut VecDeque<AgentEvent>,
+    ) -> io::Result<()> {
+        match token {
+            PollToken::AgentSocket => self.accept(events)?,
+            PollToken::Control if self.control.is_some() => {
+                let messages =
+                    FramedSocket::read::<pb::ToShepherd>(&mut self.control, &mut self.buffer);
+                events.extend(
+                    messages.into_iter().filter_map(|m| m.message).map(AgentEvent::Control),
+                );
+                match &mut self.control {
+                    None => events.push_back(AgentEvent::ControlClosed),
+                    Some(FramedSocket { connection, .. }) if self.dropped_reports => {
+                        connection.flush(READ)?;
+                        self.dropped_reports = connection.unsent.len() >= MAX_BACKLOG_BYTES;
+                        events.extend((!self.dropped_reports).then_some(AgentEvent::ControlOpened));
+                    }
+                    Some(_) => {}
+                }
+            }
+            PollToken::Streams => {
+                let messages =
+                    FramedSocket::read::<pb::ToRanks>(&mut self.streams, &mut self.buffer);
+                events.extend(
+                    messages.into_iter().filter_map(|m| m.message).map(AgentEvent::Streams),
+                );
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, events: &mut VecDeque<AgentEvent>) -> io::Result<()> {
+        for (socket, _) in std::iter::from_fn(|| self.listener.accept().ok()).take(MAX_UNIDENTIFIED)
+        {
+            if getsockopt(&socket, sockopt::PeerCredentials)?.uid() == self.agent.as_raw() {
+                self.unidentified.push_back(PolledSocket::new(
+                    socket,
+                    &self.poller,
+                    PollToken::AgentSocket,
+                )?);
+            }
+        }
+        for mut connection in std::mem::take(&mut self.unidentified) {
+            let (place, token, event) = match connection.read(&mut [0]) {
+                Some([frame::CONTROL]) => {
+                    (&mut self.control, PollToken::Control, AgentEvent::ControlOpened)
+                }
+                Some([frame::STREAMS]) => {
+                    (&mut self.streams, PollToken::Streams, AgentEvent::StreamsOpened)
+                }
+                Some([frame::FILES]) => {
+                    self.files = Some(connection.into_socket()?);
+                    continue;
+                }
+                Some([]) => {
+                    self.unidentified.push_back(connection);
+                    continue;
+                }
+                _ => continue,
+            };
+            connection.set_token(token)?;
+            *place = Some(FramedSocket { connection, received: BytesMut::new() });
+            events.push_back(event);
+        }
+        self.unidentified.drain(..self.unidentified.len().saturating_sub(MAX_UNIDENTIFIED));
+        Ok(())
+    }
+
+    /// Queues news for the next `flush`.
+    pub fn queue_news(&mut self, kind: news::Kind) -> io::Result<()> {
+        let Some(control) = &mut self.control else { return Ok(()) };
+        let behind = control.connection.unsent.len() >= MAX_BACKLOG_BYTES;
+        if behind && matches!(kind, news::Kind::Report(_)) {
+            self.dropped_reports = true;
+            return Ok(());
+        }
+        control.queue(pb::News { kind: Some(kind) })
+    }
+
+    /// Sends what is queued, after as many of `next`'s messages as the streams' socket takes.
+    pub fn flush(
+        &mut self,
+        mut next: impl FnMut() -> Option<from_ranks::Message>,
+    ) -> io::Result<()> {
+        if let Some(streams) = &mut self.streams {
+            streams.connection.flush(READ)?;
+            while streams.connection.unsent.is_empty()
+                && let Some(message) = next()
+            {
+                streams.queue(pb::FromRanks { message: Some(message) })?;
+                streams.connection.flush(READ)?;
+            }
+        }
+        self.control.as_mut().map_or(Ok(()), |control| control.connection.flush(READ))
+    }
+}

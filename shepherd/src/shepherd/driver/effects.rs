@@ -1,0 +1,116 @@
+//! Carries out what the rank set has decided.
+
+use std::path::Path;
+use std::{fs, io, mem};
+
+use mpictl_proto::v1::{self as pb, to_sidecar};
+
+use super::{Driver, Requester, descendants};
+use crate::rank_set::{Effect, Event};
+use crate::shepherd::own_process::now;
+use crate::shepherd::pmi_requests;
+use crate::shepherd::stager_process::StagerProcess;
+use crate::{shared_memory, spawn};
+
+impl Driver {
+    /// Runs the share until it has nothing more to say. Returns whether it has exited.
+    pub(super) fn drain_effects(&mut self) -> io::Result<bool> {
+        loop {
+            if self.output.is_drained() {
+                self.handle(Event::Drained);
+            }
+            if let Some(stager) = &mut self.stager {
+                for event in stager.pump(&mut self.agent.files) {
+                    self.handle(Event::Files(event));
+                }
+            }
+            self.rank_set.tick(now(), &mut self.effects);
+            if self.effects.is_empty() {
+                return Ok(false);
+            }
+            for effect in mem::take(&mut self.effects) {
+                match effect {
+                    Effect::Send(news) => self.agent.queue_news(news)?,
+                    Effect::Signal(signal) => {
+                        self.rank_set.live_pids().for_each(|pid| spawn::signal_group(pid, signal));
+                    }
+                    Effect::SignalRank(pid, signal) => spawn::signal_group(pid, signal),
+                    Effect::Answered(answer) => self.answer(answer)?,
+                    Effect::Fetch(process) => self.fetch(process),
+                    Effect::ReleaseCollective(release) => {
+                        self.send_to_sidecar(to_sidecar::Message::Release(release))
+                    }
+                    Effect::Inspect => self.shared_memory.mark_used_for_removal(descendants),
+                    Effect::ReleaseBarrier { world, data } => {
+                        self.pmi.release(world, data)?;
+                        self.take_pmi_events();
+                    }
+                    Effect::Stage(step) => {
+                        if let Some(stager) = &mut self.stager {
+                            stager.begin(step);
+                        }
+                    }
+                    Effect::KeepResults => {
+                        if let Some(Err(notice)) =
+                            self.stager.as_ref().map(StagerProcess::keep_results)
+                        {
+                            self.handle(Event::Notice(notice));
+                        }
+                    }
+                    Effect::Sweep => self.sweep()?,
+                    Effect::Exit { abandoned } => {
+                        self.output.write_rest_to_logs();
+                        if abandoned {
+                            self.launcher.limits.remove_cgroups();
+                            if let Some(dir) = &self.job_dir {
+                                remove_job_dir(dir);
+                            }
+                        }
+                        return Ok(true);
+                    }
+                }
+            }
+        }
+    }
+
+    fn answer(&mut self, answer: pb::Answer) -> io::Result<()> {
+        match self.requesters.remove(&answer.number) {
+            Some(Requester::Rank(slot, ticket)) => {
+                self.pmi.answer(slot, ticket, pmi_requests::to_pmi(answer, self.id))?;
+                self.take_pmi_events();
+            }
+            Some(Requester::Sidecar(number)) => {
+                self.send_to_sidecar(to_sidecar::Message::Answer(pb::Answer { number, ..answer }))
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn sweep(&mut self) -> io::Result<()> {
+        self.stop_pmix();
+        for pid in self.own_process.kill_descendants()? {
+            let notice =
+                format!("node {}: process {pid} of the job could not be killed", self.node);
+            self.handle(Event::Notice(notice));
+        }
+        self.shared_memory.remove(shared_memory::every_process);
+        if self.rank_set.ended_unwired()
+            && let Some(warning) = self.launcher.unwired_warning()
+        {
+            self.handle(Event::Unwired(warning));
+        }
+        self.output.finish();
+        self.pump_output()?;
+        self.handle(Event::Swept);
+        Ok(())
+    }
+}
+
+/// The agent's next start removes whatever this cannot.
+fn remove_job_dir(dir: &Path) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+    }
+    let _ = fs::remove_dir(dir);
+}

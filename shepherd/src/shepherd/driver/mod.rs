@@ -1,0 +1,185 @@
+//! The shepherd's loop: wait, turn what happened into events, and carry out the share's effects.
+
+mod agent_events;
+mod effects;
+mod exits;
+mod sidecar_messages;
+mod startup;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::{io, mem};
+
+use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::output;
+use mpictl_pmi::Ticket;
+use mpictl_proto::v1::from_ranks;
+
+pub use self::startup::run;
+use crate::process_tree;
+use crate::rank_set::{Effect, Event, RankEvent, RankSet};
+use crate::shared_memory::SharedMemory;
+use crate::shepherd::agent_link::{AgentEvent, AgentLink};
+use crate::shepherd::input::RankInput;
+use crate::shepherd::launch::RankLauncher;
+use crate::shepherd::output::RankOutput;
+use crate::shepherd::own_process::{OwnProcess, now};
+use crate::shepherd::pmi_host::PmiHost;
+use crate::shepherd::pmi_requests;
+use crate::shepherd::pmix_proxy::PmixProxy;
+use crate::shepherd::poller::{PollToken, Poller};
+use crate::shepherd::stager_process::StagerProcess;
+use crate::shepherd::tracer_process::TracerProcess;
+
+/// How many ranks are started between two looks at orders and failures.
+const START_BATCH: usize = 8;
+
+enum Requester {
+    /// By slot.
+    Rank(usize, Ticket),
+    /// With its own number for the request.
+    Sidecar(u64),
+}
+
+struct Driver {
+    rank_set: RankSet,
+    effects: Vec<Effect>,
+    launcher: RankLauncher,
+    output: RankOutput,
+    /// Whether output crosses a network.
+    is_remote: bool,
+    /// With the slot of the rank that reads it.
+    input: Option<(usize, RankInput)>,
+    stager: Option<StagerProcess>,
+    pmi: PmiHost,
+    pmix: PmixProxy,
+    tracer: TracerProcess,
+    /// Slots and codes, held back until earlier deaths have been judged.
+    aborts: Vec<(usize, i32)>,
+    /// Who made each request that is with the coordinator, by its number.
+    requesters: BTreeMap<u64, Requester>,
+    shared_memory: SharedMemory,
+    job_dir: Option<PathBuf>,
+    id: AttemptId,
+    node: NodeName,
+    poller: Rc<Poller>,
+    own_process: OwnProcess,
+    agent: AgentLink,
+    agent_events: VecDeque<AgentEvent>,
+}
+
+impl Driver {
+    fn run(&mut self) -> io::Result<()> {
+        loop {
+            while let Some(event) = self.agent_events.pop_front() {
+                self.handle_agent_event(event)?;
+            }
+            self.start_next_ranks()?;
+            self.sample_limits();
+            if let Some((_, input)) = &mut self.input {
+                input.pump()?;
+            }
+            self.pump_output()?;
+            let exited = self.drain_effects()?;
+            self.flush()?;
+            if exited {
+                return Ok(());
+            }
+            self.wait()?;
+        }
+    }
+
+    fn wait(&mut self) -> io::Result<()> {
+        let deadlines = [
+            self.rank_set.deadline(),
+            self.output.deadline(),
+            self.launcher.limits.deadline(),
+            self.pmix.deadline(),
+        ];
+        self.own_process.set_alarm(deadlines.into_iter().flatten().min())?;
+        let idle = self.rank_set.next_to_start(now()).is_none();
+        let mut signalled = false;
+        for token in self.poller.ready(idle)? {
+            match token {
+                PollToken::Signals => signalled = true,
+                PollToken::Pmi(slot) => self.pmi.serve(slot)?,
+                PollToken::PmixPort | PollToken::Sidecar | PollToken::Relay(_) => {
+                    self.pmix.mark_ready(token)
+                }
+                other => self.agent.receive(other, &mut self.agent_events)?,
+            }
+        }
+        self.take_pmi_events();
+        self.serve_pmix();
+        if signalled || !self.aborts.is_empty() { self.collect_exits() } else { Ok(()) }
+    }
+
+    fn handle(&mut self, event: Event) {
+        self.rank_set.handle(event, now(), &mut self.effects);
+    }
+
+    fn start_next_ranks(&mut self) -> io::Result<()> {
+        for _ in 0..START_BATCH {
+            let Some(slot) = self.rank_set.next_to_start(now()) else { break };
+            let mut stdin = None;
+            if self.launcher.reads_input(slot) {
+                let (reader, writer) = io::pipe()?;
+                self.input = Some((slot, RankInput::new(self.id.attempt, writer, &self.poller)?));
+                stdin = Some(reader);
+            }
+            match self.launcher.start(slot, stdin, &mut self.output, &mut self.pmi) {
+                Ok(pid) => self.handle(Event::Rank(slot, RankEvent::Started { pid })),
+                Err(verdict) => self.handle(Event::Unstartable(slot, verdict)),
+            }
+        }
+        Ok(())
+    }
+
+    fn sample_limits(&mut self) {
+        let notices = mem::take(&mut self.launcher.limits.notices).into_iter().map(Event::Notice);
+        notices.chain(self.launcher.limits.sample(now())).for_each(|event| self.handle(event));
+    }
+
+    fn take_pmi_events(&mut self) {
+        for event in mem::take(&mut self.pmi.events) {
+            match event {
+                Event::Rank(slot, RankEvent::Aborted { code }) => self.aborts.push((slot, code)),
+                event => self.handle(event),
+            }
+        }
+        for (slot, ticket, request) in mem::take(&mut self.pmi.requests) {
+            let request = pmi_requests::from_pmi(request, self.launcher.requesting_rank(slot));
+            self.requesters.insert(
+                self.rank_set.ask(request, &mut self.effects),
+                Requester::Rank(slot, ticket),
+            );
+        }
+    }
+
+    fn pump_output(&mut self) -> io::Result<()> {
+        self.output.pump(now())?;
+        for error in mem::take(&mut self.output.log_errors) {
+            self.handle(Event::Notice(format!("node {}: {error}", self.node)));
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.agent.flush(|| {
+            let wanted = self.input.as_mut().and_then(|(_, input)| input.next_to_send());
+            let wanted = wanted.map(from_ranks::Message::InputWanted);
+            wanted.or_else(|| {
+                let mut batch = self.output.window.next_to_send()?;
+                if self.is_remote {
+                    batch.pieces.iter_mut().for_each(output::pack);
+                }
+                Some(from_ranks::Message::Batch(batch))
+            })
+        })
+    }
+}
+
+fn descendants() -> Vec<u32> {
+    process_tree::descendants(std::process::id()).iter().map(|process| process.pid).collect()
+}

@@ -1,0 +1,113 @@
+//! Takes the shepherd from its start to its loop: it waits for a job, builds the [`Driver`] and
+//! prepares the launch.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::plan;
+use mpictl_proto::v1::{self as pb, to_shepherd};
+
+use super::Driver;
+use crate::environment::path;
+use crate::rank_set::{Event, RankSet};
+use crate::shared_memory::{self, SharedMemory};
+use crate::shepherd::agent_link::{AgentEvent, AgentLink};
+use crate::shepherd::launch::RankLauncher;
+use crate::shepherd::output::RankOutput;
+use crate::shepherd::own_process::{OwnProcess, now};
+use crate::shepherd::pmi_host::PmiHost;
+use crate::shepherd::pmix_proxy::PmixProxy;
+use crate::shepherd::poller::{PollToken, Poller};
+use crate::shepherd::stager_process::StagerProcess;
+use crate::shepherd::tracer_process::TracerProcess;
+use crate::spawn;
+
+/// How long to wait for `Setup`. An agent that has not sent it by then has died.
+const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub fn run() -> io::Result<()> {
+    AgentLink::check_stdin()?;
+    let mut limit = spawn::prepare()?;
+    let poller = Rc::new(Poller::new()?);
+    if !AgentLink::wait_on_wake_pipe()? {
+        return Ok(());
+    }
+    let mut own_process = OwnProcess::new(&poller)?;
+    let mut agent = AgentLink::on_stdin(&poller)?;
+    let mut agent_events = VecDeque::new();
+    let Some(mut setup) = await_setup(&poller, &mut own_process, &mut agent, &mut agent_events)?
+    else {
+        return Ok(());
+    };
+    limit.soft = setup.open_files.unwrap_or(limit.soft);
+    let id = AttemptId::try_from(&setup.id.take().unwrap_or_default()).map_err(io::Error::other)?;
+    let node: NodeName = setup.node.parse().map_err(io::Error::other)?;
+    let assign = setup.assign.take().unwrap_or_default();
+    let has_other_ranks = assign.plan.as_ref().is_some_and(|plan| plan::size(plan) > 1);
+    let job_dir = path(&setup.job_dir).unwrap_or(Path::new("/"));
+    let mut driver = Driver {
+        rank_set: RankSet::new(node.clone(), &assign, setup.beat.unwrap_or_default(), now()),
+        effects: Vec::new(),
+        launcher: RankLauncher::new(id, node.clone(), limit)?,
+        output: RankOutput::new(assign.output_window_bytes as usize, has_other_ranks, &poller)?,
+        is_remote: !setup.address.is_empty(),
+        input: None,
+        stager: StagerProcess::new(id, &setup, &assign, &poller),
+        pmi: PmiHost::new(&poller),
+        pmix: PmixProxy::new(&poller, id, &setup, &assign, job_dir),
+        tracer: TracerProcess::default(),
+        aborts: Vec::new(),
+        requesters: BTreeMap::new(),
+        shared_memory: SharedMemory::watch(
+            Path::new(shared_memory::DIRECTORY),
+            path(&setup.job_dir),
+        ),
+        job_dir: path(&setup.job_dir).map(PathBuf::from),
+        id,
+        node,
+        poller,
+        own_process,
+        agent,
+        agent_events,
+    };
+    driver.launcher.pmix = driver.pmix.variables(id);
+    match driver.launcher.prepare(&setup, assign, &mut driver.output, &mut driver.pmi) {
+        Ok(()) => driver.handle(Event::Prepared),
+        Err(verdict) => driver.handle(Event::Failed(verdict)),
+    }
+    driver.run()
+}
+
+/// Leaves in `heard` whatever came after it.
+fn await_setup(
+    poller: &Poller,
+    own_process: &mut OwnProcess,
+    agent: &mut AgentLink,
+    agent_events: &mut VecDeque<AgentEvent>,
+) -> io::Result<Option<pb::Setup>> {
+    let deadline = now() + SETUP_TIMEOUT;
+    own_process.set_alarm(Some(deadline))?;
+    while now() < deadline {
+        for token in poller.ready(true)? {
+            if token == PollToken::Signals {
+                own_process.reap()?;
+            }
+            agent.receive(token, agent_events)?;
+        }
+        while let Some(next) = agent_events.pop_front() {
+            match next {
+                AgentEvent::Control(to_shepherd::Message::Setup(setup)) => return Ok(Some(setup)),
+                AgentEvent::ControlClosed => return Ok(None),
+                _ => {}
+            }
+        }
+        if own_process.terminated {
+            return Ok(None);
+        }
+    }
+    Err(io::Error::other("the agent sent no job"))
+}

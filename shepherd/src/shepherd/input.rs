@@ -1,0 +1,136 @@
+//! Carries the client's input into one rank's pipe, and tells the client how far it has got.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, PipeWriter, Write};
+use std::rc::Rc;
+
+use bytes::{Buf, Bytes};
+use mpictl_proto::v1 as pb;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+use crate::shepherd::poller::{PollToken, Poller, WRITE};
+
+/// Twice what a client may have outstanding. Input past it is dropped.
+const MAX_QUEUED_BYTES: u64 = 2 << 20;
+
+pub struct RankInput {
+    poller: Rc<Poller>,
+    /// Absent once the rank can be given no more.
+    pipe: Option<PipeWriter>,
+    watching: bool,
+    queue: VecDeque<Bytes>,
+    /// The offset at which the queue ends.
+    received: u64,
+    /// Nothing follows the queue.
+    complete: bool,
+    /// Its offset is where the queue begins.
+    wanted: pb::InputWanted,
+    /// What the client last heard.
+    last_sent: Option<pb::InputWanted>,
+}
+
+impl RankInput {
+    pub fn new(attempt: u32, pipe: PipeWriter, poller: &Rc<Poller>) -> io::Result<Self> {
+        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        Ok(Self {
+            poller: Rc::clone(poller),
+            pipe: Some(pipe),
+            watching: false,
+            queue: VecDeque::new(),
+            received: 0,
+            complete: false,
+            wanted: pb::InputWanted { attempt, ..Default::default() },
+            last_sent: None,
+        })
+    }
+
+    /// Keeps only what continues the input so far.
+    pub fn receive(&mut self, input: pb::Input) {
+        let Some(known) = self.received.checked_sub(input.offset) else { return };
+        let Some(new) = (input.data.len() as u64).checked_sub(known) else { return };
+        let fits = self.received - self.wanted.offset + new <= MAX_QUEUED_BYTES;
+        if input.attempt == self.wanted.attempt && fits && self.pipe.is_some() && !self.complete {
+            self.queue.extend((new > 0).then(|| input.data.slice(known as usize..)));
+            self.received += new;
+            self.complete = input.closed;
+        }
+    }
+
+    /// Writes what the pipe takes.
+    pub fn pump(&mut self) -> io::Result<()> {
+        let Some(pipe) = &mut self.pipe else { return Ok(()) };
+        while let Some(data) = self.queue.front_mut() {
+            match pipe.write(data) {
+                Ok(count) => {
+                    data.advance(count);
+                    self.wanted.offset += count as u64;
+                    self.queue.pop_front_if(|data| data.is_empty());
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(_) => {
+                    self.queue.clear();
+                    self.complete = true;
+                }
+            }
+        }
+        match (self.watching, self.queue.is_empty()) {
+            (false, false) => self.poller.add(&*pipe, PollToken::Wake, WRITE)?,
+            (true, true) => self.poller.remove(&*pipe),
+            _ => {}
+        }
+        self.watching = !self.queue.is_empty();
+        if self.complete && self.queue.is_empty() {
+            self.close();
+        }
+        Ok(())
+    }
+
+    pub fn close(&mut self) {
+        if let Some(pipe) = self.pipe.take() {
+            self.poller.remove(pipe);
+        }
+        self.queue.clear();
+        self.wanted.done = true;
+    }
+
+    /// The connection is new, so input that was on its way is lost.
+    pub fn rewind(&mut self) {
+        self.last_sent = None;
+    }
+
+    pub fn next_to_send(&mut self) -> Option<pb::InputWanted> {
+        let last_sent = self.last_sent.replace(self.wanted);
+        (last_sent != self.last_sent)
+            .then_some(pb::InputWanted { again: last_sent.is_none(), ..self.wanted })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    fn input(offset: u64, data: &'static str, closed: bool) -> pb::Input {
+        pb::Input { attempt: 1, offset, data: data.into(), closed }
+    }
+
+    #[test]
+    fn repeats_gaps_and_other_attempts_are_dropped() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let mut stdin = RankInput::new(1, writer, &Rc::new(Poller::new().unwrap())).unwrap();
+        assert!(stdin.next_to_send().unwrap().again);
+        assert_eq!(stdin.next_to_send(), None);
+        stdin.receive(pb::Input { attempt: 2, ..input(0, "xyz", true) });
+        stdin.receive(input(0, "abc", false));
+        stdin.receive(input(4, "gap", true));
+        stdin.receive(input(0, "ab", false));
+        stdin.receive(input(1, "bcde", true));
+        stdin.pump().unwrap();
+        let done = pb::InputWanted { attempt: 1, offset: 5, again: false, done: true };
+        assert_eq!(stdin.next_to_send(), Some(done));
+        let mut text = String::new();
+        reader.read_to_string(&mut text).unwrap();
+        assert_eq!(text, "abcde");
+    }
+}

@@ -1,0 +1,192 @@
+//! Turns a `Setup` into running ranks, or into a verdict that says why not.
+
+mod explain;
+mod prepare;
+mod worlds;
+
+use std::ffi::{CString, NulError};
+use std::fs::File;
+use std::io::{self, PipeReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use mpictl_common::ids::{AttemptId, NodeName, ProcessId};
+use mpictl_proto::v1::{self as pb, StreamKind, Verdict};
+use nix::sched::CpuSet;
+
+use crate::environment;
+use crate::hints::Hints;
+use crate::shepherd::limits::LimitEnforcer;
+use crate::shepherd::output::RankOutput;
+use crate::shepherd::own_process::now;
+use crate::shepherd::pmi_host::PmiHost;
+use crate::shepherd::pmi_requests::RequestingRank;
+use crate::shepherd::pmix_proxy::PmixVariables;
+use crate::spawn::{DescriptorLimit, Program, RankContext};
+use crate::stager::layout::{Layout, substitute};
+
+struct Slot {
+    process: ProcessId,
+    local_rank: usize,
+    program: usize,
+}
+
+/// One app of a world, ready for its ranks here.
+struct PreparedApp {
+    app: pb::App,
+    search_path: Vec<u8>,
+    program: Result<Program, Verdict>,
+}
+
+pub struct RankLauncher {
+    id: AttemptId,
+    node: NodeName,
+    limit: DescriptorLimit,
+    null: File,
+    spec: pb::JobSpec,
+    share: u32,
+    job_dir: PathBuf,
+    programs: Vec<PreparedApp>,
+    slots: Vec<Slot>,
+    /// By slot. Empty if the agent dealt none.
+    devices: Vec<pb::RankDevices>,
+    assigns_gpus: bool,
+    /// The rank that reads the client's input.
+    stdin_rank: Option<ProcessId>,
+    hints: Hints,
+    pub limits: LimitEnforcer,
+    pub pmix: Option<PmixVariables>,
+}
+
+impl RankLauncher {
+    pub fn new(id: AttemptId, node: NodeName, limit: DescriptorLimit) -> io::Result<Self> {
+        let null = File::open("/dev/null")?;
+        let (spec, share, job_dir, programs, slots, devices) = Default::default();
+        Ok(Self {
+            id,
+            node,
+            limit,
+            null,
+            spec,
+            share,
+            job_dir,
+            programs,
+            slots,
+            devices,
+            stdin_rank: None,
+            hints: Hints::default(),
+            limits: LimitEnforcer::default(),
+            assigns_gpus: false,
+            pmix: None,
+        })
+    }
+
+    pub fn requesting_rank(&self, slot: usize) -> RequestingRank<'_> {
+        let Slot { process, program, .. } = self.slots[slot];
+        let PreparedApp { app, search_path, .. } = &self.programs[program];
+        RequestingRank { process, app, search_path }
+    }
+
+    pub fn slot_of(&self, process: ProcessId) -> Option<usize> {
+        self.slots.binary_search_by_key(&process, |slot| slot.process).ok()
+    }
+
+    /// Whether this rank was started with this variable.
+    pub fn was_started_with(
+        &self,
+        slot: usize,
+        pb::Variable { name, value }: &pb::Variable,
+    ) -> bool {
+        let program = self.programs[self.slots[slot].program].program.as_ref();
+        program.is_ok_and(|program| program.has_in_env(&[name, &b"="[..], value].concat()))
+    }
+
+    pub fn process(&self, slot: usize) -> Option<ProcessId> {
+        self.slots.get(slot).map(|slot| slot.process)
+    }
+
+    pub fn reads_input(&self, slot: usize) -> bool {
+        Some(self.slots[slot].process) == self.stdin_rank
+    }
+
+    /// Returns the rank's pid. Without `stdin` it reads end of file.
+    pub fn start(
+        &mut self,
+        slot: usize,
+        stdin: Option<PipeReader>,
+        output: &mut RankOutput,
+        pmi: &mut PmiHost,
+    ) -> Result<u32, Verdict> {
+        let Slot { process, local_rank, program } = self.slots[slot];
+
+        let cgroups = self.limits.take_join_files(&self.node, slot)?;
+        let devices = self.devices.get(slot);
+        let cpus = devices
+            .filter(|devices| !devices.cpus.is_empty())
+            .map(|devices| cpu_set(&devices.cpus));
+        // Spawned ranks are dealt nothing: they see what a rank that asked for no GPU would.
+        let asked = self.spec.limits.is_some_and(|limits| limits.gpus > 0);
+        let shown = devices.or(self.devices.first().filter(|_| !asked));
+        let gpus = shown.map_or(self.assigns_gpus.then_some(""), |devices| devices.gpus.as_deref());
+        let mut open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
+            let stdout = output.open(process, StreamKind::Stdout)?;
+            let stderr = output.open(process, StreamKind::Stderr)?;
+            Ok((
+                stdout,
+                stderr,
+                pmi.connect(slot)?,
+                environment::of_rank(process.rank, local_rank, gpus)?,
+            ))
+        };
+        let (stdout, stderr, socket, mut env) = open_rank_io().map_err(|error| {
+            self.internal_error(format!("cannot start rank {process}: {error}"))
+        })?;
+        if self.spec.files.is_some() {
+            env.extend(
+                self.fill_in_paths(process, program).map_err(|error| self.internal_error(error))?,
+            );
+        }
+        let ready = self.programs[program].program.as_mut().map_err(|verdict| verdict.clone())?;
+        let started = ready.start(&RankContext {
+            stdin: stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd),
+            stdout: stdout.as_fd(),
+            stderr: stderr.as_fd(),
+            pmi: socket.as_fd(),
+            env: &env,
+            descriptor_limit: self.limit,
+            cgroups: &cgroups.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+            cpus: cpus.as_ref(),
+        });
+        let ready = self.programs[program].program.as_ref().map_err(Clone::clone)?;
+        let pid = started.map_err(|error| self.explain_start_error(process, ready, error))?;
+        self.limits.started(slot, process, pid, now());
+        Ok(pid)
+    }
+
+    /// Without a rank of world 0, only those that ranks share.
+    fn named_paths(&self, rank: Option<u32>) -> Vec<(Bytes, PathBuf)> {
+        self.spec.files.iter().flat_map(|files| Layout(&self.job_dir).named(files, rank)).collect()
+    }
+
+    /// Gives the program the arguments of this rank, and returns the variables that go with them.
+    fn fill_in_paths(
+        &mut self,
+        process: ProcessId,
+        program: usize,
+    ) -> Result<Vec<CString>, NulError> {
+        let named = self.named_paths((process.world == 0).then_some(process.rank));
+        if let PreparedApp { app, program: Ok(program), .. } = &mut self.programs[program] {
+            program.set_arguments(app.argv.iter().skip(1).map(|word| substitute(word, &named)))?;
+        }
+        environment::of_files(&self.job_dir, &named)
+    }
+}
+
+/// The numbers came from an affinity mask, so each fits one.
+fn cpu_set(cpus: &[u32]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|cpu| set.set(*cpu as usize).unwrap_or_default());
+    set
+}

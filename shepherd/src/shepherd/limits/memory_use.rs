@@ -1,0 +1,78 @@
+//! The memory of a tree of processes, as `/proc` shows it.
+//!
+//! What counts is what the kernel could not simply drop: anonymous and shared memory, resident or
+//! swapped. Mapped files do not.
+
+use std::fs;
+
+use crate::process_tree::Entry;
+
+/// The kernel counts resident pages in batches, so two readings of one size can differ.
+const COUNTING_SLACK_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct MemoryUse {
+    pub held: u64,
+    /// The most that any one of the processes has had resident, even between two samples.
+    pub high_water: u64,
+}
+
+impl MemoryUse {
+    /// A page that processes share counts for each of them, unless the sum passes `limit`: dividing
+    /// such pages makes the kernel walk every page table.
+    pub fn of(tree: &[Entry], limit: Option<u64>) -> Self {
+        let read = |entry: &Entry, file| {
+            let bytes = fs::read(format!("/proc/{}/{file}", entry.process.pid));
+            String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
+        };
+        let whole = |status: &str| sum(status, &["RssAnon:", "RssShmem:", "VmSwap:"]).unwrap_or(0);
+        let statuses: Vec<_> = tree.iter().map(|entry| read(entry, "status")).collect();
+        let mut held = statuses.iter().map(|status| whole(status)).sum();
+        if limit.is_some_and(|limit| held > limit) {
+            // A process that has made itself undumpable shows no proportions.
+            let divided = |entry| {
+                sum(&read(entry, "smaps_rollup"), &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
+                    .unwrap_or_else(|| whole(&read(entry, "status")))
+            };
+            held = tree.iter().map(divided).sum();
+        }
+        let high_water = statuses.iter().filter_map(|status| sum(status, &["VmHWM:"])).max();
+        Self { held, high_water: high_water.unwrap_or(0) }
+    }
+}
+
+/// Whether this process has had as much as `peak` resident.
+pub fn could_be_ours(peak: u64) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    sum(&status, &["VmHWM:"]).is_some_and(|ours| peak <= ours + COUNTING_SLACK_BYTES)
+}
+
+/// In bytes, from lines such as `VmSwap:  12 kB`. Nothing if a key is missing.
+fn sum(text: &str, keys: &[&str]) -> Option<u64> {
+    let bytes = |key: &&str| {
+        let value = text.lines().find_map(|line| line.strip_prefix(key))?;
+        value.strip_suffix("kB")?.trim().parse::<u64>().ok()?.checked_mul(1024)
+    };
+    keys.iter().map(bytes).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_are_summed_in_bytes() {
+        let status = "Name:\tVmSwap: 9 kB\nRssAnon:\t     3 kB\nVmSwap:\t 4 kB\n";
+        assert_eq!(sum(status, &["RssAnon:", "VmSwap:"]), Some(7 << 10));
+        assert_eq!(sum(status, &["RssAnon:", "RssShmem:"]), None);
+    }
+
+    #[test]
+    fn memory_that_we_touch_is_seen_by_both_measures() {
+        let block = std::hint::black_box(vec![1u8; 16 << 20]);
+        let us = [Entry::read(std::process::id()).unwrap()];
+        for limit in [None, Some(1)] {
+            assert!(MemoryUse::of(&us, limit).held >= block.len() as u64);
+        }
+    }
+}

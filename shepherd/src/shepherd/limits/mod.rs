@@ -1,0 +1,211 @@
+//! Holds ranks to their limits, and measures what they use.
+//!
+//! Call [`Limits::prepare`] before giving up privileges, [`Limits::sample`] at
+//! [`Limits::deadline`], and [`Limits::reaped`] for each child. The first sample comes a whole
+//! interval after the first rank starts, so a launch never waits for one.
+
+mod memory_use;
+mod process_owners;
+
+use std::fs::File;
+use std::time::Duration;
+
+use mpictl_common::ids::{NodeName, ProcessId};
+use mpictl_common::units::Size;
+use mpictl_common::{plan, verdict};
+use mpictl_proto::v1::{self as pb, Controller, Verdict};
+use nix::time::ClockId;
+use nix::unistd::geteuid;
+
+use self::memory_use::MemoryUse;
+use self::process_owners::ProcessOwners;
+use crate::cgroup::rank::RankGroups;
+use crate::cgroup::{CgroupError, demands};
+use crate::process_tree::Entry;
+use crate::rank_set::{Event, Exit, RankEvent};
+
+/// Between reports of what ranks use, and between samples unless memory is limited.
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// Between samples when memory is limited.
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+/// An interval is at least this many times the CPU time of a sample, so many ranks are sampled
+/// less often and never lose more than 1% of one core to it, or 5% when memory is limited.
+const REPORT_COST_FACTOR: u32 = 100;
+const WATCH_COST_FACTOR: u32 = 20;
+
+#[derive(Default)]
+struct Usage {
+    cpu: Duration,
+    peak: u64,
+    /// The CPU time of its orphans that we have reaped.
+    orphans_cpu: Duration,
+    reported: (Duration, u64),
+    /// The last sample found it over a polled limit.
+    was_over_limit: bool,
+}
+
+#[derive(Default)]
+pub struct LimitEnforcer {
+    groups: RankGroups,
+    limits: pb::RankLimits,
+    /// For the user. The caller takes them.
+    pub notices: Vec<String>,
+    process_owners: ProcessOwners,
+    /// By slot, for the ranks that have started.
+    usage: Vec<Usage>,
+    sample_at: Option<Duration>,
+    report_at: Duration,
+}
+
+impl LimitEnforcer {
+    pub fn prepare(
+        &mut self,
+        node: &NodeName,
+        setup: &pb::Setup,
+        assign: &pb::Assign,
+    ) -> Result<(), Verdict> {
+        self.limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
+        let ranks = assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).count();
+        let changing_user = setup.account.as_ref().is_some_and(|to| to.uid != geteuid().as_raw());
+        self.groups = RankGroups::make(&setup.cgroups, self.limits, ranks, changing_user)
+            .map_err(|error| internal_error(node, error))?;
+        Ok(())
+    }
+
+    /// What the rank writes "0" to, to enter its cgroups. Adds to `notices` what it escapes.
+    pub fn take_join_files(&mut self, node: &NodeName, slot: usize) -> Result<Vec<File>, Verdict> {
+        let join_files =
+            self.groups.take_join_files(slot).map_err(|error| internal_error(node, error))?;
+        match self.unenforced(slot) {
+            Some(unenforced) if self.limits.require_cgroups => Err(verdict::unschedulable(
+                format!("node {node} fails --require-limits: {unenforced}"),
+            )),
+            unenforced => {
+                self.notices.extend(unenforced);
+                Ok(join_files)
+            }
+        }
+    }
+
+    /// It names no node or rank, so that a job says it once.
+    fn unenforced(&self, slot: usize) -> Option<String> {
+        let lacking = demands(self.limits).filter(|(each, _)| !self.groups.enforces(*each, slot));
+        let options: Vec<_> = lacking
+            .filter_map(|(controller, _)| match controller {
+                Controller::Memory => self.limits.require_cgroups.then_some("--mem-per-rank"),
+                Controller::Cpu => Some("--cpus-per-rank"),
+                Controller::Pids => Some("--pids-per-rank"),
+            })
+            .collect();
+        if !options.is_empty() {
+            let options = options.join(" and ");
+            return Some(format!(
+                "{options} cannot be enforced on ranks that get no cgroup for it"
+            ));
+        }
+        let has_swap = || nix::sys::sysinfo::sysinfo().is_ok_and(|it| it.swap_total() > 0);
+        (self.groups.swap_is_unlimited && has_swap())
+            .then(|| "--mem-per-rank does not cover swap, which the kernel does not count".into())
+    }
+
+    pub fn started(&mut self, slot: usize, process: ProcessId, pid: u32, now: Duration) {
+        self.process_owners.add_rank(slot, process, pid);
+        self.usage.resize_with(self.usage.len().max(slot + 1), Usage::default);
+        // A job that keeps spawning must not put its samples off for ever.
+        let planned = self.sample_at.filter(|_| process.world > 0);
+        self.sample_at = planned.or(Some(now + self.sampling_rate().0));
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        self.sample_at
+    }
+
+    /// Kills any rank that has run out of memory, with all of its processes.
+    pub fn sample(&mut self, now: Duration) -> Vec<Event> {
+        if self.sample_at.is_none_or(|at| now < at) {
+            return Vec::new();
+        }
+        let (start, mut events) = (cpu_time(), Vec::new());
+        let trees = self.process_owners.scan();
+        for (&slot, tree) in &trees {
+            if let Some(event) = self.measure(slot, tree) {
+                tree.iter().for_each(|entry| _ = entry.process.kill());
+                events.push(Event::Rank(slot, event));
+            }
+        }
+        if self.report_at <= now {
+            self.report_at = now + REPORT_INTERVAL;
+            events.extend(self.usage.iter_mut().enumerate().filter_map(|(slot, usage)| {
+                let (cpu, peak) = (usage.cpu, usage.peak);
+                let changed = std::mem::replace(&mut usage.reported, (cpu, peak)) != (cpu, peak);
+                changed.then_some(Event::Rank(slot, RankEvent::Used { cpu, peak }))
+            }));
+        }
+        let (interval, cost_factor) = self.sampling_rate();
+        self.sample_at = (!trees.is_empty())
+            .then(|| now + interval.max(cpu_time().saturating_sub(start) * cost_factor));
+        events
+    }
+
+    /// For a rank, gives its last figures to `exit`, and says if it ran out of memory first.
+    pub fn reaped(&mut self, pid: u32, slot: Option<usize>, exit: &mut Exit) -> Option<RankEvent> {
+        let Some(slot) = slot else {
+            self.usage.get_mut(self.process_owners.slot_of(pid)?)?.orphans_cpu += exit.cpu;
+            return None;
+        };
+        let out_of_memory = self.check_cgroup_memory(slot);
+        let usage = self.usage.get(slot)?;
+        exit.cpu = usage.cpu.max(exit.cpu + usage.orphans_cpu);
+        // The cgroup's figure is the one to compare with the limit, so it stands alone. So do the
+        // samples when the kernel's figure may be ours: a rank lives in our memory until its exec.
+        let measured = usage.peak > 0
+            && (self.groups.enforces(Controller::Memory, slot)
+                || memory_use::could_be_ours(exit.peak_memory_bytes));
+        exit.peak_memory_bytes = usage.peak.max(if measured { 0 } else { exit.peak_memory_bytes });
+        out_of_memory
+    }
+
+    pub fn remove_cgroups(&self) {
+        self.groups.remove();
+    }
+
+    fn sampling_rate(&self) -> (Duration, u32) {
+        match self.limits.memory_bytes {
+            Some(_) => (WATCH_INTERVAL, WATCH_COST_FACTOR),
+            None => (REPORT_INTERVAL, REPORT_COST_FACTOR),
+        }
+    }
+
+    fn measure(&mut self, slot: usize, tree: &[Entry]) -> Option<RankEvent> {
+        let usage = self.usage.get_mut(slot)?;
+        usage.cpu =
+            usage.cpu.max(usage.orphans_cpu + tree.iter().map(|entry| entry.cpu).sum::<Duration>());
+        if self.groups.enforces(Controller::Memory, slot) {
+            return self.check_cgroup_memory(slot);
+        }
+        let MemoryUse { held, high_water } = MemoryUse::of(tree, self.limits.memory_bytes);
+        let limit = self.limits.memory_bytes.filter(|limit| held > *limit);
+        // Between `vfork` and `exec` a child shows all of its parent's memory as its own.
+        let sure = std::mem::replace(&mut usage.was_over_limit, limit.is_some()) || tree.len() == 1;
+        usage.peak = usage.peak.max(high_water).max(if sure || limit.is_none() { held } else { 0 });
+        let limit = Size(limit.filter(|_| sure)?);
+        Some(RankEvent::OutOfMemory { limit, peak: Size(usage.peak) })
+    }
+
+    fn check_cgroup_memory(&mut self, slot: usize) -> Option<RankEvent> {
+        let (limit, usage) = (self.limits.memory_bytes?, self.usage.get_mut(slot)?);
+        let reading = self.groups.read_memory(slot, limit)?;
+        usage.peak = usage.peak.max(reading.peak);
+        let event = RankEvent::OutOfMemory { limit: Size(limit), peak: Size(usage.peak) };
+        reading.out_of_memory.then_some(event)
+    }
+}
+
+fn internal_error(node: &NodeName, error: CgroupError) -> Verdict {
+    verdict::internal(format!("node {node}: {error}"))
+}
+
+/// Not the time that passes, which on a busy node would make samples rare when they matter most.
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}

@@ -1,0 +1,84 @@
+//! Finds which rank each of the shepherd's descendants belongs to.
+//!
+//! A process belongs where it did last time, else with its parent. An orphan that was never seen
+//! belongs to the rank whose process group it is in, or else to the one that its environment names.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::DirEntryExt;
+
+use mpictl_common::ids::ProcessId;
+
+use crate::process_tree::{self, Entry, Process};
+
+#[derive(Default)]
+pub struct ProcessOwners {
+    /// Slots by the pid of a rank, which is also its process group.
+    groups: HashMap<u32, usize>,
+    slots: HashMap<ProcessId, usize>,
+    members: HashMap<Process, usize>,
+    /// Processes that are not ours and so are not read again, by pid. The inode of a directory in
+    /// `/proc` changes when its pid changes hands.
+    unrelated: HashMap<u32, u64>,
+}
+
+impl ProcessOwners {
+    pub fn add_rank(&mut self, slot: usize, process: ProcessId, pid: u32) {
+        self.groups.insert(pid, slot);
+        self.slots.insert(process, slot);
+    }
+
+    /// The slot of a process that was there at the last count.
+    pub fn slot_of(&self, pid: u32) -> Option<usize> {
+        self.members.iter().find(|(process, _)| process.pid == pid).map(|(_, slot)| *slot)
+    }
+
+    /// The live processes of each slot that has any.
+    pub fn scan(&mut self) -> HashMap<usize, Vec<Entry>> {
+        let table = self.read_table();
+        let by_pid: HashMap<_, _> = table.iter().map(|entry| (entry.process.pid, entry)).collect();
+        let mut owners = HashMap::new();
+        let mut trees: HashMap<usize, Vec<Entry>> = HashMap::new();
+        for process in process_tree::descendants_in(&table, [std::process::id()]) {
+            let Some(&entry) = by_pid.get(&process.pid) else { continue };
+            let slot = (self.members.get(&process).or_else(|| owners.get(&entry.parent)))
+                .or_else(|| self.groups.get(&entry.group))
+                .or_else(|| self.slots.get(&rank_in_environment(process.pid)?));
+            if let Some(&slot) = slot {
+                owners.insert(process.pid, slot);
+                trees.entry(slot).or_default().push(*entry);
+            }
+        }
+        let members = trees.iter().flat_map(|(slot, tree)| tree.iter().map(|e| (e.process, *slot)));
+        self.members = members.collect();
+        trees
+    }
+
+    fn read_table(&mut self) -> Vec<Entry> {
+        let (mut table, mut unrelated) = (Vec::new(), HashMap::new());
+        for name in fs::read_dir("/proc").into_iter().flatten().flatten() {
+            let Some(pid) = name.file_name().to_str().and_then(|it| it.parse().ok()) else {
+                continue;
+            };
+            if self.unrelated.get(&pid) != Some(&name.ino()) {
+                let Some(entry) = Entry::read(pid) else { continue };
+                // One whose parent comes later in the list, as after pids wrap, is read each time.
+                let foreign = entry.parent == 0 || unrelated.contains_key(&entry.parent);
+                if !foreign || pid == std::process::id() {
+                    table.push(entry);
+                    continue;
+                }
+            }
+            unrelated.insert(pid, name.ino());
+        }
+        self.unrelated = unrelated;
+        table
+    }
+}
+
+fn rank_in_environment(pid: u32) -> Option<ProcessId> {
+    let environment = process_tree::environment_of(pid)?;
+    let number = |name: &str| environment.get(OsStr::new(name))?.to_str()?.parse().ok();
+    Some(ProcessId { world: number("MPICTL_WORLD")?, rank: number("MPICTL_RANK")? })
+}

@@ -1,0 +1,160 @@
+//! Cuts one stream of one rank into pieces that end where lines do. No I/O.
+
+use std::mem;
+use std::time::Duration;
+
+use bytes::Bytes;
+use mpictl_common::ids::ProcessId;
+use mpictl_proto::v1 as pb;
+
+/// A longer line is sent in several pieces.
+pub const MAX_LINE_BYTES: usize = 64 << 10;
+/// How long an unfinished line, such as a prompt, waits for its end.
+const PARTIAL_LINE_DELAY: Duration = Duration::from_millis(50);
+/// C's stdio writes to a pipe in blocks of this size, wherever in a line that falls.
+pub const STDIO_BLOCK: usize = 4096;
+
+#[derive(Debug)]
+pub struct LineSplitter {
+    process: ProcessId,
+    stream: pb::StreamKind,
+    /// Other ranks write too, so a line that is sent early could be spliced with theirs.
+    has_other_ranks: bool,
+    /// Where `tail` begins.
+    offset: u64,
+    /// The unfinished line. It holds no memory when there is none.
+    tail: Vec<u8>,
+    /// When to send the tail. One that stdio cut has no such time.
+    due: Option<Duration>,
+    /// What was last sent did not end a line.
+    mid_line: bool,
+}
+
+impl LineSplitter {
+    pub fn new(process: ProcessId, stream: pb::StreamKind, has_other_ranks: bool) -> Self {
+        Self {
+            process,
+            stream,
+            has_other_ranks,
+            offset: 0,
+            tail: Vec::new(),
+            due: None,
+            mid_line: false,
+        }
+    }
+
+    pub fn is_of(&self, process: ProcessId, stream: pb::StreamKind) -> bool {
+        (self.process, self.stream) == (process, stream)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.tail.len()
+    }
+
+    /// When to read again, and to call `quiet` if there is nothing.
+    pub fn due(&self) -> Option<Duration> {
+        self.due
+    }
+
+    /// Takes the result of one read, of at most [`MAX_LINE_BYTES`].
+    pub fn push(&mut self, data: &[u8], now: Duration) -> Option<pb::Piece> {
+        let was_cut = !self.tail.is_empty() && self.due.is_none();
+        let line_end = memchr::memrchr(b'\n', data).map(|index| index + 1);
+        let too_long = self.tail.len() + data.len() > MAX_LINE_BYTES;
+        let (whole, rest) =
+            data.split_at(line_end.unwrap_or(if too_long { data.len() } else { 0 }));
+        let piece = (!whole.is_empty()).then(|| self.piece(whole, false));
+        self.tail.extend_from_slice(rest);
+        let cut = self.has_other_ranks
+            && data.len().is_multiple_of(STDIO_BLOCK)
+            && (line_end.is_some() || was_cut);
+        self.due = (!self.tail.is_empty() && !cut).then(|| now + PARTIAL_LINE_DELAY);
+        piece
+    }
+
+    /// A read has just found nothing.
+    pub fn take_overdue(&mut self, now: Duration) -> Option<pb::Piece> {
+        self.due.take_if(|due| *due <= now).map(|_| self.piece(&[], false))
+    }
+
+    /// Gives a piece only if there is a line to finish.
+    pub fn close(&mut self) -> Option<pb::Piece> {
+        self.due = None;
+        (self.mid_line || !self.tail.is_empty()).then(|| self.piece(&[], true))
+    }
+
+    /// The tail and then `more`.
+    fn piece(&mut self, more: &[u8], closed: bool) -> pb::Piece {
+        let data = Bytes::from([&mem::take(&mut self.tail), more].concat());
+        let offset = self.offset;
+        self.offset += data.len() as u64;
+        self.mid_line = !closed && !data.ends_with(b"\n");
+        let (process, stream) = (Some(self.process.into()), self.stream.into());
+        pb::Piece { process, stream, offset, data, closed, lz4_length: None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn lines(has_other_ranks: bool) -> LineSplitter {
+        LineSplitter::new(ProcessId::default(), pb::StreamKind::Stdout, has_other_ranks)
+    }
+
+    #[test]
+    fn a_prompt_goes_out_after_quiet_and_is_closed_later() {
+        let mut lines = lines(true);
+        assert_eq!(lines.push(b"hello\nname? ", Duration::ZERO).unwrap().data, "hello\n");
+        assert_eq!(lines.take_overdue(PARTIAL_LINE_DELAY / 2), None);
+        assert_eq!(lines.take_overdue(PARTIAL_LINE_DELAY).unwrap().data, "name? ");
+        let last = lines.close().unwrap();
+        assert!(last.closed && last.data.is_empty() && last.offset == 12);
+    }
+
+    #[test]
+    fn a_stream_of_whole_lines_needs_no_closing() {
+        let mut lines = lines(true);
+        assert!(lines.push(b"hello\n", Duration::ZERO).is_some());
+        assert_eq!((lines.due(), lines.close()), (None, None));
+    }
+
+    #[test]
+    fn a_line_cut_by_stdio_waits_only_if_it_could_be_spliced() {
+        let mut block = [b'x'; STDIO_BLOCK];
+        block[10] = b'\n';
+        for has_other_ranks in [false, true] {
+            let mut lines = lines(has_other_ranks);
+            lines.push(&block, Duration::ZERO);
+            lines.push(&[b'x'; STDIO_BLOCK], Duration::ZERO);
+            assert_eq!(lines.take_overdue(100 * PARTIAL_LINE_DELAY).is_none(), has_other_ranks);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_byte_arrives_and_only_long_lines_are_cut(
+            lengths in vec(prop_oneof![0..100usize, MAX_LINE_BYTES - 2..MAX_LINE_BYTES + 3], 0..8),
+            read in 1000..=MAX_LINE_BYTES,
+        ) {
+            let text = lengths.iter().map(|n| vec![b'x'; *n]).collect::<Vec<_>>().join(&b'\n');
+            let mut lines = lines(true);
+            let mut pieces: Vec<_> =
+                text.chunks(read).filter_map(|data| lines.push(data, Duration::ZERO)).collect();
+            pieces.extend(lines.close());
+            let mut received = Vec::new();
+            for piece in pieces {
+                prop_assert_eq!(piece.offset, received.len() as u64);
+                prop_assert!(piece.closed || piece.data.ends_with(b"\n") || piece.data.len() > MAX_LINE_BYTES);
+                received.extend_from_slice(&piece.data);
+            }
+            prop_assert!(received == text);
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! Reads the ranks' pipes in turn, for as long as the window has room.
+//!
+//! The pipes have a poller of their own, so that back-pressure turns them all off with one call
+//! and a flood never stands between the shepherd and an order.
+
+mod lines;
+mod logs;
+mod window;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fs::File;
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::rc::Rc;
+use std::time::Duration;
+
+use mpictl_common::ids::ProcessId;
+use mpictl_proto::v1::StreamKind;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::epoll::EpollFlags;
+
+use self::lines::{LineSplitter, MAX_LINE_BYTES, STDIO_BLOCK};
+use self::logs::LogFiles;
+pub use self::logs::{LogDirs, LogError};
+use self::window::SendWindow;
+use crate::shepherd::poller::{PollToken, Poller, READ};
+
+/// The most that a pipe is grown to, and the most that Linux allows by default.
+const GROWN_PIPE_BYTES: i32 = 1 << 20;
+
+struct PipeStream {
+    pipe: PipeReader,
+    lines: LineSplitter,
+    files: LogFiles,
+    /// It is in the queue of turns.
+    queued: bool,
+    /// After `finish`, the most that is still read. This ends a writer from outside the job.
+    bytes_left: Option<usize>,
+}
+
+pub struct RankOutput {
+    outer: Rc<Poller>,
+    pipes: Poller,
+    /// A closed stream leaves its place empty.
+    streams: Vec<Option<PipeStream>>,
+    open: usize,
+    /// Streams to read. Any that are left after a pump are waiting for room.
+    read_queue: VecDeque<usize>,
+    paused: bool,
+    /// When each unfinished line is due.
+    timers: BTreeSet<(Duration, usize)>,
+    buffer: Vec<u8>,
+    has_other_ranks: bool,
+    pub window: SendWindow,
+    pub logs: LogDirs,
+    /// For the caller to take.
+    pub log_errors: Vec<LogError>,
+}
+
+impl RankOutput {
+    /// `in_company` says that the job has more than one rank.
+    pub fn new(window_bytes: usize, has_other_ranks: bool, outer: &Rc<Poller>) -> io::Result<Self> {
+        let pipes = Poller::new()?;
+        outer.add(&pipes, PollToken::Wake, READ)?;
+        let blocks = (window_bytes / 2).clamp(STDIO_BLOCK, MAX_LINE_BYTES) / STDIO_BLOCK;
+        Ok(Self {
+            outer: Rc::clone(outer),
+            pipes,
+            streams: Vec::new(),
+            open: 0,
+            read_queue: VecDeque::new(),
+            paused: false,
+            timers: BTreeSet::new(),
+            buffer: vec![0; blocks * STDIO_BLOCK],
+            has_other_ranks,
+            window: SendWindow::new(window_bytes),
+            logs: LogDirs::default(),
+            log_errors: Vec::new(),
+        })
+    }
+
+    /// Adds a stream, and returns the rank's end of it.
+    pub fn open(&mut self, process: ProcessId, kind: StreamKind) -> io::Result<PipeWriter> {
+        let files = self.logs.open(process, kind).map_err(io::Error::other)?;
+        let (pipe, writer) = io::pipe()?;
+        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        self.pipes.add(&pipe, PollToken::Pipe(self.streams.len()), READ)?;
+        let lines = LineSplitter::new(process, kind, self.has_other_ranks);
+        self.streams.push(Some(PipeStream { pipe, lines, files, queued: false, bytes_left: None }));
+        self.open += 1;
+        Ok(writer)
+    }
+
+    /// Goes through the rank's own pipe, to keep its place among what the rank wrote. A full pipe
+    /// is grown once; what does not fit then is dropped.
+    pub fn add_to_stderr(&mut self, process: ProcessId, text: &[u8]) {
+        let mut open = self.streams.iter().flatten();
+        let Some(stream) = open.find(|it| it.lines.is_of(process, StreamKind::Stderr)) else {
+            return;
+        };
+        let path = format!("/proc/self/fd/{}", stream.pipe.as_raw_fd());
+        if let Ok(mut pipe) = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path)
+            && let Some(rest @ [_, ..]) = text.get(pipe.write(text).unwrap_or(0)..)
+        {
+            let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(GROWN_PIPE_BYTES));
+            let _ = pipe.write_all(rest);
+        }
+    }
+
+    /// When `pump` is next needed if nothing else happens.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.timers.first().map(|(due, _)| *due).filter(|_| !self.paused)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.open == 0 && self.window.is_empty()
+    }
+
+    /// Moves what it can from the pipes to the window.
+    pub fn pump(&mut self, now: Duration) -> io::Result<()> {
+        if self.open > 0 && self.read_queue.front().is_none_or(|index| self.has_room(*index)) {
+            for token in self.pipes.ready(false)? {
+                if let PollToken::Pipe(index) = token {
+                    self.enqueue(index);
+                }
+            }
+            while let Some(&(due, index)) = self.timers.first()
+                && due <= now
+            {
+                self.timers.pop_first();
+                self.enqueue(index);
+            }
+            // Each read is followed by another only if it was full, so the window ends this loop.
+            while let Some(&index) = self.read_queue.front()
+                && self.has_room(index)
+            {
+                self.read_queue.pop_front();
+                self.read(index, now);
+            }
+        }
+        if self.paused == self.read_queue.is_empty() {
+            self.paused = !self.paused;
+            let interest = if self.paused { EpollFlags::empty() } else { READ };
+            self.outer.change(&self.pipes, PollToken::Wake, interest)?;
+        }
+        Ok(())
+    }
+
+    /// Every writer is dead: from now on an empty pipe counts as closed.
+    pub fn finish(&mut self) {
+        for index in 0..self.streams.len() {
+            if let Some(stream) = &mut self.streams[index] {
+                let capacity = fcntl(&stream.pipe, FcntlArg::F_GETPIPE_SZ);
+                stream.bytes_left = Some(capacity.map_or(0, |bytes| bytes as usize));
+                self.enqueue(index);
+            }
+        }
+    }
+
+    /// After `finish`: what nobody will take any more still belongs in the log files.
+    pub fn write_rest_to_logs(&mut self) {
+        for mut stream in self.streams.drain(..).flatten() {
+            let mut rest = stream.pipe.take(stream.bytes_left.unwrap_or(0) as u64);
+            while let Ok(count @ 1..) = rest.read(&mut self.buffer) {
+                self.logs.write(&mut stream.files, &self.buffer[..count], &mut self.log_errors);
+            }
+        }
+    }
+
+    fn has_room(&self, index: usize) -> bool {
+        let held = self.streams[index].as_ref().map_or(0, |stream| stream.lines.held_bytes());
+        self.window.has_room(held + self.buffer.len())
+    }
+
+    fn enqueue(&mut self, index: usize) {
+        if let Some(stream) = self.streams[index].as_mut().filter(|stream| !stream.queued) {
+            stream.queued = true;
+            self.read_queue.push_back(index);
+        }
+    }
+
+    fn read(&mut self, index: usize, now: Duration) {
+        let Some(stream) = &mut self.streams[index] else { return };
+        stream.queued = false;
+        if let Some(due) = stream.lines.due() {
+            self.timers.remove(&(due, index));
+        }
+        let result = match stream.bytes_left {
+            Some(0) => Ok(0),
+            _ => stream.pipe.read(&mut self.buffer),
+        };
+        let mut again = false;
+        let piece = match result {
+            Ok(count @ 1..) => {
+                let data = &self.buffer[..count];
+                self.logs.write(&mut stream.files, data, &mut self.log_errors);
+                stream.bytes_left = stream.bytes_left.map(|bytes| bytes.saturating_sub(count));
+                again = count == self.buffer.len() || stream.bytes_left.is_some();
+                stream.lines.push(data, now)
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock && stream.bytes_left.is_none() => {
+                stream.lines.take_overdue(now)
+            }
+            Ok(0) | Err(_) => return self.close(index),
+        };
+        self.timers.extend(stream.lines.due().map(|due| (due, index)));
+        if let Some(piece) = piece {
+            self.window.push(piece);
+        }
+        if again {
+            self.enqueue(index);
+        }
+    }
+
+    fn close(&mut self, index: usize) {
+        if let Some(mut stream) = self.streams[index].take() {
+            if let Some(piece) = stream.lines.close() {
+                self.window.push(piece);
+            }
+            self.pipes.remove(stream.pipe);
+            self.open -= 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn output(window_bytes: usize) -> RankOutput {
+        RankOutput::new(window_bytes, true, &Rc::new(Poller::new().unwrap())).unwrap()
+    }
+
+    fn open(output: &mut RankOutput, rank: u32) -> PipeWriter {
+        output.open(ProcessId { world: 0, rank }, StreamKind::Stdout).unwrap()
+    }
+
+    /// Pumps once and acknowledges the pieces, each given with its rank.
+    fn exchange(output: &mut RankOutput, now: Duration) -> Vec<(u32, Vec<u8>)> {
+        output.pump(now).unwrap();
+        let batches: Vec<_> = std::iter::from_fn(|| output.window.next_to_send()).collect();
+        output.window.delivered(u64::MAX);
+        let pieces = batches.into_iter().flat_map(|batch| batch.pieces);
+        pieces.map(|piece| (piece.process.unwrap().rank, piece.data.into())).collect()
+    }
+
+    #[test]
+    fn a_flood_does_not_starve_another_rank() {
+        let mut output = output(2 * STDIO_BLOCK);
+        let (mut loud, mut soft) = (open(&mut output, 0), open(&mut output, 1));
+        loud.write_all(&[b'\n'; 8 * STDIO_BLOCK]).unwrap();
+        exchange(&mut output, Duration::ZERO);
+        soft.write_all(b"me too\n").unwrap();
+        let next: Vec<_> = (0..2).flat_map(|_| exchange(&mut output, Duration::ZERO)).collect();
+        assert!(next.contains(&(1, b"me too\n".into())));
+    }
+
+    #[test]
+    fn a_line_is_not_cut_while_its_rest_is_in_the_pipe() {
+        let mut output = output(1 << 20);
+        let mut pipe = open(&mut output, 0);
+        pipe.write_all(b"half").unwrap();
+        assert_eq!(exchange(&mut output, Duration::ZERO), []);
+        pipe.write_all(b" a line\n").unwrap();
+        assert_eq!(exchange(&mut output, Duration::from_secs(9)), [(0, b"half a line\n".into())]);
+    }
+
+    #[test]
+    fn finishing_reads_the_pipes_without_waiting_for_their_end() {
+        let mut output = output(1 << 20);
+        let (mut talker, _silent) = (open(&mut output, 0), open(&mut output, 1));
+        talker.write_all(b"last words").unwrap();
+        output.finish();
+        assert_eq!(exchange(&mut output, Duration::ZERO), [(0, b"last words".into())]);
+        assert!(output.is_drained());
+    }
+}

@@ -1,0 +1,88 @@
+//! The shepherd as a process: its signals, its children and its clock.
+
+use std::io;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::prctl::set_child_subreaper;
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::time::TimeSpec;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+
+use crate::shepherd::poller::{PollToken, Poller, READ};
+use crate::spawn::{self, Exit};
+use crate::{frame, process_tree};
+
+/// How long a killed process may stay in the kernel before the job ends without it.
+const KILL_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub fn now() -> Duration {
+    Duration::from_millis(frame::boot_clock_ms())
+}
+
+pub struct OwnProcess {
+    signals: SignalFd,
+    timer: TimerFd,
+    alarm: Option<Duration>,
+    /// Somebody has sent SIGTERM.
+    pub terminated: bool,
+}
+
+impl OwnProcess {
+    pub fn new(poller: &Poller) -> io::Result<Self> {
+        set_child_subreaper(true)?;
+        let handled = Signal::SIGCHLD | Signal::SIGTERM;
+        // Blocked, the last two become errors of the write that caused them.
+        (handled | Signal::SIGPIPE | Signal::SIGXFSZ).thread_block()?;
+        // A batch system sends these to every process of a job, and means them for the ranks.
+        (Signal::SIGUSR1 | Signal::SIGUSR2).thread_block()?;
+        let signals =
+            SignalFd::with_flags(&handled, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?;
+        poller.add(&signals, PollToken::Signals, READ)?;
+        poller.add(&timer, PollToken::Wake, READ)?;
+        Ok(Self { signals, timer, alarm: None, terminated: false })
+    }
+
+    /// Ends every wait from this time on, until another time is set.
+    pub fn set_alarm(&mut self, alarm: Option<Duration>) -> io::Result<()> {
+        if std::mem::replace(&mut self.alarm, alarm) == alarm {
+            return Ok(());
+        }
+        let at = |time| Expiration::OneShot(TimeSpec::from_duration(time));
+        Ok(match alarm {
+            Some(time) => self.timer.set(at(time), TimerSetTimeFlags::TFD_TIMER_ABSTIME),
+            None => self.timer.unset(),
+        }?)
+    }
+
+    /// The children that have ended, led by the one that ended first.
+    pub fn reap(&mut self) -> io::Result<Vec<(u32, Exit)>> {
+        // `wait` goes by age, but a pending SIGCHLD keeps the pid of the first child to raise it.
+        let mut first = None;
+        while let Some(signal) = self.signals.read_signal()? {
+            if signal.ssi_signo == Signal::SIGTERM as u32 {
+                self.terminated = true;
+            } else {
+                first.get_or_insert(signal.ssi_pid);
+            }
+        }
+        let mut exits: Vec<_> = std::iter::from_fn(spawn::reap).collect();
+        exits.sort_by_key(|(pid, _)| Some(*pid) != first);
+        Ok(exits)
+    }
+
+    /// Returns the pids of any that could not be killed.
+    pub fn kill_descendants(&mut self) -> io::Result<Vec<u32>> {
+        // A subreaper with no child has no descendant, which spares a search of every process.
+        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        if waitid(Id::All, peek) == Err(Errno::ECHILD) {
+            return Ok(Vec::new());
+        }
+        let survivors = process_tree::kill_descendants(std::process::id(), KILL_TIMEOUT);
+        self.reap()?;
+        Ok(survivors.iter().map(|process| process.pid).collect())
+    }
+}

@@ -1,0 +1,171 @@
+//! Joins the ranks' PMI sockets to one server for each world, and turns what the servers find into
+//! events for the share.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use mpictl_common::verdict;
+use mpictl_pmi::{Answer, Effect, Request, Server, Ticket, World};
+use mpictl_proto::v1 as pb;
+use nix::sys::epoll::EpollFlags;
+
+use crate::hints::Topology;
+use crate::rank_set::{Event, RankEvent};
+use crate::shepherd::polled_socket::PolledSocket;
+use crate::shepherd::poller::{PollToken, Poller};
+
+const READ_BYTES: usize = 16 << 10;
+/// Enough reads to empty a socket, and few enough to end if a rank's child keeps writing.
+const DRAIN_READS: usize = 64;
+
+struct WorldServer {
+    server: Server,
+    /// The world's ranks have consecutive slots.
+    first_slot: usize,
+}
+
+struct RankSocket {
+    world: u32,
+    connection: Option<PolledSocket>,
+}
+
+pub struct PmiHost {
+    poller: Rc<Poller>,
+    worlds: BTreeMap<u32, WorldServer>,
+    /// By slot.
+    sockets: Vec<RankSocket>,
+    buffer: Vec<u8>,
+    pub topology: Topology,
+    /// For the caller to take.
+    pub events: Vec<Event>,
+    /// For the caller to take and answer, each with its slot.
+    pub requests: Vec<(usize, Ticket, Request)>,
+}
+
+impl PmiHost {
+    pub fn new(poller: &Rc<Poller>) -> Self {
+        Self {
+            poller: Rc::clone(poller),
+            worlds: BTreeMap::new(),
+            sockets: Vec::new(),
+            buffer: vec![0; READ_BYTES],
+            topology: Topology::default(),
+            events: Vec::new(),
+            requests: Vec::new(),
+        }
+    }
+
+    /// The world's local ranks take the next slots.
+    pub fn add_world(&mut self, number: u32, world: World, preput: &[pb::Variable]) {
+        let first_slot = self.sockets.len();
+        self.sockets
+            .extend(world.local.iter().map(|_| RankSocket { world: number, connection: None }));
+        let mut server = Server::new(world);
+        preput.iter().for_each(|pair| server.preput(&pair.name, &pair.value));
+        self.worlds.insert(number, WorldServer { server, first_slot });
+    }
+
+    /// Returns the rank's end of its socket.
+    pub fn connect(&mut self, slot: usize) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        self.sockets[slot].connection =
+            Some(PolledSocket::new(ours, &self.poller, PollToken::Pmi(slot))?);
+        Ok(theirs)
+    }
+
+    /// A rank that leaves replies unread is not heard until it reads them, which bounds them.
+    pub fn serve(&mut self, slot: usize) -> io::Result<()> {
+        match &mut self.sockets[slot].connection {
+            Some(connection) if !connection.unsent.is_empty() => {
+                connection.flush(EpollFlags::empty())
+            }
+            _ => self.read(slot).map(drop),
+        }
+    }
+
+    /// The rank has exited: hear its last words, and hang up.
+    pub fn drain(&mut self, slot: usize) -> io::Result<()> {
+        for _ in 0..DRAIN_READS {
+            if !self.read(slot)? {
+                break;
+            }
+        }
+        self.sockets[slot].connection = None;
+        Ok(())
+    }
+
+    pub fn release(&mut self, world: u32, data: Bytes) -> io::Result<()> {
+        let mut effects = Vec::new();
+        if let Some(hosted) = self.worlds.get_mut(&world)
+            && let Err(error) = hosted.server.release(data, &mut effects)
+        {
+            let message = format!("a PMI barrier could not be completed: {error}");
+            self.events.push(Event::Failed(verdict::internal(message)));
+        }
+        self.carry_out(world, effects)
+    }
+
+    pub fn answer(&mut self, slot: usize, ticket: Ticket, answer: Answer) -> io::Result<()> {
+        let (world, mut effects) = (self.sockets[slot].world, Vec::new());
+        if let Some(hosted) = self.worlds.get_mut(&world) {
+            hosted.server.answer(ticket, answer, &mut effects);
+        }
+        self.carry_out(world, effects)
+    }
+
+    /// Whether there was anything to read.
+    fn read(&mut self, slot: usize) -> io::Result<bool> {
+        let RankSocket { world, connection } = &mut self.sockets[slot];
+        let world = *world;
+        let Some(hosted) = self.worlds.get_mut(&world) else { return Ok(false) };
+        let Some(data) = connection.as_ref().and_then(|open| open.read(&mut self.buffer)) else {
+            *connection = None;
+            return Ok(false);
+        };
+        let (had_data, mut effects) = (!data.is_empty(), Vec::new());
+        hosted.server.receive(slot - hosted.first_slot, data, &mut effects);
+        self.carry_out(world, effects).map(|()| had_data)
+    }
+
+    fn carry_out(&mut self, world: u32, effects: Vec<Effect>) -> io::Result<()> {
+        let Some(WorldServer { first_slot, server }) = self.worlds.get_mut(&world) else {
+            return Ok(());
+        };
+        let rank = |local, event| Event::Rank(*first_slot + local, event);
+        let mut consequences = Vec::new();
+        for effect in effects {
+            self.events.push(match effect {
+                Effect::Reply { local, bytes } => {
+                    if let Some(connection) = &mut self.sockets[*first_slot + local].connection {
+                        connection.unsent.extend_from_slice(&bytes);
+                        connection.flush(EpollFlags::empty())?;
+                    }
+                    continue;
+                }
+                Effect::Initialized { local } => rank(local, RankEvent::Initialized),
+                Effect::Finalized { local } => rank(local, RankEvent::Finalized),
+                Effect::EnteredBarrier { local } => rank(local, RankEvent::EnteredBarrier),
+                Effect::Contribute(data) => Event::Contributed { world, data },
+                Effect::Abort { local, code } => rank(local, RankEvent::Aborted { code }),
+                Effect::Violation { local, error } => {
+                    rank(local, RankEvent::Violated(error.to_string()))
+                }
+                Effect::Request { local, ticket, request } => {
+                    self.requests.push((*first_slot + local, ticket, request));
+                    continue;
+                }
+                Effect::TopologyWanted => {
+                    let file = self.topology.find();
+                    let file = file.as_ref().map(|file| file.as_os_str().as_bytes());
+                    server.supply_topology(file, &mut consequences);
+                    continue;
+                }
+            });
+        }
+        if consequences.is_empty() { Ok(()) } else { self.carry_out(world, consequences) }
+    }
+}

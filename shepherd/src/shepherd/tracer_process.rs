@@ -1,0 +1,68 @@
+//! The child that takes backtraces, so that the shepherd goes on serving its ranks meanwhile.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use mpictl_common::ids::ProcessId;
+use mpictl_proto::v1::{Stack, Traced};
+use prost::Message;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+/// Well within a message to the agent.
+const MAX_BYTES: u64 = 4 << 20;
+
+#[derive(Default)]
+pub struct TracerProcess {
+    running: Option<RunningTrace>,
+}
+
+struct RunningTrace {
+    pid: u32,
+    /// A file in memory, which is the tracer's standard output.
+    output: File,
+    processes: Vec<ProcessId>,
+}
+
+impl TracerProcess {
+    pub fn start(&mut self, ranks: Vec<(ProcessId, u32)>) -> Option<Traced> {
+        if self.running.is_some() {
+            return None;
+        }
+        let processes = ranks.iter().map(|(process, _)| *process).collect();
+        match spawn(&ranks) {
+            Ok((pid, output)) => self.running = Some(RunningTrace { pid, output, processes }),
+            Err(error) => return Some(failed(processes, &error.to_string())),
+        }
+        None
+    }
+
+    pub fn reaped(&mut self, pid: u32) -> Option<Traced> {
+        let RunningTrace { mut output, processes, .. } =
+            self.running.take_if(|trace| trace.pid == pid)?;
+        let mut bytes = Vec::new();
+        let read = output.rewind().and_then(|()| output.take(MAX_BYTES).read_to_end(&mut bytes));
+        let traced = read
+            .ok()
+            .filter(|length| *length > 0 || processes.is_empty())
+            .and_then(|_| Traced::decode(&bytes[..]).ok());
+        Some(traced.unwrap_or_else(|| failed(processes, "the tracer died")))
+    }
+}
+
+fn spawn(ranks: &[(ProcessId, u32)]) -> io::Result<(u32, File)> {
+    let output = File::from(memfd_create("stacks", MemfdFlags::CLOEXEC)?);
+    let mut command = Command::new("/proc/self/exe");
+    command
+        .arg0("mpictl")
+        .arg("trace")
+        .args(ranks.iter().map(|(process, pid)| format!("{process}={pid}")));
+    command.env_clear().stdin(Stdio::null()).stdout(output.try_clone()?).stderr(Stdio::null());
+    Ok((command.spawn()?.id(), output))
+}
+
+fn failed(processes: Vec<ProcessId>, error: &str) -> Traced {
+    let processes = processes.into_iter().map(Into::into).collect();
+    Traced { stacks: vec![Stack { processes, frames: Vec::new(), error: error.to_owned() }] }
+}

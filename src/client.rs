@@ -12,13 +12,14 @@ use mpictl_common::trust::Credentials;
 use mpictl_common::units::show_duration;
 use mpictl_proto::v1::jobs_client::JobsClient;
 use mpictl_proto::v1::{GetRequest, JobStatus};
+use mpictl_providers::RemoteJob;
 use tokio::time::timeout;
 use tonic::{Code, Response, Status};
 
 use crate::failure::Failure;
 use crate::live_jobs;
 use crate::profile::{self, Profiles};
-use crate::yarn::Found;
+use crate::runtime::find_remote_job;
 
 /// A coordinator that takes longer over one call counts as unreachable.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -27,8 +28,9 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Client {
     pub route: Route,
     pub transport: Transport,
-    /// For a command on a job under YARN: whom to ask once its coordinator has ended.
-    pub yarn: Option<Arc<Found>>,
+    /// The job as its provider knows it, if the provider keeps the coordinator in its cluster. It
+    /// is asked once the coordinator has ended.
+    pub remote: Option<Arc<dyn RemoteJob>>,
 }
 
 impl Client {
@@ -39,7 +41,7 @@ impl Client {
             let _ = credentials.renew_if_due(transport.clone()).await;
             tokio::spawn(Credentials::clone(credentials).keep_fresh());
         }
-        Ok(Self { route, transport, yarn: None })
+        Ok(Self { route, transport, remote: None })
     }
 
     /// Connects to the standing cluster that the user has chosen.
@@ -47,11 +49,11 @@ impl Client {
         Ok(Self::connect(profile::route(profiles.required()?)?).await?)
     }
 
-    /// Connects to whatever holds the job: YARN, one of the user's own live runs, or else their cluster.
+    /// Connects to whatever holds the job: a provider's cluster, one of the user's own live runs, or else their cluster.
     /// Ids are opaque to users, so text that cannot be one is an unknown job like any other.
     pub async fn of_job(job: &str, profiles: &Profiles) -> Result<(Self, JobId), Failure> {
-        if let Some(found) = Found::by(job) {
-            return Self::on_yarn(found.into()).await;
+        if let Some(found) = find_remote_job(job) {
+            return Self::of_remote_job(found).await;
         }
         let job = job.parse().map_err(Failure::refused)?;
         let socket = match live_jobs::Directory::open() {
@@ -70,19 +72,17 @@ impl Client {
         Ok((Self::connect(route).await?, job))
     }
 
-    async fn on_yarn(found: Arc<Found>) -> Result<(Self, JobId), Failure> {
-        let unreached = match found.route() {
-            Some((route, job)) => match Self::connect(route).await {
-                Ok(client) => return Ok((Self { yarn: Some(found), ..client }, job)),
+    /// Connects to the job's coordinator, or else to one that answers for the ended job.
+    async fn of_remote_job(found: Arc<dyn RemoteJob>) -> Result<(Self, JobId), Failure> {
+        let unreached = match found.live_route() {
+            Ok((route, job)) => match Self::connect(route).await {
+                Ok(client) => return Ok((Self { remote: Some(found), ..client }, job)),
                 Err(error) => Failure::launcher(error),
             },
-            None => Failure::refused(format!(
-                "{} is live, and this account holds no certificate for it: only `wait` and `kill` work from here",
-                found.id
-            )),
+            Err(error) => error.into(),
         };
-        let (route, job) = found.recall().await?.ok_or(unreached)?;
-        Ok((Self { yarn: Some(found), ..Self::connect(route).await? }, job))
+        let (route, job) = found.ended_route().await?.ok_or(unreached)?;
+        Ok((Self { remote: Some(found), ..Self::connect(route).await? }, job))
     }
 
     pub fn jobs(&self) -> JobsClient<Transport> {
@@ -118,8 +118,8 @@ impl Client {
                     Err(error @ DialError::Unreachable { .. }) => failure = error.into(),
                     settled => return settled,
                 }
-                if let Some(found) = &self.yarn
-                    && let Ok(Some((route, _))) = found.recall().await
+                if let Some(found) = &self.remote
+                    && let Ok(Some((route, _))) = found.ended_route().await
                 {
                     self.route = route;
                 }

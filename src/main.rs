@@ -4,18 +4,16 @@ mod client;
 mod commands;
 mod console;
 mod failure;
-mod hosted;
 mod live_jobs;
-mod mesos;
 mod mpiexec;
 mod profile;
 mod report;
 mod run;
+mod runtime;
 mod settings;
 mod signals;
 mod streams;
 mod systemd;
-mod yarn;
 
 use std::process::ExitCode;
 
@@ -36,6 +34,9 @@ fn main() -> ExitCode {
         Some("pmix") => return mpictl_shepherd::sidecar::main(),
         Some("stage") => return mpictl_shepherd::stager::main(),
         Some("trace") => return mpictl_shepherd::tracer::main(),
+        Some(word) if let Some(provider) = mpictl_providers::with_command(word) => {
+            return exit_code(commands::execute_for_provider(provider, word, &words[2..]));
+        }
         _ => {}
     }
     let cli = match commands::Cli::try_parse_from(words) {
@@ -47,7 +48,12 @@ fn main() -> ExitCode {
             return ExitCode::from(EXIT_USAGE);
         }
     };
-    ExitCode::from(cli.execute().unwrap_or_else(|failure| {
+    exit_code(cli.execute())
+}
+
+/// Turns a command's result into the exit code of the process, and prints a failure.
+fn exit_code(result: Result<u8, failure::Failure>) -> ExitCode {
+    ExitCode::from(result.unwrap_or_else(|failure| {
         console::say(&failure.message);
         failure.code
     }))

@@ -1,6 +1,5 @@
 //! `mpictl agent`.
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,13 +7,13 @@ use clap::{Args, value_parser};
 use mpictl_agent::{AgentError, Config, Join};
 use mpictl_common::ids::NodeName;
 use mpictl_common::units::{Size, parse_duration};
-use mpictl_providers::AgentHost;
 use mpictl_providers::mesos::Attributes;
 use tracing::level_filters::LevelFilter;
 
 use super::daemon;
 use super::tokens::TokenSource;
 use crate::failure::Failure;
+use crate::runtime::{base_agent_config, end_of_input};
 use crate::systemd;
 
 #[derive(Args)]
@@ -96,7 +95,7 @@ impl Agent {
             cache_size: self.cache_size,
             give_up_joining: self.give_up_after,
             give_up_after: self.give_up_after,
-            ..base_config()
+            ..base_agent_config()
         };
         mpictl_agent::run(config, Join::Token(token), shutdown).await.map_err(|error| match error {
             AgentError::NoToken | AgentError::HostName(_) | AgentError::OtherName { .. } => {
@@ -106,16 +105,6 @@ impl Agent {
             _ => Failure::launcher(error),
         })
     }
-}
-
-/// The configuration that every agent in this process starts from.
-pub fn base_config() -> Config {
-    let AgentHost { home_is_shared, staging_env } = mpictl_providers::agent_host();
-    Config { home_is_shared, staging_env, ..Config::default() }
-}
-
-pub async fn end_of_input() {
-    let _ = tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await;
 }
 
 fn attribute(text: &str) -> Result<(String, String), &'static str> {

@@ -1,8 +1,7 @@
 //! The command line. Each command has a module with its arguments and what it does.
 
 mod admin;
-pub mod agent;
-mod batch_agent;
+mod agent;
 mod chapel;
 mod control;
 mod coordinator;
@@ -20,10 +19,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use mpictl_providers::Provider;
 use tokio::runtime::Builder;
 
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::runtime::ThisProcess;
 use crate::{mpiexec, run};
 
 /// Launch MPI jobs on many machines over mTLS, with no ssh
@@ -117,31 +118,43 @@ enum Command {
     #[command(after_help = "Example:\n  mpictl man-pages ~/.local/share/man/man1")]
     ManPages(manual::ManPages),
     #[command(hide = true)]
-    YarnMaster,
-    #[command(hide = true)]
-    YarnWorker,
-    #[command(hide = true)]
-    BatchAgent(batch_agent::BatchAgent),
-    #[command(hide = true)]
     ChapelSpawn(chapel::Spawn),
 }
 
 impl Cli {
-    /// The exit code.
+    /// Runs the command, and returns its exit code.
     pub fn execute(self) -> Result<u8, Failure> {
         // Threads cost start-up time and memory, and only a coordinator has the work for them.
-        let mut builder = match self.command {
+        let builder = match self.command {
             Command::Coordinator(_) => Builder::new_multi_thread(),
             _ => Builder::new_current_thread(),
         };
-        let runtime = builder.enable_all().build();
-        let runtime =
-            runtime.map_err(|error| Failure::launcher(format!("cannot start: {error}")))?;
-        let result = runtime.block_on(self.command.execute(Profiles::new(self.profile)));
-        // A thread that is blocked on a read or a name look-up must not hold up the exit.
-        runtime.shutdown_background();
-        result
+        block_on(builder, self.command.execute(Profiles::new(self.profile)))
     }
+}
+
+/// Runs one of a provider's hidden commands, which read their own arguments.
+pub fn execute_for_provider(
+    provider: &dyn Provider,
+    command: &str,
+    arguments: &[OsString],
+) -> Result<u8, Failure> {
+    block_on(Builder::new_current_thread(), async {
+        provider.run_command(command, arguments, &ThisProcess::default()).await?;
+        Ok(0)
+    })
+}
+
+fn block_on(
+    mut builder: Builder,
+    command: impl Future<Output = Result<u8, Failure>>,
+) -> Result<u8, Failure> {
+    let runtime = builder.enable_all().build();
+    let runtime = runtime.map_err(|error| Failure::launcher(format!("cannot start: {error}")))?;
+    let result = runtime.block_on(command);
+    // A thread that is blocked on a read or a name look-up must not hold up the exit.
+    runtime.shutdown_background();
+    result
 }
 
 impl Command {
@@ -173,9 +186,6 @@ impl Command {
             Self::Agent(agent) => agent.execute().await,
             Self::Completions(completions) => completions.execute(),
             Self::ManPages(pages) => pages.execute(),
-            Self::BatchAgent(agent) => agent.execute().await,
-            Self::YarnMaster => crate::yarn::container::master().await,
-            Self::YarnWorker => crate::yarn::container::worker().await,
         }
         .map(|()| 0)
     }

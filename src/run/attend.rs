@@ -13,8 +13,8 @@ use nix::sys::signal::raise;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::attachment::{AttachEvent, Attachment};
 use super::files::Collector;
-use super::link::{Link, News};
 use super::outcome::{Outcome, settle};
 use super::progress::Progress;
 use crate::client::Client;
@@ -28,11 +28,11 @@ pub const SIGNALS: [Signal; 8] =
     [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
 
 /// How long a user who wants to stop or leave is kept waiting for the coordinator.
-pub const LAST_CHANCE: Duration = Duration::from_secs(2);
+pub const LAST_ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A coordinator in this process stops when we do. It confirms a suspension once the orders are
 /// queued, and gets this long to write them out.
-const HAND_OVER: Duration = Duration::from_millis(50);
+const SUSPEND_DELAY: Duration = Duration::from_millis(50);
 
 /// Beyond this many unanswered calls, further signals to deliver are dropped.
 const MAX_CALLS: usize = 64;
@@ -41,9 +41,9 @@ pub fn ends_job(signal: Signal) -> bool {
     matches!(signal, SIGINT | SIGTERM | SIGHUP | SIGQUIT)
 }
 
-pub struct Attendant {
+pub struct AttachedRun {
     job: JobId,
-    link: Link,
+    attachment: Attachment,
     terminal: Terminal,
     progress: Progress,
     /// A line of progress is on the terminal.
@@ -60,16 +60,16 @@ pub struct Attendant {
     _collector: Option<Collector>,
 }
 
-impl Attendant {
+impl AttachedRun {
     pub fn new(client: Client, job: JobId, spec: &Spec, style: Style) -> Result<Self, Failure> {
         let stdin = spec.message().stdin_rank.is_some();
         let options = streams::Options { style, stdin, ranks: spec.size() };
-        let link = Link::open(client.clone(), job);
+        let attachment = Attachment::open(client.clone(), job);
         Ok(Self {
-            _collector: Collector::start(link.clients(), job, spec),
+            _collector: Collector::start(attachment.clients(), job, spec),
             job,
             terminal: Terminal::start(client.route.clone(), client.transport.clone(), job, options),
-            link,
+            attachment,
             progress: Progress::new(streams::live_line::is_possible()),
             live: false,
             status: JobStatus { id: job.to_string(), size: spec.size(), ..JobStatus::default() },
@@ -81,22 +81,22 @@ impl Attendant {
         })
     }
 
-    /// `in_full` asks for a final status that lists nodes and ranks. `doom` is news from
+    /// `in_full` asks for a final status that lists nodes and ranks. `coordinator_died` is news from
     /// elsewhere that the coordinator has ended.
     pub async fn attend(
         mut self,
         signals: &mut Signals,
         in_full: bool,
-        doom: impl Future<Output = Verdict>,
+        coordinator_died: impl Future<Output = Verdict>,
     ) -> Outcome {
         let followed = tokio::select! {
             biased;
             followed = self.follow(signals) => followed,
-            verdict = doom => Err(verdict),
+            verdict = coordinator_died => Err(verdict),
         };
         match followed {
             Ok(()) if in_full => {
-                self.status = self.link.client().get(self.job).await.unwrap_or(self.status)
+                self.status = self.attachment.client().get(self.job).await.unwrap_or(self.status)
             }
             Ok(()) => {}
             Err(own) => {
@@ -117,10 +117,10 @@ impl Attendant {
     async fn follow(&mut self, signals: &mut Signals) -> Result<(), Verdict> {
         loop {
             tokio::select! {
-                news = self.link.next() => match news {
-                    News::Heard(response) => self.on_response(*response),
-                    News::Cut => self.on_cut(),
-                    News::Over(end) => return end.map_err(|failure| verdict::internal(failure.message)),
+                event = self.attachment.next() => match event {
+                    AttachEvent::Heard(response) => self.on_response(*response),
+                    AttachEvent::Cut => self.on_cut(),
+                    AttachEvent::Over(end) => return end.map_err(|failure| verdict::internal(failure.message)),
                 },
                 signal = signals.next() => self.on_signal(signal),
                 error = self.terminal.reader_closed(), if self.write_error.is_none() => {
@@ -166,7 +166,7 @@ impl Attendant {
             self.terminal.abandon_if_stalled();
         }
         if let Some(stop_at) = self.stop_at.as_mut().filter(|_| response.suspended) {
-            *stop_at = (Instant::now() + HAND_OVER).min(*stop_at);
+            *stop_at = (Instant::now() + SUSPEND_DELAY).min(*stop_at);
         }
     }
 
@@ -180,13 +180,13 @@ impl Attendant {
     pub fn on_signal(&mut self, signal: Signal) {
         match signal {
             SIGTSTP => {
-                self.link.set_suspended(true);
-                self.stop_at.get_or_insert(Instant::now() + LAST_CHANCE);
+                self.attachment.set_suspended(true);
+                self.stop_at.get_or_insert(Instant::now() + LAST_ANSWER_TIMEOUT);
             }
             SIGCONT => self.resume(),
             _ if ends_job(signal) => self.end(signal),
             _ if self.calls.len() < MAX_CALLS => {
-                let call = self.link.signal(signal.into());
+                let call = self.attachment.signal(signal.into());
                 self.calls.spawn(async { call.await.map(|()| None) });
             }
             _ => {}
@@ -204,18 +204,18 @@ impl Attendant {
             }
             return self.kill(signal);
         };
-        let call = timeout(LAST_CHANCE, self.link.kill(first.into(), true));
+        let call = timeout(LAST_ANSWER_TIMEOUT, self.attachment.kill(first.into(), true));
         let message = format!(
             "left job {} without an answer from the coordinator at {}, which will end it when it can",
             self.job,
-            self.link.client().route
+            self.attachment.client().route
         );
         let unheard = Verdict { message, ..verdict::killed(first.into(), "") };
         self.calls.spawn(async { Ok(call.await.is_err().then_some(unheard)) });
     }
 
     fn kill(&mut self, signal: Signal) {
-        let call = self.link.kill(signal.into(), false);
+        let call = self.attachment.kill(signal.into(), false);
         self.calls.spawn(async { call.await.map(|()| None) });
     }
 
@@ -227,12 +227,12 @@ impl Attendant {
 
     fn resume(&mut self) {
         if self.stop_at.take().is_some() {
-            self.link.set_suspended(false);
+            self.attachment.set_suspended(false);
         }
     }
 
     fn explain_delay(&mut self) {
-        let route = self.link.client().route;
+        let route = self.attachment.client().route;
         self.say(&format!("cannot reach the coordinator at {route}; signal again to stop trying"));
     }
 

@@ -1,40 +1,49 @@
 //! `run --dry-run`: asks where the ranks would go, and starts none.
 
+use mpictl_common::demand::Roster;
 use mpictl_common::ids::ProcessId;
 use mpictl_common::plan;
 use mpictl_coordinator::cluster::{Cluster, Event, Policy, Settings, Time, Timeouts};
-use mpictl_proto::v1::{Enforcement, Hello, NodeFacts, PlanRequest, PlanResponse};
-use mpictl_providers::batch::Allocation;
+use mpictl_proto::v1::{Enforcement, Hello, JobStatus, NodeFacts, PlanRequest, PlanResponse};
+use mpictl_providers::{DryRun, PlannedContainer};
 
 use super::Launch;
-use super::place::Place;
-use super::site::Site;
+use super::run_environment::RunEnvironment;
 use crate::client::{answer, explain};
 use crate::console;
 use crate::failure::Failure;
 use crate::profile::unix_user;
 use crate::report::{fold, table};
+use crate::runtime::ThisProcess;
 
 impl Launch {
-    /// Fails as the run would if the job can never fit.
+    /// Prints what the job would get. If the job can never fit, this fails as the run would.
     pub async fn dry_run(self) -> Result<u8, Failure> {
-        if let Place::Yarn(request) = &self.place {
-            return console::print(&request.describe(&self.spec).await?).map(|()| 0);
-        }
-        let planned = match &self.place {
-            Place::Mesos(request) => return request.preview(&self.spec).await.map(|()| 0),
-            Place::Batch(allocation) => self.plan_for(allocation),
-            Place::Kubernetes(_) => {
-                Err(Failure::usage("--dry-run cannot know the worker pods: leave it out"))
+        let answer = match self.place.deployer() {
+            Some(deployer) => {
+                deployer.check(&self.spec)?;
+                deployer.dry_run(&self.spec, &ThisProcess::default()).await?
             }
-            _ => {
-                let mut site = Site::default();
-                let planned = self.ask_for_plan(&mut site).await;
-                drop(site.close().await);
-                planned
-            }
+            None => DryRun::AskCoordinator,
         };
-        let PlanResponse { nodes, plan, obstacle, capabilities } = planned?;
+        match answer {
+            DryRun::AskCoordinator => {
+                let mut environment = RunEnvironment::default();
+                let planned = self.ask_for_plan(&mut environment).await;
+                environment.stop_agents().await;
+                environment.close(JobStatus::default()).await;
+                self.print_plan(planned?)
+            }
+            DryRun::Nodes(roster) => self.print_plan(self.plan_for(roster)?),
+            DryRun::Containers { containers, wait } => print_containers(containers, wait),
+            DryRun::Summary(line) => console::print(&line),
+        }
+        .map(|()| 0)
+    }
+
+    /// Prints the ranks of each node.
+    fn print_plan(&self, planned: PlanResponse) -> Result<(), Failure> {
+        let PlanResponse { nodes, plan, obstacle, capabilities } = planned;
         if let Some(lacked) = self.spec.needs().find(|it| !it.is_in(capabilities.as_ref())) {
             return Err(Failure::usage(format!(
                 "the job needs {}, which the coordinator does not have; upgrade the coordinator",
@@ -45,7 +54,9 @@ impl Launch {
             plan.ok_or_else(|| Failure::launcher(format!("the job can never fit: it {obstacle}")))?;
         let mut ranks = vec![Vec::new(); nodes.len()];
         for (share, run) in plan::runs(&plan) {
-            ranks.get_mut(share as usize).into_iter().for_each(|own| own.extend(run.clone()));
+            if let Some(own) = ranks.get_mut(share as usize) {
+                own.extend(run);
+            }
         }
         let row = |(node, ranks): (String, Vec<u32>)| {
             [
@@ -63,16 +74,17 @@ impl Launch {
                 "the job would wait: it {obstacle}; this is its placement on idle nodes"
             ));
         }
-        Ok(0)
+        Ok(())
     }
 
-    /// No agent is started, so hosts are taken to be like this one, with enough of everything but slots.
-    fn plan_for(&self, allocation: &Allocation) -> Result<PlanResponse, Failure> {
+    /// Places the job on the roster's nodes. No agent is started, so each host is taken to be like
+    /// this one, with enough of everything but cores.
+    fn plan_for(&self, roster: Roster) -> Result<PlanResponse, Failure> {
         let settings = Settings { timeouts: Timeouts::default(), policy: Policy::ONE_MACHINE };
         let mut cluster = Cluster::new(settings, Time(0));
         let mut alike = mpictl_agent::own_facts(&Default::default());
         alike.set_enforcement(Enforcement::CgroupV2);
-        for (name, cores) in allocation.roster(self.spec.limits().cpus.unwrap_or(1)).cores {
+        for (name, cores) in roster.cores {
             let (host, memory_bytes, gpus) = (name.to_string(), u64::MAX, u32::MAX);
             let facts = Some(NodeFacts { host, cores, memory_bytes, gpus, ..alike.clone() });
             let hello =
@@ -82,9 +94,28 @@ impl Launch {
         Ok(cluster.plan(&self.spec, &unix_user()?))
     }
 
-    async fn ask_for_plan(&self, site: &mut Site) -> Result<PlanResponse, Failure> {
-        let client = site.open(&self.place, &self.spec).await?;
+    async fn ask_for_plan(
+        &self,
+        environment: &mut RunEnvironment,
+    ) -> Result<PlanResponse, Failure> {
+        let client = environment.open(&self.place, &self.spec).await?;
         let request = PlanRequest { spec: Some(self.spec.message().clone()) };
         answer(client.jobs().plan(request)).await.map_err(|status| explain(&client.route, &status))
     }
+}
+
+fn print_containers(
+    containers: Vec<PlannedContainer>,
+    wait: Option<String>,
+) -> Result<(), Failure> {
+    if !containers.is_empty() {
+        let rows = containers.into_iter().map(|PlannedContainer { host, ranks, cpus, memory }| {
+            [host, ranks.to_string(), cpus.to_string(), memory.to_string()]
+        });
+        console::print(&table::render(["HOST", "RANKS", "CPUS", "MEMORY"], rows))?;
+    }
+    if let Some(wait) = wait {
+        console::say(&format!("the job would wait for {wait}"));
+    }
+    Ok(())
 }

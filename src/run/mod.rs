@@ -2,17 +2,17 @@
 //!
 //! A front end turns its own arguments into a [`Launch`]; [`options`] is that of `mpictl run`.
 
+mod attachment;
 mod attend;
 mod dry_run;
 pub mod environment;
 pub mod files;
-mod link;
 pub mod options;
 mod outcome;
 pub mod place;
 mod progress;
 mod result_file;
-mod site;
+mod run_environment;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,16 +21,17 @@ use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::verdict::{self, EXIT_LAUNCHER};
 use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
+use mpictl_providers::ProviderError;
 use nix::sys::signal::Signal;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-use self::attend::Attendant;
+use self::attend::AttachedRun;
 use self::files::Shipment;
 use self::outcome::Outcome;
 use self::place::Place;
 use self::result_file::ResultFile;
-use self::site::Site;
+use self::run_environment::RunEnvironment;
 use crate::client::{Client, answer, explain};
 use crate::console;
 use crate::failure::{EXIT_REFUSED, Failure};
@@ -39,8 +40,8 @@ use crate::signals::Signals;
 use crate::streams::Style;
 
 /// How long a submission is offered again after its connection breaks.
-const SUBMIT_PATIENCE: Duration = Duration::from_secs(30);
-const RESULT_PATIENCE: Duration = Duration::from_secs(1);
+const SUBMIT_TIMEOUT: Duration = Duration::from_secs(30);
+const RESULT_FILE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Launch {
     pub place: Place,
@@ -61,29 +62,29 @@ impl Launch {
     }
 
     async fn carry_out(&self) -> Result<u8, Failure> {
-        if self.spec.message().detached && !self.place.outlives_run() {
-            return Err(Failure::usage(
-                "--detach needs a standing cluster or YARN: elsewhere a job ends with its `mpictl run`",
-            ));
+        if self.spec.message().detached {
+            self.place.require_detaching()?;
         }
         let result_file = self.result_file.as_deref().map(ResultFile::check).transpose()?;
         let mut signals = Signals::listen(&attend::SIGNALS)?;
-        let mut site = Site::default();
-        let outcome = match self.start(&mut site, &mut signals).await {
+        let mut environment = RunEnvironment::default();
+        let outcome = match self.start(&mut environment, &mut signals).await {
             Ok((_, job, None)) if self.spec.message().detached => {
-                site.detach();
+                // The environment is not closed, which leaves the job running.
                 return console::print(&job.to_string()).map(|()| 0);
             }
             Ok((client, job, signal)) => {
-                let mut attendant = Attendant::new(client, job, &self.spec, self.style.clone())?;
-                signal.into_iter().for_each(|signal| attendant.on_signal(signal));
+                let mut attached = AttachedRun::new(client, job, &self.spec, self.style.clone())?;
+                if let Some(signal) = signal {
+                    attached.on_signal(signal);
+                }
                 let in_full = result_file.is_some() || self.list_exit_codes;
-                let attended = attendant.attend(&mut signals, in_full, site.doom());
-                site.keep_up(attended).await
+                attached.attend(&mut signals, in_full, environment.coordinator_died()).await
             }
             Err(Unstarted::Judged(verdict)) => Outcome::without_job(verdict),
             Err(Unstarted::Failed(failure)) if failure.code == verdict::EXIT_USAGE => {
-                site.close().await.close(JobStatus::default()).await;
+                environment.stop_agents().await;
+                environment.close(JobStatus::default()).await;
                 return Err(failure);
             }
             Err(Unstarted::Failed(failure)) => {
@@ -93,27 +94,28 @@ impl Launch {
         if self.list_exit_codes {
             outcome.list_exit_codes();
         }
-        let (remote, status) = (site.close().await, outcome.status.clone());
+        environment.stop_agents().await;
+        let status = outcome.status.clone();
         let mishap = match result_file {
             Some(file) => record(file, &status, &mut signals).await.err(),
             None => None,
         };
         let code = outcome.conclude(mishap, &mut signals).await;
-        remote.close(status).await;
+        environment.close(status).await;
         Ok(code)
     }
 
     /// With the job comes a signal that arrived too late to prevent it.
     async fn start(
         &self,
-        site: &mut Site,
+        environment: &mut RunEnvironment,
         signals: &mut Signals,
     ) -> Result<(Client, JobId, Option<Signal>), Unstarted> {
         let prepare = async {
             let unstaged = |message| Unstarted::Judged(verdict::staging(message));
             let shipment = Shipment::survey(&self.spec).await.map_err(unstaged)?;
-            let mut client = site.open(&self.place, &self.spec).await?;
-            shipment.send(&mut client, site).await.map_err(unstaged)?;
+            let mut client = environment.open(&self.place, &self.spec).await?;
+            shipment.send(&mut client, environment).await.map_err(unstaged)?;
             Ok::<_, Unstarted>((client, shipment.spec))
         };
         let (mut client, spec) = tokio::select! {
@@ -126,14 +128,14 @@ impl Launch {
                 job = &mut submitted => (job?, None),
                 // The job may exist already, and only its id lets us end it.
                 signal = signals.next_of(attend::ends_job) => {
-                    match timeout(attend::LAST_CHANCE, submitted).await {
+                    match timeout(attend::LAST_ANSWER_TIMEOUT, submitted).await {
                         Ok(Ok(job)) => (job, Some(signal)),
                         _ => return Err(Unstarted::by(signal)),
                     }
                 }
             }
         };
-        match site.publish(job) {
+        match environment.publish(job, &client.route) {
             Err(failure) if self.spec.message().detached => Err(failure.into()),
             _ => Ok((client, job, signal)),
         }
@@ -151,9 +153,12 @@ impl Unstarted {
     }
 }
 
-impl From<Verdict> for Unstarted {
-    fn from(verdict: Verdict) -> Self {
-        Self::Judged(verdict)
+impl From<ProviderError> for Unstarted {
+    fn from(error: ProviderError) -> Self {
+        match error {
+            ProviderError::Failed(verdict) => Self::Judged(verdict),
+            other => Self::Failed(other.into()),
+        }
     }
 }
 
@@ -176,7 +181,7 @@ impl From<Failure> for Unstarted {
 async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
     let mut random = [0; 16];
     getrandom::fill(&mut random).map_err(Failure::launcher)?;
-    let deadline = Instant::now() + SUBMIT_PATIENCE;
+    let deadline = Instant::now() + SUBMIT_TIMEOUT;
     loop {
         let request = SubmitRequest {
             request_id: format!("{:032x}", u128::from_ne_bytes(random)),
@@ -186,7 +191,7 @@ async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
         match answer(client.jobs().submit(request)).await {
             Ok(response) => return response.job.parse().map_err(Failure::launcher),
             Err(status) if Instant::now() < deadline => {
-                client.recover(&status, SUBMIT_PATIENCE).await?
+                client.recover(&status, SUBMIT_TIMEOUT).await?
             }
             Err(status) => return Err(explain(&client.route, &status)),
         }
@@ -202,7 +207,7 @@ async fn record(
     let interrupted = async {
         let signal = signals.next_of(attend::ends_job).await;
         // A file that can be written still is.
-        sleep(RESULT_PATIENCE).await;
+        sleep(RESULT_FILE_TIMEOUT).await;
         signal
     };
     tokio::select! {

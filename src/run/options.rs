@@ -9,16 +9,17 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::{MAX_RANKS, Spec};
 use mpictl_common::units::{Size, millis, parse_duration};
 use mpictl_proto::v1 as pb;
+use mpictl_providers::Submitter;
 
 use super::Launch;
 use super::environment::{self, Setting};
-use super::place::{Clues, On, Place};
+use super::place::{self, Place};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::streams::Style;
@@ -77,8 +78,8 @@ struct Layout {
     #[arg(long)]
     dry_run: bool,
     /// Where to run [default: the batch allocation around us, the cluster of a profile, else local]
-    #[arg(long, value_name = "PLACE", ignore_case = true)]
-    on: Option<On>,
+    #[arg(long, value_name = "PLACE", ignore_case = true, value_parser = PossibleValuesParser::new(place::names()))]
+    on: Option<String>,
     /// Start K agents, n1 to nK, on this machine and run across them
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_LOCAL_AGENTS))]
     local_agents: Option<u32>,
@@ -216,7 +217,8 @@ impl Options {
         let variable = std::env::var_os("MPICTL_ON");
         let variable = variable.as_ref().map(|text| text.to_string_lossy());
         let Layout { on, local_agents, set, .. } = &self.layout;
-        Place::choose(*on, *local_agents, variable.as_deref(), profiles, set, Clues::default())
+        let (on, variable) = (on.as_deref(), variable.as_deref());
+        Place::choose(on, *local_agents, variable, profiles, set, Submitter::default())
     }
 
     pub fn into_launch(self, profiles: &Profiles) -> Result<Launch, Failure> {
@@ -286,21 +288,12 @@ impl Options {
 impl Layout {
     /// The number of ranks, and how they are dealt.
     fn resolve(&self, place: &Place, cpus_per_rank: u32) -> (u32, pb::Layout) {
-        let agents = match place {
-            Place::Kubernetes(request) => Some(request.workers),
-            _ => self.local_agents,
-        };
+        let agents = place.deployer().and_then(|deployer| deployer.agent_count());
         let nodes = self.nodes.or(agents);
-        let ranks = self.ranks.unwrap_or_else(|| match (place, nodes, self.ppn) {
-            (Place::Batch(allocation), None, None) => {
-                let room = allocation.room(cpus_per_rank).map(|(_, ranks)| ranks);
-                room.fold(0, u32::saturating_add).max(1)
-            }
-            (Place::Batch(allocation), None, Some(ppn)) => {
-                allocation.host_count().saturating_mul(ppn)
-            }
-            (_, nodes, ppn) => nodes.unwrap_or(1).saturating_mul(ppn.unwrap_or(1)),
-        });
+        let of_provider =
+            || place.deployer().filter(|_| nodes.is_none())?.default_ranks(self.ppn, cpus_per_rank);
+        let product = nodes.unwrap_or(1).saturating_mul(self.ppn.unwrap_or(1));
+        let ranks = self.ranks.or_else(of_provider).unwrap_or(product);
         let all_agents = agents.filter(|_| self.ppn.is_none() && self.constraint.is_empty());
         let layout = pb::Layout {
             ranks_per_node: self.ppn,

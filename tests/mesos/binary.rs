@@ -1,5 +1,8 @@
 //! The fetcher, checksums, and what else lies in a task's sandbox.
 
+#[path = "../batch/unstartable.rs"]
+mod unstartable;
+
 use std::fs;
 
 use crate::master::Master;
@@ -36,6 +39,23 @@ fn another_file_runs_only_under_its_own_checksum() {
     let outcome = run().words(&format!("--set mesos.binary-sha256={sum} true")).finish();
     assert_mentions(&master.assert_failed(&outcome, 125, "node_lost"), &["status 3", "stderr"]);
     assert!(ran.exists());
+}
+
+#[test]
+fn a_binary_that_cannot_start_is_explained_with_its_remedy() {
+    for make in [
+        unstartable::needing_newer_glibc,
+        unstartable::lacking_a_library,
+        unstartable::for_another_machine,
+        unstartable::not_executable,
+    ] {
+        let sandbox = Sandbox::new();
+        let (master, binary) = (Master::usual(&sandbox), make(&sandbox));
+        let run = master.run(&format!("--set mesos.binary={} true", binary.path.display()));
+        let verdict = master.assert_failed(&run.finish(), 125, "node_lost");
+        assert_mentions(&verdict, binary.mentions);
+        assert_mentions(&verdict, &["before its agent started", "mesos.binary"]);
+    }
 }
 
 #[test]

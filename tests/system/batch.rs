@@ -1,6 +1,9 @@
 //! Batch allocations, made of each system's documented variables and a stand-in for its launcher.
 //! tests/slurm has the real Slurm.
 
+#[path = "../batch/unstartable.rs"]
+mod unstartable;
+
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
@@ -191,6 +194,28 @@ fn a_launcher_that_fails_or_hangs_is_named_with_its_host() {
     let outcome = script.run("--set batch.launcher=absent true").finish();
     let ended = script.client().assert_failed(&outcome, 125, "internal");
     assert_mentions(ended.message(), &["cannot run absent", "batch.launcher"]);
+}
+
+#[test]
+fn a_binary_that_cannot_start_is_explained_with_its_remedy() {
+    let script = Script::lsf();
+    let assert_explained = |options: &str, binary: unstartable::Unstartable| {
+        let run = script.run(options).arg(format!("--set=batch.binary={}", binary.path.display()));
+        let ended = script.client().assert_failed(&run.arg("true").finish(), 125, "internal");
+        assert_mentions(ended.message(), binary.mentions);
+        assert_mentions(ended.message(), &["batch.binary", binary.path.to_str().unwrap()]);
+    };
+    for make in [
+        unstartable::needing_newer_glibc,
+        unstartable::lacking_a_library,
+        unstartable::for_another_machine,
+        unstartable::not_executable,
+    ] {
+        assert_explained("", make(&script.sandbox));
+    }
+    // On this host the agent is started with no launcher.
+    script.sandbox.write("here", "localhost\n");
+    assert_explained("--set batch.hostfile=here", unstartable::not_executable(&script.sandbox));
 }
 
 #[test]

@@ -15,22 +15,28 @@ use mpictl_proto::v1::Verdict;
 use tempfile::NamedTempFile;
 use tokio::process::Command;
 
-use super::Allocation;
+use super::agent_command;
+use super::allocation::Allocation;
 use super::launcher::{self, Launcher};
 use super::processes::Processes;
-use crate::link::{Link, Message};
+use crate::link::{ProviderLink, ProviderMessage};
+use crate::start_failure::StartFailure;
 
 /// How many of the hosts that are awaited are named.
 const NAMED: usize = 3;
 
 /// The provider. A failure is told and not returned, since the agents must still be stopped.
-pub async fn provide(allocation: Allocation, spec: Spec, link: Link) -> Result<(), Verdict> {
-    let mut processes = Processes::default();
+pub async fn provide(
+    allocation: Allocation,
+    spec: Spec,
+    link: ProviderLink,
+) -> Result<(), Verdict> {
+    let mut processes = Processes::new(&allocation.binary);
     let mut awaited = allocation.members.iter().map(|host| host.name.clone()).collect();
     let work = async {
         match gather(&allocation, &spec, link.clone(), &mut processes, &mut awaited).await {
             Ok(()) => report_losses(&spec, &link, &mut processes).await,
-            Err(verdict) => link.tell(Message::Failed(verdict)).await,
+            Err(verdict) => link.tell(ProviderMessage::Failed(verdict)).await,
         }
         std::future::pending().await
     };
@@ -44,7 +50,7 @@ pub async fn provide(allocation: Allocation, spec: Spec, link: Link) -> Result<(
 async fn gather(
     allocation: &Allocation,
     spec: &Spec,
-    mut link: Link,
+    mut link: ProviderLink,
     processes: &mut Processes,
     awaited: &mut BTreeSet<NodeName>,
 ) -> Result<(), Verdict> {
@@ -56,9 +62,12 @@ async fn gather(
         let program = command.as_std().get_program().display().to_string();
         let input = if reads_input { line.as_str() } else { "" };
         processes.start(hosts, command, input).await.map_err(|error| {
-            verdict::internal(format!(
-                "cannot run {program}: {error}; check PATH, or set batch.launcher"
-            ))
+            let is_agent = program == allocation.binary;
+            let remedy = match StartFailure::of_message(&error.to_string()).filter(|_| is_agent) {
+                Some(failure) => failure.explain("batch.binary"),
+                None => "check PATH, or set batch.launcher".to_owned(),
+            };
+            verdict::internal(format!("cannot run {program}: {error}; {remedy}"))
         })?;
         // The coordinator shares this thread, and the first agents are already dialling it.
         tokio::task::yield_now().await;
@@ -71,7 +80,7 @@ async fn gather(
         if awaited.is_empty() {
             return Ok(());
         }
-        link.tell(Message::Progress(progress(hosts as usize, awaited))).await;
+        link.tell(ProviderMessage::Progress(progress(hosts as usize, awaited))).await;
         tokio::select! {
             Ok(()) = link.wanted.changed() => {}
             (host, cause) = processes.next_end() => {
@@ -81,14 +90,14 @@ async fn gather(
     }
 }
 
-async fn report_losses(spec: &Spec, link: &Link, processes: &mut Processes) {
+async fn report_losses(spec: &Spec, link: &ProviderLink, processes: &mut Processes) {
     // Ranks may outlive their launcher, so a new attempt has to wait for their lease to run out.
     let may_restart = spec.message().restart.as_ref().is_some_and(|policy| policy.restarts > 0);
     loop {
         let (host, cause) = processes.next_end().await;
         link.tell(match may_restart {
-            true => Message::Notice(format!("node {host}: {cause}")),
-            false => Message::Lost(host, cause),
+            true => ProviderMessage::Notice(format!("node {host}: {cause}")),
+            false => ProviderMessage::Lost(host, cause),
         })
         .await;
     }
@@ -101,7 +110,7 @@ fn commands(allocation: &Allocation, file: Option<&Path>) -> Vec<(Vec<NodeName>,
         let patience = show_duration(allocation.hosting.node_timeout).to_string();
         let words = [
             &allocation.binary,
-            "batch-agent",
+            agent_command::NAME,
             "--token-file",
             &source,
             "--join-timeout",

@@ -1,12 +1,12 @@
 //! The commands that start agents on an allocation's hosts.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use mpictl_common::ids::NodeName;
 use tokio::process::Command;
 
-use super::system::{System, Variables};
+use super::system::System;
+use crate::Variables;
 
 /// In `batch.launcher`, this stands for the host's name.
 const HOST: &str = "{host}";
@@ -145,9 +145,7 @@ pub fn srun(hosts: &[NodeName], named: bool, agent: &[String]) -> Command {
 /// Looks in PATH, and then where the system usually keeps its programs.
 fn find(name: &str, usual: Option<String>, variables: Variables<'_>) -> Option<PathBuf> {
     let path = variables("PATH").unwrap_or_default();
-    let runs = |file: &PathBuf| {
-        file.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    let dirs = path.split(':').chain(usual.as_deref()).filter(|dir| !dir.is_empty());
-    dirs.map(|dir| Path::new(dir).join(name)).find(runs)
+    let dirs: Vec<_> =
+        path.split(':').chain(usual.as_deref()).filter(|it| !it.is_empty()).collect();
+    which::which_in(name, Some(dirs.join(":")), ".").ok()
 }

@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::slurm;
+use crate::start_failure::StartFailure;
 
 /// Above the time that an agent gives a shepherd to leave.
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
@@ -30,24 +31,25 @@ const QUEUE: usize = 64;
 type End = (NodeName, String);
 
 pub struct Processes {
+    /// The path of mpictl on the hosts.
+    binary: String,
     inputs: Vec<ChildStdin>,
     watchers: JoinSet<()>,
     ends: (mpsc::Sender<End>, mpsc::Receiver<End>),
     signal: watch::Sender<Signal>,
 }
 
-impl Default for Processes {
-    fn default() -> Self {
+impl Processes {
+    pub fn new(binary: &str) -> Self {
         Self {
+            binary: binary.to_owned(),
             inputs: Vec::new(),
             watchers: JoinSet::new(),
             ends: mpsc::channel(QUEUE),
             signal: watch::Sender::new(Signal::SIGTERM),
         }
     }
-}
 
-impl Processes {
     /// Starts the launcher of these hosts. Its input stays open until [`Self::stop`].
     pub async fn start(
         &mut self,
@@ -65,7 +67,9 @@ impl Processes {
             program: program.file_name().unwrap_or_default().display().to_string(),
             hosts,
             ends: self.ends.0.clone(),
+            binary: self.binary.clone(),
             last_line: String::new(),
+            start_failure: None,
         };
         let stdin = child.stdin.take();
         self.watchers.spawn(watcher.watch(child, output, self.signal.subscribe()));
@@ -107,7 +111,10 @@ struct Watcher {
     program: String,
     hosts: Vec<NodeName>,
     ends: mpsc::Sender<End>,
+    binary: String,
     last_line: String,
+    /// The first line that showed that the binary cannot start, with its cause.
+    start_failure: Option<(String, StartFailure)>,
 }
 
 impl Watcher {
@@ -153,6 +160,9 @@ impl Watcher {
             if read == Some(true) {
                 let line = String::from_utf8_lossy(&bytes).trim().replace(char::is_control, " ");
                 bytes.clear();
+                if let Some(failure) = StartFailure::find(&line, &self.binary) {
+                    self.start_failure.get_or_insert((line.clone(), failure));
+                }
                 let is_remark = line.starts_with("srun: ")
                     && !line.contains("error")
                     && !line.contains("fatal");
@@ -180,7 +190,9 @@ impl Watcher {
 
     /// The last line of a process that was killed says nothing of why.
     async fn report(&self, hosts: &[NodeName], mut cause: String, exited: bool) {
-        if exited && !self.last_line.is_empty() {
+        if let Some((line, failure)) = &self.start_failure {
+            cause = format!("{cause}: {line}; {}", failure.explain("batch.binary"));
+        } else if exited && !self.last_line.is_empty() {
             cause = format!("{cause}: {}", self.last_line);
         }
         for host in hosts {

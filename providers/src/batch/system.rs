@@ -10,15 +10,9 @@ use mpictl_common::ids::NodeName;
 use mpictl_common::text_file::{self, FileError};
 use mpictl_common::units::count;
 
-use super::{Error, slurm};
-
-/// Looks up a variable of the environment. An empty one is absent.
-pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
-
-pub fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?.to_string_lossy().into_owned();
-    (!value.trim().is_empty()).then_some(value)
-}
+use super::allocation::Error;
+use super::slurm;
+use crate::Variables;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum System {

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
-use mpictl_common::trust::Address;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -16,6 +15,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::config::{Config, Source};
+use crate::runtime::OpenPort;
+use crate::start_failure::{PHRASES, StartFailure};
 
 const SCRIPT: &str = include_str!("start.sh");
 const IN_SANDBOX: &str = "./mpictl";
@@ -36,10 +37,7 @@ pub struct Binary {
 
 impl Binary {
     /// [`Source::Served`] needs `port`: a listener, its number, and the hosts by which agents reach it.
-    pub async fn prepare(
-        config: &Config,
-        port: Option<(TcpListener, u16, Address)>,
-    ) -> io::Result<Self> {
+    pub async fn prepare(config: &Config, port: Option<OpenPort>) -> io::Result<Self> {
         let mut binary = Self {
             source: config.binary.clone(),
             checksum: config.checksum.clone().unwrap_or_default(),
@@ -54,7 +52,7 @@ impl Binary {
             io::Result::Ok((hex::encode(digest(&SHA256, &bytes)), Bytes::from(bytes)))
         });
         let (checksum, bytes) = own.await??;
-        if let Some((listener, port, address)) = port {
+        if let Some(OpenPort { listener, port, address }) = port {
             binary.servers = address.names().map(|host| format!("{host}/{port}")).collect();
             binary.server.spawn(serve(listener, format!("{checksum}\n").into(), bytes));
         }
@@ -71,7 +69,9 @@ impl Binary {
                 (IN_SANDBOX, json!([{ "value": uri, "extract": false, "output_file": "mpictl" }]))
             }
         };
-        let start = ["sh", "-c", SCRIPT, "start.sh", path, &self.checksum, &self.servers.join(" ")];
+        let failures = PHRASES.map(|(phrase, cause)| format!("{} {phrase}", cause.exit_code()));
+        let (servers, failures) = (self.servers.join(" "), failures.join("|"));
+        let start = ["sh", "-c", SCRIPT, "start.sh", path, &self.checksum, &servers, &failures];
         let arguments: Vec<String> =
             start.map(str::to_owned).into_iter().chain(arguments).collect();
         json!({ "shell": false, "value": "/bin/sh", "arguments": arguments, "uris": uris })
@@ -79,8 +79,11 @@ impl Binary {
 }
 
 /// What an exit code of the script, or of the agent after it, calls for.
-pub fn explain_exit(code: u8) -> &'static str {
-    match code {
+pub fn explain_exit(code: u8) -> String {
+    if let Some(failure) = StartFailure::of_exit_code(code) {
+        return failure.explain("mesos.binary");
+    }
+    let advice = match code {
         91 => {
             "the task could not download mpictl from this host: \
              check coordinator.advertise and coordinator.ports, or set mesos.binary"
@@ -91,7 +94,8 @@ pub fn explain_exit(code: u8) -> &'static str {
         }
         126 | 127 => "the mpictl binary is missing there or cannot run: check mesos.binary",
         _ => "see stderr in the task's sandbox",
-    }
+    };
+    advice.to_owned()
 }
 
 /// Sends the file to each peer that asks for it by its checksum.

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::demand::Wanted;
-use mpictl_common::units::Size;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{Reason, Verdict};
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
@@ -17,7 +16,8 @@ use super::event::Event;
 use super::master::{Subscription, Trouble};
 use super::plan::Plan;
 use super::scheduler::{Call, Scheduler};
-use crate::link::{Link, Message};
+use crate::link::{ProviderLink, ProviderMessage};
+use crate::{DryRun, PlannedContainer};
 
 /// A token must last through the task's launch and the binary's download, and no longer.
 const MAX_TOKEN_LIFE: Duration = Duration::from_secs(600);
@@ -39,15 +39,6 @@ pub struct Framework {
     /// From the first SUBSCRIBED on.
     id: Option<String>,
     told: String,
-}
-
-/// The tasks that the present offers would give a job.
-#[derive(Default)]
-pub struct Preview {
-    /// The host, ranks, CPUs and memory of each.
-    pub tasks: Vec<(String, u32, u64, Size)>,
-    /// What the offers lacked, if the job would wait for more.
-    pub shortfall: Option<String>,
 }
 
 /// Why a subscription is over.
@@ -76,7 +67,7 @@ impl From<Break> for Verdict {
 
 /// What launching takes.
 struct Launcher<'a> {
-    link: &'a Link,
+    link: &'a ProviderLink,
     binary: &'a Binary,
     node_timeout: Duration,
 }
@@ -88,7 +79,7 @@ impl Framework {
     }
 
     /// Returns once the job is over. A failure is told through the link.
-    pub async fn provide(mut self, link: Link, binary: Binary, node_timeout: Duration) {
+    pub async fn provide(mut self, link: ProviderLink, binary: Binary, node_timeout: Duration) {
         let launcher = Launcher { link: &link, binary: &binary, node_timeout };
         let farewell = async {
             link.closing().await;
@@ -101,9 +92,8 @@ impl Framework {
     }
 
     /// Launches nothing. The offers that it would use are held until it ends.
-    pub async fn preview(mut self) -> Result<Preview, Verdict> {
+    pub async fn preview(mut self) -> Result<DryRun, Verdict> {
         let mut stream = self.subscribe().await?;
-        let mut preview = Preview::default();
         let whole = Wanted { unplaced: Some(String::new()), ..Wanted::default() };
         self.scheduler.want(whole);
         let (id, until) = (self.id.clone().unwrap_or_default(), Instant::now() + PREVIEW);
@@ -126,14 +116,17 @@ impl Framework {
             tasks.retain(|task| effects.lost.iter().all(|(node, _)| *node != task.node));
         }
         tasks.sort_by(|a, b| a.node.cmp(&b.node));
-        for task in tasks {
-            let (cpus, memory) = (task.amounts.cpus(), task.amounts.memory());
-            preview.tasks.push((task.machine.host.clone(), task.ranks, cpus, memory));
-        }
-        preview.shortfall =
-            (!self.scheduler.is_satisfied()).then(|| self.scheduler.shortfall(&self.config.roles));
+        let containers = tasks.into_iter().map(|task| PlannedContainer {
+            host: task.machine.host.clone(),
+            ranks: task.ranks,
+            cpus: task.amounts.cpus(),
+            memory: task.amounts.memory(),
+        });
+        let containers = containers.collect();
+        let wait = (!self.scheduler.is_satisfied())
+            .then(|| format!("more offers: {}", self.scheduler.shortfall(&self.config.roles)));
         tear_down(&id, &mut stream).await.map_err(Break::from)?;
-        Ok(preview)
+        Ok(DryRun::Containers { containers, wait })
     }
 
     async fn keep(&mut self, launcher: &Launcher<'_>) {
@@ -144,7 +137,7 @@ impl Framework {
                 Ok(stream) => match self.serve(stream, launcher).await {
                     Ok(()) => return,
                     Err(Break::Stream(Trouble::Refused(why))) => {
-                        link.tell(Message::Notice(why.clone())).await;
+                        link.tell(ProviderMessage::Notice(why.clone())).await;
                         Break::Stream(Trouble::Unreachable(why))
                     }
                     Err(cause) => cause,
@@ -161,9 +154,9 @@ impl Framework {
                 cause => {
                     // No word will come of the tasks, and the job's end must not wait for them.
                     self.scheduler.close();
-                    link.tell(Message::Failed(cause.into())).await;
+                    link.tell(ProviderMessage::Failed(cause.into())).await;
                     for (node, cause) in self.scheduler.effects().lost {
-                        link.tell(Message::Lost(node, cause)).await;
+                        link.tell(ProviderMessage::Lost(node, cause)).await;
                     }
                     return link.closing().await;
                 }
@@ -253,10 +246,10 @@ impl Framework {
     ) -> Result<(), Trouble> {
         let effects = self.scheduler.effects();
         if let Some(verdict) = effects.failure {
-            link.tell(Message::Failed(verdict)).await;
+            link.tell(ProviderMessage::Failed(verdict)).await;
         }
         for (node, cause) in effects.lost {
-            link.tell(Message::Lost(node, cause)).await;
+            link.tell(ProviderMessage::Lost(node, cause)).await;
         }
         let token_life = self.plan.spec.start_timeout().min(MAX_TOKEN_LIFE);
         for call in effects.calls {
@@ -270,7 +263,7 @@ impl Framework {
                         &token,
                         *node_timeout + AGENT_MARGIN,
                     )),
-                    Err(verdict) => link.tell(Message::Failed(verdict)).await,
+                    Err(verdict) => link.tell(ProviderMessage::Failed(verdict)).await,
                 }
             }
             stream.call(&calls::encode(id, &call, infos)).await?;
@@ -279,10 +272,10 @@ impl Framework {
         Ok(())
     }
 
-    async fn report(&mut self, link: &Link, progress: String) {
+    async fn report(&mut self, link: &ProviderLink, progress: String) {
         if self.told != progress {
             self.told.clone_from(&progress);
-            link.tell(Message::Progress(progress)).await;
+            link.tell(ProviderMessage::Progress(progress)).await;
         }
     }
 }

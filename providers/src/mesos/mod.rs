@@ -2,7 +2,7 @@
 //! runs an agent.
 //!
 //! `scheduler` makes every decision, with `choice` for the use of offers, and neither does I/O.
-//! [`Framework`] feeds them the master's events and carries out what they return.
+//! `framework` feeds them the master's events and carries out what they return.
 
 mod attributes;
 mod binary;
@@ -14,15 +14,13 @@ mod framework;
 mod master;
 mod offer;
 mod plan;
+mod provider;
 mod records;
 mod scheduler;
 mod status;
 
 pub use self::attributes::Attributes;
-pub use self::binary::Binary;
-pub use self::config::{Config, KEYS, Source};
-pub use self::framework::{Framework, Preview};
-pub use self::plan::Plan;
+pub use self::provider::MesosProvider;
 
 /// Of each end of a long message. Mesos puts paths in the middle, and the cause last.
 const KEPT_CHARACTERS: usize = 120;

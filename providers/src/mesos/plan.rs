@@ -26,18 +26,14 @@ pub enum Lack {
 }
 
 impl Plan {
-    /// Refuses what no offer could ever meet.
-    pub fn new(spec: &Spec, config: &Config) -> Result<Self, String> {
-        if spec.constraints().iter().any(|constraint| constraint.key() == "node") {
-            return Err("under Mesos a node is named when its task starts: constrain host".into());
-        }
+    pub fn new(spec: &Spec, config: &Config) -> Self {
         let limits = spec.limits();
         let memory = limits.memory_bytes.map_or(config.rank_memory, Size);
-        Ok(Self {
+        Self {
             spec: spec.clone(),
             rank: Amounts::new(limits.cpus.unwrap_or(1), memory, limits.gpus),
             overhead: Amounts::new(0, config.overhead, 0),
-        })
+        }
     }
 
     /// World 0, before it has any task.

@@ -64,10 +64,13 @@ impl Status {
         // An exit code appears nowhere but in the message.
         let code = self.message.rsplit_once("status ").and_then(|(_, code)| code.parse().ok());
         let remedy = match self.reason.as_str() {
-            "REASON_CONTAINER_LIMITATION_MEMORY" => Some("raise --mem-per-rank"),
-            _ if self.message.contains("No such user") => Some("set mesos.user"),
+            "REASON_CONTAINER_LIMITATION_MEMORY" => Some("raise --mem-per-rank".to_owned()),
+            _ if self.message.contains("No such user") => Some("set mesos.user".to_owned()),
             _ => code.filter(|_| self.fate() == Fate::Failed).map(binary::explain_exit),
         };
-        remedy.into_iter().fold(cause, |cause, remedy| format!("{cause}; {remedy}"))
+        if let Some(remedy) = remedy {
+            cause += &format!("; {remedy}");
+        }
+        cause
     }
 }

@@ -11,10 +11,12 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::bridge::{self, Bridge, Raw, Row};
+use super::container::MASTER_COMMAND;
+use super::java::Java;
 use super::master::{self, Brief, MasterSecret};
 use super::plan::{Host, Limits, Plan};
-use super::site::Java;
-use super::{ApplicationId, Config, Error, Report};
+use super::report::{ApplicationId, Report};
+use super::{Config, Error};
 use crate::hosting::Hosting;
 
 /// Hadoop's client would go on trying for a quarter of an hour.
@@ -27,15 +29,15 @@ const MAX_SWEPT: usize = 32;
 
 /// All that it takes to start a bridge again.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Access {
+pub struct BridgeSetup {
     java: Java,
     jar: PathBuf,
     staging_dir: Option<String>,
 }
 
 #[derive(Clone)]
-pub struct Yarn {
-    access: Access,
+pub struct YarnClient {
+    setup: BridgeSetup,
     bridge: Bridge,
     user: String,
     /// Holds a directory for each live application.
@@ -55,10 +57,10 @@ pub struct Prepared {
 #[derive(Clone)]
 pub struct Application {
     pub id: ApplicationId,
-    yarn: Yarn,
+    yarn: YarnClient,
 }
 
-impl Access {
+impl BridgeSetup {
     /// `cache` is where a compiled bridge is kept.
     pub async fn find(config: &Config, cache: &Path) -> Result<Self, Error> {
         let java = Java::find(config.classpath.as_deref()).await?;
@@ -74,18 +76,16 @@ impl Access {
     }
 }
 
-impl Yarn {
-    pub async fn open(access: Access, verbose: bool) -> Result<Self, Error> {
-        let bridge = Bridge::start(&access.java, &access.jar, verbose)?;
+impl YarnClient {
+    pub async fn open(setup: BridgeSetup) -> Result<Self, Error> {
+        let verbose =
+            std::env::var("MPICTL_LOG").is_ok_and(|level| level.eq_ignore_ascii_case("debug"));
+        let bridge = Bridge::start(&setup.java, &setup.jar, verbose)?;
         let mut site = bridge.ask("site", &[]).await?;
         let (user, home, resource_managers) = (site.text(), site.text(), site.text());
-        let root = access.staging_dir.clone().unwrap_or_else(|| format!("{home}/.mpictl"));
+        let root = setup.staging_dir.clone().unwrap_or_else(|| format!("{home}/.mpictl"));
         let (step, ports_in_names, secure) = (site.parse()?, site.parse()?, site.parse()?);
-        Ok(Self { access, bridge, user, root, resource_managers, step, ports_in_names, secure })
-    }
-
-    pub fn access(&self) -> &Access {
-        &self.access
+        Ok(Self { setup, bridge, user, root, resource_managers, step, ports_in_names, secure })
     }
 
     pub fn application(&self, id: ApplicationId) -> Application {
@@ -224,7 +224,7 @@ impl Prepared {
         secret: &MasterSecret,
     ) -> Result<(), Error> {
         let Self { application, plan } = self;
-        let Yarn { bridge, access, user, .. } = &application.yarn;
+        let YarnClient { bridge, setup, user, .. } = &application.yarn;
         let staging = application.staging_uri();
         let unstaged = |error| {
             Error::Setup(format!(
@@ -262,13 +262,13 @@ impl Prepared {
             result,
             ports_in_names: application.yarn.ports_in_names,
         };
-        bridge.call("fs.put", &[&jar, &access.jar.display()]).await.map_err(unstaged)?;
+        bridge.call("fs.put", &[&jar, &setup.jar.display()]).await.map_err(unstaged)?;
         bridge
             .call("fs.write", &[&brief_uri, &Raw(&master::json(&brief))])
             .await
             .map_err(unstaged)?;
         let (name, command) =
-            (config.name.clone().unwrap_or_else(|| name(spec)), master::command("yarn-master"));
+            (config.name.clone().unwrap_or_else(|| name(spec)), master::command(MASTER_COMMAND));
         let fields: [&(dyn bridge::Field + Sync); _] = [
             &name,
             &config.queue,
@@ -291,8 +291,8 @@ impl Prepared {
 }
 
 impl Application {
-    pub fn yarn(&self) -> &Yarn {
-        &self.yarn
+    pub fn bridge_setup(&self) -> &BridgeSetup {
+        &self.yarn.setup
     }
 
     /// This waits out a failover.

@@ -1,5 +1,8 @@
 //! YARN's exit statuses and diagnostics, as a cause with its remedy.
 
+use super::master::BINARY;
+use crate::start_failure::StartFailure;
+
 const MAX_DETAIL_CHARS: usize = 400;
 /// The NodeManager puts the end of a failed container's stderr after this.
 const STDERR_MARK: &str = " bytes of stderr :";
@@ -26,6 +29,10 @@ pub fn cause(role: Role, status: i32, diagnostics: &str) -> String {
         0 if diagnostics.contains("'PHYSICAL' memory limit") => -104,
         _ => status,
     };
+    // A status above 0 is the process's own, so the process may have failed to start.
+    let unstartable = StartFailure::find(diagnostics, &format!("/{BINARY}"))
+        .filter(|_| status > 0)
+        .map(|failure| failure.explain("yarn.binary"));
     let (what, remedy) = match status {
         -100 => ("YARN lost its container or its host", again),
         -101 => ("the disks of its host failed", again),
@@ -40,7 +47,7 @@ pub fn cause(role: Role, status: i32, diagnostics: &str) -> String {
         ),
         137 => ("its container was killed with SIGKILL", "see the host's kernel log"),
         0 | 143 => ("its container was told to stop", again),
-        _ => ("its container failed", "`yarn logs` has the rest"),
+        _ => ("its container failed", unstartable.as_deref().unwrap_or("`yarn logs` has the rest")),
     };
     match detail(diagnostics) {
         detail if detail.is_empty() => format!("{what} (exit status {status}); {remedy}"),
@@ -101,5 +108,17 @@ mod tests {
         );
         assert_eq!(of_master("unknown queue: q\n"), "unknown queue: q");
         assert!(cause(Role::Worker, -102, "").ends_with("--restarts lets a job go on"));
+    }
+
+    #[test]
+    fn a_binary_that_cannot_start_is_explained_in_either_role() {
+        let diagnostics = "Exception from container-launch.\nLast 4096 bytes of stderr :\n\
+            ./mpictl: /lib64/libc.so.6: version `GLIBC_2.34' not found (required by ./mpictl)\n";
+        for role in [Role::Master, Role::Worker] {
+            let cause = cause(role, 1, diagnostics);
+            for part in ["glibc is too old", "scripts/dist", "yarn.binary", "GLIBC_2.34"] {
+                assert!(cause.contains(part), "{cause}");
+            }
+        }
     }
 }

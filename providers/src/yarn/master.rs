@@ -11,13 +11,14 @@ use mpictl_proto::v1::{JobState, JobStatus, Verdict};
 use serde::{Deserialize, Serialize};
 
 use super::bridge::{Bridge, Raw, Row};
+use super::container::WORKER_COMMAND;
 use super::exits::{self, Role};
 use super::gather::Gather;
+use super::java::{Java, variable};
 use super::plan::{Host, Plan, mib};
-use super::site::{Java, variable};
 use super::{Error, report};
 use crate::hosting::Hosting;
-use crate::link::{Link, Message};
+use crate::link::{ProviderLink, ProviderMessage};
 
 /// The files in a container's directory.
 pub(super) const BINARY: &str = "mpictl";
@@ -108,7 +109,7 @@ impl Master {
     }
 
     /// The containers are given back by [`Self::finish`].
-    pub async fn provide(&self, mut link: Link) -> Result<(), Verdict> {
+    pub async fn provide(&self, mut link: ProviderLink) -> Result<(), Verdict> {
         let mut keeper = Keeper {
             master: self,
             gather: Gather::new(self.brief.plan.clone()),
@@ -126,7 +127,7 @@ impl Master {
             let progress = keeper.progress(&wanted);
             if wanted.ranks > 0 && told != progress {
                 told.clone_from(&progress);
-                link.tell(Message::Progress(progress)).await;
+                link.tell(ProviderMessage::Progress(progress)).await;
             }
             let closing = link.clone();
             tokio::select! {
@@ -198,7 +199,7 @@ impl Keeper<'_> {
             .map(drop)
     }
 
-    async fn hear(&mut self, mut event: Row, link: &Link) -> Result<(), Verdict> {
+    async fn hear(&mut self, mut event: Row, link: &ProviderLink) -> Result<(), Verdict> {
         let (kind, id) = (event.text(), event.text());
         let wanted = link.wanted.borrow().clone();
         let (cause, fatal) = match kind.as_str() {
@@ -212,7 +213,7 @@ impl Keeper<'_> {
             "preempting" => {
                 if let Some(node) = self.gather.node(&id).filter(|_| self.warned.insert(id.clone()))
                 {
-                    link.tell(Message::Preempting(
+                    link.tell(ProviderMessage::Preempting(
                         node.clone(),
                         exits::cause(Role::Worker, -102, ""),
                     ))
@@ -238,7 +239,7 @@ impl Keeper<'_> {
         if fatal && !wanted.nodes.contains_key(&node) {
             return Err(verdict::node_lost(&node, format!("before its agent started, {cause}")));
         }
-        link.tell(Message::Lost(node, cause)).await;
+        link.tell(ProviderMessage::Lost(node, cause)).await;
         Ok(())
     }
 
@@ -248,7 +249,7 @@ impl Keeper<'_> {
         name: &str,
         port: u16,
         wanted: &Wanted,
-        link: &Link,
+        link: &ProviderLink,
     ) -> Result<(), Verdict> {
         let Master { bridge, brief, .. } = self.master;
         let Some((node, host)) = self.gather.accept(id, name, port, wanted) else {
@@ -267,7 +268,7 @@ impl Keeper<'_> {
         Ok(bridge
             .call(
                 "master.start",
-                &[&id, &command("yarn-worker"), &Raw(&json(&secret)), &BINARY, &brief.binary],
+                &[&id, &command(WORKER_COMMAND), &Raw(&json(&secret)), &BINARY, &brief.binary],
             )
             .await
             .map(drop)?)

@@ -1,29 +1,37 @@
-//! Hadoop YARN. On the edge node, [`Yarn`] plans and submits an application whose master is this
-//! program. There, [`Master`] gathers containers, and each of those runs an agent.
+//! Jobs on Hadoop YARN. Each job is one application, whose master is this program.
 //!
-//! Hadoop's own classes make every call, through a bridge that holds no policy.
+//! | Runs | Files |
+//! |---|---|
+//! | In `run`, on the edge node | `provider`, then `submission`, which uses `client` and `plan` |
+//! | In later commands | `find`, with the `record` that `run` left |
+//! | In the ApplicationMaster | `container::run_master` holds the coordinator. `master` asks for the containers that `gather` chooses. |
+//! | In each other container | `container::run_worker` runs an agent |
+//!
+//! Hadoop's own classes make every call, through a Java `bridge` that makes no decisions.
 
-pub(crate) mod agent_host;
+mod agent_host;
 mod bridge;
 mod client;
 mod config;
+mod container;
 mod exits;
+mod find;
 mod gather;
+mod java;
 mod master;
 mod plan;
+mod provider;
+mod record;
 mod report;
 mod secret;
-mod site;
+mod submission;
 
 use mpictl_common::verdict;
 use mpictl_proto::v1::Verdict;
 
-pub use self::client::{Access, Application, Prepared, Yarn};
-pub use self::config::{Config, KEYS};
-pub use self::master::{Brief, Master, MasterSecret, WorkerSecret};
-pub use self::plan::Plan;
-pub use self::report::{ApplicationId, Report};
-pub use self::secret::of_container;
+use self::config::Config;
+pub use self::provider::YarnProvider;
+use crate::ProviderError;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
@@ -47,6 +55,12 @@ impl Error {
 
     fn is(&self, exception: &str) -> bool {
         matches!(self, Self::Hadoop { class, .. } if class == exception)
+    }
+}
+
+impl From<Error> for ProviderError {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.into())
     }
 }
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use mpictl_common::signal::Signal;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{JobStatus, Verdict};
+use mpictl_proto::v1::{JobStatus, Reason, Verdict};
 use serde::{Deserialize, Serialize};
 
 use super::bridge::Row;
@@ -13,6 +13,9 @@ use super::{Error, exits};
 
 /// Stands between the verdict's words and the rest of it, in the application's diagnostics.
 const MARK: &str = "\nmpictl:";
+
+/// Stands for a reason that a later release named. No `Reason` has this number, so it reads as a failure.
+const UNKNOWN_REASON: i32 = -1;
 
 /// `application_TIME_NUMBER`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +34,7 @@ pub enum Report {
 #[derive(Serialize, Deserialize)]
 struct End {
     job: String,
+    /// The reason's name in the protocol, or its number if the writer knew no name for it.
     reason: String,
     exit_code: u32,
     attempt: u32,
@@ -77,7 +81,7 @@ impl Report {
                     "the ApplicationMaster of {id} was lost: {}",
                     exits::of_master(&diagnostics)
                 ),
-                reason: mpictl_proto::v1::Reason::NodeLost.into(),
+                reason: Reason::NodeLost.into(),
                 ..verdict::internal("")
             },
             ("FINISHED" | "FAILED", _) => verdict::internal(format!("{id} failed: {detail}")),
@@ -100,9 +104,10 @@ impl Report {
 /// The verdict's words, and then what else `status` and `wait` need.
 pub(super) fn diagnostics(status: &JobStatus) -> String {
     let verdict = status.verdict.clone().unwrap_or_default();
+    let reason = Reason::try_from(verdict.reason);
     let end = End {
         job: status.id.clone(),
-        reason: verdict.reason().as_str_name().to_owned(),
+        reason: reason.map_or_else(|_| verdict.reason.to_string(), |it| it.as_str_name().into()),
         exit_code: verdict.exit_code,
         attempt: status.attempt,
         size: status.size,
@@ -114,7 +119,8 @@ fn ending(diagnostics: &str) -> Option<JobStatus> {
     let (message, rest) = diagnostics.rsplit_once(MARK)?;
     let End { job, reason, exit_code, attempt, size } =
         serde_json::Deserializer::from_str(rest).into_iter().next()?.ok()?;
-    let reason = mpictl_proto::v1::Reason::from_str_name(&reason)?.into();
+    let known = Reason::from_str_name(&reason).map(i32::from);
+    let reason = known.or_else(|| reason.parse().ok()).unwrap_or(UNKNOWN_REASON);
     let verdict = Verdict { reason, exit_code, message: message.to_owned() };
     Some(ended(verdict, JobStatus { id: job, attempt, size, ..JobStatus::default() }))
 }
@@ -136,5 +142,17 @@ mod tests {
             );
             assert_eq!(ending(&format!("{} and YARN's own", diagnostics(&status))), Some(status));
         }
+    }
+
+    #[test]
+    fn a_reason_from_a_later_release_is_a_failure_with_its_own_words() {
+        let newer = Verdict { reason: 1000, exit_code: 0, message: "new".into() };
+        let written = diagnostics(&ended(newer.clone(), JobStatus::default()));
+        assert_eq!(ending(&written).unwrap().verdict, Some(newer));
+
+        let status = ending(&written.replace("1000", "REASON_NEW")).unwrap();
+        assert_eq!(status.state(), mpictl_proto::v1::JobState::ErrorFinished);
+        let verdict = status.verdict.unwrap();
+        assert_eq!((verdict::exit_code(&verdict), &*verdict.message), (125, "new"));
     }
 }

@@ -4,7 +4,7 @@
 use serde::de::DeserializeOwned;
 
 use super::Error;
-use super::site::variable;
+use super::java::variable;
 
 /// As in `Storage.java`.
 const ALIAS: &[u8] = b"mpictl";

@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use super::{Launch, MAX_LOCAL_AGENTS, Options, Place, Setting};
+use mpictl_providers::NodeKind;
+
+use super::{Launch, MAX_LOCAL_AGENTS, Options, Setting};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 
@@ -32,7 +34,7 @@ impl Options {
             ));
         }
         self.layout.nodes = Some(locales);
-        if self.place(profiles)? == Place::Local {
+        if self.place(profiles)?.node_kind() == NodeKind::ThisProcess {
             if i64::from(locales) > MAX_LOCAL_AGENTS {
                 return Err(Failure::usage(format!(
                     "one machine runs at most {MAX_LOCAL_AGENTS} locales: choose a cluster"

@@ -3,6 +3,7 @@
 use nix::sys::signal::Signal;
 
 use super::site::Site;
+use super::unstartable;
 use crate::rig::{HOLD, assert_mentions, wait_until};
 
 #[test]
@@ -74,6 +75,31 @@ fn an_agent_that_cannot_start_shows_its_stderr() {
         "node_lost",
         &["before its agent started", "exit status 9", "no luck"],
     );
+    site.assert_ended("FAILED");
+}
+
+#[test]
+fn a_master_that_needs_a_newer_glibc_is_explained_with_its_remedy() {
+    let Some(site) = Site::new() else { return };
+    let binary = unstartable::needing_newer_glibc(&site.sandbox);
+    let outcome = site.run(&format!("--set yarn.binary={} true", binary.path.display())).finish();
+    site.assert_failed(&outcome, 125, "node_lost", binary.mentions);
+    site.assert_ended("FAILED");
+}
+
+#[test]
+fn a_worker_that_lacks_a_library_is_explained_with_its_remedy() {
+    let Some(site) = Site::new() else { return };
+    let (good, bad) = (env!("CARGO_BIN_EXE_mpictl"), unstartable::lacking_a_library(&site.sandbox));
+    // The loader's complaint names the program by its first argument.
+    let worker = format!("exec -a ./mpictl {}", bad.path.display());
+    site.sandbox.write(
+        "broken",
+        format!("#!/bin/bash\n[ $1 = yarn-master ] && exec {good} $1\n{worker}\n"),
+    );
+    let outcome = site.run("--set yarn.binary=broken true").finish();
+    site.assert_failed(&outcome, 125, "node_lost", bad.mentions);
+    crate::rig::assert_mentions(&outcome.stderr, &["before its agent started", "libq.so.6"]);
     site.assert_ended("FAILED");
 }
 

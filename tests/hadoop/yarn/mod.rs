@@ -3,3 +3,6 @@
 mod failures;
 mod jobs;
 mod site;
+#[path = "../../batch/unstartable.rs"]
+#[allow(dead_code, reason = "a shared module, and each run on YARN takes seconds")]
+mod unstartable;

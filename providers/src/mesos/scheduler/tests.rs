@@ -13,7 +13,7 @@ fn scheduler(ranks: u32, layout: pb::Layout) -> Scheduler {
         layout: Some(layout),
         ..Default::default()
     };
-    let plan = Plan::new(&spec.try_into().unwrap(), &config(&[]).unwrap()).unwrap();
+    let plan = Plan::new(&spec.try_into().unwrap(), &config(&[]).unwrap());
     let mut scheduler = Scheduler::new(plan);
     scheduler.want(waiting(&[]));
     scheduler

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tokio::process::Command;
 
 use crate::yarn::Error;
-use crate::yarn::site::Java;
+use crate::yarn::java::Java;
 
 const SOURCES: [(&str, &str); 4] = [
     ("Bridge.java", include_str!("Bridge.java")),

@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use self::jar::compiled;
 use super::Error;
-use super::site::Java;
+use super::java::Java;
 
 /// These keep the JVM quick to start, and within YARN's check of virtual memory.
 const JVM_OPTIONS: [&str; 8] = [

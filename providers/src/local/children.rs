@@ -15,26 +15,26 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 /// Above the time that an agent gives a shepherd to leave.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const KEPT_STDERR_BYTES: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
-pub enum LocalError {
+pub enum StartError {
     #[error("cannot start the local agent {0}: {1}; ask for fewer with --local-agents")]
     Start(NodeName, io::Error),
 }
 
 /// Dropping this tells the agents to shut down, and does not wait for them.
 #[derive(Default)]
-pub struct LocalAgents {
+pub struct ChildAgents {
     stdins: Vec<ChildStdin>,
     ends: JoinSet<(NodeName, String)>,
     kill: watch::Sender<()>,
 }
 
-impl LocalAgents {
+impl ChildAgents {
     /// Starts an agent for each name, and returns without waiting for them to join.
-    pub async fn start(names: &[NodeName], token: &JoinToken) -> Result<Self, LocalError> {
+    pub async fn start(names: &[NodeName], token: &JoinToken) -> Result<Self, StartError> {
         let mut agents = Self::default();
         let line = format!("{}\n", token.expose());
         for name in names {
@@ -43,7 +43,7 @@ impl LocalAgents {
             command.args(["agent", "--token-file", "-", "--name", name.as_str(), "--until-eof"]);
             if let Err(error) = agents.add(name.clone(), command, &line).await {
                 agents.stop().await;
-                return Err(LocalError::Start(name.clone(), error));
+                return Err(StartError::Start(name.clone(), error));
             }
         }
         Ok(agents)
@@ -62,9 +62,9 @@ impl LocalAgents {
     /// Returns when every agent has cleaned up and exited, or has been killed for taking too long.
     pub async fn stop(mut self) {
         self.stdins.clear();
-        if tokio::time::timeout(STOP_PATIENCE, self.all_ended()).await.is_err() {
+        if tokio::time::timeout(STOP_TIMEOUT, self.all_ended()).await.is_err() {
             self.kill.send_replace(());
-            let _ = tokio::time::timeout(STOP_PATIENCE, self.all_ended()).await;
+            let _ = tokio::time::timeout(STOP_TIMEOUT, self.all_ended()).await;
         }
     }
 
@@ -115,7 +115,7 @@ async fn end_of(mut child: Child, mut kill: watch::Receiver<()>) -> String {
 mod tests {
     use super::*;
 
-    async fn add(agents: &mut LocalAgents, name: &str, script: &str) {
+    async fn add(agents: &mut ChildAgents, name: &str, script: &str) {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
         agents.add(name.parse().unwrap(), command, "word\n").await.unwrap();
@@ -123,7 +123,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_loss_gives_the_status_and_the_last_line() {
-        let mut agents = LocalAgents::default();
+        let mut agents = ChildAgents::default();
         add(&mut agents, "n1", "cat").await;
         add(&mut agents, "n2", "read got; seq 9999 >&2; echo bad $got >&2; exit 3").await;
         let (name, cause) = agents.lost().await;

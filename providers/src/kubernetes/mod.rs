@@ -5,10 +5,15 @@
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
+use mpictl_common::demand::Roster;
 use mpictl_common::hosts::MAX_HOSTS;
+use mpictl_common::spec::Spec;
 use mpictl_common::text_file::{self, FileError};
+use mpictl_common::transport::Route;
 use mpictl_common::trust::{JoinToken, Key};
 use mpictl_common::units::count;
 use mpictl_common::verdict;
@@ -16,17 +21,16 @@ use mpictl_proto::v1::Verdict;
 use tokio::time::timeout;
 
 use crate::hosting::Hosting;
-use crate::link::{Link, Message};
+use crate::link::{ProviderLink, ProviderMessage};
 use crate::settings::{Settings, SettingsError};
-
-pub const KEYS: [&str; 2] = ["kubernetes.workers", "kubernetes.secret"];
+use crate::{Deployer, Deployment, DryRun, NodeKind, Provider, ProviderError, Runtime, Submitter};
 
 const SECRET_DIR: &str = "/etc/mpictl/secret";
 /// How long dismissed workers have to say goodbye. One that missed its dismissal gives up by itself.
 const LEAVING: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+enum Error {
     #[error(transparent)]
     Setting(#[from] SettingsError),
     #[error("say how many worker pods will join, as in --set kubernetes.workers=3")]
@@ -37,9 +41,36 @@ pub enum Error {
     Secret(#[from] FileError),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Request {
-    pub workers: u32,
+#[derive(Debug)]
+pub struct KubernetesProvider;
+
+#[async_trait(?Send)]
+impl Provider for KubernetesProvider {
+    fn name(&self) -> &'static str {
+        "kubernetes"
+    }
+
+    fn title(&self) -> &'static str {
+        "Kubernetes"
+    }
+
+    fn setting_keys(&self) -> &'static [&'static str] {
+        &["kubernetes.workers", "kubernetes.secret"]
+    }
+
+    fn configure(
+        &self,
+        settings: &Settings,
+        _submitter: Submitter<'_>,
+    ) -> Result<Arc<dyn Deployer>, ProviderError> {
+        Ok(Arc::new(WorkerPods::read(settings).map_err(ProviderError::usage)?))
+    }
+}
+
+/// The pods that a manifest starts beside the one that `run` is in.
+#[derive(Debug)]
+struct WorkerPods {
+    workers: u32,
     hosting: Hosting,
     secret: PathBuf,
 }
@@ -50,8 +81,38 @@ pub struct Pair {
     pub token: JoinToken,
 }
 
-impl Request {
-    pub fn read(settings: &Settings) -> Result<Self, Error> {
+#[async_trait(?Send)]
+impl Deployer for WorkerPods {
+    fn node_kind(&self) -> NodeKind {
+        NodeKind::Hosts
+    }
+
+    fn agent_count(&self) -> Option<u32> {
+        Some(self.workers)
+    }
+
+    async fn dry_run(&self, _spec: &Spec, _runtime: &dyn Runtime) -> Result<DryRun, ProviderError> {
+        Err(ProviderError::usage("--dry-run cannot know the worker pods: leave it out"))
+    }
+
+    async fn deploy(
+        &self,
+        spec: &Spec,
+        runtime: &dyn Runtime,
+        deployment: &mut Deployment,
+    ) -> Result<Route, ProviderError> {
+        let (Pair { key, token }, hosting) = self.open_secret().map_err(ProviderError::usage)?;
+        let (workers, ttl) = (self.workers, spec.queue_timeout().unwrap_or(spec.start_timeout()));
+        let coordinator = runtime.host_coordinator(&hosting, key).await?;
+        // Workers are already dialling, so nothing may be awaited before their token is known.
+        coordinator.admit_nodes(workers, *token.secret(), ttl).await?;
+        coordinator.expect_roster(Roster { size: workers as usize, ..Roster::default() }).await;
+        deployment.provide_for(coordinator, move |link| provide(workers, link))
+    }
+}
+
+impl WorkerPods {
+    fn read(settings: &Settings) -> Result<Self, Error> {
         let workers = |text: &str| {
             let workers = text.parse().ok().filter(|it| (1..=MAX_HOSTS as u32).contains(it));
             workers.ok_or_else(|| format!("write a number from 1 to {MAX_HOSTS}"))
@@ -64,7 +125,7 @@ impl Request {
     }
 
     /// Unless the settings say otherwise, the coordinator listens on the token's port.
-    pub fn open_secret(&self) -> Result<(Pair, Hosting), Error> {
+    fn open_secret(&self) -> Result<(Pair, Hosting), Error> {
         let key = read(&self.secret.join("key"), |text| {
             let line = text.trim();
             Key::from_pem(&format!(
@@ -98,7 +159,7 @@ fn read<T, E: Display>(path: &Path, parse: impl Fn(&str) -> Result<T, E>) -> Res
 }
 
 /// The provider. It only reports, and stays until the workers have heard that the job is over.
-pub async fn provide(workers: u32, link: Link) -> Result<(), Verdict> {
+async fn provide(workers: u32, link: ProviderLink) -> Result<(), Verdict> {
     let mut wanted = link.wanted.clone();
     loop {
         let nodes = wanted.borrow_and_update().nodes.clone();
@@ -106,11 +167,11 @@ pub async fn provide(workers: u32, link: Link) -> Result<(), Verdict> {
         // No pod takes its place, so the rest would be waited for in vain.
         if let Some((name, _)) = lost.first().filter(|_| nodes.len() < workers as usize) {
             let cause = "its pod ended before the other workers had joined";
-            link.tell(Message::Failed(verdict::node_lost(name, cause))).await;
+            link.tell(ProviderMessage::Failed(verdict::node_lost(name, cause))).await;
         }
         let joined = joined.len();
         let progress = format!("{joined} of {} ready", count(workers, "worker"));
-        link.tell(Message::Progress(progress)).await;
+        link.tell(ProviderMessage::Progress(progress)).await;
         tokio::select! { () = link.closing() => break, Ok(()) = wanted.changed() => {} }
     }
     let _ = timeout(LEAVING, wanted.wait_for(|it| it.nodes.values().all(|alive| !alive))).await;

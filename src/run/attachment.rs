@@ -21,9 +21,9 @@ use crate::failure::Failure;
 const UNANSWERED_HEARTBEATS: u32 = 3;
 /// These two hold until the coordinator has given its own.
 const FIRST_HEARTBEAT: Duration = Duration::from_secs(5);
-const FIRST_PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub enum News {
+pub enum AttachEvent {
     Heard(Box<AttachResponse>),
     /// The connection is broken, and a new one is being dialled.
     Cut,
@@ -31,34 +31,35 @@ pub enum News {
     Over(Result<(), Failure>),
 }
 
-pub struct Link {
+pub struct Attachment {
     job: JobId,
-    news: mpsc::Receiver<News>,
+    events: mpsc::Receiver<AttachEvent>,
     client: watch::Receiver<Client>,
     suspended: watch::Sender<bool>,
-    _keeper: JoinSet<()>,
+    _task: JoinSet<()>,
 }
 
-impl Link {
+impl Attachment {
     pub fn open(client: Client, job: JobId) -> Self {
-        // When this is full the keeper waits; its reader never blocks.
-        let (news_sender, news) = mpsc::channel(16);
+        // When this is full the task waits; its reader never blocks.
+        let (event_sender, events) = mpsc::channel(16);
         let (current, client) = watch::channel(client);
         let suspended = watch::Sender::new(false);
-        let keeper = Keeper {
+        let task = AttachTask {
             job,
-            news: news_sender,
+            events: event_sender,
             current,
             suspended: suspended.clone(),
             heartbeat: FIRST_HEARTBEAT,
-            patience: FIRST_PATIENCE,
+            reconnect_timeout: FIRST_RECONNECT_TIMEOUT,
         };
-        Self { job, news, client, suspended, _keeper: JoinSet::from_iter([keeper.run()]) }
+        Self { job, events, client, suspended, _task: JoinSet::from_iter([task.run()]) }
     }
 
-    pub async fn next(&mut self) -> News {
-        let lost = || News::Over(Err(Failure::launcher("the link to the coordinator failed")));
-        self.news.recv().await.unwrap_or_else(lost)
+    pub async fn next(&mut self) -> AttachEvent {
+        let lost =
+            || AttachEvent::Over(Err(Failure::launcher("the link to the coordinator failed")));
+        self.events.recv().await.unwrap_or_else(lost)
     }
 
     pub fn client(&self) -> Client {
@@ -94,7 +95,7 @@ impl Link {
                     },
                     changed = clients.changed() => changed,
                 };
-                // With the keeper gone, the job is over one way or another.
+                // With the task gone, the job is over one way or another.
                 if changed.is_err() {
                     return Ok(());
                 }
@@ -110,30 +111,30 @@ impl Link {
     }
 }
 
-struct Keeper {
+struct AttachTask {
     job: JobId,
-    news: mpsc::Sender<News>,
+    events: mpsc::Sender<AttachEvent>,
     current: watch::Sender<Client>,
     /// Each send, changed or not, puts a request on the stream.
     suspended: watch::Sender<bool>,
     heartbeat: Duration,
-    patience: Duration,
+    reconnect_timeout: Duration,
 }
 
-impl Keeper {
+impl AttachTask {
     async fn run(mut self) {
         let mut client = self.current.borrow().clone();
         let end = loop {
             let Err(status) = self.attach(&client).await else { break Ok(()) };
             if is_broken(&status) {
-                let _ = self.news.send(News::Cut).await;
+                let _ = self.events.send(AttachEvent::Cut).await;
             }
-            if let Err(failure) = client.recover(&status, self.patience).await {
+            if let Err(failure) = client.recover(&status, self.reconnect_timeout).await {
                 break Err(failure);
             }
             self.current.send_replace(client.clone());
         };
-        let _ = self.news.send(News::Over(end)).await;
+        let _ = self.events.send(AttachEvent::Over(end)).await;
     }
 
     async fn attach(&mut self, client: &Client) -> Result<(), Status> {
@@ -170,7 +171,7 @@ impl Keeper {
             (ms > 0).then(|| Duration::from_millis(ms).min(mpictl_common::units::MAX_DURATION))
         };
         self.heartbeat = span(response.heartbeat_ms).unwrap_or(self.heartbeat);
-        self.patience = span(response.orphan_timeout_ms).unwrap_or(self.patience);
-        let _ = self.news.send(News::Heard(Box::new(response))).await;
+        self.reconnect_timeout = span(response.orphan_timeout_ms).unwrap_or(self.reconnect_timeout);
+        let _ = self.events.send(AttachEvent::Heard(Box::new(response))).await;
     }
 }

@@ -1,0 +1,100 @@
+//! What runs in YARN's containers: `mpictl yarn-master` and `mpictl yarn-worker`.
+
+use std::time::Duration;
+
+use mpictl_common::trust::Key;
+use mpictl_common::units::Size;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{JobStatus, Reason, Verdict};
+use prost::Message;
+use tokio::time::{sleep, timeout};
+use tracing::level_filters::LevelFilter;
+
+use super::master::{Master, MasterSecret, WorkerSecret};
+use super::secret;
+use crate::hosting::Hosting;
+use crate::runtime::{AgentOptions, HostedCoordinator};
+use crate::{ProviderError, Runtime, link};
+
+pub const MASTER_COMMAND: &str = "yarn-master";
+pub const WORKER_COMMAND: &str = "yarn-worker";
+
+/// How long the master waits, after it has registered, for `run` to learn its address and dial.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long the master stays after the job's end while users are connected. An attached `run` takes
+/// the rest of its output in this time, and other commands get their last answers.
+const ATTACHED_LINGER: Duration = Duration::from_secs(300);
+const DETACHED_LINGER: Duration = Duration::from_secs(5);
+
+/// Runs the ApplicationMaster, which holds the job's coordinator.
+pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
+    runtime.start_log(LevelFilter::INFO)?;
+    let master = Master::start()?;
+    let MasterSecret { ca_key_pem, user, enrolment } = secret::of_container()?;
+    let hosting = Hosting { advertise: Some(master.host.clone()), ..master.brief.hosting.clone() };
+    let ca = Key::from_pem(&ca_key_pem).map_err(ProviderError::internal)?;
+    let coordinator = runtime.host_coordinator(&hosting, ca).await?;
+    let user = user.parse().map_err(ProviderError::internal)?;
+    coordinator.admit_user(user, enrolment, CLIENT_TIMEOUT * 10).await?;
+
+    let status = serve(&master, &*coordinator).await.unwrap_or_else(|verdict| JobStatus {
+        state: verdict::final_state(&verdict).into(),
+        verdict: Some(verdict),
+        ..JobStatus::default()
+    });
+    let unwatched = master.brief.detached
+        || status.verdict.as_ref().is_some_and(|it| it.reason() == Reason::ClientLost);
+    let linger = if unwatched { DETACHED_LINGER } else { ATTACHED_LINGER };
+    let _ = timeout(linger, coordinator.users_gone()).await;
+    let remains = if unwatched { coordinator.remains(status.clone()).await } else { None };
+    let remains = remains.map(|remains| remains.encode_to_vec());
+    Ok(master.finish(&status, remains.as_deref()).await?)
+}
+
+/// Registers with YARN, waits for the job, and keeps it supplied with containers until it ends.
+async fn serve(master: &Master, coordinator: &dyn HostedCoordinator) -> Result<JobStatus, Verdict> {
+    let page = tokio::net::TcpListener::bind((master.brief.hosting.listen, 0))
+        .await
+        .and_then(|it| Ok((it.local_addr()?.port(), it)));
+    let mut tracking_url = String::new();
+    if let Ok((port, listener)) = page {
+        coordinator.serve_page(listener);
+        tracking_url = format!("http://{}:{port}/", master.host);
+    }
+    master.register(coordinator.port(), &tracking_url).await?;
+    // A client that is connected may be uploading files.
+    let deserted = async {
+        sleep(CLIENT_TIMEOUT).await;
+        coordinator.users_gone().await;
+    };
+    tokio::select! {
+        biased;
+        () = link::submitted(coordinator) => {}
+        () = deserted => {
+            let (host, port) = (&master.host, coordinator.port());
+            return Err(verdict::internal(format!("no `mpictl run` gave the ApplicationMaster at {host}:{port} its job")));
+        }
+    }
+    let ended = async { drop(coordinator.end_of_job().await) };
+    link::connect(coordinator, ended, |link| master.provide(link)).await;
+    coordinator.end_of_job().await.map_err(verdict::internal)
+}
+
+/// Runs the agent of one container, as the master's secret describes it.
+pub async fn run_worker(runtime: &dyn Runtime) -> Result<(), ProviderError> {
+    runtime.start_log(LevelFilter::WARN)?;
+    let WorkerSecret { token, node, host, cores, memory_bytes, gpus, attributes } =
+        secret::of_container()?;
+    let log_dirs = std::env::var("LOG_DIRS").unwrap_or_default();
+    let options = AgentOptions {
+        name: Some(node.parse().map_err(ProviderError::internal)?),
+        host: Some(host),
+        cores: Some(cores),
+        memory: Some(Size(memory_bytes)),
+        gpus,
+        attributes,
+        flat_log_dir: log_dirs.split(',').find(|dir| !dir.is_empty()).map(Into::into),
+        ..AgentOptions::default()
+    };
+    runtime.run_agent(token.parse().map_err(ProviderError::internal)?, options).await
+}

@@ -1,0 +1,162 @@
+//! One run's application, from its submission until YARN shows it as ended and its files are gone.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use mpictl_common::ids::JobId;
+use mpictl_common::spec::Spec;
+use mpictl_common::transport::Route;
+use mpictl_common::trust::{Address, JoinToken, Key, Secret, enrol};
+use mpictl_common::units::show_duration;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{JobStatus, Remains, Verdict};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::client::Application;
+use super::master::MasterSecret;
+use super::provider::YarnDeployer;
+use super::record::JobRecord;
+use super::report::Report;
+use crate::{Deployment, ProviderError, RemoteCoordinator, Runtime};
+
+/// How often YARN is asked for the application's state while `run` waits for a change.
+const FAST_POLL: Duration = Duration::from_millis(50);
+/// How often it is asked while the job runs.
+const SLOW_POLL: Duration = Duration::from_secs(1);
+/// How long a master has to finish by itself, and then how long each step of ending it may take.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Hadoop's default for the longest life of a delegation token.
+const TOKEN_LIFE: Duration = Duration::from_secs(7 * 86_400);
+
+/// Submits an application, waits for its master, and returns the route to the coordinator there.
+pub(super) async fn submit(
+    deployer: &YarnDeployer,
+    spec: &Spec,
+    runtime: &dyn Runtime,
+    deployment: &mut Deployment,
+) -> Result<Route, ProviderError> {
+    let yarn = deployer.connect(runtime).await?;
+    let prepared = yarn.prepare(spec, &deployer.config).await?;
+    if yarn.secure && spec.timeout().is_some_and(|limit| limit > TOKEN_LIFE) {
+        runtime.say("Hadoop's tokens usually last 7 days; after that the job cannot use HDFS");
+    }
+    let ca = Key::generate().map_err(ProviderError::internal)?;
+    let mut enrolment = Secret::default();
+    getrandom::fill(&mut enrolment).map_err(ProviderError::internal)?;
+    let user = runtime.user()?.to_string();
+    let secret = MasterSecret { ca_key_pem: ca.expose_pem(), user, enrolment };
+
+    let application = prepared.application.clone();
+    deployment.set_remote(Submission { application: application.clone(), record: None });
+    prepared.submit(spec, &deployer.config, deployer.hosting.clone(), &secret).await?;
+    // The master takes seconds to start, so cleaning up now costs no time.
+    JobRecord::expire_old(runtime);
+    let _ = yarn.sweep(&application.id).await;
+
+    let address = await_master(&application, spec, runtime).await?;
+    let key = Key::generate().map_err(ProviderError::internal)?;
+    match enrol(&JoinToken::new(address, ca.hash(), enrolment), &key, None).await {
+        Ok(credentials) => Ok(Route::Tls(Arc::new(credentials))),
+        Err(error) => {
+            // If the master has just died, YARN soon gives a better cause.
+            let died = timeout(SLOW_POLL * 3, deployment.coordinator_died()).await;
+            let unreached = format!("{error}; if a firewall is in the way, set coordinator.ports");
+            Err(died.unwrap_or(verdict::internal(unreached)).into())
+        }
+    }
+}
+
+/// An application that may have been submitted.
+struct Submission {
+    application: Application,
+    /// It is written once the job has an id.
+    record: Option<JobRecord>,
+}
+
+#[async_trait(?Send)]
+impl RemoteCoordinator for Submission {
+    fn publish(
+        &mut self,
+        job: JobId,
+        route: &Route,
+        runtime: &dyn Runtime,
+    ) -> Result<(), ProviderError> {
+        if let Route::Tls(credentials) = route {
+            self.record = Some(JobRecord::create(&self.application, job, credentials, runtime)?);
+        }
+        Ok(())
+    }
+
+    async fn died(&self) -> Verdict {
+        let verdict = await_end(&self.application, SLOW_POLL).await.verdict;
+        verdict.filter(|verdict| verdict::exit_code(verdict) != 0).unwrap_or_else(|| {
+            let id = &self.application.id;
+            verdict::internal(format!("{id} ended before all of the job's output was read"))
+        })
+    }
+
+    /// Waits for a master whose job has ended to finish, and kills any other application.
+    async fn close(self: Box<Self>, status: JobStatus, runtime: &dyn Runtime) {
+        let Self { application, record } = *self;
+        let finishes = status.ended_at_ms.is_some();
+        if !finishes || timeout(CLOSE_TIMEOUT, await_end(&application, FAST_POLL)).await.is_err() {
+            let why = status.verdict.as_ref().map_or("", |verdict| &verdict.message);
+            match timeout(CLOSE_TIMEOUT, application.kill(why)).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) if error.is_unknown_application() => {}
+                _ => runtime.say(&format!(
+                    "{0} may still be running; end it with `mpictl kill {0}`",
+                    application.id
+                )),
+            }
+        }
+        let _ = timeout(CLOSE_TIMEOUT, application.unstage()).await;
+        if let Some(record) = record {
+            record.save_remains(&Remains { status: Some(status), logs: Vec::new() });
+        }
+    }
+}
+
+/// Waits until the master has registered, and returns its address. Meanwhile it shows YARN's state.
+async fn await_master(
+    application: &Application,
+    spec: &Spec,
+    runtime: &dyn Runtime,
+) -> Result<Address, Verdict> {
+    let (option, limit) = spec
+        .queue_timeout()
+        .map_or(("--start-timeout", spec.start_timeout()), |limit| ("--queue-timeout", limit));
+    let (start, mut show, mut phase) = (Instant::now(), runtime.progress_line(), String::new());
+    let poll = async {
+        loop {
+            match application.report().await? {
+                Report::Running(host, port) => {
+                    return Address::with_default_port(&host, port)
+                        .map_err(|error| verdict::internal(error.to_string()));
+                }
+                Report::Ended(status) => return Err(status.verdict.unwrap_or_default()),
+                Report::Waiting(now) => phase = now,
+            }
+            show(&phase);
+            sleep((start.elapsed() / 50).clamp(FAST_POLL, SLOW_POLL)).await;
+        }
+    };
+    let found = timeout_at(start + limit, poll).await;
+    found.unwrap_or_else(|_| {
+        Err(verdict::unschedulable(format!(
+            "the job passed its {option} of {} while {phase}",
+            show_duration(limit)
+        )))
+    })
+}
+
+/// Waits until YARN shows the application as ended. It keeps asking while the ResourceManager is away.
+async fn await_end(application: &Application, interval: Duration) -> JobStatus {
+    loop {
+        if let Ok(Report::Ended(status)) = application.report().await {
+            return *status;
+        }
+        sleep(interval).await;
+    }
+}

@@ -1,0 +1,157 @@
+//! The coordinator of a cluster for one job. It has a throw-away CA, and listens on the network.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use mpictl_common::demand::{Roster, Wanted};
+use mpictl_common::descriptors;
+use mpictl_common::ids::UserName;
+use mpictl_common::transport::Route;
+use mpictl_common::trust::{Address, Key, Secret};
+use mpictl_coordinator::Coordinator;
+use mpictl_coordinator::cluster::ProviderNews;
+use mpictl_coordinator::trust::{Trust, own_address};
+use mpictl_proto::v1::{JobStatus, Remains};
+use mpictl_providers::ProviderError;
+use mpictl_providers::hosting::Hosting;
+use mpictl_providers::link::ProviderMessage;
+use mpictl_providers::runtime::{HostedCoordinator, OpenPort};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tonic::async_trait;
+
+use super::ThisProcess;
+
+pub struct Hosted {
+    process: ThisProcess,
+    coordinator: Coordinator,
+    trust: Trust,
+    port: u16,
+    /// This receiver is never marked as seen, so that each clone of it learns of the submission.
+    wanted: watch::Receiver<Wanted>,
+}
+
+impl Hosted {
+    /// Starts the coordinator, and serves its port until the process exits.
+    pub async fn open(
+        process: ThisProcess,
+        hosting: &Hosting,
+        ca: Key,
+    ) -> Result<Self, ProviderError> {
+        let OpenPort { listener, port, address } = open_port(hosting)?;
+        descriptors::raise_limit();
+        let trust = Trust::ephemeral_with(ca, address).map_err(ProviderError::internal)?;
+        let coordinator = Coordinator::provided(hosting.node_timeout);
+        let wanted = coordinator.wanted().await.map_err(ProviderError::internal)?;
+        let (server, routes) = (trust.clone(), trust.add_services(coordinator.routes()));
+        tokio::spawn(async move { server.serve(listener, routes).await });
+        Ok(Self { process, coordinator, trust, port, wanted })
+    }
+}
+
+#[async_trait]
+impl HostedCoordinator for Hosted {
+    fn port(&self) -> u16 {
+        self.port
+    }
+
+    fn user_route(&self) -> Result<Route, ProviderError> {
+        self.process.user_route(&self.coordinator)
+    }
+
+    fn wanted(&self) -> watch::Receiver<Wanted> {
+        self.wanted.clone()
+    }
+
+    async fn hear(&self, message: ProviderMessage) {
+        let news = match message {
+            ProviderMessage::Token(uses, ttl, reply) => {
+                let token = self.trust.create_token(None, uses, ttl).await;
+                return drop(reply.send(token.map_err(|error| error.to_string())));
+            }
+            ProviderMessage::Lost(node, cause) => return self.coordinator.node_gone(node, cause),
+            ProviderMessage::Progress(text) => ProviderNews::Progress(text),
+            ProviderMessage::Failed(verdict) => ProviderNews::Failed(verdict),
+            ProviderMessage::Notice(text) => ProviderNews::Notice(text),
+            ProviderMessage::Preempting(node, cause) => ProviderNews::Preempting(node, cause),
+        };
+        self.coordinator.hear_provider(news).await;
+    }
+
+    async fn expect_roster(&self, roster: Roster) {
+        self.coordinator.expect(roster).await;
+    }
+
+    async fn admit_nodes(
+        &self,
+        count: u32,
+        secret: Secret,
+        ttl: Duration,
+    ) -> Result<(), ProviderError> {
+        self.trust.expect_nodes(count, secret, ttl).await.map_err(ProviderError::internal)
+    }
+
+    async fn admit_user(
+        &self,
+        user: UserName,
+        secret: Secret,
+        ttl: Duration,
+    ) -> Result<(), ProviderError> {
+        self.trust.expect_user(user, secret, ttl).await.map_err(ProviderError::internal)
+    }
+
+    async fn dismiss_agents(&self) {
+        self.coordinator.dismiss().await;
+    }
+
+    fn serve_page(&self, listener: TcpListener) {
+        self.coordinator.serve_page(listener);
+    }
+
+    async fn users_gone(&self) {
+        self.trust.users_gone().await;
+    }
+
+    async fn end_of_job(&self) -> Result<JobStatus, String> {
+        self.coordinator.end_of_job().await.map_err(|status| status.message().to_owned())
+    }
+
+    async fn remains(&self, status: JobStatus) -> Option<Remains> {
+        self.coordinator.remains(status).await.ok()
+    }
+}
+
+/// Listens on the first free port that the settings allow, and works out how agents reach it.
+pub fn open_port(hosting: &Hosting) -> Result<OpenPort, ProviderError> {
+    let (listener, bound) = listen(hosting).map_err(|error| {
+        ProviderError::internal(format!(
+            "cannot listen on {}: {error}; check coordinator.listen and coordinator.ports",
+            hosting.listen
+        ))
+    })?;
+    let address = match &hosting.advertise {
+        Some(hosts) => {
+            Address::with_default_port(hosts, bound.port()).map_err(ProviderError::usage)?
+        }
+        None => own_address(bound).map_err(|cause| {
+            ProviderError::internal(format!(
+                "cannot work out this host's address ({cause}); set coordinator.advertise"
+            ))
+        })?,
+    };
+    Ok(OpenPort { listener, port: bound.port(), address })
+}
+
+fn listen(hosting: &Hosting) -> io::Result<(TcpListener, SocketAddr)> {
+    let mut tries =
+        hosting.ports.clone().map(|port| Trust::listen(SocketAddr::new(hosting.listen, port)));
+    let in_use = |tried: &io::Result<_>| {
+        tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+    };
+    let listener = tries
+        .find(|tried| !in_use(tried))
+        .unwrap_or_else(|| Err(io::ErrorKind::AddrInUse.into()))?;
+    let bound = listener.local_addr()?;
+    Ok((listener, bound))
+}

@@ -14,6 +14,7 @@ mod settings;
 mod signals;
 mod streams;
 mod systemd;
+mod yarn;
 
 use std::process::ExitCode;
 

@@ -40,7 +40,8 @@ impl RunEnvironment {
         self.is_this_machine = place.is_this_machine();
         let route = match place {
             Place::Cluster(profile) => profile::route(profile)?,
-            Place::Provider(_, deployer) => {
+            _ => {
+                let deployer = place.deployer().ok_or_else(|| Failure::launcher("no provider"))?;
                 deployer.check(spec)?;
                 deployer.deploy(spec, &self.process, &mut self.deployment).await?
             }

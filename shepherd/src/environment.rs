@@ -1,4 +1,4 @@
-//! What a rank finds in its environment. Nothing comes from the shepherd's own.
+//! Builds a rank's environment. Nothing in it comes from the shepherd's own.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, NulError, OsStr};
@@ -33,6 +33,7 @@ pub struct LocalWorld<'a> {
 pub struct Environment(BTreeMap<Vec<u8>, Vec<u8>>);
 
 impl Environment {
+    /// Merges the job's variables, the app's and ours. Later ones in that list win.
     pub fn new(spec: &pb::JobSpec, app: &pb::App, directory: &Path, local: LocalWorld<'_>) -> Self {
         let given = spec.env.iter().chain(&app.env);
         let mut env = Self(given.map(|each| (each.name.to_vec(), each.value.to_vec())).collect());
@@ -55,7 +56,7 @@ impl Environment {
         if let Some(dir) = checkpoint_dir(spec) {
             env.set("MPICTL_CHECKPOINT_DIR", dir.as_os_str().as_bytes());
         }
-        // A spawned rank may be handed its parent's, which are another node's.
+        // A spawned rank may inherit its parent's paths, which may be those of another node.
         if spec.files.is_some() {
             env.0.retain(|name, _| !name.starts_with(b"MPICTL_PATH_") && name != b"MPICTL_JOB_DIR");
         }
@@ -65,7 +66,7 @@ impl Environment {
         env
     }
 
-    /// For a node that deals out GPUs, where each rank gets its own list.
+    /// Removes the variables that list GPUs. On a node that assigns GPUs, each rank gets its own.
     pub fn remove_gpu_lists(&mut self) {
         GPUS.iter().for_each(|name| drop(self.0.remove(name.as_bytes())));
     }
@@ -74,6 +75,7 @@ impl Environment {
         self.get("PATH").unwrap_or_default()
     }
 
+    /// Returns the variables as `NAME=value` entries.
     pub fn entries(&self) -> Result<Vec<CString>, NulError> {
         self.0.iter().map(|(name, value)| CString::new([name, &b"="[..], value].concat())).collect()
     }
@@ -104,7 +106,7 @@ impl Environment {
     }
 }
 
-/// The entries that differ from one rank to the next.
+/// Returns the entries that differ from one rank to the next.
 pub fn of_rank(rank: u32, local_rank: usize, gpus: Option<&str>) -> Result<Vec<CString>, NulError> {
     let rank = RANK.map(|name| format!("{name}={rank}"));
     let local_rank = LOCAL_RANK.map(|name| format!("{name}={local_rank}"));
@@ -112,7 +114,7 @@ pub fn of_rank(rank: u32, local_rank: usize, gpus: Option<&str>) -> Result<Vec<C
     rank.into_iter().chain(local_rank).chain(gpus).map(CString::new).collect()
 }
 
-/// The entries that tell a rank where the job's files are.
+/// Returns the entries that tell a rank where the job's files are.
 pub fn of_files(job_dir: &Path, named: &[(Bytes, PathBuf)]) -> Result<Vec<CString>, NulError> {
     let entry = |name: &[u8], path: &Path| {
         CString::new([b"MPICTL_", name, b"=", path.as_os_str().as_bytes()].concat())
@@ -121,7 +123,8 @@ pub fn of_files(job_dir: &Path, named: &[(Bytes, PathBuf)]) -> Result<Vec<CStrin
     paths.chain([entry(b"JOB_DIR", job_dir)]).collect()
 }
 
-/// MPICH hashes this into its world id, so no two worlds may share one.
+/// Returns the name of a world's PMI key-value space. MPICH hashes it into its world id, so no two
+/// worlds may share one.
 pub fn kvs_name(id: AttemptId, world: u32) -> String {
     format!("mpictl-{}-{}-{world}", id.job, id.attempt)
 }
@@ -130,11 +133,12 @@ pub fn checkpoint_dir(spec: &pb::JobSpec) -> Option<&Path> {
     path(&spec.restart.as_ref()?.checkpoint_dir)
 }
 
-/// In the protocol, an empty path means none.
+/// Reads a path from a protocol message, where an empty path means none.
 pub fn path(bytes: &[u8]) -> Option<&Path> {
     (!bytes.is_empty()).then(|| Path::new(OsStr::from_bytes(bytes)))
 }
 
+/// Whether `name` is an absolute path to `directory`.
 fn names_directory(name: &[u8], directory: &Path) -> bool {
     let identity = |path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
     path(name).is_some_and(|name| name.is_absolute() && identity(name) == identity(directory))

@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio_util::codec::{Decoder, Encoder, FramedRead, FramedWrite, LengthDelimitedCodec};
 
-/// A longer message is an error at either end.
+/// The longest message. A longer one is an error at either end.
 pub const MAX_FRAME_BYTES: usize = 8 << 20;
 /// The first byte of a connection that carries `ToShepherd` and `News`.
 pub const CONTROL: u8 = b'c';
@@ -24,7 +24,7 @@ pub const MAX_FILE_REQUESTS: usize = 4;
 
 const HEADER_BYTES: usize = 4;
 
-/// Reads or writes messages of type `M`, each after its length.
+/// Reads or writes messages of type `M`, each after its length in four big-endian bytes.
 #[derive(Debug)]
 pub struct Codec<M, const LIMIT: usize = MAX_FRAME_BYTES>(PhantomData<fn() -> M>);
 
@@ -37,7 +37,7 @@ pub fn split<In: Message + Default, Out: Message>(socket: UnixStream) -> (Reader
     (FramedRead::new(read, Codec::default()), FramedWrite::new(write, Codec::default()))
 }
 
-/// `CLOCK_BOOTTIME`, which all processes of a node share and which runs on through a suspend.
+/// Reads `CLOCK_BOOTTIME`, which all processes of a node share and which runs on through a suspend.
 pub fn boot_clock_ms() -> u64 {
     // Every kernel since 2.6.39 has this clock.
     ClockId::CLOCK_BOOTTIME.now().map_or(0, |now| millis(now.into()))

@@ -21,7 +21,7 @@ pub fn mpi_library(program: &Path) -> Option<String> {
     needed_libraries(&ReadCache::new(file))?.into_iter().find(|name| is_mpi(name))
 }
 
-/// Not every `libmpi*`: libmpir does arithmetic.
+/// Whether this file name is an MPI library's. Not every `libmpi*` is: libmpir does arithmetic.
 fn is_mpi(name: &str) -> bool {
     let stem = name.rsplit('/').next().and_then(|file| file.split(['.', '_']).next());
     matches!(stem, Some("libmpi" | "libmpich" | "libmpichfort" | "libmpifort" | "libmpicxx"))

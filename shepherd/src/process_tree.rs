@@ -13,7 +13,7 @@ use procfs::FromRead;
 use procfs::process::Stat;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
-/// Between rounds of killing, which gives the last round's victims time to die.
+/// The pause between rounds of killing, which gives the killed processes time to die.
 const ROUND_PAUSE: Duration = Duration::from_millis(1);
 /// The unit of times in `/proc`, whatever the kernel's own clock rate.
 const TICK: Duration = Duration::from_millis(10);
@@ -22,7 +22,7 @@ const TICK: Duration = Duration::from_millis(10);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Process {
     pub pid: u32,
-    /// Clock ticks since boot.
+    /// When it started, in clock ticks since boot.
     pub started: u64,
 }
 
@@ -32,13 +32,14 @@ pub struct Entry {
     pub process: Process,
     pub parent: u32,
     pub group: u32,
-    /// With that of the children that it has waited for.
+    /// Its CPU time, with that of the children that it has waited for.
     pub cpu: Duration,
-    /// Every thread has exited, and only the exit status is left.
+    /// Whether every thread has exited, so that only the exit status is left.
     pub zombie: bool,
 }
 
 impl Entry {
+    /// Reads one process, whatever bytes its name holds. Returns `None` if it is gone.
     pub fn read(pid: u32) -> Option<Self> {
         Stat::from_file(format!("/proc/{pid}/stat")).ok().and_then(Self::from_stat)
     }
@@ -59,7 +60,7 @@ impl Entry {
 }
 
 impl Process {
-    /// Whichever process has this pid now.
+    /// Returns whichever process has this pid now.
     pub fn identify(pid: u32) -> Option<Self> {
         Entry::read(pid).map(|entry| entry.process)
     }
@@ -68,14 +69,14 @@ impl Process {
         Entry::read(self.pid).is_some_and(|entry| entry.process == self && !entry.zombie)
     }
 
-    /// A descriptor that becomes readable when this process exits.
+    /// Opens a descriptor that becomes readable when this process exits.
     pub fn pidfd(self) -> io::Result<OwnedFd> {
         let gone = || io::Error::from(rustix::io::Errno::SRCH);
         let pidfd = pidfd_open(self.raw().ok_or_else(gone)?, PidfdFlags::empty())?;
         if Self::identify(self.pid) == Some(self) { Ok(pidfd) } else { Err(gone()) }
     }
 
-    /// Sends SIGKILL, unless the pid has changed hands. False if it was not sent.
+    /// Sends SIGKILL, unless the pid has been reused. Returns whether it was sent.
     pub fn kill(self) -> bool {
         self.is_alive() && self.raw().is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok())
     }
@@ -85,7 +86,7 @@ impl Process {
     }
 }
 
-/// Every process that we can see.
+/// Lists every process that we can see.
 pub fn table() -> Vec<Entry> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     processes.filter_map(|process| Entry::from_stat(process.stat().ok()?)).collect()
@@ -96,7 +97,7 @@ pub(crate) fn environment_of(pid: u32) -> Option<HashMap<OsString, OsString>> {
     procfs::process::Process::new(pid.try_into().ok()?).ok()?.environ().ok()
 }
 
-/// The live processes below any of `roots`, parents before their children.
+/// Lists the live processes below any of `roots`, parents before their children.
 pub fn descendants_in(table: &[Entry], roots: impl IntoIterator<Item = u32>) -> Vec<Process> {
     let mut children: HashMap<u32, Vec<&Entry>> = HashMap::new();
     for entry in table {
@@ -112,12 +113,13 @@ pub fn descendants_in(table: &[Entry], roots: impl IntoIterator<Item = u32>) -> 
     found
 }
 
+/// Lists the live processes below `root`.
 pub fn descendants(root: u32) -> Vec<Process> {
     descendants_in(&table(), [root])
 }
 
 /// Kills what `find` gives, over and over, until it gives nothing. Returns those that may not be
-/// signalled, or that outlasted `patience` because they are stuck in the kernel.
+/// signalled, or that outlasted `timeout` because they are stuck in the kernel.
 pub fn kill_all(mut find: impl FnMut() -> Vec<Process>, timeout: Duration) -> Vec<Process> {
     let start = Instant::now();
     let mut forbidden = Vec::new();
@@ -131,7 +133,8 @@ pub fn kill_all(mut find: impl FnMut() -> Vec<Process>, timeout: Duration) -> Ve
     }
 }
 
-/// [`kill_all`] for everything below `root`, which must be a subreaper for orphans to be found.
+/// Applies [`kill_all`] to everything below `root`, which must be a subreaper for orphans to be
+/// found.
 pub fn kill_descendants(root: u32, timeout: Duration) -> Vec<Process> {
     kill_all(|| descendants(root), timeout)
 }

@@ -4,8 +4,8 @@
 //! mapped shared or open for both reading and writing in one of the job's processes, as `shm_open`
 //! leaves it. It is spared if any other process that we can see still uses it so.
 //!
-//! The dead cannot be asked what they used. So the shepherd also looks at each heartbeat, and keeps
-//! a note in the job directory for whichever agent cleans up if it is killed itself.
+//! A dead process no longer shows what it used. So the shepherd also checks at each heartbeat, and
+//! keeps a note in the job directory for whichever agent cleans up if it is killed itself.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsString;
@@ -21,12 +21,16 @@ use rustix::fs::{Mode, OFlags};
 use crate::memory_maps::mapped_files;
 use crate::process_tree::{self, Entry};
 
+/// Where Linux keeps POSIX shared memory.
 pub const DIRECTORY: &str = "/dev/shm";
+/// The file in the job directory that lists the shared memory in use.
 const NOTE: &str = ".mpictl-shared-memory";
-/// Room for tens of thousands of files. Those beyond it are left.
+/// The most that is read of a note, which is room for tens of thousands of files. Files beyond it
+/// are not removed.
 const MAX_NOTE_BYTES: u64 = 4 << 20;
 
-/// The numbers tell a file from a later one of the same name, and from one in another container.
+/// One file of shared memory. The numbers tell it from a later file of the same name, and from one
+/// in another container.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct SharedFile {
     path: PathBuf,
@@ -46,24 +50,27 @@ impl SharedFile {
         self.is_at(path.as_ref())
     }
 
+    /// Returns the bytes that stand for this file in the note.
     fn note_entry(&self) -> Vec<u8> {
         [format!("{} ", self.inode).as_bytes(), self.path.as_os_str().as_bytes(), b"\0"].concat()
     }
 }
 
+/// Tracks which files of shared memory a share's processes use.
 pub struct SharedMemory {
     dir: PathBuf,
     note: Option<PathBuf>,
-    /// Inode numbers from before the first rank.
+    /// The inode numbers of the files that existed before the first rank.
     earlier: HashSet<u64>,
-    /// What the job used at the last look, each with a process that did.
+    /// The files that the job used at the last update, each with a pid that used it.
     in_use: BTreeMap<SharedFile, u32>,
-    /// What a look has found the job not to use. No later look searches for these.
+    /// The files that an update found the job not to use. No later update searches for these.
     unused: BTreeSet<SharedFile>,
     to_remove: BTreeSet<SharedFile>,
 }
 
 impl SharedMemory {
+    /// Starts to track `dir`. The note is kept in `job_dir`, if there is one.
     pub fn watch(dir: &Path, job_dir: Option<&Path>) -> Self {
         let earlier = entries(dir).map(|entry| entry.ino()).collect();
         let (in_use, unused, to_remove) = Default::default();
@@ -72,7 +79,7 @@ impl SharedMemory {
     }
 
     /// Notes what the job uses now. `job` lists its live processes, and is called only if a file is
-    /// new or has changed hands.
+    /// new or its known user has let go of it.
     pub fn update_usage(&mut self, job: impl FnOnce() -> Vec<u32>) {
         let (unused, sought) = self.new_files().partition(|it| self.unused.contains(it));
         let users: BTreeSet<_> = self.in_use.values().copied().collect();
@@ -83,20 +90,23 @@ impl SharedMemory {
         self.set_in_use(in_use);
     }
 
-    /// A rank has failed, so what dead processes used at the last look is to be removed.
+    /// Marks for removal what dead processes used at the last update. Call it when a rank has
+    /// failed.
     pub fn note_failure(&mut self) {
         let is_dead = |pid| Entry::read(pid).is_none_or(|entry| entry.zombie);
         let orphaned = self.in_use.iter().filter(|(_, user)| is_dead(**user));
         self.to_remove.extend(orphaned.map(|(segment, _)| segment.clone()));
     }
 
-    /// The ranks are about to be killed, so what they use is to be removed. `job` is as for `look`.
+    /// Marks for removal what the job uses now. Call it before the ranks are killed. `job` is as
+    /// for `update_usage`.
     pub fn mark_used_for_removal(&mut self, job: impl FnOnce() -> Vec<u32>) {
         let (used, _) = find_users(self.new_files().collect(), std::iter::once_with(job).flatten());
         self.to_remove.extend(used.into_keys());
     }
 
-    /// `others` lists the processes that are left, and is called only if there is a file to remove.
+    /// Removes the marked files that nobody uses. `others` lists the processes that are left, and
+    /// is called only if there is a file to remove.
     pub fn remove(&mut self, others: impl FnOnce() -> Vec<u32>) {
         remove_unused(std::mem::take(&mut self.to_remove), others);
         self.set_in_use(BTreeMap::new());
@@ -117,8 +127,9 @@ impl SharedMemory {
     }
 }
 
-/// For an agent, once the job's processes are dead. The job's user can write anything into the
-/// note, so it only chooses among that user's own files in `dir`.
+/// Removes the files that a dead shepherd noted. An agent calls it once the job's processes are
+/// dead. The job's user can write anything into the note, so the note only chooses among that
+/// user's own files in `dir`.
 pub fn remove_noted(dir: &Path, job_dir: &Path, uid: u32) {
     let Some(note) = read_note(job_dir) else { return };
     let noted: HashSet<_> = note.split_inclusive(|byte| *byte == 0).collect();
@@ -126,13 +137,15 @@ pub fn remove_noted(dir: &Path, job_dir: &Path, uid: u32) {
     remove_unused(left.collect(), every_process);
 }
 
-/// The directory in memory that goes with a job directory. Whoever removes one removes the other.
+/// Returns the directory in `/dev/shm` that goes with a job directory. Whoever removes one removes
+/// the other.
 pub fn memory_twin(job_dir: &Path) -> Option<PathBuf> {
     let name =
         job_dir.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"mpictl-"))?;
     Some(Path::new(DIRECTORY).join(name))
 }
 
+/// Lists the pid of every process that we can see.
 pub fn every_process() -> Vec<u32> {
     process_tree::table().iter().map(|entry| entry.process.pid).collect()
 }
@@ -154,7 +167,8 @@ fn remove_unused(mut segments: BTreeSet<SharedFile>, others: impl FnOnce() -> Ve
     }
 }
 
-/// Gives those in use, each with a user, and the rest. It takes no more of `pids` than it needs.
+/// Splits `sought` into the files in use, each with a pid that uses it, and the rest. It takes no
+/// more of `pids` than it needs.
 fn find_users(
     mut sought: BTreeSet<SharedFile>,
     mut pids: impl Iterator<Item = u32>,
@@ -170,7 +184,7 @@ fn find_users(
     (found, sought)
 }
 
-/// The kernel names files without symbolic links.
+/// Resolves symbolic links, because the kernel names files without them.
 fn resolved(dir: &Path) -> PathBuf {
     dir.canonicalize().unwrap_or_else(|_| dir.into())
 }
@@ -186,6 +200,7 @@ fn owned_by(uid: u32, all: impl Iterator<Item = fs::DirEntry>) -> impl Iterator<
     })
 }
 
+/// Lists the files that a process has mapped shared, or has open for both reading and writing.
 fn used_by(pid: u32) -> HashSet<PathBuf> {
     const READ_WRITE: u32 = 0o600;
     let mapped = mapped_files(pid).into_iter().filter(|file| file.shared).map(|file| file.path);

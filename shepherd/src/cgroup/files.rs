@@ -1,4 +1,4 @@
-//! The kernel's control files, with errors that name the operation, the path and the value.
+//! Reads and writes the kernel's cgroup files. Errors name the operation, the path and the value.
 
 use std::fmt::Display;
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -15,6 +15,7 @@ pub struct CgroupError {
 }
 
 impl CgroupError {
+    /// Returns a function for `map_err` that adds the action and the path to an error.
     pub fn of(action: impl Display, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self { action: action.to_string(), path: path.to_owned(), cause }
     }
@@ -24,18 +25,20 @@ impl CgroupError {
     }
 }
 
-/// Whatever the umask, the job's user may read the group and may not add to it.
+/// Makes a group. Whatever the umask, the job's user may read it and may not add to it.
 pub fn make(group: &Path) -> Result<(), CgroupError> {
     let made = DirBuilder::new().mode(0o755).create(group);
     made.and_then(|()| fs::set_permissions(group, Permissions::from_mode(0o755)))
         .map_err(CgroupError::of("make the cgroup", group))
 }
 
+/// Opens one of a group's files for writing.
 pub fn open(group: &Path, file: &str) -> Result<File, CgroupError> {
     let path = group.join(file);
     File::options().write(true).open(&path).map_err(CgroupError::of("open", &path))
 }
 
+/// Writes a value to one of a group's files.
 pub fn set(group: &Path, file: &str, value: impl Display) -> Result<(), CgroupError> {
     // The kernel takes each write as a whole value.
     let value = value.to_string();
@@ -43,7 +46,7 @@ pub fn set(group: &Path, file: &str, value: impl Display) -> Result<(), CgroupEr
     written.map_err(CgroupError::of(format!("write {value:?} to"), &group.join(file)))
 }
 
-/// False if this kernel has no such file.
+/// Writes a value like [`set`]. Returns false if this kernel has no such file.
 pub fn set_if_present(group: &Path, file: &str, value: impl Display) -> Result<bool, CgroupError> {
     match set(group, file, value) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
@@ -51,26 +54,28 @@ pub fn set_if_present(group: &Path, file: &str, value: impl Display) -> Result<b
     }
 }
 
-/// Empty if it cannot be read.
+/// Reads one of a group's files. The text is empty if it cannot be read.
 pub fn text(group: &Path, file: &str) -> String {
     fs::read_to_string(group.join(file)).unwrap_or_default()
 }
 
+/// Reads a file that holds one number.
 pub fn number(group: &Path, file: &str) -> Option<u64> {
     text(group, file).trim().parse().ok()
 }
 
-/// From lines of `KEY NUMBER`. One that is missing is 0.
+/// Finds a value among lines of `KEY NUMBER`. A missing key gives 0.
 pub fn counter(text: &str, key: &str) -> u64 {
     let value = |line: &str| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok();
     text.lines().find_map(value).unwrap_or(0)
 }
 
-/// A process of another pid namespace is listed as 0, or not at all.
+/// Lists a group's processes. One of another pid namespace is listed as 0, or not at all.
 pub fn pids(group: &Path) -> Vec<u32> {
     text(group, "cgroup.procs").lines().filter_map(|line| line.parse().ok()).collect()
 }
 
+/// Lists the groups directly beneath this one.
 pub fn children(group: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(group).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir())).map(|entry| entry.path())
@@ -86,12 +91,12 @@ pub fn remove(group: &Path) -> io::Result<()> {
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-/// Keeps sweeps out until it is dropped.
+/// Keeps an agent's sweep from removing a group, until it is dropped.
 pub struct Lock {
     _directory: File,
 }
 
-/// Fails with `NotFound` if a sweep came first.
+/// Locks a group against sweeps. Fails with `NotFound` if a sweep came first.
 pub fn hold(group: &Path) -> Result<Lock, CgroupError> {
     let lock = || {
         let directory = File::open(group)?;

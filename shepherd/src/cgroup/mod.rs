@@ -19,7 +19,8 @@ const CPU_PERIOD_MICROS: u64 = 100_000;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct MemoryReading {
     pub peak: u64,
-    /// The kernel has killed a process for this group's limit, and not for the node's or a parent's.
+    /// Whether the kernel has killed a process for this group's limit, and not for the node's or a
+    /// parent's.
     pub out_of_memory: bool,
 }
 
@@ -27,7 +28,8 @@ pub struct MemoryReading {
 trait Version: Sync {
     /// The file to which a process writes "0" to join.
     fn join_file(&self) -> &'static str;
-    /// False if the kernel does not count swap, which is then outside the limit.
+    /// Sets the memory limit. Returns false if the kernel does not count swap, which is then
+    /// outside the limit.
     fn limit_memory(&self, group: &Path, bytes: u64) -> Result<bool, CgroupError>;
     fn limit_cpus(&self, group: &Path, cpus: u64) -> Result<(), CgroupError>;
     fn read_memory(&self, group: &Path, limit: u64) -> MemoryReading;
@@ -37,6 +39,7 @@ fn version(group: &pb::Cgroup) -> &'static dyn Version {
     if group.unified { &v2::V2 } else { &v1::V1 }
 }
 
+/// Returns the kernel's name for a controller.
 pub fn name(controller: Controller) -> &'static str {
     match controller {
         Controller::Memory => "memory",
@@ -45,7 +48,7 @@ pub fn name(controller: Controller) -> &'static str {
     }
 }
 
-/// The controllers that these limits need, each with its amount.
+/// Lists the controllers that these limits need, each with its amount.
 pub fn demands(limits: pb::RankLimits) -> impl Iterator<Item = (Controller, u64)> {
     let all = [
         (Controller::Memory, limits.memory_bytes),

@@ -12,20 +12,23 @@ use mpictl_proto::v1::{self as pb, Controller};
 
 use super::{CgroupError, MemoryReading, demands, files, version};
 
+/// The cgroups of one share's ranks.
 #[derive(Default)]
 pub struct RankGroups {
+    /// The job's group in each hierarchy, which the agent made.
     job: Vec<pb::Cgroup>,
     _locks: Vec<files::Lock>,
     limits: pb::RankLimits,
-    /// By slot, until the rank has started.
+    /// The files through which each slot's rank joins its groups. They are kept until it starts.
     join_files: Vec<Vec<File>>,
-    /// For later slots, if they cannot have groups of their own.
+    /// The same for later slots, if they cannot have groups of their own.
     shared: Option<Vec<File>>,
-    /// The kernel does not count swap, so a rank can pass its memory limit there.
+    /// Whether a rank can pass its memory limit in swap, because the kernel does not count it.
     pub swap_is_unlimited: bool,
 }
 
 impl RankGroups {
+    /// Makes a group for each of the first `ranks` slots, beneath each of the job's groups.
     pub fn make(
         job: &[pb::Cgroup],
         limits: pb::RankLimits,
@@ -45,11 +48,12 @@ impl RankGroups {
         Ok(groups)
     }
 
+    /// Whether this slot has a group of its own with this controller.
     pub fn enforces(&self, controller: Controller, slot: usize) -> bool {
         self.group_with(controller, slot).is_some()
     }
 
-    /// The files to which the rank must write "0". They are given once.
+    /// Returns the files to which the rank must write "0". They are given once.
     pub fn take_join_files(&mut self, slot: usize) -> Result<Vec<File>, CgroupError> {
         match (self.join_files.get_mut(slot), &self.shared) {
             (Some(own), _) => Ok(mem::take(own)),
@@ -68,7 +72,8 @@ impl RankGroups {
         Some(version(group).read_memory(&path_of(group, slot), limit))
     }
 
-    /// For a shepherd whose agent is gone. What it may not remove is left to the next agent.
+    /// Removes the job's groups, for a shepherd whose agent is gone. What it may not remove is left
+    /// to the next agent.
     pub fn remove(&self) {
         self.job.iter().for_each(|group| drop(files::remove(Path::new(&group.path))));
     }
@@ -104,6 +109,8 @@ impl RankGroups {
     }
 }
 
+/// Opens the join file of the group for ranks that have none of their own, and makes that group if
+/// need be.
 fn make_shared(job: &pb::Cgroup) -> Result<File, CgroupError> {
     let mut group = PathBuf::from(&job.path);
     if !job.controllers.is_empty() {

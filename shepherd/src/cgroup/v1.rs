@@ -6,13 +6,15 @@ use std::path::Path;
 use super::files::{counter, number, set, set_if_present, text};
 use super::{CPU_PERIOD_MICROS, CgroupError, MemoryReading, Version};
 
-/// The charge that fails may be as large as a huge page, so the peak can fall short of the limit.
+/// How far the peak may fall short of the limit after a kill. The charge that fails may be as large
+/// as a huge page.
 const PEAK_SLACK_BYTES: u64 = 4 << 20;
 
 pub struct V1;
 
 impl Version for V1 {
-    /// Unlike `cgroup.procs`, this takes no machine-wide lock, and a new rank has one thread.
+    /// Returns `tasks`. Unlike `cgroup.procs`, it takes no machine-wide lock, and a new rank has
+    /// only one thread to move.
     fn join_file(&self) -> &'static str {
         "tasks"
     }
@@ -23,7 +25,8 @@ impl Version for V1 {
         if counter(&text(group, "memory.oom_control"), "oom_kill_disable") != 0 {
             set(group, "memory.oom_control", 0)?;
         }
-        // Without swap accounting, a swappiness of 0 still keeps the limit from causing any swapping.
+        // Without swap accounting, a swappiness of 0 still keeps the limit from causing any
+        // swapping.
         Ok(set_if_present(group, "memory.memsw.limit_in_bytes", bytes)?
             || set_if_present(group, "memory.swappiness", 0)?)
     }

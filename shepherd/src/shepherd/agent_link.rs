@@ -1,4 +1,5 @@
-//! The shepherd's end of `shepherd.proto`: the listening socket and one connection of each kind.
+//! The shepherd's end of `shepherd.proto`. Its standard input is a listening socket, to which the
+//! agent makes one connection each for control, streams and files.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -19,15 +20,17 @@ use crate::frame::{self, Codec};
 use crate::shepherd::polled_socket::PolledSocket;
 use crate::shepherd::poller::{PollToken, Poller, READ};
 
-/// Connections that have not said what they are for. A further one closes the oldest.
+/// The most connections that may wait without saying their kind. A further one closes the oldest.
 const MAX_UNIDENTIFIED: usize = 8;
-/// With this much unsent, reports are dropped, and all is said again once the agent catches up.
+/// Reports are dropped while this much is unsent. The whole state is sent again once the agent
+/// catches up.
 const MAX_BACKLOG_BYTES: usize = frame::MAX_FRAME_BYTES;
 const READ_BYTES: usize = 64 << 10;
 
+/// Something that the agent sent, or a change in its connections.
 #[expect(clippy::large_enum_variant, reason = "only a few exist at a time")]
 pub enum AgentEvent {
-    /// Control is new, or reports were dropped.
+    /// The agent needs the whole state: the control connection is new, or reports were dropped.
     ControlOpened,
     Control(pb::to_shepherd::Message),
     ControlClosed,
@@ -35,13 +38,15 @@ pub enum AgentEvent {
     Streams(pb::to_ranks::Message),
 }
 
+/// A connection, with the bytes of a message that has not fully arrived.
 struct FramedSocket {
     connection: PolledSocket,
     received: BytesMut,
 }
 
 impl FramedSocket {
-    /// Reads once. Closes the connection at its end, or on a message that makes no sense.
+    /// Reads once, and returns the complete messages. Sets `this` to `None` if the peer has closed
+    /// or a message cannot be decoded.
     fn read<M: Message + Default>(this: &mut Option<Self>, buffer: &mut [u8]) -> Vec<M> {
         let mut messages = Vec::new();
         if let Some(framed) = this
@@ -65,27 +70,32 @@ impl FramedSocket {
     }
 }
 
+/// The shepherd's connections with its agent. A new connection replaces the old one of its kind.
 pub struct AgentLink {
     listener: UnixListener,
     poller: Rc<Poller>,
-    /// Who started us. Nobody else may connect.
+    /// The user who started the shepherd. Nobody else may connect.
     agent: Uid,
+    /// Connections that have not yet sent the byte that gives their kind.
     unidentified: VecDeque<PolledSocket>,
     control: Option<FramedSocket>,
     streams: Option<FramedSocket>,
-    /// For the next staging child.
+    /// The files connection, which the next stager takes.
     pub files: Option<UnixStream>,
     dropped_reports: bool,
     buffer: Vec<u8>,
 }
 
 impl AgentLink {
+    /// Fails unless standard input is a socket, as it is when an agent starts the shepherd.
     pub fn check_stdin() -> io::Result<()> {
         let is_socket = getsockopt(&io::stdin(), sockopt::AcceptConn);
         is_socket.map(drop).map_err(|_| io::Error::other("only an agent can start this command"))
     }
 
-    /// Waits until the agent has a job for us, and is listening on our behalf. False if it has gone.
+    /// Waits as a spare until the agent has a job for us and has made our socket listen. The agent
+    /// says so with one byte on the wake pipe, which is our standard output. Returns false if the
+    /// agent has gone.
     pub fn wait_on_wake_pipe() -> io::Result<bool> {
         set_name(c"mpictl-spare")?;
         let woken = nix::unistd::read(io::stdout(), &mut [0])? == 1;
@@ -94,6 +104,7 @@ impl AgentLink {
         Ok(woken)
     }
 
+    /// Starts to accept connections on standard input.
     pub fn on_stdin(poller: &Rc<Poller>) -> io::Result<Self> {
         let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
         listener.set_nonblocking(true)?;
@@ -111,6 +122,7 @@ impl AgentLink {
         })
     }
 
+    /// Reads from the socket that `token` names, and adds what happened to `events`.
     pub fn receive(
         &mut self,
         token: PollToken,
@@ -146,6 +158,7 @@ impl AgentLink {
         Ok(())
     }
 
+    /// Accepts new connections, and sorts them by their first byte.
     fn accept(&mut self, events: &mut VecDeque<AgentEvent>) -> io::Result<()> {
         for (socket, _) in std::iter::from_fn(|| self.listener.accept().ok()).take(MAX_UNIDENTIFIED)
         {
@@ -183,7 +196,7 @@ impl AgentLink {
         Ok(())
     }
 
-    /// Queues news for the next `flush`.
+    /// Queues news for the next `flush`. With no control connection, the news is dropped.
     pub fn queue_news(&mut self, kind: news::Kind) -> io::Result<()> {
         let Some(control) = &mut self.control else { return Ok(()) };
         let behind = control.connection.unsent.len() >= MAX_BACKLOG_BYTES;
@@ -194,7 +207,7 @@ impl AgentLink {
         control.queue(pb::News { kind: Some(kind) })
     }
 
-    /// Sends what is queued, after as many of `next`'s messages as the streams' socket takes.
+    /// Sends as many of `next`'s messages as the streams socket takes, and then the queued news.
     pub fn flush(
         &mut self,
         mut next: impl FnMut() -> Option<from_ranks::Message>,

@@ -10,22 +10,25 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::shepherd::poller::{PollToken, Poller, WRITE};
 
-/// Twice what a client may have outstanding. Input past it is dropped.
+/// The most input that is queued, which is twice what a client may have outstanding. Input past it
+/// is dropped.
 const MAX_QUEUED_BYTES: u64 = 2 << 20;
 
+/// The standard input of the one rank that reads the client's.
 pub struct RankInput {
     poller: Rc<Poller>,
-    /// Absent once the rank can be given no more.
+    /// The rank's pipe. It is `None` once the rank can be given no more.
     pipe: Option<PipeWriter>,
+    /// Whether the poller is waiting for room in the pipe.
     watching: bool,
     queue: VecDeque<Bytes>,
     /// The offset at which the queue ends.
     received: u64,
-    /// Nothing follows the queue.
+    /// Whether the input ends with the queue.
     complete: bool,
-    /// Its offset is where the queue begins.
+    /// What to tell the client. Its offset is where the queue begins.
     wanted: pb::InputWanted,
-    /// What the client last heard.
+    /// What the client was last told.
     last_sent: Option<pb::InputWanted>,
 }
 
@@ -44,7 +47,7 @@ impl RankInput {
         })
     }
 
-    /// Keeps only what continues the input so far.
+    /// Queues the part of `input` that continues the input so far, and drops the rest.
     pub fn receive(&mut self, input: pb::Input) {
         let Some(known) = self.received.checked_sub(input.offset) else { return };
         let Some(new) = (input.data.len() as u64).checked_sub(known) else { return };
@@ -85,6 +88,7 @@ impl RankInput {
         Ok(())
     }
 
+    /// Closes the rank's pipe, and drops what is queued.
     pub fn close(&mut self) {
         if let Some(pipe) = self.pipe.take() {
             self.poller.remove(pipe);
@@ -93,11 +97,12 @@ impl RankInput {
         self.wanted.done = true;
     }
 
-    /// The connection is new, so input that was on its way is lost.
+    /// Asks the client to send again, after a new connection. Input that was on its way is lost.
     pub fn rewind(&mut self) {
         self.last_sent = None;
     }
 
+    /// Returns how far the input has got, if the client has not been told yet.
     pub fn next_to_send(&mut self) -> Option<pb::InputWanted> {
         let last_sent = self.last_sent.replace(self.wanted);
         (last_sent != self.last_sent)

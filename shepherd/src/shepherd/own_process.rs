@@ -1,4 +1,4 @@
-//! The shepherd as a process: its signals, its children and its clock.
+//! The shepherd's own process: its signals, its children and its timer.
 
 use std::io;
 use std::time::Duration;
@@ -18,23 +18,26 @@ use crate::{frame, process_tree};
 /// How long a killed process may stay in the kernel before the job ends without it.
 const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Returns the time since boot, which is the clock of every deadline in the shepherd.
 pub fn now() -> Duration {
     Duration::from_millis(frame::boot_clock_ms())
 }
 
+/// Receives the shepherd's signals and timer through descriptors, and reaps its children.
 pub struct OwnProcess {
     signals: SignalFd,
     timer: TimerFd,
     alarm: Option<Duration>,
-    /// Somebody has sent SIGTERM.
+    /// Whether somebody has sent SIGTERM.
     pub terminated: bool,
 }
 
 impl OwnProcess {
+    /// Makes this process the subreaper of its descendants, and takes over its signals.
     pub fn new(poller: &Poller) -> io::Result<Self> {
         set_child_subreaper(true)?;
         let handled = Signal::SIGCHLD | Signal::SIGTERM;
-        // Blocked, the last two become errors of the write that caused them.
+        // When blocked, SIGPIPE and SIGXFSZ become errors of the write that caused them.
         (handled | Signal::SIGPIPE | Signal::SIGXFSZ).thread_block()?;
         // A batch system sends these to every process of a job, and means them for the ranks.
         (Signal::SIGUSR1 | Signal::SIGUSR2).thread_block()?;
@@ -46,7 +49,7 @@ impl OwnProcess {
         Ok(Self { signals, timer, alarm: None, terminated: false })
     }
 
-    /// Ends every wait from this time on, until another time is set.
+    /// Sets the time from which every wait of the poller ends at once, until another time is set.
     pub fn set_alarm(&mut self, alarm: Option<Duration>) -> io::Result<()> {
         if std::mem::replace(&mut self.alarm, alarm) == alarm {
             return Ok(());
@@ -58,7 +61,7 @@ impl OwnProcess {
         }?)
     }
 
-    /// The children that have ended, led by the one that ended first.
+    /// Collects the children that have ended. The one that ended first comes first.
     pub fn reap(&mut self) -> io::Result<Vec<(u32, Exit)>> {
         // `wait` goes by age, but a pending SIGCHLD keeps the pid of the first child to raise it.
         let mut first = None;
@@ -74,7 +77,7 @@ impl OwnProcess {
         Ok(exits)
     }
 
-    /// Returns the pids of any that could not be killed.
+    /// Kills every process below the shepherd. Returns the pids of any that could not be killed.
     pub fn kill_descendants(&mut self) -> io::Result<Vec<u32>> {
         // A subreaper with no child has no descendant, which spares a search of every process.
         let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;

@@ -1,5 +1,5 @@
 //! Joins the ranks' PMI sockets to one server for each world, and turns what the servers find into
-//! events for the share.
+//! events for the rank set.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,12 +19,13 @@ use crate::shepherd::polled_socket::PolledSocket;
 use crate::shepherd::poller::{PollToken, Poller};
 
 const READ_BYTES: usize = 16 << 10;
-/// Enough reads to empty a socket, and few enough to end if a rank's child keeps writing.
+/// The most reads of a dead rank's socket. It is enough to empty one, and ends the reading if a
+/// rank's child keeps writing.
 const DRAIN_READS: usize = 64;
 
 struct WorldServer {
     server: Server,
-    /// The world's ranks have consecutive slots.
+    /// The slot of the world's first local rank. Its other ranks follow in order.
     first_slot: usize,
 }
 
@@ -33,16 +34,17 @@ struct RankSocket {
     connection: Option<PolledSocket>,
 }
 
+/// Serves PMI-1 and PMI-2 to all local ranks.
 pub struct PmiHost {
     poller: Rc<Poller>,
     worlds: BTreeMap<u32, WorldServer>,
-    /// By slot.
+    /// Each rank's socket, by slot.
     sockets: Vec<RankSocket>,
     buffer: Vec<u8>,
     pub topology: Topology,
-    /// For the caller to take.
+    /// Events for the rank set, which the caller takes.
     pub events: Vec<Event>,
-    /// For the caller to take and answer, each with its slot.
+    /// Requests for the coordinator, each with its slot. The caller takes and answers them.
     pub requests: Vec<(usize, Ticket, Request)>,
 }
 
@@ -59,7 +61,7 @@ impl PmiHost {
         }
     }
 
-    /// The world's local ranks take the next slots.
+    /// Adds a server for a world, whose local ranks take the next slots.
     pub fn add_world(&mut self, number: u32, world: World, preput: &[pb::Variable]) {
         let first_slot = self.sockets.len();
         self.sockets
@@ -69,7 +71,7 @@ impl PmiHost {
         self.worlds.insert(number, WorldServer { server, first_slot });
     }
 
-    /// Returns the rank's end of its socket.
+    /// Makes a rank's socket, and returns the rank's end of it.
     pub fn connect(&mut self, slot: usize) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         self.sockets[slot].connection =
@@ -77,7 +79,8 @@ impl PmiHost {
         Ok(theirs)
     }
 
-    /// A rank that leaves replies unread is not heard until it reads them, which bounds them.
+    /// Serves a socket that is ready. Nothing is read from a rank until it has read its replies,
+    /// which bounds them.
     pub fn serve(&mut self, slot: usize) -> io::Result<()> {
         match &mut self.sockets[slot].connection {
             Some(connection) if !connection.unsent.is_empty() => {
@@ -87,7 +90,7 @@ impl PmiHost {
         }
     }
 
-    /// The rank has exited: hear its last words, and hang up.
+    /// Reads what a rank sent before it exited, and closes its socket.
     pub fn drain(&mut self, slot: usize) -> io::Result<()> {
         for _ in 0..DRAIN_READS {
             if !self.read(slot)? {
@@ -98,6 +101,7 @@ impl PmiHost {
         Ok(())
     }
 
+    /// Ends a world's barrier, with the data that all nodes contributed.
     pub fn release(&mut self, world: u32, data: Bytes) -> io::Result<()> {
         let mut effects = Vec::new();
         if let Some(hosted) = self.worlds.get_mut(&world)
@@ -117,7 +121,7 @@ impl PmiHost {
         self.carry_out(world, effects)
     }
 
-    /// Whether there was anything to read.
+    /// Reads once from a rank, and serves what came. Returns whether there was anything to read.
     fn read(&mut self, slot: usize) -> io::Result<bool> {
         let RankSocket { world, connection } = &mut self.sockets[slot];
         let world = *world;
@@ -131,6 +135,7 @@ impl PmiHost {
         self.carry_out(world, effects).map(|()| had_data)
     }
 
+    /// Carries out the effects of one world's server.
     fn carry_out(&mut self, world: u32, effects: Vec<Effect>) -> io::Result<()> {
         let Some(WorldServer { first_slot, server }) = self.worlds.get_mut(&world) else {
             return Ok(());

@@ -1,4 +1,4 @@
-//! A rank's PMI requests as the coordinator takes them, and its answers as PMI gives them.
+//! Converts a rank's PMI requests into the coordinator's messages, and its answers back into PMI's.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -55,7 +55,8 @@ pub fn to_pmi(answer: pb::Answer, id: AttemptId) -> Answer {
     }
 }
 
-/// A child has its parent's variables and directory, changed by the hints `wdir`, `path` and `host`.
+/// Builds one program of a spawn, and the list of hosts for it. The program has its parent's
+/// variables and directory, changed by the hints `wdir`, `path` and `host`.
 pub fn spawned_app(command: SpawnCommand, parent: RequestingRank<'_>) -> (pb::App, pb::HostList) {
     let hint = |key: &str| {
         command

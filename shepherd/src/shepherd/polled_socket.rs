@@ -1,4 +1,4 @@
-//! A socket that never blocks, with what it has not yet been able to send.
+//! A Unix socket that the poller watches and that never blocks.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -12,12 +12,13 @@ use nix::sys::socket::{MsgFlags, recv, send};
 
 use crate::shepherd::poller::{PollToken, Poller, READ, WRITE};
 
+/// A socket, with the bytes that it has not yet been able to send.
 pub struct PolledSocket {
     socket: UnixStream,
     poller: Rc<Poller>,
     token: PollToken,
     interest: EpollFlags,
-    /// Whoever adds to this bounds it.
+    /// Bytes that wait for `flush`. The caller that adds to them must bound them.
     pub unsent: BytesMut,
 }
 
@@ -28,17 +29,18 @@ impl PolledSocket {
         Ok(Self { socket, poller, token, interest: READ, unsent: BytesMut::new() })
     }
 
+    /// Changes the token by which the poller reports this socket.
     pub fn set_token(&mut self, token: PollToken) -> io::Result<()> {
         self.token = token;
         self.poller.change(&self.socket, token, self.interest)
     }
 
-    /// The socket, for another process to use.
+    /// Stops watching the socket, and returns it for another process to use.
     pub fn into_socket(self) -> io::Result<UnixStream> {
         self.socket.try_clone()
     }
 
-    /// What has arrived, which may be nothing. `None` once the peer has closed.
+    /// Returns what has arrived, which may be nothing. Returns `None` once the peer has closed.
     pub fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         match recv(self.socket.as_raw_fd(), buffer, MsgFlags::MSG_DONTWAIT) {
             Err(Errno::EAGAIN | Errno::EINTR) => Some(&[]),
@@ -47,7 +49,8 @@ impl PolledSocket {
         }
     }
 
-    /// Sends what the socket takes. If some is left, waits to send more, and for `meanwhile`.
+    /// Sends what the socket takes. If some is left, the poller then watches for room to send and
+    /// for the events in `meanwhile`. Otherwise it watches for input.
     pub fn flush(&mut self, meanwhile: EpollFlags) -> io::Result<()> {
         if !self.unsent.is_empty() {
             let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;

@@ -12,20 +12,22 @@ pub const WRITE: EpollFlags = EpollFlags::EPOLLOUT;
 /// The most that one wait returns. The kernel serves the rest first next time.
 const MAX_EVENTS: usize = 256;
 
-/// An event may be stale by the time that it is handled, so nothing that it leads to may block.
+/// Names a descriptor that is ready. It may no longer be ready when it is handled, so its handler
+/// must not block.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PollToken {
-    /// The listening socket, or a connection that has not said what it is for.
+    /// The socket that the agent connects to, or a connection that has not yet said its kind.
     AgentSocket,
     Control,
     Streams,
     Signals,
-    /// Something that is looked at after every wait, and only has to end the wait.
+    /// Something that the loop checks after every wait, so it only has to end the wait.
     Wake,
-    /// By slot.
+    /// A rank's PMI socket, by slot.
     Pmi(usize),
-    /// By the index that the output gives it.
+    /// A rank's output pipe, by its index among the streams.
     Pipe(usize),
+    /// The loopback port that ranks connect to for PMIx.
     PmixPort,
     Sidecar,
     /// A PMIx connection, by its number.
@@ -81,12 +83,15 @@ impl Poller {
         Ok(self.0.modify(fd, &mut token.event(interest))?)
     }
 
-    /// Closing is not enough, since a rank holds copies of our descriptors until late in `exec`.
+    /// Stops watching a descriptor. Closing it is not enough, since a new rank holds copies of our
+    /// descriptors until late in `exec`.
     pub fn remove(&self, fd: impl AsFd) {
         // It can fail only if there is nothing to remove.
         let _ = self.0.delete(fd);
     }
 
+    /// Returns the tokens that are ready. With `wait`, it blocks until there is one or a signal
+    /// interrupts it.
     pub fn ready(&self, wait: bool) -> io::Result<Vec<PollToken>> {
         let mut events = [EpollEvent::empty(); MAX_EVENTS];
         let timeout = if wait { EpollTimeout::NONE } else { EpollTimeout::ZERO };
@@ -98,7 +103,7 @@ impl Poller {
     }
 }
 
-/// Readable when anything that it watches is ready.
+/// A poller is readable when anything that it watches is ready, so another poller can watch it.
 impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.0.as_fd()

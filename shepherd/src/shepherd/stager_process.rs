@@ -1,4 +1,5 @@
-//! Starts a staging child for each step that the share asks for, and turns what it says into events.
+//! Starts a stager (`crate::stager`) for each step that the rank set asks for, and turns its news
+//! into events.
 
 use std::ffi::OsStr;
 use std::io;
@@ -27,20 +28,22 @@ use crate::shepherd::poller::{PollToken, Poller, READ};
 use crate::stager::cache;
 use crate::stager::layout::Layout;
 
+/// The shepherd's handle on the stager.
 pub struct StagerProcess {
     task: pb::StageTask,
     env: Vec<pb::Variable>,
     node: String,
     cache: Option<OwnedFd>,
     outputs: PathBuf,
-    /// Where those go if they cannot be uploaded.
+    /// Where the outputs are moved if they cannot be uploaded.
     kept: PathBuf,
     poller: Rc<Poller>,
     step: Option<StageStep>,
-    /// Absent while the step waits for a files connection.
+    /// The stager of the present step. It is `None` while the step waits for a files connection.
     child: Option<RunningStep>,
 }
 
+/// A running stager, which is killed when this is dropped.
 struct RunningStep {
     process: Option<Process>,
     connection: PolledSocket,
@@ -56,7 +59,8 @@ impl Drop for RunningStep {
 }
 
 impl StagerProcess {
-    /// Nothing for a job without files. Call this before becoming the job's user.
+    /// Returns `None` for a job without files. Call this before becoming the job's user, because it
+    /// opens that user's cache.
     pub fn new(
         id: AttemptId,
         setup: &pb::Setup,
@@ -69,7 +73,7 @@ impl StagerProcess {
         let cache = path(&setup.cache_dir).filter(|_| files::digests(spec).next().is_some());
         let cache = cache.and_then(|dir| cache::open_for(dir, uid).ok());
         let layout = Layout(path(&setup.job_dir).unwrap_or(Path::new("/")));
-        // The job's libraries are not ours.
+        // The stager is our own binary, so it must not load the job's libraries.
         let env = spec.env.iter().filter(|variable| !variable.name.starts_with(b"LD_"));
         Some(Self {
             task: pb::StageTask {
@@ -93,18 +97,20 @@ impl StagerProcess {
         })
     }
 
-    /// Ends the present step. Call `pump` before the next wait.
+    /// Ends the present step, and makes `step` the next. Call `pump` before the next wait.
     pub fn begin(&mut self, step: Option<StageStep>) {
         (self.step, self.child) = (step, None);
     }
 
+    /// Moves the outputs to where they outlast the job. An error is a notice for the user.
     pub fn keep_results(&self) -> Result<(), String> {
         std::fs::rename(&self.outputs, &self.kept).map_err(|error| {
             format!("node {} could not keep its results in {:?}: {error}", self.node, self.kept)
         })
     }
 
-    /// Starts the step if it can, taking the agent's connection, and hears what the child has said.
+    /// Starts the step if it can, which takes the agent's connection, and returns the stager's news
+    /// as events.
     pub fn pump(&mut self, agent: &mut Option<UnixStream>) -> Vec<FileEvent> {
         let mut events = Vec::new();
         while let Some(step) = self.step {
@@ -129,6 +135,7 @@ impl StagerProcess {
         events
     }
 
+    /// Returns the stager's next message if one has come. It first starts the stager if need be.
     fn next_news(
         &mut self,
         step: StageStep,

@@ -1,4 +1,5 @@
-//! The child that takes backtraces, so that the shepherd goes on serving its ranks meanwhile.
+//! Starts the tracer (`crate::tracer`) and reads its result. It is a child process, so that the
+//! shepherd goes on serving its ranks meanwhile.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -10,9 +11,10 @@ use mpictl_proto::v1::{Stack, Traced};
 use prost::Message;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-/// Well within a message to the agent.
+/// The most that is read of a result. It fits well within one message to the agent.
 const MAX_BYTES: u64 = 4 << 20;
 
+/// The shepherd's handle on the tracer, of which at most one runs at a time.
 #[derive(Default)]
 pub struct TracerProcess {
     running: Option<RunningTrace>,
@@ -26,6 +28,8 @@ struct RunningTrace {
 }
 
 impl TracerProcess {
+    /// Starts a tracer for these ranks and pids, unless one is running, whose result then answers
+    /// both requests. Returns an answer at once only if the tracer cannot be started.
     pub fn start(&mut self, ranks: Vec<(ProcessId, u32)>) -> Option<Traced> {
         if self.running.is_some() {
             return None;
@@ -38,6 +42,7 @@ impl TracerProcess {
         None
     }
 
+    /// Returns the backtraces if `pid` was the tracer.
     pub fn reaped(&mut self, pid: u32) -> Option<Traced> {
         let RunningTrace { mut output, processes, .. } =
             self.running.take_if(|trace| trace.pid == pid)?;

@@ -1,5 +1,5 @@
-//! What the library asks of its host: each upcall becomes a message to the shepherd, and its reply
-//! is kept here until the answer comes.
+//! Handles the library's upcalls. Each becomes a message to the shepherd, and its reply is kept
+//! here until the answer comes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,10 +17,11 @@ use super::ffi::{
 use super::parts::{Joined, PartCodec, PartsError};
 use super::{ShepherdWriter, names, spawn, worlds};
 
-/// A request, or one rank's posted data, crosses the control link as a single message.
+/// The largest request, or posted data of one rank. Each crosses the control link as one message.
 const MAX_MESSAGE_BYTES: usize = 2 << 20;
 const ENDPOINTS: &str = "pmix.grp.endpt";
 
+/// The reply that is owed when a collective completes.
 enum PendingCollective {
     Fence(Reply<DataFn>),
     Barrier(Reply<DoneFn>),
@@ -28,11 +29,13 @@ enum PendingCollective {
     Destruct(Reply<InfosFn>),
 }
 
+/// The reply that is owed when the shepherd answers a request.
 enum PendingRequest {
     Fetch(Reply<DataFn>),
-    /// For a world that the library does not know yet. Any answer follows the world's registration.
+    /// A fetch for a world that the library does not know yet. Any answer follows the world's
+    /// registration.
     World(Reply<DataFn>),
-    /// With what a refusal means.
+    /// A publish or unpublish, with the status to give if it is refused.
     Change(Status, Reply<DoneFn>),
     Log(Status, Reply<DoneFn>),
     Lookup(Reply<FoundFn>),
@@ -41,12 +44,13 @@ enum PendingRequest {
 
 #[derive(Default)]
 struct Pending {
-    /// By encoded id, oldest first.
+    /// The collectives of each encoded id, oldest first.
     collectives: BTreeMap<Vec<u8>, VecDeque<PendingCollective>>,
     requests: BTreeMap<u64, PendingRequest>,
     last_number: u64,
 }
 
+/// Matches the library's upcalls with the shepherd's answers. Both threads use it.
 pub struct UpcallHandler {
     id: AttemptId,
     parts: PartCodec,
@@ -59,6 +63,7 @@ impl UpcallHandler {
         Self { id, parts, shepherd, pending: Mutex::default() }
     }
 
+    /// Passes an upcall on to the shepherd. It runs on the library's thread.
     pub fn handle(&self, upcall: Upcall) -> Result<(), Status> {
         use CollectiveKind::{PmixConnect, PmixDisconnect, PmixFence, PmixGroup};
         let process = |proc| worlds::process(self.id, &proc);
@@ -75,8 +80,8 @@ impl UpcallHandler {
             Upcall::Aborted(proc, code) => {
                 FromSidecar::Aborted(pb::PmixAbort { process: Some(process(proc)?.into()), code })
             }
-            // The library holds a lock during this upcall that the reply takes too, so even a refusal
-            // goes round by the shepherd.
+            // The library holds a lock during this upcall that the reply takes too, so even a
+            // refusal goes round by the shepherd.
             Upcall::Log(proc, infos, reply) => {
                 let text = log_text(&infos);
                 let status = if text.is_some() { Status::OK } else { Status::UNSUPPORTED };
@@ -164,6 +169,7 @@ impl UpcallHandler {
         Ok(())
     }
 
+    /// Completes the oldest collective of this id.
     pub fn release(&self, release: pb::Collective) -> Result<(), PartsError> {
         let Joined { data, context_id } = self.parts.join(release.data)?;
         match self.take_oldest(&release.id.unwrap_or_default()) {
@@ -185,6 +191,7 @@ impl UpcallHandler {
         Ok(())
     }
 
+    /// Gives the library the answer to one of its requests.
     pub fn answer(&self, answer: pb::Answer) -> Result<(), PartsError> {
         use answer::Result::{Fetched, Found, SpawnedWorld};
         let Some(request) = self.pending().requests.remove(&answer.number) else { return Ok(()) };
@@ -237,7 +244,7 @@ impl UpcallHandler {
         Ok(FromSidecar::Request(pb::Request { number, settled_below: 0, kind: Some(kind) }))
     }
 
-    /// Returns the number that the answer will carry.
+    /// Keeps a request's reply, and returns the number that the answer will carry.
     fn add_pending(&self, request_bytes: usize, request: PendingRequest) -> Result<u64, Status> {
         if request_bytes > MAX_MESSAGE_BYTES {
             return Err(Status::BAD_PARAMETER);
@@ -248,13 +255,14 @@ impl UpcallHandler {
         Ok(pending.last_number)
     }
 
-    /// Never held while a reply is sent, since that may lead straight to another upcall.
+    /// Locks the pending replies. Never hold the lock while a reply is sent, since that may lead
+    /// straight to another upcall.
     fn pending(&self) -> MutexGuard<'_, Pending> {
         self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// A directive with no value, or with a count, is set too.
+/// Whether a directive is present and not false. One with no value, or with a count, is set too.
 fn is_set(directives: &[Info], wanted: &str) -> bool {
     directives.iter().any(|(key, value)| key == wanted && *value != Value::Bool(false))
 }
@@ -267,8 +275,9 @@ fn log_text(infos: &[Info]) -> Option<Bytes> {
     })
 }
 
-/// Open MPI 4 packs an early message behind the names of its help file and topic. Each string has
-/// its length, with the closing NUL, in the four bytes before it.
+/// Returns the last string of a packed buffer. Open MPI 4 packs an early message behind the names
+/// of its help file and topic. Each string has its length, with the closing NUL, in the four bytes
+/// before it.
 fn last_string(packed: &Bytes) -> Bytes {
     let is_start = |at: &usize| packed[at - 4..*at] == ((packed.len() - at) as u32).to_be_bytes();
     (4..packed.len())

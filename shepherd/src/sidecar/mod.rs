@@ -1,7 +1,9 @@
-//! The PMIx sidecar: a child of the shepherd that hosts libpmix's server for one share.
+//! `mpictl pmix`: the PMIx sidecar, a child of the shepherd that hosts libpmix's server for one
+//! share. The shepherd's side is in `shepherd/pmix_proxy/`.
 //!
 //! It speaks `pmix.proto` on the socket that is its standard input, and exits when that closes. The
-//! library's thread turns upcalls into messages ([`host`]); this one reads what the shepherd sends.
+//! library's thread turns upcalls into messages (`handler`), and the main thread reads what the
+//! shepherd sends.
 
 #[allow(unsafe_code)]
 mod ffi;
@@ -48,8 +50,10 @@ enum SidecarError {
     Link(#[from] io::Error),
 }
 
+/// Runs the sidecar until the shepherd closes its socket.
 pub fn main() -> ExitCode {
-    // This thread may be waiting for the library, and so miss the closing of the socket.
+    // Die with the shepherd. This thread may be waiting for the library, and so miss the closing of
+    // the socket.
     let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);
     let socket = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from);
     let outcome = socket.map_err(SidecarError::from).and_then(|socket| {
@@ -93,6 +97,7 @@ fn serve(mut reader: ShepherdReader, shepherd: &Arc<ShepherdWriter>) -> Result<(
     Ok(())
 }
 
+/// Reads the shepherd's messages, and blocks until one comes.
 struct ShepherdReader {
     socket: UnixStream,
     unread: BytesMut,
@@ -113,7 +118,8 @@ impl ShepherdReader {
     }
 }
 
-/// The way back. The shepherd always reads, so even the library's thread may wait for it.
+/// Sends messages to the shepherd from any thread. The shepherd always reads, so even the library's
+/// thread may wait for it.
 struct ShepherdWriter(Mutex<UnixStream>);
 
 impl ShepherdWriter {

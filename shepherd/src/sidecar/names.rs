@@ -1,4 +1,5 @@
-//! Published values as the coordinator keeps them: a byte for the type, and then the content.
+//! Converts published values to and from the form that the coordinator keeps: a byte for the type,
+//! and then the content.
 
 use mpictl_common::ids::{AttemptId, ProcessId};
 use mpictl_proto::v1 as pb;
@@ -10,7 +11,8 @@ const TEXT: u8 = b't';
 const BLOB: u8 = b'b';
 const UNTIL_FIRST_READ: Value = Value::Persistence(1);
 
-/// Keys that start with `pmix.` are directives.
+/// Converts the values of a publish. Keys that start with `pmix.` are directives, and are not
+/// published.
 pub fn publish(publisher: ProcessId, infos: &[Info]) -> Result<pb::Names, Status> {
     let once = infos.iter().any(|(key, value)| key == "pmix.persist" && *value == UNTIL_FIRST_READ);
     let name = |(key, value): &Info| {
@@ -26,6 +28,7 @@ pub fn publish(publisher: ProcessId, infos: &[Info]) -> Result<pb::Names, Status
     Ok(pb::Names { names: names.collect::<Result<_, _>>()? })
 }
 
+/// Converts a name that a lookup found into its publisher, key and value.
 pub fn found(id: AttemptId, name: pb::Name) -> (Proc, Info) {
     let value = match name.value.first() {
         Some(&TEXT) => Value::Text(name.value.slice(1..)),

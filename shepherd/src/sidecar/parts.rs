@@ -1,5 +1,5 @@
-//! The wrapping of the library's data on its way between nodes. It lets the receiver refuse data
-//! that its own library cannot read, and gives every group the same context id everywhere.
+//! Wraps the library's data for its way between nodes. The wrapping lets the receiver refuse data
+//! that its own library cannot read, and gives each group the same context id on every node.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -7,7 +7,8 @@ use bytes::Bytes;
 use mpictl_proto::v1 as pb;
 use prost::Message;
 
-/// This version changed the format of posted data. Reading across the change can crash a server.
+/// The major version of PMIx that changed the format of posted data. Reading across the change can
+/// crash a server.
 const NEW_FORMAT: u32 = 6;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -20,11 +21,13 @@ pub enum PartsError {
     Damaged(#[from] prost::DecodeError),
 }
 
+/// The data of all nodes, end to end, with the context id that the first of them proposed.
 pub struct Joined {
     pub data: Vec<u8>,
     pub context_id: u64,
 }
 
+/// Wraps this node's data, and unwraps that of all nodes.
 pub struct PartCodec {
     major: u32,
     next_context_id: AtomicU64,
@@ -32,11 +35,13 @@ pub struct PartCodec {
 
 impl PartCodec {
     pub fn new(setup: &pb::SidecarSetup, major: u32) -> Self {
-        // Room for a million shares, more sidecars than there can be worlds, and a billion groups.
+        // The bits leave room for a million shares, more sidecars than there can be worlds, and a
+        // billion groups.
         let first = u64::from(setup.share) << 44 | u64::from(setup.predecessors) << 30 | 1;
         Self { major, next_context_id: first.into() }
     }
 
+    /// Wraps this node's part. For a new group, it also proposes a context id.
     pub fn wrap(&self, data: Bytes, new_group: bool) -> Bytes {
         let context_id =
             if new_group { self.next_context_id.fetch_add(1, Ordering::Relaxed) } else { 0 };
@@ -45,6 +50,7 @@ impl PartCodec {
             .into()
     }
 
+    /// Unwraps parts that were put end to end.
     pub fn join(&self, wrapped: Bytes) -> Result<Joined, PartsError> {
         let pb::PmixParts { parts } = Message::decode(wrapped)?;
         let mut data = Vec::new();

@@ -1,5 +1,5 @@
-//! Who holds the other end of a loopback TCP connection. TCP has no peer credentials, but the kernel
-//! knows the owner of each of its sockets.
+//! Finds which user holds the other end of a loopback TCP connection. TCP has no peer credentials,
+//! but the kernel knows the owner of each of its sockets.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, SocketAddrV4, TcpStream};
@@ -9,7 +9,7 @@ use procfs::net::TcpState;
 use socket2::{Domain, Protocol, Socket, Type};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-/// A socket that has been closed is in some other state, and may pass for root's.
+/// The only TCP state that counts. A closed socket is in some other state, and may pass for root's.
 const ESTABLISHED: u8 = 1;
 
 /// Whether the peer has our uid, and has not hung up.
@@ -24,7 +24,7 @@ pub fn peer_is_our_user(stream: &TcpStream) -> io::Result<bool> {
     Ok(owner == Some(geteuid().as_raw()))
 }
 
-/// The layouts are those of sock_diag(7).
+/// Asks the kernel for the owner of one socket. The layouts are those of sock_diag(7).
 fn ask_kernel(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
     let mut request = [0; 72];
     let mut put = |at: usize, bytes: &[u8]| request[at..at + bytes.len()].copy_from_slice(bytes);
@@ -36,7 +36,7 @@ fn ask_kernel(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
     put(26, &to.port().to_be_bytes());
     put(28, &from.ip().octets());
     put(44, &to.ip().octets());
-    // No cookie.
+    // All ones mean that the request has no cookie.
     put(64, &[0xff; 8]);
     let protocol = Protocol::from(libc::NETLINK_SOCK_DIAG);
     let mut socket =
@@ -51,6 +51,7 @@ fn ask_kernel(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
     Ok((reply[17] == ESTABLISHED).then_some(u32::from_ne_bytes([a, b, c, d])))
 }
 
+/// Looks for the owner of one socket in `/proc/net/tcp`.
 fn search_table(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
     let table = procfs::net::tcp().map_err(io::Error::other)?;
     let socket = table.into_iter().find(|it| {

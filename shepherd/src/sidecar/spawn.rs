@@ -1,11 +1,11 @@
-//! A PMIx spawn's programs as the shepherd takes them.
+//! Converts the programs of a PMIx spawn into the shepherd's messages.
 
 use bytes::Bytes;
 use mpictl_proto::v1 as pb;
 
 use super::ffi::{App, Info, Value};
 
-/// A hint of the app's own wins over one of the whole spawn.
+/// Converts one program. A hint of its own wins over a hint of the whole spawn.
 pub fn command(app: App, job_hints: &[Info]) -> pb::PmixCommand {
     let hint = |wanted: &str| {
         app.hints.iter().chain(job_hints).find_map(|(key, value)| match value {

@@ -17,16 +17,18 @@ use super::ffi::{Info, Library, LibraryError, Proc, Status, Value};
 /// The namespace of the servers, in which each has its share's number.
 pub const SERVER: &str = "mpictl-server";
 
-/// Open MPI makes a job id from a hash of what precedes the `@` and the number that follows it.
+/// Returns a world's PMIx namespace. Open MPI makes a job id from a hash of what precedes the `@`
+/// and the number that follows it.
 pub fn namespace(id: AttemptId, world: u32) -> String {
     format!("mpictl-{}-{}@{}", id.job, id.attempt, world + 1)
 }
 
+/// Converts our name for a process into PMIx's.
 pub fn proc(id: AttemptId, process: ProcessId) -> Proc {
     Proc::new(&namespace(id, process.world), process.rank)
 }
 
-/// Fails for a namespace of any other job or attempt.
+/// Converts PMIx's name for a process into ours. Fails for a namespace of any other job or attempt.
 pub fn process(id: AttemptId, proc: &Proc) -> Result<ProcessId, Status> {
     let name = proc.namespace().to_string_lossy();
     let world =
@@ -35,7 +37,7 @@ pub fn process(id: AttemptId, proc: &Proc) -> Result<ProcessId, Status> {
     Ok(ProcessId { world, rank: proc.rank })
 }
 
-/// In the one order that every share gives the same set.
+/// Lists the members of a collective, in an order that is the same on every share.
 pub fn participants(id: AttemptId, procs: &[Proc]) -> Result<Vec<pb::Participants>, Status> {
     let mut worlds: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
     for proc in procs {
@@ -52,6 +54,7 @@ pub fn participants(id: AttemptId, procs: &[Proc]) -> Result<Vec<pb::Participant
     Ok(worlds.into_iter().map(tidy).collect())
 }
 
+/// Describes this share and its worlds to the library.
 pub struct WorldRegistry {
     pub id: AttemptId,
     pub setup: pb::SidecarSetup,
@@ -70,6 +73,7 @@ impl WorldRegistry {
         ])
     }
 
+    /// Tells the library about a world and its local ranks.
     pub fn register(
         &self,
         library: &Library,
@@ -119,7 +123,8 @@ impl WorldRegistry {
             }
             facts.push(("pmix.app.arr".into(), Infos(app_facts)));
         }
-        // For a single program the library works all this out from the maps, in a fifth of the memory.
+        // For a single program the library works all this out from the maps, in a fifth of the
+        // memory.
         if world.apps.len() > 1 {
             for (node, (share, ranks)) in (0..).zip(&nodes) {
                 facts.extend(ranks.iter().zip(0..=u16::MAX).map(|(&rank, local)| {
@@ -141,8 +146,9 @@ impl WorldRegistry {
         library.register(&name, nodes.get(&self.setup.share).map_or(&[], Vec::as_slice), &facts)
     }
 
-    /// The names only have to differ, and sending every node's to every node would grow as the
-    /// square of their number. The library takes a dot for the start of a domain.
+    /// Returns the host name that the library is told for a share. Other nodes get made-up names:
+    /// they only have to differ, and sending every node's to every node would grow as the square of
+    /// their number. Dots are replaced, since the library takes one for the start of a domain.
     fn host_name(&self, share: u32) -> String {
         if share == self.setup.share {
             self.setup.node.replace('.', "-")

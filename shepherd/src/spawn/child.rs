@@ -1,7 +1,7 @@
 //! What a rank does between `clone` and `exec`.
 //!
 //! It runs in its parent's memory while the parent is suspended, so it only makes system calls:
-//! it must not allocate, lock or panic. It reports by writing to the [`Plan`].
+//! it must not allocate, lock or panic. It reports by writing to the [`ExecPlan`].
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -17,12 +17,13 @@ use super::program::{PMI_FD, RankContext, StartStep};
 
 pub(super) const SHELL: &CStr = c"/bin/sh";
 
-/// Several times what an unoptimised build uses.
+/// The size of the child's stack, which is several times what an unoptimised build uses.
 const STACK_BYTES: usize = 64 << 10;
 
 #[repr(align(16))]
 struct Stack(mem::MaybeUninit<[u8; STACK_BYTES]>);
 
+/// Everything that the child needs, made in advance, and the fields in which it reports.
 pub(super) struct ExecPlan<'a> {
     pub context: &'a RankContext<'a>,
     pub directory: &'a CStr,
@@ -30,16 +31,16 @@ pub(super) struct ExecPlan<'a> {
     pub candidates: &'a [CString],
     /// [`SHELL`], the program's name, its arguments and a null.
     pub shell_argv: &'a mut [*const c_char],
-    /// Ends in a null.
+    /// The environment's entries, and a null.
     pub envp: &'a [*const c_char],
     pub parent: Pid,
-    /// Set by the child: the last candidate that it tried.
+    /// The index of the last candidate that the child tried. The child sets it.
     pub tried: usize,
-    /// Set by the child.
+    /// The step at which the child failed. The child sets it.
     pub failure: Option<(StartStep, Errno)>,
 }
 
-/// Returns once the child has passed `exec` or exited.
+/// Starts the child, and returns once it has passed `exec` or exited.
 pub(super) fn launch(plan: &mut ExecPlan<'_>) -> Result<Pid, Errno> {
     let mut stack = Stack(mem::MaybeUninit::uninit());
     let top = stack.0.as_mut_ptr().wrapping_add(1).cast();
@@ -60,6 +61,7 @@ extern "C" fn child_main(plan: *mut c_void) -> c_int {
     127
 }
 
+/// Gives the child its cgroups, CPUs, process group, descriptors and directory.
 fn set_up_process(plan: &ExecPlan<'_>) -> Result<(), (StartStep, Errno)> {
     let RankContext { cgroups, cpus, .. } = plan.context;
     for cgroup in *cgroups {
@@ -74,6 +76,8 @@ fn set_up_process(plan: &ExecPlan<'_>) -> Result<(), (StartStep, Errno)> {
     Errno::result(entered).map(drop).map_err(|errno| (StartStep::Directory, errno))
 }
 
+/// Gives the child its own process group, descriptors, limit and signal mask, and makes it die with
+/// its parent.
 fn detach_from_parent(plan: &ExecPlan<'_>) -> Result<(), Errno> {
     let RankContext { stdin, stdout, stderr, pmi, descriptor_limit: limit, .. } = *plan.context;
     setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
@@ -92,6 +96,7 @@ fn detach_from_parent(plan: &ExecPlan<'_>) -> Result<(), Errno> {
     sigprocmask(SigmaskHow::SIG_SETMASK, Some(&SigSet::empty()), None)
 }
 
+/// Makes `source` available as descriptor `target` after `exec`.
 fn install_descriptor(source: BorrowedFd<'_>, target: c_int) -> Result<(), Errno> {
     // SAFETY: the child has its own descriptor table, so nothing that the parent owns is closed.
     let result = unsafe {

@@ -12,11 +12,12 @@ pub struct DescriptorLimit {
     pub hard: u64,
 }
 
-/// Starts a session, gives every signal its default action, marks inherited descriptors close-on-exec, and raises
-/// the limit on open files as far as it goes. The caller blocks the signals that it must survive.
+/// Starts a session, gives every signal its default action, marks inherited descriptors
+/// close-on-exec, and raises the limit on open files as far as it goes. The caller blocks the
+/// signals that it must survive.
 pub fn prepare() -> io::Result<DescriptorLimit> {
-    // Ranks share it. The kernel may schedule each session as a group, and with one for each rank
-    // a PMI request costs a quarter more.
+    // Ranks share this session. The kernel may schedule each session as a group, and with one for
+    // each rank a PMI request costs a quarter more.
     nix::unistd::setsid()?;
     default_dispositions();
     for entry in fs::read_dir("/proc/self/fd")? {
@@ -31,7 +32,8 @@ pub fn prepare() -> io::Result<DescriptorLimit> {
     Ok(DescriptorLimit { soft, hard })
 }
 
-/// Uses the bare system call, as glibc hides two signals that its `posix_spawn` leaves ignored.
+/// Gives every signal its default action. It uses the bare system call, because glibc hides two
+/// signals that its `posix_spawn` leaves ignored.
 fn default_dispositions() {
     const SIGSET_BYTES: usize = 8;
     let default = [0u64; 4];

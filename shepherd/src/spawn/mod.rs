@@ -1,4 +1,4 @@
-//! Starting, signalling and reaping ranks: with `pmix::ffi`, the only unsafe code in mpictl.
+//! Starts, signals and reaps ranks. This and `sidecar::ffi` are the only unsafe code in the crate.
 //!
 //! Call [`prepare`] once, while the process has a single thread. From then on every descriptor
 //! must be opened close-on-exec and no signal handler may be installed, which is what lets

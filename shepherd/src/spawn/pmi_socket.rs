@@ -8,7 +8,8 @@ use nix::errno::Errno;
 
 use super::PMI_FD;
 
-/// A copy of the descriptor, so that whatever else may own that number keeps it.
+/// Returns the PMI socket that this process inherited as a rank. It is a copy of the descriptor, so
+/// that whatever else may own that number keeps it.
 pub fn inherited_pmi_socket() -> io::Result<UnixStream> {
     // SAFETY: duplicating touches no memory, and fails harmlessly if the descriptor is not open.
     let copy = Errno::result(unsafe { libc::fcntl(PMI_FD, libc::F_DUPFD_CLOEXEC, 0) })?;

@@ -28,11 +28,13 @@ pub struct RankContext<'a> {
     /// `NAME=value` entries, whose names the program's own environment must not hold.
     pub env: &'a [CString],
     pub descriptor_limit: DescriptorLimit,
-    /// Open `cgroup.procs` or `tasks` files. A process moves itself far faster than another can.
+    /// Open `cgroup.procs` or `tasks` files, through which the rank joins its cgroups. A process
+    /// moves itself far faster than another can move it.
     pub cgroups: &'a [BorrowedFd<'a>],
     pub cpus: Option<&'a CpuSet>,
 }
 
+/// The step at which starting a rank failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StartStep {
     Process,
@@ -48,6 +50,7 @@ pub struct StartError {
     pub errno: Errno,
 }
 
+/// A program with its arguments, environment and directory, as the C strings that `exec` takes.
 pub struct Program {
     name: CString,
     arguments: Vec<CString>,
@@ -57,7 +60,8 @@ pub struct Program {
 }
 
 impl Program {
-    /// A `name` without a slash is looked for in `search_path`. `env` holds `NAME=value` entries.
+    /// Prepares a program. A `name` without a slash is looked for in `search_path`. `env` holds
+    /// `NAME=value` entries.
     pub fn new(
         name: &[u8],
         arguments: &[impl AsRef<[u8]>],
@@ -85,7 +89,7 @@ impl Program {
         Ok(())
     }
 
-    /// The name must be new.
+    /// Adds a `NAME=value` entry, whose name must be new.
     pub fn add_env(&mut self, entry: CString) {
         self.env.push(entry);
     }
@@ -102,13 +106,13 @@ impl Program {
         self.env.iter().any(|own| own.as_bytes() == entry)
     }
 
-    /// Each place where the program is looked for.
+    /// Lists each path at which the program is looked for.
     pub fn candidates(&self) -> impl Iterator<Item = PathBuf> {
         self.candidates.iter().map(|path| self.directory().join(OsStr::from_bytes(path.as_bytes())))
     }
 
-    /// Starts the program as the leader of a new process group, to be killed if this thread dies, and
-    /// returns its pid once it has passed `exec`. A failure leaves no child behind.
+    /// Starts the program as the leader of a new process group, to be killed if this thread dies,
+    /// and returns its pid once it has passed `exec`. A failure leaves no child behind.
     pub fn start(&mut self, context: &RankContext<'_>) -> Result<u32, StartError> {
         let arguments = self.arguments.iter().map(|word| word.as_ptr());
         let mut shell_argv = vec![SHELL.as_ptr(), self.name.as_ptr()];

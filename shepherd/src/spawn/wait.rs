@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use mpictl_common::signal::Signal;
 
+/// How a process ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Code(u8),
     Signal(Signal),
 }
 
-/// The figures cover the process and the children that it waited for.
+/// How a process ended, and what it used. The figures include the children that it waited for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Exit {
     pub ending: Ending,
@@ -37,7 +38,8 @@ pub fn reap() -> Option<(u32, Exit)> {
     Some((pid, Exit { ending, cpu, peak_memory_bytes: usage.ru_maxrss as u64 * 1024 }))
 }
 
-/// `leader` must be a child that is not yet reaped, so that its number cannot have been reused.
+/// Signals a process group. `leader` must be a child that is not yet reaped, so that its number
+/// cannot have been reused.
 pub fn signal_group(leader: u32, signal: Signal) {
     if let Ok(group @ 2..) = i32::try_from(leader) {
         // SAFETY: the call takes no pointers. nix's wrapper cannot name real-time signals.

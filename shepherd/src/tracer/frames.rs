@@ -1,11 +1,11 @@
-//! A debugger's backtrace, cut down to what tells ranks apart.
+//! Cuts a debugger's backtrace down to what tells ranks apart.
 
 const MAX_FRAMES: usize = 48;
 const MAX_NAME_CHARS: usize = 160;
 const UNKNOWN: &str = "?";
 
-/// Outermost first, from `main` down to the first MPI call. Where a rank is inside that call changes
-/// from one instant to the next.
+/// Returns the functions from `main` down to the first MPI call, outermost first. Deeper frames are
+/// dropped, since they change from one instant to the next.
 pub fn read(output: &str) -> Vec<String> {
     let mut frames: Vec<String> = output.lines().filter_map(function).rev().collect();
     frames.drain(..frames.iter().position(|name| name == "main").unwrap_or(0));
@@ -17,7 +17,8 @@ pub fn read(output: &str) -> Vec<String> {
     frames.split_off(frames.len().saturating_sub(MAX_FRAMES))
 }
 
-/// eu-stack writes `#0  0xADDRESS NAME`, and gdb `#0  [0xADDRESS in ]NAME (ARGUMENTS) ...`.
+/// Returns the function that a line names. eu-stack writes `#0  0xADDRESS NAME`, and gdb writes `#0
+/// [0xADDRESS in ]NAME (ARGUMENTS) ...`.
 fn function(line: &str) -> Option<String> {
     let rest = line.strip_prefix('#')?.trim_start_matches(|c: char| c.is_ascii_digit()).trim();
     let rest = rest

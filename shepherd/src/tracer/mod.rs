@@ -16,18 +16,21 @@ use prost::Message;
 use tokio::process::Command;
 use tokio::time::{Instant, timeout_at};
 
-/// Less than the coordinator waits.
+/// The time allowed for all traces together. It is less than the coordinator waits.
 const TRACE_TIMEOUT: Duration = Duration::from_secs(25);
 const MAX_CONCURRENT_TRACES: usize = 8;
-/// The job has no say in which program this is, since it runs outside the job's limits.
+/// Where the debugger is looked for. The job has no say in this, since the debugger runs outside
+/// the job's limits.
 const DIRECTORIES: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
 
-/// Each with the arguments that come before the pid. eu-stack is by far the quicker.
+/// The debuggers in order of preference, each with the arguments that come before the pid. eu-stack
+/// is by far the quicker.
 const TOOLS: [(&str, &[&str]); 2] = [
     ("eu-stack", &["-1", "-n", "200", "-p"]),
     ("gdb", &["-nx", "-batch", "-readnever", "-iex", "set auto-load off", "-ex", "bt 200", "-p"]),
 ];
 
+/// Runs the tracer on the processes that its arguments name.
 pub fn main() -> ExitCode {
     let target = |word: String| {
         let (process, pid) = word.split_once('=')?;
@@ -49,7 +52,7 @@ pub fn main() -> ExitCode {
     if written.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// The debugger that would be used on this machine.
+/// Returns the debugger that would be used on this machine, with its arguments.
 pub fn tool() -> Option<(PathBuf, &'static [&'static str])> {
     let places = TOOLS
         .into_iter()
@@ -86,7 +89,8 @@ async fn trace(pid: u32) -> Result<Vec<String>, String> {
     Ok(frames)
 }
 
-/// A rank that only waits for its one child is a script around the real program.
+/// Returns the pid of the real program. A rank that only waits for its one child is taken for a
+/// script around that program.
 fn inside_wrappers(mut pid: u32) -> u32 {
     while let Some(child) = awaited_only_child(pid) {
         pid = child;

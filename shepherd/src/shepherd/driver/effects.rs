@@ -13,7 +13,7 @@ use crate::shepherd::stager_process::StagerProcess;
 use crate::{shared_memory, spawn};
 
 impl Driver {
-    /// Runs the share until it has nothing more to say. Returns whether it has exited.
+    /// Carries out effects until the rank set has no more. Returns whether the shepherd is to exit.
     pub(super) fn drain_effects(&mut self) -> io::Result<bool> {
         loop {
             if self.output.is_drained() {
@@ -73,6 +73,7 @@ impl Driver {
         }
     }
 
+    /// Gives the coordinator's answer to the rank or the sidecar that asked.
     fn answer(&mut self, answer: pb::Answer) -> io::Result<()> {
         match self.requesters.remove(&answer.number) {
             Some(Requester::Rank(slot, ticket)) => {
@@ -87,6 +88,7 @@ impl Driver {
         Ok(())
     }
 
+    /// Kills what the ranks left running, removes their shared memory, and reads their last output.
     fn sweep(&mut self) -> io::Result<()> {
         self.stop_pmix();
         for pid in self.own_process.kill_descendants()? {
@@ -107,7 +109,8 @@ impl Driver {
     }
 }
 
-/// The agent's next start removes whatever this cannot.
+/// Removes the job directory when no agent is there to do it. The agent's next start removes
+/// whatever this cannot.
 fn remove_job_dir(dir: &Path) {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));

@@ -9,8 +9,9 @@ use crate::rank_set::{Effect, Event, RankEvent};
 use crate::spawn;
 
 impl Driver {
-    /// A rank's abort comes before its own exit. It comes after the exits of others, because MPI
-    /// libraries abort when they find a peer dead.
+    /// Reaps every child that has ended, and reports the ranks' exits and aborts. The order decides
+    /// the verdict. A rank's abort comes before its own exit. It comes after the exits of other
+    /// ranks, because MPI libraries abort when they find a peer dead.
     pub(super) fn collect_exits(&mut self) -> io::Result<()> {
         let mut exits = Vec::new();
         for (pid, mut exit) in self.own_process.reap()? {

@@ -1,4 +1,5 @@
-//! The shepherd's loop: wait, turn what happened into events, and carry out the share's effects.
+//! Runs the shepherd's loop. It waits, turns what happened into events for the rank set, and
+//! carries out the effects that the rank set returns.
 
 mod agent_events;
 mod effects;
@@ -32,30 +33,33 @@ use crate::shepherd::poller::{PollToken, Poller};
 use crate::shepherd::stager_process::StagerProcess;
 use crate::shepherd::tracer_process::TracerProcess;
 
-/// How many ranks are started between two looks at orders and failures.
+/// How many ranks are started before the loop checks again for orders and failures.
 const START_BATCH: usize = 8;
 
+/// Who is waiting for the coordinator's answer to a request.
 enum Requester {
-    /// By slot.
+    /// A rank that asked through PMI, by its slot.
     Rank(usize, Ticket),
-    /// With its own number for the request.
+    /// The sidecar, with its own number for the request.
     Sidecar(u64),
 }
 
+/// Owns the rank set and everything that does I/O for it.
 struct Driver {
     rank_set: RankSet,
+    /// What the rank set has decided and the loop has not yet carried out.
     effects: Vec<Effect>,
     launcher: RankLauncher,
     output: RankOutput,
-    /// Whether output crosses a network.
+    /// Whether output crosses a network, and so is worth compressing.
     is_remote: bool,
-    /// With the slot of the rank that reads it.
+    /// The client's input, with the slot of the rank that reads it.
     input: Option<(usize, RankInput)>,
     stager: Option<StagerProcess>,
     pmi: PmiHost,
     pmix: PmixProxy,
     tracer: TracerProcess,
-    /// Slots and codes, held back until earlier deaths have been judged.
+    /// The slot and code of each abort. They are held back until earlier exits are reported.
     aborts: Vec<(usize, i32)>,
     /// Who made each request that is with the coordinator, by its number.
     requesters: BTreeMap<u64, Requester>,
@@ -70,6 +74,7 @@ struct Driver {
 }
 
 impl Driver {
+    /// Loops until the rank set decides to exit.
     fn run(&mut self) -> io::Result<()> {
         loop {
             while let Some(event) = self.agent_events.pop_front() {
@@ -90,6 +95,7 @@ impl Driver {
         }
     }
 
+    /// Waits for a descriptor or the next deadline. It only polls while ranks remain to be started.
     fn wait(&mut self) -> io::Result<()> {
         let deadlines = [
             self.rank_set.deadline(),
@@ -115,6 +121,7 @@ impl Driver {
         if signalled || !self.aborts.is_empty() { self.collect_exits() } else { Ok(()) }
     }
 
+    /// Gives the rank set an event, and queues its effects.
     fn handle(&mut self, event: Event) {
         self.rank_set.handle(event, now(), &mut self.effects);
     }
@@ -141,6 +148,7 @@ impl Driver {
         notices.chain(self.launcher.limits.sample(now())).for_each(|event| self.handle(event));
     }
 
+    /// Passes on the events and requests that the PMI servers have collected.
     fn take_pmi_events(&mut self) {
         for event in mem::take(&mut self.pmi.events) {
             match event {
@@ -165,6 +173,7 @@ impl Driver {
         Ok(())
     }
 
+    /// Sends the agent what is queued: news, requests for input, and output.
     fn flush(&mut self) -> io::Result<()> {
         self.agent.flush(|| {
             let wanted = self.input.as_mut().and_then(|(_, input)| input.next_to_send());
@@ -180,6 +189,7 @@ impl Driver {
     }
 }
 
+/// Lists the pids of all live processes below the shepherd.
 fn descendants() -> Vec<u32> {
     process_tree::descendants(std::process::id()).iter().map(|process| process.pid).collect()
 }

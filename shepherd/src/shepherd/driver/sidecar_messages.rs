@@ -1,4 +1,4 @@
-//! What the PMIx sidecar says, as events and requests of the share.
+//! Turns the PMIx sidecar's messages into events and requests for the rank set.
 
 use std::mem;
 
@@ -14,6 +14,7 @@ use crate::rank_set::{Effect, Event, RankEvent};
 use crate::shepherd::pmi_requests;
 
 impl Driver {
+    /// Lets the PMIx proxy do its pending work, and handles what the sidecar has sent.
     pub(super) fn serve_pmix(&mut self) {
         self.pmix.serve(self.rank_set.live_pids());
         self.take_sidecar_messages();
@@ -24,6 +25,7 @@ impl Driver {
         self.take_sidecar_messages();
     }
 
+    /// Asks for the data that a local process has posted, on behalf of another share.
     pub(super) fn fetch(&mut self, process: ProcessId) {
         self.pmix.fetch(process);
         if self.rank_set.has_ended() {
@@ -45,7 +47,8 @@ impl Driver {
         }
     }
 
-    /// Ignores what is about a process of no slot here.
+    /// Handles one message. Returns `None`, and does nothing, if the message is incomplete or is
+    /// about a process that has no slot here.
     fn handle_sidecar_message(&mut self, message: FromSidecar) -> Option<()> {
         let slot_of = |process: Option<pb::Process>| self.launcher.slot_of(process.into());
         match message {
@@ -105,10 +108,12 @@ impl Driver {
             .insert(self.rank_set.ask(request, &mut self.effects), Requester::Sidecar(number));
     }
 
+    /// Builds one program of a PMIx spawn, and the list of hosts for it. `parent` is a slot.
     fn spawned_app(&self, parent: usize, command: pb::PmixCommand) -> (pb::App, pb::HostList) {
         let pb::App { argv, ranks, working_dir, env } = command.app.unwrap_or_default();
         let mut info = vec![("host".into(), command.hosts)];
-        // Open MPI always names the parent's directory, but each node has a job directory of its own.
+        // Open MPI always names the parent's directory, but each node has a job directory of its
+        // own.
         let job_dir = self.job_dir.as_ref().and_then(|dir| dir.canonicalize().ok());
         if path(&working_dir) != job_dir.as_deref() {
             info.push(("wdir".into(), working_dir));
@@ -122,7 +127,8 @@ impl Driver {
         };
         let (mut app, hosts) =
             pmi_requests::spawned_app(command, self.launcher.requesting_rank(parent));
-        // It hands down its settings too. Those that came from us are for each node to choose again.
+        // Open MPI also hands down its settings. Drop those that we gave the parent, since each
+        // node chooses them again.
         app.env.extend(
             env.into_iter().filter(|variable| !self.launcher.was_started_with(parent, variable)),
         );

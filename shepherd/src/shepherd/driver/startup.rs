@@ -29,6 +29,8 @@ use crate::spawn;
 /// How long to wait for `Setup`. An agent that has not sent it by then has died.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Serves one share from start to end. Returns at once if the agent goes away before it sends a
+/// job.
 pub fn run() -> io::Result<()> {
     AgentLink::check_stdin()?;
     let mut limit = spawn::prepare()?;
@@ -82,7 +84,8 @@ pub fn run() -> io::Result<()> {
     driver.run()
 }
 
-/// Leaves in `heard` whatever came after it.
+/// Waits for the agent's `Setup`, and leaves whatever came after it in `agent_events`. Returns
+/// `None` if the agent hangs up or the shepherd is sent SIGTERM.
 fn await_setup(
     poller: &Poller,
     own_process: &mut OwnProcess,

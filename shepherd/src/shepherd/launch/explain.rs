@@ -12,6 +12,7 @@ use crate::linkage::mpi_library;
 use crate::spawn::{Program, StartError, StartStep};
 
 impl RankLauncher {
+    /// Turns a failure to start a rank into a verdict with the cause and, where known, the remedy.
     pub(super) fn explain_start_error(
         &self,
         process: ProcessId,
@@ -52,7 +53,8 @@ impl RankLauncher {
         }
     }
 
-    /// What to tell the user if no rank here has wired up. It names no node, so it is said once.
+    /// Returns a warning for a program that links MPI although no rank here has wired up. The text
+    /// names no node, so that the user sees it once.
     pub fn unwired_warning(&self) -> Option<String> {
         let size: u32 = self.spec.apps.iter().map(|app| app.ranks).sum();
         let programs = self.programs.iter().filter(|_| size > 1);

@@ -1,4 +1,7 @@
-//! Turns a `Setup` into running ranks, or into a verdict that says why not.
+//! Turns a `Setup` into running ranks, or into a verdict that says why they cannot run.
+//!
+//! Call [`RankLauncher::prepare`] once, [`RankLauncher::add_world`] for each spawned world, and
+//! [`RankLauncher::start`] for each slot.
 
 mod explain;
 mod prepare;
@@ -27,19 +30,22 @@ use crate::shepherd::pmix_proxy::PmixVariables;
 use crate::spawn::{DescriptorLimit, Program, RankContext};
 use crate::stager::layout::{Layout, substitute};
 
+/// One local rank.
 struct Slot {
     process: ProcessId,
     local_rank: usize,
+    /// An index into `programs`.
     program: usize,
 }
 
-/// One app of a world, ready for its ranks here.
+/// One app of a world, ready for its local ranks to start.
 struct PreparedApp {
     app: pb::App,
     search_path: Vec<u8>,
     program: Result<Program, Verdict>,
 }
 
+/// Knows which program each local rank runs, and starts it.
 pub struct RankLauncher {
     id: AttemptId,
     node: NodeName,
@@ -50,13 +56,15 @@ pub struct RankLauncher {
     job_dir: PathBuf,
     programs: Vec<PreparedApp>,
     slots: Vec<Slot>,
-    /// By slot. Empty if the agent dealt none.
+    /// The CPUs and GPUs of each slot. It is empty if the agent assigned none.
     devices: Vec<pb::RankDevices>,
+    /// Whether this node gives each rank its own list of GPUs.
     assigns_gpus: bool,
     /// The rank that reads the client's input.
     stdin_rank: Option<ProcessId>,
     hints: Hints,
     pub limits: LimitEnforcer,
+    /// What leads a rank to the PMIx port. It is `None` if there is no such port.
     pub pmix: Option<PmixVariables>,
 }
 
@@ -83,6 +91,7 @@ impl RankLauncher {
         })
     }
 
+    /// Describes a rank for the purpose of a request that it makes, such as a spawn.
     pub fn requesting_rank(&self, slot: usize) -> RequestingRank<'_> {
         let Slot { process, program, .. } = self.slots[slot];
         let PreparedApp { app, search_path, .. } = &self.programs[program];
@@ -111,7 +120,7 @@ impl RankLauncher {
         Some(self.slots[slot].process) == self.stdin_rank
     }
 
-    /// Returns the rank's pid. Without `stdin` it reads end of file.
+    /// Starts the rank in `slot`, and returns its pid. Without `stdin`, the rank reads end of file.
     pub fn start(
         &mut self,
         slot: usize,
@@ -126,7 +135,7 @@ impl RankLauncher {
         let cpus = devices
             .filter(|devices| !devices.cpus.is_empty())
             .map(|devices| cpu_set(&devices.cpus));
-        // Spawned ranks are dealt nothing: they see what a rank that asked for no GPU would.
+        // Spawned ranks get no devices. They see what a rank that asked for no GPU would.
         let asked = self.spec.limits.is_some_and(|limits| limits.gpus > 0);
         let shown = devices.or(self.devices.first().filter(|_| !asked));
         let gpus = shown.map_or(self.assigns_gpus.then_some(""), |devices| devices.gpus.as_deref());
@@ -165,7 +174,8 @@ impl RankLauncher {
         Ok(pid)
     }
 
-    /// Without a rank of world 0, only those that ranks share.
+    /// Lists the job's named inputs and outputs with their paths. `rank` is a rank of world 0;
+    /// without one, only the paths that all ranks share are listed.
     fn named_paths(&self, rank: Option<u32>) -> Vec<(Bytes, PathBuf)> {
         self.spec.files.iter().flat_map(|files| Layout(&self.job_dir).named(files, rank)).collect()
     }
@@ -184,7 +194,7 @@ impl RankLauncher {
     }
 }
 
-/// The numbers came from an affinity mask, so each fits one.
+/// Builds an affinity mask. The numbers came from such a mask, so each of them fits.
 fn cpu_set(cpus: &[u32]) -> CpuSet {
     let mut set = CpuSet::new();
     cpus.iter().for_each(|cpu| set.set(*cpu as usize).unwrap_or_default());

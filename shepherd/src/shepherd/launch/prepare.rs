@@ -21,7 +21,8 @@ use crate::shepherd::pmi_host::PmiHost;
 const SPARE_DESCRIPTORS: usize = 40;
 
 impl RankLauncher {
-    /// Becomes the job's user, and only then makes the job's directories.
+    /// Makes the ranks' cgroups, becomes the job's user, makes the job's directories as that user,
+    /// and adds world 0.
     pub fn prepare(
         &mut self,
         setup: &pb::Setup,
@@ -75,6 +76,7 @@ impl RankLauncher {
         self.check_descriptors(output.logs.copies())
     }
 
+    /// Fails if the limit on open files is too low for the ranks' pipes, sockets and logs.
     fn check_descriptors(&self, log_copies: usize) -> Result<(), Verdict> {
         let needed = self.slots.len() * (3 + 2 * log_copies) + SPARE_DESCRIPTORS;
         if needed as u64 <= self.limit.hard {

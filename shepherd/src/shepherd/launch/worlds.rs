@@ -15,7 +15,8 @@ use crate::spawn::Program;
 use crate::stager::layout::substitute;
 
 impl RankLauncher {
-    /// The world's ranks in this share take the next slots.
+    /// Adds a world, whose ranks in this share take the next slots. A program that cannot be
+    /// prepared fails only when one of its ranks is started.
     pub fn add_world(&mut self, spawned: &pb::SpawnedWorld, pmi: &mut PmiHost) {
         let Some(plan) = &spawned.plan else { return };
         let ranks: Vec<u32> = plan::ranks_of(plan, self.share).collect();

@@ -1,8 +1,8 @@
 //! Holds ranks to their limits, and measures what they use.
 //!
-//! Call [`Limits::prepare`] before giving up privileges, [`Limits::sample`] at
-//! [`Limits::deadline`], and [`Limits::reaped`] for each child. The first sample comes a whole
-//! interval after the first rank starts, so a launch never waits for one.
+//! Call [`LimitEnforcer::prepare`] before giving up privileges, `sample` at `deadline`, and
+//! `reaped` for each child. The first sample comes a whole interval after the first rank starts, so
+//! a launch never waits for one.
 
 mod memory_use;
 mod process_owners;
@@ -24,40 +24,44 @@ use crate::cgroup::{CgroupError, demands};
 use crate::process_tree::Entry;
 use crate::rank_set::{Event, Exit, RankEvent};
 
-/// Between reports of what ranks use, and between samples unless memory is limited.
+/// The time between reports of what ranks use, and between samples unless memory is limited.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-/// Between samples when memory is limited.
+/// The time between samples when memory is limited.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// An interval is at least this many times the CPU time of a sample, so many ranks are sampled
 /// less often and never lose more than 1% of one core to it, or 5% when memory is limited.
 const REPORT_COST_FACTOR: u32 = 100;
 const WATCH_COST_FACTOR: u32 = 20;
 
+/// What one rank has used, with all of its processes.
 #[derive(Default)]
 struct Usage {
     cpu: Duration,
     peak: u64,
     /// The CPU time of its orphans that we have reaped.
     orphans_cpu: Duration,
+    /// The CPU time and peak that were last reported.
     reported: (Duration, u64),
-    /// The last sample found it over a polled limit.
+    /// Whether the last sample found it over a memory limit that is enforced by polling.
     was_over_limit: bool,
 }
 
+/// Enforces limits through cgroups where there are any. Otherwise it polls the ranks' memory.
 #[derive(Default)]
 pub struct LimitEnforcer {
     groups: RankGroups,
     limits: pb::RankLimits,
-    /// For the user. The caller takes them.
+    /// Messages for the user, which the caller takes.
     pub notices: Vec<String>,
     process_owners: ProcessOwners,
-    /// By slot, for the ranks that have started.
+    /// The usage of each rank that has started, by slot.
     usage: Vec<Usage>,
     sample_at: Option<Duration>,
     report_at: Duration,
 }
 
 impl LimitEnforcer {
+    /// Makes the cgroups of the ranks of world 0.
     pub fn prepare(
         &mut self,
         node: &NodeName,
@@ -72,7 +76,8 @@ impl LimitEnforcer {
         Ok(())
     }
 
-    /// What the rank writes "0" to, to enter its cgroups. Adds to `notices` what it escapes.
+    /// Returns the files to which the rank writes "0" to join its cgroups. A limit that cannot be
+    /// enforced is added to `notices`, or is an error under `--require-limits`.
     pub fn take_join_files(&mut self, node: &NodeName, slot: usize) -> Result<Vec<File>, Verdict> {
         let join_files =
             self.groups.take_join_files(slot).map_err(|error| internal_error(node, error))?;
@@ -87,7 +92,8 @@ impl LimitEnforcer {
         }
     }
 
-    /// It names no node or rank, so that a job says it once.
+    /// Describes the limits that cannot be enforced on this rank. The text names no node or rank,
+    /// so that the user sees it once.
     fn unenforced(&self, slot: usize) -> Option<String> {
         let lacking = demands(self.limits).filter(|(each, _)| !self.groups.enforces(*each, slot));
         let options: Vec<_> = lacking
@@ -108,6 +114,7 @@ impl LimitEnforcer {
             .then(|| "--mem-per-rank does not cover swap, which the kernel does not count".into())
     }
 
+    /// Begins to measure a rank.
     pub fn started(&mut self, slot: usize, process: ProcessId, pid: u32, now: Duration) {
         self.process_owners.add_rank(slot, process, pid);
         self.usage.resize_with(self.usage.len().max(slot + 1), Usage::default);
@@ -116,11 +123,13 @@ impl LimitEnforcer {
         self.sample_at = planned.or(Some(now + self.sampling_rate().0));
     }
 
+    /// Returns when the next sample is due.
     pub fn deadline(&self) -> Option<Duration> {
         self.sample_at
     }
 
-    /// Kills any rank that has run out of memory, with all of its processes.
+    /// Measures the ranks if a sample is due, and returns what to report. It kills any rank that
+    /// has run out of memory, with all of its processes.
     pub fn sample(&mut self, now: Duration) -> Vec<Event> {
         if self.sample_at.is_none_or(|at| now < at) {
             return Vec::new();
@@ -147,7 +156,8 @@ impl LimitEnforcer {
         events
     }
 
-    /// For a rank, gives its last figures to `exit`, and says if it ran out of memory first.
+    /// Accounts for a child that has ended. For a rank, it puts the final figures into `exit`, and
+    /// returns an event if the rank ran out of memory.
     pub fn reaped(&mut self, pid: u32, slot: Option<usize>, exit: &mut Exit) -> Option<RankEvent> {
         let Some(slot) = slot else {
             self.usage.get_mut(self.process_owners.slot_of(pid)?)?.orphans_cpu += exit.cpu;
@@ -165,10 +175,12 @@ impl LimitEnforcer {
         out_of_memory
     }
 
+    /// Removes the job's cgroups when no agent is there to do it.
     pub fn remove_cgroups(&self) {
         self.groups.remove();
     }
 
+    /// Returns the shortest interval between samples, and its cost factor.
     fn sampling_rate(&self) -> (Duration, u32) {
         match self.limits.memory_bytes {
             Some(_) => (WATCH_INTERVAL, WATCH_COST_FACTOR),
@@ -176,6 +188,7 @@ impl LimitEnforcer {
         }
     }
 
+    /// Updates a rank's usage from its processes. Returns an event if it is out of memory.
     fn measure(&mut self, slot: usize, tree: &[Entry]) -> Option<RankEvent> {
         let usage = self.usage.get_mut(slot)?;
         usage.cpu =
@@ -192,6 +205,7 @@ impl LimitEnforcer {
         Some(RankEvent::OutOfMemory { limit, peak: Size(usage.peak) })
     }
 
+    /// Updates a rank's peak from its cgroup. Returns an event if it is out of memory.
     fn check_cgroup_memory(&mut self, slot: usize) -> Option<RankEvent> {
         let (limit, usage) = (self.limits.memory_bytes?, self.usage.get_mut(slot)?);
         let reading = self.groups.read_memory(slot, limit)?;
@@ -205,7 +219,8 @@ fn internal_error(node: &NodeName, error: CgroupError) -> Verdict {
     verdict::internal(format!("node {node}: {error}"))
 }
 
-/// Not the time that passes, which on a busy node would make samples rare when they matter most.
+/// Returns this thread's CPU time, by which the cost of a sample is measured. Elapsed time would
+/// make samples rare on a busy node, where they matter most.
 fn cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }

@@ -1,7 +1,8 @@
 //! Finds which rank each of the shepherd's descendants belongs to.
 //!
-//! A process belongs where it did last time, else with its parent. An orphan that was never seen
-//! belongs to the rank whose process group it is in, or else to the one that its environment names.
+//! A process keeps the rank that it had in the last scan, and a new one takes its parent's. A new
+//! orphan belongs to the rank whose process group it is in, or else to the one that its environment
+//! names.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -14,12 +15,13 @@ use crate::process_tree::{self, Entry, Process};
 
 #[derive(Default)]
 pub struct ProcessOwners {
-    /// Slots by the pid of a rank, which is also its process group.
+    /// Maps the pid of a rank, which is also its process group, to its slot.
     groups: HashMap<u32, usize>,
     slots: HashMap<ProcessId, usize>,
+    /// The slot of each process in the last scan.
     members: HashMap<Process, usize>,
-    /// Processes that are not ours and so are not read again, by pid. The inode of a directory in
-    /// `/proc` changes when its pid changes hands.
+    /// Maps the pid of each process that is not ours to the inode of its directory in `/proc`. It
+    /// is not read again until the inode changes, which happens when the pid is reused.
     unrelated: HashMap<u32, u64>,
 }
 
@@ -29,12 +31,12 @@ impl ProcessOwners {
         self.slots.insert(process, slot);
     }
 
-    /// The slot of a process that was there at the last count.
+    /// Returns the slot of a process that was there at the last scan.
     pub fn slot_of(&self, pid: u32) -> Option<usize> {
         self.members.iter().find(|(process, _)| process.pid == pid).map(|(_, slot)| *slot)
     }
 
-    /// The live processes of each slot that has any.
+    /// Returns the live processes of each slot that has any.
     pub fn scan(&mut self) -> HashMap<usize, Vec<Entry>> {
         let table = self.read_table();
         let by_pid: HashMap<_, _> = table.iter().map(|entry| (entry.process.pid, entry)).collect();
@@ -55,6 +57,8 @@ impl ProcessOwners {
         trees
     }
 
+    /// Reads the processes that may be ours. It lists `/proc` itself, because `procfs` opens every
+    /// process's directory, and the aim here is to make no system call for an unrelated process.
     fn read_table(&mut self) -> Vec<Entry> {
         let (mut table, mut unrelated) = (Vec::new(), HashMap::new());
         for name in fs::read_dir("/proc").into_iter().flatten().flatten() {
@@ -77,6 +81,7 @@ impl ProcessOwners {
     }
 }
 
+/// Returns the rank that a process's environment names.
 fn rank_in_environment(pid: u32) -> Option<ProcessId> {
     let environment = process_tree::environment_of(pid)?;
     let number = |name: &str| environment.get(OsStr::new(name))?.to_str()?.parse().ok();

@@ -1,4 +1,4 @@
-//! Cuts one stream of one rank into pieces that end where lines do. No I/O.
+//! Cuts one stream of one rank into pieces that end where lines do. It does no I/O.
 
 use std::mem;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use bytes::Bytes;
 use mpictl_common::ids::ProcessId;
 use mpictl_proto::v1 as pb;
 
-/// A longer line is sent in several pieces.
+/// The longest line that is sure to stay whole. A longer one is sent in several pieces.
 pub const MAX_LINE_BYTES: usize = 64 << 10;
 /// How long an unfinished line, such as a prompt, waits for its end.
 const PARTIAL_LINE_DELAY: Duration = Duration::from_millis(50);
@@ -18,15 +18,16 @@ pub const STDIO_BLOCK: usize = 4096;
 pub struct LineSplitter {
     process: ProcessId,
     stream: pb::StreamKind,
-    /// Other ranks write too, so a line that is sent early could be spliced with theirs.
+    /// Whether other ranks write too. If so, a line that is sent early could be spliced with
+    /// theirs.
     has_other_ranks: bool,
-    /// Where `tail` begins.
+    /// The offset in the stream at which `tail` begins.
     offset: u64,
     /// The unfinished line. It holds no memory when there is none.
     tail: Vec<u8>,
-    /// When to send the tail. One that stdio cut has no such time.
+    /// When to send the tail. It is `None` for a tail that stdio cut, which waits for its end.
     due: Option<Duration>,
-    /// What was last sent did not end a line.
+    /// Whether the last piece ended in the middle of a line.
     mid_line: bool,
 }
 
@@ -51,12 +52,12 @@ impl LineSplitter {
         self.tail.len()
     }
 
-    /// When to read again, and to call `quiet` if there is nothing.
+    /// Returns when to read again, and to call `take_overdue` if that read finds nothing.
     pub fn due(&self) -> Option<Duration> {
         self.due
     }
 
-    /// Takes the result of one read, of at most [`MAX_LINE_BYTES`].
+    /// Takes the result of one read, of at most [`MAX_LINE_BYTES`], and returns the finished lines.
     pub fn push(&mut self, data: &[u8], now: Duration) -> Option<pb::Piece> {
         let was_cut = !self.tail.is_empty() && self.due.is_none();
         let line_end = memchr::memrchr(b'\n', data).map(|index| index + 1);
@@ -72,18 +73,19 @@ impl LineSplitter {
         piece
     }
 
-    /// A read has just found nothing.
+    /// Returns the unfinished line if it has waited long enough. Call it after a read that found
+    /// nothing.
     pub fn take_overdue(&mut self, now: Duration) -> Option<pb::Piece> {
         self.due.take_if(|due| *due <= now).map(|_| self.piece(&[], false))
     }
 
-    /// Gives a piece only if there is a line to finish.
+    /// Ends the stream. Returns a last piece only if there is a line to finish.
     pub fn close(&mut self) -> Option<pb::Piece> {
         self.due = None;
         (self.mid_line || !self.tail.is_empty()).then(|| self.piece(&[], true))
     }
 
-    /// The tail and then `more`.
+    /// Makes a piece of the tail followed by `more`.
     fn piece(&mut self, more: &[u8], closed: bool) -> pb::Piece {
         let data = Bytes::from([&mem::take(&mut self.tail), more].concat());
         let offset = self.offset;

@@ -15,7 +15,7 @@ pub struct LogError {
     cause: io::Error,
 }
 
-/// The attempt's directories, each with what its files' names start with.
+/// The attempt's log directories, each with the prefix of its files' names.
 #[derive(Debug, Default)]
 pub struct LogDirs(Vec<(PathBuf, String)>);
 
@@ -24,7 +24,7 @@ pub struct LogDirs(Vec<(PathBuf, String)>);
 pub struct LogFiles(Vec<(usize, File)>);
 
 impl LogDirs {
-    /// `mode` is that of the directories made beneath `root`.
+    /// Makes the attempt's directory beneath `root`, with `mode`, and logs into it.
     pub fn add(&mut self, root: &Path, id: AttemptId, mode: u32) -> Result<(), LogError> {
         let dir = root.join(id.job.to_string()).join(id.attempt.to_string());
         let dir = fs::create_dir_all(root)
@@ -37,11 +37,12 @@ impl LogDirs {
         Ok(())
     }
 
-    /// For a directory that exists and serves this job alone.
+    /// Logs straight into `dir`, which must exist and serve this job alone.
     pub fn add_flat(&mut self, dir: &Path, id: AttemptId) {
         self.0.push((dir.to_owned(), format!("{}-", id.attempt)));
     }
 
+    /// Returns how many files each stream is written to.
     pub fn copies(&self) -> usize {
         self.0.len()
     }
@@ -57,7 +58,8 @@ impl LogDirs {
         self.0.iter().enumerate().map(create).collect::<Result<_, _>>().map(LogFiles)
     }
 
-    /// A file that fails is given up, so that it has no hole in the middle.
+    /// Appends to each of a stream's files. A file that fails is given up, so that it has no hole
+    /// in the middle.
     pub fn write(&self, files: &mut LogFiles, data: &[u8], errors: &mut Vec<LogError>) {
         files.0.retain_mut(|(index, file)| {
             let Err(cause) = file.write_all(data) else { return true };

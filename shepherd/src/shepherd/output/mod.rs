@@ -26,26 +26,30 @@ pub use self::logs::{LogDirs, LogError};
 use self::window::SendWindow;
 use crate::shepherd::poller::{PollToken, Poller, READ};
 
-/// The most that a pipe is grown to, and the most that Linux allows by default.
+/// The size to which a full pipe is grown. It is the most that Linux allows by default.
 const GROWN_PIPE_BYTES: i32 = 1 << 20;
 
+/// The stdout or stderr of one rank.
 struct PipeStream {
     pipe: PipeReader,
     lines: LineSplitter,
     files: LogFiles,
-    /// It is in the queue of turns.
+    /// Whether it is in the read queue.
     queued: bool,
-    /// After `finish`, the most that is still read. This ends a writer from outside the job.
+    /// The most that is still read after `finish`. Without this bound, a writer from outside the
+    /// job could keep the stream open for ever.
     bytes_left: Option<usize>,
 }
 
+/// The output of all local ranks, on its way to the logs and the agent.
 pub struct RankOutput {
+    /// The shepherd's main poller, which watches `pipes`.
     outer: Rc<Poller>,
     pipes: Poller,
-    /// A closed stream leaves its place empty.
+    /// Every stream that was opened. A closed one leaves its place empty.
     streams: Vec<Option<PipeStream>>,
     open: usize,
-    /// Streams to read. Any that are left after a pump are waiting for room.
+    /// The streams to read, in turn. Any that are left after a pump are waiting for room.
     read_queue: VecDeque<usize>,
     paused: bool,
     /// When each unfinished line is due.
@@ -54,12 +58,12 @@ pub struct RankOutput {
     has_other_ranks: bool,
     pub window: SendWindow,
     pub logs: LogDirs,
-    /// For the caller to take.
+    /// Failures to write a log file, which the caller takes.
     pub log_errors: Vec<LogError>,
 }
 
 impl RankOutput {
-    /// `in_company` says that the job has more than one rank.
+    /// Starts with no streams. `has_other_ranks` says that the job has more than one rank.
     pub fn new(window_bytes: usize, has_other_ranks: bool, outer: &Rc<Poller>) -> io::Result<Self> {
         let pipes = Poller::new()?;
         outer.add(&pipes, PollToken::Wake, READ)?;
@@ -92,8 +96,8 @@ impl RankOutput {
         Ok(writer)
     }
 
-    /// Goes through the rank's own pipe, to keep its place among what the rank wrote. A full pipe
-    /// is grown once; what does not fit then is dropped.
+    /// Adds text to a rank's stderr. It goes through the rank's own pipe, to keep its place among
+    /// what the rank wrote. A full pipe is grown once, and what does not fit then is dropped.
     pub fn add_to_stderr(&mut self, process: ProcessId, text: &[u8]) {
         let mut open = self.streams.iter().flatten();
         let Some(stream) = open.find(|it| it.lines.is_of(process, StreamKind::Stderr)) else {
@@ -108,11 +112,12 @@ impl RankOutput {
         }
     }
 
-    /// When `pump` is next needed if nothing else happens.
+    /// Returns when `pump` is next needed if nothing else happens.
     pub fn deadline(&self) -> Option<Duration> {
         self.timers.first().map(|(due, _)| *due).filter(|_| !self.paused)
     }
 
+    /// Whether every stream has closed and all output has been delivered.
     pub fn is_drained(&self) -> bool {
         self.open == 0 && self.window.is_empty()
     }
@@ -147,7 +152,7 @@ impl RankOutput {
         Ok(())
     }
 
-    /// Every writer is dead: from now on an empty pipe counts as closed.
+    /// Makes an empty pipe count as closed from now on. Call it when the job's processes are dead.
     pub fn finish(&mut self) {
         for index in 0..self.streams.len() {
             if let Some(stream) = &mut self.streams[index] {
@@ -158,7 +163,8 @@ impl RankOutput {
         }
     }
 
-    /// After `finish`: what nobody will take any more still belongs in the log files.
+    /// Copies what is left in the pipes to the log files, although nobody will receive it. Call it
+    /// after `finish`.
     pub fn write_rest_to_logs(&mut self) {
         for mut stream in self.streams.drain(..).flatten() {
             let mut rest = stream.pipe.take(stream.bytes_left.unwrap_or(0) as u64);

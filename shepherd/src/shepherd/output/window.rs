@@ -1,4 +1,4 @@
-//! Gathers pieces into batches and keeps them until they are delivered. No I/O.
+//! Gathers pieces into batches, and keeps them until they are delivered. It does no I/O.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -9,25 +9,29 @@ use mpictl_proto::v1 as pb;
 
 use super::lines::MAX_LINE_BYTES;
 
-/// Charged for each piece besides its data, so that a flood of tiny ones is bounded too.
+/// The cost of each piece besides its data, so that a flood of tiny pieces is bounded too.
 const PIECE_OVERHEAD: usize = 128;
 
-/// Pieces this large come from a full buffer, so their order among ranks means nothing.
+/// The size from which pieces may be merged. Pieces this large come from a full buffer, so their
+/// order among ranks means nothing.
 const BULK_BYTES: usize = 2 << 10;
+/// How many recent pieces are searched for one that a new piece continues.
 const MERGED_STREAMS: usize = 64;
 
+/// The output that has been read and not yet acknowledged.
 #[derive(Debug, Default)]
 pub struct SendWindow {
     limit: usize,
     /// The cost of everything held, sealed or not.
     held: usize,
+    /// The pieces of the next batch.
     gathering: Vec<pb::Piece>,
     gathered: usize,
-    /// Oldest first, each with its cost.
+    /// The finished batches, oldest first, each with its cost.
     sealed: VecDeque<(pb::Batch, usize)>,
     /// The newest batch's sequence number.
     sequence: u64,
-    /// The newest that the present connection has been given.
+    /// The sequence number of the newest batch that the present connection has been given.
     sent: u64,
 }
 
@@ -36,7 +40,8 @@ impl SendWindow {
         Self { limit, ..Self::default() }
     }
 
-    /// An empty window takes any one piece, or a line longer than the limit could never be sent.
+    /// Whether a piece of this size fits. An empty window takes any one piece, or a line longer
+    /// than the limit could never be sent.
     pub fn has_room(&self, bytes: usize) -> bool {
         self.is_empty() || self.held + bytes + PIECE_OVERHEAD <= self.limit
     }
@@ -79,6 +84,7 @@ impl SendWindow {
         Some(batch.clone())
     }
 
+    /// Forgets the batches up to and including this one.
     pub fn delivered(&mut self, sequence: u64) {
         while let Some((batch, cost)) =
             self.sealed.pop_front_if(|(batch, _)| batch.sequence <= sequence)
@@ -88,7 +94,7 @@ impl SendWindow {
         }
     }
 
-    /// The connection is new: send again all that is not delivered.
+    /// Starts again from the oldest batch that is not delivered. Call it for a new connection.
     pub fn rewind(&mut self) {
         self.sent = self.sequence - self.sealed.len() as u64;
     }
@@ -103,6 +109,7 @@ impl SendWindow {
     }
 }
 
+/// Whether `piece` may be appended to `earlier`.
 fn continues(earlier: &pb::Piece, piece: &pb::Piece) -> bool {
     let (before, added) = (earlier.data.len(), piece.data.len());
     earlier.stream == piece.stream

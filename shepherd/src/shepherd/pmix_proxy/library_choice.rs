@@ -1,5 +1,6 @@
-//! Which libpmix the sidecar loads, and in what environment. A server of another version than its
-//! clients fails in odd ways, so both are taken from a process of the job that has the library mapped.
+//! Chooses which libpmix the sidecar loads, and in what environment. A server of another version
+//! than its clients fails in odd ways, so both are taken from a process of the job that has the
+//! library mapped.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -9,10 +10,11 @@ use std::path::Path;
 use crate::memory_maps::{MappedFile, mapped_files};
 use crate::process_tree::{self, environment_of};
 
+/// The variable with which the user names a library.
 const LIBRARY_VARIABLE: &str = "MPICTL_PMIX_LIBRARY";
-/// For ranks whose PMIx is linked statically, or lies in a container.
+/// The library that is used when the ranks' own is linked statically, or lies in a container.
 const SYSTEM_LIBRARY: &str = "libpmix.so.2";
-/// How the names begin of the variables that help to load and set up the library.
+/// The prefixes of the variables that help to load and set up the library.
 const PASSED_ON: [&str; 7] = [
     LIBRARY_VARIABLE,
     "HOME",
@@ -30,6 +32,7 @@ pub struct LibraryChoice {
 }
 
 impl LibraryChoice {
+    /// Chooses by looking at these pids of ranks, and then at their descendants.
     pub fn of_job(ranks: &[u32]) -> Self {
         let user = |pid: u32| Some((pid, find_libpmix(mapped_files(pid))?));
         let below =

@@ -1,6 +1,6 @@
 //! The shepherd's side of PMIx. Every rank is offered a loopback port, which costs one socket. The
-//! first connection of the job's user starts the sidecar (`crate::sidecar`), and connections are then
-//! relayed to the library in it.
+//! first connection of the job's user starts the sidecar (`crate::sidecar`), and connections are
+//! then relayed to the library in it.
 //!
 //! ```text
 //! no sidecar --a rank connects--> starting --every world is registered--> relaying
@@ -8,7 +8,7 @@
 //!     any of these --an error, or the sidecar's death--> failed
 //! ```
 //!
-//! Call [`PmixHost::notice`] for each of its tokens, and then [`PmixHost::serve`].
+//! Call [`PmixProxy::mark_ready`] for each of its tokens, and then [`PmixProxy::serve`].
 
 mod library_choice;
 mod relay;
@@ -42,9 +42,9 @@ use crate::shepherd::poller::{PollToken, Poller, READ};
 use crate::sidecar::socket_owner;
 use crate::spawn::Ending;
 
-/// A sidecar that takes longer to register a world fails the job.
+/// How long the sidecar may take to register a world before the job fails.
 const REGISTER_TIMEOUT: Duration = Duration::from_secs(120);
-/// How many connections are accepted between two looks at everything else.
+/// How many connections are accepted before the loop attends to everything else.
 const ACCEPT_BATCH: usize = 64;
 
 struct RunningSidecar {
@@ -57,9 +57,11 @@ struct RunningSidecar {
     _files: ScratchGuard,
 }
 
+/// Stands between the ranks and the sidecar, and starts the sidecar when it is first needed.
 pub struct PmixProxy {
     poller: Rc<Poller>,
-    /// Absent where there is no loopback interface, which must not stop jobs that need none.
+    /// The port that ranks connect to. It is `None` where there is no loopback interface, which
+    /// must not stop jobs that need none.
     port: Option<TcpListener>,
     setup: pb::SidecarSetup,
     scratch: Scratch,
@@ -67,11 +69,12 @@ pub struct PmixProxy {
     /// Local processes whose posted data another share is waiting for.
     wanted: BTreeSet<ProcessId>,
     running: Option<RunningSidecar>,
-    /// Admitted, and not yet relayed. The limit on open files bounds them.
+    /// Connections that are accepted and not yet relayed. The limit on open files bounds them.
     waiting: Vec<TcpStream>,
     ready: Vec<PollToken>,
     failed: bool,
-    /// For the caller to take. Everything that goes wrong here is a `Failure` among these.
+    /// The sidecar's messages, which the caller takes. Everything that goes wrong here is a
+    /// `Failure` among them.
     pub messages: Vec<FromSidecar>,
 }
 
@@ -111,6 +114,7 @@ impl PmixProxy {
         }
     }
 
+    /// Returns what ranks need in their environment to find the port.
     pub fn variables(&self, id: AttemptId) -> Option<PmixVariables> {
         let port = self.port.as_ref()?.local_addr().ok()?.port();
         Some(PmixVariables {
@@ -129,14 +133,15 @@ impl PmixProxy {
         self.send(ToSidecar::World(world.clone()));
     }
 
-    /// Leads to a `Fetched`, once the process has posted its data or the share's ranks are gone.
+    /// Asks for a local process's posted data. A `Fetched` follows once the process has posted it,
+    /// or the share's ranks are gone.
     pub fn fetch(&mut self, process: ProcessId) {
         if self.wanted.insert(process) {
             self.send(ToSidecar::Fetch(process.into()));
         }
     }
 
-    /// With no sidecar, nobody is waiting to hear it.
+    /// Sends the sidecar a message. With no sidecar it is dropped, since nobody is waiting for it.
     pub fn send(&mut self, message: ToSidecar) {
         if let Some(running) = &mut self.running
             && let Err(error) = running.sidecar.send(message)
@@ -145,32 +150,36 @@ impl PmixProxy {
         }
     }
 
+    /// Notes a descriptor for the next `serve`.
     pub fn mark_ready(&mut self, token: PollToken) {
         self.ready.push(token);
     }
 
-    /// For each child that is not a rank.
+    /// Notes the sidecar's death if this is its pid. Call it for each child that is not a rank.
     pub fn reaped(&mut self, pid: u32, ending: Ending) {
         if let Some(running) = &mut self.running {
             running.sidecar.reaped(pid, ending);
         }
     }
 
-    /// When `serve` is next needed if nothing else happens.
+    /// Returns when `serve` is next needed if nothing else happens.
     pub fn deadline(&self) -> Option<Duration> {
         let behind = self.running.as_ref().filter(|running| running.registered < self.worlds.len());
         behind.map(|running| running.give_up_at)
     }
 
-    /// The sidecar is heard last. It speaks before the library answers a rank, so whatever a rank
-    /// did before its exit is in `said` by the end of the call that let it go on.
+    /// Accepts and relays connections, starts the sidecar if need be, and reads its messages.
+    ///
+    /// The sidecar is read last. It writes before the library answers a rank. So whatever a rank
+    /// did before its exit is in `messages` by the end of the call that let the rank go on.
     pub fn serve(&mut self, live_ranks: impl Iterator<Item = u32>) {
         if let Err(cause) = self.try_serve(live_ranks) {
             self.fail(cause);
         }
     }
 
-    /// No rank is left. A later world gets a new sidecar.
+    /// Ends the sidecar when no rank is left, and answers open fetches with nothing. A later world
+    /// gets a new sidecar.
     pub fn stop(&mut self) {
         self.running = None;
         self.waiting.clear();
@@ -235,6 +244,7 @@ impl PmixProxy {
         }
     }
 
+    /// Accepts the connections of the job's user, and closes any others.
     fn accept_ranks(&mut self) -> io::Result<()> {
         for accepted in self.port.iter().flat_map(TcpListener::incoming).take(ACCEPT_BATCH) {
             match accepted {
@@ -270,8 +280,8 @@ impl PmixProxy {
         Ok(())
     }
 
-    /// Ranks are left waiting on the port until they are stopped: turned away, those of Open MPI 5
-    /// would each go on as a world of one.
+    /// Gives up on PMIx, and reports the cause. Ranks are left waiting on the port until they are
+    /// stopped. If they were turned away, those of Open MPI 5 would each go on as a world of one.
     fn fail(&mut self, cause: String) {
         if let Some(port) = &self.port {
             self.poller.remove(port);

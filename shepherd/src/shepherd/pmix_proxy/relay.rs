@@ -16,6 +16,7 @@ const READ_BYTES: usize = 64 << 10;
 /// After this many reads in one direction, everything else gets a turn.
 const READS_IN_A_TURN: usize = 16;
 
+/// The open relays. Each joins a rank's connection to a connection with the library.
 pub struct Relays {
     poller: Rc<Poller>,
     open: BTreeMap<usize, [RelayEnd; 2]>,
@@ -25,7 +26,7 @@ pub struct Relays {
 
 struct RelayEnd {
     stream: TcpStream,
-    /// Nothing more is read from the other end until this has gone.
+    /// Bytes for this end. Nothing more is read from the other end until they are sent.
     unsent: BytesMut,
 }
 
@@ -56,6 +57,7 @@ impl Relays {
         Ok(())
     }
 
+    /// Moves what it can in both directions of one relay. If either end has closed, it closes both.
     pub fn pump(&mut self, number: usize) -> io::Result<()> {
         let Some([client, server]) = self.open.get_mut(&number) else { return Ok(()) };
         match (forward(client, server, &mut self.buffer), forward(server, client, &mut self.buffer))
@@ -78,6 +80,7 @@ impl Relays {
     }
 }
 
+/// Why copying in one direction stopped.
 enum Flow {
     Waiting,
     Unfinished,

@@ -16,12 +16,14 @@ impl Scratch {
         self.job_dir.join(".pmix")
     }
 
-    /// Open MPI names these files so that two agents on one host would share them.
+    /// Returns this share's own directory for Open MPI's shared memory. Open MPI names those files
+    /// so that two agents on one host would otherwise share them.
     pub fn shared_memory(&self) -> PathBuf {
         self.directory().join("shm")
     }
 
-    /// Falls back on the job directory if /dev/shm is missing, or someone has taken the name.
+    /// Makes the directories. Shared memory goes under `/dev/shm`, or into the job directory if
+    /// `/dev/shm` is missing or someone has taken the name.
     pub fn make(&self) -> io::Result<ScratchGuard> {
         let mut private = DirBuilder::new();
         private.mode(0o700).create(self.directory())?;
@@ -35,6 +37,7 @@ impl Scratch {
     }
 }
 
+/// Removes the directories when it is dropped.
 pub struct ScratchGuard([Option<PathBuf>; 2]);
 
 impl Drop for ScratchGuard {

@@ -1,4 +1,5 @@
-//! The sidecar as a child process: starting it, the link to it, and what to say when it dies.
+//! Starts the sidecar (`crate::sidecar`) as a child, exchanges messages with it, and explains its
+//! death.
 
 use std::fs::File;
 use std::io;
@@ -22,14 +23,16 @@ use crate::sidecar::Codec;
 use crate::spawn::Ending;
 
 const READ_BYTES: usize = 64 << 10;
-/// Enough reads to empty the socket, and few enough to end if the sidecar keeps writing.
+/// The most reads in one call. It is enough to empty the socket, and ends the call if the sidecar
+/// keeps writing.
 const DRAIN_READS: usize = 64;
 /// How much of the end of its output goes into a verdict.
 const OUTPUT_TAIL_BYTES: usize = 400;
 
+/// The shepherd's handle on a running sidecar, which is killed when this is dropped.
 pub struct SidecarProcess {
     child: Child,
-    /// Set once it has been reaped, after which its pid is no longer ours.
+    /// How it ended. This is set once it has been reaped, after which its pid is no longer ours.
     ending: Option<Ending>,
     output: File,
     socket: PolledSocket,
@@ -47,7 +50,7 @@ impl SidecarProcess {
             .arg("pmix")
             .env_clear()
             .envs(library.env.iter().cloned())
-            // What the ranks were told to expect.
+            // These match what the ranks' environment tells them to expect.
             .envs([("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", "native")])
             .stdin(OwnedFd::from(theirs))
             .stdout(output.try_clone()?)
@@ -63,14 +66,15 @@ impl SidecarProcess {
         })
     }
 
-    /// What is unsent is bounded by what the sidecar has asked for, and by the number of worlds.
+    /// Sends a message without blocking. What stays unsent is bounded by what the sidecar has asked
+    /// for, and by the number of worlds.
     pub fn send(&mut self, message: to_sidecar::Message) -> io::Result<()> {
         Codec::<_>::default()
             .encode(pb::ToSidecar { message: Some(message) }, &mut self.socket.unsent)?;
         self.socket.flush(READ)
     }
 
-    /// Adds what it has said. Returns whether it is still there.
+    /// Adds what the sidecar has sent to `messages`. Returns whether it is still there.
     pub fn receive(&mut self, messages: &mut Vec<from_sidecar::Message>) -> io::Result<bool> {
         self.socket.flush(READ)?;
         for _ in 0..DRAIN_READS {
@@ -92,7 +96,8 @@ impl SidecarProcess {
         }
     }
 
-    /// For one that has hung up, and so is already on its way out.
+    /// Says how the sidecar ended, with the end of its output. Call it only after the sidecar has
+    /// hung up, since it kills the process and waits for it.
     pub fn cause_of_death(&mut self) -> String {
         if self.ending.is_none() {
             let status = self.child.kill().and_then(|()| self.child.wait()).unwrap_or_default();
@@ -122,7 +127,7 @@ impl SidecarProcess {
 }
 
 impl Drop for SidecarProcess {
-    /// The shepherd reaps it with its other children.
+    /// Kills the sidecar. The shepherd reaps it with its other children.
     fn drop(&mut self) {
         if self.ending.is_none() {
             let _ = self.child.kill();

@@ -1,5 +1,5 @@
-//! The variables that lead a rank to the PMIx port. They are written by hand, since the library that
-//! would write them is not loaded until a rank uses them.
+//! The variables that lead a rank to the PMIx port. They are written by hand, since the library
+//! that would write them is not loaded until a rank uses them.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -9,16 +9,18 @@ use mpictl_common::ids::AttemptId;
 use crate::environment::Environment;
 use crate::sidecar::{SERVER, namespace};
 
-/// Each generation of clients reads its own.
+/// The variables that hold the server's address. Each generation of clients reads its own.
 const ADDRESSES: [&str; 4] =
     ["PMIX_SERVER_URI41", "PMIX_SERVER_URI4", "PMIX_SERVER_URI3", "PMIX_SERVER_URI21"];
-/// Open MPI 5 calls the first component `sm`, and still takes the old name.
+/// The variables that say where Open MPI keeps shared memory. Open MPI 5 calls the first component
+/// `sm`, and still takes the old name.
 const SHARED_MEMORY: [&str; 3] = [
     "OMPI_MCA_btl_vader_backing_directory",
     "OMPI_MCA_osc_sm_backing_directory",
     "OMPI_MCA_osc_rdma_backing_directory",
 ];
 
+/// The values from which a rank's PMIx variables are made.
 pub struct PmixVariables {
     pub id: AttemptId,
     pub share: u32,

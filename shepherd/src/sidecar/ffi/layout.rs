@@ -18,6 +18,7 @@ const PERSISTENCE: u16 = 30;
 const DATA_ARRAY: u16 = 39;
 const RANK: u16 = 40;
 
+/// An owned `pmix_value_t`.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Value {
     Bool(bool),
@@ -29,15 +30,17 @@ pub enum Value {
     Text(Bytes),
     Blob(Bytes),
     Proc(Box<Proc>),
-    /// These two are only ever given to the library.
+    /// This and `Infos` are only ever given to the library.
     Procs(Vec<Proc>),
     Infos(Vec<Info>),
-    /// Of a type that the sidecar has no use for.
+    /// A value of a type that the sidecar has no use for.
     Other,
 }
 
+/// An owned `pmix_info_t`: a key and its value.
 pub type Info = (Bytes, Value);
 
+/// A `pmix_proc_t`, which is PMIx's name for a process.
 #[repr(C)]
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Proc {
@@ -85,7 +88,8 @@ pub struct RawValue {
 }
 
 impl Span {
-    /// With malloc, because the library takes some blobs for its own and leaves null in their place.
+    /// Copies data into a block from malloc, because the library takes some blobs for its own and
+    /// leaves null in their place.
     fn allocate(data: &[u8]) -> Self {
         // SAFETY: the copy is as long as the new block, and is made only if there is one.
         unsafe {
@@ -193,7 +197,7 @@ impl Arena {
     }
 }
 
-/// Cut short if need be, so that it always ends in NUL.
+/// Copies text into a fixed array. It is cut short if need be, so that it always ends in NUL.
 fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
     let (mut array, length) = ([0; N], text.len().min(N - 1));
     array[..length].copy_from_slice(&text[..length]);

@@ -1,4 +1,5 @@
-//! A safe face on libpmix, which is loaded at run time. With `spawn`, the only unsafe code in mpictl.
+//! A safe interface to libpmix, which is loaded at run time. This and `crate::spawn` are the only
+//! unsafe code in the crate.
 //!
 //! A process may [`Library::load`] and [`Library::serve`] once. The library is never unloaded or
 //! finalized: its state ends with the process, and its files with the job's directory.
@@ -20,6 +21,7 @@ pub use self::layout::{Info, Proc, Value};
 pub use self::replies::{DataFn, DoneFn, FoundFn, InfosFn, Reply, SpawnedFn};
 pub use self::upcalls::{App, Handler, Upcall};
 
+/// A PMIx status code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Status(c_int);
 
@@ -47,6 +49,7 @@ pub enum LibraryError {
 type Context = *mut c_void;
 type PostedFn = unsafe extern "C" fn(c_int, *const u8, usize, Context);
 
+/// The functions of a loaded libpmix that the sidecar calls.
 pub struct Library {
     version: unsafe extern "C" fn() -> *const c_char,
     init: unsafe extern "C" fn(*mut *const (), *mut RawInfo, usize) -> c_int,
@@ -90,7 +93,7 @@ impl Library {
         })
     }
 
-    /// The first number in a text such as "OpenPMIx 4.2.2 (PMIx Standard: 4.2, ...)".
+    /// Returns the first number in a text such as "OpenPMIx 4.2.2 (PMIx Standard: 4.2, ...)".
     pub fn major_version(&self) -> u32 {
         // SAFETY: it returns a static string.
         let version = unsafe { layout::text((self.version)()) };
@@ -98,6 +101,7 @@ impl Library {
         version.split(|c: char| !c.is_ascii_digit()).find_map(|n| n.parse().ok()).unwrap_or(0)
     }
 
+    /// Starts the library's server, which calls `handler` from a thread of its own.
     pub fn serve(&self, settings: &[Info], handler: Handler) -> Result<(), LibraryError> {
         port_guard::arm();
         upcalls::HANDLER.get_or_init(|| handler);
@@ -110,7 +114,8 @@ impl Library {
         })
     }
 
-    /// Waits for the library's thread, so the handler must not call it.
+    /// Registers a namespace and its local ranks. It waits for the library's thread, so the handler
+    /// must not call it.
     pub fn register(
         &self,
         namespace: &str,
@@ -134,7 +139,7 @@ impl Library {
         })
     }
 
-    /// Leads to [`Upcall::Posted`] once this local process has posted its data.
+    /// Asks for a local process's data. [`Upcall::Posted`] follows once the process has posted it.
     pub fn fetch(&self, proc: Proc) -> Result<(), LibraryError> {
         let context = Box::into_raw(Box::new(proc)).cast();
         // SAFETY: the library copies `proc`, and `posted` takes the box back.

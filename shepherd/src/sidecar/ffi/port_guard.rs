@@ -2,7 +2,7 @@
 //!
 //! The library offers no hook for that, and Linux lets only root put a filter on a TCP socket. So
 //! this executable defines `accept`, which the dynamic linker prefers to the C library's. Rust code
-//! calls `accept4`, and outside the sidecar the gate is not armed in any case.
+//! calls `accept4`, and outside the sidecar the guard is never armed.
 
 use std::ffi::c_int;
 use std::net::TcpStream;
@@ -19,11 +19,13 @@ use crate::sidecar::socket_owner;
 static ARMED: AtomicBool = AtomicBool::new(false);
 static ADMITTED: AtomicBool = AtomicBool::new(false);
 
+/// Makes `accept` refuse other users from now on.
 pub(super) fn arm() {
     ARMED.store(true, SeqCst);
 }
 
-/// If the library has a client while this is false, it has found a way round the gate.
+/// Whether the guard has let a connection through. If the library has a client while this is false,
+/// it accepts connections in some way that avoids the guard.
 pub fn has_admitted_a_client() -> bool {
     ADMITTED.load(SeqCst)
 }
@@ -51,7 +53,7 @@ unsafe extern "C" fn accept(
     -1
 }
 
-/// The library's port on the IPv4 loopback, found among this process's descriptors.
+/// Finds the library's port on the IPv4 loopback among this process's descriptors.
 pub fn port() -> io::Result<u16> {
     let port_of = |entry: fs::DirEntry| {
         let number = entry.file_name().to_str()?.parse().ok()?;

@@ -69,6 +69,7 @@ impl Reply<InfosFn> {
     }
 }
 
+/// Gives an arena to the library, which frees it by calling `release`.
 fn lend(arena: Arena) -> *mut c_void {
     Box::into_raw(Box::new(arena)).cast()
 }

@@ -11,11 +11,13 @@ use super::Status;
 use super::layout::{Info, Proc, RawApp, RawInfo, infos, items, text, texts};
 use super::replies::{DataFn, DoneFn, FoundFn, InfosFn, Reply, SpawnedFn};
 
-/// It must not wait for the library. After an error, the upcall's reply must not be sent.
+/// Handles each upcall. It must not wait for the library. If it returns an error, the upcall's
+/// reply must not be sent.
 pub type Handler = Box<dyn Fn(Upcall) -> Result<(), Status> + Send + Sync>;
 
 pub(super) static HANDLER: OnceLock<Handler> = OnceLock::new();
 
+/// A call from the library, with its arguments copied.
 pub enum Upcall {
     Connected(Proc),
     Finalized(Proc),
@@ -40,6 +42,7 @@ pub enum Upcall {
     Posted(Proc, Option<Bytes>),
 }
 
+/// One program of a spawn.
 pub struct App {
     pub command: Bytes,
     pub argv: Vec<Bytes>,
@@ -53,7 +56,8 @@ type Context = *mut c_void;
 type Infos = *const RawInfo;
 type Texts = *const *const c_char;
 
-/// The library copies as many slots as its version has, and only the first 28 never move.
+/// Builds the library's table of host functions. The library copies as many slots as its version
+/// has, and only the first 28 never move.
 pub(super) fn table() -> [*const (); 64] {
     let mut table = [ptr::null(); 64];
     table[..11].copy_from_slice(&[
@@ -73,6 +77,7 @@ pub(super) fn table() -> [*const (); 64] {
     table
 }
 
+/// Calls the handler, and returns its error or else `success`.
 fn pass(upcall: Upcall, success: Status) -> c_int {
     let outcome = HANDLER.get().map_or(Err(Status::UNSUPPORTED), |handler| handler(upcall));
     outcome.err().unwrap_or(success).0
@@ -236,7 +241,8 @@ unsafe extern "C" fn disconnect(
     pass(Upcall::Disconnect(procs, reply(callback, context)), Status::OK)
 }
 
-/// Unless this slot is filled, the library does not remove the files that ranks ask it to.
+/// Refuses the request. The slot must still be filled, or the library does not remove the files
+/// that ranks ask it to.
 extern "C" fn job_control(
     _: *const Proc,
     _: *const Proc,

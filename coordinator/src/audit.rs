@@ -1,4 +1,4 @@
-//! `audit.log`: who did what, as one JSON object to a line.
+//! Writes `audit.log`, which says who did what, as one JSON object on each line.
 
 use std::fmt::Display;
 use std::fs::{self, File};
@@ -7,16 +7,17 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-/// At this size the file becomes `audit.log.1`, in place of the last one.
+/// At this size the file is renamed to `audit.log.1`, which replaces the last file of that name.
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_OBJECT_CHARS: usize = 512;
 
-/// The default one records nothing.
+/// A handle to the audit log. The default value records nothing.
 #[derive(Clone, Default)]
 pub struct Audit(Option<Arc<Mutex<Log>>>);
 
 struct Log {
     path: PathBuf,
+    /// Whether the last write failed. Only the first of a series of failures is reported.
     failing: bool,
 }
 
@@ -27,7 +28,7 @@ impl Audit {
         Ok(Self(Some(Arc::new(Mutex::new(Log { path, failing: false })))))
     }
 
-    /// It does not wait for the disk, and a full one stops no action.
+    /// Appends one entry. It does not wait for the disk, and a full disk does not stop the action.
     pub fn record(&self, who: impl Display, action: &str, object: impl Display) {
         let Some(log) = &self.0 else { return };
         let object: String = object.to_string().chars().take(MAX_OBJECT_CHARS).collect();
@@ -44,7 +45,8 @@ impl Audit {
 }
 
 impl Log {
-    /// Opens the file each time, so that it may be moved away at any moment.
+    /// Appends a line. It opens the file each time, so that an admin may move it away at any
+    /// moment.
     fn append(&self, line: &str) -> io::Result<()> {
         if self.path.metadata().is_ok_and(|file| file.len() >= MAX_BYTES) {
             fs::rename(&self.path, self.path.with_extension("log.1"))?;

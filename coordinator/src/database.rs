@@ -21,6 +21,8 @@ pub enum DatabaseError {
     Newer { path: PathBuf, found: u32, known: usize },
 }
 
+/// Opens or creates a database that only its owner can read, and applies the migrations that it
+/// lacks.
 pub fn open(path: &Path, migrations: &[&str]) -> Result<Connection, DatabaseError> {
     // SQLite would follow the umask. It gives its side files the mode of this one.
     if let Err(cause) = File::options().write(true).create_new(true).mode(0o600).open(path)
@@ -35,7 +37,7 @@ pub fn open(path: &Path, migrations: &[&str]) -> Result<Connection, DatabaseErro
     migrate(connection, path, migrations)
 }
 
-/// The same schema, touching no file.
+/// Makes a database with the same schema that touches no file.
 pub fn in_memory(migrations: &[&str]) -> Result<Connection, DatabaseError> {
     migrate(Connection::open_in_memory(), Path::new(":memory:"), migrations)
 }
@@ -58,7 +60,8 @@ fn migrate(
     Ok(connection)
 }
 
-/// All or nothing, so that a failed upgrade leaves a file that the older version still opens.
+/// Applies migrations in one transaction, so that a failed upgrade leaves a file that the older
+/// version still opens.
 fn apply(connection: &mut Connection, pending: &[&str], version: usize) -> rusqlite::Result<()> {
     let transaction = connection.transaction()?;
     pending.iter().try_for_each(|migration| transaction.execute_batch(migration))?;

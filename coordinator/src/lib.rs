@@ -1,18 +1,20 @@
 //! The coordinator of mpictl: it enrols agents, queues and places jobs, joins barriers, and keeps
 //! jobs and their output.
 //!
-//! [`cluster`] makes every decision and does no I/O. One task owns it and carries out its effects;
-//! the gRPC services check callers and pass events to that task. Output never goes through it.
+//! [`cluster`] makes every decision and does no I/O. The task in `engine` owns it and carries out
+//! its effects. The gRPC `services` check their callers and send commands to that task. Output
+//! takes a separate path, through [`streams`]. `server` connects these parts.
 
 mod audit;
 mod clock;
 pub mod cluster;
+mod connection_limit;
 mod database;
+mod ended_job;
 mod engine;
 mod files;
 mod metrics;
 mod plain_http;
-mod remains;
 mod server;
 mod services;
 pub mod standing;

@@ -1,4 +1,5 @@
-//! Figures for Prometheus. No label names a job, a user or a node, so their number is fixed.
+//! Serves figures for Prometheus. No label names a job, a user or a node, so the number of series
+//! is fixed.
 
 use axum::Router;
 use axum::extract::State as Given;
@@ -18,7 +19,7 @@ use crate::Coordinator;
 
 type Label = [(&'static str, String); 1];
 
-/// What has happened since the coordinator started. Clones share it.
+/// Counts the jobs that have ended since the coordinator started. Clones share the counts.
 #[derive(Clone)]
 pub struct JobTotals {
     ended: Family<Label, Counter>,
@@ -114,6 +115,7 @@ impl MetricsSnapshot {
     }
 }
 
+/// Makes a gauge for each of `states`, which counts how often it occurs in `each`.
 fn by_state<S: State + PartialEq + Copy, const N: usize>(
     states: [S; N],
     each: impl Iterator<Item = S> + Clone,

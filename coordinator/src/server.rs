@@ -1,4 +1,5 @@
-//! A running coordinator, and the ways to reach it that need no certificate.
+//! Builds a coordinator from its parts and connects them. This file also has the ways to reach a
+//! coordinator that need no certificate: direct calls, a Unix socket, and methods for a provider.
 
 use std::path::Path;
 use std::time::Duration;
@@ -19,13 +20,14 @@ use tower::ServiceExt;
 use crate::clock::Clock;
 use crate::cluster::{Cluster, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts};
 use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
-use crate::files::{Contents, Parcels};
+use crate::files::{InputStore, ResultRelay};
 use crate::store::{Store, StoreError, Write};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
 use crate::trust::Trust;
 
-/// The longest that a reader of the Unix socket can delay the end of a `run`.
-const LAST_ANSWERS: Duration = Duration::from_secs(2);
+/// How long clients of the Unix socket may delay the end of a `run` while they read their last
+/// answers.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The settings of a coordinator with a state directory.
 #[derive(Debug, Clone, Copy)]
@@ -35,10 +37,11 @@ pub struct Standing {
     /// How long an ended job and its logs are kept.
     pub keep_jobs: Duration,
     pub log_caps: LogCaps,
-    /// For each user's uploaded files.
+    /// How much uploaded content is kept for each user.
     pub cache_size: Size,
 }
 
+/// Why a coordinator could not carry on from its state directory.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error(transparent)]
@@ -49,28 +52,31 @@ pub enum OpenError {
     Logs(#[from] LogStoreError),
 }
 
-/// Clones share one coordinator, which runs for as long as the tokio runtime that it was made in.
+/// A handle to a running coordinator, which implements the gRPC services. Clones share the
+/// coordinator, and it runs for as long as the tokio runtime that it was made in.
 #[derive(Clone)]
 pub struct Coordinator {
     pub(crate) engine: EngineHandle,
     pub(crate) settings: Settings,
     pub(crate) store: Store,
     pub(crate) streams: Streams,
-    pub(crate) contents: Contents,
-    pub(crate) parcels: Parcels,
-    /// Only a standing coordinator has one.
+    pub(crate) inputs: InputStore,
+    pub(crate) results: ResultRelay,
+    /// The CA and the audit log. Only a standing coordinator has them here.
     pub(crate) trust: Option<Trust>,
 }
 
 impl Coordinator {
-    /// For one `run`: nothing is stored, there are no leases, and ranks run as their agent's user.
-    /// A job that no registered node can hold is refused, so wait for [`Self::nodes_registered`].
+    /// Starts a coordinator for one `run` on one machine. Nothing is stored, there are no leases,
+    /// and ranks run as their agent's user. A job that no registered node can hold is refused, so
+    /// wait for [`Self::nodes_registered`] before submitting.
     pub fn in_memory() -> Self {
         Self::unstored(Settings { timeouts: Timeouts::default(), policy: Policy::ONE_MACHINE })
     }
 
-    /// For one job whose agents a provider brings. Submit at once: the job waits for them for its
-    /// queue timeout, or else its start timeout, and says through [`Self::wanted`] what it lacks.
+    /// Starts a coordinator for one job whose agents a provider brings. Submit the job at once. It
+    /// waits for agents for its queue timeout, or else its start timeout, and says through
+    /// [`Self::wanted`] what it lacks.
     pub fn provided(node_timeout: Duration) -> Self {
         let timeouts = Timeouts { node: node_timeout, orphan: node_timeout };
         Self::unstored(Settings { timeouts, policy: Policy::ONE_JOB })
@@ -83,11 +89,12 @@ impl Coordinator {
         let cluster = Cluster::new(settings, clock.now());
         Engine::new(cluster, settings, clock, store.clone(), None, notify_streams(streams.clone()))
             .start(inbox, Vec::new());
-        let (contents, parcels) = Default::default();
-        Self { engine: handle, settings, store, streams, contents, parcels, trust: None }
+        let (inputs, results) = Default::default();
+        Self { engine: handle, settings, store, streams, inputs, results, trust: None }
     }
 
-    /// Carries on from the state in `dir`, which the caller has locked.
+    /// Starts a standing coordinator that carries on from the state in `dir`. The caller must have
+    /// locked that directory.
     pub fn open(dir: &Path, standing: Standing, trust: Trust) -> Result<Self, OpenError> {
         let timeouts = Timeouts { node: standing.node_timeout, orphan: standing.orphan_timeout };
         let settings = Settings { timeouts, policy: Policy::STANDING };
@@ -109,19 +116,20 @@ impl Coordinator {
             .start(inbox, live);
         tokio::spawn(finish_expiry(store.clone(), logs, streams.clone()));
         tokio::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
-        let contents = Contents::open(dir.join("files"), standing.cache_size);
+        let inputs = InputStore::open(dir.join("files"), standing.cache_size);
         Ok(Self {
             engine: handle,
             settings,
             store,
             streams,
-            contents,
-            parcels: Parcels::default(),
+            inputs,
+            results: ResultRelay::default(),
             trust: Some(trust),
         })
     }
 
-    /// Calls made straight into this coordinator, as `identity`.
+    /// Returns a transport that calls this coordinator directly, as `identity`, with no socket or
+    /// TLS.
     pub fn transport(&self, identity: Identity) -> Transport {
         transport::boxed(self.routes().map_request(move |mut request: http::Request<Body>| {
             request.extensions_mut().insert(identity.clone());
@@ -153,7 +161,7 @@ impl Coordinator {
             .initial_connection_window_size(CONNECTION_WINDOW)
             .serve_with_incoming(service, incoming);
         tokio::select! { _ = serve => {}, () = stop => {} }
-        let _ = tokio::time::timeout(LAST_ANSWERS, connections.closed()).await;
+        let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, connections.closed()).await;
     }
 
     /// Serves the web page, with states only, for as long as the runtime lasts.
@@ -164,32 +172,34 @@ impl Coordinator {
         ));
     }
 
-    /// A provider knows that this node has ended, and its ranks with it.
+    /// Reports that a provider saw this node end, and its ranks with it.
     pub fn node_gone(&self, node: NodeName, cause: String) {
         let engine = self.engine.clone();
         tokio::spawn(async move { engine.node_gone(node, cause).await });
     }
 
+    /// Follows the agents that the job wants from its provider.
     pub async fn wanted(&self) -> Result<watch::Receiver<Wanted>, tonic::Status> {
         Ok(self.engine.watch_wanted().await?)
     }
 
-    /// News that comes before the job is submitted is dropped.
+    /// Passes on news from the provider. News that comes before the job is submitted is dropped.
     pub async fn hear_provider(&self, news: ProviderNews) {
         self.engine.provider_spoke(news).await;
     }
 
-    /// Waits for the engine to take its turn. False if it has died.
+    /// Checks that the engine is running, by waiting for it to answer. Returns false if it has
+    /// died.
     pub async fn answers(&self) -> bool {
         self.engine.health_check().await.is_ok()
     }
 
-    /// Says, before the job is submitted, that its agents are a fixed set.
+    /// Says that the job's agents are a fixed set. Call it before the job is submitted.
     pub async fn expect(&self, roster: Roster) {
         self.engine.expect_roster(roster).await;
     }
 
-    /// Tells the agents of a roster to stop. Others are their provider's to stop.
+    /// Tells the agents of a fixed set to stop. Other agents are stopped by their provider.
     pub async fn dismiss(&self) {
         self.engine.dismiss_roster().await;
     }
@@ -217,15 +227,17 @@ fn notify_streams(streams: Streams) -> impl Fn(LifecycleEvent) + Send {
     }
 }
 
-/// A job's record is deleted before its output, and the last coordinator may have died in between.
+/// Deletes the output of jobs that have no record. A job's record is deleted before its output, and
+/// the last coordinator may have died in between.
 async fn finish_expiry(store: Store, logs: LogStore, streams: Streams) {
     for job in logs.jobs().await.unwrap_or_default() {
-        if store.lacks(job).await {
+        if store.is_known_absent(job).await {
             streams.expire(job);
         }
     }
 }
 
+/// Regularly deletes the jobs that ended more than `keep` ago.
 async fn expire_jobs(store: Store, clock: Clock, keep: Duration) {
     let mut ticks = tokio::time::interval(
         (keep / 10).clamp(Duration::from_millis(200), Duration::from_secs(5)),

@@ -1,4 +1,5 @@
-//! A standing coordinator from start to stop: its state directory, its port and the admin's profile.
+//! Runs a standing coordinator from start to stop: its state directory, its ports and the admin's
+//! profile.
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,29 +14,34 @@ use mpictl_proto::v1::pages_server::PagesServer;
 use tonic::service::Routes;
 
 use crate::trust::{Trust, TrustError, own_address};
-use crate::web::{self, Links};
+use crate::web::{self, PageLinks};
 use crate::{Coordinator, OpenError, Standing, metrics, plain_http};
 
-/// Of the files in the directory. The databases carry their own schema versions.
+/// The version of the layout of the state directory. The databases carry their own schema versions.
 const LAYOUT_VERSION: u32 = 1;
 
-/// How often the admin's profile is looked at, and what has expired is forgotten.
-const UPKEEP: Duration = Duration::from_secs(3600);
+/// How often the admin's profile is checked, and expired tokens and certificates are deleted.
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(3600);
 
+/// Everything that `mpictl coordinator` can be told.
 pub struct Config {
     pub state_dir: PathBuf,
     pub listen: SocketAddr,
-    /// What tokens and profiles tell peers to dial. By default, whatever `listen` covers.
+    /// The address that tokens and profiles tell peers to dial. By default it is made from
+    /// `listen`.
     pub advertise: Option<Address>,
-    /// Whom `admin.toml` is named after when it is first made.
+    /// The user name in `admin.toml`, when that file is first made.
     pub admin: UserName,
     pub settings: Standing,
+    /// How long a peer's certificate is valid.
     pub certificate_life: Duration,
-    /// Where to serve the web page, and the metrics.
+    /// Where to serve the web page, if at all.
     pub web: Option<SocketAddr>,
+    /// Where to serve the metrics, if at all.
     pub metrics: Option<SocketAddr>,
 }
 
+/// Why a standing coordinator could not start, or had to stop.
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
     #[error(transparent)]
@@ -54,8 +60,8 @@ pub enum ServeError {
     Open(PathBuf, OpenError),
 }
 
-/// Serves until `shutdown`. Stopping is the same as being killed: jobs carry on without it.
-/// `shutdown` is called once the port is open and the admin's profile is written.
+/// Serves until `shutdown` returns. It is called once the port is open and the admin's profile is
+/// written. Stopping has the same effect as being killed: jobs carry on without the coordinator.
 pub async fn serve(
     config: Config,
     shutdown: impl AsyncFnOnce(&Coordinator),
@@ -72,7 +78,7 @@ pub async fn serve(
 
     let profile = dir.path().join("admin.toml");
     refresh_admin(&profile, &trust, &address, &config.admin)?;
-    let links = Links::new(trust.clone(), page.as_ref().map(|(_, bound)| *bound));
+    let links = PageLinks::new(trust.clone(), page.as_ref().map(|(_, bound)| *bound));
     if let Some((listener, bound)) = page {
         tracing::info!(url = %format!("http://{bound}/"), "serving the web page");
         let router =
@@ -90,7 +96,7 @@ pub async fn serve(
     let keep_fresh = async {
         loop {
             let _ = trust.prune().await;
-            tokio::time::sleep(UPKEEP.min(config.certificate_life / 10)).await;
+            tokio::time::sleep(MAINTENANCE_INTERVAL.min(config.certificate_life / 10)).await;
             if let Err(error) = refresh_admin(&profile, &trust, &address, &config.admin) {
                 tracing::error!(%error, "cannot renew the admin's profile");
             }
@@ -104,6 +110,7 @@ pub async fn serve(
     Ok(())
 }
 
+/// Opens a port, and returns it with its real address. `option` is the flag that an error names.
 fn listen(
     address: SocketAddr,
     option: &'static str,
@@ -113,7 +120,7 @@ fn listen(
     bound.map_err(|error| ServeError::Listen(address, error, option))
 }
 
-/// Both versions, since many tools know only the older.
+/// Adds gRPC reflection. Both versions are served, since many tools know only the older.
 fn with_reflection(routes: Routes) -> Result<Routes, ServeError> {
     let builder = || {
         let own = tonic_reflection::server::Builder::configure()
@@ -123,7 +130,8 @@ fn with_reflection(routes: Routes) -> Result<Routes, ServeError> {
     Ok(routes.add_service(builder().build_v1()?).add_service(builder().build_v1alpha()?))
 }
 
-/// Keeps the profile's name, and writes it again only if it is missing, old, revoked or points elsewhere.
+/// Writes the admin's profile if it is missing, due for renewal, revoked or points elsewhere. An
+/// existing profile keeps its user name.
 fn refresh_admin(
     path: &Path,
     trust: &Trust,

@@ -13,7 +13,7 @@ use tokio::process::{Child, Command};
 use crate::Result;
 use crate::usage::Usage;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Cluster {
     mpictl: PathBuf,
@@ -34,11 +34,12 @@ impl Cluster {
             home: tempfile::tempdir()?,
         };
         cluster.restart().await?;
-        until("the coordinator", async || cluster.ask("nodes").await.is_ok()).await?;
+        until("the coordinator", async || cluster.output_of("nodes").await.is_ok()).await?;
         Ok(cluster)
     }
 
-    /// With SIGKILL. It does not wait for the new one to answer.
+    /// Kills the coordinator with SIGKILL and starts a new one. It does not wait for the new one to
+    /// answer.
     pub async fn restart(&mut self) -> Result<()> {
         if let Some(mut old) = self.coordinator.take() {
             old.kill().await?;
@@ -59,7 +60,9 @@ impl Cluster {
             self.agents.push(agent.env("MPICTL_TOKEN", &token).spawn()?);
         }
         until("the agents", async || {
-            self.ask("nodes").await.is_ok_and(|list| list.matches("INITIALIZED").count() == count)
+            self.output_of("nodes")
+                .await
+                .is_ok_and(|list| list.matches("INITIALIZED").count() == count)
         })
         .await
     }
@@ -73,7 +76,7 @@ impl Cluster {
     }
 
     pub async fn token(&self, uses: usize) -> Result<JoinToken> {
-        Ok(self.ask(&format!("token create --uses {uses}")).await?.parse()?)
+        Ok(self.output_of(&format!("token create --uses {uses}")).await?.parse()?)
     }
 
     pub async fn connect(&self) -> Result<Transport> {
@@ -91,8 +94,8 @@ impl Cluster {
         command
     }
 
-    /// The command's output, if it succeeds.
-    pub async fn ask(&self, words: &str) -> Result<String> {
+    /// Runs an mpictl command, and returns its output if it succeeds.
+    pub async fn output_of(&self, words: &str) -> Result<String> {
         let output = self.command(words).output().await?;
         match output.status.success() {
             true => Ok(String::from_utf8(output.stdout)?),
@@ -102,10 +105,10 @@ impl Cluster {
         }
     }
 
-    /// In seconds.
+    /// Runs an mpictl command, and returns how many seconds it took.
     pub async fn time(&self, words: &str) -> Result<f64> {
         let start = Instant::now();
-        self.ask(words).await.map(|_| start.elapsed().as_secs_f64())
+        self.output_of(words).await.map(|_| start.elapsed().as_secs_f64())
     }
 
     fn daemon(&self, words: &str) -> Result<Command> {
@@ -120,11 +123,12 @@ impl Cluster {
     }
 }
 
+/// Waits until a condition holds. `what` names it in the error after a timeout.
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) -> Result<()> {
     let start = Instant::now();
     while !holds().await {
-        if start.elapsed() > PATIENCE {
-            return Err(format!("waited {PATIENCE:?} for {what}").into());
+        if start.elapsed() > WAIT_TIMEOUT {
+            return Err(format!("waited {WAIT_TIMEOUT:?} for {what}").into());
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

@@ -1,4 +1,4 @@
-//! The figures that real agents give.
+//! Measures the rate of jobs and the speed of logs, with real agents.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -25,17 +25,17 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
         Result::Ok(format!(
             "{:.1} MB, of which {:.1} MB is not shared",
             usage.resident()?,
-            usage.own()?
+            usage.unshared()?
         ))
     };
     let idle = memory(agent)?;
-    let held = cluster.ask("run --detach sleep 600").await?;
+    let held = cluster.output_of("run --detach sleep 600").await?;
     until("a rank", async || {
         agent.first_child().and_then(|shepherd| shepherd.first_child()).is_some()
     })
     .await?;
     let shepherd = memory(agent.first_child().ok_or("no shepherd")?)?;
-    cluster.ask(&format!("kill {}", held.trim())).await?;
+    cluster.output_of(&format!("kill {}", held.trim())).await?;
     println!("\nResident memory: an idle agent {idle}; a shepherd {shepherd}");
 
     table(
@@ -61,7 +61,8 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Through the calls that `run --detach` and `wait` make, with an environment of an ordinary size.
+/// Runs one job through the calls that `run --detach` and `wait` make, with an environment of an
+/// ordinary size.
 async fn run(transport: Transport, number: u32) -> Result<()> {
     let variable =
         |index| pb::Variable { name: format!("V{index}").into(), value: vec![b'v'; 60].into() };
@@ -100,7 +101,7 @@ pub async fn logs(mpictl: &Path) -> Result<()> {
         let job = String::from_utf8(
             cluster.command("run --detach -n 4 sh -c").arg(script).output().await?.stdout,
         )?;
-        cluster.ask(&format!("wait {}", job.trim())).await?;
+        cluster.output_of(&format!("wait {}", job.trim())).await?;
         let (written, start) = (start.elapsed().as_millis(), Instant::now());
         let mut reader = cluster.command("logs").arg(job.trim()).stdout(Stdio::piped()).spawn()?;
         let bytes =

@@ -25,7 +25,7 @@ async fn main() -> Result<()> {
         if parts.is_empty() { PARTS.to_vec() } else { parts.iter().map(String::as_str).collect() };
     for part in parts {
         match part {
-            "nodes" => nodes::crowd(&mpictl).await?,
+            "nodes" => nodes::enrolment(&mpictl).await?,
             "launch" => nodes::launch(&mpictl).await?,
             "barrier" => nodes::barrier(&mpictl).await?,
             "jobs" => jobs::rate(&mpictl).await?,

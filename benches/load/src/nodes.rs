@@ -1,4 +1,4 @@
-//! The figures that need many nodes, and so simulated ones.
+//! Measures the figures that need many nodes, with simulated agents.
 
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,25 +7,25 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
-use crate::simulated::{CORES, Crowd};
+use crate::simulated::{CORES, SimulatedAgents};
 use crate::{Result, table};
 
 const IDLE: Duration = Duration::from_secs(12);
 const RUNS: usize = 5;
 
-pub async fn crowd(mpictl: &Path) -> Result<()> {
+pub async fn enrolment(mpictl: &Path) -> Result<()> {
     table(
         "Simulated agents, all dialling at once",
         &["Agents", "Enrolled in", "Back after a restart in", "Peak memory", "Idle CPU"],
     );
     for size in [410, 4096] {
-        let (mut cluster, mut crowd) = (Cluster::start(mpictl).await?, Crowd::default());
+        let (mut cluster, mut agents) = (Cluster::start(mpictl).await?, SimulatedAgents::default());
         let start = Instant::now();
-        crowd.grow_to(&cluster, size).await?;
+        agents.grow_to(&cluster, size).await?;
         let (enrolled, peak) = (start.elapsed().as_secs_f64(), cluster.coordinator().peak()?);
-        let (start, welcomes) = (Instant::now(), crowd.counts.welcomes.load(Relaxed));
+        let (start, welcomes) = (Instant::now(), agents.counts.welcomes.load(Relaxed));
         cluster.restart().await?;
-        crowd.welcomed(welcomes + size as u64).await?;
+        agents.welcomed(welcomes + size as u64).await?;
         let (back, usage) = (start.elapsed().as_secs_f64(), cluster.coordinator());
         let before = usage.cpu()?;
         sleep(IDLE).await;
@@ -45,9 +45,9 @@ fn job(nodes: usize, bytes: usize) -> String {
 pub async fn launch(mpictl: &Path) -> Result<()> {
     let columns = ["Agents", "Ranks", "Submission to exit", "Slowest `status`", "Peak memory"];
     table("Simulated agents: a job through one barrier of 100 bytes a node", &columns);
-    let (cluster, mut crowd) = (Cluster::start(mpictl).await?, Crowd::default());
+    let (cluster, mut agents) = (Cluster::start(mpictl).await?, SimulatedAgents::default());
     for size in [16, 102, 256, 1024, 2048, 4096] {
-        crowd.grow_to(&cluster, size).await?;
+        agents.grow_to(&cluster, size).await?;
         cluster.coordinator().reset_peak()?;
         let (mut times, mut slowest, words) = (Vec::new(), 0.0f64, job(size, 100));
         for _ in 0..RUNS {
@@ -78,14 +78,14 @@ pub async fn barrier(mpictl: &Path) -> Result<()> {
         "Simulated agents: a job through one barrier of 5 KB a node",
         &["Agents", "Submission to exit", "Sent", "Coordinator's CPU", "Peak memory"],
     );
-    let (cluster, mut crowd) = (Cluster::start(mpictl).await?, Crowd::default());
+    let (cluster, mut agents) = (Cluster::start(mpictl).await?, SimulatedAgents::default());
     for size in [102, 256, 512, 1024] {
-        crowd.grow_to(&cluster, size).await?;
+        agents.grow_to(&cluster, size).await?;
         let usage = cluster.coordinator();
         usage.reset_peak()?;
         let (before, time) = (usage.cpu()?, cluster.time(&job(size, 5000)).await?);
         let (sent, cpu) = (
-            crowd.counts.released_bytes.swap(0, Relaxed) / 1_000_000,
+            agents.counts.released_bytes.swap(0, Relaxed) / 1_000_000,
             usage.cpu()?.saturating_sub(before).as_secs_f64(),
         );
         println!("| {size} | {time:.2} s | {sent} MB | {cpu:.2} s | {:.0} MB |", usage.peak()?);

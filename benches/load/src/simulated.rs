@@ -29,22 +29,22 @@ pub struct Counts {
     pub released_bytes: AtomicU64,
 }
 
-/// Its agents end with it.
+/// A set of simulated agents. Dropping it ends them.
 #[derive(Default)]
-pub struct Crowd {
+pub struct SimulatedAgents {
     agents: JoinSet<Result<()>>,
     pub counts: Arc<Counts>,
 }
 
-impl Crowd {
-    /// Starts all that are missing at once, and waits until each is in service.
+impl SimulatedAgents {
+    /// Starts agents, all at once, until there are `size`, and waits until each is in service.
     pub async fn grow_to(&mut self, cluster: &Cluster, size: usize) -> Result<()> {
         let (token, welcomes) = (
             cluster.token(size).await?,
             self.counts.welcomes.load(Relaxed) + (size - self.agents.len()) as u64,
         );
         for number in self.agents.len()..size {
-            self.agents.spawn(live(
+            self.agents.spawn(run_agent(
                 format!("s{number}").parse()?,
                 token.clone(),
                 self.counts.clone(),
@@ -53,12 +53,13 @@ impl Crowd {
         self.welcomed(welcomes).await
     }
 
+    /// Waits until the agents have been welcomed this many times in all.
     pub async fn welcomed(&self, times: u64) -> Result<()> {
         until("the simulated agents", async || self.counts.welcomes.load(Relaxed) >= times).await
     }
 }
 
-async fn live(name: NodeName, token: JoinToken, counts: Arc<Counts>) -> Result<()> {
+async fn run_agent(name: NodeName, token: JoinToken, counts: Arc<Counts>) -> Result<()> {
     let (key, mut backoff) = (Key::generate()?, Backoff::default());
     let route = loop {
         match enrol(&token, &key, Some(&name)).await {
@@ -111,7 +112,7 @@ async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bo
             _ = pings.tick() => send(from_node::Message::Ping(pb::Heartbeat::default()))?,
             message = inbound.message() => {
                 let Some(to_node::Message::Order(pb::ShareOrder { id, order })) = message?.ok_or("closed")?.message else { continue };
-                for kind in order.and_then(|order| order.kind).map(|kind| obey(kind, &mut ranks, counts)).unwrap_or_default() {
+                for kind in order.and_then(|order| order.kind).map(|kind| answer_order(kind, &mut ranks, counts)).unwrap_or_default() {
                     send(from_node::Message::News(pb::ShareNews { id: id.clone(), news: Some(pb::News { kind: Some(kind) }) }))?;
                 }
             }
@@ -119,7 +120,7 @@ async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bo
     }
 }
 
-fn obey(order: order::Kind, ranks: &mut Vec<u32>, counts: &Counts) -> Vec<news::Kind> {
+fn answer_order(order: order::Kind, ranks: &mut Vec<u32>, counts: &Counts) -> Vec<news::Kind> {
     match order {
         order::Kind::Assign(assign) => {
             *ranks = plan::ranks_of(&assign.plan.unwrap_or_default(), assign.share).collect();

@@ -1,25 +1,26 @@
-//! What a process uses, as `/proc` has it.
+//! Reads a process's use of memory and CPU from `/proc`.
 
 use std::fs;
 use std::time::Duration;
 
 use crate::Result;
 
+/// The process with this id.
 #[derive(Clone, Copy)]
 pub struct Usage(pub u32);
 
 impl Usage {
-    /// In MB.
+    /// Returns the resident memory, in MB.
     pub fn resident(self) -> Result<f64> {
         self.status("VmRSS:")
     }
 
-    /// In MB: what is not shared code.
-    pub fn own(self) -> Result<f64> {
+    /// Returns the resident memory that is not shared code, in MB.
+    pub fn unshared(self) -> Result<f64> {
         self.status("RssAnon:")
     }
 
-    /// In MB, since the start or the last [`Self::reset_peak`].
+    /// Returns the most resident memory since the start or the last [`Self::reset_peak`], in MB.
     pub fn peak(self) -> Result<f64> {
         self.status("VmHWM:")
     }
@@ -28,7 +29,7 @@ impl Usage {
         Ok(fs::write(format!("/proc/{}/clear_refs", self.0), "5")?)
     }
 
-    /// Of the threads that are alive.
+    /// Returns the CPU time of the threads that are alive.
     pub fn cpu(self) -> Result<Duration> {
         let spent = |task: fs::DirEntry| {
             fs::read_to_string(task.path().join("schedstat"))

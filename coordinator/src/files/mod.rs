@@ -1,8 +1,9 @@
-//! Files on their way through the coordinator, of which it never holds more than a few chunks in
-//! memory: [`Contents`] keeps inputs until nodes want them, and [`Parcels`] hands results on.
+//! Files on their way through the coordinator. [`InputStore`] keeps a job's inputs until nodes ask
+//! for them, and [`ResultRelay`] passes results to the client. Neither holds more than a few chunks
+//! in memory.
 
-mod contents;
-mod parcels;
+mod input_store;
+mod result_relay;
 
-pub use self::contents::{ContentError, Contents};
-pub use self::parcels::Parcels;
+pub use self::input_store::{InputError, InputStore};
+pub use self::result_relay::ResultRelay;

@@ -1,4 +1,5 @@
-//! The stream that ties a job to its `mpictl run`: heartbeats and suspension one way, summaries the other.
+//! The `Jobs.Attach` call, which ties a job to its `mpictl run`. The client sends heartbeats and
+//! says whether it is suspended. The coordinator sends the job's summaries.
 
 use mpictl_common::identity::Caller;
 use mpictl_common::ids::JobId;
@@ -15,30 +16,31 @@ use crate::Coordinator;
 use crate::engine::EngineHandle;
 
 impl Coordinator {
-    /// The job's summaries. The channel is closed once the job is over, and then holds the last.
-    pub(crate) async fn summaries(
+    /// Follows the summary of a live or ended job. Once the job is over, the channel is closed and
+    /// holds the last summary.
+    pub(crate) async fn watch_job(
         &self,
         job: JobId,
     ) -> Result<watch::Receiver<pb::JobStatus>, Status> {
         match self.engine.watch_job(job).await? {
             Some(live) => Ok(live),
-            None => Ok(watch::channel(self.find(job, false).await?).1),
+            None => Ok(watch::channel(self.find_job(job, false).await?).1),
         }
     }
 
-    pub(super) async fn attachment(
+    pub(super) async fn serve_attach(
         &self,
         caller: &Caller,
         mut inbound: Streaming<pb::AttachRequest>,
     ) -> Result<BoxStream<pb::AttachResponse>, Status> {
         let first = first_message(&mut inbound).await?;
         let job = first.job.parse()?;
-        self.owned(caller, job).await?;
-        let summaries = self.summaries(job).await?;
+        self.authorize(caller, job).await?;
+        let summaries = self.watch_job(job).await?;
         let (confirm, confirmed) = watch::channel(false);
-        tokio::spawn(listen(self.engine.clone(), job, first, inbound, confirm));
+        tokio::spawn(forward_requests(self.engine.clone(), job, first, inbound, confirm));
 
-        // A response follows each change and each confirmation, and the job's end ends them all.
+        // A response follows each change and each confirmation. `false` marks the end of the job.
         let changes =
             WatchStream::new(summaries.clone()).map(|_| true).chain(tokio_stream::once(false));
         let wakes = changes.merge(WatchStream::from_changes(confirmed.clone()).map(|_| true));
@@ -54,8 +56,8 @@ impl Coordinator {
     }
 }
 
-/// Passes the client's requests on, and confirms each once it is acted on.
-async fn listen(
+/// Passes the client's requests to the engine, and confirms each once it has been acted on.
+async fn forward_requests(
     engine: EngineHandle,
     job: JobId,
     first: pb::AttachRequest,

@@ -1,4 +1,5 @@
-//! Who may move which files. Where they are kept is the business of `crate::files`.
+//! The `Files` service. It checks who may move which files, and leaves storing and relaying them to
+//! `crate::files`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,32 +17,34 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::first_message;
 use crate::Coordinator;
-use crate::files::ContentError;
+use crate::files::InputError;
 
 /// An upload that is silent for this long is dropped.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
-/// After this, the node is told to send its parcel again, perhaps to a new client.
-const RECEIPT_PATIENCE: Duration = Duration::from_secs(20);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a part of a result waits for the client's receipt. After this, the node is told to send
+/// it again, perhaps to a new client.
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(20);
 
-impl From<ContentError> for Status {
-    fn from(error: ContentError) -> Self {
+impl From<InputError> for Status {
+    fn from(error: InputError) -> Self {
         Self::failed_precondition(error.to_string())
     }
 }
 
 impl Coordinator {
-    /// Lets nodes have a file of this process's own user straight from where it is, in place of an
+    /// Serves a file of this process's own user to nodes from where it lies, so that it needs no
     /// upload. A coordinator with a state directory ignores this.
     pub fn lend(&self, user: &UserName, digest: Digest, path: PathBuf, size: u64) {
-        self.contents.lend(user, digest, path, size);
+        self.inputs.lend(user, digest, path, size);
     }
 
+    /// Reads one chunk of a file that the job's specification lists.
     async fn read(&self, user: UserName, spec: &Spec, at: pb::ReadChunk) -> Result<Bytes, Status> {
-        let inputs = spec.message().files.as_ref().map_or(&[][..], |files| &files.inputs);
-        let entry = inputs.get(at.input as usize).and_then(|it| it.entries.get(at.entry as usize));
+        let listed = spec.message().files.as_ref().map_or(&[][..], |files| &files.inputs);
+        let entry = listed.get(at.input as usize).and_then(|it| it.entries.get(at.entry as usize));
         let digest = digest(entry.map_or(&[], |entry| &entry.sha256))?;
-        let contents = self.contents.clone();
-        on_disk(move || contents.read(&user, digest, at.offset)).await
+        let inputs = self.inputs.clone();
+        on_disk(move || inputs.read(&user, digest, at.offset)).await
     }
 }
 
@@ -53,13 +56,13 @@ impl Files for Coordinator {
         &self,
         request: Request<pb::MissingRequest>,
     ) -> Result<Response<pb::MissingResponse>, Status> {
-        let (user, contents) = (Identity::user(&request)?.name, self.contents.clone());
+        let (user, inputs) = (Identity::user(&request)?.name, self.inputs.clone());
         let pb::MissingRequest { sha256, size } = request.into_inner();
         if sha256.len() > MAX_ENTRIES {
             return Err(Status::invalid_argument(mpictl_common::files::too_many()));
         }
         let wanted = sha256.iter().map(|bytes| digest(bytes)).collect::<Result<_, _>>()?;
-        let missing = on_disk(move || contents.missing(&user, wanted, size)).await?;
+        let missing = on_disk(move || inputs.missing(&user, wanted, size)).await?;
         let sha256 = missing.into_iter().map(Digest::to_bytes).collect();
         Ok(Response::new(pb::MissingResponse { sha256 }))
     }
@@ -68,29 +71,29 @@ impl Files for Coordinator {
         &self,
         request: Request<Streaming<pb::PutRequest>>,
     ) -> Result<Response<pb::PutResponse>, Status> {
-        let (user, contents) = (Identity::user(&request)?.name, self.contents.clone());
+        let (user, inputs) = (Identity::user(&request)?.name, self.inputs.clone());
         let mut inbound = request.into_inner();
         let first = first_message(&mut inbound).await?;
         let (digest, size) = (digest(&first.sha256)?, first.size);
-        let needed = if contents.has_room(&user, size) {
+        let needed = if inputs.has_room(&user, size) {
             None
         } else {
             Some(self.engine.needed_inputs(user.clone()).await?)
         };
-        let mut draft = on_disk(move || {
+        let mut upload = on_disk(move || {
             if let Some(needed) = needed {
-                contents.make_room(&user, size, &needed);
+                inputs.make_room(&user, size, &needed);
             }
-            contents.begin(&user, digest, size)
+            inputs.begin(&user, digest, size)
         })
         .await?;
         let mut next = Some(first);
         while let Some(pb::PutRequest { data, .. }) = next {
-            draft = on_disk(move || draft.write(&data).map(|()| draft)).await?;
-            let heard = timeout(UPLOAD_PATIENCE, inbound.message()).await;
+            upload = on_disk(move || upload.write(&data).map(|()| upload)).await?;
+            let heard = timeout(UPLOAD_TIMEOUT, inbound.message()).await;
             next = heard.map_err(|_| Status::aborted("the upload fell silent"))??;
         }
-        on_disk(move || draft.commit()).await?;
+        on_disk(move || upload.commit()).await?;
         Ok(Response::new(pb::PutResponse {}))
     }
 
@@ -111,7 +114,7 @@ impl Files for Coordinator {
             Some(file_request::Kind::Parcel(parcel)) => {
                 let (attempt, parcel) = (id.attempt, Some(parcel));
                 let parcel = pb::NumberedParcel { number: 0, attempt, node: name, parcel };
-                let receipt = timeout(RECEIPT_PATIENCE, self.parcels.deliver(id.job, parcel)).await;
+                let receipt = timeout(RECEIPT_TIMEOUT, self.results.deliver(id.job, parcel)).await;
                 let away = || Status::aborted("the job's client is away");
                 pb::FileReply {
                     data: Bytes::new(),
@@ -129,8 +132,8 @@ impl Files for Coordinator {
         let caller = Identity::user(&request)?;
         let mut inbound = request.into_inner();
         let job = first_message(&mut inbound).await?.job.parse()?;
-        self.owned(&caller, job).await?;
-        Ok(Response::new(Box::pin(self.parcels.collect(job, inbound))))
+        self.authorize(&caller, job).await?;
+        Ok(Response::new(Box::pin(self.results.collect(job, inbound))))
     }
 }
 
@@ -138,8 +141,9 @@ fn digest(bytes: &[u8]) -> Result<Digest, Status> {
     Digest::from_bytes(bytes).ok_or_else(|| Status::invalid_argument("that names no content"))
 }
 
+/// Runs work that may block on the disk, on a thread where that is allowed.
 async fn on_disk<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ContentError> + Send + 'static,
+    work: impl FnOnce() -> Result<T, InputError> + Send + 'static,
 ) -> Result<T, Status> {
     let done = tokio::task::spawn_blocking(work).await;
     Ok(done.map_err(|_| Status::unavailable("the coordinator is shutting down"))??)

@@ -1,4 +1,4 @@
-//! Submitting, reading, watching and signalling jobs.
+//! The `Jobs` service: submitting, reading, watching and signalling jobs.
 
 use mpictl_common::identity::{Caller, Identity};
 use mpictl_common::ids::JobId;
@@ -19,8 +19,8 @@ use crate::engine::{SaveReceipt, Submission};
 const MAX_LISTED_JOBS: u32 = 10_000;
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
-/// What the caller may see of a job.
-fn visible(caller: &Caller, status: pb::JobStatus) -> pb::JobStatus {
+/// Removes from a status whatever the caller may not see.
+fn visible_to(caller: &Caller, status: pb::JobStatus) -> pb::JobStatus {
     if caller.may_touch(&status.user) {
         return status;
     }
@@ -33,7 +33,8 @@ fn visible(caller: &Caller, status: pb::JobStatus) -> pb::JobStatus {
     }
 }
 
-async fn stored(receipt: SaveReceipt) -> Result<(), Status> {
+/// Waits until a change is stored, and turns a failure into an error for the client.
+async fn wait_until_saved(receipt: SaveReceipt) -> Result<(), Status> {
     let outcome =
         receipt.await.map_err(|_| Status::unavailable("the coordinator is shutting down"))?;
     outcome.map_err(|cause| {
@@ -66,16 +67,17 @@ impl Jobs for Coordinator {
         let submission =
             Submission { job, owner: user.clone(), request_id: request_id.clone(), spec };
         let outcome = match self.engine.submit(submission).await? {
-            Ok(receipt) => stored(receipt).await,
+            Ok(receipt) => wait_until_saved(receipt).await,
             Err(too_many) => Err(Status::resource_exhausted(too_many.to_string())),
         };
-        // The store refuses a second job with the same request id before any node has heard of it.
+        // A repeated request is refused by the store, before any node has heard of the second job.
+        // The caller then gets the id of the first.
         let job = match outcome {
             Ok(()) => {
-                self.record(caller, "run", job);
+                self.audit(caller, "run", job);
                 job
             }
-            Err(refusal) => self.store.submitted(&user, &request_id).await?.ok_or(refusal)?,
+            Err(refusal) => self.store.job_of_request(&user, &request_id).await?.ok_or(refusal)?,
         };
         Ok(Response::new(pb::SubmitResponse { job: job.to_string() }))
     }
@@ -94,7 +96,10 @@ impl Jobs for Coordinator {
         request: Request<pb::GetRequest>,
     ) -> Result<Response<pb::JobStatus>, Status> {
         let caller = Identity::user(&request)?;
-        Ok(Response::new(visible(&caller, self.find(request.get_ref().job.parse()?, true).await?)))
+        Ok(Response::new(visible_to(
+            &caller,
+            self.find_job(request.get_ref().job.parse()?, true).await?,
+        )))
     }
 
     async fn list(
@@ -104,7 +109,7 @@ impl Jobs for Coordinator {
         let caller = Identity::user(&request)?;
         let jobs = self.list_jobs(request.get_ref().ended_limit.min(MAX_LISTED_JOBS)).await?;
         Ok(Response::new(pb::ListResponse {
-            jobs: jobs.into_iter().map(|job| visible(&caller, job)).collect(),
+            jobs: jobs.into_iter().map(|job| visible_to(&caller, job)).collect(),
         }))
     }
 
@@ -113,14 +118,15 @@ impl Jobs for Coordinator {
         request: Request<pb::WatchRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
         let caller = Identity::user(&request)?;
-        let summaries = WatchStream::new(self.summaries(request.get_ref().job.parse()?).await?);
-        // `None` follows the final summary at once, so the stream does not wait for a slow reader's job.
+        let summaries = WatchStream::new(self.watch_job(request.get_ref().job.parse()?).await?);
+        // `None` follows the final summary and ends the stream. The channel itself closes only when
+        // the job's output is delivered, which a slow reader can delay.
         let marked = futures_util::StreamExt::flat_map(summaries, |summary| {
             let end = summary.state().is_final().then_some(None);
             tokio_stream::iter([Some(summary)].into_iter().chain(end))
         });
         Ok(Response::new(Box::pin(
-            marked.map_while(move |summary| Some(Ok(visible(&caller, summary?)))),
+            marked.map_while(move |summary| Some(Ok(visible_to(&caller, summary?)))),
         )))
     }
 
@@ -129,7 +135,7 @@ impl Jobs for Coordinator {
         request: Request<Streaming<pb::AttachRequest>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
         let caller = Identity::user(&request)?;
-        self.attachment(&caller, request.into_inner()).await.map(Response::new)
+        self.serve_attach(&caller, request.into_inner()).await.map(Response::new)
     }
 
     async fn kill(
@@ -139,9 +145,9 @@ impl Jobs for Coordinator {
         let caller = Identity::user(&request)?;
         let pb::KillRequest { job, signal, now } = request.into_inner();
         let (job, signal) = (job.parse()?, Signal::try_from(signal)?);
-        self.owned(&caller, job).await?;
-        self.record(&caller, "kill", job);
-        stored(self.engine.kill(job, signal, now, caller.name).await?).await?;
+        self.authorize(&caller, job).await?;
+        self.audit(&caller, "kill", job);
+        wait_until_saved(self.engine.kill(job, signal, now, caller.name).await?).await?;
         Ok(Response::new(pb::KillResponse {}))
     }
 
@@ -152,8 +158,8 @@ impl Jobs for Coordinator {
         let caller = Identity::user(&request)?;
         let (job, signal) =
             (request.get_ref().job.parse()?, Signal::try_from(request.get_ref().signal)?);
-        require_ranks(&self.owned(&caller, job).await?, "signal")?;
-        self.record(&caller, "signal", format!("{job} with {signal}"));
+        require_ranks(&self.authorize(&caller, job).await?, "signal")?;
+        self.audit(&caller, "signal", format!("{job} with {signal}"));
         self.engine.signal(job, signal).await;
         Ok(Response::new(pb::SignalResponse {}))
     }
@@ -164,13 +170,14 @@ impl Jobs for Coordinator {
     ) -> Result<Response<pb::StacksResponse>, Status> {
         let caller = Identity::user(&request)?;
         let job = request.get_ref().job.parse()?;
-        require_ranks(&self.owned(&caller, job).await?, "trace")?;
-        self.record(&caller, "stacks", job);
+        require_ranks(&self.authorize(&caller, job).await?, "trace")?;
+        self.audit(&caller, "stacks", job);
         let stacks = self.engine.stacks(job).await?;
         Ok(Response::new(pb::StacksResponse { stacks }))
     }
 }
 
+/// Refuses a job that has no ranks now. `purpose` is a verb for the error message.
 fn require_ranks(job: &pb::JobStatus, purpose: &str) -> Result<(), Status> {
     match job.state() {
         JobState::Starting | JobState::Running => Ok(()),

@@ -24,14 +24,16 @@ use tonic::{Status, Streaming};
 
 use crate::Coordinator;
 
-/// How long a streaming call may take to say what it is about.
+/// How long a streaming call may take to send its first message, which says what the call is about.
 const FIRST_MESSAGE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
-/// Above the largest arguments, environment and list of files together.
+/// The largest submission. It is above the limits on arguments, environment and list of files
+/// together.
 const MAX_SUBMISSION_BYTES: usize = 7 << 20;
 
 impl Coordinator {
-    /// Every service but enrolment and tokens. Whoever serves these attaches the peer's `Identity`.
+    /// Returns the services for jobs, nodes, files and streams. `Trust` adds those for enrolment
+    /// and tokens. Whoever serves the routes must attach the peer's `Identity` to each request.
     pub fn routes(&self) -> Routes {
         Routes::new(JobsServer::new(self.clone()).max_decoding_message_size(MAX_SUBMISSION_BYTES))
             .add_service(FilesServer::new(self.clone()))
@@ -42,8 +44,9 @@ impl Coordinator {
             .add_service(StreamsServer::new(self.clone()))
     }
 
-    /// A job leaves the engine only after it is stored, so asking in this order misses none.
-    pub(crate) async fn find(
+    /// Returns the status of a live or ended job. A job leaves the engine only after its end is
+    /// stored, so asking the engine first and the store second misses none.
+    pub(crate) async fn find_job(
         &self,
         job: JobId,
         with_shares: bool,
@@ -63,25 +66,32 @@ impl Coordinator {
         }
     }
 
-    /// Summaries of every live job and of those that ended last, newest first.
+    /// Returns the summaries of every live job and of the last `ended` jobs to end, newest first.
     pub(crate) async fn list_jobs(&self, ended: u32) -> Result<Vec<pb::JobStatus>, Status> {
         let mut jobs = self.engine.live_jobs().await?;
         let live: std::collections::HashSet<String> =
             jobs.iter().map(|job| job.id.clone()).collect();
         jobs.extend(
-            self.store.latest(ended).await?.into_iter().filter(|job| !live.contains(&job.id)),
+            self.store.latest_ended(ended).await?.into_iter().filter(|job| !live.contains(&job.id)),
         );
         jobs.sort_by_key(|job| std::cmp::Reverse(job.submitted_at_ms));
         Ok(jobs)
     }
 
-    fn record(&self, who: impl Display, action: &str, object: impl Display) {
-        self.trust.as_ref().inspect(|trust| trust.audit.record(who, action, object));
+    /// Writes an entry to the audit log, if this coordinator has one.
+    fn audit(&self, who: impl Display, action: &str, object: impl Display) {
+        if let Some(trust) = &self.trust {
+            trust.audit.record(who, action, object);
+        }
     }
 
-    /// The summary of a job that the caller may read and signal.
-    pub(crate) async fn owned(&self, caller: &Caller, job: JobId) -> Result<pb::JobStatus, Status> {
-        let summary = self.find(job, false).await?;
+    /// Checks that the caller may read and signal a job, and returns the job's summary.
+    pub(crate) async fn authorize(
+        &self,
+        caller: &Caller,
+        job: JobId,
+    ) -> Result<pb::JobStatus, Status> {
+        let summary = self.find_job(job, false).await?;
         if !caller.may_touch(&summary.user) {
             let owner = summary.user;
             return Err(Status::permission_denied(format!(
@@ -92,6 +102,7 @@ impl Coordinator {
     }
 }
 
+/// Waits for the message that opens a streaming call.
 async fn first_message<T>(stream: &mut Streaming<T>) -> Result<T, Status> {
     let first = tokio::time::timeout(FIRST_MESSAGE_TIMEOUT, stream.message()).await;
     first
@@ -103,7 +114,8 @@ fn wrong_first_message() -> Status {
     Status::invalid_argument("the call did not start with its opening message")
 }
 
-/// Older peers are served, since fields are only added. A newer one may need what we lack.
+/// Refuses a peer with a newer protocol, which may need something that we lack. Older peers are
+/// served, since fields are only added.
 pub fn check_version(peer: u32) -> Result<(), Status> {
     if peer > PROTOCOL_VERSION {
         return Err(Status::failed_precondition(format!(

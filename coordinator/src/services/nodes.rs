@@ -1,4 +1,4 @@
-//! Listing, draining and removing nodes.
+//! The `Nodes` service: listing, draining and removing nodes.
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
@@ -34,7 +34,7 @@ impl Nodes for Coordinator {
         if !self.engine.drain_node(node.clone(), draining).await? {
             return Err(unknown(&node));
         }
-        self.record(
+        self.audit(
             Identity::Admin(admin),
             if draining { "node drain" } else { "node resume" },
             node,
@@ -48,7 +48,7 @@ impl Nodes for Coordinator {
     ) -> Result<Response<pb::NodeResponse>, Status> {
         let admin = Identity::admin(&request)?;
         let node: NodeName = request.get_ref().node.parse()?;
-        // First, so that the agent cannot dial again in between.
+        // Revoke the certificates first, so that the agent cannot connect again in between.
         let certified = match &self.trust {
             Some(trust) => trust.revoke_node(&node).await?,
             None => false,
@@ -56,7 +56,7 @@ impl Nodes for Coordinator {
         if !self.engine.remove_node(node.clone()).await? && !certified {
             return Err(unknown(&node));
         }
-        self.record(Identity::Admin(admin), "node remove", node);
+        self.audit(Identity::Admin(admin), "node remove", node);
         Ok(Response::new(pb::NodeResponse {}))
     }
 }

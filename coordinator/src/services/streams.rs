@@ -1,4 +1,5 @@
-//! Who may open which of the ranks' streams. What flows in them is the business of `crate::streams`.
+//! The `Streams` service. It checks who may open which of the ranks' streams, and hands each call
+//! to `crate::streams`.
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::AttemptId;
@@ -39,7 +40,7 @@ impl Streams for Coordinator {
             return Err(wrong_first_message());
         };
         let job = job.parse()?;
-        self.owned(&caller, job).await?;
+        self.authorize(&caller, job).await?;
         self.streams.terminal(job, inbound).map(Response::new)
     }
 
@@ -50,7 +51,7 @@ impl Streams for Coordinator {
         let caller = Identity::user(&request)?;
         let request = request.into_inner();
         let job = request.job.parse()?;
-        let summary = self.owned(&caller, job).await?;
+        let summary = self.authorize(&caller, job).await?;
         let size = summary.size;
         // While the job lasts, a world may still be spawned.
         if let Some(world) =
@@ -59,7 +60,7 @@ impl Streams for Coordinator {
             && summary.attempt <= 1
         {
             let ranks =
-                self.find(job, true).await?.shares.into_iter().flat_map(|share| share.ranks);
+                self.find_job(job, true).await?.shares.into_iter().flat_map(|share| share.ranks);
             if ranks.filter_map(|rank| rank.process).all(|process| process.world < world) {
                 return Err(Status::not_found(format!("job {job} has no world {world}")));
             }
@@ -73,7 +74,7 @@ impl Streams for Coordinator {
                 size - 1
             )));
         }
-        self.record(&caller, "logs", job);
+        self.audit(&caller, "logs", job);
         self.streams.logs(job, request).map(Response::new)
     }
 }

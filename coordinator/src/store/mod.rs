@@ -1,4 +1,5 @@
-//! Where jobs and nodes are kept: SQLite for a standing coordinator, memory for one inside `run`.
+//! Keeps the records of jobs and nodes: in SQLite for a standing coordinator, and in memory for one
+//! inside `run`.
 
 mod schema;
 mod writer;
@@ -11,15 +12,17 @@ use mpictl_proto::v1 as pb;
 use rusqlite::Connection;
 use tonic::Status;
 
-pub use self::schema::{Saved, StoreError};
+pub use self::schema::{SavedState, StoreError};
 pub use self::writer::{Write, WriteOutcome};
 use crate::cluster::Record;
 
+/// A handle to the records. Clones share them.
 #[derive(Clone)]
 pub enum Store {
-    /// Ended jobs, oldest first. A `run` has only one.
+    /// Holds only ended jobs, oldest first. A `run` has just one.
     Memory(Arc<Mutex<Vec<pb::JobStatus>>>),
-    /// Reads have their own connection, so that they never wait for a commit.
+    /// Writes go to the writer's thread. Reads have their own connection, so they never wait for a
+    /// commit.
     Disk { writes: mpsc::Sender<Vec<Write>>, reader: Arc<Mutex<Connection>> },
 }
 
@@ -28,23 +31,26 @@ impl Store {
         Self::Memory(Arc::default())
     }
 
-    pub fn holding(ended: pb::JobStatus) -> Self {
+    /// Makes a store in memory that already holds one job.
+    pub fn with_ended_job(ended: pb::JobStatus) -> Self {
         Self::Memory(Arc::new(Mutex::new(vec![ended])))
     }
 
-    /// `report` is called on the writer's thread with the outcomes of each commit.
+    /// Opens the database, and returns what the last coordinator saved. `report` is called on the
+    /// writer's thread with the outcomes of each commit.
     pub fn open(
         path: &Path,
         report: impl Fn(Vec<WriteOutcome>) + Send + 'static,
-    ) -> Result<(Self, Saved), StoreError> {
+    ) -> Result<(Self, SavedState), StoreError> {
         let (writer, reader) = (schema::open(path)?, schema::open(path)?);
         let saved = schema::load(&reader)?;
         let writes = writer::start(writer, report)?;
         Ok((Self::Disk { writes, reader: Arc::new(Mutex::new(reader)) }, saved))
     }
 
-    /// Commits the writes together. Returns the outcomes that are known at once; the rest are
-    /// reported. The writer's queue is bounded by its users: a job has one save outstanding.
+    /// Commits the writes together, without waiting. Returns the outcomes that are known at once,
+    /// and the rest go to `report`. The writer's queue is bounded because a job has one save
+    /// outstanding at most.
     pub fn write(&self, batch: Vec<Write>) -> Vec<WriteOutcome> {
         match self {
             Self::Disk { writes, .. } => match writes.send(batch) {
@@ -66,6 +72,7 @@ impl Store {
         }
     }
 
+    /// Returns the status of a job that has ended, or only its summary.
     pub async fn ended(
         &self,
         id: JobId,
@@ -82,31 +89,34 @@ impl Store {
         }
     }
 
-    /// Summaries of the jobs that ended last.
-    pub async fn latest(&self, limit: u32) -> Result<Vec<pb::JobStatus>, Status> {
+    /// Returns the summaries of the jobs that ended last, newest first.
+    pub async fn latest_ended(&self, limit: u32) -> Result<Vec<pb::JobStatus>, Status> {
         match self {
-            Self::Disk { reader, .. } => read(reader, move |db| schema::latest(db, limit)).await,
+            Self::Disk { reader, .. } => {
+                read(reader, move |db| schema::latest_ended(db, limit)).await
+            }
             Self::Memory(ended) => {
                 Ok(lock(ended).iter().rev().take(limit as usize).map(schema::summary).collect())
             }
         }
     }
 
-    /// Whether the job, live or ended, is known to be absent from the disk.
-    pub async fn lacks(&self, id: JobId) -> bool {
+    /// Says whether the database surely has no record of the job, live or ended. An error gives
+    /// false.
+    pub async fn is_known_absent(&self, id: JobId) -> bool {
         let Self::Disk { reader, .. } = self else { return false };
-        read(reader, move |db| schema::holds(db, id)).await.is_ok_and(|held| !held)
+        read(reader, move |db| schema::contains(db, id)).await.is_ok_and(|held| !held)
     }
 
-    /// The job that an earlier copy of this request made.
-    pub async fn submitted(
+    /// Finds the job that an earlier copy of this request made.
+    pub async fn job_of_request(
         &self,
         user: &UserName,
         request_id: &str,
     ) -> Result<Option<JobId>, Status> {
         let Self::Disk { reader, .. } = self else { return Ok(None) };
         let (user, request_id) = (user.clone(), request_id.to_owned());
-        read(reader, move |db| schema::submitted(db, &user, &request_id)).await
+        read(reader, move |db| schema::job_of_request(db, &user, &request_id)).await
     }
 }
 

@@ -10,7 +10,8 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 use crate::cluster::{Record, Time};
 use crate::database::{self, DatabaseError};
 
-/// Only ever appended to. A job's row holds `live` until it ends, and then `summary` and `status`.
+/// The schema's history. Only add to its end. A job's row holds `live` until the job ends, and then
+/// `summary` and `status`.
 const MIGRATIONS: &[&str] = &["
     CREATE TABLE jobs (
         id TEXT NOT NULL UNIQUE,
@@ -26,7 +27,7 @@ const MIGRATIONS: &[&str] = &["
     CREATE TABLE nodes (name TEXT PRIMARY KEY, node BLOB NOT NULL) STRICT;
 "];
 
-/// Jobs deleted in one commit, so that expiry never holds up a submission for long.
+/// The most jobs that one commit deletes, so that expiry never holds up a submission for long.
 const EXPIRY_BATCH: u32 = 2000;
 
 #[derive(Debug, thiserror::Error)]
@@ -43,26 +44,26 @@ pub enum StoreError {
     Thread(#[from] std::io::Error),
 }
 
-/// What a coordinator carries on from.
+/// The nodes and live jobs that a starting coordinator carries on from.
 #[derive(Default)]
-pub struct Saved {
+pub struct SavedState {
     pub nodes: Vec<pb::StoredNode>,
-    /// In order of arrival.
+    /// The live jobs, in order of arrival.
     pub jobs: Vec<pb::StoredJob>,
 }
 
 pub fn open(path: &Path) -> Result<Connection, StoreError> {
     let db = database::open(path, MIGRATIONS)?;
-    // Overwritten rows hold environments.
+    // Old versions of a row hold the environment of its job, so SQLite must overwrite them.
     db.pragma_update(None, "secure_delete", true)?;
     Ok(db)
 }
 
-pub fn load(db: &Connection) -> Result<Saved, StoreError> {
+pub fn load(db: &Connection) -> Result<SavedState, StoreError> {
     let mut jobs: Vec<pb::StoredJob> =
         messages(db, "SELECT live FROM jobs WHERE ended_at_ms IS NULL ORDER BY rowid", [])?;
     jobs.sort_by_key(|job| job.submitted_at_ms);
-    Ok(Saved { nodes: messages(db, "SELECT node FROM nodes", [])?, jobs })
+    Ok(SavedState { nodes: messages(db, "SELECT node FROM nodes", [])?, jobs })
 }
 
 pub fn ended(
@@ -75,7 +76,7 @@ pub fn ended(
     Ok(messages(db, query, params![id.to_string(), with_shares])?.pop())
 }
 
-pub fn latest(db: &Connection, limit: u32) -> Result<Vec<pb::JobStatus>, StoreError> {
+pub fn latest_ended(db: &Connection, limit: u32) -> Result<Vec<pb::JobStatus>, StoreError> {
     messages(
         db,
         "SELECT summary FROM jobs WHERE ended_at_ms IS NOT NULL ORDER BY ended_at_ms DESC LIMIT ?1",
@@ -83,7 +84,7 @@ pub fn latest(db: &Connection, limit: u32) -> Result<Vec<pb::JobStatus>, StoreEr
     )
 }
 
-pub fn submitted(
+pub fn job_of_request(
     db: &Connection,
     user: &UserName,
     request_id: &str,
@@ -94,11 +95,11 @@ pub fn submitted(
     Ok(id.map(|id| id.parse()).transpose()?)
 }
 
-pub fn holds(db: &Connection, id: JobId) -> Result<bool, StoreError> {
+pub fn contains(db: &Connection, id: JobId) -> Result<bool, StoreError> {
     Ok(db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?1")?.exists([id.to_string()])?)
 }
 
-/// Fails on a constraint if another job has the same request id.
+/// Inserts or updates a job's row. It fails on a constraint if another job has the same request id.
 pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<usize> {
     match record {
         Record::Live(job) => db
@@ -132,7 +133,7 @@ pub fn delete_node(db: &Connection, node: &NodeName) -> rusqlite::Result<usize> 
     db.prepare_cached("DELETE FROM nodes WHERE name = ?1")?.execute([node.as_str()])
 }
 
-/// Deletes the oldest jobs that ended before `cutoff`, and names them.
+/// Deletes the oldest jobs that ended before `cutoff`, and returns their ids.
 pub fn expire(db: &Connection, cutoff: Time) -> Result<Vec<JobId>, StoreError> {
     let mut delete = db.prepare_cached(
         "DELETE FROM jobs WHERE rowid IN (SELECT rowid FROM jobs WHERE ended_at_ms < ?1 ORDER BY ended_at_ms LIMIT ?2)
@@ -143,10 +144,12 @@ pub fn expire(db: &Connection, cutoff: Time) -> Result<Vec<JobId>, StoreError> {
     ids.map(|id| Ok(id?.parse()?)).collect()
 }
 
+/// Copies a status without its shares and ranks.
 pub fn summary(status: &pb::JobStatus) -> pb::JobStatus {
     pb::JobStatus { shares: Vec::new(), ..status.clone() }
 }
 
+/// Runs a query whose first column holds protobuf messages, and decodes them.
 fn messages<M: Message + Default>(
     db: &Connection,
     query: &str,

@@ -11,11 +11,13 @@ use rusqlite::{Connection, ErrorCode};
 use super::schema::{self, StoreError};
 use crate::cluster::{Record, Time};
 
-/// An ended job's environment stays in the write-ahead log until that is emptied, which costs as much
-/// as a few commits. It is done after this much quiet, and under steady load this often.
+/// The write-ahead log is emptied after this long without a write. An ended job's environment stays
+/// in the log until then, and emptying it costs as much as a few commits.
 const ERASE_WHEN_QUIET: Duration = Duration::from_millis(100);
+/// Under steady load, the write-ahead log is emptied this often.
 const ERASE_AT_LEAST: Duration = Duration::from_secs(5);
 
+/// One change to the database.
 pub enum Write {
     SaveJob(JobId, Record),
     SaveNode(Box<pb::StoredNode>),
@@ -24,11 +26,13 @@ pub enum Write {
     Expire(Time),
 }
 
+/// What the engine needs to know about a commit.
 pub enum WriteOutcome {
     Saved(JobId, Result<(), String>),
     Expired(JobId),
 }
 
+/// Starts the writer's thread, and returns its queue. The thread ends when every sender is dropped.
 pub fn start(
     mut db: Connection,
     report: impl Fn(Vec<WriteOutcome>) + Send + 'static,
@@ -63,6 +67,7 @@ pub fn start(
     Ok(sender)
 }
 
+/// Makes the outcomes of a batch that could not be written.
 pub fn failed(batch: &[Write], cause: &str) -> Vec<WriteOutcome> {
     let job = |write: &Write| match write {
         Write::SaveJob(id, _) => Some(WriteOutcome::Saved(*id, Err(cause.to_owned()))),
@@ -71,6 +76,8 @@ pub fn failed(batch: &[Write], cause: &str) -> Vec<WriteOutcome> {
     batch.iter().filter_map(job).collect()
 }
 
+/// Commits a batch and empties it. After a failure, the changes to nodes stay in it for the next
+/// try.
 fn commit_or_fail(
     db: &mut Connection,
     batch: &mut Vec<Write>,

@@ -1,4 +1,5 @@
-//! The attached client's `Terminal` call. Its two directions never wait for each other.
+//! Serves the `Streams.Terminal` call of an attached client, which takes output and sends input.
+//! The two directions never wait for each other.
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use super::relay::{ClientChannels, Relay};
 
 const MAX_INPUT_BYTES: usize = 256 << 10;
 
+/// Makes the caller the job's attached client, and returns the messages for it.
 pub fn serve(
     relay: Arc<Relay>,
     inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Send + Unpin + 'static,
@@ -52,6 +54,7 @@ pub fn serve(
     Ok(Box::pin(ReceiverStream::new(outbound)))
 }
 
+/// Passes the client's acknowledgements and input to the relay.
 async fn receive(
     relay: &Relay,
     mut inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Unpin,

@@ -1,5 +1,5 @@
-//! One `Logs` call. The reader keeps a cursor for each stream and reads the store at its own pace.
-//! Whatever the store drops before the reader gets there is reported as gone.
+//! Serves one `Streams.Logs` call. The reader keeps a cursor for each stream and reads the store at
+//! its own pace. Whatever the store drops before the reader gets there is reported as gone.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,7 +13,7 @@ use tonic::codegen::BoxStream;
 
 use super::store::{Extent, LogStore, StreamKey};
 
-/// Well above the longest line that is kept whole.
+/// The most that is read at once. It is well above the longest line that is kept whole.
 const READ_BYTES: u64 = 256 << 10;
 
 pub fn serve(
@@ -53,6 +53,7 @@ pub fn serve(
     Ok(Box::pin(ReceiverStream::new(outbound)))
 }
 
+/// How far one stream has been sent.
 #[derive(Clone, Copy, Default)]
 struct Cursor {
     offset: u64,
@@ -76,7 +77,7 @@ impl Reader {
         let mut index = self.store.watch(self.job).await?;
         let mut seen = 0;
         loop {
-            // Asked first, so that the last pass sees the last write.
+            // Check for the end before reading, so that the last pass sees the last write.
             let over = index.has_changed().is_err();
             let mut changes =
                 index.borrow_and_update().changed_since(&mut seen, |key| self.wants(key));
@@ -104,7 +105,8 @@ impl Reader {
             && (self.processes.is_empty() || self.processes.contains(&key.process))
     }
 
-    /// Zero if the store holds too few lines, so that what it lacks is reported.
+    /// Finds the offset where a stream's last `lines` lines start. It is zero if the store holds
+    /// too few lines, so that the missing part is reported.
     async fn start_of_tail(
         &self,
         key: StreamKey,
@@ -132,10 +134,11 @@ impl Reader {
         Ok(0)
     }
 
+    /// Sends what is stored of a stream beyond its cursor.
     async fn catch_up(&mut self, key: StreamKey, extent: &Extent) -> Result<(), Status> {
         for segment in &extent.segments {
-            let marks = match self.timestamps && self.cursor(key).offset < segment.end {
-                true => self.store.marks(self.job, key, segment.start).await?,
+            let timestamps = match self.timestamps && self.cursor(key).offset < segment.end {
+                true => self.store.timestamps(self.job, key, segment.start).await?,
                 false => Vec::new(),
             };
             loop {
@@ -143,8 +146,8 @@ impl Reader {
                 if from >= segment.end {
                     break;
                 }
-                let (before, after) =
-                    marks.split_at(marks.partition_point(|mark| mark.offset <= from));
+                let (before, after) = timestamps
+                    .split_at(timestamps.partition_point(|timestamp| timestamp.offset <= from));
                 let to = segment
                     .end
                     .min(from + READ_BYTES)
@@ -159,7 +162,8 @@ impl Reader {
                     data.truncate(newline + 1);
                 }
                 let closed = extent.closed && from + data.len() as u64 == extent.end;
-                self.send(key, from, data, closed, before.last().map(|mark| mark.at_ms)).await?;
+                self.send(key, from, data, closed, before.last().map(|timestamp| timestamp.at_ms))
+                    .await?;
             }
         }
         let cursor = self.cursor(key);
@@ -173,6 +177,7 @@ impl Reader {
         self.cursors.get(&key).copied().unwrap_or_default()
     }
 
+    /// Sends one piece and moves the cursor past it. Any bytes that it skips are reported as gone.
     async fn send(
         &mut self,
         key: StreamKey,

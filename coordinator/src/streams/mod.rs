@@ -1,8 +1,9 @@
-//! The coordinator's part in the ranks' standard streams: it stores output, and relays output and
+//! The coordinator's part in the ranks' standard streams. It stores output, and relays output and
 //! input between a job's shares and its attached client. `streams.proto` gives the protocol.
 //!
-//! The engine says which jobs and attempts exist, by calls that never block. The gRPC layer checks
-//! role and ownership, reads the `open` message, and hands over the rest of the call.
+//! The owner of [`Streams`] says which jobs and attempts exist, by calls that never block. The gRPC
+//! service checks role and ownership, reads the `open` message, and hands over the rest of the
+//! call.
 
 mod attached_client;
 mod logs;
@@ -24,6 +25,7 @@ use tonic::codegen::BoxStream;
 use relay::Relay;
 pub use store::{LogCaps, LogStore, LogStoreError};
 
+/// The log store and the relay of each live job. Clones share them.
 #[derive(Clone)]
 pub struct Streams {
     store: LogStore,
@@ -35,33 +37,36 @@ impl Streams {
         Self { store, relays: Arc::default() }
     }
 
-    /// A job was submitted, or was found unfinished after a restart.
+    /// Prepares for a job that was submitted, or was found unfinished after a restart.
     pub fn job_live(&self, job: JobId, attached: bool) {
         self.store.job_live(job);
         self.relays.entry(job).or_insert_with(|| Arc::new(Relay::new(attached)));
     }
 
-    /// A node's index is its share's number. A later call may add nodes at the end.
+    /// Lets these nodes upload an attempt's output. A node's index is the number of its share. A
+    /// later call may add nodes at the end.
     pub fn attempt_placed(&self, id: AttemptId, nodes: Vec<NodeName>) {
         if let Some(relay) = self.relay(id.job) {
             relay.place(id.attempt, nodes);
         }
     }
 
+    /// Ends an attempt's uploads, and refuses further ones.
     pub fn attempt_over(&self, id: AttemptId) {
         if let Some(relay) = self.relay(id.job) {
             relay.end_attempt(id.attempt);
         }
     }
 
-    /// The client is gone for good, so output waits for it no longer.
+    /// Stops a job's output from waiting for its client, which is gone for good.
     pub fn detach(&self, job: JobId) {
         if let Some(relay) = self.relay(job) {
             relay.detach();
         }
     }
 
-    /// The terminal and the followers of the logs get what is left, and then a clean end.
+    /// Closes a job's streams. Its client and the followers of its logs get what is left, and then
+    /// a clean end.
     pub fn job_over(&self, job: JobId) {
         if let Some((_, relay)) = self.relays.remove(&job) {
             relay.close();
@@ -69,14 +74,14 @@ impl Streams {
         self.store.job_over(job);
     }
 
-    /// Stores output of a live job that no node is sending.
+    /// Stores output that was exported earlier, as received at `at_ms`. The job must be live.
     pub async fn restore(
         &self,
         id: AttemptId,
         pieces: Vec<pb::Piece>,
         at_ms: u64,
     ) -> Result<(), Status> {
-        // The limit on a share's streams is not for this.
+        // Each rank counts as a share of its own, so that the limit on a share's streams never applies.
         let share =
             pieces.first().and_then(|piece| piece.process).map_or(0, |process| process.rank);
         self.store.append_as_of(id, share, pieces, at_ms).await.map(drop)
@@ -98,7 +103,8 @@ impl Streams {
         upload::serve(relay, self.store.clone(), &node, id, inbound)
     }
 
-    /// Serves `Streams.Terminal`. For a job that is over, it ends at once.
+    /// Serves `Streams.Terminal`, the call of the attached client. For a job that is over, it ends
+    /// at once.
     pub fn terminal(
         &self,
         job: JobId,

@@ -1,9 +1,8 @@
-//! The switchboard of one live job: which uploads and which client are connected, and what goes
-//! from one to the other. No call blocks, and only output ever waits for room, so acknowledgements
-//! always get through.
+//! Connects the uploads of one live job to its attached client. No call blocks, and only output
+//! ever waits for room, so acknowledgements always get through.
 //!
 //! The relay keeps no copy of anything. When something may have been lost, it ends the upload
-//! concerned, and the ends send it again.
+//! concerned, and the shepherd and the client send it again.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,14 +12,14 @@ use mpictl_proto::v1 as pb;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tonic::Status;
 
-/// Batches on their way to the client. Past this, uploads wait.
+/// How many batches may be on their way to the client. Past this, uploads wait.
 const OUTPUT_QUEUE: usize = 4;
 
-/// Input on its way to a share: the client's window, with room for repeats. Past this, the upload
-/// is ended, and the next one asks for the input again.
+/// How much input may be on its way to a share: the client's window, with room for repeats. Past
+/// this, the upload is ended, and the next one asks for the input again.
 const INPUT_QUEUE_BYTES: usize = 4 << 20;
 
-/// What a queued message is charged beyond its data, which bounds the number of small ones.
+/// What a queued message counts for beyond its data. This bounds the number of small messages.
 const INPUT_OVERHEAD_BYTES: usize = 256;
 
 pub fn no_such_share() -> Status {
@@ -39,16 +38,19 @@ pub struct Relay {
 struct State {
     client_state: ClientState,
     attempt: Option<Attempt>,
-    /// Tells each connection from those that it replaced.
+    /// The last number given to a connection. It tells each connection from those that it replaced.
     serial: u64,
 }
 
 enum ClientState {
+    /// The job has no client, so output is acknowledged as soon as it is stored.
     Detached,
+    /// The job has a client that is not connected now, so output waits.
     Awaited,
     Present(AttachedClient),
 }
 
+/// The relay's ends of the channels to the client's call.
 struct AttachedClient {
     serial: u64,
     output: mpsc::Sender<pb::Output>,
@@ -69,14 +71,16 @@ struct Attempt {
 struct InputReader {
     upload: UploadId,
     wanted: pb::InputWanted,
-    /// Input that starts beyond this would leave a gap.
+    /// The offset of the first byte not yet passed on. Input that starts beyond it would leave a
+    /// gap.
     next: u64,
 }
 
+/// The relay's ends of the channels to one share's call.
 struct Upload {
     node: NodeName,
     serial: u64,
-    /// The last batch that was given to a client.
+    /// The sequence number of the last batch that was given to a client.
     sent: u64,
     delivered: watch::Sender<u64>,
     input: mpsc::UnboundedSender<(pb::Input, OwnedSemaphorePermit)>,
@@ -84,13 +88,14 @@ struct Upload {
     end: oneshot::Sender<Status>,
 }
 
+/// Names one upload of a share, as distinct from earlier and later ones.
 #[derive(Clone, Copy)]
 pub struct UploadId {
     pub share: u32,
     serial: u64,
 }
 
-/// What the relay has for one upload.
+/// An upload's ends of its channels from the relay.
 pub struct UploadChannels {
     pub id: UploadId,
     pub delivered: watch::Receiver<u64>,
@@ -98,7 +103,8 @@ pub struct UploadChannels {
     pub end: oneshot::Receiver<Status>,
 }
 
-/// What the relay has for one client. When the job is over, `end` and `output` are just closed.
+/// The client's ends of its channels from the relay. When the job is over, `end` and `output` are
+/// closed with no error.
 pub struct ClientChannels {
     pub serial: u64,
     pub output: mpsc::Receiver<pb::Output>,
@@ -115,6 +121,7 @@ impl Relay {
         }
     }
 
+    /// Sets the current attempt and its nodes. If the attempt is the same, its uploads stay open.
     pub fn place(&self, number: u32, nodes: Vec<NodeName>) {
         let shares = nodes.into_iter().zip(0..).collect();
         match &mut self.state().attempt {
@@ -131,13 +138,14 @@ impl Relay {
         self.set_client_state(&mut self.state(), ClientState::Detached);
     }
 
+    /// Ends every upload and the client's call, because the job is over.
     pub fn close(&self) {
         let mut state = self.state();
         state.attempt = None;
         state.client_state = ClientState::Awaited;
     }
 
-    /// Replaces the share's last upload.
+    /// Opens an upload for the node's share, and ends the share's last one.
     pub fn open_upload(&self, node: &NodeName, attempt: u32) -> Result<UploadChannels, Status> {
         let mut state = self.state();
         let serial = state.next_serial();
@@ -192,6 +200,7 @@ impl Relay {
         client.send(pb::Output { id, pieces, node }).await.map_err(|_| send_again())
     }
 
+    /// Makes this upload the reader of input, and passes its request to the client.
     pub fn want_input(&self, from: UploadId, mut wanted: pb::InputWanted) {
         let State { client_state, attempt, .. } = &mut *self.state();
         let Some(attempt) = attempt else { return };
@@ -210,7 +219,7 @@ impl Relay {
         }
     }
 
-    /// Replaces the last client.
+    /// Connects a client, and ends the last one's call.
     pub fn open_client(&self) -> Result<ClientChannels, Status> {
         let mut state = self.state();
         if matches!(state.client_state, ClientState::Detached) {
@@ -241,10 +250,12 @@ impl Relay {
         }
     }
 
+    /// Takes the request for input that this client has not seen yet.
     pub fn take_wanted(&self, client: u64) -> Option<pb::InputWanted> {
         self.state().client(client)?.wanted.take()
     }
 
+    /// Passes on the client's acknowledgement of a batch.
     pub fn delivered(&self, batch: pb::BatchId) {
         if let Some(attempt) = self.state().attempt(batch.attempt)
             && let Some(upload) = attempt.uploads.get(&batch.share)
@@ -253,7 +264,8 @@ impl Relay {
         }
     }
 
-    /// Input that has nowhere to go is dropped: the share's next upload asks for it again.
+    /// Passes input to the share that asked for it. Input that has nowhere to go is dropped, and
+    /// the share's next upload asks for it again.
     pub fn input(&self, input: pb::Input) {
         let mut state = self.state();
         let Some(attempt) = state.attempt(input.attempt) else { return };
@@ -271,6 +283,8 @@ impl Relay {
         }
     }
 
+    /// Replaces the client. Uploads whose batches the old one has not acknowledged are ended, so
+    /// that those batches are sent again.
     fn set_client_state(&self, state: &mut State, client_state: ClientState) {
         let status = match client_state {
             ClientState::Detached => detached(),
@@ -331,6 +345,7 @@ impl Upload {
         self.delivered.send_modify(|delivered| *delivered = sequence.max(*delivered));
     }
 
+    /// Says whether a client was given a batch that it has not acknowledged.
     fn is_in_doubt(&self) -> bool {
         self.sent > *self.delivered.borrow()
     }

@@ -1,5 +1,6 @@
-//! One share's `Upload` call. Each batch is checked, stored, and then forwarded. Replies flow
-//! independently, so a batch that waits for the terminal holds up no acknowledgement and no input.
+//! Serves one share's `Streams.Upload` call. Each batch is checked, stored, and then forwarded.
+//! Replies flow separately, so a batch that waits for the client holds up no acknowledgement and no
+//! input.
 
 use std::sync::Arc;
 
@@ -17,9 +18,11 @@ use super::store::LogStore;
 
 const MAX_BATCH_PIECES: usize = 1 << 16;
 
-/// Decades of output at any real speed, and far from overflow.
+/// The highest offset in a stream. It allows decades of output at any real speed, and is far from
+/// overflow.
 const MAX_OFFSET: u64 = 1 << 62;
 
+/// Makes the caller its share's upload, and returns the messages for it.
 pub fn serve(
     relay: Arc<Relay>,
     store: LogStore,
@@ -58,6 +61,7 @@ pub fn serve(
     Ok(Box::pin(ReceiverStream::new(outbound)))
 }
 
+/// Stores and forwards the share's batches, and passes on its requests for input.
 async fn receive(
     relay: &Relay,
     store: &LogStore,

@@ -1,4 +1,4 @@
-//! An admin's calls about tokens and users.
+//! The `Tokens` and `Users` services, which only admins may call.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use mpictl_proto::v1::users_server::Users;
 use tonic::{Request, Response, Status};
 
 use super::Trust;
-use super::ledger::{Grant, Ledger, token_id};
+use super::ledger::{Ledger, TokenTerms, token_id};
 
 const MAX_USES: u32 = 1_000_000;
 
@@ -30,13 +30,13 @@ impl Tokens for Trust {
                 "a token has 1 to {MAX_USES} uses, and lasts from 1ms to 3650d"
             )));
         }
-        let grant = Grant {
+        let terms = TokenTerms {
             creator: Some(admin.clone()),
             user: user.as_deref().map(str::parse).transpose()?,
             uses,
             ttl,
         };
-        let token = self.grant(grant).await?;
+        let token = self.issue_token(terms).await?;
         let holder = user.map_or("nodes".to_owned(), |user| format!("user {user}"));
         self.audit.record(
             Identity::Admin(admin),
@@ -63,7 +63,7 @@ impl Tokens for Trust {
         let admin = Identity::admin(&request)?;
         let id = request.into_inner().id.trim().to_ascii_lowercase();
         let wanted = id.clone();
-        // What was given may be a whole token, so it is not quoted.
+        // The error does not quote the id, because the caller may have given a whole token by mistake.
         if !self.with_ledger(move |ledger| ledger.revoke_token(&wanted)).await? {
             return Err(Status::not_found(
                 "no token has that id; `mpictl token list` shows the ids",

@@ -12,6 +12,7 @@ use rcgen::{
 use rustls::pki_types::CertificateDer;
 
 const DAY: Duration = Duration::from_secs(86_400);
+/// How long a certificate lasts by default.
 pub const VALIDITY: Duration = DAY.saturating_mul(30);
 const CA_VALIDITY: Duration = DAY.saturating_mul(36_500);
 
@@ -29,6 +30,7 @@ impl Authority {
         Ok(Self { certificate: params.self_signed(key.pair())?, key, params })
     }
 
+    /// Returns the hash of the CA's key, which peers check.
     pub fn pin(&self) -> KeyHash {
         self.key.hash()
     }
@@ -41,7 +43,7 @@ impl Authority {
         self.certificate.der().clone()
     }
 
-    /// A client's certificate, in PEM. It is not valid for a server.
+    /// Makes a client's certificate, in PEM. It is not valid for a server.
     pub fn certify(
         &self,
         identity: &Identity,
@@ -53,7 +55,8 @@ impl Authority {
         Ok(self.sign(&params, key)?.pem())
     }
 
-    /// The coordinator's own certificate, then the CA's, in which peers find the key that they pin.
+    /// Makes the coordinator's own certificate. The CA's follows it, since peers find there the key
+    /// that they pin.
     pub fn server_chain(&self, key: &Key) -> Result<Vec<CertificateDer<'static>>, rcgen::Error> {
         let mut params = valid_for(VALIDITY, named(SERVER_NAME));
         params.subject_alt_names = vec![rcgen::SanType::DnsName(SERVER_NAME.try_into()?)];

@@ -1,5 +1,6 @@
-//! The gRPC port. Each connection is TLS 1.3; its certificate, if it has one, gives the identity
-//! that every request on it carries. One without a certificate reaches only enrolment and health.
+//! Serves the gRPC port. Each connection is TLS 1.3, and its certificate gives the identity that
+//! every request on it carries. An anonymous connection, which has no certificate, reaches only
+//! enrolment and health.
 
 use std::io;
 use std::net::SocketAddr;
@@ -26,48 +27,51 @@ use tonic::body::Body;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
-use super::lobby::{Lobby, Seat};
-use super::members::Members;
+use super::client_verifier::ClientVerifier;
 use super::{Trust, TrustError};
+use crate::connection_limit::{ConnectionLimit, Slot};
 
-/// Room for every agent to dial at once; the kernel caps it at `net.core.somaxconn`.
+/// The listen backlog, with room for every agent to dial at once. The kernel caps it at
+/// `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 /// Past this many handshakes, connections wait in the backlog, and stalled ones make way for them.
 const MAX_HANDSHAKES: usize = 4096;
-/// Half of a dialler's patience. With much less, a crowd of real agents on busy CPUs displaces itself.
+/// How long a handshake is safe from being displaced: half of a peer's timeout for connecting. With
+/// much less, many real agents on busy CPUs displace each other.
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The same for connections without a certificate, whose enrolments may queue for the disk.
-const MAX_STRANGERS: usize = 4096;
-const STRANGER_GRACE: Duration = Duration::from_secs(5);
-/// A connection without a certificate is closed after this long, and has little room meanwhile.
-const STRANGER_LIFE: Duration = Duration::from_secs(30);
-const STRANGER_WINDOW: u32 = 64 << 10;
-const STRANGER_STREAMS: u32 = 4;
-/// Calls open at once on one connection. An agent has one for each share with output.
+/// The same kind of limit for anonymous connections, whose enrolments may queue for the disk.
+const MAX_ANONYMOUS: usize = 4096;
+const ANONYMOUS_GRACE: Duration = Duration::from_secs(5);
+/// An anonymous connection is closed after this long. Meanwhile it has a small window and few
+/// streams.
+const ANONYMOUS_LIFETIME: Duration = Duration::from_secs(30);
+const ANONYMOUS_WINDOW: u32 = 64 << 10;
+const ANONYMOUS_STREAMS: u32 = 4;
+/// How many calls one connection may have open. An agent has one for each share with output.
 const MAX_STREAMS: u32 = 16_384;
 /// The coordinator's own certificate is made afresh for the first connection after this long.
-const REISSUE: Duration = Duration::from_secs(86_400);
-/// Accepting fails when descriptors run out, and would fail again at once.
+const REISSUE_INTERVAL: Duration = Duration::from_secs(86_400);
+/// The pause after `accept` fails. It fails when descriptors run out, and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// How many stalled connections of each kind then give their descriptors up.
+/// How many stalled connections of each kind are closed in that pause, to free descriptors.
 const EVICTIONS_PER_PAUSE: usize = 64;
 
 enum Peer {
-    Member(Principal),
-    Stranger(Seat),
+    Certified(Principal),
+    Anonymous(Slot),
 }
 
 /// What all connections to one port share.
 struct Port {
     trust: Trust,
     routes: Routes,
-    stranger_routes: Routes,
-    strangers: Lobby,
+    anonymous_routes: Routes,
+    anonymous: ConnectionLimit,
 }
 
 impl Trust {
-    /// An IPv6 address takes IPv4 connections too.
+    /// Opens a TCP port with a large backlog. An IPv6 address takes IPv4 connections too.
     pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
@@ -79,7 +83,8 @@ impl Trust {
         TcpListener::from_std(socket.into())
     }
 
-    /// Returns only if no certificate can be made for the coordinator.
+    /// Serves `routes` to peers with a certificate, and enrolment to anyone. It returns only if no
+    /// certificate can be made for the coordinator.
     pub async fn serve(&self, listener: TcpListener, routes: Routes) -> TrustError {
         let refuse = || async {
             Status::unauthenticated("this call needs a client certificate").into_http::<Body>()
@@ -89,26 +94,26 @@ impl Trust {
         let port = Arc::new(Port {
             trust: self.clone(),
             routes: routes.prepare(),
-            stranger_routes: Routes::from(public).prepare(),
-            strangers: Lobby::new(MAX_STRANGERS, STRANGER_GRACE, STRANGER_LIFE),
+            anonymous_routes: Routes::from(public).prepare(),
+            anonymous: ConnectionLimit::new(MAX_ANONYMOUS, ANONYMOUS_GRACE, ANONYMOUS_LIFETIME),
         });
-        let handshakes = Lobby::new(MAX_HANDSHAKES, HANDSHAKE_GRACE, HANDSHAKE_TIMEOUT);
+        let handshakes = ConnectionLimit::new(MAX_HANDSHAKES, HANDSHAKE_GRACE, HANDSHAKE_TIMEOUT);
         let mut issued: Option<(Instant, TlsAcceptor)> = None;
         let mut failing = false;
         loop {
             let acceptor = match issued
                 .take()
-                .filter(|(at, _)| at.elapsed() < REISSUE)
-                .map_or_else(|| self.issue(), Ok)
+                .filter(|(at, _)| at.elapsed() < REISSUE_INTERVAL)
+                .map_or_else(|| self.new_acceptor(), Ok)
             {
                 Ok(current) => issued.insert(current).1.clone(),
                 Err(error) => return error,
             };
-            let Ok(accepted) = timeout(REISSUE, listener.accept()).await else { continue };
+            let Ok(accepted) = timeout(REISSUE_INTERVAL, listener.accept()).await else { continue };
             match (std::mem::replace(&mut failing, accepted.is_err()), accepted) {
                 (_, Ok((socket, peer))) => {
-                    let Ok(seat) = handshakes.enter().await else { continue };
-                    let connection = port.clone().converse(seat, acceptor, socket, peer);
+                    let Ok(slot) = handshakes.acquire().await else { continue };
+                    let connection = port.clone().serve_connection(slot, acceptor, socket, peer);
                     tokio::spawn(async move {
                         if let Err(error) = connection.await {
                             tracing::debug!(%peer, %error, "connection ended");
@@ -120,8 +125,8 @@ impl Trust {
                         tracing::warn!(%error, "cannot accept connections");
                     }
                     for _ in 0..EVICTIONS_PER_PAUSE {
-                        handshakes.make_room();
-                        port.strangers.make_room();
+                        handshakes.evict_one();
+                        port.anonymous.evict_one();
                     }
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
@@ -129,7 +134,8 @@ impl Trust {
         }
     }
 
-    fn issue(&self) -> Result<(Instant, TlsAcceptor), TrustError> {
+    /// Makes a new key and certificate for the coordinator, and the TLS settings that use them.
+    fn new_acceptor(&self) -> Result<(Instant, TlsAcceptor), TrustError> {
         let mut roots = RootCertStore::empty();
         roots.add(self.authority.der())?;
         let signed = WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider())
@@ -138,7 +144,7 @@ impl Trust {
         let key = Key::generate()?;
         let mut config = ServerConfig::builder_with_provider(tls::provider())
             .with_protocol_versions(tls::VERSIONS)?
-            .with_client_cert_verifier(Arc::new(Members {
+            .with_client_cert_verifier(Arc::new(ClientVerifier {
                 signed,
                 ledger: Arc::clone(&self.ledger),
             }))
@@ -150,45 +156,48 @@ impl Trust {
 }
 
 impl Port {
-    async fn converse(
+    /// Does the handshake, and serves one connection until it closes or its peer loses its rights.
+    async fn serve_connection(
         self: Arc<Self>,
-        seat: Seat,
+        slot: Slot,
         acceptor: TlsAcceptor,
         socket: TcpStream,
         address: SocketAddr,
     ) -> Result<(), tower::BoxError> {
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         tls::tune(&socket)?;
-        // A stranger keeps its first seat until it has the second, so it is always counted.
+        // An anonymous peer keeps its handshake slot until it has the other, so it is always counted.
         let admission = async {
             let stream = acceptor.accept(socket).await?;
             let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
             let peer = match certificate.and_then(Principal::read) {
-                Some(principal) => Peer::Member(principal),
-                None => Peer::Stranger(self.strangers.enter().await?),
+                Some(principal) => Peer::Certified(principal),
+                None => Peer::Anonymous(self.anonymous.acquire().await?),
             };
             Ok::<_, tower::BoxError>((stream, peer))
         };
-        let (stream, peer) = seat.during(Box::pin(admission)).await??;
+        let (stream, peer) = slot.hold_while(Box::pin(admission)).await??;
         let mut http = http2::Builder::new(TokioExecutor::new());
         match peer {
-            Peer::Stranger(seat) => {
-                http.initial_stream_window_size(STRANGER_WINDOW)
-                    .initial_connection_window_size(STRANGER_WINDOW)
-                    .max_concurrent_streams(STRANGER_STREAMS);
-                let service = service_fn(|request| answer(&self.stranger_routes, address, request));
-                Ok(seat.during(http.serve_connection(TokioIo::new(stream), service)).await??)
+            Peer::Anonymous(slot) => {
+                http.initial_stream_window_size(ANONYMOUS_WINDOW)
+                    .initial_connection_window_size(ANONYMOUS_WINDOW)
+                    .max_concurrent_streams(ANONYMOUS_STREAMS);
+                let service =
+                    service_fn(|request| answer(&self.anonymous_routes, address, request));
+                Ok(slot.hold_while(http.serve_connection(TokioIo::new(stream), service)).await??)
             }
-            Peer::Member(Principal { identity, key, .. }) => {
-                let revoked = self.trust.ledger.standing(&identity, key).ok_or("it was revoked")?;
-                let tenure = match &identity {
-                    Identity::Node(node) => Some(self.claim(node, key).await?),
+            Peer::Certified(Principal { identity, key, .. }) => {
+                let revoked =
+                    self.trust.ledger.watch_certificate(&identity, key).ok_or("it was revoked")?;
+                let binding = match &identity {
+                    Identity::Node(node) => Some(self.claim_name(node, key).await?),
                     Identity::Admin(_) | Identity::User(_) => None,
                 };
-                let _present = tenure.is_none().then(|| self.trust.users.subscribe());
+                let _present = binding.is_none().then(|| self.trust.users.subscribe());
                 let unbound = async {
-                    match tenure {
-                        Some(tenure) => tenure.await,
+                    match binding {
+                        Some(binding) => binding.await,
                         None => std::future::pending().await,
                     }
                 };
@@ -196,7 +205,7 @@ impl Port {
                     .initial_connection_window_size(CONNECTION_WINDOW)
                     .max_concurrent_streams(MAX_STREAMS);
                 let service =
-                    service_fn(|request| self.answer_member(&identity, key, address, request));
+                    service_fn(|request| self.answer_certified(&identity, key, address, request));
                 tokio::select! {
                     biased;
                     () = revoked => Err("its certificate was revoked".into()),
@@ -207,7 +216,8 @@ impl Port {
         }
     }
 
-    fn answer_member(
+    /// Serves one request as the peer's identity, and writes any refusal to the audit log.
+    fn answer_certified(
         &self,
         identity: &Identity,
         key: KeyHash,
@@ -232,18 +242,19 @@ impl Port {
         }
     }
 
-    /// Takes a node's name back if it is free. The future ends when the name is freed again.
-    async fn claim(
+    /// Binds a node's name to its key again if the name is free. The future ends when the name is
+    /// next freed.
+    async fn claim_name(
         &self,
         node: &NodeName,
         key: KeyHash,
     ) -> Result<impl Future<Output = ()> + use<>, tower::BoxError> {
-        if self.trust.ledger.holder(node).is_none() {
+        if self.trust.ledger.bound_key(node).is_none() {
             let node = node.clone();
             self.trust.with_ledger(move |ledger| ledger.bind(&node, key)).await?;
         }
         let lost = "the node's name changed hands during the handshake";
-        Ok(self.trust.ledger.tenure(node, key).ok_or(lost)?)
+        Ok(self.trust.ledger.watch_binding(node, key).ok_or(lost)?)
     }
 }
 

@@ -1,11 +1,11 @@
-//! Who may join: the cluster's CA, its join tokens, and the port that checks certificates.
+//! Decides who may join the cluster. It holds the CA, the join tokens, and the port that checks
+//! certificates.
 
 mod administration;
 mod authority;
+mod client_verifier;
 mod ledger;
 mod listener;
-pub(crate) mod lobby;
-mod members;
 mod own_address;
 mod service;
 mod throttle;
@@ -22,7 +22,7 @@ use mpictl_common::trust::{
 use tokio::sync::{mpsc, oneshot, watch};
 
 use self::authority::Authority;
-use self::ledger::{Grant, Ledger};
+use self::ledger::{Ledger, TokenTerms};
 pub use self::own_address::own_address;
 use self::throttle::Throttle;
 use crate::audit::Audit;
@@ -54,25 +54,27 @@ pub enum TrustError {
     Stopped,
 }
 
-/// Errands that may wait for the ledger's thread. Further callers wait for room.
-const MAX_ERRANDS: usize = 4096;
+/// How many tasks may wait for the ledger's thread. Further callers wait for room.
+const MAX_LEDGER_TASKS: usize = 4096;
 
-type Errand = Box<dyn FnOnce(&Ledger) + Send>;
+type LedgerTask = Box<dyn FnOnce(&Ledger) + Send>;
 
+/// The cluster's CA and its record of tokens and certificates. Clones share them.
 #[derive(Clone)]
 pub struct Trust {
     authority: Arc<Authority>,
     ledger: Arc<Ledger>,
-    clerk: mpsc::Sender<Errand>,
+    ledger_tasks: mpsc::Sender<LedgerTask>,
     advertise: Address,
     throttle: Arc<Throttle>,
     pub(crate) audit: Audit,
-    /// Each connection of a user or an admin holds a receiver.
+    /// Counts the connections of users and admins, each of which holds a receiver.
     users: watch::Sender<()>,
 }
 
 impl Trust {
-    /// Makes the CA on the first call for this directory. `life` is that of peers' certificates.
+    /// Opens the CA in `dir`, and makes it on the first call. `life` is how long peers'
+    /// certificates last.
     pub fn open(dir: &Path, advertise: Address, life: Duration) -> Result<Self, TrustError> {
         let (key, db) = (dir.join("ca.key"), dir.join("trust.db"));
         // The key is written first and whole, so no crash leaves a database without it.
@@ -87,12 +89,12 @@ impl Trust {
         })
     }
 
-    /// A CA that ends with the process.
+    /// Makes a CA that is kept in memory, and so ends with the process.
     pub fn ephemeral(advertise: Address) -> Result<Self, TrustError> {
         Self::ephemeral_with(Key::generate()?, advertise)
     }
 
-    /// The same, with a key that whoever started us already trusts.
+    /// Makes a CA in memory from a key that whoever started us already trusts.
     pub fn ephemeral_with(key: Key, advertise: Address) -> Result<Self, TrustError> {
         Self::new(key, database::in_memory(ledger::MIGRATIONS)?, advertise, authority::VALIDITY)
     }
@@ -104,8 +106,8 @@ impl Trust {
         secret: Secret,
         ttl: Duration,
     ) -> Result<(), TrustError> {
-        let grant = Grant { creator: None, user: Some(user), uses: 1, ttl };
-        self.with_ledger(move |ledger| ledger.add_token(&secret, &grant)).await
+        let terms = TokenTerms { creator: None, user: Some(user), uses: 1, ttl };
+        self.with_ledger(move |ledger| ledger.add_token(&secret, &terms)).await
     }
 
     /// Lets this many nodes enrol with a secret that was made beforehand.
@@ -115,8 +117,8 @@ impl Trust {
         secret: Secret,
         ttl: Duration,
     ) -> Result<(), TrustError> {
-        let grant = Grant { creator: None, user: None, uses, ttl };
-        self.with_ledger(move |ledger| ledger.add_token(&secret, &grant)).await
+        let terms = TokenTerms { creator: None, user: None, uses, ttl };
+        self.with_ledger(move |ledger| ledger.add_token(&secret, &terms)).await
     }
 
     /// Waits until no user or admin is connected.
@@ -131,17 +133,17 @@ impl Trust {
         life: Duration,
     ) -> Result<Self, TrustError> {
         let ledger = Arc::new(Ledger::load(db, life)?);
-        let (clerk, mut errands) = mpsc::channel::<Errand>(MAX_ERRANDS);
+        let (ledger_tasks, mut tasks) = mpsc::channel::<LedgerTask>(MAX_LEDGER_TASKS);
         let kept = Arc::clone(&ledger);
         std::thread::Builder::new().name("trust".into()).spawn(move || {
-            while let Some(errand) = errands.blocking_recv() {
-                errand(&kept);
+            while let Some(task) = tasks.blocking_recv() {
+                task(&kept);
             }
         })?;
         Ok(Self {
             authority: Arc::new(Authority::new(key)?),
             ledger,
-            clerk,
+            ledger_tasks,
             advertise,
             throttle: Arc::default(),
             audit: Audit::default(),
@@ -149,7 +151,7 @@ impl Trust {
         })
     }
 
-    /// Each call certifies a new key, and earlier ones stay valid. Waits for the disk.
+    /// Makes a key and a certificate for an admin, and waits for the disk. Earlier keys stay valid.
     pub fn admin_credentials(&self, name: UserName) -> Result<Credentials, TrustError> {
         let key = Key::generate()?;
         let identity = Identity::Admin(name);
@@ -158,37 +160,38 @@ impl Trust {
         Ok(Credentials::new(self.advertise.clone(), self.authority.pem(), certificate, key)?)
     }
 
-    /// A token that enrols `user`, or else nodes.
+    /// Makes a token that enrols `user`, or nodes if there is no user.
     pub async fn create_token(
         &self,
         user: Option<UserName>,
         uses: u32,
         ttl: Duration,
     ) -> Result<JoinToken, TrustError> {
-        self.grant(Grant { creator: None, user, uses, ttl }).await
+        self.issue_token(TokenTerms { creator: None, user, uses, ttl }).await
     }
 
-    async fn grant(&self, grant: Grant) -> Result<JoinToken, TrustError> {
+    async fn issue_token(&self, terms: TokenTerms) -> Result<JoinToken, TrustError> {
         let mut secret = Secret::default();
         getrandom::fill(&mut secret)?;
-        self.with_ledger(move |ledger| ledger.add_token(&secret, &grant)).await?;
+        self.with_ledger(move |ledger| ledger.add_token(&secret, &terms)).await?;
         Ok(JoinToken::new(self.advertise.clone(), self.authority.pin(), secret))
     }
 
-    /// Lets another key take a node's name, and closes the node's connections.
-    /// Its old key may take the name back, by connecting again, until another key has.
+    /// Lets another key take a node's name, and closes the node's connections. Until another key
+    /// has, the old key may take the name back by connecting again.
     pub async fn unbind(&self, node: &NodeName) -> Result<(), TrustError> {
         let node = node.clone();
         self.with_ledger(move |ledger| ledger.unbind(&node)).await
     }
 
-    /// Refuses the node's certificates from now on, and closes its connections. False if it had none.
+    /// Refuses the node's certificates from now on, and closes its connections. Returns false if it
+    /// had none.
     pub async fn revoke_node(&self, node: &NodeName) -> Result<bool, TrustError> {
         let node = node.clone();
         self.with_ledger(move |ledger| ledger.revoke_node(&node)).await
     }
 
-    /// The first address that peers are told to dial, if that is numeric.
+    /// Returns the first address that peers are told to dial, if that is numeric.
     pub(crate) fn advertised_ip(&self) -> Option<std::net::IpAddr> {
         Some(
             self.advertise
@@ -201,8 +204,9 @@ impl Trust {
         )
     }
 
+    /// Says whether this key was certified for this identity and has not been revoked.
     pub fn is_certified(&self, identity: &Identity, key: KeyHash) -> bool {
-        self.ledger.standing(identity, key).is_some()
+        self.ledger.watch_certificate(identity, key).is_some()
     }
 
     /// Forgets tokens and certificates that have expired.
@@ -210,14 +214,15 @@ impl Trust {
         self.with_ledger(Ledger::prune).await
     }
 
-    /// Commits wait for the disk, so one thread of their own makes them, in order of arrival.
+    /// Runs `work` on the ledger's own thread, in order of arrival, because commits wait for the
+    /// disk.
     async fn with_ledger<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Ledger) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, TrustError> {
         let (reply, answer) = oneshot::channel();
-        let errand = Box::new(move |ledger: &Ledger| drop(reply.send(work(ledger))));
-        self.clerk.send(errand).await.map_err(|_| TrustError::Stopped)?;
+        let task = Box::new(move |ledger: &Ledger| drop(reply.send(work(ledger))));
+        self.ledger_tasks.send(task).await.map_err(|_| TrustError::Stopped)?;
         Ok(answer.await.map_err(|_| TrustError::Stopped)??)
     }
 }

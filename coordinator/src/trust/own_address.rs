@@ -1,13 +1,14 @@
-//! What peers are told to dial when nobody has said.
+//! Works out the address that peers are told to dial when `--advertise` is not given.
 
 use std::net::{IpAddr, SocketAddr};
 
 use mpictl_common::trust::Address;
 
-/// Of this host's own addresses, besides its name.
+/// How many of this host's numeric addresses are advertised, besides its name.
 const MAX_ADVERTISED: usize = 4;
 
-/// Numeric addresses come before the name, since nodes often cannot resolve it.
+/// Lists the ways to reach a port that is bound to `bound`. Numeric addresses come before the
+/// host's name, since nodes often cannot resolve it.
 pub fn own_address(bound: SocketAddr) -> Result<Address, String> {
     let with_port = |ip| SocketAddr::new(ip, bound.port()).to_string();
     let mut hosts = vec![with_port(bound.ip())];

@@ -1,4 +1,5 @@
-//! The calls that give out certificates: for a token, or for an earlier certificate.
+//! The `Enrolment` and `Certificates` services, which give a certificate in return for a token or
+//! for an earlier certificate.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -18,10 +19,11 @@ use super::ledger::{Refusal, token_id};
 use super::{Trust, TrustError};
 use crate::services::check_version;
 
-/// Anyone may send an enrolment, and a real one is under 1 KiB.
+/// The largest enrolment request. Anyone may send one, and a real one is under 1 KiB.
 const MAX_ENROLMENT_BYTES: usize = 16 << 10;
 
 impl Trust {
+    /// Adds the services for enrolment, health, renewal, tokens and users.
     pub fn add_services(&self, routes: Routes) -> Routes {
         self.add_public_services(routes)
             .add_service(CertificatesServer::new(self.clone()))
@@ -29,7 +31,7 @@ impl Trust {
             .add_service(UsersServer::new(self.clone()))
     }
 
-    /// Those that need no certificate.
+    /// Adds the services that need no certificate.
     pub(super) fn add_public_services(&self, routes: Routes) -> Routes {
         let enrolment =
             EnrolmentServer::new(self.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES);
@@ -39,6 +41,7 @@ impl Trust {
         routes.add_service(enrolment).add_service(health)
     }
 
+    /// Spends one use of a token, and certifies the key in the request.
     async fn redeem(
         &self,
         request: pb::EnrolRequest,
@@ -65,7 +68,8 @@ impl Trust {
     }
 }
 
-/// Parsing checks the signature. The names and flags that the request asks for are ignored.
+/// Checks a signing request's signature and returns its key. The names and flags that it asks for
+/// are ignored.
 fn key_of(signing_request: &[u8]) -> Result<PublicKey, Status> {
     let request = CertificateSigningRequestParams::from_der(&signing_request.into());
     Ok(request

@@ -1,5 +1,8 @@
-//! How often one address may try to enrol. Each try puts the address further into debt, which time
-//! pays off. A refused one costs far more, so a crowd of real agents behind one gateway gets in.
+//! Limits how often one address may try to enrol.
+//!
+//! Each try adds to the address's debt, which is a length of time and shrinks as time passes. An
+//! address with too much debt is turned away. A refused try costs far more than a good one, so
+//! guessing is slow while many real agents behind one gateway still get in.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -7,16 +10,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const MAX_DEBT: Duration = Duration::from_secs(10);
-const TRY: Duration = Duration::from_micros(500);
-const REFUSAL: Duration = Duration::from_millis(500);
-/// Past this, new addresses wait until others are out of debt.
+const COST_OF_TRY: Duration = Duration::from_micros(500);
+const COST_OF_REFUSAL: Duration = Duration::from_millis(500);
+/// How many addresses are tracked. Past this, new ones wait until others are out of debt.
 const MAX_ADDRESSES: usize = 65_536;
 
-/// When each address will be out of debt.
+/// Holds the time at which each address will be out of debt.
 #[derive(Default)]
 pub struct Throttle(Mutex<HashMap<IpAddr, Instant>>);
 
 impl Throttle {
+    /// Says whether the address may try now, and charges it for the try if so.
     pub fn admit(&self, address: IpAddr, now: Instant) -> bool {
         let mut debts = self.debts();
         if debts.len() == debts.capacity().min(MAX_ADDRESSES) {
@@ -27,15 +31,16 @@ impl Throttle {
             .map_or(debts.len() < MAX_ADDRESSES, |clear| *clear < now + MAX_DEBT);
         if admitted {
             let clear = debts.entry(address).or_insert(now);
-            *clear = now.max(*clear) + TRY;
+            *clear = now.max(*clear) + COST_OF_TRY;
         }
         admitted
     }
 
+    /// Charges the address for a try that was refused.
     pub fn refused(&self, address: IpAddr, now: Instant) {
-        self.debts()
-            .entry(address)
-            .and_modify(|clear| *clear = (*clear + REFUSAL).min(now + MAX_DEBT + REFUSAL));
+        self.debts().entry(address).and_modify(|clear| {
+            *clear = (*clear + COST_OF_REFUSAL).min(now + MAX_DEBT + COST_OF_REFUSAL)
+        });
     }
 
     fn debts(&self) -> MutexGuard<'_, HashMap<IpAddr, Instant>> {

@@ -1,7 +1,7 @@
 //! The read-only web page. Anyone who reaches its port sees states and usage. Names, commands,
 //! verdicts and logs need a link, and then follow the rule of ownership.
 
-mod links;
+mod page_links;
 mod views;
 
 use axum::extract::{Path, Query, Request, State};
@@ -18,32 +18,34 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-pub use self::links::Links;
+pub use self::page_links::PageLinks;
 use crate::Coordinator;
 
 const ENDED_JOBS: u32 = 100;
 const TAIL_LINES: u64 = 200;
-/// The newest output that is sent, and how much is looked through to find it.
+/// How much of the newest output is sent to the page.
 const MAX_LOG_BYTES: usize = 512 << 10;
+/// How much output is read, at most, to find the newest.
 const MAX_READ_BYTES: usize = 64 << 20;
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
 #[derive(Clone)]
 struct Page {
     coordinator: Coordinator,
-    links: Option<Links>,
+    links: Option<PageLinks>,
 }
 
-struct Refusal(Status);
+struct HttpError(Status);
 
 #[derive(Deserialize)]
-struct Choice {
-    /// Every rank if absent.
+struct LogsQuery {
+    /// The rank whose output is wanted. If it is absent, every rank's is.
     rank: Option<String>,
 }
 
-/// `loopback` says that the port is on it. Without `links`, the page shows states only.
-pub fn router(coordinator: Coordinator, links: Option<Links>, loopback: bool) -> Router {
+/// Builds the page's routes. `loopback` says that the port listens on a loopback address. Without
+/// `links`, the page shows states only.
+pub fn router(coordinator: Coordinator, links: Option<PageLinks>, loopback: bool) -> Router {
     let file = |kind: &'static str, text: &'static str| {
         get(move || async move { ([(header::CONTENT_TYPE, kind)], text) })
     };
@@ -54,12 +56,17 @@ pub fn router(coordinator: Coordinator, links: Option<Links>, loopback: bool) ->
         .route("/api/cluster", get(cluster))
         .route("/api/jobs/{job}", get(job))
         .route("/api/jobs/{job}/logs", get(logs))
-        .layer(from_fn_with_state(loopback, guard))
+        .layer(from_fn_with_state(loopback, check_host_and_add_headers))
         .with_state(Page { coordinator, links })
 }
 
-/// A site whose name has been pointed at loopback must not get to read the page as its own.
-async fn guard(State(loopback): State<bool>, request: Request, next: Next) -> Response {
+/// Adds the security headers. On loopback it also refuses other host names, so that a web site
+/// whose name was pointed at loopback cannot read the page as its own.
+async fn check_host_and_add_headers(
+    State(loopback): State<bool>,
+    request: Request,
+    next: Next,
+) -> Response {
     let host = request
         .headers()
         .get(header::HOST)
@@ -73,7 +80,7 @@ async fn guard(State(loopback): State<bool>, request: Request, next: Next) -> Re
     }
     let mut response = next.run(request).await;
     for (name, value) in [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ] {
@@ -83,8 +90,9 @@ async fn guard(State(loopback): State<bool>, request: Request, next: Next) -> Re
 }
 
 impl Page {
+    /// Returns the user whose link the request carries, if that link is still valid.
     fn viewer(&self, headers: &HeaderMap) -> Option<Caller> {
-        self.links.as_ref()?.holder(secret(headers)?)
+        self.links.as_ref()?.caller_for(secret(headers)?)
     }
 }
 
@@ -92,7 +100,7 @@ fn secret(headers: &HeaderMap) -> Option<&str> {
     headers.get(header::AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer ")
 }
 
-async fn cluster(State(page): State<Page>, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
+async fn cluster(State(page): State<Page>, headers: HeaderMap) -> Result<Json<Value>, HttpError> {
     let viewer = page.viewer(&headers);
     let nodes = page.coordinator.engine.nodes().await.map_err(Status::from)?;
     let jobs = page.coordinator.list_jobs(ENDED_JOBS).await?;
@@ -108,8 +116,8 @@ async fn job(
     State(page): State<Page>,
     headers: HeaderMap,
     Path(job): Path<String>,
-) -> Result<Json<Value>, Refusal> {
-    let status = page.coordinator.find(job.parse().map_err(Status::from)?, true).await?;
+) -> Result<Json<Value>, HttpError> {
+    let status = page.coordinator.find_job(job.parse().map_err(Status::from)?, true).await?;
     Ok(Json(views::job(&status, page.viewer(&headers).as_ref())))
 }
 
@@ -117,18 +125,18 @@ async fn logs(
     State(page): State<Page>,
     headers: HeaderMap,
     Path(job): Path<String>,
-    Query(choice): Query<Choice>,
-) -> Result<Json<Value>, Refusal> {
+    Query(query): Query<LogsQuery>,
+) -> Result<Json<Value>, HttpError> {
     let viewer = page
         .viewer(&headers)
         .ok_or_else(|| Status::permission_denied("logs need a link from `mpictl web`"))?;
     let job: JobId = job.parse().map_err(Status::from)?;
-    page.coordinator.owned(&viewer, job).await?;
+    page.coordinator.authorize(&viewer, job).await?;
     if let Some((links, secret)) = page.links.as_ref().zip(secret(&headers)) {
         links.note_reading(secret, job);
     }
     let rank =
-        choice.rank.map(|rank| rank.parse::<ProcessId>()).transpose().map_err(Status::from)?;
+        query.rank.map(|rank| rank.parse::<ProcessId>()).transpose().map_err(Status::from)?;
     let processes = rank.into_iter().map(Into::into).collect();
     let request = pb::LogsRequest {
         processes,
@@ -142,7 +150,7 @@ async fn logs(
         && let Some(response) = responses.try_next().await?
     {
         let before = read;
-        read += weight(&response);
+        read += memory_size(&response);
         kept.push(response);
         if read / MAX_LOG_BYTES > before / MAX_LOG_BYTES {
             keep_newest(&mut kept);
@@ -152,27 +160,28 @@ async fn logs(
     Ok(Json(kept.iter().filter_map(views::piece).collect()))
 }
 
-fn weight(response: &pb::LogsResponse) -> usize {
+fn memory_size(response: &pb::LogsResponse) -> usize {
     size_of_val(response) + response.piece.as_ref().map_or(0, |piece| piece.data.len())
 }
 
+/// Sorts output by its time of arrival, and keeps the newest `MAX_LOG_BYTES`.
 fn keep_newest(responses: &mut Vec<pb::LogsResponse>) {
     responses.sort_by_key(|response| response.received_at_ms);
     let mut bytes = 0;
     let too_old = responses.iter().rposition(|response| {
-        bytes += weight(response);
+        bytes += memory_size(response);
         bytes > MAX_LOG_BYTES
     });
     responses.drain(..too_old.map_or(0, |last| last + 1));
 }
 
-impl From<Status> for Refusal {
+impl From<Status> for HttpError {
     fn from(status: Status) -> Self {
         Self(status)
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let code = match self.0.code() {
             Code::PermissionDenied => StatusCode::FORBIDDEN,

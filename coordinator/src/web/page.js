@@ -1,4 +1,4 @@
-// Asks the coordinator once a second, and draws the answers. Text only ever becomes text nodes.
+// Asks the coordinator once a second, and draws the answers. Text is never parsed as HTML.
 // Addresses are relative, since YARN serves the page under a prefix.
 
 /** @typedef {[rank: string, node: string, state: string, cpuMs: ?number, peakBytes: ?number]} Rank */
@@ -33,13 +33,13 @@ function state(name, text = name) {
   return element;
 }
 
-/** Numbers come wrapped in an array, and are set to the right. @param {(Node|string|string[])[]} cells */
+/** Makes a table row. A cell wrapped in an array is a number, and is aligned right. @param {(Node|string|string[])[]} cells */
 function row(cells, chosen = false) {
   const cell = (it) => (Array.isArray(it) ? make("td", { className: "number" }, ...it) : make("td", {}, it));
   return make("tr", { className: chosen ? "chosen" : "" }, ...cells.map(cell));
 }
 
-/** Leaves alone what has not changed, so that a selection lasts. @param {string} id @param {Node[]} children */
+/** Sets an element's children. Unchanged ones stay, so that selected text stays selected. @param {string} id @param {Node[]} children */
 function fill(id, children) {
   const old = part(id).childNodes;
   children.forEach((child, at) => {
@@ -110,7 +110,7 @@ function drawJob(job, chosen) {
     Object.assign(cell.dataset, { rank, state: name });
     return cell;
   }));
-  // In a large job: the chosen rank, then those that failed, then those with the most memory.
+  // A large job lists the chosen rank, then those that failed, then those with the most memory.
   const weight = ([rank, , name, , peak]) => (rank === chosen ? 2 ** 52 : name === "ERROR_FINISHED" ? 2 ** 51 : peak ?? 0);
   const listed = job.ranks.length > SMALL_JOB ? job.ranks.toSorted((a, b) => weight(b) - weight(a)).slice(0, 5) : job.ranks;
   fill("ranks", listed.map(([rank, node, name, cpu, peak]) =>
@@ -128,7 +128,7 @@ function drawLogs(pieces) {
 
 async function refresh() {
   if (choice().has("key")) {
-    // Out of the address bar, and so out of bookmarks and screenshots.
+    // Take the key out of the address bar, and so out of bookmarks and screenshots.
     const rest = choice();
     sessionStorage.setItem("key", rest.get("key"));
     rest.delete("key");

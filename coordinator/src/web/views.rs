@@ -1,4 +1,5 @@
-//! What `page.js` is given. It is no interface for scripts, which have `mpictl status --json`.
+//! Builds the JSON that `page.js` reads. It may change at any time, so scripts use `mpictl status
+//! --json`.
 
 use mpictl_common::identity::Caller;
 use mpictl_common::ids::ProcessId;
@@ -6,7 +7,7 @@ use mpictl_common::states::State;
 use mpictl_proto::v1 as pb;
 use serde_json::{Value, json};
 
-/// The page says when a job has more.
+/// The most ranks that are sent. The page says so when a job has more.
 const MAX_RANKS: usize = 65_536;
 
 pub fn node(node: &pb::NodeStatus) -> Value {
@@ -18,6 +19,7 @@ pub fn node(node: &pb::NodeStatus) -> Value {
     })
 }
 
+/// Describes a job. The `private` part is filled in only for its owner or an admin.
 pub fn job(job: &pb::JobStatus, viewer: Option<&Caller>) -> Value {
     let ranks = job.shares.iter().flat_map(|share| {
         share.ranks.iter().map(move |rank| (ProcessId::from(rank.process), share, rank))

@@ -1,6 +1,8 @@
-//! Segments as plain files, `DIR/JOB/ATTEMPT/W.R.stdout.OFFSET`. The names and sizes are the whole
-//! index. Beside each, the same name with `.times` says when its bytes came. An ended job's directory carries its end as the time of modification, or the epoch once
-//! it holds no data. Files of other names are left alone.
+//! Keeps segments as plain files named `DIR/JOB/ATTEMPT/W.R.stdout.OFFSET`. Their names and sizes
+//! are the whole index. Beside each, a file with `.times` added says when its bytes arrived.
+//!
+//! The modification time of an ended job's directory is the time of its end, or the epoch once it
+//! holds no data. Files with other names are left alone.
 
 use std::collections::{BinaryHeap, VecDeque};
 use std::fs::{self, DirBuilder, DirEntry, File};
@@ -16,9 +18,10 @@ use mpictl_common::ids::{JobId, ProcessId};
 use mpictl_common::units::Size;
 use mpictl_proto::v1::StreamKind;
 
+use super::backend::SegmentId;
 use super::index::StreamKey;
-use super::medium::SegmentId;
 
+/// Logs leave this many inodes free, so that the database has room.
 const RESERVE_INODES: u64 = 1024;
 
 pub struct Disk {
@@ -32,9 +35,10 @@ impl Disk {
         Ok(Self { root: root.into(), reserve })
     }
 
+    /// Adds up the sizes of all segments.
     pub fn measure(&self) -> io::Result<u64> {
         let mut bytes = 0;
-        for entry in named(&self.root)? {
+        for entry in parsed_entries(&self.root)? {
             let segments = self.list(entry?.0)?;
             bytes += segments.iter().map(|(_, range)| range.end - range.start).sum::<u64>();
         }
@@ -42,7 +46,7 @@ impl Disk {
     }
 
     pub fn jobs(&self) -> io::Result<Vec<JobId>> {
-        named(&self.root)?.map(|entry| Ok(entry?.0)).collect()
+        parsed_entries(&self.root)?.map(|entry| Ok(entry?.0)).collect()
     }
 
     pub fn check_room(&self) -> io::Result<()> {
@@ -73,7 +77,7 @@ impl Disk {
     }
 
     pub fn read(&self, id: SegmentId, at: u64, length: usize) -> io::Result<Bytes> {
-        or_missing(File::open(self.path(id)).and_then(|file| {
+        default_if_missing(File::open(self.path(id)).and_then(|file| {
             let mut data = vec![0; length];
             let count = file.read_at(&mut data, at)?;
             data.truncate(count);
@@ -82,26 +86,27 @@ impl Disk {
     }
 
     pub fn remove(&self, id: SegmentId) -> io::Result<()> {
-        or_missing(fs::remove_file(self.path(id).with_added_extension("times")))?;
-        or_missing(fs::remove_file(self.path(id)))
+        default_if_missing(fs::remove_file(self.path(id).with_added_extension("times")))?;
+        default_if_missing(fs::remove_file(self.path(id)))
     }
 
-    pub fn add_mark(&self, id: SegmentId, mark: &[u8]) -> io::Result<()> {
+    pub fn add_timestamp(&self, id: SegmentId, timestamp: &[u8]) -> io::Result<()> {
         let path = self.path(id).with_added_extension("times");
-        File::options().append(true).create(true).mode(0o600).open(path)?.write_all(mark)
+        File::options().append(true).create(true).mode(0o600).open(path)?.write_all(timestamp)
     }
 
-    pub fn marks(&self, id: SegmentId) -> io::Result<Vec<u8>> {
-        or_missing(fs::read(self.path(id).with_added_extension("times")))
+    pub fn timestamps(&self, id: SegmentId) -> io::Result<Vec<u8>> {
+        default_if_missing(fs::read(self.path(id).with_added_extension("times")))
     }
 
+    /// Lists a job's segments, each as its stream and its range of offsets.
     pub fn list(&self, job: JobId) -> io::Result<Vec<(StreamKey, Range<u64>)>> {
         let mut segments = Vec::new();
-        for entry in named(&self.directory(job))? {
+        for entry in parsed_entries(&self.directory(job))? {
             let (attempt, directory) = entry?;
-            for entry in named(&directory.path())? {
+            for entry in parsed_entries(&directory.path())? {
                 let (SegmentName { process, kind, start }, file) = entry?;
-                if let Some(metadata) = or_missing(file.metadata().map(Some))? {
+                if let Some(metadata) = default_if_missing(file.metadata().map(Some))? {
                     let range = start..start.saturating_add(metadata.len());
                     segments.push((StreamKey { attempt, process, kind }, range));
                 }
@@ -112,7 +117,7 @@ impl Disk {
 
     pub fn mark_ended(&self, job: JobId, holds_data: bool) -> io::Result<()> {
         let time = if holds_data { SystemTime::now() } else { UNIX_EPOCH };
-        or_missing(File::open(self.directory(job)).and_then(|file| file.set_modified(time)))
+        default_if_missing(File::open(self.directory(job)).and_then(|file| file.set_modified(time)))
     }
 
     pub fn oldest_ended(
@@ -121,7 +126,7 @@ impl Disk {
         is_live: impl Fn(JobId) -> bool,
     ) -> io::Result<VecDeque<JobId>> {
         let mut oldest = BinaryHeap::new();
-        for entry in named(&self.root)? {
+        for entry in parsed_entries(&self.root)? {
             let (job, directory) = entry?;
             let ended = directory.metadata()?.modified()?;
             if ended != UNIX_EPOCH && !is_live(job) {
@@ -135,7 +140,7 @@ impl Disk {
     }
 
     pub fn remove_job(&self, job: JobId) -> io::Result<()> {
-        or_missing(fs::remove_dir_all(self.directory(job)))
+        default_if_missing(fs::remove_dir_all(self.directory(job)))
     }
 
     fn directory(&self, job: JobId) -> PathBuf {
@@ -148,7 +153,7 @@ impl Disk {
             StreamKind::Stdout => "stdout",
             StreamKind::Stderr => "stderr",
         };
-        // Padded, so that `cat 0.3.stdout.*[0-9]` gives the stream in order.
+        // The offset is padded, so that `cat 0.3.stdout.*[0-9]` gives the stream in order.
         self.root.join(format!("{job}/{attempt}/{world}.{rank}.{kind}.{start:016}"))
     }
 }
@@ -174,16 +179,16 @@ impl FromStr for SegmentName {
     }
 }
 
-/// The entries of a directory whose names read as a `T`. A missing directory has none.
-fn named<T: FromStr>(
+/// Lists the entries of a directory whose names parse as a `T`. A missing directory has none.
+fn parsed_entries<T: FromStr>(
     directory: &Path,
 ) -> io::Result<impl Iterator<Item = io::Result<(T, DirEntry)>> + use<T>> {
     let parse = |entry: DirEntry| Some((entry.file_name().to_str()?.parse().ok()?, entry));
-    let entries = or_missing(fs::read_dir(directory).map(Some))?;
+    let entries = default_if_missing(fs::read_dir(directory).map(Some))?;
     Ok(entries.into_iter().flatten().filter_map(move |entry| entry.map(parse).transpose()))
 }
 
-fn or_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
+fn default_if_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
     result.or_else(|error| match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Ok(T::default()),
         _ => Err(error),

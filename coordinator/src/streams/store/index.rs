@@ -1,5 +1,5 @@
-//! Which bytes of one job's streams are stored. A follower learns what has changed at a cost that
-//! depends on the change, not on the size of the job.
+//! Tracks which bytes of one job's streams are stored. A follower learns what has changed at a cost
+//! that depends on the change, not on the size of the job.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::ops::Range;
 use mpictl_common::ids::ProcessId;
 use mpictl_proto::v1 as pb;
 
-/// Sorts in the order in which stored output is read.
+/// Names one stream of a job. Keys sort in the order in which stored output is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamKey {
     pub attempt: u32,
@@ -15,9 +15,10 @@ pub struct StreamKey {
     pub kind: pb::StreamKind,
 }
 
+/// What is stored of one stream.
 #[derive(Debug, Clone, Default)]
 pub struct Extent {
-    /// In order of offset, perhaps with gaps.
+    /// The ranges of offsets that are stored, in order. There may be gaps between them.
     pub segments: VecDeque<Range<u64>>,
     /// How much the rank has written, stored or not.
     pub end: u64,
@@ -25,6 +26,7 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// Counts the bytes that are stored.
     pub fn stored(&self) -> u64 {
         self.segments.iter().map(|segment| segment.end - segment.start).sum()
     }
@@ -39,7 +41,7 @@ pub struct Index {
 }
 
 impl Index {
-    /// An empty segment only marks how far its stream had got.
+    /// Builds an index from a listing. An empty segment only records how far its stream had got.
     pub fn from_segments(mut segments: Vec<(StreamKey, Range<u64>)>) -> Self {
         segments.sort_unstable_by_key(|(key, segment)| (*key, segment.start));
         let mut index = Self::default();
@@ -74,7 +76,8 @@ impl Index {
         self.iter().map(|(_, extent)| extent.stored()).sum()
     }
 
-    /// The wanted streams that changed after version `seen`, which becomes the present version.
+    /// Returns the wanted streams that changed after version `seen`, and sets `seen` to the present
+    /// version.
     pub fn changed_since(
         &self,
         seen: &mut u64,

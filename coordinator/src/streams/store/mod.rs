@@ -1,12 +1,13 @@
-//! Stored output, in segments that are dropped oldest first to stay within the caps.
+//! Stores output. Each stream is kept in segments, which are dropped oldest first to stay within
+//! the caps.
 //!
 //! One [`Writer`] makes every change, in the order asked. On disk it has a thread of its own.
 //! Readers share only a live job's [`Index`] with it, and read the segments themselves.
 
+mod backend;
 mod disk;
 mod index;
-mod marks;
-mod medium;
+mod timestamps;
 mod writer;
 
 use std::io;
@@ -21,20 +22,22 @@ use mpictl_proto::v1 as pb;
 use tokio::sync::{oneshot, watch};
 use tonic::Status;
 
+use backend::{Backend, SegmentId};
 use disk::Disk;
 use index::Index;
 pub use index::{Extent, StreamKey};
-pub use marks::Mark;
-use medium::{Medium, SegmentId};
+pub use timestamps::Timestamp;
 use writer::Writer;
 
 /// Logs leave this much of their file system free, so that the database has room.
 const RESERVE: Size = Size(64 << 20);
 
+/// The limits on stored output.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LogCaps {
-    /// For stdout and stderr together, in one attempt.
+    /// The limit for one rank's stdout and stderr together, in one attempt.
     pub per_rank: Size,
+    /// The limit for all jobs together.
     pub total: Size,
 }
 
@@ -45,9 +48,10 @@ pub struct LogStoreError {
     cause: io::Error,
 }
 
+/// A handle to the stored output. Clones share it.
 #[derive(Clone)]
 pub struct LogStore {
-    medium: Arc<Medium>,
+    backend: Arc<Backend>,
     writer: WriterHandle,
 }
 
@@ -55,21 +59,24 @@ type Task = Box<dyn FnOnce(&mut Writer) + Send>;
 
 #[derive(Clone)]
 enum WriterHandle {
+    /// In memory nothing blocks, so the caller runs the writer itself.
     Inline(Arc<Mutex<Writer>>),
-    /// The queue is bounded by its callers: one task for each call in progress, three for each job.
+    /// The queue of the writer's thread. Its callers bound it: one task for each call in progress,
+    /// and three for each job.
     Thread(mpsc::Sender<Task>),
 }
 
 impl LogStore {
-    /// Enough to see what a job is doing now.
+    /// Makes a small store in memory, which holds enough to see what a job is doing now.
     pub fn in_memory() -> Self {
-        let medium = Arc::new(Medium::Memory(Mutex::default()));
+        let backend = Arc::new(Backend::Memory(Mutex::default()));
         let caps = LogCaps { per_rank: Size(1 << 20), total: Size(8 << 20) };
-        let writer = Writer::new(Arc::clone(&medium), caps, 0);
-        Self { medium, writer: WriterHandle::Inline(Arc::new(Mutex::new(writer))) }
+        let writer = Writer::new(Arc::clone(&backend), caps, 0);
+        Self { backend, writer: WriterHandle::Inline(Arc::new(Mutex::new(writer))) }
     }
 
-    /// Makes the directory if need be, and blocks while it measures what is there.
+    /// Opens a store on disk. It makes the directory if need be, and blocks while it measures what
+    /// is there.
     pub fn open(directory: &Path, caps: LogCaps) -> Result<Self, LogStoreError> {
         Self::open_with_reserve(directory, caps, RESERVE)
     }
@@ -82,31 +89,31 @@ impl LogStore {
         let failed = |cause| LogStoreError { path: directory.into(), cause };
         let disk = Disk::open(directory, reserve).map_err(failed)?;
         let used = disk.measure().map_err(failed)?;
-        let medium = Arc::new(Medium::Disk(disk));
-        let mut writer = Writer::new(Arc::clone(&medium), caps, used);
+        let backend = Arc::new(Backend::Disk(disk));
+        let mut writer = Writer::new(Arc::clone(&backend), caps, used);
         let (tasks, queue) = mpsc::channel::<Task>();
         std::thread::Builder::new()
             .name("log-store".into())
             .spawn(move || queue.into_iter().for_each(|task| task(&mut writer)))
             .map_err(failed)?;
-        Ok(Self { medium, writer: WriterHandle::Thread(tasks) })
+        Ok(Self { backend, writer: WriterHandle::Thread(tasks) })
     }
 
-    /// The jobs that have output here.
+    /// Lists the jobs that have output here.
     pub async fn jobs(&self) -> Result<Vec<JobId>, Status> {
-        self.consult(Medium::jobs).await
+        self.read_backend(Backend::jobs).await
     }
 
     pub(super) fn job_live(&self, job: JobId) {
-        self.tell(move |writer| writer.job_live(job));
+        self.send_task(move |writer| writer.job_live(job));
     }
 
     pub(super) fn job_over(&self, job: JobId) {
-        self.tell(move |writer| writer.job_over(job));
+        self.send_task(move |writer| writer.job_over(job));
     }
 
     pub(super) fn expire(&self, job: JobId) {
-        self.tell(move |writer| writer.expire(job));
+        self.send_task(move |writer| writer.expire(job));
     }
 
     /// Stores what is new in the pieces, as far as there is room.
@@ -119,6 +126,7 @@ impl LogStore {
         self.append_as_of(id, share, pieces, crate::clock::wall_clock_ms()).await
     }
 
+    /// Does the same as [`Self::append`], and records `at_ms` as the time of arrival.
     pub(super) async fn append_as_of(
         &self,
         id: AttemptId,
@@ -126,19 +134,20 @@ impl LogStore {
         pieces: Vec<pb::Piece>,
         at_ms: u64,
     ) -> Result<(), Status> {
-        self.ask(move |writer| writer.append(id, share, &pieces, at_ms)).await
+        self.run_task(move |writer| writer.append(id, share, &pieces, at_ms)).await
     }
 
-    /// The channel is closed once the job is over.
+    /// Follows the index of a job's output. The channel is closed once the job is over.
     pub(super) async fn watch(&self, job: JobId) -> Result<watch::Receiver<Index>, Status> {
-        if let Some(index) = self.ask(move |writer| writer.watch(job)).await? {
+        if let Some(index) = self.run_task(move |writer| writer.watch(job)).await? {
             return Ok(index);
         }
-        let index = self.consult(move |medium| medium.index(job)).await?;
+        let index = self.read_backend(move |backend| backend.index(job)).await?;
         Ok(watch::channel(index).1)
     }
 
-    /// Reads a range of offsets within one segment. Nothing comes back if it has been dropped.
+    /// Reads a range of offsets from the segment that begins at `start`. The result is empty if the
+    /// segment has been dropped.
     pub(super) async fn read(
         &self,
         job: JobId,
@@ -147,20 +156,22 @@ impl LogStore {
         range: Range<u64>,
     ) -> Result<Bytes, Status> {
         let (at, length) = (range.start - start, (range.end - range.start) as usize);
-        self.consult(move |medium| medium.read(SegmentId { job, stream, start }, at, length)).await
+        self.read_backend(move |backend| backend.read(SegmentId { job, stream, start }, at, length))
+            .await
     }
 
-    /// Of the segment that starts there.
-    pub(super) async fn marks(
+    /// Reads the timestamps of the segment that begins at `start`.
+    pub(super) async fn timestamps(
         &self,
         job: JobId,
         stream: StreamKey,
         start: u64,
-    ) -> Result<Vec<Mark>, Status> {
-        self.consult(move |medium| medium.marks(SegmentId { job, stream, start })).await
+    ) -> Result<Vec<Timestamp>, Status> {
+        self.read_backend(move |backend| backend.timestamps(SegmentId { job, stream, start })).await
     }
 
-    fn tell(&self, task: impl FnOnce(&mut Writer) + Send + 'static) {
+    /// Gives the writer a task, without waiting for it.
+    fn send_task(&self, task: impl FnOnce(&mut Writer) + Send + 'static) {
         match &self.writer {
             WriterHandle::Inline(writer) => {
                 task(&mut writer.lock().unwrap_or_else(PoisonError::into_inner));
@@ -169,23 +180,25 @@ impl LogStore {
         }
     }
 
-    async fn ask<T: Send + 'static>(
+    /// Gives the writer a task, and waits for its result.
+    async fn run_task<T: Send + 'static>(
         &self,
         task: impl FnOnce(&mut Writer) -> T + Send + 'static,
     ) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
-        self.tell(move |writer| drop(reply.send(task(writer))));
+        self.send_task(move |writer| drop(reply.send(task(writer))));
         answer.await.map_err(|_| Status::internal("the log store has stopped"))
     }
 
-    async fn consult<T: Send + 'static>(
+    /// Reads from the backend without the writer. On disk, a thread that may block does it.
+    async fn read_backend<T: Send + 'static>(
         &self,
-        task: impl FnOnce(&Medium) -> io::Result<T> + Send + 'static,
+        task: impl FnOnce(&Backend) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Status> {
-        let medium = Arc::clone(&self.medium);
-        let result = match *self.medium {
-            Medium::Memory(_) => task(&medium),
-            Medium::Disk(_) => tokio::task::spawn_blocking(move || task(&medium))
+        let backend = Arc::clone(&self.backend);
+        let result = match *self.backend {
+            Backend::Memory(_) => task(&backend),
+            Backend::Disk(_) => tokio::task::spawn_blocking(move || task(&backend))
                 .await
                 .unwrap_or_else(|error| Err(error.into())),
         };

@@ -11,45 +11,47 @@ use mpictl_proto::v1::{self as pb, StreamKind};
 use tokio::sync::watch;
 
 use super::LogCaps;
+use super::backend::{Backend, SegmentId};
 use super::index::{Extent, Index, StreamKey};
-use super::marks::{Mark, Marker};
-use super::medium::{Medium, SegmentId};
+use super::timestamps::{Timestamp, TimestampSampler};
 
-/// Two for each of 32,768 ranks on one node. Further streams are relayed but not stored.
+/// The most streams that are stored for one share: two for each of 32,768 ranks. Further streams
+/// are relayed but not stored.
 const MAX_STREAMS_PER_SHARE: u32 = 1 << 16;
 
-/// Only a stream full of gaps gets this many. Past it, the oldest is dropped.
+/// The most segments of one stream. Past this, the oldest is dropped. Only a stream full of gaps
+/// gets so many.
 const MAX_SEGMENTS: usize = 64;
 
 /// The longest line that is kept whole, and the size of a stream's first segments.
 const LINE_BYTES: u64 = 64 << 10;
 
-/// How many ended jobs one scan finds for the total cap to take.
+/// How many ended jobs one scan lists as candidates to lose their output to the total cap.
 const SCAN_JOBS: usize = 1024;
 
-/// Trouble that comes back sooner than this is the same trouble, and gets no new warning.
-const CALM: Duration = Duration::from_secs(600);
+/// An error that comes within this long of the last one gets no new warning.
+const WARNING_INTERVAL: Duration = Duration::from_secs(600);
 
 pub struct Writer {
-    medium: Arc<Medium>,
+    backend: Arc<Backend>,
     caps: LogCaps,
     used: u64,
     live: HashMap<JobId, LiveJob>,
     oldest_ended: VecDeque<JobId>,
-    last_trouble: Option<Instant>,
+    last_error_at: Option<Instant>,
 }
 
 struct LiveJob {
-    markers: HashMap<StreamKey, Marker>,
+    samplers: HashMap<StreamKey, TimestampSampler>,
     index: watch::Sender<Index>,
-    /// By attempt and share.
+    /// The number of stored streams, by attempt and share.
     stream_counts: HashMap<(u32, u32), u32>,
 }
 
 impl Writer {
-    pub fn new(medium: Arc<Medium>, caps: LogCaps, used: u64) -> Self {
+    pub fn new(backend: Arc<Backend>, caps: LogCaps, used: u64) -> Self {
         let (live, oldest_ended) = Default::default();
-        Self { medium, caps, used, live, oldest_ended, last_trouble: None }
+        Self { backend, caps, used, live, oldest_ended, last_error_at: None }
     }
 
     pub fn job_live(&mut self, job: JobId) {
@@ -57,7 +59,7 @@ impl Writer {
             let index = watch::Sender::new(self.load(job));
             self.live.insert(
                 job,
-                LiveJob { index, stream_counts: HashMap::new(), markers: HashMap::new() },
+                LiveJob { index, stream_counts: HashMap::new(), samplers: HashMap::new() },
             );
         }
     }
@@ -71,50 +73,52 @@ impl Writer {
             let index = live.index.borrow();
             for (stream, extent) in index.iter() {
                 if extent.segments.back().map_or(0, |last| last.end) < extent.end {
-                    self.mark_end(job, stream, extent);
+                    self.record_stream_end(job, stream, extent);
                 }
             }
-            self.check(self.medium.mark_ended(job, index.stored() > 0));
+            self.warn_on_error(self.backend.mark_ended(job, index.stored() > 0));
         }
     }
 
     pub fn expire(&mut self, job: JobId) {
         self.live.remove(&job);
         self.used = self.used.saturating_sub(self.load(job).stored());
-        self.check(self.medium.remove_job(job));
+        self.warn_on_error(self.backend.remove_job(job));
     }
 
     pub fn append(&mut self, id: AttemptId, share: u32, pieces: &[pb::Piece], at_ms: u64) {
-        let room = self.check(self.medium.check_room()).is_some();
+        let room = self.warn_on_error(self.backend.check_room()).is_some();
         for piece in pieces {
             let process = piece.process.into();
             let stream = StreamKey { attempt: id.attempt, process, kind: piece.stream() };
-            let Some(mut extent) = self.admit(id.job, share, stream, piece) else { continue };
+            let Some(mut extent) = self.extent_to_write(id.job, share, stream, piece) else {
+                continue;
+            };
             let repeated = extent.end.saturating_sub(piece.offset);
             if room && let Some(fresh) = piece.data.get(repeated as usize..) {
                 let written = self.write(
                     id.job,
                     stream,
                     &mut extent,
-                    Mark { offset: piece.offset + repeated, at_ms },
+                    Timestamp { offset: piece.offset + repeated, at_ms },
                     fresh,
                 );
-                self.check(written);
+                self.warn_on_error(written);
             }
             extent.end = extent.end.max(piece.offset + piece.data.len() as u64);
             extent.closed |= piece.closed;
-            self.cap_rank(id.job, stream, extent);
+            self.enforce_rank_cap(id.job, stream, extent);
         }
         if self.used > self.caps.total.0 {
-            // Making some room to spare keeps the search for what to drop rare.
+            // Free a sixteenth more than is needed, so that the search for what to drop is rare.
             let target = self.caps.total.0 - self.caps.total.0 / 16;
             self.empty_ended_jobs(target);
             self.trim_live_jobs(target);
         }
     }
 
-    /// The extent of a piece's stream, if it is to be stored.
-    fn admit(
+    /// Returns the extent of a piece's stream, or `None` if the piece is not to be stored.
+    fn extent_to_write(
         &mut self,
         job: JobId,
         share: u32,
@@ -132,12 +136,13 @@ impl Writer {
         })
     }
 
+    /// Appends data to a stream, and starts new segments as they fill.
     fn write(
         &mut self,
         job: JobId,
         stream: StreamKey,
         extent: &mut Extent,
-        Mark { mut offset, at_ms }: Mark,
+        Timestamp { mut offset, at_ms }: Timestamp,
         mut data: &[u8],
     ) -> io::Result<()> {
         let largest = (self.caps.per_rank.0.min(self.caps.total.0) / 8).max(256);
@@ -148,16 +153,19 @@ impl Writer {
             let length = last.map(|last| offset - last.start).filter(|length| *length < limit);
             let length = length.unwrap_or(0);
             let part;
-            (part, data) = data.split_at(cut(data, limit - length, limit.min(LINE_BYTES)));
+            (part, data) = data.split_at(split_point(data, limit - length, limit.min(LINE_BYTES)));
             let start = offset - length;
-            self.medium.append(SegmentId { job, stream, start }, length, part)?;
+            self.backend.append(SegmentId { job, stream, start }, length, part)?;
             if self
                 .live
                 .get_mut(&job)
-                .is_some_and(|live| live.markers.entry(stream).or_default().is_due(length, at_ms))
+                .is_some_and(|live| live.samplers.entry(stream).or_default().is_due(length, at_ms))
             {
-                self.check(
-                    self.medium.add_mark(SegmentId { job, stream, start }, Mark { offset, at_ms }),
+                self.warn_on_error(
+                    self.backend.add_timestamp(
+                        SegmentId { job, stream, start },
+                        Timestamp { offset, at_ms },
+                    ),
                 );
             }
             self.used += part.len() as u64;
@@ -168,9 +176,9 @@ impl Writer {
         Ok(())
     }
 
-    /// Publishes a stream's new extent. The larger of the rank's streams gives way, so that a flood
-    /// on one leaves the other readable.
-    fn cap_rank(&mut self, job: JobId, stream: StreamKey, mut extent: Extent) {
+    /// Brings a rank within its cap, and publishes the stream's new extent. The larger of the
+    /// rank's two streams loses data, so that a flood on one leaves the other readable.
+    fn enforce_rank_cap(&mut self, job: JobId, stream: StreamKey, mut extent: Extent) {
         let kind = match stream.kind {
             StreamKind::Stdout => StreamKind::Stderr,
             StreamKind::Stderr => StreamKind::Stdout,
@@ -191,7 +199,8 @@ impl Writer {
         self.publish(job, stream, extent);
     }
 
-    /// Takes from the oldest ended jobs, and leaves a mark of how long each stream was.
+    /// Deletes the output of the oldest ended jobs until `target` is met. It records how long each
+    /// stream was.
     fn empty_ended_jobs(&mut self, target: u64) {
         while self.used > target {
             if self.oldest_ended.is_empty() {
@@ -199,32 +208,33 @@ impl Writer {
             }
             let Some(job) = self.oldest_ended.pop_front() else { return };
             for (stream, extent) in self.load(job).iter() {
-                self.mark_end(job, stream, extent);
+                self.record_stream_end(job, stream, extent);
                 let mut extent = extent.clone();
                 while !extent.segments.is_empty() {
                     self.drop_oldest(job, stream, &mut extent);
                 }
             }
-            if self.check(self.medium.mark_ended(job, false)).is_none() {
+            if self.warn_on_error(self.backend.mark_ended(job, false)).is_none() {
                 return;
             }
         }
     }
 
+    /// Refills the list of ended jobs that still hold data.
     fn find_ended_jobs(&mut self) {
         let live = self.live.values().map(|live| live.index.borrow().stored()).sum();
         if self.used <= live {
             return;
         }
-        let scan = self.medium.oldest_ended(SCAN_JOBS, |job| self.live.contains_key(&job));
-        match self.check(scan) {
+        let scan = self.backend.oldest_ended(SCAN_JOBS, |job| self.live.contains_key(&job));
+        match self.warn_on_error(scan) {
             // Someone else has deleted their files.
             Some(jobs) if jobs.is_empty() => self.used = live,
             jobs => self.oldest_ended = jobs.unwrap_or_default(),
         }
     }
 
-    /// Takes from the largest streams.
+    /// Drops the oldest segments of the largest live streams until `target` is met.
     fn trim_live_jobs(&mut self, target: u64) {
         if self.used <= target {
             return;
@@ -247,16 +257,21 @@ impl Writer {
     fn drop_oldest(&mut self, job: JobId, stream: StreamKey, extent: &mut Extent) {
         if let Some(oldest) = extent.segments.pop_front() {
             self.used = self.used.saturating_sub(oldest.end - oldest.start);
-            self.check(self.medium.remove(SegmentId { job, stream, start: oldest.start }));
+            self.warn_on_error(self.backend.remove(SegmentId { job, stream, start: oldest.start }));
         }
     }
 
-    fn mark_end(&mut self, job: JobId, stream: StreamKey, extent: &Extent) {
-        self.check(self.medium.append(SegmentId { job, stream, start: extent.end }, 0, &[]));
+    /// Stores an empty segment at the end of a stream, so that readers can tell how much is gone.
+    fn record_stream_end(&mut self, job: JobId, stream: StreamKey, extent: &Extent) {
+        self.warn_on_error(self.backend.append(
+            SegmentId { job, stream, start: extent.end },
+            0,
+            &[],
+        ));
     }
 
     fn load(&mut self, job: JobId) -> Index {
-        self.check(self.medium.index(job)).unwrap_or_default()
+        self.warn_on_error(self.backend.index(job)).unwrap_or_default()
     }
 
     fn extent(&self, job: JobId, stream: StreamKey) -> Option<Extent> {
@@ -269,9 +284,14 @@ impl Writer {
         }
     }
 
-    fn check<T>(&mut self, result: io::Result<T>) -> Option<T> {
+    /// Turns an error into `None`, and warns unless there was another error recently.
+    fn warn_on_error<T>(&mut self, result: io::Result<T>) -> Option<T> {
         let warn = |cause: &io::Error| {
-            if self.last_trouble.replace(Instant::now()).is_none_or(|last| last.elapsed() > CALM) {
+            if self
+                .last_error_at
+                .replace(Instant::now())
+                .is_none_or(|last| last.elapsed() > WARNING_INTERVAL)
+            {
                 tracing::warn!(%cause, "cannot store logs; jobs carry on, but logs will have gaps");
             }
         };
@@ -279,8 +299,9 @@ impl Writer {
     }
 }
 
-/// How much of `data` goes into a segment with `room` left: up to `slack` more, to finish a line.
-fn cut(data: &[u8], room: u64, slack: u64) -> usize {
+/// Says how much of `data` goes into a segment with `room` left. It takes up to `slack` more to
+/// finish a line.
+fn split_point(data: &[u8], room: u64, slack: u64) -> usize {
     let room = room as usize;
     if data.len() <= room {
         return data.len();

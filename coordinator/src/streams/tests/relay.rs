@@ -1,3 +1,5 @@
+//! Tests of the relay between uploads and the attached client.
+
 use mpictl_proto::v1::to_ranks::Message::{Delivered, Input};
 use mpictl_proto::v1::{from_terminal, to_terminal};
 use tonic::Code;

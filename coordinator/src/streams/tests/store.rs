@@ -1,3 +1,5 @@
+//! Tests of stored output: its caps, and how it is read back.
+
 use std::path::Path;
 
 use mpictl_common::units::Size;

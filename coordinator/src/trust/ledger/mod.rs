@@ -1,6 +1,8 @@
-//! `trust.db`: join tokens by the hash of their secret, who made and used each, every key that was
-//! certified, and which key each node name is bound to. Every method but [`Ledger::holder`],
-//! [`Ledger::tenure`] and [`Ledger::standing`] may wait for the disk.
+//! The ledger is `trust.db`. It holds join tokens by the hash of their secret, who made and used
+//! each, every key that was certified, and which key each node name is bound to.
+//!
+//! Every method may wait for the disk, except [`Ledger::bound_key`], [`Ledger::watch_binding`] and
+//! [`Ledger::watch_certificate`].
 
 mod revocation;
 
@@ -17,7 +19,7 @@ use mpictl_common::units::{MAX_DURATION, millis};
 use rusqlite::{Connection, OptionalExtension, Result, params};
 use tokio::sync::watch;
 
-/// Only ever appended to.
+/// The schema's history. Only add to its end.
 pub const MIGRATIONS: &[&str] = &["
     CREATE TABLE tokens (
         hash BLOB PRIMARY KEY,
@@ -46,13 +48,15 @@ pub const MIGRATIONS: &[&str] = &["
     ) STRICT;
 "];
 
-pub struct Grant {
+/// What a new token allows. It enrols `user`, or nodes if there is no user.
+pub struct TokenTerms {
     pub creator: Option<UserName>,
     pub user: Option<UserName>,
     pub uses: u32,
     pub ttl: Duration,
 }
 
+/// Why an enrolment was refused. The joiner shows the message to its user.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("it does not know this token; get one with `mpictl token create`")]
@@ -75,21 +79,22 @@ pub struct Ledger {
     db: Mutex<Connection>,
     /// A copy of `nodes`, for handshakes to read. It changes only under the lock on `db`.
     bindings: DashMap<NodeName, Binding>,
-    /// Likewise of `principals`. Receivers learn of a revocation when the sender is dropped.
+    /// A copy of `principals`, kept in the same way. Receivers learn of a revocation when the
+    /// sender is dropped.
     certified: DashMap<(Identity, KeyHash), watch::Sender<()>>,
-    /// Of new certificates.
+    /// How long new certificates last.
     life: Duration,
 }
 
 struct Binding {
     key: KeyHash,
-    /// Sends nothing: its receivers learn that it was dropped.
-    tenure: watch::Sender<()>,
+    /// Sends nothing. Its receivers learn that the name was freed when it is dropped.
+    released: watch::Sender<()>,
 }
 
 impl Binding {
     fn to(key: KeyHash) -> Self {
-        Self { key, tenure: watch::Sender::new(()) }
+        Self { key, released: watch::Sender::new(()) }
     }
 }
 
@@ -109,7 +114,9 @@ impl Ledger {
         for held in
             db.prepare("SELECT role, name, key FROM principals")?.query_map([], principal)?
         {
-            held?.map(|held| certified.insert(held, watch::Sender::new(())));
+            if let Some(held) = held? {
+                certified.insert(held, watch::Sender::new(()));
+            }
         }
         Ok(Self { db: Mutex::new(db), bindings, certified, life })
     }
@@ -118,40 +125,45 @@ impl Ledger {
         self.life
     }
 
-    /// If the key is certified for this identity, a future that ends when it is revoked.
-    pub fn standing(
+    /// Returns a future that ends when the key is revoked, or `None` if it is not certified for
+    /// this identity.
+    pub fn watch_certificate(
         &self,
         identity: &Identity,
         key: KeyHash,
     ) -> Option<impl Future<Output = ()> + use<>> {
-        let mut standing = self.certified.get(&(identity.clone(), key))?.subscribe();
-        Some(async move { while standing.changed().await.is_ok() {} })
+        let mut receiver = self.certified.get(&(identity.clone(), key))?.subscribe();
+        Some(async move { while receiver.changed().await.is_ok() {} })
     }
 
-    /// Notes a renewal. False if the key has been revoked.
+    /// Records that a certificate is renewed. Returns false if the key has been revoked.
     pub fn extend(&self, identity: &Identity, key: KeyHash) -> Result<bool> {
         let db = self.db();
-        let certified = self.standing(identity, key).is_some();
+        let certified = self.watch_certificate(identity, key).is_some();
         if certified {
             store_principal(&db, identity, key, self.life)?;
         }
         Ok(certified)
     }
 
-    pub fn holder(&self, node: &NodeName) -> Option<KeyHash> {
+    /// Returns the key that a node's name is bound to.
+    pub fn bound_key(&self, node: &NodeName) -> Option<KeyHash> {
         self.bindings.get(node).map(|binding| binding.key)
     }
 
-    /// If `key` holds the name, a future that ends when it no longer does.
-    pub fn tenure(
+    /// Returns a future that ends when `key` loses the name, or `None` if it does not hold the name
+    /// now.
+    pub fn watch_binding(
         &self,
         node: &NodeName,
         key: KeyHash,
     ) -> Option<impl Future<Output = ()> + use<>> {
-        let mut tenure = self.bindings.get(node).filter(|held| held.key == key)?.tenure.subscribe();
-        Some(async move { while tenure.changed().await.is_ok() {} })
+        let mut receiver =
+            self.bindings.get(node).filter(|held| held.key == key)?.released.subscribe();
+        Some(async move { while receiver.changed().await.is_ok() {} })
     }
 
+    /// Records a key that is certified without a token.
     pub fn add_principal(&self, identity: &Identity, key: KeyHash) -> Result<()> {
         let db = self.db();
         store_principal(&db, identity, key, self.life)?;
@@ -159,13 +171,13 @@ impl Ledger {
         Ok(())
     }
 
-    pub fn add_token(&self, secret: &[u8], grant: &Grant) -> Result<()> {
+    pub fn add_token(&self, secret: &[u8], terms: &TokenTerms) -> Result<()> {
         let insert = "INSERT INTO tokens (hash, user, creator, uses, uses_left, expires_at_ms)
             VALUES (?1, ?2, ?3, ?4, ?4, CAST(unixepoch('subsec') * 1000 AS INTEGER) + ?5)";
         let [user, creator] =
-            [&grant.user, &grant.creator].map(|name| name.as_ref().map(UserName::as_str));
-        let ttl = millis(grant.ttl.min(MAX_DURATION)) as i64;
-        self.db().execute(insert, params![hash(secret), user, creator, grant.uses, ttl]).map(drop)
+            [&terms.user, &terms.creator].map(|name| name.as_ref().map(UserName::as_str));
+        let ttl = millis(terms.ttl.min(MAX_DURATION)) as i64;
+        self.db().execute(insert, params![hash(secret), user, creator, terms.uses, ttl]).map(drop)
     }
 
     /// Spends one use of a token, unless this key has already used it for this name.
@@ -215,7 +227,7 @@ impl Ledger {
         Ok(Ok(identity))
     }
 
-    /// Binds a name that is free. False if another key holds it.
+    /// Binds a name that is free. Returns false if another key holds it.
     pub fn bind(&self, node: &NodeName, key: KeyHash) -> Result<bool> {
         let db = self.db();
         let bound = store_binding(&db, node, key)?;
@@ -259,7 +271,7 @@ fn principal(row: &rusqlite::Row<'_>) -> Result<Option<(Identity, KeyHash)>> {
     Ok(certificate::identity(&role, &name).map(|identity| (identity, KeyHash(key))))
 }
 
-/// As the column `tokens.id` has it.
+/// Computes a token's public id, in the same way as the column `tokens.id`.
 pub fn token_id(secret: &[u8]) -> String {
     hex::encode(&hash(secret)[..6])
 }

@@ -34,11 +34,13 @@ impl Ledger {
         self.db().prepare(query)?.query_map([MAX_LISTED], user)?.collect()
     }
 
-    /// False if there was none. The same holds for the others here.
+    /// Deletes a token. Returns false if there was none with this id.
     pub fn revoke_token(&self, id: &str) -> Result<bool> {
         Ok(self.db().execute("DELETE FROM tokens WHERE id = ?1", [id])? > 0)
     }
 
+    /// Revokes a user's keys, except `spare`, and the tokens made for or by that user. Returns
+    /// false if there were none.
     pub fn revoke_user(&self, name: &UserName, spare: Option<KeyHash>) -> Result<bool> {
         let db = self.db();
         let tokens =
@@ -47,7 +49,8 @@ impl Ledger {
         Ok(self.forget(&db, chosen, params![name.as_str(), spare.map(|key| key.0)])? + tokens > 0)
     }
 
-    /// Its past enrolments go too, or it could repeat one without spending a use.
+    /// Revokes a node's keys and frees its name. Returns false if it had no key. Its past
+    /// enrolments are deleted too, or it could repeat one without spending a use.
     pub fn revoke_node(&self, name: &NodeName) -> Result<bool> {
         let db = self.db();
         db.execute("DELETE FROM enrolments WHERE name = ?1", [name.as_str()])?;
@@ -56,7 +59,8 @@ impl Ledger {
         self.unbind(name).map(|()| keys > 0)
     }
 
-    /// Drops what has been expired for a day. Until then a refusal can say that it has expired.
+    /// Deletes the tokens and keys that expired more than a day ago. Until then a refusal can say
+    /// that a token has expired.
     pub fn prune(&self) -> Result<()> {
         let (db, old) = (self.db(), "expires_at_ms < (unixepoch() - 86400) * 1000");
         db.execute(&format!("DELETE FROM tokens WHERE {old}"), [])?;
@@ -64,6 +68,8 @@ impl Ledger {
         self.forget(&db, old, []).map(drop)
     }
 
+    /// Deletes the keys that match the SQL condition `chosen`, which closes their connections, and
+    /// counts them.
     fn forget(
         &self,
         db: &Connection,

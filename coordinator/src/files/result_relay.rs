@@ -1,5 +1,7 @@
-//! Hands each piece of a result from a node to the job's attached client, and its receipt back.
-//! Nothing is kept: a node sends a piece again until it has a receipt.
+//! Passes a job's result files from its nodes to its attached client.
+//!
+//! The protocol calls each part of a result a parcel. The client answers each parcel with a
+//! receipt. Nothing is kept here: a node sends a parcel again until it has the receipt.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,16 +13,18 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-/// Parcels that a client has not answered. Further ones wait in their calls.
+/// How many parcels a client may leave unanswered. Further ones wait in their nodes' calls.
 const MAX_UNANSWERED: usize = 16;
 
 type Delivery = (NumberedParcel, oneshot::Sender<Receipt>);
 
+/// Holds the channel to each job's client. Clones share them.
 #[derive(Clone, Default)]
-pub struct Parcels(Arc<DashMap<JobId, mpsc::Sender<Delivery>>>);
+pub struct ResultRelay(Arc<DashMap<JobId, mpsc::Sender<Delivery>>>);
 
-impl Parcels {
-    /// Nothing if the job has no client just now, or lost it meanwhile.
+impl ResultRelay {
+    /// Sends a parcel to the job's client, and waits for the receipt. Returns `None` if the job has
+    /// no client now, or loses it meanwhile.
     pub async fn deliver(&self, job: JobId, parcel: NumberedParcel) -> Option<Receipt> {
         let client = self.0.get(&job)?.clone();
         let (answer, receipt) = oneshot::channel();
@@ -29,7 +33,8 @@ impl Parcels {
         receipt.await.ok()
     }
 
-    /// Makes this call the job's client, until it ends or another takes its place.
+    /// Serves `Files.Collect`. The caller is the job's client until the call ends or another
+    /// replaces it.
     pub fn collect(
         &self,
         job: JobId,

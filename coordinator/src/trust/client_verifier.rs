@@ -1,4 +1,5 @@
-//! Judges client certificates during the handshake, so that a refusal reaches the peer as an alert.
+//! Checks client certificates during the handshake, so that a refusal reaches the peer as a TLS
+//! alert.
 
 use std::sync::Arc;
 
@@ -11,19 +12,21 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 
 use super::ledger::Ledger;
 
-/// Accepts our CA's certificates, less revoked ones and those for a node name that another key holds.
-pub struct Members {
+/// Accepts the certificates of our CA, except revoked ones and those for a node name that another
+/// key holds.
+pub struct ClientVerifier {
+    /// Checks the CA's signature and the dates.
     pub signed: Arc<dyn ClientCertVerifier>,
     pub ledger: Arc<Ledger>,
 }
 
-impl std::fmt::Debug for Members {
+impl std::fmt::Debug for ClientVerifier {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("Members")
+        formatter.write_str("ClientVerifier")
     }
 }
 
-impl ClientCertVerifier for Members {
+impl ClientCertVerifier for ClientVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }
@@ -40,11 +43,13 @@ impl ClientCertVerifier for Members {
     ) -> Result<ClientCertVerified, Error> {
         let verified = self.signed.verify_client_cert(certificate, &[], now)?;
         match Principal::read(certificate).ok_or(CertificateError::BadEncoding)? {
-            Principal { identity, key, .. } if self.ledger.standing(&identity, key).is_none() => {
+            Principal { identity, key, .. }
+                if self.ledger.watch_certificate(&identity, key).is_none() =>
+            {
                 Err(CertificateError::Revoked.into())
             }
             Principal { identity: Identity::Node(node), key, .. }
-                if self.ledger.holder(&node).is_some_and(|holder| holder != key) =>
+                if self.ledger.bound_key(&node).is_some_and(|holder| holder != key) =>
             {
                 // The peer sees this as the alert "access denied".
                 Err(CertificateError::ApplicationVerificationFailure.into())

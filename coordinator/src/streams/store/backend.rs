@@ -1,4 +1,4 @@
-//! Where segments are kept: in files, or in memory. Calls block, and know nothing of caps.
+//! Keeps segments in files or in memory. Calls may block, and they know nothing of the caps.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -9,8 +9,9 @@ use mpictl_common::ids::JobId;
 
 use super::disk::Disk;
 use super::index::{Index, StreamKey};
-use super::marks::Mark;
+use super::timestamps::Timestamp;
 
+/// Names a segment: a run of one stream's bytes that begins at the offset `start`.
 #[derive(Debug, Clone, Copy)]
 pub struct SegmentId {
     pub job: JobId,
@@ -18,7 +19,7 @@ pub struct SegmentId {
     pub start: u64,
 }
 
-pub enum Medium {
+pub enum Backend {
     Disk(Disk),
     Memory(Mutex<Memory>),
 }
@@ -33,14 +34,15 @@ pub struct Memory {
 #[derive(Default)]
 struct Segment {
     data: Vec<u8>,
-    marks: Vec<u8>,
+    timestamps: Vec<u8>,
 }
 
 fn lock(memory: &Mutex<Memory>) -> MutexGuard<'_, Memory> {
     memory.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Medium {
+impl Backend {
+    /// Fails if the file system is too full to take more output.
     pub fn check_room(&self) -> io::Result<()> {
         match self {
             Self::Disk(disk) => disk.check_room(),
@@ -48,7 +50,8 @@ impl Medium {
         }
     }
 
-    /// Adds all of `data` or none to a segment that is `length` long, making it if that is zero.
+    /// Adds all of `data`, or none of it, to a segment that is `length` bytes long. A length of
+    /// zero makes the segment.
     pub fn append(&self, id: SegmentId, length: u64, data: &[u8]) -> io::Result<()> {
         match self {
             Self::Disk(disk) => disk.append(id, length, data),
@@ -61,7 +64,7 @@ impl Medium {
         }
     }
 
-    /// Gives nothing if the segment has been removed.
+    /// Reads a part of a segment. The result is empty if the segment has been removed.
     pub fn read(&self, id: SegmentId, at: u64, length: usize) -> io::Result<Bytes> {
         match self {
             Self::Disk(disk) => disk.read(id, at, length),
@@ -93,34 +96,37 @@ impl Medium {
         }
     }
 
-    pub fn add_mark(&self, id: SegmentId, mark: Mark) -> io::Result<()> {
+    pub fn add_timestamp(&self, id: SegmentId, timestamp: Timestamp) -> io::Result<()> {
         match self {
-            Self::Disk(disk) => disk.add_mark(id, &mark.encode()),
+            Self::Disk(disk) => disk.add_timestamp(id, &timestamp.encode()),
             Self::Memory(memory) => {
                 if let Some(segment) = lock(memory)
                     .jobs
                     .get_mut(&id.job)
                     .and_then(|job| job.get_mut(&(id.stream, id.start)))
                 {
-                    segment.marks.extend(mark.encode());
+                    segment.timestamps.extend(timestamp.encode());
                 }
                 Ok(())
             }
         }
     }
 
-    pub fn marks(&self, id: SegmentId) -> io::Result<Vec<Mark>> {
+    pub fn timestamps(&self, id: SegmentId) -> io::Result<Vec<Timestamp>> {
         match self {
-            Self::Disk(disk) => disk.marks(id).map(|bytes| Mark::decode(&bytes)),
+            Self::Disk(disk) => disk.timestamps(id).map(|bytes| Timestamp::decode(&bytes)),
             Self::Memory(memory) => {
                 let memory = lock(memory);
                 let segment =
                     memory.jobs.get(&id.job).and_then(|job| job.get(&(id.stream, id.start)));
-                Ok(segment.map(|segment| Mark::decode(&segment.marks)).unwrap_or_default())
+                Ok(segment
+                    .map(|segment| Timestamp::decode(&segment.timestamps))
+                    .unwrap_or_default())
             }
         }
     }
 
+    /// Builds a job's index from the segments that exist.
     pub fn index(&self, job: JobId) -> io::Result<Index> {
         Ok(Index::from_segments(match self {
             Self::Disk(disk) => disk.list(job)?,
@@ -130,7 +136,8 @@ impl Medium {
         }))
     }
 
-    /// Puts a job at the back of the line for [`Self::oldest_ended`], or takes it out if it is empty.
+    /// Makes a job the newest in the list of [`Self::oldest_ended`], or takes it off if it holds no
+    /// data.
     pub fn mark_ended(&self, job: JobId, holds_data: bool) -> io::Result<()> {
         match self {
             Self::Disk(disk) => disk.mark_ended(job, holds_data),
@@ -143,7 +150,7 @@ impl Medium {
         }
     }
 
-    /// Up to `count` ended jobs that hold data, oldest first.
+    /// Lists up to `count` ended jobs that hold data, oldest first.
     pub fn oldest_ended(
         &self,
         count: usize,

@@ -1,4 +1,5 @@
-//! The short-lived secrets that let a browser see what their maker may. They are not stored.
+//! The `Pages` service, which makes the links of `mpictl web`. A link holds a short-lived secret
+//! that lets a browser see what the link's maker may. Links are not stored.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -14,48 +15,52 @@ use tonic::{Request, Response, Status};
 
 use crate::trust::Trust;
 
-const LONGEST: Duration = Duration::from_secs(12 * 3600);
-const MAX_FOR_EACH_USER: usize = 100;
+const MAX_TTL: Duration = Duration::from_secs(12 * 3600);
+const MAX_LINKS_PER_USER: usize = 100;
 
-struct Grant {
+struct PageLink {
     caller: Caller,
-    /// A link ends with the certificate that made it.
+    /// The certificate that made the link. Revoking it ends the link.
     maker: (Identity, KeyHash),
     expires: Instant,
-    /// The job whose logs it read last. The page asks again and again.
+    /// The job whose logs were read last through this link.
     reading: Option<JobId>,
 }
 
+/// The links that are in use. Clones share them.
 #[derive(Clone)]
-pub struct Links {
+pub struct PageLinks {
     trust: Trust,
     /// Where the page is served, if it is.
     page: Option<SocketAddr>,
-    grants: Arc<DashMap<String, Grant>>,
+    by_secret: Arc<DashMap<String, PageLink>>,
 }
 
-impl Links {
+impl PageLinks {
     pub fn new(trust: Trust, page: Option<SocketAddr>) -> Self {
-        Self { trust, page, grants: Arc::default() }
+        Self { trust, page, by_secret: Arc::default() }
     }
 
-    pub(super) fn holder(&self, secret: &str) -> Option<Caller> {
-        let grant = self.grants.get(secret)?;
-        (Instant::now() < grant.expires && self.trust.is_certified(&grant.maker.0, grant.maker.1))
-            .then(|| grant.caller.clone())
+    /// Returns the user that a secret stands for, if its link is still valid.
+    pub(super) fn caller_for(&self, secret: &str) -> Option<Caller> {
+        let link = self.by_secret.get(secret)?;
+        (Instant::now() < link.expires && self.trust.is_certified(&link.maker.0, link.maker.1))
+            .then(|| link.caller.clone())
     }
 
+    /// Writes to the audit log that a job's logs were read. The page asks every second, so only a
+    /// change of job is written.
     pub(super) fn note_reading(&self, secret: &str, job: JobId) {
-        if let Some(mut grant) = self.grants.get_mut(secret)
-            && grant.reading.replace(job) != Some(job)
+        if let Some(mut link) = self.by_secret.get_mut(secret)
+            && link.reading.replace(job) != Some(job)
         {
-            self.trust.audit.record(&grant.caller, "logs", job);
+            self.trust.audit.record(&link.caller, "logs", job);
         }
     }
 }
 
 #[tonic::async_trait]
-impl Pages for Links {
+impl Pages for PageLinks {
     async fn link(
         &self,
         request: Request<pb::LinkRequest>,
@@ -68,13 +73,14 @@ impl Pages for Links {
                 )
             })?;
         let ttl = Duration::from_millis(request.get_ref().ttl_ms);
-        if ttl.is_zero() || ttl > LONGEST {
+        if ttl.is_zero() || ttl > MAX_TTL {
             return Err(Status::invalid_argument("a link lasts from 1ms to 12h"));
         }
-        self.grants.retain(|_, grant| grant.expires > Instant::now());
-        if self.grants.iter().filter(|grant| grant.caller == caller).count() >= MAX_FOR_EACH_USER {
+        self.by_secret.retain(|_, link| link.expires > Instant::now());
+        if self.by_secret.iter().filter(|link| link.caller == caller).count() >= MAX_LINKS_PER_USER
+        {
             return Err(Status::resource_exhausted(format!(
-                "you have {MAX_FOR_EACH_USER} links; use one of them, or wait until one expires"
+                "you have {MAX_LINKS_PER_USER} links; use one of them, or wait until one expires"
             )));
         }
         let mut secret = [0; 16];
@@ -82,9 +88,9 @@ impl Pages for Links {
         let secret = hex::encode(secret);
         self.trust.audit.record(&caller, "web", "");
         let maker = (Identity::of(&request)?.clone(), key);
-        self.grants.insert(
+        self.by_secret.insert(
             secret.clone(),
-            Grant { caller, maker, expires: Instant::now() + ttl, reading: None },
+            PageLink { caller, maker, expires: Instant::now() + ttl, reading: None },
         );
         if page.ip().is_unspecified() {
             page.set_ip(self.trust.advertised_ip().unwrap_or(Ipv4Addr::LOCALHOST.into()));

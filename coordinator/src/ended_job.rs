@@ -1,5 +1,8 @@
-//! What is left of a cluster for one job: how its job ended, and a coordinator that answers for it
-//! afterwards.
+//! Keeps the result of a cluster for one job after that cluster is gone.
+//!
+//! The coordinator exports its ended job and the job's output. Later, a client loads them into a
+//! new coordinator in its own process, which answers `status` and `logs` as the first one would
+//! have.
 
 use futures_util::TryStreamExt;
 use mpictl_common::ids::{AttemptId, JobId};
@@ -11,16 +14,16 @@ use crate::Coordinator;
 use crate::store::Store;
 
 impl Coordinator {
-    /// Waits for the end of the one job, which must have been submitted.
+    /// Waits for the cluster's one job to end, and returns its status. It must have been submitted.
     pub async fn end_of_job(&self) -> Result<pb::JobStatus, Status> {
         let live = self.engine.live_jobs().await?;
-        let summary = live.into_iter().chain(self.store.latest(1).await?).next();
+        let summary = live.into_iter().chain(self.store.latest_ended(1).await?).next();
         let job = summary.ok_or_else(|| Status::not_found("no job was submitted"))?.id.parse()?;
-        let _ = self.summaries(job).await?.wait_for(|summary| summary.state().is_final()).await;
-        self.find(job, true).await
+        let _ = self.watch_job(job).await?.wait_for(|summary| summary.state().is_final()).await;
+        self.find_job(job, true).await
     }
 
-    /// The ended job with the output that is stored.
+    /// Exports an ended job together with its stored output.
     pub async fn remains(&self, status: pb::JobStatus) -> Result<pb::Remains, Status> {
         let logs = self
             .streams
@@ -28,10 +31,10 @@ impl Coordinator {
         Ok(pb::Remains { status: Some(status), logs: logs.try_collect().await? })
     }
 
-    /// Holds nothing but this ended job, under the id `job`.
+    /// Makes a coordinator that holds only an exported job, under the id `job`.
     pub async fn recalling(job: JobId, remains: pb::Remains) -> Result<Self, Status> {
         let status = pb::JobStatus { id: job.to_string(), ..remains.status.unwrap_or_default() };
-        let coordinator = Self { store: Store::holding(status), ..Self::in_memory() };
+        let coordinator = Self { store: Store::with_ended_job(status), ..Self::in_memory() };
         coordinator.streams.job_live(job, false);
         for pb::LogsResponse { attempt, piece, received_at_ms, .. } in remains.logs {
             coordinator

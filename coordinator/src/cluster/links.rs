@@ -1,4 +1,4 @@
-//! Nodes coming, going quiet, coming back and being lost, and what they say in between.
+//! Handles nodes that join, go quiet, come back and are lost, and passes their news to their jobs.
 //!
 //! ```text
 //! Up -> Down   the link closed, or we closed it after three missed heartbeats
@@ -7,234 +7,221 @@
 //! Lost -> gone it has no state, and has been silent for so long that no rank of it can be alive
 //! ```
 
-use std::collections::BTreeSet;
-
-use mpictl_common::ids::{AttemptId, JobId, NameError, NodeName};
+use mpictl_common::capability;
+use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::{millis, show_duration};
-use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, news::Kind, to_node::Message};
 
-use super::job::{Job, Phase};
-use super::node::{Link, Node};
+use super::nodes::Node;
 use super::time::Alarm;
-use super::{Cluster, Effect};
-
-#[derive(Debug, Clone)]
-pub struct Hello {
-    pub facts: pb::NodeFacts,
-    pub incarnation: String,
-    pub stateful: bool,
-    pub shares: BTreeSet<AttemptId>,
-    pub sent_at_ms: u64,
-}
-
-impl TryFrom<pb::Hello> for Hello {
-    type Error = NameError;
-
-    fn try_from(hello: pb::Hello) -> Result<Self, NameError> {
-        Ok(Self {
-            shares: hello.shares.iter().map(AttemptId::try_from).collect::<Result<_, _>>()?,
-            facts: hello.facts.unwrap_or_default(),
-            incarnation: hello.incarnation,
-            stateful: hello.stateful,
-            sent_at_ms: hello.sent_at_ms,
-        })
-    }
-}
+use super::{Cluster, Effect, Hello};
 
 impl Cluster {
+    /// Whether a Hello is older than one that its agent has sent since.
+    ///
     /// A connection that its agent has given up can still deliver its Hello. That must not become a
     /// link: it lacks the shares assigned since, which would be taken for lost while their ranks run.
     pub fn is_overtaken(&self, name: &NodeName, hello: &Hello) -> bool {
-        self.nodes.get(name).is_some_and(|node| {
-            node.link != Link::Lost
-                && node.incarnation == hello.incarnation
-                && node.greeted_at_ms > hello.sent_at_ms
-        })
+        self.context.nodes.is_overtaken(name, hello)
     }
 
+    /// Welcomes a node, and compares the shares that it holds with those that it should.
     pub(super) fn link_up(&mut self, name: NodeName, hello: Hello) {
-        let Hello { facts, incarnation, stateful, shares: mut held, sent_at_ms } = hello;
-        let node = self
-            .nodes
-            .entry(name.clone())
-            .or_insert_with(|| Node::restore(Default::default(), self.now));
-        let before = node.stored(&name);
-        (node.facts, node.incarnation, node.stateful) = (facts, incarnation.clone(), stateful);
-        (node.link, node.heard, node.greeted_at_ms) = (Link::Up, self.now, sent_at_ms);
-        let after = node.stored(&name);
-        let shares = node.shares.clone();
-        if after != before {
-            self.effects.push(Effect::SaveNode(Box::new(after)));
-            self.nodes_changed = true;
-        }
-        self.give_up_releases(&name);
+        let record = self.context.nodes.link_up(&name, &hello, self.context.now);
+        self.context.effects.extend(record.map(Effect::SaveNode));
+        self.give_up_teardowns(&name);
 
-        for (id, number) in shares {
-            let Some(job) = self.jobs.get_mut(&id) else { continue };
-            let share_id = job.share_id();
-            if job.relink(number, &incarnation, held.contains(&share_id)) {
-                held.remove(&share_id);
-                self.touched.insert(id);
-            } else {
-                self.lose_share(id, number, &name, "its agent started again without the job");
-            }
+        let mut unclaimed = hello.shares;
+        for (id, share) in self.context.nodes.get(&name).map(Node::shares).unwrap_or_default() {
+            self.edit(id, |job, context| {
+                let attempt = job.attempt_id();
+                if job.relink(share, &hello.incarnation, unclaimed.contains(&attempt)) {
+                    unclaimed.remove(&attempt);
+                } else {
+                    job.lose_share(
+                        share,
+                        &name,
+                        "its agent started again without the job",
+                        context,
+                    );
+                }
+            });
         }
-        self.nodes.entry(name.clone()).and_modify(|node| node.stale.clone_from(&held));
-        held.retain(|share| !self.release_once_saved(&name, *share));
+        self.context.nodes.set_stale(&name, unclaimed.clone());
+        // A share whose end is not yet stored is kept until it is. The others go at once.
+        unclaimed.retain(|id| match self.jobs.edit(id.job).filter(|job| !job.is_stored()) {
+            Some(job) => {
+                job.tear_down(&name, id.attempt, &mut self.context.nodes);
+                false
+            }
+            None => true,
+        });
         let welcome = pb::Welcome {
             protocol_version: mpictl_proto::PROTOCOL_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            heartbeat_ms: millis(self.settings.timeouts.heartbeat()),
-            capabilities: Some(mpictl_common::capability::own()),
-            stale: held.into_iter().map(Into::into).collect(),
+            heartbeat_ms: millis(self.context.settings.timeouts.heartbeat()),
+            capabilities: Some(capability::own()),
+            stale: unclaimed.into_iter().map(Into::into).collect(),
         };
-        self.effects.push(Effect::Send(name.clone(), Message::Welcome(welcome).into()));
-        self.check_in(&name);
-        self.reschedule = true;
+        self.context.effects.push(Effect::Send(name.clone(), Message::Welcome(welcome).into()));
+        if self.context.nodes.is_dismissed() {
+            self.context.effects.push(dismissal(&name));
+        }
         self.check_silence(&name);
     }
 
     pub(super) fn link_down(&mut self, name: &NodeName) {
-        if self.nodes.get(name).is_some_and(Node::is_linked) {
-            self.take_down(name, Link::Down);
+        if self.context.nodes.get(name).is_some_and(Node::is_linked) {
+            self.context.nodes.link_down(name);
+            self.tell_jobs_of_silence(name);
         }
     }
 
-    pub(super) fn ping(&mut self, name: NodeName, heartbeat: pb::Heartbeat) {
-        if self.hear(&name) {
-            self.effects.push(Effect::Send(name, Message::Pong(heartbeat).into()));
+    pub(super) fn answer_ping(&mut self, name: NodeName, heartbeat: pb::Heartbeat) {
+        if self.context.nodes.hear(&name, self.context.now) {
+            self.context.effects.push(Effect::Send(name, Message::Pong(heartbeat).into()));
         }
     }
 
-    pub(super) fn news(&mut self, name: &NodeName, id: AttemptId, news: Kind) {
-        if !self.hear(name) {
+    pub(super) fn hear_news(&mut self, name: &NodeName, id: AttemptId, news: Kind) {
+        if !self.context.nodes.hear(name, self.context.now) {
             return;
-        }
-        if let Kind::Released(_) = news {
-            return self.released(name, id);
         }
         // The number comes from our own records, so a node can speak only for its own share.
-        let Some(&number) = self.nodes.get(name).and_then(|node| node.shares.get(&id.job)) else {
-            return;
-        };
-        if self.jobs.get(&id.job).is_none_or(|job| job.share_id() != id) {
-            return;
-        }
-        match news {
-            Kind::Report(report) => self.change(id.job, |job| job.report(number, report)),
-            Kind::Broken(broken) => self.change(id.job, |job| job.broken(number, broken.verdict)),
-            Kind::Contribution(chunk) => self.contribute(id, number, &chunk),
-            Kind::Request(request) => self.request(id.job, number, request),
-            Kind::Fetched(fetched) => self.change(id.job, |job| job.fetched(number, fetched)),
-            Kind::Traced(traced) => self.change(id.job, |job| job.traced(number, traced)),
-            Kind::Released(_) => {}
+        let share = self.context.nodes.get(name).and_then(|node| node.share_of(id.job));
+        let is_present = self.jobs.get(id.job).is_some_and(|job| job.attempt_id() == id);
+        match (news, share.filter(|_| is_present)) {
+            (Kind::Released(_), _) => {
+                let job = self.jobs.edit(id.job);
+                let still_waits = job.is_some_and(|job| job.teardowns().confirm(name, id.attempt));
+                self.context.nodes.torn_down(name, id, still_waits);
+            }
+            (_, None) => {}
+            (Kind::Contribution(chunk), Some(share)) => {
+                self.jobs.contribute(id, share, &chunk, &mut self.context);
+            }
+            (Kind::Report(report), Some(share)) => {
+                self.edit(id.job, |job, _| job.hear_report(share, &report));
+            }
+            (Kind::Broken(broken), Some(share)) => {
+                self.edit(id.job, |job, _| job.hear_broken(share, broken));
+            }
+            (Kind::Request(request), Some(share)) => {
+                self.edit(id.job, |job, context| job.hear_request(share, request, context));
+            }
+            (Kind::Fetched(fetched), Some(share)) => {
+                self.edit(id.job, |job, _| job.hear_fetched(share, fetched));
+            }
+            (Kind::Traced(traced), Some(share)) => {
+                self.edit(id.job, |job, _| job.hear_traced(share, traced));
+            }
         }
     }
 
-    /// Applies the time that a node has been silent, and sets its next alarm.
+    pub(super) fn hear_goodbye(&mut self, name: &NodeName) {
+        // A provider of containers knows why it stopped an agent, and is about to say.
+        if !self.context.settings.policy.has_provider || self.context.nodes.has_roster() {
+            self.lose_node(name, "its agent was stopped");
+        }
+    }
+
+    /// Acts on how long a node has been silent, and sets its next alarm.
     pub(super) fn check_silence(&mut self, name: &NodeName) {
-        let timeouts = self.settings.timeouts;
-        let Some(node) = self.nodes.get(name) else { return };
-        if node.link == Link::Lost {
-            return self.prune(name);
+        let (now, timeouts) = (self.context.now, self.context.settings.timeouts);
+        let Some(node) = self.context.nodes.get(name) else { return };
+        if node.is_lost() {
+            return self.forget_when_due(name);
         }
-        let suspect_at = node.heard + timeouts.suspect_after();
-        let lost_at = node.heard + timeouts.lost_after();
-        if self.now >= lost_at {
-            let cause =
-                format!("nothing was heard from its agent for {}", show_duration(timeouts.node));
-            return self.lose_node(name, &cause);
+        let suspect_at = node.heard_at() + timeouts.suspect_after();
+        let lost_at = node.heard_at() + timeouts.lost_after();
+        if now >= lost_at {
+            let silence = show_duration(timeouts.node);
+            return self
+                .lose_node(name, &format!("nothing was heard from its agent for {silence}"));
         }
-        if self.now >= suspect_at && node.link == Link::Up {
-            self.effects.push(Effect::CloseLink(name.clone()));
-            self.take_down(name, Link::Down);
+        if now >= suspect_at && node.is_linked() {
+            self.context.effects.push(Effect::CloseLink(name.clone()));
+            self.link_down(name);
         }
-        self.alarms.set(
-            Alarm::Node(name.clone()),
-            Some(if self.now < suspect_at { suspect_at } else { lost_at }),
-        );
+        let next = if now < suspect_at { suspect_at } else { lost_at };
+        self.context.alarms.set(Alarm::Node(name.clone()), Some(next));
     }
 
+    /// Takes a node for dead, and fails the attempts that have a share on it.
     pub(super) fn lose_node(&mut self, name: &NodeName, cause: &str) {
-        if self.nodes.get(name).is_none_or(|node| node.link == Link::Lost) {
+        if self.context.nodes.get(name).is_none_or(Node::is_lost) {
             return;
         }
-        self.take_down(name, Link::Lost);
-        let Some(node) = self.nodes.get(name) else { return };
-        let (shares, stateful) = (node.shares.clone(), node.stateful);
-        self.effects.push(Effect::CloseLink(name.clone()));
-        self.effects.push(Effect::SaveNode(Box::new(node.stored(name))));
-        if !stateful {
-            self.effects.push(Effect::FreeName(name.clone()));
+        self.context.nodes.lose(name);
+        self.tell_jobs_of_silence(name);
+        let Some(node) = self.context.nodes.get(name) else { return };
+        self.context.effects.push(Effect::CloseLink(name.clone()));
+        self.context.effects.push(Effect::SaveNode(node.stored()));
+        if !node.is_stateful() {
+            self.context.effects.push(Effect::FreeName(name.clone()));
         }
-        for (job, number) in shares {
-            self.lose_share(job, number, name, cause);
+        for (job, share) in node.shares() {
+            self.edit(job, |job, context| job.lose_share(share, name, cause, context));
         }
-        self.prune(name);
-        self.nodes_changed = true;
+        self.forget_when_due(name);
     }
 
-    pub fn has_node(&self, name: &NodeName) -> bool {
-        self.nodes.contains_key(name)
+    pub(super) fn drain_node(&mut self, name: &NodeName, draining: bool) {
+        self.context.nodes.set_draining(name, draining);
+        let record = self.context.nodes.get(name).map(Node::stored);
+        self.context.effects.extend(record.map(Effect::SaveNode));
     }
 
-    pub(super) fn drain(&mut self, name: &NodeName, draining: bool) {
-        if let Some(node) = self.nodes.get_mut(name) {
-            (node.draining, self.nodes_changed) = (draining, true);
-            self.effects.push(Effect::SaveNode(Box::new(node.stored(name))));
-        }
-    }
-
-    pub(super) fn remove(&mut self, name: &NodeName) {
+    pub(super) fn remove_node(&mut self, name: &NodeName) {
         self.lose_node(name, "an admin removed it");
-        if let Some(node) = self.nodes.get_mut(name) {
-            (node.stateful, node.heard) = (false, super::Time(0));
-            self.prune(name);
+        self.context.nodes.expire(name);
+        self.forget_when_due(name);
+    }
+
+    /// Tells the agents of a fixed set to stop.
+    pub(super) fn dismiss_roster(&mut self) {
+        self.context.nodes.dismiss();
+        if self.context.nodes.is_dismissed() {
+            let linked = self.context.nodes.iter().filter(|node| node.is_linked());
+            self.context.effects.extend(linked.map(|node| dismissal(node.name())));
         }
     }
 
-    /// Forgets a lost node with no state once that is due. Containers come and go under new names,
-    /// and would otherwise pile up.
-    fn prune(&mut self, name: &NodeName) {
-        let (timeouts, alarm) = (self.settings.timeouts, Alarm::Node(name.clone()));
-        let due = self.nodes.get(name).filter(|node| !node.stateful);
-        let due = due.map(|node| node.heard + timeouts.forgotten_after());
-        // Such a job has yet to give its booking back to the node of this name.
-        let is_placed_there = |job: &Job| matches!(&job.phase, Phase::Placed(it) if it.shares.iter().any(|it| it.node == *name));
-        if due.is_none_or(|due| self.now < due) {
-            self.alarms.set(alarm, due);
-        } else if self.jobs.values().any(is_placed_there) {
-            self.alarms.set(alarm, Some(self.now + timeouts.lost_after()));
+    /// Forgets a lost node without state, or sets the alarm for doing so. Containers come and go
+    /// under new names, and would otherwise pile up.
+    fn forget_when_due(&mut self, name: &NodeName) {
+        let (now, timeouts) = (self.context.now, self.context.settings.timeouts);
+        let alarm = Alarm::Node(name.clone());
+        let node = self.context.nodes.get(name).filter(|node| !node.is_stateful());
+        let due = node.map(|node| node.heard_at() + timeouts.forgotten_after());
+        if due.is_none_or(|due| now < due) {
+            self.context.alarms.set(alarm, due);
+        } else if self.jobs.iter().any(|job| job.is_placed_on(name)) {
+            // That job has yet to give its booking back to the node of this name.
+            self.context.alarms.set(alarm, Some(now + timeouts.lost_after()));
         } else {
-            self.nodes.remove(name);
-            self.effects.push(Effect::ForgetNode(name.clone()));
+            self.context.nodes.forget(name);
+            self.context.effects.push(Effect::ForgetNode(name.clone()));
         }
     }
 
-    pub(super) fn lose_share(&mut self, id: JobId, number: u32, name: &NodeName, cause: &str) {
-        let safe_at = self.now + self.settings.timeouts.lease_margin();
-        self.change(id, |job| job.lose_share(number, verdict::node_lost(name, cause), safe_at));
-        if let Some(node) = self.nodes.get_mut(name) {
-            node.shares.remove(&id);
+    /// Tells the jobs on a node that its link has gone.
+    fn tell_jobs_of_silence(&mut self, name: &NodeName) {
+        for (job, share) in self.context.nodes.get(name).map(Node::shares).unwrap_or_default() {
+            self.edit(job, |job, _| job.unlink(share));
         }
+        self.give_up_teardowns(name);
     }
 
-    /// Notes a sign of life. False if the node has no link that it could have come by.
-    fn hear(&mut self, name: &NodeName) -> bool {
-        self.nodes
-            .get_mut(name)
-            .filter(|node| node.is_linked())
-            .map(|node| node.heard = self.now)
-            .is_some()
-    }
-
-    fn take_down(&mut self, name: &NodeName, link: Link) {
-        let Some(node) = self.nodes.get_mut(name) else { return };
-        node.link = link;
-        for (job, number) in node.shares.clone() {
-            self.change(job, |job| job.suspect(number));
+    /// Stops jobs from waiting for an answer on a link that has ended. The node's next Hello names
+    /// whatever it still holds.
+    fn give_up_teardowns(&mut self, name: &NodeName) {
+        for job in self.context.nodes.take_teardowns(name) {
+            self.edit(job, |job, _| job.teardowns().give_up(name));
         }
-        self.give_up_releases(name);
     }
+}
+
+fn dismissal(name: &NodeName) -> Effect {
+    Effect::Send(name.clone(), Message::Dismissal(pb::Dismissal {}).into())
 }

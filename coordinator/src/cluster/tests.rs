@@ -1,8 +1,10 @@
 //! The cluster driven by hand, with a store that answers at once unless a test holds it back.
 
-use std::time::Duration;
+use std::collections::HashMap;
 
 use mpictl_common::collective;
+use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::signal::Signal;
 use mpictl_proto::v1::{JobState, RankState, Reason, ShareState, news, order, to_node};
 
 use super::*;
@@ -48,10 +50,10 @@ impl Rig {
 
     fn send(&mut self, event: Event) {
         self.cluster.handle(event, self.now);
-        self.settle();
+        self.drain();
     }
 
-    fn settle(&mut self) {
+    fn drain(&mut self) {
         for effect in self.cluster.drain_effects(self.now) {
             match effect {
                 Effect::Save(job, record) => {
@@ -77,7 +79,7 @@ impl Rig {
             alive
                 .iter()
                 .for_each(|node| self.send(Event::Ping(name(*node), pb::Heartbeat::default())));
-            self.settle();
+            self.drain();
         }
     }
 
@@ -124,9 +126,9 @@ impl Rig {
     fn fail(&mut self, node: u32, id: AttemptId, exit_code: u32) {
         let failure =
             pb::Verdict { reason: Reason::RankExit.into(), exit_code, message: "exited".into() };
-        self.report(node, id, ShareState::ErrorFinished, |report| {
-            (report.failure, report.fatal) = (Some(failure), true)
-        });
+        let failure =
+            pb::Failure { kind: pb::FailureKind::RankEnded.into(), verdict: Some(failure) };
+        self.report(node, id, ShareState::ErrorFinished, |report| report.failures = vec![failure]);
     }
 
     fn contribute(&mut self, node: u32, id: AttemptId, sequence: u64, has_release: bool) {
@@ -339,4 +341,15 @@ fn a_world_cancelled_while_the_disk_is_full_is_stopped_once_it_has_room() {
     rig.disk = Ok(());
     rig.wait(1, &[1, 2]);
     assert_eq!(rig.orders(), ["n1 World", "n2 World"]);
+}
+
+#[test]
+fn a_transfer_is_told_with_its_counts_and_without() {
+    let mut rig = Rig::new(1);
+    let id = rig.submit(spec(1, |spec| spec.files = Some(pb::JobFiles::default())));
+    let transfer = Some(pb::Transfer { done: 1, total: 2 });
+    rig.report(1, id, ShareState::Assigned, |report| report.transfer = transfer);
+    let summary = rig.cluster.summary(id.job).unwrap();
+    assert_eq!(summary.progress, "0 of 1 node ready; staging in: 1 B of 2 B");
+    assert_eq!(summary.steady_progress(), "0 of 1 node ready; staging in");
 }

@@ -19,6 +19,7 @@ impl Add<Duration> for Time {
     }
 }
 
+/// The coordinator's `--node-timeout` and `--orphan-timeout`.
 #[derive(Debug, Clone, Copy)]
 pub struct Timeouts {
     pub node: Duration,
@@ -32,42 +33,49 @@ impl Default for Timeouts {
 }
 
 impl Timeouts {
+    /// The interval at which agents and attached clients ping.
     pub fn heartbeat(self) -> Duration {
         (self.node / 8).clamp(Duration::from_millis(100), Duration::from_secs(10))
     }
 
+    /// The silence after which a node's link is closed and the node is `SUSPECT`.
     pub fn suspect_after(self) -> Duration {
         self.heartbeat() * 3
     }
 
-    /// An outage can start just before one heartbeat and end just after another, so two are added:
-    /// one that is shorter than the node timeout then never loses a node.
+    /// The silence after which a node is `LOST`. An outage can start just before one heartbeat and end
+    /// just after another, so two are added. One that is shorter than the node timeout then never
+    /// loses a node.
     pub fn lost_after(self) -> Duration {
         self.node + self.heartbeat() * 2
     }
 
+    /// The long lease, for a job that may wait for its coordinator to come back.
     pub fn orphaned_after(self) -> Duration {
         self.orphan.max(self.node) + self.heartbeat() * 2
     }
 
-    /// Every lease on a lost node has run out by then, and it has been on show for a while.
+    /// The silence after which a lost node without state is forgotten. By then every lease on it has
+    /// run out, and `nodes` has shown it as lost for a while.
     pub fn forgotten_after(self) -> Duration {
         self.orphaned_after() + self.node
     }
 
-    /// A lease ends no later than its node is lost. This is for the kill and for clock drift.
+    /// How long the next attempt waits after a node is lost. The lease has ended by the time of the
+    /// loss, so this covers only the killing of the ranks and the drift of clocks.
     pub fn lease_margin(self) -> Duration {
         self.heartbeat().max(Duration::from_secs(1))
     }
 }
 
+/// What must be looked at when an alarm goes off.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Alarm {
     Node(NodeName),
     Job(JobId),
 }
 
-/// At most one pending time for each alarm.
+/// The pending alarms. Each has at most one time.
 #[derive(Default)]
 pub struct Alarms {
     by_time: BTreeSet<(Time, Alarm)>,
@@ -75,6 +83,7 @@ pub struct Alarms {
 }
 
 impl Alarms {
+    /// Moves an alarm to this time, or cancels it.
     pub fn set(&mut self, alarm: Alarm, time: Option<Time>) {
         if let Some(old) = self.times.remove(&alarm) {
             self.by_time.remove(&(old, alarm.clone()));

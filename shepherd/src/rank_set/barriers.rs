@@ -1,4 +1,4 @@
-//! Collectives as this share sees them: what it has offered and must offer again. Those with the
+//! Tracks what this share has offered to collectives, and must offer again. Collectives with the
 //! same kind, participants and tag form a series, which is named by an id with no sequence number.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -15,7 +15,7 @@ use super::Effect;
 pub(super) struct Barriers {
     share: u32,
     plans: BTreeMap<u32, pb::WorldPlan>,
-    /// By encoded name. Only those that reach beyond this share, whose number the coordinator limits.
+    /// The series that reach beyond this share, by encoded name. The coordinator limits their number.
     series: BTreeMap<Vec<u8>, Series>,
 }
 
@@ -61,7 +61,7 @@ impl Barriers {
         }
     }
 
-    /// Ignores a chunk of any release but one that is awaited.
+    /// Takes in a chunk of a release. A chunk of one that is not awaited is ignored.
     pub fn receive(
         &mut self,
         chunk: &pb::CollectiveChunk,

@@ -1,4 +1,4 @@
-//! When a share's files move. It fetches before any rank starts. If the job has outputs, it stays
+//! Decides when a share's files move. It fetches before any rank starts. If the job has outputs, it stays
 //! RUNNING after its ranks until every share's results have their names.
 //!
 //! ```text
@@ -8,9 +8,8 @@
 //! anything from UPLOAD on --the job fails or is stopped--> DISCARD -> Over
 //! ```
 
-use mpictl_proto::v1::{self as pb, Milestone, StageStep};
+use mpictl_proto::v1::{self as pb, FailureKind, Milestone, StageStep};
 
-use super::ranks::Failure;
 use super::{Effect, Phase, RankSet};
 
 /// What a staging child has to say.
@@ -34,6 +33,7 @@ enum Stage {
 pub(super) struct Files {
     stage: Stage,
     has_outputs: bool,
+    /// The last milestone that every share has reached.
     pub cleared: Milestone,
     /// An upload has failed, here or elsewhere.
     pub keep_results: bool,
@@ -50,11 +50,12 @@ impl Files {
         }
     }
 
+    /// Whether the inputs have yet to be fetched.
     pub fn are_awaited(&self) -> bool {
         matches!(self.stage, Stage::Unfetched | Stage::Doing(StageStep::Fetch))
     }
 
-    /// Once the ranks are gone: the share has not ended.
+    /// Whether results have yet to be uploaded or discarded. The share does not end before they are.
     pub fn are_unfinished(&self) -> bool {
         self.has_outputs && self.stage != Stage::Over
     }
@@ -68,7 +69,7 @@ impl RankSet {
             (_, StageStep::Discard) => Stage::Over,
             (FileEvent::Failed(verdict), _) => {
                 self.files.keep_results |= step != StageStep::Fetch;
-                return self.fail(Failure { verdict, fatal: true });
+                return self.fail(FailureKind::Share, verdict);
             }
             (FileEvent::Done, StageStep::Fetch) => Stage::Ready,
             (FileEvent::Done, StageStep::Upload) => self.reach(Milestone::Uploaded),
@@ -76,15 +77,16 @@ impl RankSet {
         };
     }
 
+    /// Begins the next step of moving files, if one is due.
     pub(super) fn move_files(&mut self, effects: &mut Vec<Effect>) {
         let swept = matches!(self.phase, Phase::Swept | Phase::Drained);
-        let (doomed, before) = (self.is_doomed(), self.files.stage);
+        let (ending, before) = (self.is_ending(), self.files.stage);
         let next = match before {
             Stage::Over | Stage::Doing(StageStep::Discard) => return,
-            Stage::Unfetched | Stage::Doing(StageStep::Fetch) if doomed => Stage::Over,
+            Stage::Unfetched | Stage::Doing(StageStep::Fetch) if ending => Stage::Over,
             Stage::Unfetched if self.phase == Phase::Live => Stage::Doing(StageStep::Fetch),
             Stage::Ready if swept && self.files.has_outputs => {
-                let failed = doomed || self.summary.failure.is_some();
+                let failed = ending || !self.summary.failures.is_empty();
                 if failed { Stage::Over } else { self.reach(Milestone::RanksFinished) }
             }
             Stage::Unfetched | Stage::Ready => return,
@@ -92,7 +94,7 @@ impl RankSet {
                 self.reach(Milestone::None);
                 Stage::Ready
             }
-            Stage::At(_) | Stage::Doing(_) if doomed => {
+            Stage::At(_) | Stage::Doing(_) if ending => {
                 effects.extend(self.files.keep_results.then_some(Effect::KeepResults));
                 let begun = before != Stage::At(Milestone::RanksFinished);
                 if begun { Stage::Doing(StageStep::Discard) } else { Stage::Over }

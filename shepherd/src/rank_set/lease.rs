@@ -1,4 +1,4 @@
-//! How long the ranks may live without word from the coordinator or the agent.
+//! Tracks how long the ranks may live without word from the coordinator or the agent.
 
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ impl Lease {
         }
     }
 
-    /// While the lease is paused, the agent's word stands for the coordinator's.
+    /// Renews the agent's half of the lease. While the lease is paused, it renews both halves.
     pub fn heard_agent(&mut self, now: Duration) {
         self.agent.start = now;
         if self.paused {
@@ -54,7 +54,8 @@ impl Lease {
         self.paused = suspended && self.coordinator_suspends;
     }
 
-    /// A restarted agent knows of no renewal yet, so an older time shortens nothing.
+    /// Renews the coordinator's half of the lease. A restarted agent knows of no renewal yet, so an
+    /// older time shortens nothing.
     pub fn renew(&mut self, beat: pb::Beat) {
         let renewed_at = Duration::from_millis(beat.renewed_at_ms);
         self.coordinator.start = self.coordinator.start.max(renewed_at);
@@ -64,7 +65,7 @@ impl Lease {
         self.coordinator.end().min(self.agent.end())
     }
 
-    /// The cause, once the lease has run out.
+    /// Says why the lease has run out. `None` while it holds.
     pub fn expiry(&self, now: Duration) -> Option<String> {
         [
             (&self.agent, "its agent was silent"),

@@ -1,4 +1,5 @@
-//! Every decision about one share of a job. No I/O: events and the time go in, effects come out.
+//! Makes the shepherd's decisions about its share of a job. It does no I/O: events and the time go
+//! in, and effects come out.
 //!
 //! ```text
 //! ASSIGNED --Prepared, files fetched--> INITIALIZED --last Started--> RUNNING
@@ -10,7 +11,8 @@
 //! names, and calls [`RankSet::tick`] after each group of events and at [`RankSet::deadline`]. Times
 //! are on the node's boot clock. Ranks are known by their slot, their index within the share.
 //!
-//! A failure is only reported. Ranks are stopped on an order, or when the share is abandoned.
+//! A failure is only reported, with its kind. The coordinator decides what follows from it. Ranks are
+//! stopped on an order, or when the share is abandoned because its lease has run out.
 
 mod barriers;
 mod files;
@@ -29,22 +31,23 @@ use mpictl_common::signal::Signal;
 use mpictl_common::states::State;
 use mpictl_common::units::Size;
 use mpictl_common::{plan, verdict};
-use mpictl_proto::v1::{self as pb, ShareState, news, order, request};
+use mpictl_proto::v1::{self as pb, FailureKind, ShareState, news, order, request};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use self::barriers::Barriers;
 pub use self::files::FileEvent;
 use self::files::Files;
 use self::lease::Lease;
-use self::ranks::{Failure, Ranks};
+use self::ranks::Ranks;
 use self::requests::Requests;
 pub use crate::spawn::{Ending, Exit};
 
 /// How long a change that decides nothing may wait for others to share its report.
-const GATHER: Duration = Duration::from_millis(100);
-/// Later notices are dropped.
+const REPORT_DELAY: Duration = Duration::from_millis(100);
+/// The most notices that a share reports. Later ones are dropped.
 const MAX_NOTICES: usize = 32;
 
+/// Something that has happened to the share.
 #[derive(Debug, Clone, PartialEq)]
 #[expect(clippy::large_enum_variant, reason = "events are handled as they are made")]
 pub enum Event {
@@ -58,7 +61,7 @@ pub enum Event {
     Abandon(String),
     /// Limits are in place.
     Prepared,
-    /// From the step that [`Effect::Stage`] last began.
+    /// News from the step that [`Effect::Stage`] last began.
     Files(FileEvent),
     /// The job cannot go on, through no act of a rank.
     Failed(pb::Verdict),
@@ -75,12 +78,13 @@ pub enum Event {
     },
     /// Every local participant is in this PMIx collective.
     Collective(pb::Collective),
-    /// The answer to [`Effect::Sweep`].
+    /// The sweep that [`Effect::Sweep`] asked for is done.
     Swept,
-    /// After `Swept`: all output is acknowledged.
+    /// All output has been acknowledged. This comes only after `Swept`.
     Drained,
 }
 
+/// Something that one rank has done.
 #[derive(Debug, Clone, PartialEq)]
 pub enum RankEvent {
     Started {
@@ -97,7 +101,7 @@ pub enum RankEvent {
     },
     /// It sent something that is not PMI.
     Violated(String),
-    /// Its totals so far, in time and in bytes.
+    /// It has used this much CPU time so far, and this many bytes at its peak.
     Used {
         cpu: Duration,
         peak: u64,
@@ -110,15 +114,16 @@ pub enum RankEvent {
     Exited(Exit),
 }
 
+/// Something that the driver must do.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Effect {
-    /// For the agent. It may be dropped while there is no connection.
+    /// Send this to the agent. It may be dropped while there is no connection.
     Send(news::Kind),
-    /// To the process group of every live rank.
+    /// Signal the process group of every live rank.
     Signal(Signal),
-    /// To the process group of the rank with this pid.
+    /// Signal the process group of the rank with this pid.
     SignalRank(u32, Signal),
-    /// The one answer to [`RankSet::ask`].
+    /// Pass on the answer to a [`RankSet::ask`]. Each request gets one.
     Answered(pb::Answer),
     /// Another share wants what this process has posted: send `Fetched`.
     Fetch(ProcessId),
@@ -134,7 +139,7 @@ pub enum Effect {
     KeepResults,
     /// No rank is left: kill their descendants and read what their pipes hold.
     Sweep,
-    /// The last effect. An abandoned share cannot count on its agent to clean up.
+    /// Exit. This is the last effect. An abandoned share cannot count on its agent to clean up.
     Exit { abandoned: bool },
 }
 
@@ -155,22 +160,26 @@ enum Phase {
     Exited,
 }
 
+/// Why the shepherd is going to exit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Leaving {
     Released,
     Abandoned,
 }
 
+/// The shepherd's view of its share: the ranks of one attempt on this node.
 #[derive(Debug)]
 pub struct RankSet {
     node: NodeName,
-    /// Its number within the attempt.
+    /// The share's number within the attempt.
     number: u32,
     last_world: u32,
     requests: Requests,
     ranks: Ranks,
     barriers: Barriers,
     lease: Option<Lease>,
+    /// The kinds of failure after which the coordinator lets the attempt go on.
+    tolerated: Vec<FailureKind>,
     files: Files,
     phase: Phase,
     stopping: Stopping,
@@ -184,7 +193,7 @@ pub struct RankSet {
 }
 
 impl RankSet {
-    /// `beat` is the start of the first lease.
+    /// Takes up an assignment. `beat` is the start of the first lease.
     pub fn new(node: NodeName, assign: &pb::Assign, beat: pb::Beat, now: Duration) -> Self {
         let mut share = Self {
             node,
@@ -194,6 +203,7 @@ impl RankSet {
             ranks: Ranks::default(),
             barriers: Barriers::new(assign.share),
             lease: assign.lease.map(|terms| Lease::new(terms, beat, now)),
+            tolerated: assign.tolerated().collect(),
             files: Files::new(assign.spec.as_ref()),
             phase: Phase::Preparing,
             stopping: Stopping::No,
@@ -209,7 +219,7 @@ impl RankSet {
         share
     }
 
-    /// The world's ranks in this share take the next slots, in rising order.
+    /// Adds a world. Its ranks in this share take the next slots, in rising order.
     fn add_world(&mut self, plan: &pb::WorldPlan) {
         let (world, share) = (plan.world, self.number);
         plan::ranks_of(plan, share).for_each(|rank| self.ranks.add(ProcessId { world, rank }));
@@ -219,11 +229,11 @@ impl RankSet {
     /// The slot to start now, which must be answered with `Started` or `Unstartable`.
     pub fn next_to_start(&self, now: Duration) -> Option<usize> {
         let leased = self.lease.as_ref().is_none_or(|lease| now < lease.end());
-        let may = self.phase == Phase::Live && leased && !self.suspended && !self.is_doomed();
+        let may = self.phase == Phase::Live && leased && !self.suspended && !self.is_ending();
         self.ranks.next_unstarted().filter(|_| may && !self.files.are_awaited())
     }
 
-    /// Returns the number that the answer will carry.
+    /// Sends a request to the coordinator. Returns the number that the answer will carry.
     pub fn ask(&mut self, request: request::Kind, effects: &mut Vec<Effect>) -> u64 {
         self.requests.ask(request, effects)
     }
@@ -264,7 +274,11 @@ impl RankSet {
         }
         match event {
             Event::Order(order) => self.obey(order, now, effects),
-            Event::Beat(beat) => self.lease.iter_mut().for_each(|lease| lease.renew(beat)),
+            Event::Beat(beat) => {
+                if let Some(lease) = &mut self.lease {
+                    lease.renew(beat);
+                }
+            }
             Event::Repeat => {
                 self.ranks.mark_all_changed();
                 self.report(effects);
@@ -278,7 +292,7 @@ impl RankSet {
             Event::Abandon(cause) => self.abandon(&cause, effects),
             Event::Prepared => self.advance(Phase::Preparing, Phase::Live),
             Event::Files(event) => self.hear_of_files(event),
-            Event::Failed(verdict) => self.fail(Failure { verdict, fatal: true }),
+            Event::Failed(verdict) => self.fail(FailureKind::Share, verdict),
             Event::Unstartable(slot, verdict) => self.cannot_start(slot, verdict),
             Event::Unwired(warning) => self.summary.unwired_warning = warning,
             Event::Notice(notice) => {
@@ -289,10 +303,10 @@ impl RankSet {
             }
             Event::Rank(slot, event) => {
                 let stopped = self.stopping != Stopping::No;
-                if let Some(failure) = self.ranks.apply(slot, event, stopped, &self.node) {
-                    self.fail(failure);
+                if let Some((kind, verdict)) = self.ranks.apply(slot, event, stopped, &self.node) {
+                    self.fail(kind, verdict);
                 }
-                self.report_at.get_or_insert(now + GATHER);
+                self.report_at.get_or_insert(now + REPORT_DELAY);
             }
             Event::Contributed { world, data } => {
                 self.barriers.contribute(barriers::of_world(world), data, effects);
@@ -317,7 +331,7 @@ impl RankSet {
             self.kill(effects);
         }
         self.move_files(effects);
-        let more_to_start = self.ranks.next_unstarted().is_some() && !self.is_doomed();
+        let more_to_start = self.ranks.next_unstarted().is_some() && !self.is_ending();
         if matches!(self.phase, Phase::Preparing | Phase::Live)
             && !more_to_start
             && !self.files.are_awaited()
@@ -357,7 +371,9 @@ impl RankSet {
                 effects.extend(Signal::try_from(deliver.signal).map(Effect::Signal));
             }
             order::Kind::Suspend(pb::Suspend { suspended }) => {
-                self.lease.iter_mut().for_each(|lease| lease.suspend(suspended));
+                if let Some(lease) = &mut self.lease {
+                    lease.suspend(suspended);
+                }
                 if self.stopping == Stopping::No && suspended != self.suspended {
                     self.suspended = suspended;
                     // A rank could catch or ignore SIGTSTP.
@@ -367,12 +383,12 @@ impl RankSet {
             order::Kind::ReleaseChunk(chunk) => {
                 if let Err(error) = self.barriers.receive(&chunk, effects) {
                     let verdict = verdict::internal(error.to_string());
-                    self.fail(Failure { verdict, fatal: true });
+                    self.fail(FailureKind::Share, verdict);
                 }
             }
             order::Kind::World(world) => {
                 self.hear_of_world(&world, effects);
-                self.report_at.get_or_insert(now + GATHER);
+                self.report_at.get_or_insert(now + REPORT_DELAY);
             }
             order::Kind::Answer(answer) => self.requests.receive(answer, effects),
             order::Kind::Fetch(process) => effects.push(Effect::Fetch(process.into())),
@@ -408,6 +424,7 @@ impl RankSet {
         self.stopping = Stopping::Killed;
     }
 
+    /// Kills the ranks without an order, and reports the node as lost.
     fn abandon(&mut self, cause: &str, effects: &mut Vec<Effect>) {
         if self.leaving.is_some() {
             return;
@@ -415,26 +432,36 @@ impl RankSet {
         self.leaving = Some(Leaving::Abandoned);
         // Once everything is delivered, nothing is lost with the node.
         if self.phase != Phase::Drained || self.files.are_unfinished() {
-            self.fail(Failure { verdict: verdict::node_lost(&self.node, cause), fatal: true });
+            self.fail(FailureKind::Share, verdict::node_lost(&self.node, cause));
         }
         self.kill(effects);
     }
 
-    fn fail(&mut self, failure: Failure) {
-        self.summary.failure.get_or_insert(failure.verdict);
-        self.summary.fatal |= failure.fatal;
+    /// Adds a failure to the report, if it is the first of its kind.
+    fn fail(&mut self, kind: FailureKind, verdict: pb::Verdict) {
+        if self.summary.failures.iter().any(|failure| failure.kind() == kind) {
+            return;
+        }
+        // An agent of protocol 1 passes on only these two fields.
+        self.summary.failure.get_or_insert_with(|| verdict.clone());
+        self.summary.fatal |= !self.tolerated.contains(&kind);
+        self.summary.failures.push(pb::Failure { kind: kind.into(), verdict: Some(verdict) });
     }
 
-    fn is_doomed(&self) -> bool {
-        self.summary.fatal || self.stopping != Stopping::No
+    /// Whether the share has been told to stop, or has had a failure after which it is sure to be.
+    fn is_ending(&self) -> bool {
+        let mut failures = self.summary.failures.iter();
+        self.stopping != Stopping::No || failures.any(|it| !self.tolerated.contains(&it.kind()))
     }
 
+    /// Moves to the phase `to`, if the share is in the phase `from`.
     fn advance(&mut self, from: Phase, to: Phase) {
         if self.phase == from {
             self.phase = to;
         }
     }
 
+    /// Brings the summary's state up to date.
     fn summarise(&mut self) {
         let state = match self.phase {
             _ if self.summary.state().is_final() => self.summary.state(),
@@ -446,7 +473,7 @@ impl RankSet {
             Phase::Live => ShareState::Initialized,
             Phase::Sweeping => self.summary.state(),
             _ if self.files.are_unfinished() => ShareState::Running,
-            _ if self.summary.failure.is_none() && self.ranks.all_finished() => {
+            _ if self.summary.failures.is_empty() && self.ranks.all_finished() => {
                 ShareState::Finished
             }
             Phase::Swept | Phase::Drained | Phase::Exited => ShareState::ErrorFinished,

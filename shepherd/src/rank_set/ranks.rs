@@ -1,4 +1,4 @@
-//! The state of each rank, and the judgement of what it does.
+//! Tracks the state of each rank, and describes its failure if it has one.
 //!
 //! ```text
 //! NOT_STARTED -> STARTED -> WIRING_UP <-> FINALIZED
@@ -12,15 +12,9 @@ use mpictl_common::ids::{NodeName, ProcessId};
 use mpictl_common::states::State;
 use mpictl_common::units::millis;
 use mpictl_common::verdict::{self, Culprit};
-use mpictl_proto::v1::{self as pb, RankState};
+use mpictl_proto::v1::{self as pb, FailureKind, RankState};
 
 use super::{Ending, RankEvent};
-
-pub(super) struct Failure {
-    pub verdict: pb::Verdict,
-    /// False if the other ranks may be left to finish.
-    pub fatal: bool,
-}
 
 #[derive(Debug)]
 struct Rank {
@@ -34,11 +28,13 @@ struct Rank {
 #[derive(Debug, Default)]
 pub(super) struct Ranks {
     slots: Vec<Rank>,
-    /// Ranks start in order of slot.
+    /// How many slots have been started or skipped. Ranks start in order of slot.
     started: usize,
-    /// Slots by pid.
+    /// The slot of each live rank, by pid.
     live: BTreeMap<u32, usize>,
+    /// The slots that have changed since the last report.
     changed: BTreeSet<usize>,
+    /// Some rank has spoken PMI or PMIx.
     pub any_spoke: bool,
 }
 
@@ -64,7 +60,8 @@ impl Ranks {
         self.slots.iter().all(|rank| rank.cancelled || rank.status.state() == RankState::Finished)
     }
 
-    /// Higher codes are a loader's or a signal's, and the program may not have got to `MPI_Init`.
+    /// Whether some rank ran to an end of its own while none spoke PMI. A code of 126 or more does not
+    /// count: it is a loader's or a signal's, and the program may not have got to `MPI_Init`.
     pub fn ended_unwired(&self) -> bool {
         let ran = |rank: &Rank| {
             rank.status.state() != RankState::Killed && matches!(rank.status.exit_code, Some(..126))
@@ -88,7 +85,7 @@ impl Ranks {
             .collect()
     }
 
-    /// Starts no more of a world whose turn it is.
+    /// Gives up the unstarted ranks of the world that is being started.
     pub fn skip_unstarted(&mut self, world: u32) {
         let own = |rank: &&mut Rank| ProcessId::from(rank.status.process).world == world;
         self.slots[self.started..]
@@ -114,14 +111,15 @@ impl Ranks {
         mem::take(&mut self.changed).into_iter().map(|slot| self.slots[slot].status).collect()
     }
 
-    /// Nothing that a rank does once it is `stopped` is a failure.
+    /// Takes in what a rank has done, and returns its failure if that is one. Nothing that a rank does
+    /// once it is `stopped` is a failure.
     pub fn apply(
         &mut self,
         slot: usize,
         event: RankEvent,
         stopped: bool,
         node: &NodeName,
-    ) -> Option<Failure> {
+    ) -> Option<(FailureKind, pb::Verdict)> {
         let Rank { status, at_fault, cancelled } = self.slots.get_mut(slot)?;
         let stopped = stopped || *cancelled;
         let state = status.state();
@@ -175,7 +173,7 @@ impl Ranks {
             }
             RankEvent::Exited(exit) => {
                 self.live.remove(&who.pid);
-                let verdict = judge(who, state, exit.ending).filter(|_| !stopped);
+                let verdict = describe_exit(who, state, exit.ending).filter(|_| !stopped);
                 status.set_state(match (verdict.is_some() || *at_fault, stopped) {
                     (true, _) => RankState::ErrorFinished,
                     (false, true) => RankState::Killed,
@@ -187,17 +185,21 @@ impl Ranks {
                 });
                 status.cpu_ms = Some(millis(exit.cpu));
                 status.peak_memory_bytes = Some(exit.peak_memory_bytes);
-                let fatal = state != RankState::Finalized;
-                return verdict.map(|verdict| Failure { verdict, fatal });
+                let kind = match state {
+                    RankState::Finalized => FailureKind::RankEndedAfterFinalize,
+                    _ => FailureKind::RankEnded,
+                };
+                return verdict.map(|verdict| (kind, verdict));
             }
         };
         let verdict = verdict.filter(|_| !stopped)?;
         *at_fault = true;
-        Some(Failure { verdict, fatal: true })
+        Some((FailureKind::RankAlive, verdict))
     }
 }
 
-fn judge(who: Culprit<'_>, state: RankState, ending: Ending) -> Option<pb::Verdict> {
+/// Describes a rank's exit from this state. `None` if it ended well.
+fn describe_exit(who: Culprit<'_>, state: RankState, ending: Ending) -> Option<pb::Verdict> {
     match ending {
         // Its parents would wait for it for ever.
         Ending::Code(0) if state == RankState::Started && who.process.world > 0 => {

@@ -1,4 +1,4 @@
-//! What this share has asked of the coordinator and must ask again on each new link.
+//! Keeps the requests that the coordinator has not answered, to send them again on each new link.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +25,7 @@ impl Requests {
             .extend(self.unanswered.iter().map(|(number, kind)| self.send(*number, kind.clone())));
     }
 
-    /// A repeated answer is dropped.
+    /// Takes in an answer. A repeated one is dropped.
     pub fn receive(&mut self, answer: pb::Answer, effects: &mut Vec<Effect>) {
         if self.unanswered.remove(&answer.number).is_some() {
             effects.push(Effect::Answered(answer));

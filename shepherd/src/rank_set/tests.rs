@@ -23,7 +23,8 @@ struct Rig {
 impl Rig {
     fn new(runs: &[(u32, u32)], lease: Option<pb::Lease>) -> Self {
         let plan = Some(plan::from_runs(0, runs.iter().copied()));
-        let assign = pb::Assign { plan, lease, ..Default::default() };
+        let tolerated = vec![FailureKind::RankEndedAfterFinalize.into()];
+        let assign = pb::Assign { plan, lease, tolerated, ..Default::default() };
         let share =
             RankSet::new("n1".parse().unwrap(), &assign, pb::Beat::default(), Duration::ZERO);
         let mut rig =
@@ -52,16 +53,16 @@ impl Rig {
     fn step(&mut self, event: Event) -> Vec<Effect> {
         let mut effects = Vec::new();
         self.share.handle(event, self.now, &mut effects);
-        self.settle(effects)
+        self.tick(effects)
     }
 
     fn pass(&mut self, time: Duration) -> Vec<Effect> {
         self.now += time;
-        self.settle(Vec::new())
+        self.tick(Vec::new())
     }
 
     /// Takes in the reports, and returns the other effects.
-    fn settle(&mut self, mut effects: Vec<Effect>) -> Vec<Effect> {
+    fn tick(&mut self, mut effects: Vec<Effect>) -> Vec<Effect> {
         self.share.tick(self.now, &mut effects);
         if effects.last() == Some(&Effect::Sweep) {
             self.share.handle(Event::Swept, self.now, &mut effects);
@@ -140,10 +141,10 @@ proptest! {
     #[test]
     fn results_move_only_when_cleared_and_end_committed_or_discarded(steps in vec(0..12u8, 0..20)) {
         use pb::StageStep::{Commit, Discard, Upload};
-        let (mut rig, mut begun, mut cleared, mut doomed) = (with_results(), Vec::new(), 0, false);
+        let (mut rig, mut begun, mut cleared, mut ending) = (with_results(), Vec::new(), 0, false);
         // The job is released in the end, and a discard is then allowed to finish.
         for step in steps.into_iter().chain([12, 0]) {
-            doomed |= step >= 10;
+            ending |= step >= 10;
             let event = match step {
                 0..5 => Event::Files(FileEvent::Done),
                 5..10 => {
@@ -156,13 +157,13 @@ proptest! {
             };
             for effect in rig.step(event) {
                 if let Effect::Stage(Some(step)) = effect {
-                    let allowed = if step == Discard { doomed } else { cleared == step as i32 };
+                    let allowed = if step == Discard { ending } else { cleared == step as i32 };
                     prop_assert!(allowed);
                     begun.push(step);
                 }
             }
             let whole = cleared == pb::Milestone::Committed as i32;
-            prop_assert!(rig.report.state() == ShareState::Running || whole || doomed);
+            prop_assert!(rig.report.state() == ShareState::Running || whole || ending);
         }
         let committed = begun == [Upload, Commit] && cleared == pb::Milestone::Committed as i32;
         let undone = [&[][..], &[Upload, Discard], &[Upload, Commit, Discard]].contains(&&begun[..]);
@@ -180,6 +181,19 @@ fn a_failure_after_finalizing_is_kept_but_is_not_fatal() {
     rig.rank(1, RankEvent::Initialized);
     assert_eq!(rig.rank(1, exited(0)), []);
     assert_eq!(rig.failure(), Some((Reason::RankExit, 3, true)));
+    let kinds: Vec<_> = rig.report.failures.iter().map(pb::Failure::kind).collect();
+    assert_eq!(kinds, [FailureKind::RankEndedAfterFinalize, FailureKind::RankEnded]);
+}
+
+#[test]
+fn only_the_coordinator_says_which_failures_let_more_ranks_start() {
+    for (tolerated, starts) in [(vec![], false), (vec![FailureKind::RankEnded], true)] {
+        let mut rig = Rig::new(&[(0, 2)], None);
+        rig.share.tolerated = tolerated;
+        rig.start_one();
+        rig.rank(0, exited(3));
+        assert_eq!((rig.report.failures.len(), rig.start_one()), (1, starts));
+    }
 }
 
 #[test]

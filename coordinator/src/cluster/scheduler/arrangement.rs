@@ -1,20 +1,23 @@
-//! `--distinct-hosts`, `--spread` and `--pack`: which of the eligible nodes a placement may combine.
+//! Applies `--distinct-hosts`, `--spread` and `--pack`, which limit the nodes that one job may combine.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::placement::{Demand, Portion, Resources};
+use super::demand::{Demand, Portion};
+use crate::cluster::resources::Resources;
 
-/// An eligible node. A label is absent unless the job asks for that arrangement.
+/// What an eligible node offers, with the labels that arrangements go by. A label is absent unless
+/// the job asks for that arrangement.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Candidate<'a> {
+pub struct LabelledOffer<'a> {
     pub offer: Resources,
     pub host: Option<&'a str>,
     pub spread: Option<&'a str>,
     pub pack: Option<&'a str>,
 }
 
-/// Portions in the order of the candidates. Under `--pack`, the first value that fits is taken.
-pub fn arrange(demand: &Demand, candidates: &[Candidate<'_>]) -> Option<Vec<Portion>> {
+/// Places the demand, and returns portions in the order of the candidates. Under `--pack`, the first
+/// value of the attribute that fits is taken.
+pub fn arrange(demand: &Demand, candidates: &[LabelledOffer<'_>]) -> Option<Vec<Portion>> {
     let all: Vec<usize> = (0..candidates.len()).collect();
     groups(&all, |node| candidates[node].pack).into_iter().find_map(|packed| {
         let distinct = one_per_host(demand, candidates, packed);
@@ -27,10 +30,10 @@ pub fn arrange(demand: &Demand, candidates: &[Candidate<'_>]) -> Option<Vec<Port
     })
 }
 
-/// Of the agents on one host, the first that has the most room.
+/// Keeps one agent of each host: the first that has the most room.
 pub fn one_per_host(
     demand: &Demand,
-    candidates: &[Candidate<'_>],
+    candidates: &[LabelledOffer<'_>],
     mut nodes: Vec<usize>,
 ) -> Vec<usize> {
     let room = |node: usize| demand.room(candidates[node].offer);
@@ -43,7 +46,7 @@ pub fn one_per_host(
     nodes
 }
 
-/// In order of each group's first node.
+/// Groups nodes by a label. The groups are in order of their first nodes.
 fn groups<'a>(nodes: &[usize], label: impl Fn(usize) -> Option<&'a str>) -> Vec<Vec<usize>> {
     let mut by_label = BTreeMap::<_, Vec<usize>>::new();
     nodes.iter().for_each(|&node| by_label.entry(label(node)).or_default().push(node));
@@ -54,7 +57,7 @@ fn groups<'a>(nodes: &[usize], label: impl Fn(usize) -> Option<&'a str>) -> Vec<
 
 fn place_on(
     demand: &Demand,
-    candidates: &[Candidate<'_>],
+    candidates: &[LabelledOffer<'_>],
     nodes: &[usize],
 ) -> Option<Vec<Portion>> {
     let offers: Vec<Resources> = nodes.iter().map(|&node| candidates[node].offer).collect();
@@ -70,7 +73,7 @@ fn place_on(
 /// No group gets two more than another: of nodes if the layout fixes their number, else of ranks.
 fn spread(
     demand: &Demand,
-    candidates: &[Candidate<'_>],
+    candidates: &[LabelledOffer<'_>],
     groups: &[Vec<usize>],
 ) -> Option<Vec<Portion>> {
     let room = |node: &usize| demand.room(candidates[*node].offer);
@@ -121,8 +124,13 @@ mod tests {
     const LABELS: [&str; 4] = ["a", "b", "c", "d"];
 
     /// The rules, stated again without reference to how a placement is found.
-    fn is_legal(counts: &[u32], nodes: &[Candidate<'_>], ranks: u32, layout: &pb::Layout) -> bool {
-        let used: Vec<(u32, &Candidate<'_>)> =
+    fn is_legal(
+        counts: &[u32],
+        nodes: &[LabelledOffer<'_>],
+        ranks: u32,
+        layout: &pb::Layout,
+    ) -> bool {
+        let used: Vec<(u32, &LabelledOffer<'_>)> =
             counts.iter().copied().zip(nodes).filter(|(count, _)| *count > 0).collect();
         let fits = used.iter().all(|(count, node)| u64::from(*count) <= node.offer.cores);
         let shaped = match (layout.ranks_per_node, layout.nodes) {
@@ -175,13 +183,13 @@ mod tests {
                 ..Default::default()
             };
             let demand = Demand::of(&crate::cluster::tests::spec(ranks, |spec| spec.layout = Some(layout.clone())));
-            let candidate = |&(cores, host, zone): &(u64, usize, usize)| Candidate {
+            let candidate = |&(cores, host, zone): &(u64, usize, usize)| LabelledOffer {
                 offer: Resources { cores, ..Resources::default() },
                 host: distinct.then_some(LABELS[host]),
                 spread: spread.then_some(LABELS[racks[host]]),
                 pack: pack.then_some(LABELS[zone]),
             };
-            let nodes: Vec<Candidate<'_>> = nodes.iter().map(candidate).collect();
+            let nodes: Vec<LabelledOffer<'_>> = nodes.iter().map(candidate).collect();
             match arrange(&demand, &nodes) {
                 Some(portions) => {
                     let mut counts = vec![0; nodes.len()];

@@ -1,5 +1,7 @@
-//! Joining the contributions of an attempt's shares into releases. Nothing here is stored: after a
-//! restart it is rebuilt from what the shepherds offer again.
+//! Completes barriers, fences and other collectives that span nodes. Each share sends one
+//! contribution, and the result is all of them joined. The protocol calls that result a release.
+//!
+//! Nothing here is stored. After a restart it is rebuilt from what the shepherds offer again.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,9 +12,10 @@ use mpictl_common::plan;
 use mpictl_proto::v1 as pb;
 use prost::Message;
 
-/// Distinct sets of participants in one attempt.
+/// The most distinct sets of participants in one attempt. More fail the job.
 const MAX_SERIES: usize = 65_536;
-/// Shepherds keep two contributions each and are at most one apart, so three can be open.
+/// The most collectives of one series that may be incomplete. Shepherds keep two contributions each
+/// and are at most one apart, so three can be open in a healthy job.
 const MAX_OPEN: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -25,28 +28,32 @@ pub enum CollectiveError {
     Stray,
 }
 
-pub struct Release {
+/// A completed collective, and the shares that must be sent its data.
+pub struct BarrierResult {
     pub id: pb::CollectiveId,
     pub data: Packed,
     pub shares: Vec<u32>,
 }
 
+/// All collectives of one attempt.
 #[derive(Default)]
 pub struct Collectives {
+    /// For each share, the chunks of the contribution that it is sending.
     joiners: BTreeMap<u32, Joiner>,
-    /// By encoded id, less the sequence number.
+    /// The key is the encoded id without its sequence number.
     series: BTreeMap<Vec<u8>, Series>,
 }
 
+/// The collectives of one kind, tag and set of participants. They are numbered in sequence.
 struct Series {
     members: BTreeSet<u32>,
-    open: BTreeMap<u64, Gathering>,
-    /// The newest release, for a share whose link broke before it arrived.
-    released: (u64, Packed),
+    open: BTreeMap<u64, OpenBarrier>,
+    /// The newest result and its number. It is kept for a share whose link broke before it arrived.
+    newest_result: (u64, Packed),
 }
 
 #[derive(Default)]
-struct Gathering {
+struct OpenBarrier {
     parts: BTreeMap<u32, Part>,
     bytes: usize,
 }
@@ -57,12 +64,13 @@ struct Part {
 }
 
 impl Collectives {
+    /// Takes in one chunk of a share's contribution. Returns a result if one is now due.
     pub fn contribute<'a>(
         &mut self,
         share: u32,
         chunk: &pb::CollectiveChunk,
         plan_of: impl Fn(u32) -> Option<&'a pb::WorldPlan>,
-    ) -> Result<Option<Release>, CollectiveError> {
+    ) -> Result<Option<BarrierResult>, CollectiveError> {
         let Some(data) = self.joiners.entry(share).or_default().push(chunk)? else {
             return Ok(None);
         };
@@ -76,17 +84,21 @@ impl Collectives {
                 Entry::Vacant(slot) => slot.insert(Series {
                     members: members(&id, plan_of).ok_or(CollectiveError::Stray)?,
                     open: BTreeMap::new(),
-                    released: (0, Packed::default()),
+                    newest_result: (0, Packed::default()),
                 }),
             };
-        let release =
+        let receivers =
             series.add(id.sequence, share, Part { data, has_release: chunk.has_release })?;
-        Ok(release.map(|shares| Release { id, data: series.released.1.clone(), shares }))
+        Ok(receivers.map(|shares| BarrierResult {
+            id,
+            data: series.newest_result.1.clone(),
+            shares,
+        }))
     }
 }
 
 impl Series {
-    /// Returns the shares that are now owed the newest release, if any are.
+    /// Takes in a whole contribution. Returns the shares that must now be sent the newest result.
     fn add(
         &mut self,
         sequence: u64,
@@ -96,33 +108,34 @@ impl Series {
         if !self.members.contains(&share) || self.open.len() > MAX_OPEN {
             return Err(CollectiveError::Stray);
         }
-        if sequence <= self.released.0 {
-            return Ok((sequence == self.released.0 && !part.has_release).then(|| vec![share]));
+        if sequence <= self.newest_result.0 {
+            return Ok((sequence == self.newest_result.0 && !part.has_release).then(|| vec![share]));
         }
-        let gathering = self.open.entry(sequence).or_default();
-        gathering.bytes += part.data.len();
-        gathering.bytes -=
-            gathering.parts.insert(share, part).map_or(0, |repeated| repeated.data.len());
-        if gathering.bytes > MAX_BYTES {
+        let barrier = self.open.entry(sequence).or_default();
+        barrier.bytes += part.data.len();
+        barrier.bytes -=
+            barrier.parts.insert(share, part).map_or(0, |repeated| repeated.data.len());
+        if barrier.bytes > MAX_BYTES {
             return Err(TooLarge.into());
         }
-        if gathering.parts.len() < self.members.len() {
+        if barrier.parts.len() < self.members.len() {
             return Ok(None);
         }
-        let mut data = BytesMut::with_capacity(gathering.bytes);
-        gathering.parts.values().for_each(|part| data.extend_from_slice(&part.data));
-        let owed = gathering
+        let mut data = BytesMut::with_capacity(barrier.bytes);
+        barrier.parts.values().for_each(|part| data.extend_from_slice(&part.data));
+        let receivers = barrier
             .parts
             .iter()
             .filter(|(_, part)| !part.has_release)
             .map(|(share, _)| *share)
             .collect();
-        self.released = (sequence, Packed::new(data.freeze(), self.members.len()));
+        self.newest_result = (sequence, Packed::new(data.freeze(), self.members.len()));
         self.open.retain(|open, _| *open > sequence);
-        Ok(Some(owed))
+        Ok(Some(receivers))
     }
 }
 
+/// The shares that hold the participants. `None` if the id names a world that does not exist.
 fn members<'a>(
     id: &pb::CollectiveId,
     plan_of: impl Fn(u32) -> Option<&'a pb::WorldPlan>,

@@ -5,26 +5,30 @@ use mpictl_common::plan;
 use mpictl_common::states::State;
 use mpictl_proto::v1 as pb;
 
-use super::placement::Resources;
-use super::requests::Asker;
+use super::RequestId;
+use crate::cluster::resources::Resources;
 
 pub struct World {
     pub plan: pb::WorldPlan,
-    /// Ranks that are not known to have ended.
-    pub alive: u32,
     /// Absent for world 0.
     pub spawned: Option<Spawned>,
+    /// How many ranks are not known to have ended.
+    alive: u32,
+    /// The most barriers that any rank has entered.
     most_barriers: u64,
-    /// Of the ranks that have exited, the one that entered the fewest barriers, and its share.
+    /// Of the ranks that have exited, the one that entered the fewest barriers: that count, the rank
+    /// and its share.
     first_out: Option<(u64, ProcessId, u32)>,
 }
 
+/// What only a spawned world has.
 pub struct Spawned {
-    pub message: pb::SpawnedWorld,
-    /// By share. They are given back when the world's last rank ends.
+    /// What every share is told about the world.
+    pub announcement: pb::SpawnedWorld,
+    /// What the world has booked on each share's node. It is given back when its last rank ends.
     pub bookings: Vec<(u32, Resources)>,
-    /// Who is waiting for it to start.
-    pub asker: Option<Asker>,
+    /// The request that waits for the world to start.
+    pub request: Option<RequestId>,
 }
 
 impl World {
@@ -42,10 +46,26 @@ impl World {
         }
     }
 
-    /// A rank that has exited while others wait in a barrier that it never entered, and its share.
+    pub fn has_ended(&self) -> bool {
+        self.alive == 0
+    }
+
+    pub fn announcement(&self) -> Option<&pb::SpawnedWorld> {
+        self.spawned.as_ref().map(|spawned| &spawned.announcement)
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.announcement().is_some_and(|world| world.cancelled)
+    }
+
+    pub fn bookings(&self) -> &[(u32, Resources)] {
+        self.spawned.as_ref().map_or(&[], |spawned| &spawned.bookings)
+    }
+
+    /// Finds a rank that has exited while others wait in a barrier that it never entered. Returns it
+    /// with its share.
     pub fn absentee(&self) -> Option<(ProcessId, u32)> {
-        let cancelled = self.spawned.as_ref().is_some_and(|spawned| spawned.message.cancelled);
-        let (barriers, process, share) = self.first_out.filter(|_| !cancelled)?;
+        let (barriers, process, share) = self.first_out.filter(|_| !self.is_cancelled())?;
         (barriers < self.most_barriers).then_some((process, share))
     }
 

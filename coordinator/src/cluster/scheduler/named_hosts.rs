@@ -1,30 +1,26 @@
-//! Placing a job on the hosts that it names, in the order that it gives.
+//! Places a job on the hosts that it names, in the order that it gives.
 
 use std::collections::HashMap;
 
 use mpictl_common::hosts;
 use mpictl_common::spec::Spec;
 
-use super::market::{Basis, Market};
-use super::placement::{Demand, Portion};
+use super::candidates::{Allotment, Basis, Candidates};
+use super::demand::{Demand, Portion};
 
-/// Where world 0 goes.
-pub struct Allotment {
-    /// One for each share.
-    pub portions: Vec<Portion>,
-    /// `(share, ranks)` in rank order.
-    pub runs: Vec<(u32, u32)>,
-}
-
-/// Fails with what the job lacks, as in "needs 8 cores, with 4 free on n2".
-pub fn allot(spec: &Spec, market: &Market<'_>, basis: Basis) -> Result<Allotment, String> {
+/// Places world 0. The error is what the job lacks, as in "needs 8 cores, with 4 free on n2".
+pub fn allot(spec: &Spec, candidates: &Candidates<'_>, basis: Basis) -> Result<Allotment, String> {
     let written = &spec.layout().hosts;
-    let mut offers: HashMap<&str, usize> =
-        market.nodes.iter().enumerate().map(|(offer, (name, _))| (name.as_str(), offer)).collect();
+    let mut offers: HashMap<&str, usize> = candidates
+        .nodes
+        .iter()
+        .enumerate()
+        .map(|(offer, node)| (node.name().as_str(), offer))
+        .collect();
     let (mut shares, mut totals, mut runs) = (HashMap::new(), Vec::new(), Vec::new());
     for (index, ranks) in hosts::deal(written, spec.size()) {
         let host = written[index].host.as_str();
-        let find = || market.nodes.iter().position(|(name, node)| node.answers_to(name, host));
+        let find = || candidates.nodes.iter().position(|node| node.answers_to(host));
         let offer = offers.get(host).copied().or_else(find);
         let offer = offer.ok_or_else(|| format!("needs host {host}, which is no usable node"))?;
         offers.insert(host, offer);
@@ -36,12 +32,12 @@ pub fn allot(spec: &Spec, market: &Market<'_>, basis: Basis) -> Result<Allotment
         runs.push((share as u32, ranks));
     }
     let portion = |(offer, ranks): (usize, u32)| {
-        let (demand, only) = (Demand::of(spec).part(ranks), [market.offers[offer]]);
+        let (demand, only) = (Demand::of(spec).part(ranks), [candidates.offers[offer]]);
         match demand.place(&only).as_deref() {
             Some([portion]) => Ok(Portion { offer, ..*portion }),
             _ => {
                 let lacks = demand.shortfall(&only, basis.describe());
-                Err(format!("{lacks} on {}", market.nodes[offer].0))
+                Err(format!("{lacks} on {}", candidates.nodes[offer].name()))
             }
         }
     };

@@ -1,47 +1,10 @@
-//! Dealing a job's ranks to nodes: arithmetic over what each node offers, in the order given.
-
-use std::ops::{Add, Sub};
+//! Divides a job's ranks among nodes. This is arithmetic over what each node offers, in the order
+//! given.
 
 use mpictl_common::spec::Spec;
 use mpictl_common::units::{Size, count};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Resources {
-    pub cores: u64,
-    pub memory: u64,
-    pub gpus: u64,
-}
-
-impl Resources {
-    fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
-        Self {
-            cores: join(self.cores, other.cores),
-            memory: join(self.memory, other.memory),
-            gpus: join(self.gpus, other.gpus),
-        }
-    }
-
-    fn times(self, ranks: u32) -> Self {
-        self.zip(self, |each, _| each.saturating_mul(ranks.into()))
-    }
-}
-
-impl Add for Resources {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_add)
-    }
-}
-
-/// Stops at zero, since an agent may come back with less than is booked on it.
-impl Sub for Resources {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_sub)
-    }
-}
+use crate::cluster::resources::Resources;
 
 /// Consecutive ranks on one node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,10 +12,12 @@ pub struct Portion {
     /// An index into the offers.
     pub offer: usize,
     pub ranks: u32,
-    /// Never more than was offered: oversubscribed ranks book only the cores that there are.
+    /// What the ranks reserve. It is never more than was offered, so oversubscribed ranks book only
+    /// the cores that there are.
     pub booking: Resources,
 }
 
+/// How many ranks are to be placed, what each needs, and how they are to be divided.
 pub struct Demand {
     ranks: u32,
     each: Resources,
@@ -62,13 +27,14 @@ pub struct Demand {
 
 #[derive(Clone, Copy)]
 enum Shape {
-    /// As many to each node as its free cores hold.
+    /// Each node takes as many ranks as its free cores hold.
     Fill,
-    /// So many nodes with so many ranks each, the larger shares first.
+    /// Two groups of `(nodes, ranks on each)`. The group with more ranks on each node is first.
     Fixed([(u32, u32); 2]),
 }
 
 impl Demand {
+    /// The demand of world 0.
     pub fn of(spec: &Spec) -> Self {
         let (ranks, limits, layout) = (spec.size(), spec.limits(), spec.layout());
         let shape = spec.fixed_shares().map_or(Shape::Fill, Shape::Fixed);
@@ -80,7 +46,7 @@ impl Demand {
         Self { ranks, each, shape, oversubscribe: layout.oversubscribe }
     }
 
-    /// So many ranks with the same limits, to go wherever there is room.
+    /// A demand for this many ranks with the same limits, which may go wherever there is room.
     pub fn part(&self, ranks: u32) -> Self {
         Self { ranks, shape: Shape::Fill, ..*self }
     }
@@ -89,14 +55,15 @@ impl Demand {
         self.ranks
     }
 
-    /// If the layout fixes them: how many nodes, and the most and the fewest ranks on one.
+    /// The number of nodes, and the most and the fewest ranks on one. `None` unless `--ppn` or
+    /// `--nodes` fixes them.
     pub fn fixed_shares(&self) -> Option<(u32, u32, u32)> {
         let Shape::Fixed(groups) = self.shape else { return None };
         let sizes = || groups.iter().filter(|(nodes, _)| *nodes > 0).map(|(_, ranks)| *ranks);
         Some((groups[0].0 + groups[1].0, sizes().max()?, sizes().min()?))
     }
 
-    /// The room that further nodes must bring, in ranks.
+    /// For how many ranks further nodes must bring room.
     pub fn lacking(&self, offers: &[Resources]) -> u32 {
         let holding =
             |ranks| offers.iter().filter(|offer| self.room(**offer) >= ranks).count() as u32;
@@ -111,7 +78,7 @@ impl Demand {
         }
     }
 
-    /// The portions in rank order, if all ranks fit.
+    /// Divides the ranks among the offers, in rank order. `None` if they do not all fit.
     pub fn place(&self, offers: &[Resources]) -> Option<Vec<Portion>> {
         let counts = match self.shape {
             Shape::Fill => self.fill(offers)?,
@@ -124,7 +91,7 @@ impl Demand {
         Some(counts.into_iter().enumerate().filter(|(_, ranks)| *ranks > 0).map(portion).collect())
     }
 
-    /// Why `place` failed, in numbers. `have` follows an amount on offer, as in "4 free".
+    /// Says in numbers why `place` failed. `have` follows an amount on offer, as in "4 free".
     pub fn shortfall(&self, offers: &[Resources], have: &str) -> String {
         let need = self.each.times(self.ranks);
         let total = offers.iter().fold(Resources::default(), |sum, offer| sum + *offer);
@@ -205,8 +172,8 @@ impl Demand {
         Some(counts)
     }
 
-    /// A node that holds a larger share holds a smaller one, so choosing for the larger first
-    /// finds a placement whenever there is one.
+    /// Chooses nodes for a fixed shape. A node that can hold a larger share can hold a smaller one,
+    /// so choosing for the larger first finds a placement whenever there is one.
     fn fix(&self, groups: [(u32, u32); 2], offers: &[Resources]) -> Option<Vec<u32>> {
         let mut counts = vec![0; offers.len()];
         for (nodes, ranks) in groups {

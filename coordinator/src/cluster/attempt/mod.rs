@@ -1,0 +1,396 @@
+//! One placed attempt of a job: its shares, their ranks, and what it holds on its nodes.
+//!
+//! An attempt only keeps track. It finds faults and returns them, and its job has them judged.
+
+mod collectives;
+mod orders;
+mod placement;
+mod records;
+mod requests;
+mod spawn;
+mod status;
+mod world;
+
+use std::collections::BTreeSet;
+
+use mpictl_common::ids::{JobId, NodeName, ProcessId};
+use mpictl_common::plan;
+use mpictl_common::states::State;
+use mpictl_common::verdict::{self, Culprit};
+use mpictl_proto::v1::{self as pb, Milestone, ShareState};
+
+use self::collectives::Collectives;
+pub use self::orders::Instructions;
+use self::orders::SentOrders;
+use self::placement::{Placement, Reporting};
+pub use self::requests::RequestId;
+use self::requests::Requests;
+pub use self::spawn::PendingSpawn;
+use self::world::World;
+use super::Time;
+use super::nodes::{LinkState, Nodes};
+use super::scheduler::JobPlacement;
+
+/// Shares are known by their number, which is their index in the attempt. A method that is given an
+/// unknown number does nothing.
+pub struct Attempt {
+    shares: Vec<Placement>,
+    worlds: Vec<World>,
+    progress: Progress,
+    tally: Tally,
+    /// The last milestone of uploading results that every share has reached.
+    cleared: Milestone,
+    /// Shares whose node's link is down.
+    unlinked: BTreeSet<u32>,
+    /// Shares whose link was already down when the first failure came, and so may be its real cause.
+    silent_first: BTreeSet<u32>,
+    /// No next attempt may start before this, since a lost node has not confirmed its end.
+    fence: Option<Time>,
+    wire_up: WireUp,
+    collectives: Collectives,
+    requests: Requests,
+    spawns: Vec<PendingSpawn>,
+    sent: SentOrders,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    Starting,
+    /// Every share has started its ranks.
+    Running,
+    /// No rank is left, and the bookings have been given back. Output may still be on its way.
+    RanksGone {
+        at: Time,
+        has_run: bool,
+    },
+}
+
+/// Counts of shares, so that a report about one can be judged without looking at the others.
+#[derive(Default)]
+struct Tally {
+    /// Shares that have started their ranks, including those that have ended since.
+    started: usize,
+    ended: usize,
+    /// Shares that will report no more, including the lost ones.
+    closed: usize,
+    lost: usize,
+}
+
+/// Whether any rank has spoken PMI or PMIx.
+enum WireUp {
+    /// None has so far. The text is a warning for the user, in case none ever does.
+    NotYet(Option<String>),
+    Seen,
+}
+
+/// A value that is different after each change of an attempt that must be stored.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Revision {
+    has_run: bool,
+    lost_shares: usize,
+    worlds: usize,
+    requests: u64,
+}
+
+/// Making an attempt, and what it holds on nodes.
+impl Attempt {
+    pub fn new(placement: JobPlacement, nodes: &Nodes) -> Self {
+        let shares = placement.shares.iter();
+        let shares =
+            shares.filter_map(|(node, booking)| Some(Placement::new(nodes.get(node)?, *booking)));
+        Self::with_shares(shares.collect(), placement.plan)
+    }
+
+    fn with_shares(shares: Vec<Placement>, plan: pb::WorldPlan) -> Self {
+        let mut attempt = Self {
+            shares,
+            worlds: Vec::new(),
+            progress: Progress::Starting,
+            tally: Tally::default(),
+            cleared: Milestone::None,
+            unlinked: BTreeSet::new(),
+            silent_first: BTreeSet::new(),
+            fence: None,
+            wire_up: WireUp::NotYet(None),
+            collectives: Collectives::default(),
+            requests: Requests::default(),
+            spawns: Vec::new(),
+            sent: SentOrders::default(),
+        };
+        attempt.add_world(World::new(plan, None));
+        attempt
+    }
+
+    /// Books a new or a restored attempt on its nodes. `safe_at` is when the ranks of a node that was
+    /// lost by now are surely dead. Returns the shares whose node has been lost since they were stored.
+    pub fn book(&mut self, job: JobId, nodes: &mut Nodes, safe_at: Time) -> Vec<(u32, NodeName)> {
+        let mut missing = Vec::new();
+        for (number, share) in (0..).zip(&mut self.shares) {
+            let node = nodes.get(&share.node);
+            let link = node.map_or(LinkState::Lost, |node| node.link());
+            share.enforcement = node.map_or(share.enforcement, |node| node.facts().enforcement());
+            nodes.book(&share.node, share.booking);
+            if share.is_lost() {
+                self.fence = Some(safe_at);
+                continue;
+            }
+            nodes.add_share(&share.node, job, number);
+            match link {
+                LinkState::Up => {}
+                LinkState::Down => _ = self.unlinked.insert(number),
+                LinkState::Lost => missing.push((number, share.node.clone())),
+            }
+        }
+        for (number, booking) in self.worlds.iter().flat_map(World::bookings) {
+            if let Some(share) = self.share(*number) {
+                nodes.book(&share.node, *booking);
+            }
+        }
+        missing
+    }
+
+    /// Notes that the attempt is running, once every share has really started its ranks.
+    pub fn note_started(&mut self) {
+        if self.progress == Progress::Starting
+            && self.tally.started == self.shares.len()
+            && self.shares.iter().all(|share| share.assigned && !share.is_lost())
+        {
+            self.progress = Progress::Running;
+        }
+    }
+
+    /// Gives world 0's bookings back once every rank is gone. Returns the nodes whose share was given
+    /// up without their word, and nothing on later calls.
+    pub fn note_ranks_gone(&mut self, nodes: &mut Nodes, now: Time) -> Vec<NodeName> {
+        if self.ranks_gone_at().is_some() || self.tally.ended < self.shares.len() {
+            return Vec::new();
+        }
+        self.progress = Progress::RanksGone { at: now, has_run: self.has_run() };
+        self.shares.iter().for_each(|share| nodes.unbook(&share.node, share.booking));
+        let unconfirmed = self.shares.iter().filter(|share| share.is_lost() || !share.assigned);
+        unconfirmed.map(|share| share.node.clone()).collect()
+    }
+
+    /// Takes the attempt off its nodes. Returns those that can be told now to tear their share down.
+    pub fn leave_nodes(&self, job: JobId, nodes: &mut Nodes) -> Vec<NodeName> {
+        let mut holders = Vec::new();
+        for share in &self.shares {
+            let linked = nodes.get(&share.node).is_some_and(|node| node.is_linked());
+            if nodes.remove_share(&share.node, job) && share.assigned && linked {
+                holders.push(share.node.clone());
+            }
+        }
+        holders
+    }
+
+    /// Adds a world's ranks to their shares. A share that had ended runs again if it is given ranks.
+    fn add_world(&mut self, world: World) {
+        for (number, ranks) in plan::runs(&world.plan) {
+            let Some(share) = self.shares.get_mut(number as usize) else { continue };
+            share.ranks.extend(ranks.map(|rank| {
+                let process = ProcessId { world: world.plan.world, rank };
+                (process, pb::RankStatus { process: Some(process.into()), ..Default::default() })
+            }));
+            share.last_world = world.plan.world;
+            share.milestone = Milestone::None;
+            if share.reporting == Reporting::Done {
+                share.reporting = Reporting::Open;
+                self.tally.closed -= 1;
+            }
+            if share.state.is_final() {
+                share.state = ShareState::Running;
+                self.tally.ended -= 1;
+            }
+        }
+        self.worlds.push(world);
+    }
+}
+
+/// How far the attempt has got.
+impl Attempt {
+    /// Whether every share has started its ranks, whatever they have done since.
+    pub fn has_run(&self) -> bool {
+        matches!(self.progress, Progress::Running | Progress::RanksGone { has_run: true, .. })
+    }
+
+    /// When the last rank was known to be gone.
+    pub fn ranks_gone_at(&self) -> Option<Time> {
+        match self.progress {
+            Progress::RanksGone { at, .. } => Some(at),
+            Progress::Starting | Progress::Running => None,
+        }
+    }
+
+    /// Whether no share will report any more.
+    pub fn is_over(&self) -> bool {
+        self.tally.closed == self.shares.len()
+    }
+
+    /// The earliest time for the next attempt, if a lost node may still run ranks of this one.
+    pub fn fence(&self) -> Option<Time> {
+        self.fence
+    }
+
+    /// The node of each share, in order.
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.shares.iter().map(|share| &share.node)
+    }
+
+    pub fn revision(&self) -> Revision {
+        Revision {
+            has_run: self.has_run(),
+            lost_shares: self.tally.lost,
+            worlds: self.worlds.len(),
+            requests: self.requests.revision(),
+        }
+    }
+
+    /// The verdict on a rank that has exited while others wait in a barrier that it never entered.
+    pub fn missed_barrier(&self) -> Option<pb::Verdict> {
+        self.worlds.iter().find_map(|world| {
+            let (process, number) = world.absentee()?;
+            let share = self.share(number)?;
+            let pid = share.ranks.get(&process)?.pid();
+            Some(verdict::missed_barrier(Culprit { process, node: &share.node, pid }))
+        })
+    }
+
+    /// Whether every share has ended, or has no rank left and waits to upload its results.
+    pub fn is_idle(&self) -> bool {
+        self.shares.iter().all(|share| share.milestone != Milestone::None || share.state.is_final())
+    }
+
+    fn share(&self, number: u32) -> Option<&Placement> {
+        self.shares.get(number as usize)
+    }
+}
+
+/// What happens to shares.
+impl Attempt {
+    /// Takes in the ranks and the state from a share's report. Neither ever moves backwards.
+    pub fn update(&mut self, number: u32, report: &pb::Report) {
+        let Some(share) = self.shares.get_mut(number as usize) else { return };
+        for rank in &report.ranks {
+            let process = ProcessId::from(rank.process);
+            let known = share.ranks.get_mut(&process).filter(|known| !known.state().is_final());
+            let Some(known) = known else { continue };
+            *known = pb::RankStatus { process: known.process, ..*rank };
+            if let Some(world) = self.worlds.get_mut(process.world as usize) {
+                world.note(rank, number);
+            }
+        }
+        match &mut self.wire_up {
+            _ if report.wired_up => self.wire_up = WireUp::Seen,
+            WireUp::NotYet(warning) if !report.unwired_warning.is_empty() => {
+                *warning = Some(report.unwired_warning.clone());
+            }
+            WireUp::NotYet(_) | WireUp::Seen => {}
+        }
+        share.worlds_dealt_with = share.worlds_dealt_with.max(report.spawned_worlds);
+        share.transfer = report.transfer.unwrap_or_default();
+        // A report that knows nothing of a later world cannot end the share.
+        let mut state = report.state();
+        if report.spawned_worlds < share.last_world {
+            state = state.min(ShareState::Running);
+        } else {
+            share.milestone = share.milestone.max(report.milestone());
+        }
+        self.raise(number, state, report.drained && state.is_final());
+    }
+
+    /// Takes the warning that no rank wired up, once every share has ended without one doing so.
+    pub fn take_unwired_warning(&mut self) -> Option<String> {
+        match &mut self.wire_up {
+            WireUp::NotYet(warning) if self.tally.ended == self.shares.len() => warning.take(),
+            WireUp::NotYet(_) | WireUp::Seen => None,
+        }
+    }
+
+    /// Lets the shares go on from the last milestone that all of them have reached.
+    pub fn clear_milestone(&mut self) {
+        let reached = self.shares.iter().map(|share| share.milestone).min().unwrap_or_default();
+        self.cleared = self.cleared.max(reached);
+    }
+
+    /// Remembers which links are down at the moment of the attempt's first failure.
+    pub fn note_first_failure(&mut self) {
+        self.silent_first.extend(&self.unlinked);
+    }
+
+    pub fn unlink(&mut self, number: u32) {
+        self.unlinked.insert(number);
+    }
+
+    /// Takes a share up again on its node's new link. `held` says whether the node's Hello named it.
+    /// Returns false if the node has forgotten a share that it had.
+    pub fn relink(&mut self, number: u32, incarnation: &str, held: bool, stopping: bool) -> bool {
+        let has_run = self.has_run();
+        let Some(share) = self.shares.get_mut(number as usize) else { return false };
+        let in_first_world = share.ranks.keys().next().is_some_and(|first| first.world == 0);
+        let has_started = (has_run && in_first_world) || share.state != ShareState::Assigned;
+        if share.incarnation != incarnation || (share.assigned && has_started && !held) {
+            return false;
+        }
+        share.assigned = held;
+        self.unlinked.remove(&number);
+        self.silent_first.remove(&number);
+        self.sent.forget(number);
+        if stopping && !held {
+            self.cut_short(number);
+        }
+        true
+    }
+
+    /// Ends a share whose node is lost. Its ranks are surely dead by `safe_at`. Returns whether the
+    /// node had gone quiet before any rank failed.
+    pub fn lose_share(&mut self, number: u32, safe_at: Time) -> bool {
+        let was_open = self.share(number).is_some_and(Placement::is_open);
+        self.mark_lost(number);
+        self.unlinked.remove(&number);
+        self.fence = self.fence.max(was_open.then_some(safe_at));
+        let was_silent_first = was_open && self.silent_first.contains(&number);
+        if was_silent_first {
+            self.silent_first.clear();
+        }
+        was_silent_first
+    }
+
+    /// Ends the shares that no node has been sent, since a stopped attempt starts no more.
+    pub fn cancel_unassigned(&mut self) {
+        for number in 0..self.shares.len() as u32 {
+            if self.share(number).is_some_and(|share| !share.assigned) {
+                self.cut_short(number);
+            }
+        }
+    }
+
+    /// Ends a share that will report no more.
+    pub fn cut_short(&mut self, number: u32) {
+        let Some(share) = self.shares.get_mut(number as usize) else { return };
+        share.mark_ranks_killed();
+        self.raise(number, ShareState::ErrorFinished, true);
+    }
+
+    fn mark_lost(&mut self, number: u32) {
+        self.cut_short(number);
+        if let Some(share) = self.shares.get_mut(number as usize).filter(|share| !share.is_lost()) {
+            share.reporting = Reporting::Lost;
+            self.tally.lost += 1;
+        }
+    }
+
+    /// Moves a share forward to `state`, and keeps the tally.
+    fn raise(&mut self, number: u32, state: ShareState, done: bool) {
+        let Some(share) = self.shares.get_mut(number as usize) else { return };
+        if !share.state.is_final() && state > share.state {
+            let starts = share.state < ShareState::Running && state >= ShareState::Running;
+            self.tally.started += usize::from(starts);
+            self.tally.ended += usize::from(state.is_final());
+            share.state = state;
+        }
+        if done && share.is_open() {
+            share.reporting = Reporting::Done;
+            self.tally.closed += 1;
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! Sends an attempt's nodes their orders.
+//!
+//! Nobody queues an order. The job says what holds now, and this module sends each share whatever
+//! differs from what it has been sent on its present link.
+
+use std::collections::{BTreeSet, HashMap};
+
+use mpictl_common::ids::{AttemptId, ProcessId};
+use mpictl_common::signal::Signal;
+use mpictl_common::spec::Spec;
+use mpictl_common::{plan, verdict};
+use mpictl_proto::v1::{self as pb, order::Kind};
+
+use super::Attempt;
+use super::world::World;
+use crate::cluster::Effect;
+use crate::cluster::failure::{self, Fault};
+use crate::cluster::nodes::Nodes;
+
+/// The most output of a whole job that may be on its way to a client. Shares divide it.
+const JOB_OUTPUT_WINDOW: u32 = 16 << 20;
+/// The least and the most of that which one share gets.
+const SHARE_OUTPUT_WINDOW: (u32, u32) = (256 << 10, 2 << 20);
+
+/// What a job wants of its shares at this moment.
+pub struct Instructions<'a> {
+    pub id: AttemptId,
+    pub spec: &'a Spec,
+    /// The Unix user to run as, if that is not the agent's own.
+    pub user: Option<&'a str>,
+    pub lease: Option<pb::Lease>,
+    pub stop: Option<pb::Stop>,
+    pub suspended: bool,
+    /// The job is stored as it is now. Until then no node is given a share or a world, since a
+    /// restarted coordinator would not know of it.
+    pub is_stored: bool,
+}
+
+/// What the shares have been sent.
+#[derive(Default)]
+pub struct SentOrders {
+    by_share: HashMap<u32, SentToShare>,
+    /// The orders for all shares, as they were at the last sending.
+    for_all: Option<OrdersForAll>,
+    /// Shares that must be looked at even if `for_all` has not changed. This spares a large job a
+    /// look at every share after every report.
+    to_revisit: BTreeSet<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct OrdersForAll {
+    stop: Option<pb::Stop>,
+    suspended: bool,
+    cleared: pb::Milestone,
+    worlds: usize,
+    cancelled_worlds: usize,
+}
+
+/// What one share has been sent on its node's present link.
+#[derive(Default)]
+struct SentToShare {
+    stop: Option<pb::Stop>,
+    suspended: Option<bool>,
+    /// For each spawned world, whether it was cancelled.
+    worlds: Vec<bool>,
+    fetches: BTreeSet<ProcessId>,
+    cleared: pb::Milestone,
+}
+
+impl SentOrders {
+    /// Forgets what a share was sent, so that its new link is sent everything again.
+    pub fn forget(&mut self, share: u32) {
+        self.by_share.remove(&share);
+        self.to_revisit.insert(share);
+    }
+
+    /// Takes the shares that may lack an order.
+    fn take_due(&mut self, for_all: OrdersForAll, shares: usize) -> BTreeSet<u32> {
+        let to_revisit = std::mem::take(&mut self.to_revisit);
+        match self.for_all.replace(for_all) == Some(for_all) {
+            true => to_revisit,
+            false => (0..shares as u32).collect(),
+        }
+    }
+}
+
+impl Attempt {
+    /// Sends every order and answer that is due.
+    pub fn send_orders(
+        &mut self,
+        job: &Instructions<'_>,
+        nodes: &Nodes,
+        effects: &mut Vec<Effect>,
+    ) {
+        let for_all = OrdersForAll {
+            stop: job.stop,
+            suspended: job.suspended && job.stop.is_none(),
+            cleared: self.cleared,
+            worlds: self.worlds.len(),
+            cancelled_worlds: self.worlds.iter().filter(|world| world.is_cancelled()).count(),
+        };
+        let mut ranks_by_host = None;
+        for number in self.sent.take_due(for_all, self.shares.len()) {
+            let Some(share) = self.share(number) else { continue };
+            let never_started = !share.assigned && !share.is_open();
+            if share.is_lost() || never_started || self.unlinked.contains(&number) {
+                continue;
+            }
+            let (node, mut orders) = (share.node.clone(), Vec::new());
+            if !share.assigned {
+                if !job.is_stored {
+                    self.sent.to_revisit.insert(number);
+                    continue;
+                }
+                let counts = ranks_by_host.get_or_insert_with(|| self.ranks_by_host(nodes));
+                let on_host = nodes.get(&node).and_then(|it| counts.get(it.facts().host.as_str()));
+                orders.push(self.assign(number, job, on_host.copied().unwrap_or_default()));
+            }
+            self.add_missing_orders(number, for_all, job.is_stored, &mut orders);
+            effects.extend(orders.into_iter().map(|order| Effect::order(&node, job.id, order)));
+        }
+        // An answer that meets a broken link is sent again when its request is.
+        for (number, answer) in self.requests.take_unsent() {
+            let share = self.shares.get(number as usize);
+            effects.extend(share.map(|it| Effect::order(&it.node, job.id, Kind::Answer(answer))));
+        }
+    }
+
+    /// Sends a signal to every share that can take it. It is not repeated on a new link.
+    pub fn deliver(&self, id: AttemptId, signal: Signal, effects: &mut Vec<Effect>) {
+        self.send_once(id, &Kind::Deliver(pb::Deliver { signal: signal.number() }), effects);
+    }
+
+    /// Sends an order to every share that can take it, and returns those shares.
+    pub fn send_once(
+        &self,
+        id: AttemptId,
+        kind: &Kind,
+        effects: &mut Vec<Effect>,
+    ) -> BTreeSet<u32> {
+        let shares = || (0..).zip(&self.shares).filter(|(_, share)| share.takes_orders());
+        effects.extend(shares().map(|(_, share)| Effect::order(&share.node, id, kind.clone())));
+        shares().map(|(number, _)| number).collect()
+    }
+
+    /// Takes in a chunk of a share's contribution to a collective, and sends any result that is due.
+    pub fn contribute(
+        &mut self,
+        id: AttemptId,
+        number: u32,
+        chunk: &pb::CollectiveChunk,
+        effects: &mut Vec<Effect>,
+    ) -> Result<(), Fault> {
+        let plan_of = |world: u32| self.worlds.get(world as usize).map(|world| &world.plan);
+        let result = self.collectives.contribute(number, chunk, plan_of);
+        let result =
+            result.map_err(|it| Fault::CannotProceed(verdict::internal(it.to_string())))?;
+        let Some(result) = result else { return Ok(()) };
+        for share in result.shares.iter().filter_map(|number| self.share(*number)) {
+            let chunks = result.data.chunks(&result.id).map(Kind::ReleaseChunk);
+            effects.extend(chunks.map(|chunk| Effect::order(&share.node, id, chunk)));
+        }
+        Ok(())
+    }
+
+    /// Has the share that holds `process` asked for what that has posted.
+    pub(super) fn fetch(&mut self, request: super::RequestId, process: ProcessId) {
+        let world = self.worlds.get(process.world as usize);
+        match world.and_then(|world| world.share_of(process.rank)) {
+            Some(holder) => {
+                self.requests.fetch(request, holder, process);
+                self.sent.to_revisit.insert(holder);
+            }
+            None => self.requests.refuse(request, format!("there is no rank {process}")),
+        }
+    }
+
+    /// Takes in a share's answer to a fetch.
+    pub fn fetched(&mut self, number: u32, fetched: pb::Fetched) {
+        let process = fetched.process.into();
+        self.sent.by_share.entry(number).or_default().fetches.remove(&process);
+        self.requests.fetched(number, process, fetched.data);
+    }
+
+    /// Makes the order that starts a share.
+    fn assign(&mut self, number: u32, job: &Instructions<'_>, ranks_on_host: u32) -> Kind {
+        self.shares[number as usize].assigned = true;
+        self.sent.by_share.entry(number).or_default().suspended = Some(false);
+        let (least, most) = SHARE_OUTPUT_WINDOW;
+        Kind::Assign(pb::Assign {
+            share: number,
+            spec: Some(job.spec.message().clone()),
+            plan: self.worlds.first().map(|world| world.plan.clone()),
+            user: job.user.map(str::to_owned),
+            lease: job.lease,
+            output_window_bytes: (JOB_OUTPUT_WINDOW / self.shares.len() as u32).clamp(least, most),
+            ranks_on_host,
+            tolerated: failure::TOLERATED.map(Into::into).into(),
+        })
+    }
+
+    /// Adds the orders that an assigned share has not been sent.
+    fn add_missing_orders(
+        &mut self,
+        number: u32,
+        for_all: OrdersForAll,
+        is_stored: bool,
+        orders: &mut Vec<Kind>,
+    ) {
+        let sent = self.sent.by_share.entry(number).or_default();
+        for (index, world) in self.worlds.iter().filter_map(World::announcement).enumerate() {
+            if sent.worlds.get(index) == Some(&world.cancelled) {
+                continue;
+            }
+            if !is_stored {
+                self.sent.to_revisit.insert(number);
+                break;
+            }
+            sent.worlds.resize(sent.worlds.len().max(index + 1), false);
+            sent.worlds[index] = world.cancelled;
+            orders.push(Kind::World(world.clone()));
+        }
+        let fetches = self.requests.wanted_from(number).filter(|it| sent.fetches.insert(*it));
+        orders.extend(fetches.map(|process| Kind::Fetch(process.into())));
+        if !self.shares[number as usize].is_open() {
+            return;
+        }
+        let OrdersForAll { stop, suspended, cleared, .. } = for_all;
+        if stop.is_none() && sent.cleared < cleared {
+            sent.cleared = cleared;
+            orders.push(Kind::Cleared(cleared.into()));
+        }
+        if sent.suspended.replace(suspended) != Some(suspended) {
+            orders.push(Kind::Suspend(pb::Suspend { suspended }));
+        }
+        if let Some(stop) = stop
+            && sent.stop.replace(stop) != Some(stop)
+        {
+            orders.push(Kind::Stop(stop));
+        }
+    }
+
+    /// Counts world 0's ranks on each host.
+    fn ranks_by_host<'a>(&self, nodes: &'a Nodes) -> HashMap<&'a str, u32> {
+        let mut counts = HashMap::new();
+        for (number, ranks) in self.worlds.iter().take(1).flat_map(|it| plan::runs(&it.plan)) {
+            if let Some(node) = self.share(number).and_then(|share| nodes.get(&share.node)) {
+                *counts.entry(node.facts().host.as_str()).or_default() += ranks.end - ranks.start;
+            }
+        }
+        counts
+    }
+}

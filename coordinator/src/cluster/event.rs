@@ -1,0 +1,146 @@
+//! What goes into the cluster, and what comes out.
+
+use std::collections::BTreeSet;
+
+use mpictl_common::demand::{Roster, Wanted};
+use mpictl_common::ids::{AttemptId, JobId, NameError, NodeName, UserName};
+use mpictl_common::signal::Signal;
+use mpictl_common::spec::Spec;
+use mpictl_proto::v1 as pb;
+
+/// Something that has happened.
+#[derive(Debug, Clone)]
+pub enum Event {
+    /// A node has made a new link, which replaces its last. Ask [`super::Cluster::is_overtaken`]
+    /// first.
+    LinkUp(NodeName, Box<Hello>),
+    LinkDown(NodeName),
+    Ping(NodeName, pb::Heartbeat),
+    /// A node says something about its share of an attempt.
+    News(NodeName, AttemptId, pb::news::Kind),
+    /// The node is known to have ended, with its ranks, for this cause.
+    NodeGone(NodeName, String),
+    /// An admin takes the node out of service (true) or puts it back (false).
+    Drain(NodeName, bool),
+    /// An admin removes the node.
+    Remove(NodeName),
+    /// The agent is stopping for good, and has killed its ranks.
+    Goodbye(NodeName),
+    Submit {
+        job: JobId,
+        owner: UserName,
+        request_id: String,
+        spec: Spec,
+    },
+    Kill {
+        job: JobId,
+        signal: Signal,
+        /// Skip the grace.
+        now: bool,
+        by: UserName,
+    },
+    /// A user asks for a signal to be delivered to the job's ranks.
+    Signal(JobId, Signal),
+    /// A user asks for the stacks of the job's ranks.
+    Trace(JobId),
+    /// The job's attached client has sent a heartbeat.
+    ClientSpoke {
+        job: JobId,
+        suspended: bool,
+    },
+    /// The connection of the job's attached client has closed.
+    ClientDown(JobId),
+    /// The outcome of the job's one outstanding [`Effect::Save`].
+    Saved(JobId, Result<(), String>),
+    Provider(ProviderNews),
+    /// The agents will be this fixed set. This must come before the job is submitted.
+    Expect(Roster),
+    /// The job is over, so the agents of a roster are to stop.
+    Dismiss,
+    /// The coordinator itself did not run for a while, so silence proves nothing.
+    Stalled,
+}
+
+/// Something that the caller must do.
+#[derive(Debug, Clone)]
+pub enum Effect {
+    Send(NodeName, Box<pb::to_node::Message>),
+    CloseLink(NodeName),
+    /// Store the job, and then answer with [`Event::Saved`].
+    Save(JobId, Record),
+    SaveNode(Box<pb::StoredNode>),
+    /// Delete what `SaveNode` stored.
+    ForgetNode(NodeName),
+    /// A node with no state is lost, so another agent may take its name.
+    FreeName(NodeName),
+    /// Everything asked of the job so far is stored, so those who asked may be answered.
+    Acknowledge(JobId),
+    /// The submission could not be stored. The job never existed.
+    Reject(JobId, String),
+    /// Show this summary to the job's watchers. It may be the same as the last.
+    Publish(JobId, Box<pb::JobStatus>),
+    /// The attempt has shares on these nodes. It comes again when a spawn adds some.
+    AttemptPlaced(AttemptId, Vec<NodeName>),
+    AttemptOver(AttemptId),
+    /// The attached client is gone for good.
+    Detach(JobId),
+    /// The job has ended. This is the last effect that its watchers need.
+    Over(JobId),
+    /// The stacks that an [`Event::Trace`] asked for.
+    Traced(JobId, Vec<pb::Stack>),
+    /// Tell the provider which agents are lacking. It may be the same as the last.
+    Wanted(Wanted),
+}
+
+/// A job as it is stored.
+#[derive(Debug, Clone)]
+pub enum Record {
+    Live(Box<pb::StoredJob>),
+    Ended { request_id: String, status: Box<pb::JobStatus> },
+}
+
+/// An agent's first message on a link, once it is checked. `node.proto` describes the fields.
+#[derive(Debug, Clone)]
+pub struct Hello {
+    pub facts: pb::NodeFacts,
+    pub incarnation: String,
+    pub stateful: bool,
+    pub shares: BTreeSet<AttemptId>,
+    pub sent_at_ms: u64,
+}
+
+impl TryFrom<pb::Hello> for Hello {
+    type Error = NameError;
+
+    fn try_from(hello: pb::Hello) -> Result<Self, NameError> {
+        Ok(Self {
+            shares: hello.shares.iter().map(AttemptId::try_from).collect::<Result<_, _>>()?,
+            facts: hello.facts.unwrap_or_default(),
+            incarnation: hello.incarnation,
+            stateful: hello.stateful,
+            sent_at_ms: hello.sent_at_ms,
+        })
+    }
+}
+
+/// What a provider tells the coordinator of a cluster for one job.
+#[derive(Debug, Clone)]
+pub enum ProviderNews {
+    /// What the provider is waiting for. It is shown in place of the job's own shortfall.
+    Progress(String),
+    /// Something to tell the user once.
+    Notice(String),
+    /// This node is about to be taken away, for this cause.
+    Preempting(NodeName, String),
+    /// The provider cannot go on.
+    Failed(pb::Verdict),
+}
+
+impl Effect {
+    /// Sends an order about one attempt to a node.
+    pub(super) fn order(node: &NodeName, id: AttemptId, kind: pb::order::Kind) -> Self {
+        let order = Some(pb::Order { kind: Some(kind) });
+        let order = pb::ShareOrder { id: Some(id.into()), order };
+        Self::Send(node.clone(), pb::to_node::Message::Order(order).into())
+    }
+}

@@ -1,0 +1,372 @@
+//! The failure policy. Shepherds, agents, providers and timers only report what happened, as a
+//! [`Fault`]. This module alone decides the verdict, whether the ranks are stopped, and whether the
+//! job restarts.
+
+use std::time::Duration;
+
+use mpictl_common::ids::UserName;
+use mpictl_common::signal::{Signal, SignalError};
+use mpictl_common::spec::Spec;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{self as pb, FailureKind, Reason};
+
+use super::Time;
+
+/// Texts from a node are cut to this many characters.
+const MAX_TEXT_CHARS: usize = 2000;
+
+/// The kinds of failure after which the other ranks are left to finish. Shepherds are sent this
+/// list, so that after any other kind they do not start ranks that are about to be stopped.
+pub const TOLERATED: [FailureKind; 1] = [FailureKind::RankEndedAfterFinalize];
+
+/// Something that went wrong for a job.
+pub enum Fault {
+    /// A node reported this.
+    Reported(FailureKind, pb::Verdict),
+    /// The coordinator found that the attempt cannot go on: it does not fit, it is slow to start, or
+    /// one of its barriers can never end.
+    CannotProceed(pb::Verdict),
+    /// A node with a share of the attempt is lost. `was_silent_first` means that it had gone quiet
+    /// before any rank failed.
+    NodeLost {
+        verdict: pb::Verdict,
+        was_silent_first: bool,
+    },
+    /// A provider is about to take away a node with a share of the attempt.
+    Preempted(pb::Verdict),
+    /// The ranks that were left to finish have done so, and their shares wait to upload results.
+    NothingLeftToFinish,
+    /// A share was told to stop, and the coordinator has no record of why. A stop is sent even while
+    /// the store is failing, so a restart of the coordinator can lose its cause.
+    StoppedForLostCause,
+    /// The job's submission could not be stored.
+    NotStored(String),
+    ProviderFailed(pb::Verdict),
+    TimedOut(Duration),
+    /// The attached client has been silent for this long.
+    ClientLost(Duration),
+    Killed {
+        signal: Signal,
+        skip_grace: bool,
+        by: UserName,
+    },
+}
+
+/// How the ranks are to be stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stop {
+    pub signal: Signal,
+    pub skip_grace: bool,
+}
+
+impl Stop {
+    const TERM: Self = Self::by(Signal::TERM);
+
+    const fn by(signal: Signal) -> Self {
+        Self { signal, skip_grace: false }
+    }
+}
+
+/// What has been decided about a job's present attempt.
+pub struct Outcome {
+    attempt: u32,
+    /// The attempt's first failure.
+    verdict: Option<pb::Verdict>,
+    stop: Option<Stop>,
+    /// No further attempt will be made, whatever `--restarts` allows.
+    last_attempt: bool,
+    /// When the verdict became final. A slow reader may still have output to take after that.
+    ended_at: Option<Time>,
+    /// Grows with each change of the verdict.
+    verdicts: u32,
+}
+
+/// A value that is different after each change of an [`Outcome`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Revision(u32, u32, Option<Stop>, bool, Option<Time>);
+
+impl Default for Outcome {
+    fn default() -> Self {
+        let (verdict, stop, last_attempt, ended_at, verdicts) = Default::default();
+        Self { attempt: 1, verdict, stop, last_attempt, ended_at, verdicts }
+    }
+}
+
+impl Outcome {
+    /// Applies the policy to one fault.
+    pub fn judge(&mut self, fault: Fault, spec: &Spec) {
+        match fault {
+            Fault::Reported(kind, verdict) if TOLERATED.contains(&kind) => {
+                self.blame(sanitised(verdict));
+            }
+            Fault::Reported(_, verdict) => self.end_attempt(sanitised(verdict), Stop::TERM),
+            Fault::CannotProceed(verdict) => self.end_attempt(verdict, Stop::TERM),
+            Fault::NodeLost { verdict, was_silent_first } => {
+                // A dead node is noticed long after the ranks that talked to it have failed because
+                // of it, so it takes the blame from them.
+                if was_silent_first && !self.last_attempt && self.ended_at.is_none() {
+                    self.verdict = None;
+                }
+                self.end_attempt(verdict, Stop::TERM);
+            }
+            Fault::Preempted(verdict) => self.end_attempt(verdict, Stop::by(spec.timeout_signal())),
+            Fault::NothingLeftToFinish => self.order_stop(Stop::TERM),
+            Fault::StoppedForLostCause => {
+                self.last_attempt = true;
+                let verdict = verdict::internal(
+                    "the job was stopped while the coordinator could not write its state \
+                     directory, and the cause was lost when that restarted",
+                );
+                self.end_attempt(verdict, Stop::TERM);
+            }
+            Fault::NotStored(cause) => self.end_job(verdict::internal(cause), Stop::TERM, spec),
+            Fault::ProviderFailed(verdict) => self.end_job(verdict, Stop::TERM, spec),
+            Fault::TimedOut(limit) => {
+                self.end_job(verdict::timeout(limit), Stop::by(spec.timeout_signal()), spec);
+            }
+            Fault::ClientLost(silence) => {
+                self.end_job(verdict::client_lost(silence), Stop::TERM, spec);
+            }
+            Fault::Killed { signal, skip_grace, by } => {
+                let stop = Stop {
+                    signal: if signal == Signal::PIPE { Signal::TERM } else { signal },
+                    // A second kill does not wait.
+                    skip_grace: skip_grace || self.reason() == Some(Reason::Killed),
+                };
+                self.end_job(verdict::killed(signal, by), stop, spec);
+            }
+        }
+    }
+
+    /// Whether another attempt will follow this one, as things stand.
+    pub fn will_restart(&self, spec: &Spec) -> bool {
+        let worth_retrying = self.reason().is_some_and(|reason| match reason {
+            Reason::NodeLost => true,
+            Reason::RankExit
+            | Reason::RankSignal
+            | Reason::Abort
+            | Reason::NoFinalize
+            | Reason::Oom
+            | Reason::Internal
+            | Reason::Staging => spec.restarts_on_any_failure(),
+            Reason::None
+            | Reason::ExecFailed
+            | Reason::Unschedulable
+            | Reason::Timeout
+            | Reason::Killed
+            | Reason::ClientLost => false,
+        });
+        worth_retrying && !self.last_attempt && self.attempt <= spec.restarts()
+    }
+
+    /// Whether the attempt failed in a way that shows that its ranks never all ran.
+    pub fn failed_to_start(&self) -> bool {
+        matches!(self.reason(), Some(Reason::ExecFailed | Reason::Staging | Reason::Unschedulable))
+    }
+
+    /// Begins the next attempt, and returns the verdict on the last.
+    pub fn restart(&mut self) -> pb::Verdict {
+        self.attempt += 1;
+        self.stop = None;
+        self.verdict.take().unwrap_or_default()
+    }
+
+    /// Makes the verdict final. With none, the job has finished well.
+    pub fn finalise(&mut self, now: Time) {
+        self.ended_at.get_or_insert(now);
+    }
+
+    /// The number of the present attempt, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    pub fn verdict(&self) -> Option<&pb::Verdict> {
+        self.verdict.as_ref()
+    }
+
+    pub fn reason(&self) -> Option<Reason> {
+        self.verdict.as_ref().map(pb::Verdict::reason)
+    }
+
+    pub fn stop(&self) -> Option<Stop> {
+        self.stop
+    }
+
+    pub fn is_last_attempt(&self) -> bool {
+        self.last_attempt
+    }
+
+    pub fn ended_at(&self) -> Option<Time> {
+        self.ended_at
+    }
+
+    pub fn revision(&self) -> Revision {
+        Revision(self.attempt, self.verdicts, self.stop, self.last_attempt, self.ended_at)
+    }
+
+    pub fn write_to(&self, stored: &mut pb::StoredJob) {
+        stored.attempt = self.attempt;
+        stored.verdict = self.verdict.clone();
+        stored.stop_signal = self.stop.map(|stop| stop.signal.number());
+        stored.stop_now = self.stop.is_some_and(|stop| stop.skip_grace);
+        stored.last_attempt = self.last_attempt;
+        stored.ended_at_ms = self.ended_at.map(|time| time.0);
+    }
+
+    pub fn restore(stored: &pb::StoredJob) -> Result<Self, SignalError> {
+        let signal = stored.stop_signal.map(Signal::try_from).transpose()?;
+        Ok(Self {
+            attempt: stored.attempt,
+            verdict: stored.verdict.clone(),
+            stop: signal.map(|signal| Stop { signal, skip_grace: stored.stop_now }),
+            last_attempt: stored.last_attempt,
+            ended_at: stored.ended_at_ms.map(Time),
+            verdicts: 0,
+        })
+    }
+
+    /// Ends the job. A failure that would only have led to a restart does not keep the verdict.
+    fn end_job(&mut self, verdict: pb::Verdict, stop: Stop, spec: &Spec) {
+        if self.will_restart(spec) {
+            self.verdict = None;
+        }
+        self.end_attempt(verdict, stop);
+        self.last_attempt = true;
+    }
+
+    fn end_attempt(&mut self, verdict: pb::Verdict, stop: Stop) {
+        self.blame(verdict);
+        self.order_stop(stop);
+    }
+
+    /// Records the verdict, unless an earlier failure has decided it.
+    fn blame(&mut self, verdict: pb::Verdict) {
+        if self.verdict.is_none() && self.ended_at.is_none() {
+            self.verdict = Some(verdict);
+            self.verdicts += 1;
+        }
+    }
+
+    /// Records the stop. A later one keeps the first signal, and can only skip the grace.
+    fn order_stop(&mut self, stop: Stop) {
+        self.stop.get_or_insert(stop).skip_grace |= stop.skip_grace;
+    }
+}
+
+/// The failures in a share's report, in the order that they happened.
+pub fn reported_in(report: &pb::Report) -> impl Iterator<Item = Fault> {
+    // A kind from a later release reads as `Share`, which is never tolerated.
+    let listed = report.failures.iter().map(|failure| (failure.kind(), failure.verdict.clone()));
+    // A shepherd of protocol 1 sends no list, and tells only these two kinds apart.
+    let kind = if report.fatal { FailureKind::Share } else { FailureKind::RankEndedAfterFinalize };
+    let first = report.failure.iter().filter(|_| report.failures.is_empty());
+    let all = listed.chain(first.map(move |verdict| (kind, Some(verdict.clone()))));
+    all.map(|(kind, verdict)| Fault::Reported(kind, verdict.unwrap_or_default()))
+}
+
+/// Cuts a text from a node to a size that is fit to store.
+pub fn shortened(text: &str) -> String {
+    text.chars().take(MAX_TEXT_CHARS).collect()
+}
+
+/// Makes a verdict from a node fit to store and to exit with.
+fn sanitised(verdict: pb::Verdict) -> pb::Verdict {
+    match verdict.reason() {
+        // This is also how a reason from a later release reads.
+        Reason::None => {
+            verdict::internal("a node reported a failure that this coordinator does not know")
+        }
+        _ => pb::Verdict {
+            message: shortened(&verdict.message),
+            exit_code: verdict.exit_code.min(255),
+            ..verdict
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::cluster::tests::spec;
+
+    fn exit(code: u32) -> pb::Verdict {
+        pb::Verdict { reason: Reason::RankExit.into(), exit_code: code, message: "exited".into() }
+    }
+
+    /// The exit code, and whether the ranks are stopped, after this report.
+    fn judged(report: pb::Report) -> (u32, bool) {
+        let mut outcome = Outcome::default();
+        reported_in(&report).for_each(|fault| outcome.judge(fault, &spec(1, |_| ())));
+        (outcome.verdict().unwrap().exit_code, outcome.stop().is_some())
+    }
+
+    #[test]
+    fn only_a_failure_after_finalizing_lets_the_others_finish() {
+        let listing = |failures: &[(i32, u32)]| {
+            let failure = |&(kind, code)| pb::Failure { kind, verdict: Some(exit(code)) };
+            judged(pb::Report {
+                failures: failures.iter().map(failure).collect(),
+                ..Default::default()
+            })
+        };
+        let finalized = FailureKind::RankEndedAfterFinalize.into();
+        assert_eq!(listing(&[(finalized, 3)]), (3, false));
+        assert_eq!(listing(&[(finalized, 3), (FailureKind::RankEnded.into(), 4)]), (3, true));
+        assert_eq!(listing(&[(FailureKind::RankAlive.into(), 5)]), (5, true));
+        assert_eq!(listing(&[(1000, 6)]), (6, true));
+    }
+
+    #[test]
+    fn the_list_outranks_what_a_shepherd_calls_fatal() {
+        let old = |fatal| pb::Report { failure: Some(exit(3)), fatal, ..Default::default() };
+        assert_eq!([judged(old(true)), judged(old(false))], [(3, true), (3, false)]);
+        let failure = pb::Failure { kind: FailureKind::RankEnded.into(), verdict: Some(exit(3)) };
+        assert_eq!(judged(pb::Report { failures: vec![failure], ..old(false) }), (3, true));
+    }
+
+    #[test]
+    fn a_reason_from_a_later_release_is_a_failure() {
+        let failure = Some(pb::Verdict { reason: 1000, ..Default::default() });
+        assert_eq!(judged(pb::Report { failure, fatal: true, ..Default::default() }), (125, true));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_stored_change_is_a_new_revision(steps in proptest::collection::vec(0..9u32, 0..12)) {
+            let policy = pb::RestartPolicy { restarts: 2, on_any_failure: true, ..Default::default() };
+            let (spec, mut outcome) = (spec(1, |it| it.restart = Some(policy)), Outcome::default());
+            let stored = |outcome: &Outcome| {
+                let mut stored = pb::StoredJob::default();
+                outcome.write_to(&mut stored);
+                stored
+            };
+            for (index, step) in (1..).zip(steps) {
+                let (before, revision) = (stored(&outcome), outcome.revision());
+                let node_lost = verdict::node_lost(&"n1".parse().unwrap(), index);
+                let by = "user".parse().unwrap();
+                match step {
+                    0 => outcome.judge(Fault::Reported(TOLERATED[0], exit(index)), &spec),
+                    1 => outcome.judge(Fault::Reported(FailureKind::RankEnded, exit(index)), &spec),
+                    2 | 3 => {
+                        let fault = Fault::NodeLost { verdict: node_lost, was_silent_first: step == 2 };
+                        outcome.judge(fault, &spec);
+                    }
+                    4 => outcome.judge(Fault::Killed { signal: Signal::TERM, skip_grace: false, by }, &spec),
+                    5 => outcome.judge(Fault::StoppedForLostCause, &spec),
+                    _ if outcome.will_restart(&spec) => drop(outcome.restart()),
+                    _ => outcome.finalise(Time(index.into())),
+                }
+                let after = stored(&outcome);
+                prop_assert!(after == before || outcome.revision() != revision);
+                prop_assert!(before.ended_at_ms.is_none() || after.verdict == before.verdict);
+                prop_assert!(after.attempt <= 3);
+            }
+        }
+    }
+}

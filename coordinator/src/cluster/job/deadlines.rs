@@ -1,0 +1,133 @@
+//! Lists the times at which something happens to a job by itself, and acts on them.
+
+use std::time::Duration;
+
+use mpictl_common::units::show_duration;
+use mpictl_common::verdict;
+
+use super::{Advance, Job, Phase, Waiting};
+use crate::cluster::attempt::Attempt;
+use crate::cluster::failure::Fault;
+use crate::cluster::{Context, Effect, Settings, Time};
+
+/// How long the end of a stopped job is kept from watchers while a slow reader takes its output.
+const READER_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Deadline {
+    /// The job's `--timeout`.
+    Timeout(Duration),
+    ClientLost,
+    /// The last attempt's ranks are surely dead.
+    Fence,
+    /// The job has waited this long for nodes.
+    Queue(Duration),
+    /// The job's `--start-timeout`.
+    Start,
+    /// See [`READER_TIMEOUT`].
+    Reader,
+    /// A spawn has waited too long for cores.
+    Spawn,
+    /// Nodes have taken too long to send their stacks.
+    Trace,
+}
+
+impl Job {
+    /// Lists every deadline that applies now. Acting on one must take it off this list.
+    pub(super) fn deadlines(
+        &self,
+        settings: Settings,
+    ) -> impl Iterator<Item = (Time, Deadline)> + use<> {
+        let (of_phase, has_work_left) = match &self.phase {
+            Phase::Queued(Waiting { fenced: true, .. }) => {
+                (Some((self.since, Deadline::Fence)), true)
+            }
+            Phase::Queued(_) => {
+                let limit = settings.queue_limit(&self.spec);
+                (limit.map(|limit| (self.since + limit, Deadline::Queue(limit))), true)
+            }
+            Phase::Placed(attempt) => (
+                self.deadline_of(attempt),
+                attempt.ranks_gone_at().is_none() || self.outcome.will_restart(&self.spec),
+            ),
+            Phase::Ended(_) => return [None; 4].into_iter().flatten(),
+        };
+        let can_time_out =
+            has_work_left && !self.outcome.is_last_attempt() && !self.traces.delay_timeout();
+        let timeout = self.started_at.zip(self.spec.timeout()).filter(|_| can_time_out);
+        let needs_client = settings.policy.watches_clients && !self.spec.message().detached;
+        let client = self.client.silent_since().filter(|_| needs_client);
+        let all = [
+            timeout.map(|(start, limit)| (start + limit, Deadline::Timeout(limit))),
+            client.map(|since| (since + settings.timeouts.lost_after(), Deadline::ClientLost)),
+            of_phase,
+            self.traces.give_up_at().map(|at| (at, Deadline::Trace)),
+        ];
+        all.into_iter().flatten()
+    }
+
+    /// The earliest deadline of a placed attempt.
+    fn deadline_of(&self, attempt: &Attempt) -> Option<(Time, Deadline)> {
+        let stopping = self.outcome.stop().is_some();
+        let start = (!attempt.has_run() && !stopping)
+            .then(|| (self.since + self.spec.start_timeout(), Deadline::Start));
+        let only_output_is_left =
+            stopping && !self.has_ended() && !self.outcome.will_restart(&self.spec);
+        let reader = attempt.ranks_gone_at().filter(|_| only_output_is_left);
+        let reader = reader.map(|gone_at| (gone_at + READER_TIMEOUT, Deadline::Reader));
+        let spawns = attempt.pending_spawns().iter().map(|it| (it.give_up_at, Deadline::Spawn));
+        start.into_iter().chain(reader).chain(spawns).min_by_key(|(at, _)| *at)
+    }
+
+    /// Acts on the deadlines that have passed.
+    pub(super) fn apply_deadlines(&mut self, context: &mut Context) -> Advance {
+        let (now, mut advance) = (context.now, Advance::Done);
+        for (_, deadline) in self.deadlines(context.settings).filter(|(at, _)| *at <= now) {
+            match deadline {
+                Deadline::Timeout(limit) => {
+                    if self.spec.stacks_on_timeout() && self.traces.request_at_timeout() {
+                        self.start_trace(context);
+                        advance = Advance::Again;
+                    } else {
+                        self.judge(Fault::TimedOut(limit));
+                    }
+                }
+                Deadline::ClientLost => {
+                    self.judge(Fault::ClientLost(context.settings.timeouts.node));
+                    self.client.give_up();
+                    context.effects.push(Effect::Detach(self.id));
+                }
+                Deadline::Fence => {
+                    if let Phase::Queued(waiting) = &mut self.phase {
+                        waiting.fenced = false;
+                    }
+                    context.queue.deadline_passed();
+                    advance = Advance::Again;
+                }
+                Deadline::Queue(limit) => {
+                    let option = match self.spec.queue_timeout() {
+                        Some(_) => "--queue-timeout",
+                        None => "--start-timeout",
+                    };
+                    let (limit, why) = (show_duration(limit), self.progress());
+                    self.give_up(format!("the job passed its {option} of {limit} while {why}"));
+                }
+                Deadline::Start => {
+                    let (limit, why) = (show_duration(self.spec.start_timeout()), self.progress());
+                    self.give_up(format!("the job passed its --start-timeout of {limit}: {why}"));
+                }
+                // The scheduler refuses the spawn.
+                Deadline::Spawn => context.queue.deadline_passed(),
+                Deadline::Reader => self.outcome.finalise(now),
+                // `finish_trace` has acted on it.
+                Deadline::Trace => {}
+            }
+        }
+        advance
+    }
+
+    /// Ends the job as unschedulable.
+    pub(super) fn give_up(&mut self, message: String) {
+        self.judge(Fault::CannotProceed(verdict::unschedulable(message)));
+    }
+}

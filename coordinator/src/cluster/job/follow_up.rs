@@ -1,0 +1,140 @@
+//! Stores a job, and then acts on it. An order or an answer follows the storing of the decision
+//! behind it, so that nobody acts on something that a restarted coordinator would not know.
+
+use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::units::millis;
+use mpictl_proto::v1::{self as pb, Reason, order::Kind};
+
+use super::saving::Revision;
+use super::{Job, Phase, Shown};
+use crate::cluster::attempt::Instructions;
+use crate::cluster::failure::Fault;
+use crate::cluster::nodes::Nodes;
+use crate::cluster::time::Alarm;
+use crate::cluster::{Context, Effect, LeaseRule, Record, Settings};
+
+impl Job {
+    /// Stores what has changed, sends what is due, shows the result and sets the job's next alarm.
+    pub fn follow_up(&mut self, context: &mut Context) {
+        if self.saving.begin(self.revision(), context.now) {
+            context.effects.push(Effect::Save(self.id, self.record()));
+        }
+        // Answers and stops wait for the store, unless it is failing: a full disk must not keep a job
+        // from being killed or from ending.
+        let may_act = self.is_stored() || self.saving.is_failing();
+        if may_act {
+            context.effects.push(Effect::Acknowledge(self.id));
+            self.send_orders(context);
+        }
+        // A job that has left its nodes is shown as ended once they are clean. They are not told to
+        // clean up while the store is failing, so then that is not waited for.
+        let has_left_nodes = matches!(self.phase, Phase::Ended(_));
+        let is_over = may_act && has_left_nodes && (self.teardowns.are_done() || !self.is_stored());
+        if is_over || (may_act && self.has_ended() && !has_left_nodes) {
+            self.shown = self.shown.max(Shown::Verdict);
+        }
+        context.effects.push(Effect::Publish(self.id, Box::new(self.summary())));
+        if is_over && std::mem::replace(&mut self.shown, Shown::Over) != Shown::Over {
+            context.effects.push(Effect::Over(self.id));
+        }
+        let deadlines = self.deadlines(context.settings).map(|(at, _)| at);
+        context.alarms.set(Alarm::Job(self.id), deadlines.chain(self.saving.retry_at()).min());
+    }
+
+    /// Whether the store has every decision about the job.
+    pub fn is_stored(&self) -> bool {
+        self.saving.has_stored(self.revision())
+    }
+
+    /// Whether the job has ended, that is stored, and no node holds any of it.
+    pub fn can_be_forgotten(&self) -> bool {
+        self.shown == Shown::Over && self.is_stored() && self.teardowns.are_done()
+    }
+
+    /// Takes in the result of a write. Fails with the cause if the job's submission could not be
+    /// stored. The job then holds nothing, and must be dropped.
+    pub fn saved(
+        &mut self,
+        result: Result<(), String>,
+        context: &mut Context,
+    ) -> Result<(), String> {
+        let was_submission = self.saving.is_writing_first();
+        self.saving.finish(result.is_ok(), context.now);
+        let rejection = result.err().filter(|_| was_submission);
+        if let Some(cause) = &rejection {
+            // No node has heard of the job, so failing it frees at once all that it holds.
+            self.judge(Fault::NotStored(cause.clone()));
+            self.advance(context);
+        }
+        if rejection.is_some() || self.is_stored() {
+            for node in self.saving.take_waiting_nodes() {
+                context.nodes.job_saved(&node, self.id);
+            }
+        }
+        rejection.map_or(Ok(()), Err)
+    }
+
+    /// Has a node tear down its share of a past attempt, once the end of that attempt is stored.
+    pub fn tear_down(&mut self, node: &NodeName, attempt: u32, nodes: &mut Nodes) {
+        nodes.await_teardown(node, self.id);
+        self.teardowns.add(node, attempt);
+    }
+
+    pub(super) fn revision(&self) -> Revision {
+        Revision {
+            outcome: self.outcome.revision(),
+            attempt: self.phase.attempt().map(|attempt| attempt.revision()),
+            has_left_nodes: matches!(self.phase, Phase::Ended(_)),
+            suspended: self.client.is_suspended(),
+        }
+    }
+
+    fn record(&self) -> Record {
+        let Phase::Ended(shares) = &self.phase else { return Record::Live(self.stored().into()) };
+        let status = pb::JobStatus { shares: shares.clone(), ..self.final_summary() };
+        Record::Ended { request_id: self.request_id.clone(), status: status.into() }
+    }
+
+    fn send_orders(&mut self, context: &mut Context) {
+        let has_run = self.phase.attempt().is_some_and(|attempt| attempt.has_run());
+        let instructions = Instructions {
+            id: self.attempt_id(),
+            spec: &self.spec,
+            user: context.settings.policy.runs_as_submitter.then(|| self.owner.as_str()),
+            lease: self.lease(context.settings),
+            stop: self.outcome.stop().map(|stop| pb::Stop {
+                signal: stop.signal.number(),
+                grace_ms: if stop.skip_grace { 0 } else { millis(self.spec.grace()) },
+                // Staging that fails after the ranks have run is a failed upload.
+                keep_results: has_run && self.outcome.reason() == Some(Reason::Staging),
+            }),
+            suspended: self.client.is_suspended(),
+            is_stored: self.is_stored(),
+        };
+        if let Some(attempt) = self.phase.attempt_mut() {
+            attempt.send_orders(&instructions, &context.nodes, &mut context.effects);
+        }
+        // A node that has torn a share down would start it again if it were asked to.
+        if instructions.is_stored {
+            for (node, attempt) in self.teardowns.take_unordered() {
+                let id = AttemptId { job: self.id, attempt };
+                context.effects.push(Effect::order(&node, id, Kind::Release(pb::Release {})));
+            }
+        }
+    }
+
+    /// The lease that the present attempt's shares are given.
+    fn lease(&self, Settings { timeouts, policy }: Settings) -> Option<pb::Lease> {
+        let may_restart = self.outcome.attempt() <= self.spec.restarts();
+        let without_coordinator = match policy.leases {
+            LeaseRule::None => return None,
+            LeaseRule::OrphanTimeout if !may_restart => timeouts.orphaned_after(),
+            LeaseRule::OrphanTimeout | LeaseRule::NodeTimeout => timeouts.lost_after(),
+        };
+        Some(pb::Lease {
+            coordinator_ms: millis(without_coordinator),
+            agent_ms: millis(timeouts.lost_after()),
+            coordinator_suspends: policy.leases == LeaseRule::NodeTimeout,
+        })
+    }
+}

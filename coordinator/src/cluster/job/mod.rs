@@ -1,0 +1,190 @@
+//! One job, from its submission until it is stored as ended and its nodes are clean.
+//!
+//! An event changes a job's parts. The cluster then calls [`Job::advance`], which makes the moves
+//! that follow, and at last [`Job::follow_up`], which stores the job, sends orders and shows the result.
+
+mod client;
+mod deadlines;
+mod follow_up;
+mod lifecycle;
+mod news;
+mod records;
+mod saving;
+mod status;
+mod teardowns;
+mod traces;
+mod waiting;
+
+use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
+use mpictl_common::spec::Spec;
+use mpictl_proto::v1 as pb;
+
+use self::client::ClientState;
+pub use self::lifecycle::Advance;
+pub use self::records::RestoreError;
+use self::saving::Saving;
+use self::teardowns::Teardowns;
+use self::traces::Traces;
+use super::Time;
+use super::attempt::Attempt;
+use super::failure::{self, Fault, Outcome};
+use super::queue::Arrival;
+
+/// The most notices that a job collects. Later ones are dropped, except those of restarts.
+const MAX_NOTICES: usize = 32;
+
+pub struct Job {
+    id: JobId,
+    owner: UserName,
+    request_id: String,
+    spec: Spec,
+    arrival: Arrival,
+    submitted_at: Time,
+    /// When the job was first `RUNNING`, in any attempt.
+    started_at: Option<Time>,
+    phase: Phase,
+    /// When the present phase began. For a fenced job it is when the fence ends.
+    since: Time,
+    outcome: Outcome,
+    shown: Shown,
+    client: ClientState,
+    /// Things to tell the user once.
+    notices: Vec<String>,
+    /// What the job's provider says that it is waiting for.
+    provider_progress: Option<String>,
+    traces: Traces,
+    saving: Saving,
+    teardowns: Teardowns,
+}
+
+enum Phase {
+    Queued(Waiting),
+    Placed(Box<Attempt>),
+    /// The job waits for its end to be stored and for its nodes to clean up. These were its shares.
+    Ended(Vec<pb::ShareStatus>),
+}
+
+#[derive(Default)]
+struct Waiting {
+    /// Ranks of the previous attempt may be alive until `since`.
+    fenced: bool,
+    obstacle: Obstacle,
+}
+
+/// What a queued job waits for. Each text says what it lacks, as in "needs 8 cores, with 4 free".
+#[derive(Default)]
+enum Obstacle {
+    #[default]
+    EarlierJobs,
+    /// It is first in line.
+    BusyNodes(String),
+    /// The enrolled nodes could not hold it even when idle, so it does not block the queue.
+    MissingNodes(String),
+}
+
+/// How much of a job's end its watchers have been shown.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Shown {
+    Nothing,
+    Verdict,
+    /// They have also been told that nothing more will come.
+    Over,
+}
+
+impl Job {
+    pub fn new(
+        id: JobId,
+        owner: UserName,
+        request_id: String,
+        spec: Spec,
+        arrival: Arrival,
+        now: Time,
+    ) -> Self {
+        Self {
+            id,
+            owner,
+            request_id,
+            spec,
+            arrival,
+            submitted_at: now,
+            started_at: None,
+            phase: Phase::Queued(Waiting::default()),
+            since: now,
+            outcome: Outcome::default(),
+            shown: Shown::Nothing,
+            client: ClientState::new(false, now),
+            notices: Vec::new(),
+            provider_progress: None,
+            traces: Traces::default(),
+            saving: Saving::default(),
+            teardowns: Teardowns::default(),
+        }
+    }
+
+    pub fn id(&self) -> JobId {
+        self.id
+    }
+
+    /// The id of the present attempt.
+    pub fn attempt_id(&self) -> AttemptId {
+        AttemptId { job: self.id, attempt: self.outcome.attempt() }
+    }
+
+    pub fn owner(&self) -> &UserName {
+        &self.owner
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// Whether the job's verdict is final.
+    pub fn has_ended(&self) -> bool {
+        self.outcome.ended_at().is_some()
+    }
+
+    pub fn is_placed_on(&self, name: &NodeName) -> bool {
+        self.phase.attempt().is_some_and(|attempt| attempt.nodes().any(|node| node == name))
+    }
+
+    pub fn client(&mut self) -> &mut ClientState {
+        &mut self.client
+    }
+
+    pub fn teardowns(&mut self) -> &mut Teardowns {
+        &mut self.teardowns
+    }
+
+    /// Hands a fault to the failure policy.
+    pub fn judge(&mut self, fault: Fault) {
+        if matches!(self.phase, Phase::Ended(_)) {
+            return;
+        }
+        let was_stopping = self.outcome.stop().is_some();
+        self.outcome.judge(fault, &self.spec);
+        if let Some(attempt) = self.phase.attempt_mut()
+            && !was_stopping
+            && self.outcome.stop().is_some()
+        {
+            attempt.cancel_unassigned();
+        }
+    }
+
+    /// Adds something to tell the user, unless they have been told it.
+    fn notice(&mut self, text: &str) {
+        let text = failure::shortened(text);
+        if self.notices.len() < MAX_NOTICES && !self.notices.contains(&text) {
+            self.notices.push(text);
+        }
+    }
+}
+
+impl Phase {
+    fn attempt(&self) -> Option<&Attempt> {
+        if let Self::Placed(attempt) = self { Some(attempt) } else { None }
+    }
+
+    fn attempt_mut(&mut self) -> Option<&mut Attempt> {
+        if let Self::Placed(attempt) = self { Some(attempt) } else { None }
+    }
+}

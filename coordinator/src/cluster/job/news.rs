@@ -1,0 +1,121 @@
+//! Takes in what happens to a job's shares, and hands each fault to the failure policy.
+
+use mpictl_common::ids::NodeName;
+use mpictl_common::signal::Signal;
+use mpictl_common::states::State;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{self as pb, FailureKind, Milestone};
+
+use super::Job;
+use crate::cluster::failure::{self, Fault};
+use crate::cluster::nodes::Nodes;
+use crate::cluster::{Context, Effect, ProviderNews};
+
+impl Job {
+    pub fn hear_report(&mut self, share: u32, report: &pb::Report) {
+        for (world, cause) in &report.failed_worlds {
+            if let Some(request) = self.phase.attempt_mut().and_then(|it| it.cancel_world(*world)) {
+                self.refuse_spawn(request, &failure::shortened(cause));
+            }
+        }
+        let Some(attempt) = self.phase.attempt_mut() else { return };
+        attempt.update(share, report);
+        let faults: Vec<Fault> = failure::reported_in(report).collect();
+        let (missed, warning) = (attempt.missed_barrier(), attempt.take_unwired_warning());
+        if self.outcome.verdict().is_none() && (!faults.is_empty() || missed.is_some()) {
+            attempt.note_first_failure();
+        }
+        faults.into_iter().for_each(|fault| self.judge(fault));
+        // Ranks that a stop has ended report no failure. They must not pass for a success.
+        if report.stopped && self.outcome.stop().is_none() {
+            self.judge(Fault::StoppedForLostCause);
+        }
+        if let Some(missed) = missed {
+            self.judge(Fault::CannotProceed(missed));
+        }
+        report.notices.iter().chain(&warning).for_each(|notice| self.notice(notice));
+        if report.milestone() != Milestone::None || report.state().is_final() {
+            self.move_results_on();
+        }
+    }
+
+    /// Takes in that a share has no shepherd.
+    pub fn hear_broken(&mut self, share: u32, broken: pb::Broken) {
+        if let Some(attempt) = self.phase.attempt_mut() {
+            attempt.cut_short(share);
+        }
+        self.judge(Fault::Reported(FailureKind::Share, broken.verdict.unwrap_or_default()));
+    }
+
+    pub fn hear_fetched(&mut self, share: u32, fetched: pb::Fetched) {
+        if let Some(attempt) = self.phase.attempt_mut() {
+            attempt.fetched(share, fetched);
+        }
+    }
+
+    pub fn hear_provider(&mut self, news: &ProviderNews, nodes: &Nodes) {
+        match news {
+            ProviderNews::Progress(text) => self.provider_progress = Some(text.clone()),
+            ProviderNews::Notice(text) => self.notice(text),
+            ProviderNews::Preempting(name, cause) => {
+                if nodes.get(name).is_some_and(|node| node.share_of(self.id).is_some()) {
+                    self.judge(Fault::Preempted(verdict::node_lost(name, cause)));
+                }
+            }
+            ProviderNews::Failed(verdict) => self.judge(Fault::ProviderFailed(verdict.clone())),
+        }
+    }
+
+    /// Takes in a chunk of a share's contribution to a collective.
+    pub fn contribute(
+        &mut self,
+        share: u32,
+        chunk: &pb::CollectiveChunk,
+        effects: &mut Vec<Effect>,
+    ) -> Result<(), Fault> {
+        let id = self.attempt_id();
+        self.phase.attempt_mut().map_or(Ok(()), |it| it.contribute(id, share, chunk, effects))
+    }
+
+    /// Sends a signal to every running rank.
+    pub fn deliver(&self, signal: Signal, effects: &mut Vec<Effect>) {
+        if let Some(attempt) = self.phase.attempt() {
+            attempt.deliver(self.attempt_id(), signal, effects);
+        }
+    }
+
+    /// Notes that the link to a share's node has gone.
+    pub fn unlink(&mut self, share: u32) {
+        if let Some(attempt) = self.phase.attempt_mut() {
+            attempt.unlink(share);
+        }
+    }
+
+    /// Takes a share up again on its node's new link. Returns false if the node has forgotten it.
+    pub fn relink(&mut self, share: u32, incarnation: &str, held: bool) -> bool {
+        let stopping = self.outcome.stop().is_some();
+        self.phase.attempt_mut().is_some_and(|it| it.relink(share, incarnation, held, stopping))
+    }
+
+    /// Fails the attempt, because a node has lost its share for this cause.
+    pub fn lose_share(&mut self, share: u32, node: &NodeName, cause: &str, context: &mut Context) {
+        context.nodes.remove_share(node, self.id);
+        let Some(attempt) = self.phase.attempt_mut() else { return };
+        let safe_at = context.now + context.settings.timeouts.lease_margin();
+        let was_silent_first = attempt.lose_share(share, safe_at);
+        self.judge(Fault::NodeLost { verdict: verdict::node_lost(node, cause), was_silent_first });
+    }
+
+    /// Lets the shares of a job with outputs take the next step with their results, if all are ready.
+    fn move_results_on(&mut self) {
+        let Some(attempt) = self.phase.attempt_mut() else { return };
+        if self.spec.message().files.as_ref().is_none_or(|files| files.outputs.is_empty()) {
+            return;
+        }
+        if self.outcome.verdict().is_none() {
+            attempt.clear_milestone();
+        } else if attempt.is_idle() {
+            self.judge(Fault::NothingLeftToFinish);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Describes a job to clients.
+
+use mpictl_common::units::Size;
+use mpictl_common::verdict;
+use mpictl_proto::v1::{self as pb, JobState};
+
+use super::{Job, Obstacle, Phase, Shown, Waiting};
+use crate::cluster::attempt::Attempt;
+use crate::cluster::nodes::{Node, Nodes};
+
+impl Job {
+    /// The job's status with its shares and ranks.
+    pub fn status(&self, nodes: &Nodes) -> pb::JobStatus {
+        let shares = match &self.phase {
+            Phase::Queued(_) => Vec::new(),
+            Phase::Placed(attempt) => attempt.share_statuses(|it| nodes.get(it).map(Node::state)),
+            Phase::Ended(shares) => shares.clone(),
+        };
+        pb::JobStatus { shares, ..self.summary() }
+    }
+
+    /// The job's status without its shares. It hides a verdict that may not be shown yet.
+    pub fn summary(&self) -> pb::JobStatus {
+        if self.shown >= Shown::Verdict {
+            return self.final_summary();
+        }
+        let state = match &self.phase {
+            Phase::Queued(_) => JobState::Pending,
+            Phase::Ended(shares) if shares.is_empty() => JobState::Pending,
+            Phase::Placed(attempt) if attempt.has_run() => JobState::Running,
+            Phase::Ended(_) if self.started_at.is_some() => JobState::Running,
+            Phase::Placed(_) | Phase::Ended(_) => JobState::Starting,
+        };
+        let transfer = self.transfer();
+        let counted = transfer.map(with_counts);
+        pb::JobStatus {
+            state: state.into(),
+            progress: self.progress_ending_with(counted.clone()),
+            steady_progress: transfer.map(|(it, _)| self.progress_ending_with(Some(it.to_owned()))),
+            transfer: counted.unwrap_or_default(),
+            ..self.facts()
+        }
+    }
+
+    /// The summary of a job that has ended.
+    pub(super) fn final_summary(&self) -> pb::JobStatus {
+        let verdict = self.outcome.verdict().cloned().unwrap_or_default();
+        pb::JobStatus {
+            state: verdict::final_state(&verdict).into(),
+            verdict: Some(verdict),
+            ended_at_ms: self.outcome.ended_at().map(|time| time.0),
+            ..self.facts()
+        }
+    }
+
+    /// Says what the job is waiting for. It is empty while the job simply runs.
+    pub(super) fn progress(&self) -> String {
+        self.progress_ending_with(self.transfer().map(with_counts))
+    }
+
+    /// The fields that live and ended jobs have in common.
+    fn facts(&self) -> pb::JobStatus {
+        let spec = self.spec.message();
+        pb::JobStatus {
+            id: self.id.to_string(),
+            user: self.owner.to_string(),
+            size: self.spec.size(),
+            name: spec.name.clone(),
+            command: spec.apps.first().map(|app| app.argv.clone()).unwrap_or_default(),
+            attempt: self.outcome.attempt(),
+            notices: self.notices.clone(),
+            submitted_at_ms: self.submitted_at.0,
+            started_at_ms: self.started_at.map(|time| time.0),
+            ..Default::default()
+        }
+    }
+
+    fn progress_ending_with(&self, transfer: Option<String>) -> String {
+        let mut parts = match &self.phase {
+            Phase::Queued(waiting) => vec![Some(self.describe_wait(waiting))],
+            Phase::Placed(it) => {
+                vec![self.describe_activity(it), it.describe_spawns(), it.describe_unlinked()]
+            }
+            Phase::Ended(_) => Vec::new(),
+        };
+        let unwritable = "the coordinator cannot write its state directory";
+        parts.extend([self.saving.is_failing().then(|| unwritable.to_owned()), transfer]);
+        parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    }
+
+    fn describe_wait(&self, waiting: &Waiting) -> String {
+        match (&self.provider_progress, &waiting.obstacle) {
+            _ if waiting.fenced => "waiting for the lost node's lease to run out".to_owned(),
+            (Some(progress), _) => format!("waiting for nodes: {progress}"),
+            (None, Obstacle::BusyNodes(lacks) | Obstacle::MissingNodes(lacks)) => {
+                format!("waiting for nodes: it {lacks}")
+            }
+            (None, Obstacle::EarlierJobs) => "waiting behind earlier jobs".to_owned(),
+        }
+    }
+
+    fn describe_activity(&self, attempt: &Attempt) -> Option<String> {
+        Some(match self.outcome.verdict().map(|verdict| &verdict.message) {
+            _ if attempt.ranks_gone_at().is_some() => {
+                "the ranks have ended; delivering their output".to_owned()
+            }
+            Some(failure) if self.outcome.stop().is_some() => format!("stopping: {failure}"),
+            Some(failure) => format!("letting the other ranks finish: {failure}"),
+            None if !attempt.has_run() => attempt.describe_start(),
+            None if self.client.is_suspended() => "suspended with its `mpictl run`".to_owned(),
+            None => return None,
+        })
+    }
+
+    /// Which way the job's files are moving and how far they have got, while they move.
+    fn transfer(&self) -> Option<(&'static str, pb::Transfer)> {
+        let may_move = self.spec.message().files.is_some() && self.outcome.verdict().is_none();
+        self.phase.attempt().filter(|_| may_move)?.transfer()
+    }
+}
+
+fn with_counts((direction, transfer): (&str, pb::Transfer)) -> String {
+    format!("{direction}: {} of {}", Size(transfer.done), Size(transfer.total))
+}

@@ -1,0 +1,92 @@
+//! Holds the live jobs, and remembers which of them have been edited and must be looked at again.
+
+use std::collections::{BTreeSet, HashMap};
+
+use mpictl_common::ids::{AttemptId, JobId};
+use mpictl_proto::v1 as pb;
+
+use super::job::{Advance, Job};
+use super::time::Alarm;
+use super::{Context, Effect};
+
+/// Every way to change a job notes that it was edited, so no caller can forget to.
+#[derive(Default)]
+pub struct Jobs {
+    by_id: HashMap<JobId, Job>,
+    edited: BTreeSet<JobId>,
+}
+
+impl Jobs {
+    pub fn get(&self, id: JobId) -> Option<&Job> {
+        self.by_id.get(&id)
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Job> {
+        self.by_id.values()
+    }
+
+    pub fn insert(&mut self, job: Job) {
+        self.edited.insert(job.id());
+        self.by_id.insert(job.id(), job);
+    }
+
+    pub fn edit(&mut self, id: JobId) -> Option<&mut Job> {
+        let job = self.by_id.get_mut(&id)?;
+        self.edited.insert(id);
+        Some(job)
+    }
+
+    pub fn edit_all(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.edited.extend(self.by_id.keys());
+        self.by_id.values_mut()
+    }
+
+    /// Passes a chunk of a barrier to its job. Barriers are frequent and change nothing that is
+    /// stored or shown, so the job counts as edited only if the chunk fails it.
+    pub fn contribute(
+        &mut self,
+        id: AttemptId,
+        share: u32,
+        chunk: &pb::CollectiveChunk,
+        context: &mut Context,
+    ) {
+        let Some(job) = self.by_id.get_mut(&id.job) else { return };
+        if let Err(fault) = job.contribute(share, chunk, &mut context.effects) {
+            job.judge(fault);
+            self.edited.insert(id.job);
+        }
+    }
+
+    /// Takes in the result of storing a job. A job whose submission could not be stored is dropped.
+    pub fn saved(&mut self, id: JobId, result: Result<(), String>, context: &mut Context) {
+        if let Some(Err(cause)) = self.edit(id).map(|job| job.saved(result, context)) {
+            self.remove(id, context);
+            context.effects.push(Effect::Reject(id, cause));
+        }
+    }
+
+    /// Lets each edited job make the moves that are now due. Returns those jobs.
+    pub fn advance_edited(&mut self, context: &mut Context) -> BTreeSet<JobId> {
+        let edited = std::mem::take(&mut self.edited);
+        for id in &edited {
+            if self.by_id.get_mut(id).map(|job| job.advance(context)) == Some(Advance::Again) {
+                self.edited.insert(*id);
+            }
+        }
+        edited
+    }
+
+    /// Stores, sends and shows what has changed in a job. Forgets the job once nothing is left of it.
+    pub fn follow_up(&mut self, id: JobId, context: &mut Context) {
+        let Some(job) = self.by_id.get_mut(&id) else { return };
+        job.follow_up(context);
+        if job.can_be_forgotten() {
+            self.remove(id, context);
+        }
+    }
+
+    fn remove(&mut self, id: JobId, context: &mut Context) {
+        self.by_id.remove(&id);
+        context.alarms.set(Alarm::Job(id), None);
+    }
+}

@@ -1,0 +1,187 @@
+//! What the coordinator knows of one node: its facts, its link, and what jobs have booked on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mpictl_common::ids::{AttemptId, JobId, NodeName};
+use mpictl_proto::v1 as pb;
+
+use crate::cluster::Time;
+use crate::cluster::resources::Resources;
+
+/// The state of the control link to a node's agent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LinkState {
+    Up,
+    /// The link is closed, but the node's ranks may still be running.
+    Down,
+    /// The node is taken for dead, and its shares are lost.
+    Lost,
+}
+
+/// Only [`super::Nodes`] changes a node.
+pub struct Node {
+    pub(super) name: NodeName,
+    pub(super) facts: pb::NodeFacts,
+    pub(super) incarnation: String,
+    pub(super) stateful: bool,
+    pub(super) link: LinkState,
+    pub(super) draining: bool,
+    pub(super) heard_at: Time,
+    /// When its last Hello was sent, by its own clock.
+    pub(super) greeted_at_ms: u64,
+    pub(super) booked: Resources,
+    /// The jobs whose present attempt has a share here, with the share's number.
+    pub(super) shares: BTreeMap<JobId, u32>,
+    /// The jobs that wait for this node to tear a share down.
+    pub(super) tearing_down: BTreeSet<JobId>,
+    /// Shares that were already over when its last Hello named them. Until they are torn down, their
+    /// ranks may be using cores and GPUs that count as free.
+    pub(super) stale: BTreeSet<AttemptId>,
+    /// Jobs that gave up a share here without the node's word, and have yet to store that. After a
+    /// crash the share would be assigned again, to cores that another job had been given.
+    pub(super) awaited_saves: BTreeSet<JobId>,
+}
+
+impl Node {
+    pub(super) fn restore(name: NodeName, stored: pb::StoredNode, now: Time) -> Self {
+        Self {
+            name,
+            facts: stored.facts.unwrap_or_default(),
+            incarnation: stored.incarnation,
+            stateful: stored.stateful,
+            link: if stored.lost { LinkState::Lost } else { LinkState::Down },
+            draining: stored.draining,
+            heard_at: now,
+            greeted_at_ms: 0,
+            booked: Resources::default(),
+            shares: BTreeMap::new(),
+            tearing_down: BTreeSet::new(),
+            stale: BTreeSet::new(),
+            awaited_saves: BTreeSet::new(),
+        }
+    }
+
+    pub fn stored(&self) -> Box<pb::StoredNode> {
+        Box::new(pb::StoredNode {
+            name: self.name.to_string(),
+            facts: Some(self.facts.clone()),
+            incarnation: self.incarnation.clone(),
+            stateful: self.stateful,
+            lost: self.link == LinkState::Lost,
+            draining: self.draining,
+        })
+    }
+
+    /// The node as `mpictl nodes` shows it.
+    pub fn status(&self) -> pb::NodeStatus {
+        let free = self.free();
+        pb::NodeStatus {
+            name: self.name.to_string(),
+            state: self.state().into(),
+            facts: Some(self.facts.clone()),
+            free_cores: free.cores as u32,
+            free_memory_bytes: free.memory,
+            free_gpus: free.gpus as u32,
+            jobs: self.shares.len() as u32,
+        }
+    }
+
+    pub fn state(&self) -> pb::NodeState {
+        match self.link {
+            LinkState::Up if self.draining => pb::NodeState::Draining,
+            LinkState::Up => pb::NodeState::Initialized,
+            LinkState::Down => pb::NodeState::Suspect,
+            LinkState::Lost => pb::NodeState::Lost,
+        }
+    }
+
+    pub fn name(&self) -> &NodeName {
+        &self.name
+    }
+
+    pub fn facts(&self) -> &pb::NodeFacts {
+        &self.facts
+    }
+
+    /// A text that changes whenever the agent may have forgotten its shares.
+    pub fn incarnation(&self) -> &str {
+        &self.incarnation
+    }
+
+    /// Whether the agent has a state directory, and so keeps its name while it is lost.
+    pub fn is_stateful(&self) -> bool {
+        self.stateful
+    }
+
+    pub fn link(&self) -> LinkState {
+        self.link
+    }
+
+    pub fn is_linked(&self) -> bool {
+        self.link == LinkState::Up
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.link == LinkState::Lost
+    }
+
+    /// Whether the node is to take no new shares.
+    pub fn is_draining(&self) -> bool {
+        self.draining
+    }
+
+    /// When the agent last gave a sign of life.
+    pub fn heard_at(&self) -> Time {
+        self.heard_at
+    }
+
+    /// The number of the share that the job's present attempt has here.
+    pub fn share_of(&self, job: JobId) -> Option<u32> {
+        self.shares.get(&job).copied()
+    }
+
+    /// Each job with a share here, and the share's number.
+    pub fn shares(&self) -> Vec<(JobId, u32)> {
+        self.shares.iter().map(|(job, share)| (*job, *share)).collect()
+    }
+
+    /// Whether what counts as free may still be in use by an earlier job.
+    pub fn is_clearing_up(&self) -> bool {
+        !self.stale.is_empty() || !self.awaited_saves.is_empty()
+    }
+
+    /// Whether a host that a user wrote means this node. It may be the node's name, its address, or
+    /// its host's name with or without the domain, in any letter case.
+    pub fn answers_to(&self, host: &str) -> bool {
+        let short = self.facts.host.split('.').next().unwrap_or_default();
+        let adds_domain = |(first, _): (&str, _)| first.eq_ignore_ascii_case(&self.facts.host);
+        [self.name.as_str(), &self.facts.host, short, &self.facts.address]
+            .iter()
+            .any(|known| known.eq_ignore_ascii_case(host))
+            || host.split_once('.').is_some_and(adds_domain)
+    }
+
+    /// Looks up an attribute that the agent declared, or else one that every node has.
+    pub fn attribute(&self, key: &str) -> Option<&str> {
+        let facts = &self.facts;
+        facts.attributes.get(key).map(String::as_str).or(match key {
+            "node" => Some(self.name.as_str()),
+            "host" | "hostname" => Some(&facts.host),
+            "arch" => Some(&facts.arch),
+            "cpu_model" => Some(&facts.cpu_model),
+            _ => None,
+        })
+    }
+
+    pub fn capacity(&self) -> Resources {
+        Resources {
+            cores: self.facts.cores.into(),
+            memory: self.facts.memory_bytes,
+            gpus: self.facts.gpus.into(),
+        }
+    }
+
+    pub fn free(&self) -> Resources {
+        self.capacity() - self.booked
+    }
+}

@@ -1,0 +1,53 @@
+//! Answers questions about jobs and nodes. Nothing here changes the cluster.
+
+use std::collections::HashSet;
+
+use mpictl_common::files::{self, Digest};
+use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
+use mpictl_common::spec::Spec;
+use mpictl_proto::v1 as pb;
+
+use super::Cluster;
+use super::job::Job;
+use super::nodes::Node;
+
+impl Cluster {
+    /// A job's status with its shares and ranks. `None` once the job is only in the store.
+    pub fn status(&self, id: JobId) -> Option<pb::JobStatus> {
+        self.jobs.get(id).map(|job| job.status(&self.context.nodes))
+    }
+
+    /// A job's status without its shares.
+    pub fn summary(&self, id: JobId) -> Option<pb::JobStatus> {
+        self.jobs.get(id).map(Job::summary)
+    }
+
+    pub fn summaries(&self) -> Vec<pb::JobStatus> {
+        self.jobs.iter().map(Job::summary).collect()
+    }
+
+    pub fn job_count(&self) -> usize {
+        self.jobs.iter().len()
+    }
+
+    pub fn has_node(&self, name: &NodeName) -> bool {
+        self.context.nodes.get(name).is_some()
+    }
+
+    pub fn node_statuses(&self) -> Vec<pb::NodeStatus> {
+        self.context.nodes.iter().map(Node::status).collect()
+    }
+
+    /// The job's owner and specification, if the node holds a share of this attempt.
+    pub fn job_on_node(&self, node: &NodeName, id: AttemptId) -> Option<(UserName, Spec)> {
+        let job = self.jobs.get(id.job).filter(|job| job.attempt_id() == id)?;
+        self.context.nodes.get(node)?.share_of(id.job)?;
+        Some((job.owner().clone(), job.spec().clone()))
+    }
+
+    /// The uploaded files that the user's jobs may still ask for.
+    pub fn needed_content(&self, user: &UserName) -> HashSet<Digest> {
+        let own = self.jobs.iter().filter(|job| job.owner() == user && !job.has_ended());
+        own.flat_map(|job| files::digests(job.spec().message())).collect()
+    }
+}

@@ -1,0 +1,44 @@
+//! Amounts of what a node has and a rank needs.
+
+use std::ops::{Add, Sub};
+
+/// Cores, bytes of memory, and GPUs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Resources {
+    pub cores: u64,
+    pub memory: u64,
+    pub gpus: u64,
+}
+
+impl Resources {
+    /// Combines each amount with the same amount of `other`.
+    pub fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            cores: join(self.cores, other.cores),
+            memory: join(self.memory, other.memory),
+            gpus: join(self.gpus, other.gpus),
+        }
+    }
+
+    /// What this many ranks need, if one needs `self`.
+    pub fn times(self, ranks: u32) -> Self {
+        self.zip(self, |each, _| each.saturating_mul(ranks.into()))
+    }
+}
+
+impl Add for Resources {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+}
+
+/// Subtraction stops at zero, since an agent may come back with less than is booked on it.
+impl Sub for Resources {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
+    }
+}

@@ -1,0 +1,204 @@
+//! Finds the nodes that a job may use, what they offer it, and why the others are left out.
+
+use mpictl_common::ids::UserName;
+use mpictl_common::spec::Spec;
+use mpictl_common::units::count;
+use mpictl_proto::v1::Enforcement;
+
+use super::arrangement::{LabelledOffer, arrange};
+use super::demand::{Demand, Portion};
+use super::{Snapshot, named_hosts};
+use crate::cluster::nodes::{LinkState, Node};
+use crate::cluster::resources::Resources;
+
+/// Which nodes count, and how much of them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Basis {
+    /// What is free on the nodes that are in service.
+    Now,
+    /// All of every node that is not lost.
+    Ever,
+}
+
+impl Basis {
+    /// The words that follow an amount on offer, as in "4 free".
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Now => "free",
+            Self::Ever => "in the cluster",
+        }
+    }
+}
+
+/// Why a node is left out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Objection<'a> {
+    Because(&'static str),
+    /// Its agent lacks this capability.
+    Lacks(&'static str),
+    /// It fails this constraint, or lacks this attribute that an arrangement needs.
+    Fails(&'a str),
+}
+
+/// The nodes that one job may use, in natural order of name.
+pub struct Candidates<'a> {
+    pub nodes: Vec<&'a Node>,
+    /// What each of those nodes offers.
+    pub offers: Vec<Resources>,
+    spec: &'a Spec,
+    basis: Basis,
+    /// Each objection, with the number of nodes that it keeps out.
+    left_out: Vec<(Objection<'a>, usize)>,
+}
+
+/// The offers that world 0 takes.
+pub struct Allotment {
+    /// One portion for each share.
+    pub portions: Vec<Portion>,
+    /// `(share, ranks)` in rank order.
+    pub runs: Vec<(u32, u32)>,
+}
+
+impl Candidates<'_> {
+    /// Places world 0. The error is what it lacks, as in "needs 8 cores, with 4 free".
+    pub fn place(&self) -> Result<Allotment, String> {
+        if !self.spec.layout().hosts.is_empty() {
+            return named_hosts::allot(self.spec, self, self.basis)
+                .map_err(|lacks| self.with_objections(lacks));
+        }
+        let demand = Demand::of(self.spec);
+        let portions =
+            arrange(&demand, &self.labelled_offers()).ok_or_else(|| self.shortfall(&demand))?;
+        let runs = (0..).zip(portions.iter().map(|portion| portion.ranks)).collect();
+        Ok(Allotment { portions, runs })
+    }
+
+    pub fn labelled_offers(&self) -> Vec<LabelledOffer<'_>> {
+        let layout = self.spec.layout();
+        let labelled = self.nodes.iter().zip(&self.offers).map(|(node, offer)| LabelledOffer {
+            offer: *offer,
+            host: layout.distinct_hosts.then_some(node.facts().host.as_str()),
+            spread: layout.spread.as_ref().and_then(|key| node.attribute(key)),
+            pack: layout.pack.as_ref().and_then(|key| node.attribute(key)),
+        });
+        labelled.collect()
+    }
+
+    fn shortfall(&self, demand: &Demand) -> String {
+        let (layout, have) = (self.spec.layout(), self.basis.describe());
+        if demand.place(&self.offers).is_none() {
+            return self.with_objections(demand.shortfall(&self.offers, have));
+        }
+        // There is room for the ranks, so it is their arrangement that does not fit.
+        let wishes = [
+            layout.distinct_hosts.then(|| "on distinct hosts".to_owned()),
+            layout.pack.as_ref().map(|key| format!("within one {key}")),
+            layout.spread.as_ref().map(|key| format!("evenly over {key}")),
+        ];
+        let wishes = wishes.into_iter().flatten().collect::<Vec<_>>().join(" and ");
+        let ranks = count(demand.ranks(), "rank");
+        let cores = count(self.offers.iter().map(|offer| offer.cores).sum::<u64>(), "core");
+        let nodes = count(self.nodes.len(), "node");
+        self.with_objections(format!(
+            "needs {ranks} {wishes}, which the {cores} {have} on {nodes} do not allow"
+        ))
+    }
+
+    fn with_objections(&self, mut text: String) -> String {
+        for (objection, nodes) in &self.left_out {
+            let (fail, nodes) = (if *nodes == 1 { "fails" } else { "fail" }, count(*nodes, "node"));
+            text += &match objection {
+                Objection::Because(why) => format!("; {nodes} left out: {why}"),
+                Objection::Lacks(name) => {
+                    format!("; {nodes} left out: its agent lacks {name} and must be upgraded")
+                }
+                Objection::Fails(test) => format!("; {nodes} {fail} {test}"),
+            };
+        }
+        text
+    }
+}
+
+impl Snapshot<'_> {
+    pub(super) fn candidates<'a>(
+        &'a self,
+        spec: &'a Spec,
+        owner: &UserName,
+        basis: Basis,
+    ) -> Candidates<'a> {
+        let (nodes, offers, left_out) = Default::default();
+        let mut candidates = Candidates { nodes, offers, spec, basis, left_out };
+        let needs: Vec<_> = spec.needs().collect();
+        for node in self.nodes.iter() {
+            let lacked = || needs.iter().find(|it| !it.is_in(node.facts().capabilities.as_ref()));
+            let objection = (self.unavailable(spec, owner, node, basis).map(Objection::Because))
+                .or_else(|| lacked().map(|capability| Objection::Lacks(capability.name)))
+                .or_else(|| unmet_constraint(spec, node).map(Objection::Fails));
+            let Some(objection) = objection else {
+                candidates.nodes.push(node);
+                candidates.offers.push(self.offer(node, basis));
+                continue;
+            };
+            match candidates.left_out.iter_mut().find(|(known, _)| *known == objection) {
+                Some((_, nodes)) => *nodes += 1,
+                None => candidates.left_out.push((objection, 1)),
+            }
+        }
+        candidates
+    }
+
+    fn offer(&self, node: &Node, basis: Basis) -> Resources {
+        match basis {
+            Basis::Now => node.free() - self.promised.get(node.name()).copied().unwrap_or_default(),
+            Basis::Ever => node.capacity(),
+        }
+    }
+
+    /// Says why a node cannot take a job of this owner, if it cannot.
+    fn unavailable(
+        &self,
+        spec: &Spec,
+        owner: &UserName,
+        node: &Node,
+        basis: Basis,
+    ) -> Option<&'static str> {
+        let (facts, owner, is_now) = (node.facts(), owner.as_str(), basis == Basis::Now);
+        let as_owner = self.policy.runs_as_submitter;
+        match (node.link(), &facts.only_user) {
+            (LinkState::Lost, _) => Some("LOST"),
+            _ if node.is_draining() && (is_now || !self.policy.drained_nodes_return) => {
+                Some("DRAINING")
+            }
+            (LinkState::Down, _) if is_now => Some("SUSPECT"),
+            _ if is_now && node.is_clearing_up() => Some("clearing up after an earlier job"),
+            (_, Some(user)) if as_owner && user != owner => Some("the agent runs as another user"),
+            (_, None) if as_owner && owner == "root" && !facts.allow_root => {
+                Some("jobs of root need an agent started with --allow-root")
+            }
+            _ if lacks_cgroups(spec, node) => Some("no cgroups for --require-limits"),
+            _ => None,
+        }
+    }
+}
+
+/// The option, capability or constraint that keeps a job off a node for good, if one does.
+pub fn failed_test<'a>(spec: &'a Spec, node: &Node) -> Option<&'a str> {
+    let lacked = || spec.needs().find(|it| !it.is_in(node.facts().capabilities.as_ref()));
+    (lacks_cgroups(spec, node).then_some("--require-limits"))
+        .or_else(|| lacked().map(|capability| capability.name))
+        .or_else(|| unmet_constraint(spec, node))
+}
+
+fn lacks_cgroups(spec: &Spec, node: &Node) -> bool {
+    spec.limits().require_cgroups && node.facts().enforcement() == Enforcement::Polling
+}
+
+/// The first constraint that the node fails, or else an attribute that an arrangement needs and the
+/// node lacks.
+fn unmet_constraint<'a>(spec: &'a Spec, node: &Node) -> Option<&'a str> {
+    let mut needed = spec.layout().spread.iter().chain(&spec.layout().pack).map(String::as_str);
+    let constraint = spec.constraints().first_unmet(|key| node.attribute(key));
+    constraint
+        .map(|constraint| constraint.as_str())
+        .or_else(|| needed.find(|key| node.attribute(key).is_none()))
+}

@@ -1,0 +1,73 @@
+//! The scheduler alone, on nodes that no job runs on.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::cluster::Hello;
+use crate::cluster::tests::spec;
+
+/// Linked nodes n1, n2 and so on.
+fn nodes(facts: impl IntoIterator<Item = pb::NodeFacts>) -> Nodes {
+    let mut nodes = Nodes::default();
+    for (number, facts) in (1..).zip(facts) {
+        let hello = Hello::try_from(pb::Hello { facts: Some(facts), ..Default::default() });
+        nodes.link_up(&format!("n{number}").parse().unwrap(), &hello.unwrap(), Time(0));
+    }
+    nodes
+}
+
+fn schedule(nodes: &Nodes, specs: &[Spec]) -> Vec<(JobId, Decision)> {
+    let owner = &"user".parse().unwrap();
+    let job = |(id, spec)| WaitingJob { id: JobId::from_bits(id), spec, owner, is_fenced: false };
+    let snapshot = Snapshot::new(nodes, Policy::STANDING, Time(0));
+    snapshot.schedule(std::iter::empty(), (0..).zip(specs).map(job))
+}
+
+#[test]
+fn a_job_goes_only_to_agents_with_the_capabilities_that_it_needs() {
+    let stating = |capabilities| pb::NodeFacts { cores: 1, capabilities, ..Default::default() };
+    let nodes = nodes([Some(Default::default()), None, Some(capability::own())].map(stating));
+    let placed = |spec: Spec| match schedule(&nodes, &[spec]).remove(0).1 {
+        Decision::Start(it) => it.shares.iter().map(|(node, _)| node.as_str()).collect(),
+        Decision::Wait(shortfall) => shortfall,
+        _ => unreachable!(),
+    };
+    let logging = |spec: &mut pb::JobSpec| spec.log_dir = "/logs".into();
+    assert_eq!(placed(spec(2, |_| ())), "n1n2");
+    assert_eq!(placed(spec(2, logging)), "n2n3");
+    assert_eq!(
+        placed(spec(3, logging)),
+        "needs 3 cores, with 2 free; 1 node left out: its agent lacks log-dir and must be upgraded"
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn one_pass_starts_jobs_in_order_and_books_no_core_twice(
+        cores in vec(0..6u32, 1..5),
+        sizes in vec(1..8u32, 0..8),
+    ) {
+        let nodes = nodes(cores.iter().map(|&cores| pb::NodeFacts { cores, ..Default::default() }));
+        let specs: Vec<_> = sizes.iter().map(|&ranks| spec(ranks, |_| ())).collect();
+        let decisions = schedule(&nodes, &specs);
+        let (mut booked, mut left) = (HashMap::<_, u64>::new(), cores.iter().sum::<u32>());
+        for (index, (id, decision)) in decisions.iter().enumerate() {
+            prop_assert_eq!(*id, JobId::from_bits(index as u64));
+            let Decision::Start(placement) = decision else {
+                prop_assert!(index == decisions.len() - 1 && sizes[index] > left);
+                continue;
+            };
+            left -= sizes[index];
+            for (node, booking) in &placement.shares {
+                *booked.entry(node).or_default() += booking.cores;
+                prop_assert!(booked[node] <= nodes.get(node).unwrap().capacity().cores);
+            }
+        }
+        let blocked = matches!(decisions.last(), Some((_, Decision::Wait(_))));
+        prop_assert!(blocked || decisions.len() == sizes.len());
+    }
+}

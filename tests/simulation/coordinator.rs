@@ -1,4 +1,4 @@
-//! The real [`Cluster`], driven as `coordinator/src/engine.rs` drives it. A crash keeps only the disk.
+//! The real [`Cluster`], driven as `coordinator/src/engine` drives it. A crash keeps only the disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 

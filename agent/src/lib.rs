@@ -1,19 +1,34 @@
 //! The node agent of mpictl: all that may run as root.
+//!
+//! An agent joins a coordinator and runs the *shares* that it is assigned. A share is the part of
+//! one attempt of a job that lies on one node. For each share the agent prepares a job directory,
+//! cgroups and devices, starts a shepherd, relays its messages, and cleans up after it. The shepherd
+//! runs as the job's user, and it is the shepherd that starts the ranks.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `lifecycle` | Starts and stops the agent. Begin reading at [`run`]. |
+//! | `config` | Holds the settings, and the errors that stop an agent. |
+//! | `facts` | Finds the node's cores, memory and names. |
+//! | `link` | Enrols, and keeps the control link to the coordinator. |
+//! | `shares` | Supervises each share and its shepherd. |
+//! | `cgroup` | Makes and removes the shares' cgroups. |
+//! | `devices` | Chooses the CPUs and GPUs of each rank. |
+//! | `store` | Records the shares in the state directory, for the next agent. |
+//!
+//! Of the shepherd's crate, the agent uses only the framing of its socket, the cgroup files, and
+//! the code that finds the processes and shared memory that a dead shepherd has left.
 
 mod cgroup;
 mod config;
 mod devices;
-mod enrolment;
 mod facts;
+mod lifecycle;
 mod link;
-mod node;
-mod redial;
-mod share;
 mod shares;
 mod store;
-mod uplink;
 
-pub use cgroup::Home as Cgroups;
+pub use cgroup::Cgroups;
 pub use config::{AgentError, Config, Join};
 pub use facts::gather as own_facts;
-pub use node::run;
+pub use lifecycle::run;

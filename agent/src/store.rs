@@ -21,7 +21,7 @@ const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 /// What a later agent needs to take a share back, or to clean up after it.
 #[derive(Clone, PartialEq, Message)]
-pub struct Record {
+pub struct ShareRecord {
     #[prost(string, tag = "1")]
     pub incarnation: String,
     #[prost(string, tag = "2")]
@@ -36,12 +36,12 @@ pub struct Record {
     #[prost(uint64, tag = "6")]
     pub shepherd_started: u64,
     #[prost(message, optional, tag = "10")]
-    pub devices: Option<crate::devices::Claim>,
+    pub devices: Option<crate::devices::DeviceClaim>,
     #[prost(string, repeated, tag = "11")]
     pub cgroups: Vec<String>,
 }
 
-pub struct Store {
+pub struct AgentStore {
     dir: StateDir,
     shares: PathBuf,
     open_shares: File,
@@ -57,7 +57,7 @@ pub fn short_path(dir: &File, name: &str) -> PathBuf {
     format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into()
 }
 
-impl Store {
+impl AgentStore {
     pub fn open(path: &Path) -> Result<Self, AgentError> {
         let dir = StateDir::open(path, "agent", LAYOUT_VERSION)?;
         let id_file = dir.path().join("id");
@@ -66,7 +66,9 @@ impl Store {
                 .map_err(AgentError::file(&id_file))?;
         }
         let id = fs::read_to_string(&id_file).map_err(AgentError::file(id_file))?;
-        let boot = fs::read_to_string(BOOT_ID).map_err(AgentError::file(BOOT_ID))?;
+        let boot = procfs::sys::kernel::random::boot_id()
+            .map_err(io::Error::other)
+            .map_err(AgentError::file(BOOT_ID))?;
         let shares = dir.path().join("shares");
         let open_shares = fs::create_dir_all(&shares)
             .and_then(|()| File::open(&shares))
@@ -82,7 +84,7 @@ impl Store {
         short_path(&self.open_shares, &format!("{id}.socket"))
     }
 
-    pub fn save(&self, id: AttemptId, record: &Record) -> io::Result<()> {
+    pub fn save(&self, id: AttemptId, record: &ShareRecord) -> io::Result<()> {
         let (path, bytes) = (self.shares.join(id.to_string()), record.encode_to_vec());
         // ext4 writes a file out when it is renamed over another. Within a page, a write is atomic too.
         if bytes.len() <= PAGE_BYTES
@@ -104,12 +106,12 @@ impl Store {
     }
 
     /// A record that a power cut has torn reads as one of no incarnation.
-    pub fn records(&self) -> Result<Vec<(AttemptId, Record)>, AgentError> {
+    pub fn records(&self) -> Result<Vec<(AttemptId, ShareRecord)>, AgentError> {
         let mut records = Vec::new();
         for entry in fs::read_dir(&self.shares).map_err(AgentError::file(&self.shares))?.flatten() {
             if let Ok(id) = entry.file_name().to_string_lossy().parse() {
                 let bytes = fs::read(entry.path()).map_err(AgentError::file(entry.path()))?;
-                records.push((id, Record::decode(&*bytes).unwrap_or_default()));
+                records.push((id, ShareRecord::decode(&*bytes).unwrap_or_default()));
             }
         }
         Ok(records)
@@ -127,9 +129,9 @@ mod tests {
     #[test]
     fn a_share_is_kept_until_it_is_forgotten_under_a_path_too_long_for_a_socket() {
         let temp = tempfile::tempdir().unwrap();
-        let store = Store::open(&temp.path().join("x".repeat(200))).unwrap();
+        let store = AgentStore::open(&temp.path().join("x".repeat(200))).unwrap();
         let id = AttemptId { job: JobId::from_bits(7), attempt: 1 };
-        let record = Record { uid: 5, shepherd_pid: Some(9), ..Record::default() };
+        let record = ShareRecord { uid: 5, shepherd_pid: Some(9), ..ShareRecord::default() };
         store.save(id, &record).unwrap();
         let _listener = UnixListener::bind(store.socket(id)).unwrap();
         UnixStream::connect(store.socket(id)).unwrap();

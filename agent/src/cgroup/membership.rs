@@ -4,57 +4,75 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use procfs::process::MountInfo;
+use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
+
+/// A process's group in each cgroup hierarchy, and the places where the hierarchies are mounted.
 pub struct Membership {
-    groups: String,
-    mounts: String,
+    groups: Vec<ProcessCGroup>,
+    mounts: Vec<MountInfo>,
 }
 
 impl Membership {
-    /// Read once, so that it is the same after the agent has moved into a leaf.
+    /// Returns the membership that this process started with. It is read only once, so it stays the
+    /// same after the agent has moved into a leaf group.
     pub fn own() -> &'static Self {
         static OWN: LazyLock<Membership> = LazyLock::new(|| {
-            let text = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into();
-            Membership { groups: text("/proc/self/cgroup"), mounts: text("/proc/self/mountinfo") }
+            // `procfs` would refuse a whole file for one path in it that is not UTF-8.
+            let text =
+                |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+            Membership::parse(&text("/proc/self/cgroup"), &text("/proc/self/mountinfo"))
         });
         &OWN
     }
 
+    /// Parses the texts of `/proc/PID/cgroup` and `/proc/PID/mountinfo`.
+    fn parse(groups: &str, mounts: &str) -> Self {
+        // Every launch runs this, and a host of containers has thousands of mounts. So only the
+        // lines of cgroup file systems are parsed.
+        let mounts = mounts.lines().filter(|line| line.contains(" - cgroup"));
+        Self {
+            groups: ProcessCGroups::from_buf_read(groups.as_bytes())
+                .map(|it| it.0)
+                .unwrap_or_default(),
+            mounts: mounts.filter_map(|line| MountInfo::from_line(line).ok()).collect(),
+        }
+    }
+
     /// The tightest limit of our group and those above it.
     pub fn memory_limit(&self) -> Option<u64> {
-        let ((top, group), file) = match self.locate("cgroup", "memory") {
+        let ((top, group), file) = match self.locate(Some("memory")) {
             Some(found) => (found, "memory.limit_in_bytes"),
-            None => (self.locate("cgroup2", "")?, "memory.max"),
+            None => (self.locate(None)?, "memory.max"),
         };
         // "max", which means no limit, does not parse.
         group.ancestors().filter_map(|dir| super::files::number(&top.join(dir), file)).min()
     }
 
     pub fn v1(&self, controller: &str) -> Option<PathBuf> {
-        self.locate("cgroup", controller).map(|(top, group)| top.join(group))
+        self.locate(Some(controller)).map(|(top, group)| top.join(group))
     }
 
     pub fn v2(&self) -> Option<PathBuf> {
-        self.locate("cgroup2", "").map(|(top, group)| top.join(group))
+        self.locate(None).map(|(top, group)| top.join(group))
     }
 
     /// Where a controller's hierarchy is mounted, and our group's path from there. A container often
     /// has only a part of the hierarchy mounted. Under v2 the list of controllers is empty.
-    fn locate(&self, filesystem: &str, controller: &str) -> Option<(PathBuf, PathBuf)> {
-        let names_it = |list: &str| list.split(',').any(|name| name == controller);
-        let group = self.groups.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            names_it(controllers).then_some(Path::new(path))
+    fn locate(&self, controller: Option<&str>) -> Option<(PathBuf, PathBuf)> {
+        let group = self.groups.iter().find(|group| match controller {
+            Some(name) => group.controllers.iter().any(|it| it == name),
+            None => group.controllers.is_empty(),
         })?;
-        self.mounts.lines().find_map(|line| {
-            let (mount, source) = line.split_once(" - ")?;
-            let mut source = source.split(' ');
-            if source.next()? != filesystem || !(controller.is_empty() || names_it(source.nth(1)?))
-            {
-                return None;
-            }
-            let mut paths = mount.split(' ').skip(3).map(|path| path.replace("\\040", " "));
-            let (root, top) = (paths.next()?, paths.next()?);
-            Some((top.into(), group.strip_prefix(root).ok()?.to_owned()))
+        let is_the_hierarchy = |mount: &&MountInfo| match controller {
+            Some(name) => mount.fs_type == "cgroup" && mount.super_options.contains_key(name),
+            None => mount.fs_type == "cgroup2",
+        };
+        // The kernel writes a space in a mount's path as `\040`, and `procfs` leaves it so.
+        let unescape = |path: &str| PathBuf::from(path.replace("\\040", " "));
+        self.mounts.iter().filter(is_the_hierarchy).find_map(|mount| {
+            let beneath = Path::new(&group.pathname).strip_prefix(unescape(&mount.root)).ok()?;
+            Some((unescape(mount.mount_point.to_str()?), beneath.to_owned()))
         })
     }
 }
@@ -64,7 +82,7 @@ mod tests {
     use super::*;
 
     fn limit(groups: &str, mounts: &str) -> Option<u64> {
-        Membership { groups: groups.into(), mounts: mounts.into() }.memory_limit()
+        Membership::parse(groups, mounts).memory_limit()
     }
 
     fn hierarchy(files: &[(&str, &str)]) -> tempfile::TempDir {
@@ -87,6 +105,16 @@ mod tests {
         let mounts = format!("1 0 0:1 / {} rw shared:4 - cgroup2 none rw\n", top.path().display());
         assert_eq!(limit("0::/a/b/c\n", &mounts), Some(4096));
         assert_eq!(limit("0::/\n", &mounts), None);
+    }
+
+    #[test]
+    fn joined_controllers_and_paths_with_spaces_are_found() {
+        let own = Membership::parse(
+            "3:cpu,cpuacct:/a b/c\n1:name=systemd:/d\n",
+            r"1 0 0:1 /a\040b /my\040cgroups rw - cgroup cgroup rw,cpu,cpuacct",
+        );
+        assert_eq!(own.v1("cpu"), Some("/my cgroups/c".into()));
+        assert_eq!((own.v1("memory"), own.v2()), (None, None));
     }
 
     #[test]

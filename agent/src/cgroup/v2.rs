@@ -17,17 +17,17 @@ pub fn is_root(group: &Path) -> bool {
     !group.join("cgroup.type").exists()
 }
 
-pub fn holds_no_other(group: &Path) -> bool {
+pub fn holds_no_other_process(group: &Path) -> bool {
     files::pids(group).iter().all(|pid| *pid == std::process::id())
 }
 
-pub fn hand_down(group: &Path, controllers: &[Controller]) -> Result<(), CgroupError> {
+pub fn enable_controllers(group: &Path, controllers: &[Controller]) -> Result<(), CgroupError> {
     controllers.iter().try_for_each(|each| set(group, SUBTREE, format_args!("+{}", name(*each))))
 }
 
 /// Moves this process, and no other, from `own` into the leaf.
-pub fn step_aside(own: &Path) -> Result<(), CgroupError> {
-    if !holds_no_other(own) {
+pub fn move_to_leaf(own: &Path) -> Result<(), CgroupError> {
+    if !holds_no_other_process(own) {
         return Err(CgroupError::of("divide", own)(io::Error::other("other processes are in it")));
     }
     let leaf = own.join(LEAF);
@@ -38,9 +38,9 @@ pub fn step_aside(own: &Path) -> Result<(), CgroupError> {
 }
 
 /// Leaves `own` as it was found, so that a process can be put in it again, unless it is in use.
-pub fn step_back(own: &Path) -> Result<(), CgroupError> {
+pub fn move_back(own: &Path) -> Result<(), CgroupError> {
     let leaf = own.join(LEAF);
-    if !holds_no_other(&leaf) || files::children(own).any(|child| child != leaf) {
+    if !holds_no_other_process(&leaf) || files::children(own).any(|child| child != leaf) {
         return Ok(());
     }
     for controller in text(own, SUBTREE).split_whitespace() {

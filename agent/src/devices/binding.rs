@@ -11,13 +11,13 @@ use super::topology::Cpu;
 
 /// How other jobs use one CPU. The lesser is the better choice.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Use {
+pub struct CpuUse {
     pub claims: u32,
     pub masks: u32,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Choice {
+pub struct CpuChoice {
     pub claimed: Vec<u32>,
     /// For each rank, rising. Neighbouring ranks get neighbouring CPUs.
     pub masks: Vec<Vec<u32>>,
@@ -26,18 +26,18 @@ pub struct Choice {
 /// With more ranks than CPUs, the least used are shared.
 pub fn choose(
     cpus: &[Cpu],
-    others: &BTreeMap<u32, Use>,
+    others: &BTreeMap<u32, CpuUse>,
     binding: Binding,
     ranks: usize,
     each: usize,
-) -> Choice {
+) -> CpuChoice {
     let domain = |cpu: &Cpu| match binding {
         Binding::Socket => cpu.socket,
         Binding::Numa => cpu.numa,
         Binding::Core | Binding::None => 0,
     };
     let theirs = |cpu: &Cpu| others.get(&cpu.id).copied().unwrap_or_default();
-    let mut uses: Vec<Use> = cpus.iter().map(theirs).collect();
+    let mut uses: Vec<CpuUse> = cpus.iter().map(theirs).collect();
     let mut core_claims: Vec<u32> = cpus
         .iter()
         .map(|cpu| {
@@ -51,13 +51,13 @@ pub fn choose(
     let each = each.min(cpus.len()).max(1);
     let mut claimed = Vec::new();
     for _ in 0..ranks {
-        let mut home = None;
+        let mut first_domain = None;
         for _ in 0..each {
             // An idle core beats the second thread of a busy one. A rank stays in one domain while
             // that has free CPUs, and ranks go evenly to the domains.
             let cost = |&index: &usize| {
                 let here = domain(&cpus[index]);
-                let away = home.is_some_and(|home| home != here);
+                let away = first_domain.is_some_and(|first_domain| first_domain != here);
                 (
                     uses[index].claims,
                     away,
@@ -66,15 +66,15 @@ pub fn choose(
                     core_claims[index],
                 )
             };
-            let Some(best) = (0..cpus.len()).min_by_key(cost) else { return Choice::default() };
+            let Some(best) = (0..cpus.len()).min_by_key(cost) else { return CpuChoice::default() };
             uses[best].claims += 1;
             (0..cpus.len())
                 .filter(|other| cpus[best].shares_core_with(cpus[*other]))
                 .for_each(|other| core_claims[other] += 1);
-            home.get_or_insert(domain(&cpus[best]));
+            first_domain.get_or_insert(domain(&cpus[best]));
             claimed.push((uses[best].claims - theirs(&cpus[best]).claims, cpus[best]));
         }
-        *domain_ranks.entry(home.unwrap_or_default()).or_default() += 1;
+        *domain_ranks.entry(first_domain.unwrap_or_default()).or_default() += 1;
     }
     // A CPU that is taken twice goes to ranks far apart, not twice to one.
     claimed.sort_by_key(|(round, cpu)| (*round, domain(cpu), *cpu));
@@ -92,7 +92,7 @@ pub fn choose(
         ids.sort_unstable();
         ids
     };
-    Choice {
+    CpuChoice {
         masks: claimed.chunks(each).map(mask).collect(),
         claimed: claimed.iter().map(|(_, cpu)| cpu.id).collect(),
     }

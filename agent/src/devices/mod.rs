@@ -15,7 +15,7 @@ use mpictl_common::ids::AttemptId;
 use mpictl_common::units::count;
 use mpictl_proto::v1::{self as pb, Binding};
 
-use self::binding::Use;
+use self::binding::CpuUse;
 use self::topology::Cpu;
 
 #[derive(Debug, thiserror::Error)]
@@ -28,7 +28,7 @@ pub enum DeviceError {
 
 /// What one share holds. An agent with a state directory records it.
 #[derive(Clone, PartialEq, prost::Message)]
-pub struct Claim {
+pub struct DeviceClaim {
     #[prost(uint32, repeated, tag = "1")]
     cpus: Vec<u32>,
     #[prost(uint32, repeated, tag = "2")]
@@ -40,8 +40,8 @@ pub struct Claim {
 pub struct Devices {
     gpus: Vec<String>,
     /// Ranks that ask for no GPU are shown all of them.
-    pub open: bool,
-    claims: Mutex<HashMap<AttemptId, Claim>>,
+    pub shows_all_gpus: bool,
+    claims: Mutex<HashMap<AttemptId, DeviceClaim>>,
 }
 
 impl Devices {
@@ -54,7 +54,7 @@ impl Devices {
             Some(named) => named.iter().map(|name| (*name).to_owned()).collect(),
             None => (0..gpus).map(|number| number.to_string()).collect(),
         };
-        Self { gpus, open: false, claims: Mutex::default() }
+        Self { gpus, shows_all_gpus: false, claims: Mutex::default() }
     }
 
     pub fn has_gpus(&self) -> bool {
@@ -62,42 +62,46 @@ impl Devices {
     }
 
     /// One entry for each rank, or none if there is nothing to tell them.
-    pub fn deal(
+    pub fn allocate(
         &self,
         id: AttemptId,
         limits: pb::RankLimits,
         ranks: usize,
-    ) -> Result<(Claim, Vec<pb::RankDevices>), DeviceError> {
+    ) -> Result<(DeviceClaim, Vec<pb::RankDevices>), DeviceError> {
         let unbound = limits.binding() == Binding::None && limits.rotation.is_none();
         if unbound && limits.gpus == 0 && self.gpus.is_empty() {
             return Ok(Default::default());
         }
         let cpus = if unbound { Vec::new() } else { topology::allowed()? };
-        self.deal_from(&cpus, id, limits, ranks)
+        self.allocate_from(&cpus, id, limits, ranks)
     }
 
     /// Takes back a claim that an earlier agent made.
-    pub fn restore(&self, id: AttemptId, claim: Claim) {
+    pub fn restore(&self, id: AttemptId, claim: DeviceClaim) {
         self.claims().insert(id, claim);
     }
 
     /// Call as soon as the share's ranks are gone, since the coordinator then books them again.
-    pub fn give_back(&self, id: AttemptId) {
+    pub fn free(&self, id: AttemptId) {
         self.claims().remove(&id);
     }
 
-    fn deal_from(
+    fn allocate_from(
         &self,
         cpus: &[Cpu],
         id: AttemptId,
         limits: pb::RankLimits,
         ranks: usize,
-    ) -> Result<(Claim, Vec<pb::RankDevices>), DeviceError> {
+    ) -> Result<(DeviceClaim, Vec<pb::RankDevices>), DeviceError> {
         let mut claims = self.claims();
-        let mut others = BTreeMap::<u32, Use>::new();
+        let mut others = BTreeMap::<u32, CpuUse>::new();
         for claim in claims.values() {
-            claim.cpus.iter().for_each(|cpu| others.entry(*cpu).or_default().claims += 1);
-            claim.masked_cpus.iter().for_each(|cpu| others.entry(*cpu).or_default().masks += 1);
+            for cpu in &claim.cpus {
+                others.entry(*cpu).or_default().claims += 1;
+            }
+            for cpu in &claim.masked_cpus {
+                others.entry(*cpu).or_default().masks += 1;
+            }
         }
         let reserved = limits.cpus.unwrap_or(1) as usize;
         let choice = match limits.rotation {
@@ -105,9 +109,8 @@ impl Devices {
             None => binding::choose(cpus, &others, limits.binding(), ranks, reserved),
         };
 
-        let (each, taken) = (limits.gpus as usize, |gpu: &String| {
-            claims.values().any(|claim| claim.gpus.contains(gpu))
-        });
+        let each = limits.gpus as usize;
+        let taken = |gpu: &String| claims.values().any(|claim| claim.gpus.contains(gpu));
         let free: Vec<String> = self.gpus.iter().filter(|gpu| !taken(gpu)).cloned().collect();
         let gpus = free
             .get(..ranks * each)
@@ -117,22 +120,22 @@ impl Devices {
         let of_rank = |rank: usize| pb::RankDevices {
             cpus: choice.masks.get(rank).cloned().unwrap_or_default(),
             gpus: (!self.gpus.is_empty()).then(|| match each {
-                0 if self.open => self.gpus.join(","),
+                0 if self.shows_all_gpus => self.gpus.join(","),
                 _ => {
                     gpus.iter().skip(rank * each).take(each).cloned().collect::<Vec<_>>().join(",")
                 }
             }),
         };
         // A share that a spawn added has no ranks yet, and still needs to know of the GPUs.
-        let dealt = (0..ranks.max(1)).map(of_rank).collect();
+        let allocated = (0..ranks.max(1)).map(of_rank).collect();
         let claim = claims.entry(id).or_default();
         claim.cpus.extend(choice.claimed);
         claim.masked_cpus.extend(choice.masks.into_iter().flatten().collect::<BTreeSet<_>>());
         claim.gpus.extend_from_slice(gpus);
-        Ok((claim.clone(), dealt))
+        Ok((claim.clone(), allocated))
     }
 
-    fn claims(&self) -> MutexGuard<'_, HashMap<AttemptId, Claim>> {
+    fn claims(&self) -> MutexGuard<'_, HashMap<AttemptId, DeviceClaim>> {
         self.claims.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

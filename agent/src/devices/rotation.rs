@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 
 use mpictl_proto::v1::{CpuUnit, Rotation};
 
-use super::binding::Choice;
+use super::binding::CpuChoice;
 use super::topology::Cpu;
 
 /// `cpus` is in sorted order.
-pub fn choose(cpus: &[Cpu], rotation: Rotation, ranks: usize) -> Choice {
+pub fn choose(cpus: &[Cpu], rotation: Rotation, ranks: usize) -> CpuChoice {
     let mut units = BTreeMap::<_, Vec<u32>>::new();
     for &Cpu { socket, numa, core, id } in cpus {
         let key = match rotation.unit() {
@@ -23,7 +23,7 @@ pub fn choose(cpus: &[Cpu], rotation: Rotation, ranks: usize) -> Choice {
     }
     let each = (rotation.each as usize).max(1).min(units.len());
     let mut turns = units.values().cycle();
-    let mut choice = Choice::default();
+    let mut choice = CpuChoice::default();
     for rank in 0..ranks {
         let mut mask: Vec<u32> = turns.by_ref().take(each).flatten().copied().collect();
         mask.sort_unstable();
@@ -69,6 +69,6 @@ mod tests {
     fn more_units_than_there_are_means_all_of_them() {
         let cpus = [0, 1].map(|id| Cpu { socket: 0, numa: 0, core: id, id: id as u32 });
         let choice = choose(&cpus, Rotation { unit: CpuUnit::Core.into(), each: u32::MAX }, 2);
-        assert_eq!(choice, Choice { claimed: vec![0, 1], masks: vec![vec![0, 1]; 2] });
+        assert_eq!(choice, CpuChoice { claimed: vec![0, 1], masks: vec![vec![0, 1]; 2] });
     }
 }

@@ -45,7 +45,7 @@ fn bind(
 ) -> Vec<Vec<u32>> {
     let limits = pb::RankLimits { binding: binding.into(), cpus: Some(each), ..Default::default() };
     devices
-        .deal_from(cpus, share(job), limits, ranks)
+        .allocate_from(cpus, share(job), limits, ranks)
         .unwrap()
         .1
         .into_iter()
@@ -94,24 +94,24 @@ fn a_job_avoids_the_cpus_of_others_until_they_are_given_back() {
     assert_eq!(bind(&devices, &cpus, 1, Binding::Socket, 1, 1), [Vec::from_iter(0..8)]);
     assert_eq!(bind(&devices, &cpus, 2, Binding::Core, 2, 1), [[8], [10]]);
     assert_eq!(bind(&devices, &cpus, 3, Binding::Socket, 1, 1), [[9, 11, 12, 13, 14, 15]]);
-    devices.give_back(share(1));
+    devices.free(share(1));
     assert_eq!(bind(&devices, &cpus, 4, Binding::Core, 1, 1), [[0]]);
 }
 
 #[test]
 fn no_gpu_is_dealt_twice() {
     let devices = Devices::new(3, "4, 5,GPU-ab,7");
-    let deal = |job, gpus, ranks| {
-        let dealt =
-            devices.deal(share(job), pb::RankLimits { gpus, ..Default::default() }, ranks)?.1;
-        Ok::<Vec<String>, DeviceError>(dealt.into_iter().filter_map(|rank| rank.gpus).collect())
+    let allocate = |job, gpus, ranks| {
+        let allocated =
+            devices.allocate(share(job), pb::RankLimits { gpus, ..Default::default() }, ranks)?.1;
+        Ok::<Vec<String>, DeviceError>(allocated.into_iter().filter_map(|rank| rank.gpus).collect())
     };
-    assert_eq!(deal(1, 1, 1).unwrap(), ["4"]);
-    assert_eq!(deal(2, 2, 1).unwrap(), ["5,GPU-ab"]);
-    assert_eq!(deal(3, 0, 1).unwrap(), [""]);
-    assert_eq!(deal(4, 1, 1).unwrap_err().to_string(), "it needs 1 GPU, with 0 free");
-    devices.give_back(share(2));
-    assert_eq!(deal(5, 1, 2).unwrap(), ["5", "GPU-ab"]);
+    assert_eq!(allocate(1, 1, 1).unwrap(), ["4"]);
+    assert_eq!(allocate(2, 2, 1).unwrap(), ["5,GPU-ab"]);
+    assert_eq!(allocate(3, 0, 1).unwrap(), [""]);
+    assert_eq!(allocate(4, 1, 1).unwrap_err().to_string(), "it needs 1 GPU, with 0 free");
+    devices.free(share(2));
+    assert_eq!(allocate(5, 1, 2).unwrap(), ["5", "GPU-ab"]);
 }
 
 proptest! {

@@ -11,9 +11,9 @@ use socket2::{SockAddr, Socket};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
-pub struct Door(OwnedFd);
+pub struct ShepherdSocket(OwnedFd);
 
-impl Door {
+impl ShepherdSocket {
     /// `path` must lie in a directory that only the agent can enter.
     pub fn bind(socket: &Socket, path: &Path) -> io::Result<Self> {
         socket.bind(&SockAddr::unix(path)?)?;
@@ -46,12 +46,12 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_door_opens_after_its_file_is_gone() {
+    async fn a_socket_connects_after_its_file_is_gone() {
         let temp = tempfile::tempdir().unwrap();
         let listener = Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None).unwrap();
-        let door = Door::bind(&listener, &temp.path().join("socket")).unwrap();
+        let shepherd_socket = ShepherdSocket::bind(&listener, &temp.path().join("socket")).unwrap();
         drop(temp);
-        drop(door.connect(b'c').await.unwrap());
+        drop(shepherd_socket.connect(b'c').await.unwrap());
         let mut said = String::new();
         listener.accept().unwrap().0.read_to_string(&mut said).unwrap();
         assert_eq!(said, "c");

@@ -10,16 +10,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use mpictl_common::ids::AttemptId;
+use mpictl_shepherd::process_tree::{self, Process};
 
 pub use super::files::Lock;
 use super::files::{hold, remove};
 use super::{CgroupError, files};
 use crate::store::random_incarnation;
-use mpictl_shepherd::process_tree::{self, Process};
 
 const PREFIX: &str = "mpictl-";
 /// A group that stays busy for longer holds a process that is stuck in the kernel.
-const PATIENCE: Duration = Duration::from_secs(10);
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A killed process keeps its group busy until it has given back its memory.
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
 /// A new group is lost only to a sweep that finds it in the instant before it is locked.
@@ -30,7 +30,7 @@ pub(super) fn new_name(id: AttemptId) -> String {
     format!("{PREFIX}{id}-{}", random_incarnation())
 }
 
-fn is_of_a_share(group: &Path) -> bool {
+fn is_share_group(group: &Path) -> bool {
     let id = || group.file_name()?.to_str()?.strip_prefix(PREFIX)?.split_once('-');
     id().is_some_and(|(id, _)| id.parse::<AttemptId>().is_ok())
 }
@@ -48,7 +48,7 @@ pub(super) fn make(group: &Path) -> Result<Lock, CgroupError> {
 
 pub(super) fn sweep(parent: &Path) {
     let us = nix::unistd::geteuid().as_raw();
-    for group in files::children(parent).filter(|group| is_of_a_share(group)) {
+    for group in files::children(parent).filter(|group| is_share_group(group)) {
         let Ok(directory) = File::open(&group) else { continue };
         if directory.metadata().is_ok_and(|it| it.uid() == us) && directory.try_lock().is_ok() {
             // What cannot be removed now is tried again at the next start.
@@ -60,25 +60,26 @@ pub(super) fn sweep(parent: &Path) {
 /// Blocks until everything in the group is dead and the group is gone. It may be gone already.
 pub fn destroy(group: &Path) -> Result<(), CgroupError> {
     // The path may come from a damaged record.
-    if !is_of_a_share(group) {
+    if !is_share_group(group) {
         return Ok(());
     }
     let start = Instant::now();
     loop {
         match remove(group) {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy && start.elapsed() < PATIENCE => {
+            Err(error)
+                if error.kind() == ErrorKind::ResourceBusy && start.elapsed() < DESTROY_TIMEOUT => {
             }
             outcome => return outcome.map_err(CgroupError::of("remove the cgroup", group)),
         }
-        kill(group, PATIENCE.saturating_sub(start.elapsed()));
+        kill(group, DESTROY_TIMEOUT.saturating_sub(start.elapsed()));
         std::thread::sleep(RETRY_PAUSE);
     }
 }
 
-fn kill(group: &Path, patience: Duration) {
+fn kill(group: &Path, timeout: Duration) {
     // Where the kernel has either file, forks cannot outrun the killing.
     let _ = files::set(group, "cgroup.kill", 1).or_else(|_| files::set(group, "pids.max", 0));
-    process_tree::kill_all(|| members(group), patience);
+    process_tree::kill_all(|| members(group), timeout);
 }
 
 /// The list is read twice, in case a pid changed hands before it was identified.

@@ -13,48 +13,48 @@ use tokio::sync::Notify;
 use super::shepherd_process::ShepherdProcess;
 
 /// From a share's end to the next spare's start, so that it does not compete with the job's ending.
-const PAUSE: Duration = Duration::from_millis(100);
+const REFILL_DELAY: Duration = Duration::from_millis(100);
 
-pub struct Spare {
+pub struct SpareShepherd {
     /// The shepherd's own. Bind it and listen before `wake`.
     pub socket: Socket,
     pub shepherd: ShepherdProcess,
-    bell: PipeWriter,
+    wake_pipe: PipeWriter,
 }
 
-impl Spare {
+impl SpareShepherd {
     fn start() -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-        let (ear, bell) = io::pipe()?;
-        let shepherd = ShepherdProcess::start(socket.try_clone()?.into(), ear.into())?;
-        Ok(Self { socket, shepherd, bell })
+        let (wake_reader, wake_pipe) = io::pipe()?;
+        let shepherd = ShepherdProcess::start(socket.try_clone()?.into(), wake_reader.into())?;
+        Ok(Self { socket, shepherd, wake_pipe })
     }
 
     pub fn wake(mut self) -> ShepherdProcess {
         // A shepherd that has just died is reported like any other.
-        let _ = self.bell.write_all(b"!");
+        let _ = self.wake_pipe.write_all(b"!");
         self.shepherd
     }
 }
 
 /// Holds at most one.
 #[derive(Default)]
-pub struct Spares {
-    ready: Mutex<Option<Spare>>,
+pub struct SpareSlot {
+    ready: Mutex<Option<SpareShepherd>>,
     wanted: Notify,
 }
 
-impl Spares {
-    pub fn take(&self) -> io::Result<Spare> {
-        let alive = |mut spare: Spare| spare.shepherd.is_running().then_some(spare);
-        self.ready().take().and_then(alive).map_or_else(Spare::start, Ok)
+impl SpareSlot {
+    pub fn take(&self) -> io::Result<SpareShepherd> {
+        let alive = |mut spare: SpareShepherd| spare.shepherd.is_running().then_some(spare);
+        self.ready().take().and_then(alive).map_or_else(SpareShepherd::start, Ok)
     }
 
     /// A failure is left for the next job to meet and report.
     pub fn fill(&self) {
         let mut ready = self.ready();
         if ready.is_none() {
-            *ready = Spare::start().ok();
+            *ready = SpareShepherd::start().ok();
         }
     }
 
@@ -65,19 +65,19 @@ impl Spares {
     pub async fn keep_filled(&self) -> std::convert::Infallible {
         loop {
             self.wanted.notified().await;
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(REFILL_DELAY).await;
             self.fill();
         }
     }
 
-    pub async fn dismiss(&self) {
+    pub async fn kill(&self) {
         let spare = self.ready().take();
         if let Some(mut spare) = spare {
             spare.shepherd.kill().await;
         }
     }
 
-    fn ready(&self) -> MutexGuard<'_, Option<Spare>> {
+    fn ready(&self) -> MutexGuard<'_, Option<SpareShepherd>> {
         self.ready.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

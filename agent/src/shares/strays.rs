@@ -5,18 +5,18 @@
 //! in their environments.
 
 use std::collections::{BTreeSet, HashSet};
+use std::ffi::OsStr;
 use std::fs;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_shepherd::process_tree::{self, Entry, Process};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
-use mpictl_shepherd::process_tree::{self, Entry, Process};
-
 /// A process that outlasts this is stuck in the kernel, and will die when it comes out.
-const PATIENCE: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Children belong to the whole process, so this list does too.
 static SHEPHERDS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
@@ -28,28 +28,28 @@ pub fn shepherds() -> MutexGuard<'static, BTreeSet<u32>> {
 
 /// What tells the processes of one share from all others.
 #[derive(Debug, Clone)]
-pub struct Marks {
+pub struct ShareMarks {
     pub id: AttemptId,
     pub node: NodeName,
     pub uid: u32,
 }
 
-impl Marks {
-    fn are_on(&self, pid: u32) -> bool {
-        let wanted = [
-            format!("MPICTL_JOB={}", self.id.job),
-            format!("MPICTL_ATTEMPT={}", self.id.attempt),
-            format!("MPICTL_NODE={}", self.node),
-        ];
-        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        let has = |mark: &String| environment.split(|&b| b == 0).any(|set| set == mark.as_bytes());
-        wanted.iter().all(has)
+impl ShareMarks {
+    fn match_environment_of(&self, pid: u32) -> bool {
+        let process = procfs::process::Process::new(pid as i32);
+        let Ok(environment) = process.and_then(|process| process.environ()) else { return false };
+        let has = |name: &str, value: String| {
+            environment.get(OsStr::new(name)).is_some_and(|found| *found == *value)
+        };
+        has("MPICTL_JOB", self.id.job.to_string())
+            && has("MPICTL_ATTEMPT", self.id.attempt.to_string())
+            && has("MPICTL_NODE", self.node.to_string())
     }
 }
 
 /// Blocks until the share's processes are dead, and returns any that would not die. `child` is its
 /// dead shepherd, if this process started it.
-pub fn kill(marks: &Marks, child: Option<Process>) -> Vec<Process> {
+pub fn kill(marks: &ShareMarks, child: Option<Process>) -> Vec<Process> {
     // A process with no marks is known only until its parent dies, so each find is remembered.
     let mut known = HashSet::new();
     let find = || {
@@ -61,7 +61,8 @@ pub fn kill(marks: &Marks, child: Option<Process>) -> Vec<Process> {
         let belongs = |entry: &&Entry| {
             let pid = entry.process.pid;
             let is_new_find = || {
-                real_uid(pid) == Some(marks.uid) && (orphans.contains(entry) || marks.are_on(pid))
+                real_uid(pid) == Some(marks.uid)
+                    && (orphans.contains(entry) || marks.match_environment_of(pid))
             };
             let alive = !entry.zombie && pid != std::process::id();
             alive && (known.contains(&entry.process) || is_new_find())
@@ -71,7 +72,7 @@ pub fn kill(marks: &Marks, child: Option<Process>) -> Vec<Process> {
         known.extend(found.iter().copied());
         found
     };
-    process_tree::kill_all(find, PATIENCE)
+    process_tree::kill_all(find, KILL_TIMEOUT)
 }
 
 /// A live shepherd keeps its own orphans, so ours come from dead ones. The exception is what a
@@ -108,9 +109,13 @@ mod tests {
     #[test]
     fn marked_processes_die_with_their_unmarked_children() {
         let id = AttemptId { job: JobId::random().unwrap(), attempt: 1 };
-        let marks = |node: &str, uid| Marks { id, node: node.parse().unwrap(), uid };
+        let marks = |node: &str, uid| ShareMarks { id, node: node.parse().unwrap(), uid };
         let mut rank = Command::new("sh")
-            .args(["-c", "env -i sh -c 'echo $$; exec sleep 60' & wait"])
+            // The rank first gives itself a name that is not UTF-8.
+            .args([
+                "-c",
+                r"printf '\377' >/proc/$$/comm; env -i sh -c 'echo $$; exec sleep 60' & wait",
+            ])
             .env("MPICTL_JOB", id.job.to_string())
             .envs([("MPICTL_ATTEMPT", "1"), ("MPICTL_NODE", "n10")])
             .stdout(Stdio::piped())

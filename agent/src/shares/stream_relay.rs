@@ -10,24 +10,24 @@ use mpictl_common::ids::AttemptId;
 use mpictl_common::transport::{MAX_MESSAGE_BYTES, Transport};
 use mpictl_proto::v1::streams_client::StreamsClient;
 use mpictl_proto::v1::{FromRanks, ToRanks, from_ranks};
+use mpictl_shepherd::frame::{self, Reader, Writer};
 use tokio_stream::StreamExt;
 use tonic::{Code, Status};
 
-use super::door::Door;
-use crate::uplink::Uplink;
-use mpictl_shepherd::frame::{self, Reader, Writer};
+use super::shepherd_socket::ShepherdSocket;
+use crate::link::OpenLink;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Returns when the coordinator says that the share is over.
-pub async fn run(id: AttemptId, door: &Door, uplink: Arc<Uplink>) {
+pub async fn run(id: AttemptId, shepherd_socket: &ShepherdSocket, link: Arc<OpenLink>) {
     let mut backoff = Backoff::default();
     let mut broken = None;
     loop {
-        if let Ok(socket) = door.connect(frame::STREAMS).await
+        if let Ok(socket) = shepherd_socket.connect(frame::STREAMS).await
             && let (mut reader, writer) = frame::split(socket)
             && let Some(Ok(first)) = reader.next().await
-            && let Some(transport) = uplink.streams(broken.take().as_ref()).await
+            && let Some(transport) = link.data_connection(broken.take().as_ref()).await
         {
             match upload(id, &transport, first, reader, writer, &mut backoff).await {
                 Err(status) if status.code() == Code::NotFound => return,

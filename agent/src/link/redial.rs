@@ -27,12 +27,12 @@ impl Redial {
     }
 
     /// The outage so far does not count towards the limit.
-    pub fn excuse(&mut self) {
+    pub fn restart_clock(&mut self) {
         self.since = Instant::now();
     }
 
     /// Returns when it is time to try again, or fails if no try can succeed.
-    pub async fn after(&mut self, error: DialError, cap: Duration) -> Result<(), AgentError> {
+    pub async fn wait_after(&mut self, error: DialError, cap: Duration) -> Result<(), AgentError> {
         if let DialError::Refused { .. } = error {
             return Err(AgentError::Refused(error));
         }

@@ -14,12 +14,12 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_shepherd::memory_twin;
 use nix::unistd::Uid;
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, unlinkat};
 use rustix::io::Errno;
 
-use super::strays::Marks;
-use mpictl_shepherd::memory_twin;
+use super::strays::ShareMarks;
 
 /// Each level holds a descriptor and a stack frame. What lies deeper is left, and reported.
 const MAX_DEPTH: usize = 512;
@@ -58,7 +58,7 @@ pub fn create_locked(id: AttemptId, node: &NodeName) -> io::Result<(PathBuf, Fil
 
 /// Removes what crashed stateless agents of our uid left in `temp`, after `before` has been told
 /// whose it was. Any user can forge a name, so the marks carry the uid that owns the directory.
-pub fn sweep(temp: &Path, before: impl Fn(&Path, Marks)) {
+pub fn sweep(temp: &Path, before: impl Fn(&Path, ShareMarks)) {
     let us = Uid::effective();
     let prefix = format!("mpictl-{us}-");
     let abandoned = |entry: &fs::DirEntry| {
@@ -68,7 +68,7 @@ pub fn sweep(temp: &Path, before: impl Fn(&Path, Marks)) {
         let dir = open(&entry.path()).ok()?;
         let uid = dir.metadata().ok()?.uid();
         let ours = us.is_root() || uid == us.as_raw();
-        (ours && dir.try_lock().is_ok()).then_some((dir, Marks { id, node, uid }))
+        (ours && dir.try_lock().is_ok()).then_some((dir, ShareMarks { id, node, uid }))
     };
     for entry in fs::read_dir(temp).into_iter().flatten().flatten() {
         if let Some((_lock, marks)) = abandoned(&entry) {

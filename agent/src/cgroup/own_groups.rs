@@ -8,33 +8,33 @@ use mpictl_common::ids::AttemptId;
 use mpictl_proto::v1::{self as pb, Controller, Enforcement};
 use nix::unistd::{AccessFlags, access};
 
-use super::{CgroupError, Membership, demands, files, job, name, v2};
+use super::{CgroupError, Membership, demands, files, name, share_group, v2};
 
 const CONTROLLERS: [Controller; 3] = [Controller::Memory, Controller::Cpu, Controller::Pids];
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-enum Footing {
+enum Position {
     #[default]
     Ready,
     /// This process is in the v2 group, and must leave it before it can be divided.
-    InTheWay,
-    SteppedAside,
+    InOwnGroup,
+    MovedToLeaf,
 }
 
 /// The default has no cgroups.
 #[derive(Default)]
-pub struct Home {
+pub struct Cgroups {
     /// Each usable controller with our group in its hierarchy. Empty unless memory is among them.
     groups: Vec<(Controller, PathBuf)>,
     unified: bool,
-    footing: Mutex<Footing>,
+    position: Mutex<Position>,
 }
 
-impl Home {
+impl Cgroups {
     pub fn find() -> Self {
         let own = Membership::own();
-        let home = Self::find_v1(own).or_else(|| Self::find_v2(own));
-        home.filter(|home| home.group(Controller::Memory).is_some()).unwrap_or_default()
+        let found = Self::find_v1(own).or_else(|| Self::find_v2(own));
+        found.filter(|found| found.group(Controller::Memory).is_some()).unwrap_or_default()
     }
 
     fn find_v1(own: &Membership) -> Option<Self> {
@@ -54,22 +54,22 @@ impl Home {
         if !delegated.iter().all(|file| may_write(&group.join(file))) {
             return None;
         }
-        let footing = match () {
-            () if v2::is_root(&group) => Footing::Ready,
-            () if !v2::holds_no_other(&group) => return None,
-            () if in_leaf => Footing::Ready,
-            () => Footing::InTheWay,
+        let position = match () {
+            () if v2::is_root(&group) => Position::Ready,
+            () if !v2::holds_no_other_process(&group) => return None,
+            () if in_leaf => Position::Ready,
+            () => Position::InOwnGroup,
         };
         let offered = files::text(&group, "cgroup.controllers");
         let is_offered = |each: &Controller| offered.split_whitespace().any(|it| it == name(*each));
         let groups = CONTROLLERS.into_iter().filter(is_offered).map(|each| (each, group.clone()));
-        Some(Self { groups: groups.collect(), unified: true, footing: footing.into() })
+        Some(Self { groups: groups.collect(), unified: true, position: position.into() })
     }
 
     /// For an agent that may run several jobs, whose first shepherd would otherwise be in the way
     /// of a later job's limits.
-    pub fn settled(self) -> Self {
-        match self.settle() {
+    pub fn move_to_leaf_or_disable(self) -> Self {
+        match self.move_to_leaf() {
             Ok(()) => self,
             Err(error) => {
                 tracing::warn!(%error, "cgroups cannot be used, so memory is limited by polling");
@@ -90,7 +90,7 @@ impl Home {
     /// gets one that only keeps track of its processes.
     pub fn plan(&self, id: AttemptId, limits: pb::RankLimits, always: bool) -> Vec<pb::Cgroup> {
         let mut planned: Vec<pb::Cgroup> = Vec::new();
-        let leaf = job::new_name(id);
+        let leaf = share_group::new_name(id);
         let beneath = |own: &Path| pb::Cgroup {
             path: own.join(&leaf).to_string_lossy().into_owned(),
             unified: self.unified,
@@ -112,15 +112,15 @@ impl Home {
     }
 
     /// If this fails, some of the groups may exist.
-    pub fn make(&self, planned: &[pb::Cgroup]) -> Result<Vec<job::Lock>, CgroupError> {
+    pub fn make(&self, planned: &[pb::Cgroup]) -> Result<Vec<share_group::Lock>, CgroupError> {
         let make = |group: &pb::Cgroup| {
-            self.settle()?;
+            self.move_to_leaf()?;
             let path = Path::new(&group.path);
-            let lock = job::make(path)?;
+            let lock = share_group::make(path)?;
             if let Some(own) = path.parent().filter(|_| self.unified) {
                 let controllers: Vec<_> = group.controllers().collect();
-                v2::hand_down(own, &controllers)?;
-                v2::hand_down(path, &controllers)?;
+                v2::enable_controllers(own, &controllers)?;
+                v2::enable_controllers(path, &controllers)?;
             }
             Ok(lock)
         };
@@ -131,24 +131,24 @@ impl Home {
     pub fn sweep(&self) {
         let mut groups: Vec<_> = self.groups.iter().map(|(_, group)| group).collect();
         groups.dedup();
-        groups.into_iter().for_each(|group| job::sweep(group));
+        groups.into_iter().for_each(|group| share_group::sweep(group));
     }
 
     /// Call this last.
-    pub fn leave(&self) {
-        let footing = self.footing.lock().unwrap_or_else(PoisonError::into_inner);
-        if let (Footing::SteppedAside, Some(own)) = (*footing, self.group(Controller::Memory))
-            && let Err(error) = v2::step_back(own)
+    pub fn restore(&self) {
+        let position = self.position.lock().unwrap_or_else(PoisonError::into_inner);
+        if let (Position::MovedToLeaf, Some(own)) = (*position, self.group(Controller::Memory))
+            && let Err(error) = v2::move_back(own)
         {
             tracing::warn!(%error, "the agent's own cgroup is left divided");
         }
     }
 
-    pub fn settle(&self) -> Result<(), CgroupError> {
-        let mut footing = self.footing.lock().unwrap_or_else(PoisonError::into_inner);
-        if let (Footing::InTheWay, Some(own)) = (*footing, self.group(Controller::Memory)) {
-            v2::step_aside(own)?;
-            *footing = Footing::SteppedAside;
+    pub fn move_to_leaf(&self) -> Result<(), CgroupError> {
+        let mut position = self.position.lock().unwrap_or_else(PoisonError::into_inner);
+        if let (Position::InOwnGroup, Some(own)) = (*position, self.group(Controller::Memory)) {
+            v2::move_to_leaf(own)?;
+            *position = Position::MovedToLeaf;
         }
         Ok(())
     }

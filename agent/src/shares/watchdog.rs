@@ -6,23 +6,23 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-use super::Mailbox;
+use super::mailbox::Mailbox;
 
 /// Before each question. A shepherd in good order has ended its ranks before the first.
-const PAUSE: Duration = Duration::from_secs(2);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Watchdog {
-    question: Notify,
+    probe_due: Notify,
     /// Whether the shepherd has said that its ranks are gone. Each send is a sign of life.
     ended: watch::Sender<bool>,
 }
 
 impl Watchdog {
     /// Resolves when the shepherd is to be sent a Repeat.
-    pub async fn question(&self) {
-        self.question.notified().await;
+    pub async fn probe_due(&self) {
+        self.probe_due.notified().await;
     }
 
     pub fn heard_report(&self, ended: bool) {
@@ -34,12 +34,12 @@ impl Watchdog {
         mailbox.grace_over().await;
         let mut ended = self.ended.subscribe();
         loop {
-            sleep(PAUSE).await;
+            sleep(PROBE_INTERVAL).await;
             if *ended.borrow_and_update() {
                 return std::future::pending().await;
             }
-            self.question.notify_one();
-            if timeout(ANSWER_PATIENCE, ended.changed()).await.is_err() {
+            self.probe_due.notify_one();
+            if timeout(ANSWER_TIMEOUT, ended.changed()).await.is_err() {
                 return;
             }
         }

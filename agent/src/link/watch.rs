@@ -14,9 +14,9 @@ use tokio::sync::{Mutex, mpsc, watch};
 pub const FASTEST_HEARTBEAT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
-pub struct Signals {
+pub struct LinkWatch {
     /// Absent while the agent is dialling.
-    pub uplink: watch::Sender<Option<Arc<Uplink>>>,
+    pub current: watch::Sender<Option<Arc<OpenLink>>>,
     /// When we sent the last ping or Hello that was answered. Each send is a Beat to every shepherd.
     pub renewed_at_ms: watch::Sender<u64>,
     /// Absent until the first Welcome.
@@ -25,9 +25,9 @@ pub struct Signals {
     pub address: watch::Sender<Option<IpAddr>>,
 }
 
-impl Signals {
+impl LinkWatch {
     /// Tells shepherds that the agent is alive, whatever the link is doing.
-    pub async fn keep_beating(&self) -> Infallible {
+    pub async fn send_beats(&self) -> Infallible {
         loop {
             let heartbeat = self.heartbeat.borrow().unwrap_or(FASTEST_HEARTBEAT);
             tokio::time::sleep(heartbeat).await;
@@ -37,11 +37,11 @@ impl Signals {
 }
 
 /// One link, from its Welcome to its end.
-pub struct Uplink {
+pub struct OpenLink {
     news: mpsc::Sender<FromNode>,
     route: Route,
-    dial_limit: Duration,
-    streams: Mutex<Option<Arc<Transport>>>,
+    dial_timeout: Duration,
+    data_connection: Mutex<Option<Arc<Transport>>>,
 }
 
 pub fn share_news(id: AttemptId, kind: news::Kind) -> FromNode {
@@ -49,23 +49,23 @@ pub fn share_news(id: AttemptId, kind: news::Kind) -> FromNode {
     FromNode { message: Some(from_node::Message::News(news)) }
 }
 
-impl Uplink {
-    pub fn new(news: mpsc::Sender<FromNode>, route: Route, dial_limit: Duration) -> Self {
-        Self { news, route, dial_limit, streams: Mutex::default() }
+impl OpenLink {
+    pub fn new(news: mpsc::Sender<FromNode>, route: Route, dial_timeout: Duration) -> Self {
+        Self { news, route, dial_timeout, data_connection: Mutex::default() }
     }
 
     /// Waits for room. If the link has ended the news is dropped, to be said again on the next.
-    pub async fn tell(&self, id: AttemptId, kind: news::Kind) {
+    pub async fn send_news(&self, id: AttemptId, kind: news::Kind) {
         let _ = self.news.send(share_news(id, kind)).await;
     }
 
     /// The connection that all uploads share, opened when the first needs it. `broken` is one that
     /// has failed the caller, and is replaced unless that has been done already.
-    pub async fn streams(&self, broken: Option<&Arc<Transport>>) -> Option<Arc<Transport>> {
-        let mut kept = self.streams.lock().await;
+    pub async fn data_connection(&self, broken: Option<&Arc<Transport>>) -> Option<Arc<Transport>> {
+        let mut kept = self.data_connection.lock().await;
         kept.take_if(|kept| broken.is_some_and(|broken| Arc::ptr_eq(kept, broken)));
         if kept.is_none() {
-            let dialled = tokio::time::timeout(self.dial_limit, self.route.connect()).await;
+            let dialled = tokio::time::timeout(self.dial_timeout, self.route.connect()).await;
             *kept = Some(Arc::new(dialled.ok()?.ok()?.transport));
         }
         kept.clone()
@@ -74,15 +74,15 @@ impl Uplink {
 
 /// Runs `work` afresh on each link, dropping what it was doing on the last.
 pub async fn on_each_link<F: Future<Output = ()>>(
-    signals: &Signals,
-    mut work: impl FnMut(Arc<Uplink>) -> F,
+    link_watch: &LinkWatch,
+    mut work: impl FnMut(Arc<OpenLink>) -> F,
 ) -> Infallible {
-    let mut links = signals.uplink.subscribe();
+    let mut links = link_watch.current.subscribe();
     loop {
-        let uplink = links.borrow_and_update().clone();
+        let link = links.borrow_and_update().clone();
         let working = async {
-            if let Some(uplink) = uplink {
-                work(uplink).await;
+            if let Some(link) = link {
+                work(link).await;
             }
             std::future::pending().await
         };

@@ -8,14 +8,12 @@ use std::{fs, io};
 use mpictl_common::transport::Route;
 use mpictl_proto::v1::Hello;
 
-use crate::cgroup::Home;
+use crate::cgroup::Cgroups;
 use crate::devices::Devices;
-use crate::link::Link;
-use crate::share::{self, Site, Spares};
-use crate::shares::Shares;
-use crate::store::{Store, random_incarnation};
-use crate::uplink::Signals;
-use crate::{AgentError, Config, Join, enrolment, facts};
+use crate::link::{ControlLink, LinkWatch, enrolment};
+use crate::shares::{NodeContext, ShareSet, SpareSlot};
+use crate::store::{AgentStore, random_incarnation};
+use crate::{AgentError, Config, Join, facts};
 
 /// Serves a coordinator until `shutdown`, a dismissal or a refusal. With a state directory, jobs are
 /// then left running for the next agent; without one, or on a removed node, they are killed.
@@ -28,7 +26,7 @@ pub async fn run(
     join: Join,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), AgentError> {
-    let store = config.state_dir.as_deref().map(Store::open).transpose()?;
+    let store = config.state_dir.as_deref().map(AgentStore::open).transpose()?;
     let usable = |dir| make_log_dir(dir).map_err(AgentError::file(dir));
     let log_dir = config.log_dir.as_deref().map(usable).transpose()?;
     // Where this is forbidden, strays are still found by their environments.
@@ -39,13 +37,13 @@ pub async fn run(
         .into_iter()
         .find_map(|name| std::env::var(name).ok());
     let mut devices = Devices::new(config.gpus, &visible.unwrap_or_default());
-    devices.open = config.open_gpus;
+    devices.shows_all_gpus = config.open_gpus;
     let cgroups = match join {
         // It serves one job, and changes nothing unless that job has limits.
-        Join::Route(Route::InProcess(_)) => Home::find(),
-        _ => Home::find().settled(),
+        Join::Route(Route::InProcess(_)) => Cgroups::find(),
+        _ => Cgroups::find().move_to_leaf_or_disable(),
     };
-    let site = Arc::new(Site {
+    let context = Arc::new(NodeContext {
         store,
         log_dir,
         flat_logs: config.flat_logs,
@@ -53,57 +51,57 @@ pub async fn run(
         open_files,
         devices,
         cgroups,
-        spares: Spares::default(),
+        spare: SpareSlot::default(),
         staging_env: config.staging_env.clone(),
         cache: config.cache(),
     });
 
     if !config.no_early_shepherd {
-        site.spares.fill();
+        context.spare.fill();
     }
 
-    let signals = Signals::default();
-    let mut shares = Shares::recover(Arc::clone(&site), signals.clone()).await?;
-    share::sweep_in_background(Arc::clone(&site));
+    let link_watch = LinkWatch::default();
+    let mut shares = ShareSet::recover(Arc::clone(&context), link_watch.clone()).await?;
+    Arc::clone(&context).sweep_in_background();
 
     let mut link = None;
     let serve = async {
-        link.insert(prepare(&config, join, &site, &signals).await?)
-            .keep(&mut shares, config.give_up_after)
+        link.insert(prepare_link(&config, join, &context, &link_watch).await?)
+            .keep_connected(&mut shares, config.give_up_after)
             .await
     };
     let outcome = tokio::select! {
         biased;
         () = shutdown => Ok(()),
         outcome = serve => outcome,
-        never = signals.keep_beating() => match never {},
-        never = site.spares.keep_filled() => match never {},
+        never = link_watch.send_beats() => match never {},
+        never = context.spare.keep_filled() => match never {},
     };
-    site.spares.dismiss().await;
+    context.spare.kill().await;
     let removed = matches!(&outcome, Err(AgentError::Refused(error)) if error.is_revoked());
-    if site.store.is_none() || removed {
+    if context.store.is_none() || removed {
         // The coordinator hears of no share's end, or it would blame the ranks and not the node.
-        signals.uplink.send_replace(None);
+        link_watch.current.send_replace(None);
         shares.release_all().await;
         if let Some(link) = link {
             link.say_goodbye().await;
         }
     }
-    site.cgroups.leave();
+    context.cgroups.restore();
     outcome
 }
 
-async fn prepare(
+async fn prepare_link(
     config: &Config,
     join: Join,
-    site: &Site,
-    signals: &Signals,
-) -> Result<Link, AgentError> {
-    let store = site.store.as_ref();
+    context: &NodeContext,
+    link_watch: &LinkWatch,
+) -> Result<ControlLink, AgentError> {
+    let store = context.store.as_ref();
     let (name, route) = match join {
         Join::Route(route) => (config.name.clone().map_or_else(facts::default_name, Ok)?, route),
         Join::Token(token) => {
-            let state_dir = store.map(Store::path);
+            let state_dir = store.map(AgentStore::path);
             let (name, credentials) = enrolment::credentials(
                 config.name.clone(),
                 state_dir,
@@ -116,7 +114,7 @@ async fn prepare(
         }
     };
     let mut facts = facts::gather(config);
-    facts.set_enforcement(site.cgroups.enforcement());
+    facts.set_enforcement(context.cgroups.enforcement());
     // A coordinator in our own process runs jobs as whoever we are.
     if !matches!(route, Route::InProcess(_)) {
         facts.only_user = facts::only_user();
@@ -129,7 +127,7 @@ async fn prepare(
         stateful: store.is_some(),
         ..Hello::default()
     };
-    Ok(Link::new(name, route, hello, signals.clone()))
+    Ok(ControlLink::new(name, route, hello, link_watch.clone()))
 }
 
 /// Shepherds write there as their jobs' users, so root makes one that every user can add to.

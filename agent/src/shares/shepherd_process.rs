@@ -11,18 +11,18 @@ use std::time::Duration;
 use mpictl_common::ids::NodeName;
 use mpictl_common::verdict;
 use mpictl_proto::v1::Verdict;
+use mpictl_shepherd::process_tree::Process;
 use nix::sys::signal::Signal;
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 
 use super::strays;
-use mpictl_shepherd::process_tree::Process;
 
 /// How much of a dead shepherd's standard error goes into the verdict.
-const LAST_WORDS_BYTES: usize = 400;
+const STDERR_EXCERPT_BYTES: usize = 400;
 /// A shepherd that outlasts SIGKILL by this much is stuck in the kernel, and is left there.
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct ShepherdProcess {
     process: Process,
@@ -99,7 +99,7 @@ impl ShepherdProcess {
 
     pub async fn kill(&mut self) {
         self.process.kill();
-        let _ = tokio::time::timeout(KILL_PATIENCE, self.exit()).await;
+        let _ = tokio::time::timeout(KILL_TIMEOUT, self.exit()).await;
     }
 
     /// For a shepherd that has left without a Release. It does so in good order only when its
@@ -116,14 +116,14 @@ impl ShepherdProcess {
             }
             _ => "died".to_owned(),
         };
-        let (pid, words) = (self.process.pid, self.last_words());
+        let (pid, words) = (self.process.pid, self.stderr_excerpt());
         let colon = if words.is_empty() { "" } else { ": " };
         verdict::internal(format!("the shepherd on node {node} (pid {pid}) {how}{colon}{words}"))
     }
 
-    fn last_words(&self) -> String {
+    fn stderr_excerpt(&self) -> String {
         let Handle::Child { stderr, .. } = &self.handle else { return String::new() };
-        let mut bytes = [0; LAST_WORDS_BYTES];
+        let mut bytes = [0; STDERR_EXCERPT_BYTES];
         let length = stderr.read_at(&mut bytes, 0).unwrap_or(0);
         String::from_utf8_lossy(&bytes[..length]).split_whitespace().collect::<Vec<_>>().join(" ")
     }

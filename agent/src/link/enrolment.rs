@@ -8,7 +8,7 @@ use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
 use mpictl_common::trust::{Credentials, JoinToken, Key, enrol};
 
-use crate::redial::Redial;
+use super::redial::Redial;
 use crate::{AgentError, facts};
 
 const CREDENTIALS_FILE: &str = "credentials.toml";
@@ -19,7 +19,7 @@ pub async fn credentials(
     wanted: Option<NodeName>,
     state_dir: Option<&Path>,
     token: Option<JoinToken>,
-    patience: Option<Duration>,
+    give_up_after: Option<Duration>,
 ) -> Result<(NodeName, Credentials), AgentError> {
     let file = state_dir.map(|dir| dir.join(CREDENTIALS_FILE));
     let saved = file.as_deref().filter(|file| file.exists()).map(Credentials::load).transpose()?;
@@ -51,16 +51,18 @@ pub async fn credentials(
     let key_file = state_dir.map(|dir| dir.join(KEY_FILE));
     let new_key = || key_file.as_deref().map_or_else(Key::generate, Key::load_or_create);
     let key = old_key.map_or_else(new_key, Ok)?;
-    let mut redial = Redial::new(patience);
+    let mut redial = Redial::new(give_up_after);
     let credentials = loop {
         match enrol(&token, &key, Some(&name)).await {
             Ok(credentials) => break credentials,
-            Err(error) => redial.after(error, LONGEST_PAUSE).await?,
+            Err(error) => redial.wait_after(error, LONGEST_PAUSE).await?,
         }
     };
     let Some(file) = file else { return Ok((name, credentials)) };
     credentials.save(&file)?;
     // So that deleting revoked credentials gives a new key, and copies of them stay revoked.
-    drop(key_file.map(std::fs::remove_file));
+    if let Some(key_file) = key_file {
+        let _ = std::fs::remove_file(key_file);
+    }
     Ok((name, credentials.kept_in(&file)))
 }

@@ -13,41 +13,42 @@ use std::sync::Arc;
 use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::plan;
 use mpictl_proto::v1::{Account, Assign, Cgroup, RankDevices};
+use mpictl_shepherd::process_tree::Process;
+use mpictl_shepherd::shared_memory;
 use nix::unistd::Uid;
 use socket2::Socket;
 
-use super::door::Door;
 use super::shepherd_process::ShepherdProcess;
-use super::strays::{self, Marks};
-use super::{Site, StartError, job_dir};
+use super::shepherd_socket::ShepherdSocket;
+use super::strays::{self, ShareMarks};
+use super::supervisor::StartError;
+use super::{NodeContext, job_dir};
 use crate::cgroup;
-use crate::store::{Record, short_path};
-use mpictl_shepherd::process_tree::Process;
-use mpictl_shepherd::shared_memory;
+use crate::store::{ShareRecord, short_path};
 
 pub struct Resources {
     id: AttemptId,
-    site: Arc<Site>,
-    record: Record,
+    context: Arc<NodeContext>,
+    record: ShareRecord,
     job_dir: Option<PathBuf>,
     /// Keeps sweeps out of the job directory.
-    lock: Option<File>,
+    job_dir_lock: Option<File>,
     /// Present while the job may have processes.
-    marks: Option<Marks>,
+    marks: Option<ShareMarks>,
     /// A dead shepherd whose orphans are our children.
     dead_child: Option<Process>,
-    cgroup_locks: Vec<cgroup::job::Lock>,
+    cgroup_locks: Vec<cgroup::share_group::Lock>,
 }
 
 impl Resources {
-    pub fn new(id: AttemptId, site: Arc<Site>) -> Self {
+    pub fn new(id: AttemptId, context: Arc<NodeContext>) -> Self {
         let (record, cgroup_locks) = Default::default();
         Self {
             id,
-            site,
+            context,
             record,
             job_dir: None,
-            lock: None,
+            job_dir_lock: None,
             marks: None,
             dead_child: None,
             cgroup_locks,
@@ -60,18 +61,18 @@ impl Resources {
         node: &NodeName,
         account: Option<&Account>,
         listener: &Socket,
-    ) -> Result<(Door, PathBuf), StartError> {
+    ) -> Result<(ShepherdSocket, PathBuf), StartError> {
         let no_dir = |error| StartError::JobDir(job_dir::temp_dir(), error);
         let uid = account.map_or(Uid::current().as_raw(), |account| account.uid);
-        let (path, dir, socket) = match &self.site.store {
+        let (path, dir, socket) = match &self.context.store {
             Some(store) => {
                 let path = job_dir::recorded_path(self.id).map_err(no_dir)?;
-                self.record = Record {
+                self.record = ShareRecord {
                     incarnation: store.incarnation.clone(),
                     node: node.to_string(),
                     uid,
                     job_dir: path.as_os_str().as_bytes().to_vec(),
-                    ..Record::default()
+                    ..ShareRecord::default()
                 };
                 store.save(self.id, &self.record).map_err(StartError::Record)?;
                 let dir = job_dir::create(&path).map_err(no_dir)?;
@@ -84,35 +85,35 @@ impl Resources {
             }
         };
         self.job_dir = Some(path.clone());
-        let dir = self.lock.insert(dir);
-        let door = Door::bind(listener, &socket)?;
-        if self.site.store.is_none() {
+        let dir = self.job_dir_lock.insert(dir);
+        let shepherd_socket = ShepherdSocket::bind(listener, &socket)?;
+        if self.context.store.is_none() {
             fs::remove_file(socket)?;
         }
         if let Some(account) = account {
             std::os::unix::fs::fchown(dir, Some(uid), Some(account.gid)).map_err(no_dir)?;
         }
-        self.marks = Some(Marks { id: self.id, node: node.clone(), uid });
-        Ok((door, path))
+        self.marks = Some(ShareMarks { id: self.id, node: node.clone(), uid });
+        Ok((shepherd_socket, path))
     }
 
     /// The claim is recorded with the shepherd, before any rank can use it.
-    pub fn deal_devices(&mut self, assign: &Assign) -> Result<Vec<RankDevices>, StartError> {
+    pub fn allocate_devices(&mut self, assign: &Assign) -> Result<Vec<RankDevices>, StartError> {
         let limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
         let ranks = assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).count();
-        let (claim, dealt) = self.site.devices.deal(self.id, limits, ranks)?;
+        let (claim, allocated) = self.context.devices.allocate(self.id, limits, ranks)?;
         self.record.devices = Some(claim);
-        Ok(dealt)
+        Ok(allocated)
     }
 
     /// Jobs that can outlive their agent always get one. If it cannot be made, the shepherd says
     /// what that costs the job.
     pub fn make_cgroups(&mut self, mut planned: Vec<Cgroup>) -> Result<Vec<Cgroup>, StartError> {
         self.record.cgroups = planned.iter().map(|group| group.path.clone()).collect();
-        if let Some(store) = self.site.store.as_ref().filter(|_| !planned.is_empty()) {
+        if let Some(store) = self.context.store.as_ref().filter(|_| !planned.is_empty()) {
             store.save(self.id, &self.record).map_err(StartError::Record)?;
         }
-        match self.site.cgroups.make(&planned) {
+        match self.context.cgroups.make(&planned) {
             Ok(locks) => self.cgroup_locks = locks,
             Err(error) => {
                 tracing::warn!(share = %self.id, %error, "the job runs without cgroups");
@@ -122,8 +123,8 @@ impl Resources {
         Ok(planned)
     }
 
-    pub fn note_shepherd(&mut self, shepherd: Process) -> Result<(), StartError> {
-        let Some(store) = &self.site.store else { return Ok(()) };
+    pub fn record_shepherd(&mut self, shepherd: Process) -> Result<(), StartError> {
+        let Some(store) = &self.context.store else { return Ok(()) };
         self.record.shepherd_pid = Some(shepherd.pid);
         self.record.shepherd_started = shepherd.started;
         store.save(self.id, &self.record).map_err(StartError::Record)
@@ -131,29 +132,39 @@ impl Resources {
 
     /// Takes over what an earlier agent recorded. After a reboot there are only files to remove,
     /// and this gives nothing.
-    pub fn inherit(&mut self, record: Record) -> Option<(NodeName, Option<Process>, Option<Door>)> {
+    pub fn inherit(
+        &mut self,
+        record: ShareRecord,
+    ) -> Option<(NodeName, Option<Process>, Option<ShepherdSocket>)> {
         let path = PathBuf::from(OsString::from_vec(record.job_dir));
         self.job_dir = path.is_absolute().then_some(path);
-        let store = self.site.store.as_ref().filter(|it| it.incarnation == record.incarnation)?;
+        let store =
+            self.context.store.as_ref().filter(|it| it.incarnation == record.incarnation)?;
         let node: NodeName = record.node.parse().ok()?;
-        self.marks = Some(Marks { id: self.id, node: node.clone(), uid: record.uid });
+        self.marks = Some(ShareMarks { id: self.id, node: node.clone(), uid: record.uid });
         self.record.cgroups = record.cgroups;
-        self.site.devices.restore(self.id, record.devices.unwrap_or_default());
+        self.context.devices.restore(self.id, record.devices.unwrap_or_default());
         let process = |pid| Process { pid, started: record.shepherd_started };
-        Some((node, record.shepherd_pid.map(process), Door::open(&store.socket(self.id)).ok()))
+        Some((
+            node,
+            record.shepherd_pid.map(process),
+            ShepherdSocket::open(&store.socket(self.id)).ok(),
+        ))
     }
 
     /// A shepherd that left well when it was told to has killed everything itself, which spares a
     /// good run the search.
-    pub fn shepherd_left(&mut self, shepherd: &ShepherdProcess, released: bool) {
-        self.marks.take_if(|_| released && shepherd.succeeded());
+    pub fn note_shepherd_exit(&mut self, shepherd: &ShepherdProcess, released: bool) {
+        if released && shepherd.succeeded() {
+            self.marks = None;
+        }
         self.dead_child = shepherd.is_child().then(|| shepherd.process());
     }
 
     /// Call this on release, so that the disk's work overlaps the shepherd's exit.
     pub fn remove_job_dir_if_empty(&mut self) {
         if self.job_dir.take_if(|dir| fs::remove_dir(dir).is_ok()).is_some() {
-            self.lock = None;
+            self.job_dir_lock = None;
         }
     }
 
@@ -170,7 +181,7 @@ impl Resources {
     fn clean_thoroughly(self) {
         let share = self.id;
         for path in &self.record.cgroups {
-            if let Err(error) = cgroup::job::destroy(path.as_ref()) {
+            if let Err(error) = cgroup::share_group::destroy(path.as_ref()) {
                 tracing::warn!(%share, %error, "a cgroup is left for the agent's next start");
             }
         }

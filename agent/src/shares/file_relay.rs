@@ -10,39 +10,49 @@ use mpictl_common::backoff::Backoff;
 use mpictl_common::ids::AttemptId;
 use mpictl_proto::v1::files_client::FilesClient;
 use mpictl_proto::v1::{ExchangeRequest, FileReply, FileRequest};
+use mpictl_shepherd::frame::{self, MAX_FILE_REQUESTS};
 use tokio::time::timeout;
 use tonic::Code;
 
-use super::door::Door;
-use crate::uplink::{Signals, Uplink};
-use mpictl_shepherd::frame::{self, MAX_FILE_REQUESTS};
+use super::shepherd_socket::ShepherdSocket;
+use crate::link::{LinkWatch, OpenLink};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// A connection that takes longer over one chunk is replaced.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Keeps a files connection with the shepherd, and serves whichever child is given it.
-pub async fn relay(id: AttemptId, door: &Door, signals: &Signals) -> Infallible {
+pub async fn run(
+    id: AttemptId,
+    shepherd_socket: &ShepherdSocket,
+    link_watch: &LinkWatch,
+) -> Infallible {
     let mut backoff = Backoff::default();
     loop {
-        if let Ok(socket) = door.connect(frame::FILES).await {
+        if let Ok(socket) = shepherd_socket.connect(frame::FILES).await {
             let (reader, mut writer) = frame::split(socket);
             let requests = tokio_stream::StreamExt::map_while(reader, Result::ok);
-            let replies = requests.map(|it| ask(id, signals, it)).buffered(MAX_FILE_REQUESTS);
+            let replies = requests
+                .map(|it| request_on_any_link(id, link_watch, it))
+                .buffered(MAX_FILE_REQUESTS);
             let _ = writer.send_all(&mut std::pin::pin!(replies.map(Ok))).await;
         }
         backoff.pause(LONGEST_PAUSE).await;
     }
 }
 
-async fn ask(id: AttemptId, signals: &Signals, request: FileRequest) -> FileReply {
+async fn request_on_any_link(
+    id: AttemptId,
+    link_watch: &LinkWatch,
+    request: FileRequest,
+) -> FileReply {
     let request = ExchangeRequest { id: Some(id.into()), request: Some(request) };
-    let mut links = signals.uplink.subscribe();
+    let mut links = link_watch.current.subscribe();
     loop {
-        let uplink = links.borrow_and_update().clone();
+        let link = links.borrow_and_update().clone();
         let asking = async {
-            let Some(uplink) = uplink else { return std::future::pending().await };
-            ask_on(&uplink, &request).await
+            let Some(link) = link else { return std::future::pending().await };
+            request_on_link(&link, &request).await
         };
         tokio::select! {
             reply = asking => return reply,
@@ -51,10 +61,10 @@ async fn ask(id: AttemptId, signals: &Signals, request: FileRequest) -> FileRepl
     }
 }
 
-async fn ask_on(uplink: &Uplink, request: &ExchangeRequest) -> FileReply {
+async fn request_on_link(link: &OpenLink, request: &ExchangeRequest) -> FileReply {
     let (mut backoff, mut broken) = (Backoff::default(), None);
     loop {
-        if let Some(transport) = uplink.streams(broken.take().as_ref()).await {
+        if let Some(transport) = link.data_connection(broken.take().as_ref()).await {
             let mut client = FilesClient::new((*transport).clone());
             // Only a status that was made at this end has a source.
             match timeout(CALL_TIMEOUT, client.exchange(request.clone())).await {

@@ -3,6 +3,21 @@
 //!
 //! Each has a task of its own. Dropping this ends the tasks and leaves the shepherds running.
 
+mod account;
+mod context;
+mod control_relay;
+mod file_relay;
+mod job_dir;
+mod mailbox;
+mod resources;
+mod shepherd_process;
+mod shepherd_socket;
+mod spare;
+mod strays;
+mod stream_relay;
+mod supervisor;
+mod watchdog;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -10,34 +25,40 @@ use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_proto::v1::{self as pb, order};
 use tokio::task::JoinSet;
 
+pub use self::context::NodeContext;
+use self::mailbox::{Mailbox, Overflow};
+pub use self::spare::SpareSlot;
+use self::supervisor::{Origin, ShareSupervisor};
 use crate::AgentError;
-use crate::share::{self, Mailbox, Origin, Overflow, Share, Site};
-use crate::uplink::Signals;
+use crate::link::LinkWatch;
 
-pub struct Shares {
-    site: Arc<Site>,
-    signals: Signals,
+pub struct ShareSet {
+    context: Arc<NodeContext>,
+    link_watch: LinkWatch,
     mailboxes: HashMap<AttemptId, Mailbox>,
     suspended: HashSet<AttemptId>,
     tasks: JoinSet<AttemptId>,
 }
 
-impl Shares {
+impl ShareSet {
     /// Starts with the shares that the state directory records.
-    pub async fn recover(site: Arc<Site>, signals: Signals) -> Result<Self, AgentError> {
-        let records = site.store.as_ref().map(|store| store.records()).transpose()?;
+    pub async fn recover(
+        context: Arc<NodeContext>,
+        link_watch: LinkWatch,
+    ) -> Result<Self, AgentError> {
+        let records = context.store.as_ref().map(|store| store.records()).transpose()?;
         let mut shares = Self {
-            site,
-            signals,
+            context,
+            link_watch,
             mailboxes: HashMap::new(),
             suspended: HashSet::new(),
             tasks: JoinSet::new(),
         };
         for (id, record) in records.into_iter().flatten() {
             if record.shepherd_pid.is_some() {
-                shares.hold(id, Origin::Recorded(record));
+                shares.start_supervisor(id, Origin::Recorded(record));
             } else {
-                share::discard(id, &shares.site, record).await;
+                supervisor::discard(id, &shares.context, record).await;
             }
         }
         Ok(shares)
@@ -49,19 +70,19 @@ impl Shares {
 
     pub fn assign(&mut self, id: AttemptId, node: &NodeName, assign: pb::Assign) {
         if !self.mailboxes.contains_key(&id) {
-            self.hold(id, Origin::Assigned(node.clone(), Box::new(assign)));
+            self.start_supervisor(id, Origin::Assigned(node.clone(), Box::new(assign)));
         }
     }
 
-    pub fn pass_on(&mut self, id: AttemptId, order: pb::Order) -> Result<(), Overflow> {
+    pub fn forward(&mut self, id: AttemptId, order: pb::Order) -> Result<(), Overflow> {
         let Some(mailbox) = self.mailboxes.get(&id) else { return Ok(()) };
-        match order.kind {
-            Some(order::Kind::Suspend(pb::Suspend { suspended: true })) => {
-                self.suspended.insert(id)
+        if let Some(order::Kind::Suspend(pb::Suspend { suspended })) = order.kind {
+            if suspended {
+                self.suspended.insert(id);
+            } else {
+                self.suspended.remove(&id);
             }
-            Some(order::Kind::Suspend(_)) => self.suspended.remove(&id),
-            _ => false,
-        };
+        }
         mailbox.post(order)
     }
 
@@ -72,7 +93,9 @@ impl Shares {
 
     /// False if there is no such share. Otherwise `next_released` gives it in time.
     pub fn release(&self, id: AttemptId) -> bool {
-        self.mailboxes.get(&id).map(Mailbox::release).is_some()
+        let Some(mailbox) = self.mailboxes.get(&id) else { return false };
+        mailbox.release();
+        true
     }
 
     pub async fn next_released(&mut self) -> AttemptId {
@@ -91,10 +114,10 @@ impl Shares {
         while self.tasks.join_next().await.is_some() {}
     }
 
-    fn hold(&mut self, id: AttemptId, origin: Origin) {
+    fn start_supervisor(&mut self, id: AttemptId, origin: Origin) {
         let mailbox = Mailbox::default();
         self.mailboxes.insert(id, mailbox.clone());
-        let (site, signals) = (Arc::clone(&self.site), self.signals.clone());
-        self.tasks.spawn(Share { id, site, signals, mailbox }.live(origin));
+        let (context, link_watch) = (Arc::clone(&self.context), self.link_watch.clone());
+        self.tasks.spawn(ShareSupervisor { id, context, link_watch, mailbox }.run(origin));
     }
 }

@@ -1,6 +1,12 @@
 //! The agent's end of `node.proto`: dials, says Hello, pings, and hands orders to the shares. When
 //! anything goes wrong it dials again, and both ends say again what still holds.
 
+pub mod enrolment;
+mod redial;
+#[cfg(test)]
+mod tests;
+mod watch;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,104 +17,109 @@ use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route};
 use mpictl_common::units::{MAX_DURATION, show_duration};
 use mpictl_proto::v1::control_client::ControlClient;
 use mpictl_proto::v1::{self as pb, from_node, news, order, to_node};
+use mpictl_shepherd::frame::boot_clock_ms;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
+use self::redial::Redial;
+use self::watch::{FASTEST_HEARTBEAT, share_news};
+pub use self::watch::{LinkWatch, OpenLink, on_each_link};
 use crate::AgentError;
-use crate::redial::Redial;
-use crate::shares::Shares;
-use crate::uplink::{FASTEST_HEARTBEAT, Signals, Uplink, share_news};
-use mpictl_shepherd::frame::boot_clock_ms;
+use crate::shares::ShareSet;
 
 const SILENT_HEARTBEATS: u32 = 3;
 /// A dial gets one heartbeat, so that a lost SYN costs no node, but never less than this.
-const SHORTEST_DIAL: Duration = Duration::from_secs(1);
-const FIRST_DIAL: Duration = Duration::from_secs(5);
-const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
+const MIN_DIAL_TIMEOUT: Duration = Duration::from_secs(1);
+const FIRST_DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The link's own small messages, which go ahead of news. When it is full we dial again.
 const URGENT_QUEUE: usize = 16_384;
 /// When it is full, shares stop reading from their shepherds.
 const NEWS_QUEUE: usize = 32;
 
-pub struct Link {
+pub struct ControlLink {
     name: NodeName,
     route: Route,
     hello: pb::Hello,
-    signals: Signals,
-    call: Option<Call>,
+    link_watch: LinkWatch,
+    call: Option<LinkCall>,
 }
 
-struct Call {
+struct LinkCall {
     urgent: mpsc::Sender<pb::FromNode>,
     inbound: Streaming<pb::ToNode>,
 }
 
 /// Why a link must be made again.
-struct Broke(String);
+struct LinkBroken(String);
 
-impl Link {
-    pub fn new(name: NodeName, route: Route, hello: pb::Hello, signals: Signals) -> Self {
-        Self { name, route, hello, signals, call: None }
+impl ControlLink {
+    pub fn new(name: NodeName, route: Route, hello: pb::Hello, link_watch: LinkWatch) -> Self {
+        Self { name, route, hello, link_watch, call: None }
     }
 
     /// Ends when the coordinator dismisses this agent. Fails if it refuses it, or cannot be reached
     /// for `patience` while no job is suspended.
-    pub async fn keep(
+    pub async fn keep_connected(
         &mut self,
-        shares: &mut Shares,
-        patience: Option<Duration>,
+        shares: &mut ShareSet,
+        give_up_after: Option<Duration>,
     ) -> Result<(), AgentError> {
-        let mut redial = Redial::new(patience);
+        let mut redial = Redial::new(give_up_after);
         loop {
             let error = match self.open(shares).await {
                 Ok((call, heartbeat)) => {
                     let opened = Instant::now();
                     let call = self.call.insert(call);
-                    let Err(Broke(cause)) =
-                        call.serve(&self.name, heartbeat, shares, &self.signals).await
+                    let Err(LinkBroken(cause)) =
+                        call.serve(&self.name, heartbeat, shares, &self.link_watch).await
                     else {
                         return Ok(());
                     };
                     // A link that breaks as soon as it is made must not become a busy loop.
                     if opened.elapsed() >= heartbeat {
-                        redial = Redial::new(patience);
+                        redial = Redial::new(give_up_after);
                     }
                     self.unreachable(cause)
                 }
                 Err(error) => error,
             };
             self.call = None;
-            self.signals.uplink.send_replace(None);
-            let cap = self.signals.heartbeat.borrow().map_or(LONGEST_PAUSE, |beat| beat / 2);
+            self.link_watch.current.send_replace(None);
+            let cap = self.link_watch.heartbeat.borrow().map_or(LONGEST_PAUSE, |beat| beat / 2);
             if shares.any_suspended() {
-                redial.excuse();
+                redial.restart_clock();
             }
-            redial.after(error, cap).await?;
+            redial.wait_after(error, cap).await?;
         }
     }
 
     /// A coordinator in our own process is going too, and is not waited for.
     pub async fn say_goodbye(self) {
-        let Some(Call { urgent, mut inbound }) = self.call else { return };
+        let Some(LinkCall { urgent, mut inbound }) = self.call else { return };
         let _ = urgent.try_send(from_node(from_node::Message::Goodbye(pb::Goodbye {})));
         drop(urgent);
         if !matches!(self.route, Route::InProcess(_)) {
             let heard = async { while let Ok(Some(_)) = inbound.message().await {} };
-            let _ = timeout(GOODBYE_PATIENCE, heard).await;
+            let _ = timeout(GOODBYE_TIMEOUT, heard).await;
         }
     }
 
-    async fn open(&self, shares: &mut Shares) -> Result<(Call, Duration), DialError> {
-        let limit = self.signals.heartbeat.borrow().map_or(FIRST_DIAL, |it| it.max(SHORTEST_DIAL));
+    async fn open(&self, shares: &mut ShareSet) -> Result<(LinkCall, Duration), DialError> {
+        let limit = self
+            .link_watch
+            .heartbeat
+            .borrow()
+            .map_or(FIRST_DIAL_TIMEOUT, |it| it.max(MIN_DIAL_TIMEOUT));
         let silent = |limit| self.unreachable(format!("no answer within {}", show_duration(limit)));
         let connection =
             timeout(limit, self.route.connect()).await.map_err(|_| silent(limit))??;
 
         let sent_at_ms = boot_clock_ms();
         let mut hello = pb::Hello { shares: shares.held(), sent_at_ms, ..self.hello.clone() };
-        self.signals.address.send_replace(connection.local_address);
+        self.link_watch.address.send_replace(connection.local_address);
         let address = connection.local_address.map(|address| address.to_string());
         hello.facts.get_or_insert_default().address = address.unwrap_or_default();
         let (urgent, first) = mpsc::channel(URGENT_QUEUE);
@@ -126,20 +137,21 @@ impl Link {
                 _ => Err(Status::unavailable("it sent no welcome")),
             }
         };
-        let patience = limit * SILENT_HEARTBEATS;
-        let greeted = timeout(patience, greeting).await.map_err(|_| silent(patience))?;
-        let (inbound, welcome) = greeted.map_err(|status| self.turned_away(&status))?;
+        let welcome_timeout = limit * SILENT_HEARTBEATS;
+        let greeted =
+            timeout(welcome_timeout, greeting).await.map_err(|_| silent(welcome_timeout))?;
+        let (inbound, welcome) = greeted.map_err(|status| self.classify_status(&status))?;
 
-        let mut call = Call { urgent, inbound };
+        let mut call = LinkCall { urgent, inbound };
         for id in welcome.stale.iter().filter_map(|id| id.try_into().ok()) {
-            call.release(id, shares).map_err(|Broke(cause)| self.unreachable(cause))?;
+            call.release(id, shares).map_err(|LinkBroken(cause)| self.unreachable(cause))?;
         }
         let heartbeat =
             Duration::from_millis(welcome.heartbeat_ms).clamp(FASTEST_HEARTBEAT, MAX_DURATION);
-        let uplink = Uplink::new(news, self.route.clone(), heartbeat.max(FIRST_DIAL));
-        self.signals.heartbeat.send_replace(Some(heartbeat));
-        self.signals.renewed_at_ms.send_replace(sent_at_ms);
-        self.signals.uplink.send_replace(Some(Arc::new(uplink)));
+        let link = OpenLink::new(news, self.route.clone(), heartbeat.max(FIRST_DIAL_TIMEOUT));
+        self.link_watch.heartbeat.send_replace(Some(heartbeat));
+        self.link_watch.renewed_at_ms.send_replace(sent_at_ms);
+        self.link_watch.current.send_replace(Some(Arc::new(link)));
         if !matches!(self.route, Route::InProcess(_)) {
             tracing::info!(node = %self.name, coordinator = %self.route, "connected");
         }
@@ -150,7 +162,7 @@ impl Link {
         DialError::Unreachable { address: self.route.to_string(), cause }
     }
 
-    fn turned_away(&self, status: &Status) -> DialError {
+    fn classify_status(&self, status: &Status) -> DialError {
         let cause = status.message().to_owned();
         match status.code() {
             Code::Unauthenticated
@@ -163,15 +175,15 @@ impl Link {
     }
 }
 
-impl Call {
+impl LinkCall {
     /// Succeeds if the agent is dismissed.
     async fn serve(
         &mut self,
         node: &NodeName,
         heartbeat: Duration,
-        shares: &mut Shares,
-        signals: &Signals,
-    ) -> Result<(), Broke> {
+        shares: &mut ShareSet,
+        link_watch: &LinkWatch,
+    ) -> Result<(), LinkBroken> {
         // Silence is counted in pings, so time that we spent stopped is not held against the peer.
         let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -182,55 +194,63 @@ impl Call {
                 _ = pings.tick() => {
                     if unanswered == SILENT_HEARTBEATS {
                         let silence = show_duration(heartbeat * SILENT_HEARTBEATS);
-                        return Err(Broke(format!("it was silent for {silence}")));
+                        return Err(LinkBroken(format!("it was silent for {silence}")));
                     }
                     unanswered += 1;
                     self.send(from_node(from_node::Message::Ping(pb::Heartbeat { sent_at_ms: boot_clock_ms() })))?;
                 }
                 id = shares.next_released() => self.send(released(id))?,
                 message = self.inbound.message() => {
-                    let message = message.map_err(|status| Broke(status.message().to_owned()))?;
+                    let message = message.map_err(|status| LinkBroken(status.message().to_owned()))?;
                     unanswered = 0;
-                    match message.ok_or_else(|| Broke("it closed the link".into()))?.message {
+                    match message.ok_or_else(|| LinkBroken("it closed the link".into()))?.message {
                         Some(to_node::Message::Pong(pong)) => {
-                            signals.renewed_at_ms.send_replace(pong.sent_at_ms.min(boot_clock_ms()));
+                            link_watch.renewed_at_ms.send_replace(pong.sent_at_ms.min(boot_clock_ms()));
                         }
-                        Some(to_node::Message::Order(order)) => self.obey(node, order, shares)?,
+                        Some(to_node::Message::Order(order)) => self.handle_order(node, order, shares)?,
                         Some(to_node::Message::Dismissal(_)) => return Ok(()),
-                        Some(to_node::Message::Welcome(_)) | None => {}
+                        Some(to_node::Message::Welcome(_)) => {}
+                        None => tracing::warn!(
+                            "ignoring a message of an unknown kind from the coordinator; upgrade this agent"
+                        ),
                     }
                 }
             }
         }
     }
 
-    fn obey(
+    fn handle_order(
         &mut self,
         node: &NodeName,
         order: pb::ShareOrder,
-        shares: &mut Shares,
-    ) -> Result<(), Broke> {
-        let id = order.id.and_then(|id| AttemptId::try_from(&id).ok());
-        let (Some(id), Some(kind)) = (id, order.order.and_then(|order| order.kind)) else {
+        shares: &mut ShareSet,
+    ) -> Result<(), LinkBroken> {
+        let Some(id) = order.id.and_then(|id| AttemptId::try_from(&id).ok()) else {
+            tracing::warn!("ignoring an order that names no valid share");
+            return Ok(());
+        };
+        // Protobuf decodes a kind from a later release as no kind at all.
+        let Some(kind) = order.order.and_then(|order| order.kind) else {
+            tracing::warn!(share = %id, "ignoring an order of an unknown kind; upgrade this agent");
             return Ok(());
         };
         match kind {
             order::Kind::Assign(assign) => shares.assign(id, node, assign),
             order::Kind::Release(_) => self.release(id, shares)?,
-            kind => shares
-                .pass_on(id, pb::Order { kind: Some(kind) })
-                .map_err(|_| Broke(format!("the shepherd of {id} has fallen behind its orders")))?,
+            kind => shares.forward(id, pb::Order { kind: Some(kind) }).map_err(|_| {
+                LinkBroken(format!("the shepherd of {id} has fallen behind its orders"))
+            })?,
         }
         Ok(())
     }
 
     /// A Released that an earlier link lost is said again here, when the order is repeated.
-    fn release(&mut self, id: AttemptId, shares: &Shares) -> Result<(), Broke> {
+    fn release(&mut self, id: AttemptId, shares: &ShareSet) -> Result<(), LinkBroken> {
         if shares.release(id) { Ok(()) } else { self.send(released(id)) }
     }
 
-    fn send(&mut self, message: pb::FromNode) -> Result<(), Broke> {
-        self.urgent.try_send(message).map_err(|_| Broke("it has stopped reading".into()))
+    fn send(&mut self, message: pb::FromNode) -> Result<(), LinkBroken> {
+        self.urgent.try_send(message).map_err(|_| LinkBroken("it has stopped reading".into()))
     }
 }
 

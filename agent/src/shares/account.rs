@@ -51,7 +51,7 @@ mod tests {
     const ROOT: Uid = Uid::from_raw(0);
 
     #[test]
-    fn jobs_of_root_need_leave() {
+    fn jobs_of_root_need_allow_root() {
         assert!(matches!(resolve("root", ROOT, false), Err(AccountError::Root(_))));
         let account = resolve("root", ROOT, true).unwrap().unwrap();
         assert!(account.uid == 0 && account.groups.contains(&account.gid));

@@ -1,0 +1,45 @@
+//! The settings and resources of the node, which all of an agent's shares use.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use mpictl_common::units::Size;
+use mpictl_proto::v1 as pb;
+use mpictl_shepherd::shared_memory;
+
+use super::{SpareSlot, job_dir, strays};
+use crate::cgroup::Cgroups;
+use crate::devices::Devices;
+use crate::store::AgentStore;
+
+/// What all the shares of an agent have in common.
+pub struct NodeContext {
+    pub store: Option<AgentStore>,
+    pub log_dir: Option<PathBuf>,
+    pub flat_logs: bool,
+    pub staging_env: Vec<pb::Variable>,
+    pub allow_root: bool,
+    /// The soft limit on open files that the agent was started with.
+    pub open_files: Option<u64>,
+    pub devices: Devices,
+    pub cgroups: Cgroups,
+    pub spare: SpareSlot,
+    /// Holds a cache of this size for each user.
+    pub cache: Option<(PathBuf, Size)>,
+}
+
+impl NodeContext {
+    /// Starts a thread that removes the cgroups, processes and files that crashed agents without a
+    /// state directory have left. Neither a launch nor the agent's exit waits for that thread.
+    pub fn sweep_in_background(self: Arc<Self>) {
+        let sweep = move || {
+            self.cgroups.sweep();
+            job_dir::sweep(&job_dir::temp_dir(), |job_dir, marks| {
+                strays::kill(&marks, None);
+                shared_memory::remove_noted(shared_memory::DIRECTORY.as_ref(), job_dir, marks.uid);
+            });
+        };
+        // If no thread can be started, the next agent sweeps.
+        let _ = std::thread::Builder::new().name("sweep".into()).spawn(sweep);
+    }
+}

@@ -1,4 +1,4 @@
-//! What an agent is started with, and the reasons that it can stop for.
+//! The settings that an agent is started with, and the errors that make it stop.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,36 +15,46 @@ use mpictl_proto::v1::Variable;
 
 const DEFAULT_CACHE_SIZE: Size = Size(10 << 30);
 
+/// The settings of one agent.
 #[derive(Debug, Clone, Default)]
 pub struct Config {
-    /// By default the name that the agent enrolled under, or else the host's.
+    /// The node's name. The default is the name that the agent enrolled under, or else the host's.
     pub name: Option<NodeName>,
-    /// The host as a provider knows it, in place of the kernel's name for it.
+    /// The host's name as a provider knows it. The default is the kernel's name for it.
     pub host: Option<String>,
-    /// With one, the agent keeps its key, and its jobs outlive it.
+    /// Where the agent keeps its key and its records. With such a directory, jobs outlive the
+    /// agent.
     pub state_dir: Option<PathBuf>,
-    /// By default, what the affinity mask and the cgroup allow.
+    /// The logical CPUs to offer. The default is what the affinity mask and the cgroup allow.
     pub cores: Option<u32>,
+    /// The memory to offer. The default is what the machine has and the cgroup allows.
     pub memory: Option<Size>,
+    /// How many GPUs to offer. The agent does not look for them.
     pub gpus: u32,
+    /// The attributes that a job's constraints can test.
     pub attributes: BTreeMap<String, String>,
-    /// Every job's output is also kept here.
+    /// A directory that receives a copy of every job's output.
     pub log_dir: Option<PathBuf>,
     /// Writes logs straight into `log_dir`, for log collectors that skip directories.
     pub flat_logs: bool,
+    /// Allows jobs that run as uid 0.
     pub allow_root: bool,
-    /// For an agent that is yet to divide its cgroup, which a waiting shepherd would prevent.
+    /// Starts no spare shepherd before the first job. Set this if the agent may have to divide its
+    /// cgroup later, because a waiting shepherd in that group would prevent it.
     pub no_early_shepherd: bool,
-    /// The GPUs were allocated to the job, so ranks that ask for none see them all.
+    /// Shows every GPU to ranks that ask for none. Set this if the GPUs were allocated to the job.
     pub open_gpus: bool,
-    /// Fail if the coordinator cannot be reached for this long: to enrol, and after that.
+    /// How long to keep trying to enrol while the coordinator cannot be reached. `None` is forever.
     pub give_up_joining: Option<Duration>,
+    /// How long to keep dialling, once enrolled, while the coordinator cannot be reached. `None` is
+    /// forever.
     pub give_up_after: Option<Duration>,
-    /// Where users' files are cached: by default in the state directory, or else in `~/.cache`.
+    /// Where users' files are cached. The default is in the state directory, or else in `~/.cache`.
     pub cache_dir: Option<PathBuf>,
-    /// For each user.
+    /// The most that the file cache may hold for each user.
     pub cache_size: Option<Size>,
-    /// The home directory is not this user's own, as in some containers, so no cache is kept there.
+    /// Keeps the cache out of the home directory. Set this if that directory is not the user's own,
+    /// as in some containers.
     pub home_is_shared: bool,
     /// Variables that hold this agent's own storage credentials. They are used to stage the files
     /// of jobs that run as the agent's user, and are never given to ranks.
@@ -52,7 +62,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// The cache's directory and size. None if the only place for it is a shared home directory.
+    /// Returns the cache's directory and size, or `None` if the only place for it is a shared home
+    /// directory.
     pub(crate) fn cache(&self) -> Option<(PathBuf, Size)> {
         let variable =
             |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
@@ -69,11 +80,14 @@ impl Config {
 
 /// How the agent finds its coordinator.
 pub enum Join {
-    /// No token is needed once the state directory holds credentials.
+    /// Connects over TLS, and first enrols with the token if it has to. No token is needed once the
+    /// state directory holds credentials.
     Token(Option<JoinToken>),
+    /// Uses a route that the caller has made, and does not enrol.
     Route(Route),
 }
 
+/// Why an agent could not start, or had to stop.
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
     #[error(
@@ -101,6 +115,7 @@ pub enum AgentError {
 }
 
 impl AgentError {
+    /// Returns a function for `map_err` that adds the path to an I/O error.
     pub(crate) fn file(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
         |cause| Self::File { path: path.into(), cause }
     }

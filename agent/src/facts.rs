@@ -1,5 +1,5 @@
-//! What a node tells the coordinator about itself. Gathering it reads a few small files and asks no
-//! name server, since `mpictl run` pays for it on every launch.
+//! Gathers what a node tells the coordinator about itself. Every `mpictl run` waits for this, so it
+//! reads only a few small files and asks no name server.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -11,7 +11,8 @@ use nix::unistd::{Uid, User};
 use crate::cgroup::Membership;
 use crate::{AgentError, Config};
 
-/// All but the address, which each link fills in, `enforcement` and `only_user`.
+/// Returns the node's facts. It leaves out `address`, which each link fills in, and `enforcement`
+/// and `only_user`, which the agent adds when it joins.
 pub fn gather(config: &Config) -> NodeFacts {
     NodeFacts {
         host: config.host.clone().unwrap_or_else(host),
@@ -27,12 +28,13 @@ pub fn gather(config: &Config) -> NodeFacts {
     }
 }
 
-/// The name of an agent that was given none.
+/// Returns the name of an agent that was given none, which is the host's name.
 pub fn default_name() -> Result<NodeName, AgentError> {
     host().parse().map_err(AgentError::HostName)
 }
 
-/// The one user whose jobs an unprivileged agent can run. This may wait on a directory service.
+/// Returns the one user whose jobs an unprivileged agent can run, or `None` for a root agent. This
+/// may block on a directory service.
 pub fn only_user() -> Option<String> {
     let uid = Uid::effective();
     let name = || User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
@@ -43,12 +45,17 @@ fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// The standard library takes the lesser of the affinity mask and the cgroup's quota, v1 or v2.
+/// Counts the usable CPUs. The standard library takes the lesser of the affinity mask and the
+/// cgroup's quota, under v1 or v2.
 fn cores() -> u32 {
     std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
 }
 
-/// The kernel writes the file as it is read, so stopping at the first CPU keeps this cheap.
+/// Returns the first CPU's model name.
+///
+/// This does not use `procfs`, which reads all of `/proc/cpuinfo`. The kernel builds that file as
+/// it is read, at more than 1 KiB for each CPU, and every launch would wait for it on a large
+/// machine.
 fn cpu_model() -> Option<String> {
     let lines = BufReader::with_capacity(512, File::open("/proc/cpuinfo").ok()?).lines();
     let model =
@@ -56,6 +63,7 @@ fn cpu_model() -> Option<String> {
     lines.map_while(Result::ok).take_while(|line| !line.is_empty()).find_map(model)
 }
 
+/// Returns the installed memory, or the cgroup's limit if that is lower.
 fn memory_bytes() -> u64 {
     let installed = nix::sys::sysinfo::sysinfo().map_or(0, |system| system.ram_total());
     Membership::own().memory_limit().map_or(installed, |limit| limit.min(installed))

@@ -1,4 +1,5 @@
-//! An agent's life: take back what an earlier one left, join, keep the link, and shut down.
+//! Runs an agent from start to stop. It takes back the shares that an earlier agent left, joins the
+//! coordinator, keeps the link to it, and shuts down.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -15,12 +16,14 @@ use crate::shares::{NodeContext, ShareSet, SpareSlot};
 use crate::store::{AgentStore, random_incarnation};
 use crate::{AgentError, Config, Join, facts};
 
-/// Serves a coordinator until `shutdown`, a dismissal or a refusal. With a state directory, jobs are
-/// then left running for the next agent; without one, or on a removed node, they are killed.
-/// `shutdown` is first polled when earlier jobs have been taken back, before any dialling.
+/// Runs an agent until `shutdown` resolves, or until the coordinator dismisses or refuses it.
 ///
-/// This process becomes a subreaper, and must run `shepherd::main` when its first argument is
-/// `shepherd`. It should start no other children that have process groups of their own.
+/// When it stops, an agent with a state directory leaves its jobs running for the next agent. An
+/// agent without one, or one whose node was removed, kills them. `shutdown` is first polled after
+/// earlier jobs have been taken back, and before any dialling.
+///
+/// This process becomes a subreaper, and must run `mpictl_shepherd::main` when its first argument
+/// is `shepherd`. It should start no other children that have process groups of their own.
 pub async fn run(
     config: Config,
     join: Join,
@@ -29,7 +32,8 @@ pub async fn run(
     let store = config.state_dir.as_deref().map(AgentStore::open).transpose()?;
     let usable = |dir| make_log_dir(dir).map_err(AgentError::file(dir));
     let log_dir = config.log_dir.as_deref().map(usable).transpose()?;
-    // Where this is forbidden, strays are still found by their environments.
+    // A subreaper inherits the orphans of a dead shepherd. Where this call is forbidden, they are
+    // still found by their environments.
     let _ = nix::sys::prctl::set_child_subreaper(true);
     // Each share takes seven descriptors. Ranks get back the limit that we started with.
     let open_files = mpictl_common::descriptors::raise_limit();
@@ -39,7 +43,8 @@ pub async fn run(
     let mut devices = Devices::new(config.gpus, &visible.unwrap_or_default());
     devices.shows_all_gpus = config.open_gpus;
     let cgroups = match join {
-        // It serves one job, and changes nothing unless that job has limits.
+        // An agent inside `mpictl run` serves one job, and changes no cgroup unless that job has
+        // limits.
         Join::Route(Route::InProcess(_)) => Cgroups::find(),
         _ => Cgroups::find().move_to_leaf_or_disable(),
     };
@@ -80,7 +85,8 @@ pub async fn run(
     context.spare.kill().await;
     let removed = matches!(&outcome, Err(AgentError::Refused(error)) if error.is_revoked());
     if context.store.is_none() || removed {
-        // The coordinator hears of no share's end, or it would blame the ranks and not the node.
+        // Close the link to the shares first. If the coordinator heard that they end, it would
+        // blame the ranks and not the node.
         link_watch.current.send_replace(None);
         shares.release_all().await;
         if let Some(link) = link {
@@ -91,6 +97,7 @@ pub async fn run(
     outcome
 }
 
+/// Enrols if that is needed, gathers the node's facts, and returns a link that has not dialled yet.
 async fn prepare_link(
     config: &Config,
     join: Join,
@@ -130,7 +137,8 @@ async fn prepare_link(
     Ok(ControlLink::new(name, route, hello, link_watch.clone()))
 }
 
-/// Shepherds write there as their jobs' users, so root makes one that every user can add to.
+/// Makes the log directory if it is missing, and returns its absolute path. Shepherds write there
+/// as their jobs' users, so a root agent makes a directory that every user can add to.
 fn make_log_dir(dir: &Path) -> io::Result<PathBuf> {
     if !dir.is_dir() {
         fs::create_dir_all(dir)?;

@@ -1,4 +1,4 @@
-//! The agent's state directory: its incarnation, and a record and a socket for each share.
+//! The agent's state directory, which holds its id, and a record and a socket for each share.
 //!
 //! Records are replaced atomically and never synced. They need only outlive the agent: a crash of
 //! the machine ends the shares too, and changes the incarnation.
@@ -19,40 +19,53 @@ const LAYOUT_VERSION: u32 = 1;
 const PAGE_BYTES: usize = 4096;
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
-/// What a later agent needs to take a share back, or to clean up after it.
+/// What a later agent needs in order to take a share back, or to clean up after it. Agents of other
+/// releases read it, so its tags never change.
 #[derive(Clone, PartialEq, Message)]
 pub struct ShareRecord {
+    /// The incarnation that wrote the record. After a reboot it differs from the store's.
     #[prost(string, tag = "1")]
     pub incarnation: String,
     #[prost(string, tag = "2")]
     pub node: String,
+    /// The user that the ranks run as.
     #[prost(uint32, tag = "3")]
     pub uid: u32,
     #[prost(bytes = "vec", tag = "4")]
     pub job_dir: Vec<u8>,
-    /// Absent until the shepherd is started, which is before it is told what to run.
+    /// The shepherd's pid. It is absent at first, and recorded before the shepherd is told what to
+    /// run.
     #[prost(uint32, optional, tag = "5")]
     pub shepherd_pid: Option<u32>,
+    /// When the shepherd started, in clock ticks since boot. This tells it from a later process
+    /// with the same pid.
     #[prost(uint64, tag = "6")]
     pub shepherd_started: u64,
     #[prost(message, optional, tag = "10")]
     pub devices: Option<crate::devices::DeviceClaim>,
+    /// The paths of the share's cgroups.
     #[prost(string, repeated, tag = "11")]
     pub cgroups: Vec<String>,
 }
 
+/// An open state directory, locked against other agents.
 pub struct AgentStore {
     dir: StateDir,
     shares: PathBuf,
     open_shares: File,
+    /// The directory's id joined with the kernel's boot id. It changes whenever the agent may have
+    /// forgotten a share.
     pub incarnation: String,
 }
 
+/// Returns 16 random hexadecimal digits. An agent without a state directory uses them as its
+/// incarnation.
 pub fn random_incarnation() -> String {
     format!("{:016x}", getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)))
 }
 
-/// A path into an open directory that fits a socket's 108 bytes, however long the real one is.
+/// Returns a path to `name` in an open directory. It fits the 108 bytes of a socket's address,
+/// however long the real path is.
 pub fn short_path(dir: &File, name: &str) -> PathBuf {
     format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into()
 }
@@ -80,13 +93,16 @@ impl AgentStore {
         self.dir.path()
     }
 
+    /// Returns the path of the socket that the share's shepherd listens on.
     pub fn socket(&self, id: AttemptId) -> PathBuf {
         short_path(&self.open_shares, &format!("{id}.socket"))
     }
 
+    /// Writes a share's record, replacing any earlier one atomically.
     pub fn save(&self, id: AttemptId, record: &ShareRecord) -> io::Result<()> {
         let (path, bytes) = (self.shares.join(id.to_string()), record.encode_to_vec());
-        // ext4 writes a file out when it is renamed over another. Within a page, a write is atomic too.
+        // Overwrite in place when possible, because ext4 flushes a file to disk when it is renamed
+        // over another. A write within one page is atomic too.
         if bytes.len() <= PAGE_BYTES
             && let Ok(old) = File::options().write(true).open(&path)
             && old.metadata()?.len() <= bytes.len() as u64
@@ -98,14 +114,16 @@ impl AgentStore {
         fs::rename(draft, path)
     }
 
-    /// The record goes last. One that stays is released again by the next agent.
+    /// Removes a share's files, and its record last. If the record stays, the next agent releases
+    /// the share again.
     pub fn forget(&self, id: AttemptId) {
         for suffix in [".socket", ".new", ""] {
             let _ = fs::remove_file(self.shares.join(format!("{id}{suffix}")));
         }
     }
 
-    /// A record that a power cut has torn reads as one of no incarnation.
+    /// Reads every share's record. One that a power cut has damaged reads as an empty record, which
+    /// matches no incarnation.
     pub fn records(&self) -> Result<Vec<(AttemptId, ShareRecord)>, AgentError> {
         let mut records = Vec::new();
         for entry in fs::read_dir(&self.shares).map_err(AgentError::file(&self.shares))?.flatten() {

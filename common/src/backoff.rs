@@ -1,19 +1,20 @@
-//! The pauses between tries at something that keeps failing.
+//! Paces the tries at something that keeps failing.
 
 use std::time::Duration;
 
-/// No pause is longer, so a coordinator that comes up is soon found.
+/// The longest pause between tries. It is short, so that a coordinator that comes up is soon found.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 
-/// The first retry is immediate. After it the pauses double, with jitter, so that a cluster's
-/// agents do not come back in step.
+/// A series of growing pauses. The first retry is immediate. After it the pauses double, with
+/// jitter, so that a cluster's agents do not all come back at the same moment.
 #[derive(Default)]
 pub struct Backoff {
     ceiling: Duration,
 }
 
 impl Backoff {
+    /// Waits for the next pause of the series, and for no longer than `cap`.
     pub async fn pause(&mut self, cap: Duration) {
         match self.next(cap) {
             Duration::ZERO => tokio::task::yield_now().await,

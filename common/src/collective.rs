@@ -1,4 +1,5 @@
-//! Cutting a collective's data into chunks and joining them again, the same way in both directions.
+//! Cuts a collective's data into chunks, and joins them again. The same code serves a node's
+//! *contribution* and the *release*, which is all contributions joined and sent back to every node.
 
 use std::io::Read;
 
@@ -7,13 +8,14 @@ use flate2::Compression;
 use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 use mpictl_proto::v1 as pb;
 
-/// Small, because a coordinator holds an encoded chunk for every node that it is sending to.
+/// The size of a chunk. It is small, because a coordinator holds an encoded chunk for every node
+/// that it is sending to.
 const CHUNK_BYTES: usize = 64 << 10;
 
 /// The most that one contribution, or one release, may hold.
 pub const MAX_BYTES: usize = 256 << 20;
 
-/// At least one chunk, each sharing `data`'s memory.
+/// Cuts `data` into chunks that share its memory. Empty data gives one empty chunk.
 pub fn chunks(id: &pb::CollectiveId, data: &Bytes) -> impl Iterator<Item = pb::CollectiveChunk> {
     (0..data.len().max(1)).step_by(CHUNK_BYTES).map(|start| {
         let end = data.len().min(start + CHUNK_BYTES);
@@ -28,9 +30,11 @@ pub fn chunks(id: &pb::CollectiveId, data: &Bytes) -> impl Iterator<Item = pb::C
     })
 }
 
-/// Compressing costs as much as sending to this many nodes. Above the sizes, it would keep the
-/// coordinator from its other work for too long.
+/// The fewest nodes for which a release is compressed. Compressing costs as much as sending to this
+/// many.
 const DEFLATED_FROM_NODES: usize = 32;
+/// The sizes of release that are compressed. A larger one would keep the coordinator from its other
+/// work for too long.
 const DEFLATED_SIZES: std::ops::Range<usize> = 4 << 10..32 << 20;
 
 /// A release as it is sent, which is the same for every node.
@@ -41,6 +45,7 @@ pub struct Packed {
 }
 
 impl Packed {
+    /// Prepares a release for `nodes` nodes, and compresses it if that is worth the time.
     pub fn new(data: Bytes, nodes: usize) -> Self {
         let mut smaller = Vec::new();
         let deflated = nodes >= DEFLATED_FROM_NODES
@@ -51,11 +56,13 @@ impl Packed {
         Self { data: if deflated { smaller.into() } else { data }, deflated }
     }
 
+    /// Cuts the release into the chunks to send.
     pub fn chunks(&self, id: &pb::CollectiveId) -> impl Iterator<Item = pb::CollectiveChunk> {
         chunks(id, &self.data).map(|chunk| pb::CollectiveChunk { deflated: self.deflated, ..chunk })
     }
 }
 
+/// A collective's data is over the limit.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the data of one barrier passed the limit of {} MiB", MAX_BYTES >> 20)]
 pub struct TooLarge;
@@ -68,8 +75,8 @@ pub struct Joiner {
 }
 
 impl Joiner {
-    /// Returns the whole after its last chunk. A chunk that does not continue the last is dropped,
-    /// since its sender starts again on the next link.
+    /// Adds a chunk, and returns the whole data after the last one. A chunk that does not continue
+    /// the previous one is dropped, because its sender starts again on the next link.
     pub fn push(&mut self, chunk: &pb::CollectiveChunk) -> Result<Option<Bytes>, TooLarge> {
         if chunk.offset == 0 {
             self.id.clone_from(&chunk.id);
@@ -87,7 +94,7 @@ impl Joiner {
     }
 }
 
-/// Data that is cut off at the limit reads as damaged, and the other way round.
+/// Decompresses a release. Damaged data gives the same error as data that is over the limit.
 fn inflate(data: &[u8]) -> Result<Bytes, TooLarge> {
     let (mut whole, limit) = (Vec::new(), DEFLATED_SIZES.end);
     let length = DeflateDecoder::new(data).take(limit as u64).read_to_end(&mut whole);

@@ -1,4 +1,4 @@
-//! The language of `--constraint`, and its one evaluator.
+//! Parses and evaluates the expressions of `--constraint`.
 //!
 //! An attribute's value is text, and is read as Mesos reads it: `[1-5,9-9]` is ranges, anything
 //! numeric is a number, and the rest is a word. Names and words are case-sensitive.
@@ -8,10 +8,13 @@ use std::str::FromStr;
 
 use regex_lite::{Regex, RegexBuilder};
 
+/// The most constraints that one job may have.
 pub const MAX_CONSTRAINTS: usize = 64;
+/// The greatest length of one constraint.
 pub const MAX_BYTES: usize = 4096;
 const MAX_REGEX_BYTES: usize = 256 << 10;
 
+/// Text that is not a constraint, with the reason.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{item:?} is not a constraint: {cause}")]
 pub struct ConstraintError {
@@ -19,11 +22,11 @@ pub struct ConstraintError {
     cause: String,
 }
 
-/// All of them must hold.
+/// A job's constraints. A node must meet all of them.
 #[derive(Debug, Clone, Default)]
 pub struct Constraints(Vec<Constraint>);
 
-/// Shown as it was written.
+/// A test of one attribute of a node. It is displayed as the user wrote it.
 #[derive(Debug, Clone)]
 pub struct Constraint {
     text: String,
@@ -45,7 +48,7 @@ enum Test {
 }
 
 impl Constraints {
-    /// Each expression holds items joined by `;`. Empty items are skipped.
+    /// Parses expressions, each of which holds constraints joined by `;`. Empty ones are skipped.
     pub fn parse(expressions: &[impl AsRef<str>]) -> Result<Self, ConstraintError> {
         let items = expressions.iter().flat_map(|expression| expression.as_ref().split(';'));
         let items: Vec<&str> = items.map(str::trim).filter(|item| !item.is_empty()).collect();
@@ -58,7 +61,8 @@ impl Constraints {
         items.into_iter().map(str::parse).collect::<Result<_, _>>().map(Self)
     }
 
-    /// The first that a node with these attributes fails.
+    /// Returns the first constraint that a node fails. `attribute` looks up the node's attributes
+    /// by name.
     pub fn first_unmet<'a>(
         &self,
         attribute: impl Fn(&str) -> Option<&'a str>,
@@ -72,6 +76,7 @@ impl Constraints {
 }
 
 impl Constraint {
+    /// Returns the name of the attribute that is tested.
     pub fn key(&self) -> &str {
         &self.key
     }
@@ -80,7 +85,7 @@ impl Constraint {
         &self.text
     }
 
-    /// A missing attribute passes only `!=`.
+    /// Whether an attribute with this value passes the test. A missing attribute passes only `!=`.
     pub fn holds(&self, value: Option<&str>) -> bool {
         let Some(value) = value else { return matches!(self.test, Test::NoneOf(_)) };
         let any = |wanted: &[String]| wanted.iter().any(|wanted| equals(value, wanted));
@@ -98,7 +103,8 @@ impl Constraint {
     }
 }
 
-/// The same word, the same whole number, or a number within the ranges. Version 3.10 is not 3.1.
+/// Whether `value` is the wanted word, is the wanted whole number, or has ranges that hold the
+/// wanted number. Fractions are compared as text, because version 3.10 is not 3.1.
 fn equals(value: &str, wanted: &str) -> bool {
     let within = |wanted: f64| {
         let ranges = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
@@ -155,7 +161,8 @@ impl FromStr for Constraint {
             Some(">=") => Test::AtLeast(bound()?),
             Some("<=") => Test::AtMost(bound()?),
             Some("~") => {
-                // Checked alone first, so that a stray bracket cannot undo the anchors.
+                // The pattern is first compiled alone, so that a stray bracket cannot undo the
+                // anchors.
                 let compile =
                     |pattern: &str| RegexBuilder::new(pattern).size_limit(MAX_REGEX_BYTES).build();
                 let whole = compile(operand).and_then(|_| compile(&format!("^(?:{operand})$")));

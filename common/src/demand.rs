@@ -1,22 +1,24 @@
-//! What a coordinator tells a provider: a snapshot of the agents that its one job still lacks.
+//! What a coordinator and a provider tell each other about the agents that their one job needs.
 
 use std::collections::BTreeMap;
 
 use crate::ids::NodeName;
 
+/// A snapshot of what the job still lacks. The coordinator publishes it, and the provider starts or
+/// releases agents to match.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Wanted {
-    /// Ranks that the registered agents have no room for. A provider takes off the room on the
+    /// How many ranks the registered agents have no room for. A provider subtracts the room on the
     /// agents that it has started and that are not yet in `nodes`.
     pub ranks: u32,
-    /// The room that a new agent must have, if the job's layout fixes that.
+    /// How many ranks a new agent must have room for, if the job's layout fixes that.
     pub ranks_per_agent: Option<u32>,
     /// Every agent that has registered, and whether it is still alive. One that is not should be released.
     pub nodes: BTreeMap<NodeName, bool>,
     /// The live agents that the job can never use, each with the constraint or option that it fails.
     pub unfit: BTreeMap<NodeName, String>,
     /// Why the registered agents cannot hold an attempt that waits, as in "needs 8 cores, with 4 in
-    /// the cluster". Without one, `ranks` are for a spawn.
+    /// the cluster". If this is `None`, the missing `ranks` are for a spawn.
     pub unplaced: Option<String>,
 }
 
@@ -24,6 +26,7 @@ pub struct Wanted {
 /// joined, nothing waits for more, and they are dismissed at the end.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Roster {
+    /// How many agents will join.
     pub size: usize,
     /// The cores that these nodes offer, whatever their agents find.
     pub cores: BTreeMap<NodeName, u32>,

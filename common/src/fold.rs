@@ -1,4 +1,4 @@
-//! Many ranks or nodes in one short line: `0-511,513` or `n[1-64,70]`.
+//! Writes many ranks or node names in one short line, such as `0-511,513` or `n[1-64,70]`.
 
 use std::fmt::Write;
 
@@ -15,7 +15,8 @@ struct Range<'a> {
     count: usize,
 }
 
-/// Written `R` in world 0 and `W.[R]` in others.
+/// Sorts ranks and folds them into ranges. They are written `R` in world 0 and `W.[R]` in other
+/// worlds.
 pub fn ranks(processes: impl IntoIterator<Item = ProcessId>) -> String {
     let mut processes: Vec<_> = processes.into_iter().collect();
     processes.sort_unstable();
@@ -23,7 +24,7 @@ pub fn ranks(processes: impl IntoIterator<Item = ProcessId>) -> String {
     names(written.iter().map(String::as_str))
 }
 
-/// Folds names that come in order, on the last number in each.
+/// Folds names into ranges of the last number in each. The names must already be in order.
 pub fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let ranges = ranges(names);
     let mut width = 0;
@@ -68,12 +69,13 @@ fn ranges<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<Range<'a>> {
     ranges
 }
 
-/// A range keeps the leading zeros of its first number.
+/// Whether `number` is the next in the range. A range keeps the leading zeros of its first number.
 fn follows(range: &Range<'_>, number: &str) -> bool {
     let next = range.last.parse::<u64>().ok().and_then(|last| last.checked_add(1));
     next.is_some_and(|next| format!("{next:0width$}", width = range.first.len()) == number)
 }
 
+/// Writes ranges that have the same prefix and suffix.
 fn family(ranges: &[Range<'_>]) -> String {
     let write = |range: &Range<'_>| match range.count {
         1 => range.first.to_owned(),

@@ -1,4 +1,5 @@
-//! Hosts as users and batch systems write them, and the order in which ranks land on them.
+//! Reads lists of hosts as users and batch systems write them, and gives the order in which ranks
+//! land on the hosts.
 //!
 //! A host is `NAME[:SLOTS]`; an IPv6 address takes brackets when slots follow. A list joins hosts
 //! with commas. A file has one on each line, where Open MPI's `slots=N` and `max_slots=N` may follow
@@ -14,11 +15,12 @@ use crate::ids::NodeName;
 use crate::spec::MAX_RANKS;
 use crate::text_file::{self, FileError};
 
-/// Entries in a list, once neighbours have been added up.
+/// The most entries in a list, once neighbours have been added up.
 pub const MAX_HOSTS: usize = 1 << 16;
 /// How often a job's ranks may move on to another host, which bounds the size of its plan.
 pub const MAX_RUNS: usize = 1 << 17;
 
+/// Why a list of hosts is not valid.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum HostError {
     #[error("{0:?} is not a host: write NAME, NAME:SLOTS or [IPV6]:SLOTS")]
@@ -33,30 +35,34 @@ pub enum HostError {
     TooMany,
 }
 
+/// One entry of a list: a host, and how many ranks it takes in its turn.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Host {
-    /// As written, except that an IPv6 address is in its shortest form.
+    /// The name as it was written, except that an IPv6 address is in its shortest form.
     pub name: NodeName,
     pub slots: u32,
 }
 
-/// Never empty. Every host has a slot, and no two neighbours have the same name.
+/// A checked list of hosts. It is never empty, every host has a slot, and no two neighbours have
+/// the same name.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Hosts(Vec<Host>);
 
 impl Hosts {
+    /// Makes a list. It adds up neighbours of the same name, and drops hosts with no slot.
     pub fn new(hosts: impl IntoIterator<Item = Host>) -> Result<Self, HostError> {
         let mut list = Self(Vec::new());
         hosts.into_iter().try_for_each(|host| list.push(host))?;
         list.filled()
     }
 
-    /// `a:2,b,[::1]:4`
+    /// Parses a list such as `a:2,b,[::1]:4`.
     pub fn parse_list(text: &str) -> Result<Self, HostError> {
         let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
         Self::new(items.map(parse_host).collect::<Result<Vec<_>, _>>()?)
     }
 
+    /// Reads a host file.
     pub fn read(path: &Path) -> Result<Self, FileError> {
         let mut list = Self(Vec::new());
         for (number, line) in (1..).zip(text_file::read(path)?.lines()) {
@@ -73,16 +79,17 @@ impl Hosts {
         &self.0
     }
 
+    /// Counts the slots of all hosts.
     pub fn slots(&self) -> u64 {
         self.0.iter().map(|host| u64::from(host.slots)).sum()
     }
 
-    /// The same hosts with `slots` each.
+    /// Returns the same hosts with `slots` slots each.
     pub fn with_slots(self, slots: u32) -> Result<Self, HostError> {
         Self::new(self.0.into_iter().map(|host| Host { slots, ..host }))
     }
 
-    /// For `Layout.hosts`.
+    /// Converts the list to the form of `Layout.hosts`.
     pub fn runs(&self) -> Vec<pb::HostRun> {
         let run = |host: &Host| pb::HostRun { host: host.name.to_string(), ranks: host.slots };
         self.0.iter().map(run).collect()
@@ -105,8 +112,8 @@ impl Hosts {
     }
 }
 
-/// Deals `ranks` as `Layout.hosts` says: each item is an index into `runs` and how many of the next
-/// ranks go there.
+/// Distributes `ranks` ranks over `runs` in order, starting again from the first when they run out.
+/// Each item is an index into `runs`, and how many of the next ranks go there.
 pub fn deal(runs: &[pb::HostRun], ranks: u32) -> impl Iterator<Item = (usize, u32)> {
     runs.iter().enumerate().cycle().scan(ranks, |left, (index, run)| {
         let taken = if runs.len() == 1 { *left } else { run.ranks.min(*left) };

@@ -1,4 +1,5 @@
-//! Who a peer is. The transport establishes this and attaches it to each request; no message can.
+//! Says who a peer is. The transport establishes the identity and attaches it to each request, so
+//! no message can claim another.
 
 use std::fmt;
 
@@ -6,6 +7,7 @@ use tonic::{Request, Status};
 
 use crate::ids::{NodeName, UserName};
 
+/// A peer's role and name.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Identity {
     Admin(UserName),
@@ -34,6 +36,7 @@ impl fmt::Display for Caller {
 }
 
 impl Identity {
+    /// Returns the caller of a request, which must come from a user or an admin.
     pub fn user<T>(request: &Request<T>) -> Result<Caller, Status> {
         match Self::of(request)? {
             Self::Admin(name) => Ok(Caller { name: name.clone(), admin: true }),
@@ -42,6 +45,7 @@ impl Identity {
         }
     }
 
+    /// Returns the caller's name. The request must come from an admin.
     pub fn admin<T>(request: &Request<T>) -> Result<UserName, Status> {
         match Self::of(request)? {
             Self::Admin(name) => Ok(name.clone()),
@@ -49,6 +53,7 @@ impl Identity {
         }
     }
 
+    /// Returns the caller's name. The request must come from a node.
     pub fn node<T>(request: &Request<T>) -> Result<NodeName, Status> {
         match Self::of(request)? {
             Self::Node(name) => Ok(name.clone()),
@@ -56,6 +61,7 @@ impl Identity {
         }
     }
 
+    /// Returns the identity that the transport attached to a request, whatever its role.
     pub fn of<T>(request: &Request<T>) -> Result<&Self, Status> {
         let missing = || Status::unauthenticated("this call needs a client certificate");
         request.extensions().get().ok_or_else(missing)

@@ -1,4 +1,5 @@
-//! The names of jobs, nodes, users, shares and processes, each checked once where it enters.
+//! The names of jobs, attempts, nodes, users and processes. Each is checked once, where it enters
+//! the program.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -28,7 +29,8 @@ impl From<NameError> for tonic::Status {
     }
 }
 
-/// Twelve random base-32 digits: safe in a path, and with 60 bits never met twice in practice.
+/// A job's id, which is twelve random base-32 digits. It is safe in a path, and its 60 bits never
+/// repeat in practice.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId([u8; 12]);
 
@@ -40,6 +42,7 @@ impl JobId {
         getrandom::u64().map(Self::from_bits)
     }
 
+    /// Makes an id from the low 60 bits of a number.
     pub fn from_bits(bits: u64) -> Self {
         Self(std::array::from_fn(|place| Self::DIGITS[(bits >> (5 * (11 - place))) as usize % 32]))
     }
@@ -127,7 +130,8 @@ name!(
     "use 1 to 253 letters, digits and . _ - @ $ with no . or - first"
 );
 
-/// One attempt of a job, which on any one node names that node's share.
+/// Names one attempt of a job. A node has at most one share of an attempt, so on a node this also
+/// names the share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AttemptId {
     pub job: JobId,
@@ -151,7 +155,7 @@ impl From<AttemptId> for pb::ShareId {
     }
 }
 
-/// Written `JOB.ATTEMPT`, which is safe as a file name.
+/// Writes `JOB.ATTEMPT`, which is safe as a file name.
 impl fmt::Display for AttemptId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}.{}", self.job, self.attempt)
@@ -171,7 +175,7 @@ impl FromStr for AttemptId {
     }
 }
 
-/// A process within an attempt. Written `R` in world 0 and `W.R` in a spawned world.
+/// Names a process within an attempt. It is written `R` in world 0 and `W.R` in a spawned world.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId {
     pub world: u32,
@@ -184,7 +188,7 @@ impl From<pb::Process> for ProcessId {
     }
 }
 
-/// Protobuf reads an absent message as one of zeros.
+/// Reads an absent message as rank 0 of world 0, since protobuf treats it as a message of zeros.
 impl From<Option<pb::Process>> for ProcessId {
     fn from(process: Option<pb::Process>) -> Self {
         process.unwrap_or_default().into()

@@ -1,23 +1,25 @@
-//! Compression of ranks' output, from the shepherd to the attached client. All of a job's output
-//! crosses the coordinator's network twice, and the copying and encrypting of it cost more than LZ4.
+//! Compresses ranks' output on its way from the shepherd to the attached client. All of a job's
+//! output crosses the coordinator's network twice, and copying and encrypting it costs more than
+//! LZ4 does.
 
 use mpictl_proto::v1::Piece;
 
 /// The most output that one batch may hold.
 pub const MAX_BATCH_BYTES: usize = 512 << 10;
-/// Smaller pieces are too few bytes to matter.
+/// The smallest piece that is compressed. Smaller ones would save too little.
 const WORTHWHILE_BYTES: usize = 2 << 10;
 
+/// A compressed piece does not unpack to the length that it states.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a piece of output is damaged")]
 pub struct Damaged;
 
-/// How many bytes of output it stands for.
+/// Returns how many bytes of output a piece holds once it is unpacked.
 pub fn length(piece: &Piece) -> usize {
     piece.lz4_length.map_or(piece.data.len(), |length| length as usize)
 }
 
-/// Leaves alone what would shrink by less than a quarter.
+/// Compresses a piece in place, unless it is small or would shrink by less than a quarter.
 pub fn pack(piece: &mut Piece) {
     let length = piece.data.len();
     if length >= WORTHWHILE_BYTES {
@@ -28,6 +30,7 @@ pub fn pack(piece: &mut Piece) {
     }
 }
 
+/// Undoes [`pack`]. A piece that is not compressed is returned as it is.
 pub fn unpack(piece: Piece) -> Result<Piece, Damaged> {
     let Some(length) = piece.lz4_length.map(|length| length as usize) else { return Ok(piece) };
     let data = (length <= MAX_BATCH_BYTES)

@@ -1,5 +1,5 @@
-//! Which share each rank of a world belongs to. Plans stay in blocks, so that their size follows
-//! how irregular a placement is and not how many ranks it has.
+//! Builds and reads plans, which say what share each rank of a world belongs to. A plan is kept in
+//! blocks, so its size depends on how irregular the placement is, and not on how many ranks it has.
 
 use std::ops::Range;
 
@@ -21,7 +21,8 @@ pub fn from_runs(world: u32, runs: impl IntoIterator<Item = (u32, u32)>) -> pb::
     pb::WorldPlan { world, blocks }
 }
 
-/// Each run of consecutive ranks with its share, in rank order. A share may have several.
+/// Lists each run of consecutive ranks with its share, in rank order. A share may have several
+/// runs.
 pub fn runs(plan: &pb::WorldPlan) -> impl Iterator<Item = (u32, Range<u32>)> {
     let counts = plan.blocks.iter().flat_map(|block| {
         (0..block.shares).map(|step| (block.first_share + step, block.ranks_per_share))
@@ -33,12 +34,13 @@ pub fn runs(plan: &pb::WorldPlan) -> impl Iterator<Item = (u32, Range<u32>)> {
     })
 }
 
-/// The ranks of one share, rising.
+/// Lists the ranks of one share, in rising order.
 pub fn ranks_of(plan: &pb::WorldPlan, share: u32) -> impl Iterator<Item = u32> {
     runs(plan).filter(move |(owner, _)| *owner == share).flat_map(|(_, ranks)| ranks)
 }
 
-/// The shares that hold any of `ranks`, which rise; none stands for all. A share may be repeated.
+/// Lists the shares that hold any of `ranks`, which must be in rising order. An empty `ranks` means
+/// all ranks. A share may be listed more than once.
 pub fn shares_of(plan: &pb::WorldPlan, ranks: &[u32]) -> impl Iterator<Item = u32> {
     runs(plan).filter_map(|(share, run)| {
         let first_from_start = ranks.get(ranks.partition_point(|rank| *rank < run.start));
@@ -47,6 +49,7 @@ pub fn shares_of(plan: &pb::WorldPlan, ranks: &[u32]) -> impl Iterator<Item = u3
     })
 }
 
+/// Counts the ranks of the plan's world.
 pub fn size(plan: &pb::WorldPlan) -> u32 {
     plan.blocks.iter().map(|block| block.shares * block.ranks_per_share).sum()
 }

@@ -1,4 +1,4 @@
-//! Signals by name and number. Every end is Linux, so numbers travel as they are.
+//! Unix signals by name and number. Every peer runs Linux, so the numbers are sent as they are.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,6 +9,7 @@ use nix::sys::signal::Signal as Named;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Signal(i32);
 
+/// Text or a number that names no signal.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a signal: write a name such as USR1 or SIGUSR1, or a number from 1 to 64")]
 pub struct SignalError(String);
@@ -22,7 +23,7 @@ impl Signal {
         self.0
     }
 
-    /// What a shell reports for a process that this signal killed.
+    /// Returns the code that a shell reports for a process that this signal killed.
     pub fn exit_code(self) -> u32 {
         128 + self.0.unsigned_abs()
     }

@@ -1,4 +1,4 @@
-//! Backtraces of many ranks, grouped and put into words.
+//! Groups the backtraces of many ranks, and describes them in words.
 
 use std::collections::BTreeMap;
 
@@ -26,7 +26,7 @@ pub fn group(stacks: impl IntoIterator<Item = Stack>) -> Vec<Stack> {
     groups
 }
 
-/// As in "ranks 0-2,4-63 in MPI_Barrier; rank 3 in read".
+/// Describes ranks by their innermost frame, as in "ranks 0-2,4-63 in MPI_Barrier; rank 3 in read".
 pub fn summary(stacks: &[Stack]) -> String {
     let innermost = |stack: &Stack| Stack {
         frames: stack.frames.last().cloned().into_iter().collect(),
@@ -35,7 +35,7 @@ pub fn summary(stacks: &[Stack]) -> String {
     group(stacks.iter().map(innermost)).iter().map(line).collect::<Vec<_>>().join("; ")
 }
 
-/// As in "rank 3 in main > load > read".
+/// Describes one group with all of its frames, as in "rank 3 in main > load > read".
 pub fn line(stack: &Stack) -> String {
     let noun = if stack.processes.len() == 1 { "rank" } else { "ranks" };
     let ranks = fold::ranks(stack.processes.iter().map(|process| (*process).into()));

@@ -12,13 +12,14 @@ use serde::{Deserialize, Serialize};
 const LAYOUT_FILE: &str = "layout.toml";
 const STICKY: u32 = 0o1000;
 
-/// Holds the directory's lock until it is dropped or the process dies.
+/// An open state directory. It holds the directory's lock until it is dropped or the process dies.
 #[derive(Debug)]
 pub struct StateDir {
     path: PathBuf,
     _lock: File,
 }
 
+/// A state directory that cannot be used, with the reason.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use the state directory {path:?}: {problem}")]
 pub struct StateDirError {
@@ -26,6 +27,7 @@ pub struct StateDirError {
     pub problem: Problem,
 }
 
+/// Why a state directory cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
     #[error("another process is using it; stop that one, or choose another directory")]
@@ -51,13 +53,14 @@ struct Layout {
 }
 
 impl StateDir {
-    /// Makes the directory if need be. One of an older version is marked as of this one.
+    /// Locks the directory for `role`, and first makes it if it is missing. A directory of an older
+    /// layout is marked with `version`, and one of a newer layout is refused.
     pub fn open(path: &Path, role: &'static str, version: u32) -> Result<Self, StateDirError> {
         Self::claim(path, &Layout { role: role.to_owned(), version })
             .map_err(|problem| StateDirError { path: path.to_owned(), problem })
     }
 
-    /// An absolute path.
+    /// Returns the directory's absolute path.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -95,6 +98,7 @@ fn read_layout(file: &Path) -> Result<Option<Layout>, Problem> {
     }
 }
 
+/// Sets the directory's mode to 0700, after checking that it is ours and holds nobody else's files.
 fn make_private(path: &Path) -> Result<(), Problem> {
     let metadata = fs::metadata(path)?;
     if metadata.uid() != nix::unistd::geteuid().as_raw() {

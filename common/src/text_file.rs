@@ -1,5 +1,5 @@
-//! Small text files as people save them: UTF-8 with or without a byte-order mark, or UTF-16 with
-//! one, as Windows writes it, and any of the three line endings.
+//! Reads small text files as people save them. A file may be UTF-8 with or without a byte-order
+//! mark, or UTF-16 with one, as Windows writes it. It may use any of the three line endings.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -8,26 +8,27 @@ use std::path::Path;
 
 use crate::units::Size;
 
-/// Room for a line for each of a million ranks.
+/// The largest file that is read. It has room for a line for each of a million ranks.
 pub const MAX_BYTES: Size = Size(32 << 20);
 
-/// Names the file, and the line if there is one.
+/// An error in a file. Its text names the file, and the line if there is one.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct FileError(String);
 
 impl FileError {
+    /// Makes an error about the file as a whole.
     pub fn new(path: &Path, cause: impl Display) -> Self {
         Self(format!("{}: {cause}", path.display()))
     }
 
-    /// Lines are numbered from 1.
+    /// Makes an error about one line. Lines are numbered from 1.
     pub fn at(path: &Path, line: usize, cause: impl Display) -> Self {
         Self(format!("{}:{line}: {cause}", path.display()))
     }
 }
 
-/// The file's text, with every line ending made a line feed.
+/// Returns the file's text, with every line ending turned into a line feed.
 pub fn read(path: &Path) -> Result<String, FileError> {
     let mut bytes = Vec::new();
     File::open(path)
@@ -38,7 +39,7 @@ pub fn read(path: &Path) -> Result<String, FileError> {
     }
     // What cannot be decoded becomes U+FFFD, so that a comment in an old code page does no harm.
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    // Joining files leaves marks in the middle too.
+    // A file that was joined from several has byte-order marks in the middle too.
     let text = text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n");
     match text.split('\n').position(|line| line.contains('\0')) {
         Some(index) => Err(FileError::at(path, index + 1, "this is not text; save it as UTF-8")),

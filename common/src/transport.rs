@@ -1,5 +1,5 @@
-//! What carries gRPC calls to a coordinator. Clients are built on [`Transport`], so the same code
-//! talks over TLS, over a Unix socket, or straight into a coordinator in its own process.
+//! Carries gRPC calls to a coordinator. Clients are built on [`Transport`], so the same code talks
+//! over TLS, over a Unix socket, or straight into a coordinator in its own process.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,19 +13,20 @@ use tower::{Service, ServiceExt};
 
 use crate::trust::{self, Credentials};
 
-/// The largest message that clients and agents take: a status of a million ranks fits.
+/// The largest message that clients and agents accept. The status of a million ranks fits in it.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
-/// HTTP/2 flow control for one stream, at both ends.
+/// The HTTP/2 flow-control window of one stream, at both ends.
 pub const STREAM_WINDOW: u32 = 1 << 20;
 
-/// Far above the stream window, so that stalled streams do not hold up the rest of a connection.
+/// The HTTP/2 flow-control window of a connection. It is far above the stream window, so that
+/// stalled streams do not hold up the others.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 
 /// One connection. Clones share it, and it closes with the last of them and their calls.
 pub type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
 
-/// Wraps a tonic channel or a set of routes.
+/// Turns a tonic channel or a set of routes into a [`Transport`].
 pub fn boxed<S>(service: S) -> Transport
 where
     S: Service<http::Request<Body>, Response = http::Response<Body>>
@@ -42,27 +43,32 @@ where
 /// A way to make new connections to one coordinator.
 #[derive(Clone)]
 pub enum Route {
+    /// Mutual TLS over TCP, to the address in the credentials.
     Tls(Arc<Credentials>),
     /// The socket of a `run` that holds its own coordinator.
     Unix(PathBuf),
+    /// Direct calls of a coordinator in this process.
     InProcess(Transport),
 }
 
+/// A new connection to a coordinator.
 pub struct Connection {
     pub transport: Transport,
     /// Our end of a TCP connection: the one address of this host that is known to work.
     pub local_address: Option<std::net::IpAddr>,
 }
 
+/// Why a connection or an enrolment failed.
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
-    /// Trying again may help.
+    /// The coordinator did not answer. Trying again may help.
     #[error("cannot reach the coordinator at {address}: {cause}")]
     Unreachable { address: String, cause: String },
     /// One end does not accept the other, and trying again will not help.
     #[error("cannot join the coordinator at {address}: {cause}")]
     Refused { address: String, cause: String },
-    /// Trying again helps once the name's holder, if it has no state directory, is `LOST`.
+    /// Another key holds our node name. If that agent has no state directory, trying again helps
+    /// once it is `LOST`.
     #[error(
         "cannot join the coordinator at {address}: the node name {name} is bound to another key; \
          choose another --name, or wait until that node is LOST if it has no state directory"
@@ -74,12 +80,14 @@ pub(crate) const REVOKED: &str = "an admin has revoked our certificate; to join 
     agent's credentials.toml and get a new token";
 
 impl DialError {
+    /// Whether the coordinator refused us because an admin has revoked our certificate.
     pub fn is_revoked(&self) -> bool {
         matches!(self, Self::Refused { cause, .. } if cause == REVOKED)
     }
 }
 
 impl Route {
+    /// Makes one try at a new connection.
     pub async fn connect(&self) -> Result<Connection, DialError> {
         let transport = match self {
             Self::Tls(credentials) => return trust::connect(credentials).await,
@@ -104,7 +112,7 @@ impl Route {
     }
 }
 
-/// The coordinator's address, for messages.
+/// Shows the coordinator's address, for messages.
 impl std::fmt::Display for Route {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
@@ -115,7 +123,8 @@ impl std::fmt::Display for Route {
     }
 }
 
-/// The address is never used: each route brings its own connector.
+/// Returns the HTTP/2 settings of a channel. Its address is never used, because the route brings
+/// its own connector.
 fn endpoint() -> Endpoint {
     Endpoint::from_static("http://coordinator")
         .initial_stream_window_size(STREAM_WINDOW)

@@ -1,4 +1,4 @@
-//! Sizes, durations and counts as users write and read them.
+//! Reads and writes sizes, durations and counts in the forms that users know.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,6 +10,7 @@ use jiff::{SignedDuration, SpanRelativeTo};
 /// The longest duration that any option takes: ten years.
 pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
 
+/// Text that is not a size or not a duration.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UnitError {
     #[error("{0:?} is not a size: write a number and a binary unit, such as 512M or 4GiB")]
@@ -72,12 +73,12 @@ pub fn show_duration(duration: Duration) -> String {
         .duration_to_string(&SignedDuration::from_millis(millis(duration.min(MAX_DURATION)) as i64))
 }
 
-/// A duration as the protocol's `_ms` fields hold it.
+/// Converts a duration to milliseconds, for the protocol's `_ms` fields.
 pub fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// `1 node`, `3 nodes`.
+/// Writes a number with its noun, as in `1 node` or `3 nodes`.
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

@@ -5,21 +5,24 @@ use bytes::Bytes;
 use crate::Request;
 use crate::reply::Envelope;
 
+/// One decoded request, with what is needed to reply to it.
 #[derive(Debug)]
 pub struct Message {
     pub command: Command,
     pub envelope: Envelope,
-    /// Its size on the wire.
+    /// The request's size on the wire, in bytes.
     pub size: usize,
 }
 
-/// A `kvs` of `None` means the rank's own.
+/// What a rank asks for. Where a command has a `kvs`, `None` means the rank's own key-value store.
 #[derive(Debug)]
 pub enum Command {
     Init {
         version: u32,
     },
+    /// Opens a PMI-2 conversation, and asks for the rank's number and the world's size.
     FullInit,
+    /// Asks for the greatest lengths of names, keys and values.
     Maxes,
     Appnum,
     KvsName,
@@ -43,8 +46,10 @@ pub enum Command {
         wait: bool,
     },
     Barrier,
+    /// A request that this node cannot answer alone, which goes to the server's caller.
     Forward(Request),
-    /// Part of the protocol, but not offered: the rank gets an error and may go on.
+    /// A command of the protocol that this server does not offer. The rank gets an error and may go
+    /// on.
     Declined,
     Abort {
         code: i32,

@@ -1,7 +1,7 @@
-//! Cutting one rank's byte stream into requests.
+//! Cuts one rank's byte stream into requests.
 //!
-//! The format is told afresh for each message, since PMI-2 opens with a PMI-1 line and may do so
-//! again. Neither the messages nor the error depend on how the stream was cut into reads.
+//! The version is detected again for each message, because PMI-2 opens with a PMI-1 line and may do
+//! so again. Neither the messages nor the error depend on how the stream was cut into reads.
 
 use std::mem;
 
@@ -11,6 +11,7 @@ use crate::limits::{MAX_MESSAGE_BYTES, MAX_SPAWN_BYTES};
 use crate::reply::Envelope;
 use crate::{ProtocolError, Request, Spawn, v1, v2};
 
+/// Holds the part of one rank's input that is not yet a whole request.
 #[derive(Debug, Default)]
 pub struct Decoder {
     /// The start of a line or message whose end has not come.
@@ -57,7 +58,7 @@ impl Decoder {
         Ok(Some(Message { command, envelope, size }))
     }
 
-    /// A whole line, without its newline.
+    /// Takes a whole line from the input, and returns it without its newline.
     fn next_line(&mut self, input: &mut &[u8]) -> Result<Option<Vec<u8>>, ProtocolError> {
         let length = self.partial.len() + memchr::memchr(b'\n', input).unwrap_or(input.len());
         self.fill(length.min(MAX_MESSAGE_BYTES + 1), input);

@@ -4,16 +4,17 @@ use bytes::Bytes;
 
 use crate::{ProtocolError, Spawn};
 
-/// `local` is an index into [`World::local`](crate::World::local).
+/// Something that the server's caller must do or know. Each `local` is an index into
+/// [`World::local`](crate::World::local).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// Write this to the rank's socket. The caller bounds what a rank leaves unread.
     Reply { local: usize, bytes: Bytes },
     /// The rank has begun to speak PMI, or has begun again after finalizing.
     Initialized { local: usize },
-    /// Comes before the reply that lets the rank exit.
+    /// The rank has finalized. This comes before the reply that lets it exit.
     Finalized { local: usize },
-    /// The rank waits until the next release.
+    /// The rank has entered a barrier, and waits until the next release.
     EnteredBarrier { local: usize },
     /// Every local rank is in the barrier. These are their puts since the last one, possibly none.
     Contribute(Bytes),
@@ -21,7 +22,8 @@ pub enum Effect {
     Abort { local: usize, code: i32 },
     /// The rank broke the protocol or a limit. Its further input is ignored.
     Violation { local: usize, error: ProtocolError },
-    /// The rank waits until `ticket` is passed to [`Server::answer`](crate::Server::answer).
+    /// The rank asks for something that the node cannot decide. It waits until `ticket` is passed
+    /// to [`Server::answer`](crate::Server::answer).
     Request { local: usize, ticket: Ticket, request: Request },
     /// A rank asks for the node's hwloc file, and waits for
     /// [`Server::supply_topology`](crate::Server::supply_topology).
@@ -35,13 +37,14 @@ pub struct Ticket(pub u64);
 /// What a node cannot decide alone. Any of these may be answered with [`Answer::Failed`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Request {
-    /// Answer [`Answer::Spawned`] once every process has been executed.
+    /// Starts a new world. Answer [`Answer::Spawned`] once every process has been executed.
     Spawn(Spawn),
-    /// Answer [`Answer::Done`], or fail if the name is taken.
+    /// Publishes a port under a service name. Answer [`Answer::Done`], or fail if the name is
+    /// taken.
     Publish { service: Bytes, port: Bytes },
-    /// Answer [`Answer::Port`], or fail at once if the name is unknown.
+    /// Finds a service's port. Answer [`Answer::Port`], or fail at once if the name is unknown.
     Lookup { service: Bytes },
-    /// Answer [`Answer::Done`], or fail if the name is unknown.
+    /// Withdraws a service name. Answer [`Answer::Done`], or fail if the name is unknown.
     Unpublish { service: Bytes },
 }
 
@@ -50,10 +53,10 @@ pub enum Request {
 pub enum Answer {
     Done,
     Port(Bytes),
-    /// `kvs_name` is that of the new world.
+    /// The new world has started, and has this `kvs_name`.
     Spawned {
         kvs_name: String,
     },
-    /// The rank's MPI call returns an error.
+    /// The request failed for this reason. The rank's MPI call returns an error.
     Failed(String),
 }

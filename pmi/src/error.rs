@@ -31,7 +31,7 @@ pub(crate) fn within(what: &'static str, size: usize, limit: usize) -> Result<()
     if size > limit { Err(ProtocolError::TooLarge { what, limit }) } else { Ok(()) }
 }
 
-/// A refused release changes nothing.
+/// Why a barrier's release was refused. A refused release changes nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReleaseError {
     #[error("a PMI barrier was released before every rank of this node had entered it")]

@@ -1,4 +1,4 @@
-//! Checked access to the `key=value` pairs of one request.
+//! Gives checked access to the `key=value` pairs of one request.
 
 use std::borrow::Cow;
 use std::str::FromStr;
@@ -9,9 +9,11 @@ use crate::ProtocolError;
 use crate::error::within;
 use crate::limits::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
 
+/// A key and its value.
 pub type Field<'a> = (&'a [u8], Cow<'a, [u8]>);
 
-/// Splits at the first `=`, as values hold more of them. With none, the value is empty.
+/// Splits a field at its first `=`, because a value may hold more of them. If there is none, the
+/// value is empty.
 pub fn split(field: &[u8]) -> (&[u8], &[u8]) {
     match memchr::memchr(b'=', field) {
         Some(at) => (&field[..at], &field[at + 1..]),
@@ -19,7 +21,7 @@ pub fn split(field: &[u8]) -> (&[u8], &[u8]) {
     }
 }
 
-/// The number in a key such as `arg12`.
+/// Returns the number in a key such as `arg12`.
 pub fn index(key: &[u8], prefix: &str) -> Option<usize> {
     parse(key.strip_prefix(prefix.as_bytes())?)
 }
@@ -28,7 +30,7 @@ pub fn parse<T: FromStr>(text: &[u8]) -> Option<T> {
     str::from_utf8(text.trim_ascii()).ok()?.parse().ok()
 }
 
-/// Of a repeated key, the first counts.
+/// The fields of one request. If a key is repeated, its first value counts.
 #[derive(Clone, Copy)]
 pub struct Fields<'a>(pub &'a [Field<'a>]);
 
@@ -37,7 +39,7 @@ impl<'a> Fields<'a> {
         self.0.iter().find(|(key, _)| *key == name.as_bytes()).map(|(_, value)| &**value)
     }
 
-    /// An empty value counts as absent.
+    /// Returns a field that may be absent. An empty value counts as absent.
     pub fn optional(self, name: &str) -> Option<Bytes> {
         self.get(name).filter(|value| !value.is_empty()).map(Bytes::copy_from_slice)
     }
@@ -47,11 +49,13 @@ impl<'a> Fields<'a> {
         Ok(Bytes::copy_from_slice(value))
     }
 
+    /// Returns a required field that must be no longer than a key.
     pub fn key(self, name: &str) -> Result<Bytes, ProtocolError> {
         let key = self.required(name)?;
         within("a PMI key or service name", key.len(), MAX_KEY_BYTES).map(|()| key)
     }
 
+    /// Returns a required field that must be no longer than a value.
     pub fn value(self, name: &str) -> Result<Bytes, ProtocolError> {
         let value = self.required(name)?;
         within("a PMI value or port name", value.len(), MAX_VALUE_BYTES).map(|()| value)
@@ -61,12 +65,14 @@ impl<'a> Fields<'a> {
         parse(&self.required(name)?).ok_or(ProtocolError::BadNumber(name))
     }
 
-    /// Slurm's client sends no code, and an abort must not be lost for want of one.
+    /// Returns an abort's exit code, or 1 if there is none. Slurm's client sends no code, and its
+    /// abort must still count.
     pub fn exit_code(self) -> i32 {
         self.number("exitcode").unwrap_or(1)
     }
 
-    /// The values of `{prefix}{first}` onward, as many as the field `count` says; none without it.
+    /// Returns the values of the numbered keys from `{prefix}{first}` onward. The field `count`
+    /// says how many there are, and without it the list is empty.
     pub fn list(
         self,
         count: &'static str,
@@ -88,7 +94,7 @@ impl<'a> Fields<'a> {
         values.into_iter().zip(first..).map(|(value, n)| value.ok_or_else(|| missing(n))).collect()
     }
 
-    /// Two lists that count from 0, side by side.
+    /// Reads two lists that are numbered from 0, and pairs their items.
     pub fn pairs(
         self,
         count: &'static str,

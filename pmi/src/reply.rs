@@ -1,4 +1,4 @@
-//! Writing a reply in the version and dialect of its request.
+//! Writes a reply in the version and dialect of its request.
 //!
 //! Every reply has `rc`, without which MPICH 4.0 and Intel MPI abort. A value that the client could
 //! not read back turns the reply into an error, so that no stored byte can break the framing.
@@ -8,7 +8,8 @@ use bytes::Bytes;
 use crate::limits::MAX_VALUE_BYTES;
 use crate::v2::{Dialect, HEADER_BYTES};
 
-/// Keeps an error well inside the 1,024-byte line of MPICH 4.0.
+/// The longest reason in an error reply. It keeps the reply well inside the 1,024-byte line of
+/// MPICH 4.0.
 const MAX_REASON_BYTES: usize = 400;
 
 /// What must be kept of a request in order to answer it.
@@ -19,6 +20,7 @@ pub enum Envelope {
 }
 
 impl Envelope {
+    /// Writes a success with these fields, or an error if the client could not read one of them.
     pub fn ok(&self, fields: &[(&str, &[u8])]) -> Bytes {
         if fields.iter().all(|(_, value)| self.can_carry(value)) {
             self.write(b"0", fields)
@@ -27,6 +29,7 @@ impl Envelope {
         }
     }
 
+    /// Writes an error. Characters of `reason` that could break the framing are replaced.
     pub fn failed(&self, reason: &str) -> Bytes {
         let (key, space) = match self {
             Self::V1 { .. } => ("msg", b'_'),
@@ -39,7 +42,7 @@ impl Envelope {
         self.write(b"1", &[(key, &reason)])
     }
 
-    /// The result of a get. A miss is an error only in PMI-1.
+    /// Writes the result of a get. A missing key is an error only in PMI-1.
     pub fn value(&self, value: Option<&[u8]>) -> Bytes {
         match (self, value) {
             (Self::V1 { .. }, Some(value)) => self.ok(&[("value", value)]),
@@ -49,6 +52,7 @@ impl Envelope {
         }
     }
 
+    /// Writes the result of a lookup.
     pub fn port(&self, port: &[u8]) -> Bytes {
         match self {
             Self::V1 { .. } => self.ok(&[("port", port)]),
@@ -57,6 +61,7 @@ impl Envelope {
         }
     }
 
+    /// Writes the result of a spawn.
     pub fn spawned(&self, kvs_name: &str) -> Bytes {
         match self {
             Self::V1 { .. } => self.ok(&[]),

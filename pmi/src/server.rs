@@ -1,4 +1,4 @@
-//! The state of one world's ranks on one node.
+//! Serves the PMI requests of one world's ranks on one node.
 //!
 //! A rank's requests are answered in order. One that must wait (for a barrier, an [`Answer`] or a
 //! node attribute) holds back those behind it, except an abort, which another thread may send at
@@ -17,6 +17,7 @@ use crate::reply::Envelope;
 use crate::store::Store;
 use crate::{Answer, Effect, ProtocolError, ReleaseError, Ticket, World};
 
+/// The key with which a rank asks for the path of the node's hwloc file.
 const TOPOLOGY_KEY: &str = "PMI_hwloc_xmlfile";
 
 /// Serves one world on one node. Every method appends its effects to `out`.
@@ -29,12 +30,15 @@ pub struct Server {
     topology_supplied: bool,
     node_attributes: HashMap<Bytes, Bytes>,
     node_attribute_bytes: usize,
+    /// How many local ranks wait in the current barrier.
     in_barrier: usize,
+    /// How many tickets have been issued.
     tickets: u64,
-    /// Ranks that may have a request to serve. Empty between calls.
+    /// The ranks that may have a queued request to serve. It is empty between calls.
     ready: VecDeque<usize>,
 }
 
+/// The state of the conversation with one local rank.
 #[derive(Default)]
 struct Rank {
     phase: Phase,
@@ -46,14 +50,15 @@ struct Rank {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
-    /// Before its first request, and after a finalize.
+    /// The rank has sent no request yet, or has finalized.
     #[default]
     Idle,
     Active,
-    /// After an abort or a violation.
+    /// The rank has aborted or broken the protocol, and its input is ignored.
     Closed,
 }
 
+/// What a rank's current request is waiting for.
 #[derive(PartialEq)]
 enum Wait {
     Barrier,
@@ -134,14 +139,18 @@ impl Server {
         self.serve_ready(out);
     }
 
-    /// Completes an [`Effect::TopologyWanted`] with a path on this node, for all ranks and for good.
+    /// Completes an [`Effect::TopologyWanted`] with a path on this node, or with `None` if there is
+    /// no such file. The answer also holds for all later requests, from any rank.
     pub fn supply_topology(&mut self, file: Option<&[u8]>, out: &mut Vec<Effect>) {
         self.topology_supplied = true;
-        file.into_iter().for_each(|file| self.preput(TOPOLOGY_KEY, file));
+        if let Some(file) = file {
+            self.preput(TOPOLOGY_KEY, file);
+        }
         self.wake(&Wait::Topology, |envelope| envelope.value(file), out);
         self.serve_ready(out);
     }
 
+    /// Serves a request now, or queues it if the rank still waits for an earlier reply.
     fn accept(&mut self, local: usize, message: Message, out: &mut Vec<Effect>) {
         let rank = &mut self.ranks[local];
         if rank.waiting.is_none() || matches!(message.command, Command::Abort { .. }) {
@@ -196,7 +205,7 @@ impl Server {
         }
     }
 
-    /// The error is the effect with which the rank's conversation ends.
+    /// Carries out one command. An `Err` holds the effect that ends the conversation with the rank.
     fn execute(
         &mut self,
         local: usize,
@@ -279,6 +288,7 @@ impl Server {
         }))
     }
 
+    /// Writes the reply to PMI-2's `fullinit`, which tells a rank its place in the world.
     fn describe(&self, local: usize, envelope: &Envelope) -> Bytes {
         let me = self.world.local[local];
         let [rank, size, appnum] = [me.rank, self.world.size, me.appnum].map(|n| n.to_string());

@@ -1,4 +1,4 @@
-//! `MPI_Comm_spawn` and `MPI_Comm_spawn_multiple`, as both versions of PMI send them.
+//! Parses `MPI_Comm_spawn` and `MPI_Comm_spawn_multiple`, as both versions of PMI send them.
 //!
 //! MPICH escapes nothing, so an argument that holds the field separator (a newline in PMI-1, a
 //! semicolon in PMI-2) arrives in pieces. They are joined again, up to the next key of the protocol.
@@ -11,28 +11,32 @@ use bytes::Bytes;
 use crate::ProtocolError;
 use crate::fields::{self, Field, Fields};
 
-/// One new world. Its ranks run the commands in order, and a command's index is their appnum.
+/// A request for one new world. Its ranks run the commands in order, and a command's index is their
+/// appnum.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Spawn {
-    /// At least one.
+    /// The programs to run. There is at least one.
     pub commands: Vec<SpawnCommand>,
-    /// For [`Server::preput`](crate::Server::preput) on each node of the new world.
+    /// The pairs to give to [`Server::preput`](crate::Server::preput) on each node of the new
+    /// world.
     pub preput: Vec<(Bytes, Bytes)>,
 }
 
+/// One program of a spawn, and the ranks that run it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SpawnCommand {
     pub program: Bytes,
-    /// Without the program's name.
+    /// The arguments, without the program's name.
     pub args: Vec<Bytes>,
-    /// At least one.
+    /// How many ranks run the program. There is at least one.
     pub ranks: u32,
     /// The caller's `MPI_Info`, with hints such as `wdir`, `path` and `host`.
     pub info: Vec<(Bytes, Bytes)>,
 }
 
 impl Spawn {
-    /// Adds the lines between one `mcmd=spawn` and its `endcmd`. True if it was the last block.
+    /// Adds the command in the lines between one `mcmd=spawn` and its `endcmd`. Returns true if it
+    /// was the last block.
     pub(crate) fn add_v1_block(&mut self, lines: &[u8]) -> Result<bool, ProtocolError> {
         let after = [
             "argcnt=",
@@ -63,7 +67,8 @@ impl Spawn {
         Ok(position == total)
     }
 
-    /// Keys repeat for each command, and `subcmd` opens the next.
+    /// Parses a PMI-2 spawn. The same keys repeat for each command, and `subcmd` starts the next
+    /// command.
     pub(crate) fn from_v2(all: Fields) -> Result<Self, ProtocolError> {
         let commands = (all.0.chunk_by(|_, (key, _)| *key != b"subcmd").skip(1).map(Fields))
             .map(|fields| {

@@ -22,6 +22,7 @@ const HEADER_BYTES: usize = 4;
 const _: () = assert!(MAX_KEY_BYTES + MAX_VALUE_BYTES <= u16::MAX as usize);
 const _: () = assert!(MAX_STORE_BYTES <= u32::MAX as usize);
 
+/// The keys and values of one world, as one node knows them.
 #[derive(Default)]
 pub struct Store {
     /// This node's puts since the last barrier. No get sees them, so that a program behaves the
@@ -34,6 +35,7 @@ pub struct Store {
     pairs: usize,
 }
 
+/// Where a pair lies among the releases.
 #[derive(Clone, Copy)]
 struct Place {
     release: u32,
@@ -62,7 +64,7 @@ impl<'a> Pair<'a> {
     }
 }
 
-/// Each whole pair with its offset.
+/// Lists each whole pair in `data` with its offset.
 fn pairs(data: &[u8]) -> impl Iterator<Item = (usize, Pair<'_>)> {
     let mut offset = 0;
     iter::from_fn(move || {
@@ -73,7 +75,8 @@ fn pairs(data: &[u8]) -> impl Iterator<Item = (usize, Pair<'_>)> {
 }
 
 impl Store {
-    /// The parsers have checked the lengths of `key` and `value`.
+    /// Adds a pair to this node's next contribution. The parsers have checked the lengths of `key`
+    /// and `value`.
     pub fn put(&mut self, key: &[u8], value: &[u8]) -> Result<(), ProtocolError> {
         let size = self.pending.len() + Pair { key, value }.size();
         within("one node's PMI puts between two barriers", size, MAX_CONTRIBUTION_BYTES)?;
@@ -84,10 +87,12 @@ impl Store {
         Ok(())
     }
 
+    /// Takes this node's puts since the last barrier.
     pub fn take_contribution(&mut self) -> Bytes {
         mem::take(&mut self.pending).into()
     }
 
+    /// Checks a barrier's release, and makes its pairs readable.
     pub fn add_release(&mut self, data: Bytes) -> Result<(), ReleaseError> {
         let (count, size) =
             pairs(&data).fold((0, 0), |(count, size), (_, pair)| (count + 1, size + pair.size()));

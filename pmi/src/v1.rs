@@ -1,4 +1,5 @@
-//! The one-line requests of PMI-1: `cmd=NAME key=value ...`, with no quoting or escapes.
+//! Parses the one-line requests of PMI-1. They are written `cmd=NAME key=value ...`, with no
+//! quoting or escapes.
 
 use std::borrow::Cow;
 
@@ -9,7 +10,7 @@ use crate::fields::{self, Field, Fields};
 use crate::reply::Envelope;
 use crate::{ProtocolError, Request};
 
-/// `line` has no newline.
+/// Parses one request. `line` does not include its newline.
 pub fn parse(line: &[u8]) -> Result<(Command, Envelope), ProtocolError> {
     let fields = split(line);
     let fields = Fields(&fields);
@@ -26,7 +27,8 @@ pub fn parse(line: &[u8]) -> Result<(Command, Envelope), ProtocolError> {
             (Command::Put { kvs: kvs(), key, value }, "put_result")
         }
         b"get" => (Command::Get { kvs: kvs(), key: fields.key("key")? }, "get_result"),
-        // Groups belong to PMI 1.2, which is not offered. Taken for the world, one would hang.
+        // Groups belong to PMI 1.2, which is not offered. A group's barrier would hang if it were
+        // treated as the world's.
         b"barrier_in" if fields.get("group").is_some() => {
             return Err(ProtocolError::unsupported(b"barrier_in group"));
         }
@@ -48,7 +50,7 @@ pub fn parse(line: &[u8]) -> Result<(Command, Envelope), ProtocolError> {
     Ok((command, Envelope::V1 { reply }))
 }
 
-/// A field ends at a space, except for those that hold a user's text.
+/// Splits a line into fields. A field ends at a space, except for those that hold a user's text.
 fn split(mut rest: &[u8]) -> Vec<Field<'_>> {
     let mut found = Vec::with_capacity(4);
     while !rest.is_empty() {

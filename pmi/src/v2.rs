@@ -1,4 +1,4 @@
-//! The requests of PMI-2: `cmd=NAME;key=value;...;`.
+//! Parses the requests of PMI-2, which are written `cmd=NAME;key=value;...;`.
 
 use std::borrow::Cow;
 
@@ -20,12 +20,13 @@ pub enum Dialect {
     Slurm,
 }
 
-/// The length of the body, and the dialect that it is in.
+/// Returns the length of the body that follows a header, and the dialect that it is in.
 pub fn parse_header(header: &[u8; HEADER_BYTES]) -> Result<(usize, Dialect), ProtocolError> {
     let length = fields::parse(header).ok_or(ProtocolError::NotPmi)?;
     Ok((length, if header[0] == b' ' { Dialect::Mpich } else { Dialect::Slurm }))
 }
 
+/// Parses the body of one request.
 pub fn parse(body: &[u8], dialect: Dialect) -> Result<(Command, Envelope), ProtocolError> {
     if !body.starts_with(b"cmd=") {
         return Err(ProtocolError::NotPmi);
@@ -68,8 +69,9 @@ pub fn parse(body: &[u8], dialect: Dialect) -> Result<(Command, Envelope), Proto
     Ok((command, Envelope::V2 { request: name, thread, dialect }))
 }
 
-/// `PMI2_Abort` takes no code, so MPICH's client always sends -1 and Slurm's sends none. The real
-/// one is in the MPI library's text: `application called MPI_Abort(MPI_COMM_WORLD, 7) - process 1`.
+/// Finds the exit code of an abort. `PMI2_Abort` takes no code, so MPICH's client always sends -1
+/// and Slurm's sends none. The real one is in the MPI library's text: `application called
+/// MPI_Abort(MPI_COMM_WORLD, 7) - process 1`.
 fn abort_code(fields: Fields) -> i32 {
     let from_text = || {
         let text = str::from_utf8(fields.get("message").or(fields.get("msg"))?).ok()?;
@@ -79,6 +81,7 @@ fn abort_code(fields: Fields) -> i32 {
     from_text().unwrap_or_else(|| fields.exit_code())
 }
 
+/// Splits a body in Slurm's dialect into fields. There, `;;` stands for a `;` in a value.
 fn split_escaped(mut rest: &[u8]) -> Vec<Field<'_>> {
     let mut found = Vec::with_capacity(4);
     while !rest.is_empty() {

@@ -7,20 +7,23 @@ use crate::limits::MAX_MAPPING_BYTES;
 /// One `MPI_COMM_WORLD`, as one node sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct World {
-    /// Unique to the job, attempt and world, because MPICH hashes it into its world id. Under 256
-    /// bytes, with no space, backslash or semicolon.
+    /// The name of the world's key-value store. It must be unique to the job, attempt and world,
+    /// because MPICH hashes it into its world id. It must be under 256 bytes, with no space,
+    /// backslash or semicolon.
     pub kvs_name: String,
+    /// The number of ranks on all nodes.
     pub size: u32,
-    /// `None` leaves `MPI_UNIVERSE_SIZE` unset.
+    /// The value of `MPI_UNIVERSE_SIZE`. `None` leaves it unset.
     pub universe_size: Option<u32>,
     /// The `kvs_name` of the world that spawned this one.
     pub spawned_by: Option<String>,
     /// The ranks on this node.
     pub local: Vec<LocalRank>,
-    /// From [`process_mapping`]. Without it, ranks find their neighbours by host name.
+    /// The result of [`process_mapping`]. Without it, ranks find their neighbours by host name.
     pub mapping: Option<String>,
 }
 
+/// One rank of the world that runs on this node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LocalRank {
     pub rank: u32,
@@ -28,11 +31,11 @@ pub struct LocalRank {
     pub appnum: u32,
 }
 
-/// The value of `PMI_process_mapping`, from `(node, ranks)` runs in rank order.
+/// Writes the value of `PMI_process_mapping`, from `(node, ranks)` runs in rank order.
 ///
-/// Intel MPI neither repeats a short pattern nor survives a gap in node numbers, and it and
-/// MPICH 4.0 know only triples. So every rank is spelled out, and nodes are renumbered in order of
-/// appearance. `None` if there are no ranks or the result would pass [`MAX_MAPPING_BYTES`].
+/// Intel MPI neither repeats a short pattern nor survives a gap in node numbers, and it and MPICH
+/// 4.0 know only triples. So every rank is spelled out, and nodes are renumbered in order of
+/// appearance. Returns `None` if there are no ranks or the result would pass [`MAX_MAPPING_BYTES`].
 pub fn process_mapping(runs: impl IntoIterator<Item = (u32, u32)>) -> Option<String> {
     let mut numbers = HashMap::new();
     let mut runs = runs.into_iter().filter(|&(_, ranks)| ranks > 0).peekable();

@@ -1,4 +1,4 @@
-//! The cgroups that this process started in, and the memory that they allow.
+//! Finds the cgroups that this process started in, and the memory that they allow.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -39,7 +39,7 @@ impl Membership {
         }
     }
 
-    /// The tightest limit of our group and those above it.
+    /// Returns the tightest memory limit of our group and those above it.
     pub fn memory_limit(&self) -> Option<u64> {
         let ((top, group), file) = match self.locate(Some("memory")) {
             Some(found) => (found, "memory.limit_in_bytes"),
@@ -49,16 +49,19 @@ impl Membership {
         group.ancestors().filter_map(|dir| super::files::number(&top.join(dir), file)).min()
     }
 
+    /// Returns our group's directory in a controller's v1 hierarchy.
     pub fn v1(&self, controller: &str) -> Option<PathBuf> {
         self.locate(Some(controller)).map(|(top, group)| top.join(group))
     }
 
+    /// Returns our group's directory in the v2 hierarchy.
     pub fn v2(&self) -> Option<PathBuf> {
         self.locate(None).map(|(top, group)| top.join(group))
     }
 
-    /// Where a controller's hierarchy is mounted, and our group's path from there. A container often
-    /// has only a part of the hierarchy mounted. Under v2 the list of controllers is empty.
+    /// Returns where a hierarchy is mounted, and our group's path from there. `controller` names a
+    /// v1 hierarchy, and `None` is the v2 one. A container often has only a part of the hierarchy
+    /// mounted.
     fn locate(&self, controller: Option<&str>) -> Option<(PathBuf, PathBuf)> {
         let group = self.groups.iter().find(|group| match controller {
             Some(name) => group.controllers.iter().any(|it| it == name),

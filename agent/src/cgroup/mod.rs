@@ -1,4 +1,4 @@
-//! Cgroups, v1 and v2, made only beneath the agent's own.
+//! Makes and removes cgroups, under v1 and v2, and only beneath the agent's own.
 //!
 //! ```text
 //! OWN/mpictl-agent                      v2 only: the agent and its shepherds

@@ -1,5 +1,5 @@
-//! The groups beneath which this agent may make others. Finding them changes nothing and takes a
-//! few system calls, since every `mpictl run` pays for it.
+//! Finds the agent's own cgroups, and plans and makes the shares' groups beneath them. Every
+//! `mpictl run` waits for the search, so it takes only a few system calls, and changes nothing.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -12,25 +12,32 @@ use super::{CgroupError, Membership, demands, files, name, share_group, v2};
 
 const CONTROLLERS: [Controller; 3] = [Controller::Memory, Controller::Cpu, Controller::Pids];
 
+/// Where this process is, relative to the group that it makes children in.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 enum Position {
+    /// It need not move: this is v1, the root group, or the process started in the leaf.
     #[default]
     Ready,
-    /// This process is in the v2 group, and must leave it before it can be divided.
+    /// It is in the v2 group, and must leave before controllers can be enabled there.
     InOwnGroup,
+    /// It has moved into the leaf, and moves back when it stops.
     MovedToLeaf,
 }
 
-/// The default has no cgroups.
+/// The groups beneath which this agent may make others. The default value has none, and memory is
+/// then limited by polling.
 #[derive(Default)]
 pub struct Cgroups {
     /// Each usable controller with our group in its hierarchy. Empty unless memory is among them.
     groups: Vec<(Controller, PathBuf)>,
+    /// Whether this is cgroup v2.
     unified: bool,
     position: Mutex<Position>,
 }
 
 impl Cgroups {
+    /// Finds the groups that this process may write to. It returns none unless the memory
+    /// controller is among them.
     pub fn find() -> Self {
         let own = Membership::own();
         let found = Self::find_v1(own).or_else(|| Self::find_v2(own));
@@ -66,8 +73,9 @@ impl Cgroups {
         Some(Self { groups: groups.collect(), unified: true, position: position.into() })
     }
 
-    /// For an agent that may run several jobs, whose first shepherd would otherwise be in the way
-    /// of a later job's limits.
+    /// Moves into the leaf now, and gives up on cgroups if that fails. An agent that may run
+    /// several jobs calls this at its start. Otherwise its first shepherd would stay in the agent's
+    /// group, and prevent the limits of a later job.
     pub fn move_to_leaf_or_disable(self) -> Self {
         match self.move_to_leaf() {
             Ok(()) => self,
@@ -78,6 +86,7 @@ impl Cgroups {
         }
     }
 
+    /// Returns the way in which this node enforces limits.
     pub fn enforcement(&self) -> Enforcement {
         match (self.groups.is_empty(), self.unified) {
             (true, _) => Enforcement::Polling,
@@ -86,8 +95,9 @@ impl Cgroups {
         }
     }
 
-    /// Names the groups that a share needs, and makes none. With `always`, a share without limits
-    /// gets one that only keeps track of its processes.
+    /// Names the groups that a share needs, without making them. With `always`, a share without
+    /// limits gets a group that only keeps track of its processes. Shares that can outlive their
+    /// agent need that.
     pub fn plan(&self, id: AttemptId, limits: pb::RankLimits, always: bool) -> Vec<pb::Cgroup> {
         let mut planned: Vec<pb::Cgroup> = Vec::new();
         let leaf = share_group::new_name(id);
@@ -111,7 +121,7 @@ impl Cgroups {
         planned
     }
 
-    /// If this fails, some of the groups may exist.
+    /// Makes and locks the planned groups. If this fails, some of them may exist.
     pub fn make(&self, planned: &[pb::Cgroup]) -> Result<Vec<share_group::Lock>, CgroupError> {
         let make = |group: &pb::Cgroup| {
             self.move_to_leaf()?;
@@ -134,7 +144,7 @@ impl Cgroups {
         groups.into_iter().for_each(|group| share_group::sweep(group));
     }
 
-    /// Call this last.
+    /// Undoes `move_to_leaf`, unless the groups are still in use. Call this last.
     pub fn restore(&self) {
         let position = self.position.lock().unwrap_or_else(PoisonError::into_inner);
         if let (Position::MovedToLeaf, Some(own)) = (*position, self.group(Controller::Memory))
@@ -144,6 +154,8 @@ impl Cgroups {
         }
     }
 
+    /// Moves this process out of its v2 group and into the leaf, if it has to and has not yet done
+    /// so.
     pub fn move_to_leaf(&self) -> Result<(), CgroupError> {
         let mut position = self.position.lock().unwrap_or_else(PoisonError::into_inner);
         if let (Position::InOwnGroup, Some(own)) = (*position, self.group(Controller::Memory)) {
@@ -158,7 +170,8 @@ impl Cgroups {
     }
 }
 
-/// False on a read-only mount too, which is how most containers have their cgroups.
+/// Whether this process may write to `path`. It is false on a read-only mount too, which is how
+/// most containers have their cgroups.
 fn may_write(path: &Path) -> bool {
     access(path, AccessFlags::W_OK).is_ok()
 }

@@ -1,4 +1,4 @@
-//! A share's group in one hierarchy, from its making to its removal.
+//! Makes and removes a share's group in one hierarchy.
 //!
 //! The agent that made it and the share's shepherd each hold a shared lock on its directory. A
 //! group that nobody holds has lost both, so any agent of the same user may clear it away.
@@ -18,14 +18,18 @@ use super::{CgroupError, files};
 use crate::store::random_incarnation;
 
 const PREFIX: &str = "mpictl-";
-/// A group that stays busy for longer holds a process that is stuck in the kernel.
+/// How long to try to remove a group. One that stays busy for longer holds a process that is stuck
+/// in the kernel.
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(10);
-/// A killed process keeps its group busy until it has given back its memory.
+/// The pause between tries at removal. A killed process keeps its group busy until it has freed its
+/// memory.
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
-/// A new group is lost only to a sweep that finds it in the instant before it is locked.
+/// How often to try to make a group. A try fails only if a sweep finds the group in the instant
+/// before it is locked.
 const MAKE_TRIES: usize = 8;
 
-/// Several agents beneath one group may each have a share of the same attempt.
+/// Returns a name for a share's group. It has a random part, because several agents beneath one
+/// group may each have a share of the same attempt.
 pub(super) fn new_name(id: AttemptId) -> String {
     format!("{PREFIX}{id}-{}", random_incarnation())
 }
@@ -35,6 +39,7 @@ fn is_share_group(group: &Path) -> bool {
     id().is_some_and(|(id, _)| id.parse::<AttemptId>().is_ok())
 }
 
+/// Makes the group, and locks it against sweeps.
 pub(super) fn make(group: &Path) -> Result<Lock, CgroupError> {
     let attempt = || files::make(group).and_then(|()| hold(group));
     for _ in 1..MAKE_TRIES {
@@ -46,6 +51,7 @@ pub(super) fn make(group: &Path) -> Result<Lock, CgroupError> {
     attempt()
 }
 
+/// Destroys the shares' groups in `parent` that belong to our user and that nobody has locked.
 pub(super) fn sweep(parent: &Path) {
     let us = nix::unistd::geteuid().as_raw();
     for group in files::children(parent).filter(|group| is_share_group(group)) {
@@ -57,7 +63,8 @@ pub(super) fn sweep(parent: &Path) {
     }
 }
 
-/// Blocks until everything in the group is dead and the group is gone. It may be gone already.
+/// Kills everything in a share's group and removes it, blocking until that is done. The group may
+/// be gone already.
 pub fn destroy(group: &Path) -> Result<(), CgroupError> {
     // The path may come from a damaged record.
     if !is_share_group(group) {
@@ -82,7 +89,8 @@ fn kill(group: &Path, timeout: Duration) {
     process_tree::kill_all(|| members(group), timeout);
 }
 
-/// The list is read twice, in case a pid changed hands before it was identified.
+/// Lists the processes in a group and beneath it. The pids are read twice, in case one was reused
+/// before its process was identified.
 fn members(group: &Path) -> Vec<Process> {
     let mut found: Vec<_> = files::pids(group).into_iter().filter_map(Process::identify).collect();
     let mut still = files::pids(group);

@@ -1,4 +1,4 @@
-//! Chooses the CPUs for a share's ranks. No I/O.
+//! Chooses the CPUs for a share's ranks under `--bind-to`. It does no I/O.
 //!
 //! Each rank *claims* as many logical CPUs as it reserved. Bound to cores, those are its mask. Bound
 //! to a socket or a NUMA node, its mask is every CPU there that no other job has claimed.
@@ -9,21 +9,23 @@ use mpictl_proto::v1::Binding;
 
 use super::topology::Cpu;
 
-/// How other jobs use one CPU. The lesser is the better choice.
+/// How many claims and masks of other jobs include one CPU. The lesser value is the better choice.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CpuUse {
     pub claims: u32,
     pub masks: u32,
 }
 
+/// The CPUs that were chosen for one share.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct CpuChoice {
     pub claimed: Vec<u32>,
-    /// For each rank, rising. Neighbouring ranks get neighbouring CPUs.
+    /// Each rank's affinity mask, in rising order. Neighbouring ranks get neighbouring CPUs.
     pub masks: Vec<Vec<u32>>,
 }
 
-/// With more ranks than CPUs, the least used are shared.
+/// Chooses `each` CPUs for each rank, and avoids those that `others` use. With more ranks than
+/// CPUs, the least used are shared.
 pub fn choose(
     cpus: &[Cpu],
     others: &BTreeMap<u32, CpuUse>,

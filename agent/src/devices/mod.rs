@@ -1,5 +1,5 @@
-//! The CPUs and GPUs that an agent deals out to ranks, so that its jobs keep out of each other's way.
-//! The coordinator counts them; which ones a rank gets is decided here.
+//! Allocates CPUs and GPUs to ranks, so that an agent's jobs do not use the same ones. The
+//! coordinator only counts them; which ones a rank gets is decided here.
 
 mod binding;
 mod rotation;
@@ -18,6 +18,7 @@ use mpictl_proto::v1::{self as pb, Binding};
 use self::binding::CpuUse;
 use self::topology::Cpu;
 
+/// Why a share cannot have the devices that it asks for.
 #[derive(Debug, thiserror::Error)]
 pub enum DeviceError {
     #[error("cannot read the CPU topology for --bind-to: {0}")]
@@ -26,27 +27,30 @@ pub enum DeviceError {
     Gpus { needed: usize, free: usize },
 }
 
-/// What one share holds. An agent with a state directory records it.
+/// The devices that one share holds. An agent with a state directory records it.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct DeviceClaim {
+    /// The CPUs that the ranks have reserved.
     #[prost(uint32, repeated, tag = "1")]
     cpus: Vec<u32>,
+    /// The CPUs that any of the ranks may run on.
     #[prost(uint32, repeated, tag = "2")]
     masked_cpus: Vec<u32>,
     #[prost(string, repeated, tag = "3")]
     gpus: Vec<String>,
 }
 
+/// The node's GPUs, and the CPUs and GPUs that each share holds.
 pub struct Devices {
     gpus: Vec<String>,
-    /// Ranks that ask for no GPU are shown all of them.
+    /// Whether ranks that ask for no GPU are shown all of them.
     pub shows_all_gpus: bool,
     claims: Mutex<HashMap<AttemptId, DeviceClaim>>,
 }
 
 impl Devices {
-    /// `visible` is the agent's own device list, as an outer scheduler sets it. Without one, or past
-    /// its end, GPUs are numbered from 0.
+    /// Offers `gpus` GPUs. They take their names from `visible`, the agent's own device list as an
+    /// outer scheduler sets it. If that list is too short, they are numbered from 0.
     pub fn new(gpus: u32, visible: &str) -> Self {
         let listed: Vec<&str> =
             visible.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
@@ -61,7 +65,8 @@ impl Devices {
         !self.gpus.is_empty()
     }
 
-    /// One entry for each rank, or none if there is nothing to tell them.
+    /// Claims devices for a share. Returns the claim and each rank's devices. The list is empty if
+    /// the ranks are not bound and the node has no GPUs.
     pub fn allocate(
         &self,
         id: AttemptId,
@@ -81,7 +86,8 @@ impl Devices {
         self.claims().insert(id, claim);
     }
 
-    /// Call as soon as the share's ranks are gone, since the coordinator then books them again.
+    /// Frees a share's devices. Call this as soon as its ranks are gone, because the coordinator
+    /// then books them again.
     pub fn free(&self, id: AttemptId) {
         self.claims().remove(&id);
     }

@@ -1,5 +1,5 @@
-//! Binding as Hydra does it: a node's ranks take whole units in turn, and start again from the first
-//! when those run out. What other jobs use plays no part. No I/O.
+//! Chooses CPUs as Hydra does. A node's ranks take whole units in turn, and start again from the
+//! first when those run out. It ignores what other jobs use, and does no I/O.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use mpictl_proto::v1::{CpuUnit, Rotation};
 use super::binding::CpuChoice;
 use super::topology::Cpu;
 
-/// `cpus` is in sorted order.
+/// Gives each rank its turn of the units. `cpus` must be sorted.
 pub fn choose(cpus: &[Cpu], rotation: Rotation, ranks: usize) -> CpuChoice {
     let mut units = BTreeMap::<_, Vec<u32>>::new();
     for &Cpu { socket, numa, core, id } in cpus {

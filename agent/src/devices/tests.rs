@@ -1,4 +1,4 @@
-//! The choice of CPUs on recorded topologies, and the dealing of GPUs.
+//! Tests the choice of CPUs on recorded topologies, and the allocation of GPUs.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! The CPUs that this process may use, and where each lies.
+//! Finds the CPUs that this process may use, and the socket, NUMA node and core of each.
 
 use std::fs;
 use std::io;
@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 pub struct Cpu {
     pub socket: i32,
     pub numa: i32,
-    /// Unique only within its socket.
+    /// The core's number, which is unique only within its socket.
     pub core: i32,
     pub id: u32,
 }
@@ -23,14 +23,15 @@ impl Cpu {
     }
 }
 
-/// The affinity mask already reflects any cpuset. It can change, so it is read for each job.
+/// Returns the CPUs in our affinity mask, which already reflects any cpuset. The mask can change,
+/// so it is read for each job.
 pub fn allowed() -> io::Result<Vec<Cpu>> {
     let mask = sched_getaffinity(Pid::from_raw(0))?;
     let ids = (0..CpuSet::count()).filter(|id| mask.is_set(*id) == Ok(true));
     read(Path::new("/sys/devices/system/cpu"), ids.map(|id| id as u32))
 }
 
-/// In sorted order.
+/// Reads where each of the CPUs `ids` lies, and returns them sorted.
 pub fn read(sysfs: &Path, ids: impl Iterator<Item = u32>) -> io::Result<Vec<Cpu>> {
     let cpu = |id: u32| {
         let dir = sysfs.join(format!("cpu{id}"));

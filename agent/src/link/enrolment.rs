@@ -1,4 +1,4 @@
-//! Gets the agent its credentials: from its state directory, or else for a join token.
+//! Gets the agent its credentials, from its state directory or else in exchange for a join token.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -14,7 +14,8 @@ use crate::{AgentError, facts};
 const CREDENTIALS_FILE: &str = "credentials.toml";
 const KEY_FILE: &str = "key.pem";
 
-/// Waits while the coordinator cannot be reached, up to `patience` if there is one.
+/// Returns the node's name and credentials. If it has to enrol and the coordinator cannot be
+/// reached, it keeps trying for `give_up_after`, or forever.
 pub async fn credentials(
     wanted: Option<NodeName>,
     state_dir: Option<&Path>,
@@ -33,11 +34,12 @@ pub async fn credentials(
             wanted
         }
     };
-    // A service is given its token on every start, long after it was spent.
+    // Saved credentials win over a token of the same cluster, because a service is given its token
+    // on every start, long after it was spent.
     let usable = |saved: &Credentials, token: &JoinToken| {
         saved.pin() == token.pin() && saved.expires() > SystemTime::now()
     };
-    // The name is bound to this key, even once its certificate has expired.
+    // Keep the old key. The name stays bound to it, even once its certificate has expired.
     let old_key = saved.as_ref().map(|saved| saved.key().clone());
     let token = match (saved, token) {
         (Some(saved), None) => return Ok((name, saved)),
@@ -60,7 +62,8 @@ pub async fn credentials(
     };
     let Some(file) = file else { return Ok((name, credentials)) };
     credentials.save(&file)?;
-    // So that deleting revoked credentials gives a new key, and copies of them stay revoked.
+    // The key is now in the credentials file alone. So an admin who deletes revoked credentials
+    // gets a new key, and copies of the old ones stay revoked.
     if let Some(key_file) = key_file {
         let _ = std::fs::remove_file(key_file);
     }

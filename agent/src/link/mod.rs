@@ -1,5 +1,8 @@
-//! The agent's end of `node.proto`: dials, says Hello, pings, and hands orders to the shares. When
-//! anything goes wrong it dials again, and both ends say again what still holds.
+//! The agent's end of the control link, which `node.proto` specifies.
+//!
+//! [`ControlLink`] dials the coordinator, says Hello, sends pings, and hands orders to the shares.
+//! When anything goes wrong it dials again, and both ends repeat what still holds. The shares see
+//! the link only through [`LinkWatch`].
 
 pub mod enrolment;
 mod redial;
@@ -29,16 +32,23 @@ pub use self::watch::{LinkWatch, OpenLink, on_each_link};
 use crate::AgentError;
 use crate::shares::ShareSet;
 
+/// The link counts as broken after this many heartbeats with no message from the coordinator.
 const SILENT_HEARTBEATS: u32 = 3;
-/// A dial gets one heartbeat, so that a lost SYN costs no node, but never less than this.
+/// The least time that a dial is given. Otherwise it gets one heartbeat, so that a lost SYN does
+/// not cost the node its jobs.
 const MIN_DIAL_TIMEOUT: Duration = Duration::from_secs(1);
+/// The time that a dial is given while the heartbeat's interval is not known yet.
 const FIRST_DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a stopping agent waits for the coordinator to close the link.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
-/// The link's own small messages, which go ahead of news. When it is full we dial again.
+/// The length of the queue for the link's own small messages, which go ahead of news. When it is
+/// full, the agent dials again.
 const URGENT_QUEUE: usize = 16_384;
-/// When it is full, shares stop reading from their shepherds.
+/// The length of the queue for the shares' news. When it is full, shares stop reading from their
+/// shepherds.
 const NEWS_QUEUE: usize = 32;
 
+/// Keeps an agent connected to its coordinator, with one gRPC call after another.
 pub struct ControlLink {
     name: NodeName,
     route: Route,
@@ -47,6 +57,7 @@ pub struct ControlLink {
     call: Option<LinkCall>,
 }
 
+/// One open `Control.Link` call.
 struct LinkCall {
     urgent: mpsc::Sender<pb::FromNode>,
     inbound: Streaming<pb::ToNode>,
@@ -60,8 +71,9 @@ impl ControlLink {
         Self { name, route, hello, link_watch, call: None }
     }
 
-    /// Ends when the coordinator dismisses this agent. Fails if it refuses it, or cannot be reached
-    /// for `patience` while no job is suspended.
+    /// Serves the coordinator, and dials again whenever the link breaks. Returns `Ok` when the
+    /// coordinator dismisses this agent. Fails if it refuses the agent, or cannot be reached for
+    /// `give_up_after` while no job is suspended.
     pub async fn keep_connected(
         &mut self,
         shares: &mut ShareSet,
@@ -96,7 +108,8 @@ impl ControlLink {
         }
     }
 
-    /// A coordinator in our own process is going too, and is not waited for.
+    /// Tells the coordinator that this agent stops for good, and waits briefly for it to close the
+    /// link. A coordinator in our own process is stopping too, and is not waited for.
     pub async fn say_goodbye(self) {
         let Some(LinkCall { urgent, mut inbound }) = self.call else { return };
         let _ = urgent.try_send(from_node(from_node::Message::Goodbye(pb::Goodbye {})));
@@ -107,6 +120,8 @@ impl ControlLink {
         }
     }
 
+    /// Dials, exchanges Hello and Welcome, and offers the new link to the shares. Returns the call
+    /// and the heartbeat's interval.
     async fn open(&self, shares: &mut ShareSet) -> Result<(LinkCall, Duration), DialError> {
         let limit = self
             .link_watch
@@ -162,6 +177,8 @@ impl ControlLink {
         DialError::Unreachable { address: self.route.to_string(), cause }
     }
 
+    /// Decides whether a status from the coordinator is a refusal, or an error that is worth
+    /// another try.
     fn classify_status(&self, status: &Status) -> DialError {
         let cause = status.message().to_owned();
         match status.code() {
@@ -176,7 +193,8 @@ impl ControlLink {
 }
 
 impl LinkCall {
-    /// Succeeds if the agent is dismissed.
+    /// Sends pings and handles the coordinator's messages until the link breaks. Returns `Ok` if
+    /// the agent is dismissed.
     async fn serve(
         &mut self,
         node: &NodeName,
@@ -219,6 +237,7 @@ impl LinkCall {
         }
     }
 
+    /// Acts on Assign and Release, and forwards any other known order to the share's shepherd.
     fn handle_order(
         &mut self,
         node: &NodeName,
@@ -244,7 +263,8 @@ impl LinkCall {
         Ok(())
     }
 
-    /// A Released that an earlier link lost is said again here, when the order is repeated.
+    /// Starts to release a share. If the agent does not hold the share, it answers Released at
+    /// once, because an earlier link may have lost that answer.
     fn release(&mut self, id: AttemptId, shares: &ShareSet) -> Result<(), LinkBroken> {
         if shares.release(id) { Ok(()) } else { self.send(released(id)) }
     }

@@ -1,4 +1,4 @@
-//! What an agent does between tries at reaching its coordinator.
+//! Paces an agent's tries at reaching its coordinator, and decides when to give up.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use mpictl_common::transport::DialError;
 
 use crate::AgentError;
 
-/// One outage of the coordinator, in which each cause is logged once.
+/// Tracks one outage of the coordinator. It logs a cause only when it differs from the last.
 pub struct Redial {
     backoff: Backoff,
     last_cause: String,
@@ -16,7 +16,7 @@ pub struct Redial {
 }
 
 impl Redial {
-    /// An outage that begins now. Without a limit it is waited out however long it lasts.
+    /// Starts to track an outage that begins now. Without a limit, the agent never gives up.
     pub fn new(limit: Option<Duration>) -> Self {
         Self {
             backoff: Backoff::default(),
@@ -26,12 +26,13 @@ impl Redial {
         }
     }
 
-    /// The outage so far does not count towards the limit.
+    /// Stops the outage so far from counting towards the limit.
     pub fn restart_clock(&mut self) {
         self.since = Instant::now();
     }
 
-    /// Returns when it is time to try again, or fails if no try can succeed.
+    /// Waits after a failed try, for at most `cap`. Fails if the coordinator refused us, or if the
+    /// outage has passed its limit.
     pub async fn wait_after(&mut self, error: DialError, cap: Duration) -> Result<(), AgentError> {
         if let DialError::Refused { .. } = error {
             return Err(AgentError::Refused(error));

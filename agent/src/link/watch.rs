@@ -1,4 +1,5 @@
-//! What shares see of the link to the coordinator. They watch it, and it never waits for them.
+//! Shows the shares the state of the link to the coordinator. They watch it, so the link never
+//! waits for a share.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -10,23 +11,27 @@ use mpictl_common::transport::{Route, Transport};
 use mpictl_proto::v1::{FromNode, News, ShareNews, from_node, news};
 use tokio::sync::{Mutex, mpsc, watch};
 
-/// No coordinator asks for a faster heartbeat, so this serves until one has been heard.
+/// The shortest interval that a coordinator asks for. The agent uses it until a Welcome gives the
+/// real one.
 pub const FASTEST_HEARTBEAT: Duration = Duration::from_millis(100);
 
+/// Values that the control link publishes and the shares watch. Clones share them.
 #[derive(Clone, Default)]
 pub struct LinkWatch {
-    /// Absent while the agent is dialling.
+    /// The link that is open now. It is `None` while the agent is dialling.
     pub current: watch::Sender<Option<Arc<OpenLink>>>,
-    /// When we sent the last ping or Hello that was answered. Each send is a Beat to every shepherd.
+    /// When the agent sent the last ping or Hello that was answered. Each send on this channel
+    /// makes every share send a Beat to its shepherd.
     pub renewed_at_ms: watch::Sender<u64>,
-    /// Absent until the first Welcome.
+    /// The interval between pings. It is `None` until the first Welcome.
     pub heartbeat: watch::Sender<Option<Duration>>,
-    /// Our end of the latest link.
+    /// The IP address of our end of the latest link.
     pub address: watch::Sender<Option<IpAddr>>,
 }
 
 impl LinkWatch {
-    /// Tells shepherds that the agent is alive, whatever the link is doing.
+    /// Makes every share send a Beat once in each heartbeat, even while the link is down. That
+    /// tells the shepherds that the agent is alive.
     pub async fn send_beats(&self) -> Infallible {
         loop {
             let heartbeat = self.heartbeat.borrow().unwrap_or(FASTEST_HEARTBEAT);
@@ -36,7 +41,7 @@ impl LinkWatch {
     }
 }
 
-/// One link, from its Welcome to its end.
+/// What shares can do with one link, from its Welcome to its end.
 pub struct OpenLink {
     news: mpsc::Sender<FromNode>,
     route: Route,
@@ -44,6 +49,7 @@ pub struct OpenLink {
     data_connection: Mutex<Option<Arc<Transport>>>,
 }
 
+/// Wraps one share's news in a message for the coordinator.
 pub fn share_news(id: AttemptId, kind: news::Kind) -> FromNode {
     let news = ShareNews { id: Some(id.into()), news: Some(News { kind: Some(kind) }) };
     FromNode { message: Some(from_node::Message::News(news)) }
@@ -54,13 +60,15 @@ impl OpenLink {
         Self { news, route, dial_timeout, data_connection: Mutex::default() }
     }
 
-    /// Waits for room. If the link has ended the news is dropped, to be said again on the next.
+    /// Queues a share's news, and waits for room if the queue is full. If the link has ended, the
+    /// news is dropped, and the share repeats it on the next link.
     pub async fn send_news(&self, id: AttemptId, kind: news::Kind) {
         let _ = self.news.send(share_news(id, kind)).await;
     }
 
-    /// The connection that all uploads share, opened when the first needs it. `broken` is one that
-    /// has failed the caller, and is replaced unless that has been done already.
+    /// Returns the connection that carries every share's output and files, and opens it on first
+    /// use. A caller passes as `broken` a connection that has failed it. That one is replaced,
+    /// unless another caller has replaced it already.
     pub async fn data_connection(&self, broken: Option<&Arc<Transport>>) -> Option<Arc<Transport>> {
         let mut kept = self.data_connection.lock().await;
         kept.take_if(|kept| broken.is_some_and(|broken| Arc::ptr_eq(kept, broken)));
@@ -72,7 +80,7 @@ impl OpenLink {
     }
 }
 
-/// Runs `work` afresh on each link, dropping what it was doing on the last.
+/// Starts `work` again on each new link, and cancels the work of the previous one.
 pub async fn on_each_link<F: Future<Output = ()>>(
     link_watch: &LinkWatch,
     mut work: impl FnMut(Arc<OpenLink>) -> F,

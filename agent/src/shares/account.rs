@@ -7,6 +7,7 @@ use mpictl_proto::v1::Account;
 use nix::errno::Errno;
 use nix::unistd::{Uid, User, getgrouplist};
 
+/// Why this node cannot run a job as its user.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AccountError {
     #[error(transparent)]
@@ -21,8 +22,8 @@ pub enum AccountError {
     NotOurs(UserName),
 }
 
-/// The account to become, or none when an unprivileged agent is that user already. This may wait
-/// on a directory service.
+/// Returns the account that the shepherd must switch to, or `None` if an unprivileged agent is that
+/// user already. This may block on a directory service.
 pub fn resolve(name: &str, agent: Uid, allow_root: bool) -> Result<Option<Account>, AccountError> {
     let name: UserName = name.parse()?;
     let failed = |errno| AccountError::Lookup(name.clone(), errno);

@@ -12,8 +12,9 @@ use crate::cgroup::Cgroups;
 use crate::devices::Devices;
 use crate::store::AgentStore;
 
-/// What all the shares of an agent have in common.
+/// What all the shares of an agent have in common. Most of it comes from [`crate::Config`].
 pub struct NodeContext {
+    /// The state directory, if the agent has one.
     pub store: Option<AgentStore>,
     pub log_dir: Option<PathBuf>,
     pub flat_logs: bool,
@@ -24,7 +25,7 @@ pub struct NodeContext {
     pub devices: Devices,
     pub cgroups: Cgroups,
     pub spare: SpareSlot,
-    /// Holds a cache of this size for each user.
+    /// The directory of the file cache, and the most that it may hold for each user.
     pub cache: Option<(PathBuf, Size)>,
 }
 

@@ -1,4 +1,5 @@
-//! The control connection to one shepherd: beats and orders go down it, and news comes up.
+//! Relays the control connection of one shepherd. Beats and orders go to the shepherd, and its news
+//! goes to the coordinator.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -17,14 +18,17 @@ use tokio_util::codec::{Encoder, FramedRead};
 use super::supervisor::ShareSupervisor;
 use super::watchdog::Watchdog;
 
-/// Mesos sends SIGTERM to a task's whole tree at once. A shepherd's word that it is leaving waits
-/// this long for ours, after which we say nothing, and the provider gives the true cause.
+/// How long to hold back a shepherd's report that the node is lost.
+///
+/// A provider may send SIGTERM to the agent and its shepherds at once. The delay lets the agent's
+/// own signal arrive. The agent then reports nothing, and the provider gives the true cause.
 const OWN_SIGNAL_DELAY: Duration = Duration::from_millis(50);
 
 type NewsReader = FramedRead<pipe::Receiver, Codec<pb::News>>;
 
-/// Waits for room only when there is none. A socket that is always watched for it wakes the agent
-/// each time the shepherd reads, which is a third of all that a barrier costs the agent.
+/// Writes to the shepherd, and asks tokio to watch for room only when the socket is full. A socket
+/// that is always watched wakes the agent each time the shepherd reads, which is a third of all
+/// that a barrier costs the agent.
 struct ControlWriter(std::os::unix::net::UnixStream);
 
 fn split(socket: UnixStream) -> io::Result<(NewsReader, ControlWriter)> {
@@ -37,7 +41,7 @@ impl ControlWriter {
     async fn send(&self, message: pb::ToShepherd) -> io::Result<()> {
         let mut bytes = BytesMut::new();
         Codec::<_>::default().encode(message, &mut bytes)?;
-        // A real error comes back from the second try.
+        // Any error counts as a full socket here. If it is a real one, the second write reports it.
         match &bytes[(&self.0).write(&bytes).unwrap_or(0)..] {
             [] => Ok(()),
             rest => {
@@ -49,8 +53,8 @@ impl ControlWriter {
     }
 }
 
-/// Returns when the shepherd hangs up, talks nonsense or hangs. `lost` is set to its verdict if it
-/// says that it is leaving because its lease ran out.
+/// Relays until the shepherd hangs up, sends an invalid frame or stops answering. Sets `lost` to
+/// the shepherd's verdict if it reports that the node is lost, as when its lease ran out.
 pub async fn run(
     share: &ShareSupervisor,
     socket: UnixStream,
@@ -74,6 +78,8 @@ pub async fn run(
     }
 }
 
+/// Sends the Setup of a new share, then beats and orders, and last the Release. After each new link
+/// it asks the shepherd to repeat its state.
 async fn send_to_shepherd(
     share: &ShareSupervisor,
     writer: &ControlWriter,
@@ -104,7 +110,8 @@ async fn send_to_shepherd(
     writer.send(pb::ToShepherd { message: Some(Message::Order(release)) }).await
 }
 
-/// News that finds no link is dropped, since the next link brings a Repeat.
+/// Passes the shepherd's news to the coordinator. While there is no link the news is dropped,
+/// because the shepherd repeats it on the next one.
 async fn forward_news(
     share: &ShareSupervisor,
     mut reader: NewsReader,

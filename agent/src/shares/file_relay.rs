@@ -1,5 +1,5 @@
-//! The agent's part in moving files, which is small: it passes a staging child's requests to the
-//! coordinator, repeating each until it is answered.
+//! Relays the requests of a share's stager to the coordinator, and repeats each until it is
+//! answered. The stager is the shepherd's child that moves the job's files.
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -18,10 +18,11 @@ use super::shepherd_socket::ShepherdSocket;
 use crate::link::{LinkWatch, OpenLink};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// A connection that takes longer over one chunk is replaced.
+/// How long the exchange of one chunk may take before the connection is replaced.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Keeps a files connection with the shepherd, and serves whichever child is given it.
+/// Keeps a files connection open to the shepherd, and serves whichever stager the shepherd hands it
+/// to.
 pub async fn run(
     id: AttemptId,
     shepherd_socket: &ShepherdSocket,
@@ -41,6 +42,7 @@ pub async fn run(
     }
 }
 
+/// Sends a request, and sends it again on each new link until it is answered.
 async fn request_on_any_link(
     id: AttemptId,
     link_watch: &LinkWatch,
@@ -61,6 +63,7 @@ async fn request_on_any_link(
     }
 }
 
+/// Sends a request over one link, and retries until there is a reply or a lasting error.
 async fn request_on_link(link: &OpenLink, request: &ExchangeRequest) -> FileReply {
     let (mut backoff, mut broken) = (Backoff::default(), None);
     loop {

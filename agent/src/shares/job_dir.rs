@@ -1,5 +1,6 @@
-//! Job directories: private to the job's user, and directly under the temporary directory, where
-//! that user can reach them. Once one is handed over, nothing inside it is trusted.
+//! Makes and removes job directories. Each is private to the job's user, and lies directly under
+//! the temporary directory, where that user can reach it. Once the user has it, the agent trusts
+//! nothing inside it.
 //!
 //! A stateful agent finds its directories again through its records. A stateless one leaves only
 //! the directory's name, `mpictl-AGENTUID-JOB.ATTEMPT-RANDOM-NODE`, and holds a lock on it, so that
@@ -21,12 +22,14 @@ use rustix::io::Errno;
 
 use super::strays::ShareMarks;
 
-/// Each level holds a descriptor and a stack frame. What lies deeper is left, and reported.
+/// How deep a removal goes, since each level holds a descriptor and a stack frame. What lies deeper
+/// is left, and reported.
 const MAX_DEPTH: usize = 512;
-/// A new directory is lost only to a sweep that finds it in the instant before it is locked.
+/// How often to try to make a directory. A try fails only if a sweep finds the directory in the
+/// instant before it is locked.
 const CREATE_TRIES: usize = 4;
 
-/// An unguessable path for a directory that no sweep will touch.
+/// Chooses an unguessable path for the job directory of a stateful agent. No sweep touches it.
 pub fn recorded_path(id: AttemptId) -> io::Result<PathBuf> {
     under_temp(format!("mpictl-job-{id}-{:012x}", random()?))
 }
@@ -56,8 +59,9 @@ pub fn create_locked(id: AttemptId, node: &NodeName) -> io::Result<(PathBuf, Fil
     Err(io::Error::other("another process keeps removing it"))
 }
 
-/// Removes what crashed stateless agents of our uid left in `temp`, after `before` has been told
-/// whose it was. Any user can forge a name, so the marks carry the uid that owns the directory.
+/// Removes the directories that crashed stateless agents of our uid left in `temp`. It first calls
+/// `before` with each directory and the marks of its share. Any user can forge a name, so the marks
+/// carry the uid that owns the directory.
 pub fn sweep(temp: &Path, before: impl Fn(&Path, ShareMarks)) {
     let us = Uid::effective();
     let prefix = format!("mpictl-{us}-");
@@ -83,7 +87,8 @@ pub fn sweep(temp: &Path, before: impl Fn(&Path, ShareMarks)) {
 /// job left on them.
 pub fn remove(path: &Path) -> io::Result<()> {
     let remove = |path: &Path| Ok(remove_at(CWD, &CString::new(path.as_os_str().as_bytes())?, 0)?);
-    // Most jobs have none, and on a read-only /dev/shm even that is an error.
+    // Errors are ignored for the shared memory. Most jobs have none, and on a read-only /dev/shm
+    // even the removal of a missing file is an error.
     let _: Option<io::Result<()>> = memory_twin(path).as_deref().map(remove);
     remove(path)
 }
@@ -94,8 +99,8 @@ fn remove_at(parent: BorrowedFd<'_>, name: &CString, depth: usize) -> Result<(),
         Err(Errno::ISDIR) if depth < MAX_DEPTH => {}
         Err(errno) => return Err(errno),
     }
-    // This follows a link that was just swapped in. Root has no need of it, and anyone else is the
-    // job's own user.
+    // chmod would follow a link that the job has just swapped in. That is safe, because root skips
+    // it, and any other agent is the job's own user.
     if !Uid::effective().is_root() {
         chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
     }
@@ -123,7 +128,7 @@ fn under_temp(name: String) -> io::Result<PathBuf> {
     std::path::absolute(temp_dir().join(name))
 }
 
-/// `TMPDIR`, unless that is empty or unset.
+/// Returns `TMPDIR`, or `/tmp` if that is empty or unset.
 pub fn temp_dir() -> PathBuf {
     Some(std::env::temp_dir()).filter(|dir| dir != Path::new("")).unwrap_or_else(|| "/tmp".into())
 }

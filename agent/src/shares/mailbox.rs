@@ -1,5 +1,4 @@
-//! What the link has for one shepherd. Posting never waits, so a shepherd that is slow or stopped
-//! holds up nothing else, and a release goes ahead of whatever is queued.
+//! Carries the coordinator's orders from the control link to one share's task.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,11 +9,12 @@ use prost::Message;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-/// The bounds are far above the largest release of a collective.
+/// The bounds of the queue. Both are far above what the largest release of a collective needs.
 const MAX_ORDERS: usize = 16_384;
 const MAX_BYTES: usize = 512 << 20;
 
-/// The queue was full and is now empty. Only a new link makes the coordinator repeat its orders.
+/// The queue was full and has been emptied. The caller must make a new link, because only that
+/// makes the coordinator repeat its orders.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Overflow;
 
@@ -24,15 +24,18 @@ struct Queue {
     bytes: usize,
 }
 
+/// The orders that wait for one shepherd. Posting never waits, so a slow or stopped shepherd holds
+/// up nothing else. A Release goes ahead of whatever is queued.
 #[derive(Clone, Default)]
 pub struct Mailbox {
     queue: watch::Sender<Queue>,
     released: watch::Sender<bool>,
-    /// When the Stops so far will have led to SIGKILL.
+    /// The earliest time at which a Stop's grace ends.
     kill_at: watch::Sender<Option<Instant>>,
 }
 
 impl Mailbox {
+    /// Queues an order, and notes the end of the grace if it is a Stop.
     pub fn post(&self, order: Order) -> Result<(), Overflow> {
         if let Some(order::Kind::Stop(stop)) = &order.kind {
             let due = Instant::now() + Duration::from_millis(stop.grace_ms).min(MAX_DURATION);
@@ -50,7 +53,7 @@ impl Mailbox {
         outcome
     }
 
-    /// Cancelling this loses no order.
+    /// Waits for the next order. Cancelling this loses no order.
     pub async fn next(&self) -> Order {
         loop {
             // The wait cannot fail, since we hold a sender.
@@ -67,6 +70,7 @@ impl Mailbox {
         }
     }
 
+    /// Waits until a Stop has been posted and its grace has passed.
     pub async fn grace_over(&self) {
         let mut kill_at = self.kill_at.subscribe();
         loop {
@@ -79,6 +83,7 @@ impl Mailbox {
         }
     }
 
+    /// Marks the share as released.
     pub fn release(&self) {
         self.released.send_replace(true);
     }
@@ -87,6 +92,7 @@ impl Mailbox {
         *self.released.borrow()
     }
 
+    /// Waits until the share is released.
     pub async fn released(&self) {
         let _ = self.released.subscribe().wait_for(|released| *released).await;
     }

@@ -1,7 +1,13 @@
-//! The shares that an agent holds, each from its Assign until nothing of it is left. Holding one is
-//! what keeps a repeated Assign from starting it twice.
+//! The shares that an agent holds, each from its Assign until nothing of it is left.
 //!
-//! Each has a task of its own. Dropping this ends the tasks and leaves the shepherds running.
+//! [`ShareSet`] routes the coordinator's orders to one task for each share, which runs a
+//! [`ShareSupervisor`]. The other modules serve that supervisor:
+//!
+//! - `resources` acquires and frees what a share holds, with the help of `job_dir` and `strays`.
+//!   `account` finds the user that it runs as.
+//! - `spare`, `shepherd_process` and `shepherd_socket` start a shepherd and connect to it.
+//! - `control_relay`, `stream_relay` and `file_relay` each serve one kind of connection to it.
+//! - `mailbox` holds its orders, and `watchdog` notices if it stops answering.
 
 mod account;
 mod context;
@@ -32,6 +38,8 @@ use self::supervisor::{Origin, ShareSupervisor};
 use crate::AgentError;
 use crate::link::LinkWatch;
 
+/// All the shares of one agent. Because it remembers each share, a repeated Assign starts nothing.
+/// Dropping it ends the supervisors' tasks and leaves the shepherds running.
 pub struct ShareSet {
     context: Arc<NodeContext>,
     link_watch: LinkWatch,
@@ -41,7 +49,7 @@ pub struct ShareSet {
 }
 
 impl ShareSet {
-    /// Starts with the shares that the state directory records.
+    /// Makes the set, and takes back the shares that the state directory records.
     pub async fn recover(
         context: Arc<NodeContext>,
         link_watch: LinkWatch,
@@ -64,16 +72,20 @@ impl ShareSet {
         Ok(shares)
     }
 
+    /// Lists the shares, for a Hello.
     pub fn held(&self) -> Vec<pb::ShareId> {
         self.mailboxes.keys().map(|&id| id.into()).collect()
     }
 
+    /// Starts a share, unless the agent already holds it.
     pub fn assign(&mut self, id: AttemptId, node: &NodeName, assign: pb::Assign) {
         if !self.mailboxes.contains_key(&id) {
             self.start_supervisor(id, Origin::Assigned(node.clone(), Box::new(assign)));
         }
     }
 
+    /// Queues an order for a share's shepherd. An order for a share that is not held is late, and
+    /// is dropped.
     pub fn forward(&mut self, id: AttemptId, order: pb::Order) -> Result<(), Overflow> {
         let Some(mailbox) = self.mailboxes.get(&id) else { return Ok(()) };
         if let Some(order::Kind::Suspend(pb::Suspend { suspended })) = order.kind {
@@ -86,18 +98,21 @@ impl ShareSet {
         mailbox.post(order)
     }
 
-    /// Whether Ctrl-Z has stopped a job's `run`, which may be the coordinator.
+    /// Whether Ctrl-Z has stopped any job's `run`. The coordinator may be in that process, so its
+    /// silence is then expected.
     pub fn any_suspended(&self) -> bool {
         !self.suspended.is_empty()
     }
 
-    /// False if there is no such share. Otherwise `next_released` gives it in time.
+    /// Starts to release a share, which `next_released` returns once it is gone. Returns false if
+    /// the agent does not hold it.
     pub fn release(&self, id: AttemptId) -> bool {
         let Some(mailbox) = self.mailboxes.get(&id) else { return false };
         mailbox.release();
         true
     }
 
+    /// Waits until nothing is left of some share, then forgets it and returns its id.
     pub async fn next_released(&mut self) -> AttemptId {
         while let Some(ended) = self.tasks.join_next().await {
             if let Ok(id) = ended {
@@ -109,6 +124,7 @@ impl ShareSet {
         std::future::pending().await
     }
 
+    /// Releases every share, and waits until all are gone.
     pub async fn release_all(mut self) {
         self.mailboxes.values().for_each(Mailbox::release);
         while self.tasks.join_next().await.is_some() {}

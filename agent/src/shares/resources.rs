@@ -1,8 +1,9 @@
-//! Everything that a share takes from its node, and the giving back of it.
+//! Acquires and frees what a share takes from its node: a job directory, a socket, devices and
+//! cgroups.
 //!
-//! With a state directory, each thing is recorded before it is made. Dropping this gives nothing
-//! back, since a share may outlive its agent: a record or an unlocked job directory leads the next
-//! agent to it.
+//! With a state directory, each thing is recorded before it is made. Dropping [`Resources`] frees
+//! nothing, because a share may outlive its agent. The next agent finds what is left through a
+//! record, or through a job directory that nobody has locked.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -26,14 +27,15 @@ use super::{NodeContext, job_dir};
 use crate::cgroup;
 use crate::store::{ShareRecord, short_path};
 
+/// What one share holds on this node.
 pub struct Resources {
     id: AttemptId,
     context: Arc<NodeContext>,
     record: ShareRecord,
     job_dir: Option<PathBuf>,
-    /// Keeps sweeps out of the job directory.
+    /// The open job directory. Its lock keeps sweeps out.
     job_dir_lock: Option<File>,
-    /// Present while the job may have processes.
+    /// How to recognise the share's processes. It is `None` when there can be none.
     marks: Option<ShareMarks>,
     /// A dead shepherd whose orphans are our children.
     dead_child: Option<Process>,
@@ -97,7 +99,8 @@ impl Resources {
         Ok((shepherd_socket, path))
     }
 
-    /// The claim is recorded with the shepherd, before any rank can use it.
+    /// Chooses the CPUs and GPUs of each rank. `record_shepherd` saves the claim, before any rank
+    /// can use it.
     pub fn allocate_devices(&mut self, assign: &Assign) -> Result<Vec<RankDevices>, StartError> {
         let limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
         let ranks = assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).count();
@@ -106,8 +109,8 @@ impl Resources {
         Ok(allocated)
     }
 
-    /// Jobs that can outlive their agent always get one. If it cannot be made, the shepherd says
-    /// what that costs the job.
+    /// Makes the planned cgroups, and returns them. If that fails it returns none, and the shepherd
+    /// tells the user which limits are not enforced.
     pub fn make_cgroups(&mut self, mut planned: Vec<Cgroup>) -> Result<Vec<Cgroup>, StartError> {
         self.record.cgroups = planned.iter().map(|group| group.path.clone()).collect();
         if let Some(store) = self.context.store.as_ref().filter(|_| !planned.is_empty()) {
@@ -123,6 +126,7 @@ impl Resources {
         Ok(planned)
     }
 
+    /// Saves the shepherd's identity in the state directory, so that a later agent can adopt it.
     pub fn record_shepherd(&mut self, shepherd: Process) -> Result<(), StartError> {
         let Some(store) = &self.context.store else { return Ok(()) };
         self.record.shepherd_pid = Some(shepherd.pid);
@@ -130,8 +134,8 @@ impl Resources {
         store.save(self.id, &self.record).map_err(StartError::Record)
     }
 
-    /// Takes over what an earlier agent recorded. After a reboot there are only files to remove,
-    /// and this gives nothing.
+    /// Takes over what an earlier agent recorded, and returns the node's name, the shepherd and its
+    /// socket. Returns `None` after a reboot, when only files are left to remove.
     pub fn inherit(
         &mut self,
         record: ShareRecord,
@@ -152,8 +156,8 @@ impl Resources {
         ))
     }
 
-    /// A shepherd that left well when it was told to has killed everything itself, which spares a
-    /// good run the search.
+    /// Notes how the shepherd exited. One that exited with 0 after a Release has killed everything
+    /// itself, so `clean` need not search for strays.
     pub fn note_shepherd_exit(&mut self, shepherd: &ShepherdProcess, released: bool) {
         if released && shepherd.succeeded() {
             self.marks = None;
@@ -161,14 +165,16 @@ impl Resources {
         self.dead_child = shepherd.is_child().then(|| shepherd.process());
     }
 
-    /// Call this on release, so that the disk's work overlaps the shepherd's exit.
+    /// Removes the job directory if it is empty. Call this on release, so that the disk's work
+    /// overlaps the shepherd's exit.
     pub fn remove_job_dir_if_empty(&mut self) {
         if self.job_dir.take_if(|dir| fs::remove_dir(dir).is_ok()).is_some() {
             self.job_dir_lock = None;
         }
     }
 
-    /// Call this once the shepherd is gone. It leaves the record.
+    /// Kills strays, and removes the cgroups, shared memory and job directory. It leaves the
+    /// record. Call this once the shepherd is gone.
     pub async fn clean(mut self) {
         if self.marks.is_none() {
             self.remove_job_dir_if_empty();

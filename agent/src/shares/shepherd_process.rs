@@ -1,4 +1,4 @@
-//! A shepherd as a process: started by this agent, or taken over from an earlier one.
+//! Starts, watches and kills a shepherd's process.
 
 use std::fs::File;
 use std::io;
@@ -21,9 +21,11 @@ use super::strays;
 
 /// How much of a dead shepherd's standard error goes into the verdict.
 const STDERR_EXCERPT_BYTES: usize = 400;
-/// A shepherd that outlasts SIGKILL by this much is stuck in the kernel, and is left there.
+/// How long to wait for a shepherd after SIGKILL. One that lives longer is stuck in the kernel, and
+/// is left there.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A shepherd that this agent started, or adopted from an earlier agent.
 pub struct ShepherdProcess {
     process: Process,
     handle: Handle,
@@ -35,12 +37,13 @@ enum Handle {
         child: Child,
         stderr: File,
     },
-    /// A pidfd. It is never read: the wrapper is tokio's safe way to await a descriptor.
+    /// Holds a pidfd. It is never read: the pipe type is tokio's safe way to wait on a descriptor.
     Adopted(pipe::Receiver),
 }
 
 impl ShepherdProcess {
-    /// Runs no code between fork and exec, so the cost does not grow with the agent's memory.
+    /// Starts `mpictl shepherd`. It runs no code between fork and exec, so the cost does not grow
+    /// with the agent's memory.
     pub fn start(stdin: OwnedFd, stdout: OwnedFd) -> io::Result<Self> {
         // A shepherd may outlive us, and must not keep a reader of our caller's pipes waiting.
         close_fds::set_fds_cloexec_threadsafe(3, &[]);
@@ -62,10 +65,14 @@ impl ShepherdProcess {
         Ok(Self { process, handle: Handle::Child { child, stderr }, status: None })
     }
 
-    /// Nothing if it is gone, or if it cannot be watched, in which case it is killed.
+    /// Starts to watch a shepherd of an earlier agent. Returns `None` if it is gone. If it cannot
+    /// be watched, this kills it and also returns `None`.
     pub fn adopt(process: Process) -> Option<Self> {
         let pidfd = process.pidfd().and_then(pipe::Receiver::from_owned_fd_unchecked);
-        let pidfd = pidfd.inspect_err(|_| _ = process.kill()).ok()?;
+        let Ok(pidfd) = pidfd else {
+            process.kill();
+            return None;
+        };
         Some(Self { process, handle: Handle::Adopted(pidfd), status: None })
     }
 
@@ -84,12 +91,13 @@ impl ShepherdProcess {
         }
     }
 
-    /// Only a parent can know this.
+    /// Whether the shepherd has exited with 0. This is never true of an adopted one, because only a
+    /// parent learns the status.
     pub fn succeeded(&self) -> bool {
         self.status.is_some_and(|status| status.success())
     }
 
-    /// May be cancelled, and called again after it has returned.
+    /// Waits for the shepherd to exit. It may be cancelled, and called again after it has returned.
     pub async fn exit(&mut self) {
         match &mut self.handle {
             Handle::Child { child, .. } => self.status = child.wait().await.ok(),
@@ -102,8 +110,8 @@ impl ShepherdProcess {
         let _ = tokio::time::timeout(KILL_TIMEOUT, self.exit()).await;
     }
 
-    /// For a shepherd that has left without a Release. It does so in good order only when its
-    /// lease has run out or it is told to by a signal.
+    /// Explains why the shepherd exited without a Release. It exits with 0 only when its lease has
+    /// run out, or when a signal told it to.
     pub fn verdict(&self, node: &NodeName) -> Verdict {
         let how = match self.status.map(|status| (status.code(), status.signal())) {
             Some((Some(0), _)) => return verdict::node_lost(node, "the job's lease there ran out"),

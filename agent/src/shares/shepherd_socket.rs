@@ -1,5 +1,4 @@
-//! The way to a shepherd's listening socket. It is held as a descriptor and not as a path, so the
-//! socket's file may be unlinked, and the job's user cannot put another in its place.
+//! Connects the agent to a shepherd's listening socket.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -11,22 +10,27 @@ use socket2::{SockAddr, Socket};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
+/// A handle on the socket that one shepherd listens on. It is a descriptor and not a path, so the
+/// socket's file may be unlinked, and the job's user cannot put another in its place.
 pub struct ShepherdSocket(OwnedFd);
 
 impl ShepherdSocket {
-    /// `path` must lie in a directory that only the agent can enter.
+    /// Binds `socket` to `path` and listens on it. `path` must lie in a directory that only the
+    /// agent can enter.
     pub fn bind(socket: &Socket, path: &Path) -> io::Result<Self> {
         socket.bind(&SockAddr::unix(path)?)?;
         socket.listen(libc::SOMAXCONN)?;
         Self::open(path)
     }
 
+    /// Opens a socket that is already bound, such as one that an earlier agent made.
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         Ok(Self(rustix::fs::open(path, flags, Mode::empty())?))
     }
 
-    /// `kind` is one of the bytes in [`crate::frame`].
+    /// Opens a connection, and sends the byte that says what it is for. `kind` is one of the bytes
+    /// in [`mpictl_shepherd::frame`].
     pub async fn connect(&self, kind: u8) -> io::Result<UnixStream> {
         let path = format!("/proc/self/fd/{}", self.0.as_raw_fd());
         let mut socket = UnixStream::connect(path).await?;

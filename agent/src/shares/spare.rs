@@ -1,4 +1,5 @@
-//! A shepherd that is started before it has a job, which takes its loading off the path of a launch.
+//! Starts a shepherd before there is a job for it, so that a launch does not wait for the binary to
+//! load.
 //!
 //! Its standard input is a socket that is not bound yet, and its standard output a pipe on which it
 //! waits for one byte. If the pipe closes instead, it exits.
@@ -12,11 +13,13 @@ use tokio::sync::Notify;
 
 use super::shepherd_process::ShepherdProcess;
 
-/// From a share's end to the next spare's start, so that it does not compete with the job's ending.
+/// The time from a share's end to the next spare's start, which keeps that start from competing
+/// with the job's ending.
 const REFILL_DELAY: Duration = Duration::from_millis(100);
 
+/// A shepherd that has started and waits for a job.
 pub struct SpareShepherd {
-    /// The shepherd's own. Bind it and listen before `wake`.
+    /// The socket that the shepherd will accept on. Bind it and listen before `wake`.
     pub socket: Socket,
     pub shepherd: ShepherdProcess,
     wake_pipe: PipeWriter,
@@ -30,6 +33,7 @@ impl SpareShepherd {
         Ok(Self { socket, shepherd, wake_pipe })
     }
 
+    /// Tells the shepherd that its socket is ready.
     pub fn wake(mut self) -> ShepherdProcess {
         // A shepherd that has just died is reported like any other.
         let _ = self.wake_pipe.write_all(b"!");
@@ -37,7 +41,7 @@ impl SpareShepherd {
     }
 }
 
-/// Holds at most one.
+/// Holds at most one spare shepherd.
 #[derive(Default)]
 pub struct SpareSlot {
     ready: Mutex<Option<SpareShepherd>>,
@@ -45,12 +49,14 @@ pub struct SpareSlot {
 }
 
 impl SpareSlot {
+    /// Takes the waiting shepherd, or starts one if none is alive.
     pub fn take(&self) -> io::Result<SpareShepherd> {
         let alive = |mut spare: SpareShepherd| spare.shepherd.is_running().then_some(spare);
         self.ready().take().and_then(alive).map_or_else(SpareShepherd::start, Ok)
     }
 
-    /// A failure is left for the next job to meet and report.
+    /// Starts a spare if there is none. A failure is ignored here, because the next job will meet
+    /// it and report it.
     pub fn fill(&self) {
         let mut ready = self.ready();
         if ready.is_none() {
@@ -58,10 +64,12 @@ impl SpareSlot {
         }
     }
 
+    /// Asks `keep_filled` for a new spare.
     pub fn share_ended(&self) {
         self.wanted.notify_one();
     }
 
+    /// Starts a new spare shortly after each share ends.
     pub async fn keep_filled(&self) -> std::convert::Infallible {
         loop {
             self.wanted.notified().await;
@@ -70,6 +78,7 @@ impl SpareSlot {
         }
     }
 
+    /// Kills the waiting shepherd, if there is one.
     pub async fn kill(&self) {
         let spare = self.ready().take();
         if let Some(mut spare) = spare {

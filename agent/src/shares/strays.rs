@@ -1,4 +1,4 @@
-//! Kills what is left of a share whose shepherd did not do so itself.
+//! Kills strays: the processes of a share that are still alive after its shepherd has gone.
 //!
 //! The agent is a subreaper, so the processes of a shepherd that it started become its children.
 //! Those of a shepherd that an earlier agent started go to init, and are known only by the marks
@@ -15,18 +15,22 @@ use mpictl_shepherd::process_tree::{self, Entry, Process};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
-/// A process that outlasts this is stuck in the kernel, and will die when it comes out.
+/// How long to wait for killed processes. One that lives longer is stuck in the kernel, and will
+/// die when it comes out.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Children belong to the whole process, so this list does too.
+/// The pids of the children that are shepherds. It is global because children belong to the whole
+/// process.
 static SHEPHERDS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
-/// The children that are shepherds, and so no orphans. Hold this across starting one.
+/// Locks the list of the children that are shepherds. Hold the lock while starting one, so that it
+/// is never taken for an orphan.
 pub fn shepherds() -> MutexGuard<'static, BTreeSet<u32>> {
     SHEPHERDS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What tells the processes of one share from all others.
+/// The user and the values of environment variables that tell one share's processes from all
+/// others.
 #[derive(Debug, Clone)]
 pub struct ShareMarks {
     pub id: AttemptId,
@@ -47,8 +51,8 @@ impl ShareMarks {
     }
 }
 
-/// Blocks until the share's processes are dead, and returns any that would not die. `child` is its
-/// dead shepherd, if this process started it.
+/// Kills the share's processes and blocks until they are dead. Returns any that would not die.
+/// `child` is the share's dead shepherd, if this process started it.
 pub fn kill(marks: &ShareMarks, child: Option<Process>) -> Vec<Process> {
     // A process with no marks is known only until its parent dies, so each find is remembered.
     let mut known = HashSet::new();
@@ -75,9 +79,11 @@ pub fn kill(marks: &ShareMarks, child: Option<Process>) -> Vec<Process> {
     process_tree::kill_all(find, KILL_TIMEOUT)
 }
 
-/// A live shepherd keeps its own orphans, so ours come from dead ones. The exception is what a
-/// shell started before it became this program, such as the reader in `> >(tee log)`, which is
-/// older than the shepherd or in our process group.
+/// Lists the children that this process has inherited from dead shepherds. A live shepherd keeps
+/// its own orphans.
+///
+/// A shell may have started children before it became this program, such as the reader in `> >(tee
+/// log)`. Those are left out: they are older than the shepherd, or in our process group.
 fn orphans(table: &[Entry], shepherd: Process) -> Vec<Entry> {
     let shepherds = shepherds();
     let adopted = |entry: &&Entry| {
@@ -90,6 +96,10 @@ fn orphans(table: &[Entry], shepherd: Process) -> Vec<Entry> {
     table.iter().filter(adopted).copied().collect()
 }
 
+/// Returns the real uid of a process.
+///
+/// This does not use `procfs`, which cannot read the status of a process whose name is not UTF-8. A
+/// job chooses its processes' names, and such a process must still be killed.
 fn real_uid(pid: u32) -> Option<u32> {
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     let ids = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Uid:"))?;

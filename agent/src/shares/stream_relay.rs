@@ -1,5 +1,7 @@
-//! Joins a shepherd's streams connection to an Upload call. It keeps no copy of anything: when the
-//! call breaks, it connects to the shepherd anew, which then sends again what is not delivered.
+//! Relays the ranks' output and input between a shepherd and the coordinator's Upload call.
+//!
+//! It keeps no copy of anything. When the call breaks, it makes a new connection to the shepherd,
+//! which then sends again what has not been delivered.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +21,8 @@ use crate::link::OpenLink;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// Returns when the coordinator says that the share is over.
+/// Relays over one link, and retries after errors. Returns when the coordinator says that the share
+/// is over.
 pub async fn run(id: AttemptId, shepherd_socket: &ShepherdSocket, link: Arc<OpenLink>) {
     let mut backoff = Backoff::default();
     let mut broken = None;
@@ -45,6 +48,8 @@ pub async fn run(id: AttemptId, shepherd_socket: &ShepherdSocket, link: Arc<Open
     }
 }
 
+/// Makes one Upload call, and copies in both directions until it ends. The agent names the share
+/// itself, so a shepherd cannot write to another job's output.
 async fn upload(
     id: AttemptId,
     transport: &Transport,

@@ -1,11 +1,12 @@
-//! One share as its agent sees it.
+//! Supervises one share: starts or adopts its shepherd, relays for it, and cleans up after it.
 //!
 //! ```text
-//! assigned --start--> tended --Release--> cleaned --> released
-//! recorded --adopt-->    \--shepherd dies--> cleaned --> broken --Release--> released
+//! assigned --start--> supervised --Release--> cleaned --> released
+//! recorded --adopt-->      \--shepherd dies--> cleaned --> broken --Release--> released
 //! ```
 //!
-//! A share that cannot be started or adopted is broken too. Its ranks are the shepherd's business.
+//! A share that cannot be started or adopted is broken too. The agent does not manage the ranks;
+//! the shepherd does.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -30,15 +31,18 @@ use crate::devices::DeviceError;
 use crate::link::{LinkWatch, on_each_link};
 use crate::store::ShareRecord;
 
-/// How long a shepherd has to leave, once it is released or has hung up, before it gets SIGKILL.
+/// How long a shepherd has to exit, once it is released or has hung up, before it gets SIGKILL.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// How the agent came to hold a share.
 pub enum Origin {
+    /// The coordinator has just assigned it.
     Assigned(NodeName, Box<pb::Assign>),
-    /// An earlier agent left it.
+    /// An earlier agent left it in the state directory.
     Recorded(ShareRecord),
 }
 
+/// Looks after one share, in a task of its own.
 pub struct ShareSupervisor {
     pub id: AttemptId,
     pub context: Arc<NodeContext>,
@@ -46,6 +50,7 @@ pub struct ShareSupervisor {
     pub mailbox: Mailbox,
 }
 
+/// Why a share could not be started. Each text follows "node N cannot run the job: ".
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error(
@@ -80,7 +85,8 @@ pub async fn discard(id: AttemptId, context: &Arc<NodeContext>, record: ShareRec
 }
 
 impl ShareSupervisor {
-    /// Returns once the share is released and nothing of it is left.
+    /// Takes the share through its whole life. Returns its id once it is released and nothing of it
+    /// is left.
     pub async fn run(self, origin: Origin) -> AttemptId {
         let mut resources = Resources::new(self.id, Arc::clone(&self.context));
         let verdict = match origin {
@@ -112,7 +118,8 @@ impl ShareSupervisor {
         self.id
     }
 
-    /// Like `adopt` and `tend`, this gives a verdict if the share broke, and none if released.
+    /// Prepares the share's resources, gives them to a shepherd, and supervises it. Returns a
+    /// verdict if the share broke, and `None` if it was released.
     async fn start(
         &self,
         node: &NodeName,
@@ -180,7 +187,7 @@ impl ShareSupervisor {
         if setup.encoded_len() > frame::MAX_FRAME_BYTES {
             return Err(StartError::TooLarge);
         }
-        // Connecting first means that a shepherd whose agent dies just now sees it go.
+        // Connect before waking the shepherd, so that it notices if the agent dies just now.
         let control = shepherd_socket.connect(frame::CONTROL).await?;
         resources.record_shepherd(spare.shepherd.process())?;
         Ok(self
@@ -188,6 +195,8 @@ impl ShareSupervisor {
             .await)
     }
 
+    /// Reconnects to the shepherd of a recorded share, and supervises it. Returns a verdict if the
+    /// share broke, and `None` if it was released.
     async fn adopt(&self, record: ShareRecord, resources: &mut Resources) -> Option<Verdict> {
         let Some((node, process, shepherd_socket)) = resources.inherit(record) else {
             return Some(verdict::internal("the node restarted while it held the job"));
@@ -205,7 +214,8 @@ impl ShareSupervisor {
         Some(verdict::node_lost(&node, "the job's shepherd was gone when its agent came back"))
     }
 
-    /// Relays until the shepherd is gone.
+    /// Runs the relays until the shepherd is gone, and kills it if it is slow to exit. Returns a
+    /// verdict if the share broke, and `None` if it was released.
     async fn supervise(
         &self,
         node: &NodeName,
@@ -216,7 +226,7 @@ impl ShareSupervisor {
         resources: &mut Resources,
     ) -> Option<Verdict> {
         let mut lost = None;
-        // Of a share that an earlier agent started, we cannot tell.
+        // The job of an adopted share is not known here, so assume that it has files.
         let has_files = match setup.as_ref().and_then(|setup| setup.message.as_ref()) {
             Some(pb::to_shepherd::Message::Setup(pb::Setup { assign: Some(assign), .. })) => {
                 assign.spec.as_ref().is_some_and(|spec| spec.files.is_some())

@@ -8,10 +8,12 @@ use tokio::time::{sleep, timeout};
 
 use super::mailbox::Mailbox;
 
-/// Before each question. A shepherd in good order has ended its ranks before the first.
+/// The pause before each probe. A healthy shepherd has ended its ranks before the first.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a shepherd has to answer a probe.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Probes one shepherd after a Stop's grace, until it reports that its ranks are gone.
 #[derive(Default)]
 pub struct Watchdog {
     probe_due: Notify,
@@ -20,11 +22,12 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// Resolves when the shepherd is to be sent a Repeat.
+    /// Waits until the shepherd should be probed, which the caller does by sending it a Repeat.
     pub async fn probe_due(&self) {
         self.probe_due.notified().await;
     }
 
+    /// Notes a report from the shepherd. `ended` says whether its ranks are gone.
     pub fn heard_report(&self, ended: bool) {
         self.ended.send_replace(ended);
     }

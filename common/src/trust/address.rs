@@ -1,9 +1,10 @@
-//! Where a coordinator is dialled: `HOST[:PORT]`, or several of them with commas between.
+//! A coordinator's address, written `HOST[:PORT]`, or as several of those with commas between.
 
 use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
+/// The port of a coordinator whose address names none.
 pub const DEFAULT_PORT: u16 = 7733;
 
 const MAX_HOSTS: usize = 8;
@@ -18,6 +19,7 @@ pub(super) struct Host {
     pub port: u16,
 }
 
+/// Text that is not an address.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{0:?} is not an address: write HOST, HOST:PORT or [IPV6]:PORT, \
@@ -36,17 +38,17 @@ impl Address {
             .ok_or_else(|| AddressError(text.chars().take(80).collect()))
     }
 
-    /// Each of its hosts alone.
+    /// Splits the address into one for each of its hosts.
     pub fn each(&self) -> impl Iterator<Item = Self> {
         self.0.iter().map(|host| Self(vec![host.clone()]))
     }
 
-    /// The names or numeric addresses, with no brackets or ports.
+    /// Lists the hosts' names or numeric addresses, with no brackets or ports.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|host| host.name.as_str())
     }
 
-    /// That of the preferred host.
+    /// Returns the port of the preferred host.
     pub fn port(&self) -> u16 {
         self.0.first().map_or(DEFAULT_PORT, |host| host.port)
     }

@@ -1,5 +1,5 @@
-//! What a peer's certificate says: its role is the subject's unit, and its name the common name.
-//! Nothing here verifies a certificate; the handshake does that.
+//! Reads and writes what a peer's certificate says. The role is the subject's organizational unit,
+//! and the name is its common name. Nothing here verifies a certificate; the handshake does that.
 
 use std::time::{Duration, SystemTime};
 
@@ -21,11 +21,12 @@ pub struct Principal {
     pub identity: Identity,
     pub key: KeyHash,
     pub expires: SystemTime,
-    /// From its making until it expires.
+    /// The time from the certificate's making until it expires.
     pub life: Duration,
 }
 
 impl Principal {
+    /// Reads a certificate. Returns `None` if it is not one of an admin, a user or a node.
     pub fn read(der: &CertificateDer<'_>) -> Option<Self> {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
         let name = certificate.subject().iter_common_name().next()?.as_str().ok()?;
@@ -41,14 +42,15 @@ impl Principal {
         Some(Self { identity, key: KeyHash::in_certificate(der)?, expires, life })
     }
 
-    /// How long until a third of its life has passed. Renewing that early lets a peer be away for
-    /// the other two thirds.
+    /// Returns the time until the certificate should be renewed, which is after a third of its
+    /// life. Renewing that early lets a peer be away for the other two thirds.
     pub fn renewal_in(&self) -> Duration {
         let left = self.expires.duration_since(SystemTime::now()).unwrap_or_default();
         left.saturating_sub(self.life / 3 * 2)
     }
 }
 
+/// Makes an identity from a role and a name as a certificate spells them.
 pub fn identity(role: &str, name: &str) -> Option<Identity> {
     match role {
         "admin" => name.parse().ok().map(Identity::Admin),
@@ -58,6 +60,7 @@ pub fn identity(role: &str, name: &str) -> Option<Identity> {
     }
 }
 
+/// Returns an identity's role and name as a certificate spells them.
 pub fn role_and_name(identity: &Identity) -> (&'static str, &str) {
     match identity {
         Identity::Admin(name) => ("admin", name.as_str()),
@@ -66,7 +69,7 @@ pub fn role_and_name(identity: &Identity) -> (&'static str, &str) {
     }
 }
 
-/// The subject that [`Principal::read`] reads back.
+/// Makes the subject of a certificate, which [`Principal::read`] reads back.
 pub fn subject(identity: &Identity) -> DistinguishedName {
     let (role, name) = role_and_name(identity);
     let mut subject = DistinguishedName::new();

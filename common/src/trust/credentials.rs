@@ -17,7 +17,7 @@ use super::{Address, Key, KeyHash, tls};
 use crate::identity::Identity;
 use crate::state_dir::write_private;
 
-/// A real profile is under 2 KiB.
+/// The largest profile or key file that is read. A real profile is under 2 KiB.
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// A coordinator's address and CA, with a certificate and the key that it certifies.
@@ -33,12 +33,14 @@ pub struct Credentials {
     pub(super) file: Option<PathBuf>,
 }
 
+/// The current certificate and what is derived from it. A renewal replaces it as a whole.
 struct Issued {
     pem: String,
     principal: Principal,
     tls: Arc<ClientConfig>,
 }
 
+/// Why credentials or a key could not be read, made or saved.
 #[derive(Debug, thiserror::Error)]
 pub enum CredentialsError {
     #[error("cannot read {path:?}: {cause}")]
@@ -69,6 +71,7 @@ struct Profile {
 }
 
 impl Credentials {
+    /// Makes credentials from their parts, and checks that the key belongs to the certificate.
     pub fn new(
         address: Address,
         ca_pem: String,
@@ -90,10 +93,12 @@ impl Credentials {
         Ok(Self { address, ca_pem, key, pin, issued, file: None })
     }
 
+    /// Reads a profile. A renewed certificate is later written back to the same file.
     pub fn load(path: &Path) -> Result<Self, CredentialsError> {
         Ok(Self::from_profile(&read(path)?).map_err(|error| error.in_file(path))?.kept_in(path))
     }
 
+    /// Sets the file that a renewed certificate is written to.
     pub fn kept_in(self, path: &Path) -> Self {
         Self { file: Some(path.to_owned()), ..self }
     }
@@ -108,6 +113,7 @@ impl Credentials {
         self.issued.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
+    /// Returns what the current certificate says about its holder.
     pub fn principal(&self) -> Principal {
         self.issued().principal.clone()
     }
@@ -128,7 +134,7 @@ impl Credentials {
         )
     }
 
-    /// Whether `save` could write there, for asking before a token is spent.
+    /// Checks that `save` could write to `path`. Call this before spending a token.
     pub fn check_writable(path: &Path) -> Result<(), CredentialsError> {
         let probe = || {
             let directory = std::path::absolute(path)?.with_file_name("");
@@ -146,7 +152,7 @@ impl Credentials {
         &self.address
     }
 
-    /// The same credentials, for a coordinator that has moved.
+    /// Returns the same credentials with a new address, for a coordinator that has moved.
     pub fn at(self, address: Address) -> Self {
         Self { address, ..self }
     }
@@ -155,7 +161,7 @@ impl Credentials {
         self.principal().expires
     }
 
-    /// The hash of the CA's key, which tells one cluster from another.
+    /// Returns the hash of the CA's key, which tells one cluster from another.
     pub fn pin(&self) -> KeyHash {
         self.pin
     }
@@ -177,7 +183,8 @@ impl Credentials {
     }
 
     fn from_profile(text: &str) -> Result<Self, CredentialsError> {
-        // The parser's own rendering quotes the line, which may be the key.
+        // The error is written by hand, because the parser's own text quotes the line, which may be
+        // the key.
         let profile: Profile = toml::from_str(text).map_err(|error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
             let line = 1 + before.filter(|byte| *byte == b'\n').count();

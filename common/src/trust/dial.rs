@@ -28,16 +28,18 @@ use super::{Address, Credentials, tls};
 use crate::transport::{CONNECTION_WINDOW, Connection, DialError, STREAM_WINDOW, boxed};
 use crate::units::show_duration;
 
-/// For the look-up, the connection and the handshake of one host together.
+/// The time that one host gets for its look-up, connection and handshake together.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long one candidate is tried alone before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
 
-/// The kernel repeats a lost SYN ever more slowly, and would miss a link that is mended just in time.
+/// How often a connection that gets no answer is tried afresh. The kernel repeats a lost SYN ever
+/// more slowly, and would miss a network that is repaired just in time.
 const SYN_INTERVAL: Duration = Duration::from_secs(1);
 
-/// In rising order of how much it tells the user.
+/// Why one try failed. Later variants tell the user more, and the greatest is the one that is
+/// reported.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Failure {
     Dns(String),
@@ -51,7 +53,8 @@ pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, Dia
     dial(credentials.address(), credentials.tls(), role_and_name(&identity).1).await
 }
 
-/// `name` is ours, for the message that says it is taken.
+/// Connects to the first of the address's hosts that answers. `name` is our own, and is used only
+/// in the error that says it is taken.
 pub(super) async fn dial(
     address: &Address,
     config: Arc<ClientConfig>,
@@ -74,7 +77,8 @@ pub(super) async fn dial(
     })
 }
 
-/// The first success, or the most telling failure.
+/// Starts the attempts one after another, each with a head start on the next. Returns the first
+/// success, or else the failure that tells the user most.
 async fn first_of<T: Send + 'static>(
     attempts: Vec<impl Future<Output = Result<T, Failure>> + Send + 'static>,
 ) -> Result<T, Failure> {
@@ -117,7 +121,8 @@ async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<Tc
     first_of(attempts.collect()).await
 }
 
-/// The first try stays open beside the later ones, for the sake of a link that is merely slow.
+/// Opens a TCP connection, with a fresh try in each `SYN_INTERVAL`. The first try stays open beside
+/// the later ones, in case the network is only slow.
 async fn open_socket(address: SocketAddr) -> io::Result<TcpStream> {
     let afresh = async {
         sleep(SYN_INTERVAL).await;
@@ -150,6 +155,7 @@ async fn handshake(
     Ok(stream)
 }
 
+/// Turns an error of TCP or TLS into a cause and a remedy for the user.
 fn explain(error: io::Error) -> Failure {
     use CertificateError::{ExpiredContext, NotValidYetContext};
     let Some(tls) = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) else {

@@ -14,8 +14,8 @@ use crate::transport::DialError;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Makes one attempt. A node token needs `node`, and a user token takes none.
-/// Repeating it with the same key and name spends no further use of the token.
+/// Makes one try at enrolling `key`. A node token needs `node`, and a user token takes none.
+/// Repeating the call with the same key and name spends no further use of the token.
 pub async fn enrol(
     token: &JoinToken,
     key: &Key,

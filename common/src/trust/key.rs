@@ -11,7 +11,7 @@ use rustls::server::ParsedCertificate;
 
 use super::credentials::{CredentialsError, read, write};
 
-/// Its `Debug` shows only the hash of the public half.
+/// A private key. Its `Debug` shows only the hash of the public half.
 #[derive(Clone)]
 pub struct Key(Arc<KeyPair>);
 
@@ -25,7 +25,8 @@ impl Key {
         Ok(Self(Arc::new(pair.map_err(CredentialsError::Generate)?)))
     }
 
-    /// A new key is on disk before this returns, so an enrolment cut short by a crash can be repeated.
+    /// Reads the key at `path`, or makes and saves a new one. A new key is on disk before this
+    /// returns, so an enrolment that a crash cuts short can be repeated.
     pub fn load_or_create(path: &Path) -> Result<Self, CredentialsError> {
         if path.exists() {
             return Self::from_pem(&read(path)?).map_err(|error| error.in_file(path));
@@ -40,15 +41,18 @@ impl Key {
         Ok(Self(Arc::new(KeyPair::from_pem(pem).map_err(invalid)?)))
     }
 
+    /// Returns the private key in PEM. The result is a secret.
     pub fn expose_pem(&self) -> String {
         self.0.serialize_pem()
     }
 
+    /// Returns the private key in DER. The result is a secret.
     pub fn expose_der(&self) -> PrivateKeyDer<'static> {
         PrivateKeyDer::Pkcs8(self.0.serialize_der().into())
     }
 
-    /// PKCS #10, in DER. It asks for nothing but proves that we hold the key.
+    /// Makes a PKCS #10 signing request, in DER. It asks for no name or role, and only proves that
+    /// we hold the key.
     pub fn signing_request(&self) -> Result<Vec<u8>, rcgen::Error> {
         Ok(rcgen::CertificateParams::default().serialize_request(self.pair())?.der().to_vec())
     }
@@ -57,6 +61,7 @@ impl Key {
         &self.0
     }
 
+    /// Returns the hash of the public half.
     pub fn hash(&self) -> KeyHash {
         KeyHash::of(self.pair())
     }
@@ -67,7 +72,8 @@ impl KeyHash {
         Self::of_der(&key.subject_public_key_info())
     }
 
-    /// Uses the parser that verifies certificates, so that the two cannot see different keys.
+    /// Hashes the key in a certificate. It uses the parser that verifies certificates, so that the
+    /// two cannot see different keys.
     pub fn in_certificate(certificate: &CertificateDer<'_>) -> Option<Self> {
         let parsed = ParsedCertificate::try_from(certificate).ok()?;
         Some(Self::of_der(&parsed.subject_public_key_info()))

@@ -12,10 +12,13 @@ use super::{Credentials, connect};
 use crate::transport::Transport;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// A sleep does not count the time that a machine is suspended, so the clock is read this often.
+/// The longest time between readings of the clock. A sleep does not count the time that a machine
+/// is suspended, so one long sleep could miss the renewal.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 impl Credentials {
+    /// Gets a new certificate if a third of this one's life has passed, and saves it if the
+    /// profile's file is ours.
     pub async fn renew_if_due(&self, transport: Transport) -> Result<(), BoxError> {
         if !self.principal().renewal_in().is_zero() {
             return Ok(());
@@ -34,7 +37,8 @@ impl Credentials {
         }
     }
 
-    /// Never ends. Peers that enrolled together renew at different times.
+    /// Renews the certificate whenever that is due, and never returns. Its waits have jitter, so
+    /// peers that enrolled together renew at different times.
     pub async fn keep_fresh(self) {
         loop {
             let principal = self.principal();

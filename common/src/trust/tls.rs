@@ -17,18 +17,23 @@ use tokio::net::TcpStream;
 
 use super::{Key, KeyHash};
 
+/// The versions of TLS that both ends accept.
 pub const VERSIONS: &[&SupportedProtocolVersion] = &[&rustls::version::TLS13];
 
+/// The application protocol that both ends announce, which is HTTP/2.
 pub const ALPN: &[u8] = b"h2";
 
-/// The one place where the cryptography is chosen.
+/// Returns the cryptography library for rustls. This is the one place where it is chosen.
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-/// Sends small messages at once, and drops an idle connection 90 s after its peer's host vanishes.
-/// The peer's kernel answers these probes, so unlike HTTP/2 pings they spare a stopped process.
-/// They start early, since only they tell an idle `wait` that the coordinator's host has restarted.
+/// Sets a connection's TCP options. Small messages are sent at once, and an idle connection is
+/// dropped 90 s after its peer's host vanishes.
+///
+/// The peer's kernel answers keep-alive probes, so unlike HTTP/2 pings they do not drop a stopped
+/// process. They start early, because only they tell an idle `wait` that the coordinator's host has
+/// restarted.
 pub fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let probes = TcpKeepalive::new()
@@ -38,7 +43,8 @@ pub fn tune(socket: &TcpStream) -> io::Result<()> {
     SockRef::from(socket).set_tcp_keepalive(&probes)
 }
 
-/// Accepts only a coordinator whose CA has the pinned key. A joiner has no certificate yet.
+/// Makes the settings of a client that accepts only a coordinator whose CA has the pinned key.
+/// `certified` is the client's own certificate and key, which a peer that is still enrolling lacks.
 pub fn client_config(
     pin: KeyHash,
     certified: Option<(CertificateDer<'static>, &Key)>,
@@ -59,7 +65,8 @@ pub fn client_config(
     Ok(Arc::new(config))
 }
 
-/// The ordinary checks, with the root taken from the server's own chain if it has the pinned key.
+/// Verifies a server with the ordinary checks. The root is the certificate in the server's own
+/// chain that has the pinned key.
 #[derive(Debug)]
 struct PinnedCa {
     pin: KeyHash,

@@ -11,9 +11,11 @@ use super::{Address, KeyHash};
 
 const PREFIX: &str = "mpictl1:";
 
+/// The random part of a token, which proves to the coordinator that the joiner was invited.
 pub type Secret = [u8; 16];
 
-/// Has no `Display`, and its `Debug` leaves the secret out.
+/// What a new peer needs in order to enrol: the coordinator's address, the hash of its CA's key,
+/// and a secret. It has no `Display`, and its `Debug` leaves the secret out.
 #[derive(Clone, PartialEq, Eq)]
 pub struct JoinToken {
     address: Address,
@@ -21,7 +23,7 @@ pub struct JoinToken {
     secret: Secret,
 }
 
-/// Never quotes the text, which may hold a secret.
+/// Why some text is not a join token. The error never quotes the text, which may hold a secret.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum TokenError {
     #[error("the join token is empty: make one with `mpictl token create`")]
@@ -41,7 +43,7 @@ impl JoinToken {
         Self { address, pin, secret }
     }
 
-    /// The token as users pass it around, secret included.
+    /// Writes the token as users pass it around, secret included.
     pub fn expose(&self) -> String {
         let keys = BASE64_URL_SAFE_NO_PAD.encode([&self.pin.0[..], &self.secret].concat());
         format!("{PREFIX}{}:{keys}", self.address)
@@ -51,7 +53,7 @@ impl JoinToken {
         &self.address
     }
 
-    /// The hash of the key of the coordinator's CA.
+    /// Returns the hash of the key of the coordinator's CA.
     pub fn pin(&self) -> KeyHash {
         self.pin
     }
@@ -68,7 +70,7 @@ impl JoinToken {
     }
 }
 
-/// Skips a byte-order mark, space, blank lines and `#` comment lines.
+/// Reads a token. It skips a byte-order mark, white space, blank lines and `#` comment lines.
 impl FromStr for JoinToken {
     type Err = TokenError;
 

@@ -7,7 +7,7 @@ use mpictl_pmi::{Answer, Effect, LocalRank, ProtocolError, Request, Server, Tick
 
 pub struct Node(pub Server);
 
-/// `ranks` of a world of four on two nodes, whose last rank runs a second program.
+/// Makes the local `ranks` of a world of four on two nodes, whose last rank runs a second program.
 pub fn world(ranks: Range<u32>) -> World {
     World {
         kvs_name: "kvs_7".into(),
@@ -19,7 +19,7 @@ pub fn world(ranks: Range<u32>) -> World {
     }
 }
 
-/// A PMI-2 message as MPICH frames it, which is also how every reply is framed.
+/// Frames a PMI-2 message as MPICH does, which is also how every reply is framed.
 pub fn mpich(body: &str) -> String {
     format!("{:>6}{body}", body.len())
 }
@@ -37,7 +37,7 @@ impl Node {
         Self::of(world(ranks))
     }
 
-    /// Every rank has sent `init`.
+    /// Makes a node on which every rank has sent `init`.
     pub fn of(world: World) -> Self {
         let count = world.local.len();
         let mut node = Self(Server::new(world));
@@ -53,7 +53,7 @@ impl Node {
         out
     }
 
-    /// The reply to the first local rank, which must be the only effect.
+    /// Returns the reply to the first local rank, which must be the only effect.
     #[track_caller]
     pub fn ask(&mut self, text: &str) -> String {
         match &self.send(0, text)[..] {
@@ -100,7 +100,7 @@ impl Node {
         out
     }
 
-    /// A whole barrier of a world of one rank.
+    /// Runs a whole barrier of a world of one rank.
     pub fn fence(&mut self) {
         let data = self.contribute(0, "cmd=barrier_in\n");
         self.release(data);

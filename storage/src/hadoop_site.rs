@@ -1,25 +1,26 @@
-//! A Hadoop site's settings, as far as a client of HDFS needs them. The client library reads the
-//! same files, but follows no `xi:include`, leaves `${...}` as it stands, and takes no mount table
-//! without a fallback.
+//! Reads the settings in Hadoop's `*-site.xml` files, as far as a client of HDFS needs them.
+//!
+//! The client library can read the same files. But it follows no `xi:include`, does not expand
+//! `${...}`, and refuses a mount table that has no fallback.
 
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-/// Hadoop's own limit on nested `${...}`.
+/// This is Hadoop's own limit on nested `${...}`.
 const MAX_SUBSTITUTIONS: usize = 20;
 const MAX_INCLUDE_DEPTH: usize = 8;
 
 pub type Settings = HashMap<String, String>;
 
-/// Where Hadoop's own tools would look.
+/// Returns the directory in which Hadoop's own tools would look for the settings.
 pub fn conf_dir() -> PathBuf {
     let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
     let home = || Some(variable("HADOOP_HOME")?.join("etc/hadoop")).filter(|dir| dir.is_dir());
     variable("HADOOP_CONF_DIR").or_else(home).unwrap_or_else(|| "/etc/hadoop/conf".into())
 }
 
-/// From `core-site.xml` and `hdfs-site.xml`, of which either may be missing.
+/// Reads `core-site.xml` and `hdfs-site.xml` in `dir`. Either may be missing.
 pub fn read(dir: &Path) -> Result<Settings, String> {
     let mut settings = Settings::new();
     for name in ["core-site.xml", "hdfs-site.xml"] {
@@ -56,7 +57,7 @@ fn read_file(path: &Path, depth: usize, settings: &mut Settings) -> Result<(), S
     Ok(())
 }
 
-/// Replaces `${key}` and `${env.NAME}`, up to the first that is not known.
+/// Replaces each `${key}` and `${env.NAME}` with its value, and stops at the first unknown one.
 fn expand(value: &str, settings: &Settings) -> String {
     let step = |text: &String| {
         let (before, rest) = text.split_once("${")?;
@@ -71,7 +72,7 @@ fn expand(value: &str, settings: &Settings) -> String {
     steps.take(MAX_SUBSTITUTIONS).last().unwrap_or_default()
 }
 
-/// The URI that a path of a viewfs mount table stands for.
+/// Returns the URI that `path` stands for in a viewfs mount table. The longest link wins.
 pub fn mounted(settings: &Settings, table: &str, path: &str) -> Option<String> {
     let prefix = format!("fs.viewfs.mounttable.{table}.link");
     let links = settings.iter().filter_map(|(key, target)| {

@@ -1,9 +1,16 @@
-//! HDFS and viewfs, spoken directly, with the configuration and credentials that this process's
-//! environment names. Every call blocks, and tries again while that may help. Nothing overwrites.
+//! Implements [`Storage`] for HDFS and viewfs. A draft is a hidden directory beside its destination,
+//! and a commit renames it.
+//!
+//! It speaks Hadoop's protocols directly, with the configuration and the credentials that this
+//! process's environment names.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
+use std::future::ready;
 use std::io::{self, Read};
+use std::ops::Range;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -13,227 +20,196 @@ use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
 use mpictl_common::files::CHUNK_BYTES;
 use tokio::runtime::{Builder, Runtime};
 
-use super::hadoop_site::{self, Settings};
-use super::tree::Found;
+use crate::hadoop_site::{self, Settings};
+use crate::{Draft, Entry, Error, ErrorKind, ListError, Scheme, Sink, Source, Storage, Uri};
+
+pub const SCHEME: Scheme = Scheme {
+    names: &["hdfs", "viewfs"],
+    forms: &["hdfs:///PATH", "hdfs://NAMESERVICE/PATH"],
+    open: |retry_for| Box::new(Hdfs::new(retry_for)),
+};
 
 /// How much is asked of a DataNode at once, which bounds what is read ahead.
-const READ_BYTES: usize = 8 << 20;
-/// For any one answer.
+const READ_BYTES: u64 = 8 << 20;
+/// How long to wait for any one answer. Passing it is a temporary failure.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const DEFAULT_PORT: u16 = 8020;
-const EXISTS: &str = "it already exists";
 
-/// Its thread renews leases while the caller is busy with a disk.
+/// Runs the client library. It has a thread, to renew leases while the caller is busy with a disk.
 static RUNTIME: LazyLock<io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build());
 
-/// A cause, which the caller puts after the URI.
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub struct Trouble {
-    cause: String,
-    transient: bool,
-}
-
-impl Trouble {
-    pub fn is_collision(&self) -> bool {
-        self.cause == EXISTS
-    }
-}
-
-impl From<String> for Trouble {
-    fn from(cause: String) -> Self {
-        Self { cause, transient: false }
-    }
-}
-
-impl From<Trouble> for io::Error {
-    fn from(trouble: Trouble) -> Self {
-        Self::other(trouble)
-    }
-}
-
-impl From<HdfsError> for Trouble {
-    fn from(error: HdfsError) -> Self {
-        use HdfsError::*;
-        let (cause, transient) = match error {
-            FileNotFound(_) => ("it does not exist".to_owned(), false),
-            AlreadyExists(_) => (EXISTS.to_owned(), false),
-            RPCError(class, _) if class.ends_with("AlreadyBeingCreatedException") => {
-                (EXISTS.to_owned(), false)
-            }
-            IOError(error) => (format!("{error}; check that HDFS is up and reachable"), true),
-            // The NameNode sends a whole Java stack trace.
-            RPCError(class, trace) | FatalRPCError(class, trace) => {
-                let passing = ["StandbyException", "RetriableException", "SafeModeException"];
-                let transient = passing.iter().any(|name| class.ends_with(name));
-                (trace.lines().next().unwrap_or(&class).to_owned(), transient)
-            }
-            DataTransferError(cause) | BlocksNotFound(cause) => (cause, true),
-            ChecksumError => ("a block failed its checksum".to_owned(), true),
-            InvalidArgument(cause) => (format!("{cause}; check HADOOP_CONF_DIR"), false),
-            InvalidPath(cause) | OperationFailed(cause) | SASLError(cause) => (cause, false),
-            GSSAPIError(_, _, cause) => (format!("{cause}; run kinit"), false),
-            other => (other.to_string(), false),
-        };
-        Self { cause, transient }
-    }
-}
-
-/// A URI's scheme, authority and path. The path is taken as written, as `hadoop fs` takes it.
-pub fn parse(uri: &str) -> Result<(String, &str, String), String> {
-    let parts = || {
-        let (scheme, rest) = uri.split_once(':')?;
-        let (authority, path) = match rest.strip_prefix("//") {
-            Some(rest) => rest.split_once('/').unwrap_or((rest, "")),
-            None => ("", rest.strip_prefix('/')?),
-        };
-        let names: Vec<&str> = path.split('/').filter(|name| !name.is_empty()).collect();
-        let plain = names.iter().all(|name| !matches!(*name, "." | ".."));
-        plain.then(|| (scheme.to_ascii_lowercase(), authority, format!("/{}", names.join("/"))))
-    };
-    parts().ok_or_else(|| "write hdfs:///PATH or hdfs://NAMESERVICE/PATH, with no . or ..".into())
-}
-
-/// Reads the configuration when it is first used.
-pub struct Hdfs {
-    /// How long a failure that may pass is put up with.
-    patience: Duration,
+/// Every name service that this process can reach.
+struct Hdfs {
+    /// How long a temporary failure is retried.
+    retry_for: Duration,
+    /// The configuration, which is read when it is first needed.
     settings: LazyLock<Result<Settings, String>>,
+    /// A client for each authority that has been used.
     clients: RefCell<HashMap<String, Client>>,
+    /// The directories that `check_destination` has found writable, so that it tries each once.
+    writable: RefCell<HashSet<Uri>>,
 }
 
-impl Hdfs {
-    pub fn new(patience: Duration) -> Self {
-        let read: fn() -> _ = || hadoop_site::read(&hadoop_site::conf_dir());
-        Self { patience, settings: LazyLock::new(read), clients: RefCell::default() }
-    }
-
-    /// With an empty path.
-    pub fn stat(&self, uri: &str) -> Result<Option<Found>, Trouble> {
+impl Storage for Hdfs {
+    fn stat(&self, uri: &Uri) -> Result<Entry, Error> {
         let (client, path) = self.resolve(uri)?;
-        let stat = async || match client.get_file_info(&path).await {
-            Err(HdfsError::FileNotFound(_)) => Ok(None),
-            status => Ok(Some(found("", &status?))),
-        };
-        self.retry(|| wait(stat()))
+        self.retry(|| wait(client.get_file_info(&path))).map(|status| entry("", &status))
     }
 
-    /// At most `limit` of a directory's own entries.
-    pub fn list(&self, uri: &str, limit: usize) -> Result<Vec<Found>, Trouble> {
-        let (client, path) = self.resolve(uri)?;
-        let named = |it: FileStatus| found(it.path.rsplit('/').next().unwrap_or_default(), &it);
-        let listing = || client.list_status_iter(&path, false).into_stream().take(limit);
-        self.retry(|| wait(listing().map_ok(named).try_collect()))
-    }
-
-    /// Gives `take` each piece in turn, with its offset. The file must still be of this size.
-    pub fn read(
+    fn list(
         &self,
-        uri: &str,
-        size: u64,
-        mut take: impl FnMut(u64, &[u8]) -> Result<(), String>,
-    ) -> Result<(), Trouble> {
-        let (client, path) = self.resolve(uri)?;
-        let (mut offset, mut open) = (0, None);
-        loop {
-            self.retry(|| {
-                let file = open.take().map_or_else(|| wait(client.read(&path)), Ok)?;
-                if file.file_length() as u64 != size {
-                    return Err("it has changed since the job was submitted".to_owned().into());
-                }
-                let length = READ_BYTES.min(file.file_length() - offset);
-                let end = offset + length;
-                let start = async { Ok(Box::pin(file.read_range_stream(offset, length))) };
-                let mut pieces = wait(start)?;
-                while offset < end {
-                    let piece = wait(pieces.try_next())?;
-                    let piece = piece.ok_or_else(|| "a block of it is missing".to_owned())?;
-                    take(offset as u64, &piece)?;
-                    offset += piece.len();
-                }
-                open = Some(file);
-                Ok(())
-            })?;
-            if offset as u64 >= size {
-                return Ok(());
+        dir: &Uri,
+        limit: usize,
+        wanted: &dyn Fn(&OsStr) -> bool,
+    ) -> Result<Vec<Entry>, ListError> {
+        let (client, path) = self.resolve(dir)?;
+        let named = |it: FileStatus| entry(it.path.rsplit('/').next().unwrap_or_default(), &it);
+        Ok(self.retry(|| {
+            let all = client.list_status_iter(&path, false).into_stream().map_ok(named);
+            wait(all.try_filter(|it| ready(wanted(it.path.as_os_str()))).take(limit).try_collect())
+        })?)
+    }
+
+    fn read(
+        &self,
+        file: &Uri,
+        range: Range<u64>,
+        expected_size: Option<u64>,
+        sink: &mut Sink,
+    ) -> Result<(), Error> {
+        let (client, path) = self.resolve(file)?;
+        let (mut offset, mut open) = (range.start, None);
+        // Reads the next stretch, and tells whether more is left. After a failure, the next call
+        // opens the file again and carries on from `offset`.
+        let mut read_stretch = || {
+            let file = open.take().map_or_else(|| wait(client.read(&path)), Ok)?;
+            let size = file.file_length() as u64;
+            if expected_size.is_some_and(|expected| expected != size) {
+                return Err(Error::size_changed());
+            }
+            let end = range.end.min(size);
+            if offset >= end {
+                return Ok(false);
+            }
+            let stretch_end = end.min(offset + READ_BYTES);
+            let (start, length) = (offset as usize, (stretch_end - offset) as usize);
+            let mut pieces = wait(async { Ok(Box::pin(file.read_range_stream(start, length))) })?;
+            while offset < stretch_end {
+                let piece = wait(pieces.try_next())?;
+                let piece = piece.ok_or_else(|| Error::other("a block of it is missing"))?;
+                sink(offset, &piece).map_err(Error::other)?;
+                offset += piece.len() as u64;
+            }
+            open = Some(file);
+            Ok(offset < end)
+        };
+        while self.retry(&mut read_stretch)? {}
+        Ok(())
+    }
+
+    fn check_destination(&self, destination: &Uri) -> Result<(), Error> {
+        if self.exists(destination)? {
+            return Err(Error::destination_exists());
+        }
+        for dir in std::iter::successors(destination.parent(), Uri::parent) {
+            if self.writable.borrow().contains(&dir) {
+                break;
+            }
+            if self.exists(&dir)? {
+                // Only trying shows whether a directory may be written to.
+                let name = format!(".mpictl-{:016x}", getrandom::u64().map_err(Error::other)?);
+                let probe = dir.join(name.as_ref());
+                self.mkdirs(&probe)?;
+                self.delete(&probe)?;
+                self.writable.borrow_mut().insert(dir);
+                break;
             }
         }
+        Ok(())
     }
 
-    /// Makes missing parents too. Each try reads what `open` gives from its start.
-    pub fn write<R: Read>(
-        &self,
-        uri: &str,
-        mode: u32,
-        mut open: impl FnMut() -> io::Result<R>,
-    ) -> Result<(), Trouble> {
-        let (client, path) = self.resolve(uri)?;
-        let mut own = false;
+    fn begin(&self, draft: &Draft) -> Result<(), Error> {
+        // The first write makes the hidden name, because the result may be a single file.
+        draft.destination.parent().map_or(Ok(()), |parent| self.mkdirs(&parent))
+    }
+
+    fn create_dir(&self, draft: &Draft, path: &Path) -> Result<(), Error> {
+        self.mkdirs(&draft.hidden().join(path))
+    }
+
+    fn write(&self, draft: &Draft, file: &Entry, source: &Source) -> Result<(), Error> {
+        let (client, path) = self.resolve(&draft.hidden().join(&file.path))?;
+        // A retry may overwrite the file only if an earlier try of ours created it.
+        let mut created = false;
         self.retry(|| {
-            let mut source = open().map_err(|error| error.to_string())?;
-            let options = WriteOptions::default().permission(mode).overwrite(own);
-            let mut file = wait(client.create(&path, options))?;
-            own = true;
+            let mut content = source().map_err(Error::other)?;
+            let options = WriteOptions::default().permission(file.mode).overwrite(created);
+            let mut writer = wait(client.create(&path, options))?;
+            created = true;
             loop {
                 let mut data = Vec::with_capacity(CHUNK_BYTES);
-                let read = source.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data);
-                if read.map_err(|error| error.to_string())? == 0 {
-                    return wait(file.close());
+                let read = content.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data);
+                if read.map_err(Error::other)? == 0 {
+                    return wait(writer.close());
                 }
-                wait(file.write_bytes(data.into()))?;
+                wait(writer.write_bytes(data.into()))?;
             }
         })
     }
 
-    pub fn mkdirs(&self, uri: &str) -> Result<(), Trouble> {
-        let (client, path) = self.resolve(uri)?;
-        self.retry(|| wait(client.mkdirs(&path, 0o755, true)))
-    }
-
-    /// Within one directory. It is no error if this has been done already.
-    pub fn rename(&self, from: &str, to: &str) -> Result<(), Trouble> {
-        let ((client, old), (_, new)) = (self.resolve(from)?, self.resolve(to)?);
-        match self.retry(|| wait(client.rename(&old, &new, false))) {
-            Err(_) if self.stat(from)?.is_none() && self.stat(to)?.is_some() => Ok(()),
+    fn commit(&self, draft: &Draft) -> Result<(), Error> {
+        let (hidden, destination) = (draft.hidden(), &draft.destination);
+        let ((client, from), (_, to)) = (self.resolve(&hidden)?, self.resolve(destination)?);
+        match self.retry(|| wait(client.rename(&from, &to, false))) {
+            // An earlier call, or a try whose answer was lost, has made the commit.
+            Err(_) if !self.exists(&hidden)? && self.exists(destination)? => Ok(()),
             renamed => renamed,
         }
     }
 
-    /// With everything beneath it. What is already gone is no error.
-    pub fn delete(&self, uri: &str) -> Result<(), Trouble> {
+    fn discard(&self, draft: &Draft) -> Result<(), Error> {
+        self.delete(&draft.hidden())
+    }
+}
+
+impl Hdfs {
+    fn new(retry_for: Duration) -> Self {
+        let read: fn() -> _ = || hadoop_site::read(&hadoop_site::conf_dir());
+        let (clients, writable) = Default::default();
+        Self { retry_for, settings: LazyLock::new(read), clients, writable }
+    }
+
+    fn exists(&self, uri: &Uri) -> Result<bool, Error> {
+        match self.stat(uri) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    fn mkdirs(&self, uri: &Uri) -> Result<(), Error> {
+        let (client, path) = self.resolve(uri)?;
+        self.retry(|| wait(client.mkdirs(&path, 0o755, true)))
+    }
+
+    /// Deletes a file, or a directory with all that it holds. It is no error if nothing is there.
+    fn delete(&self, uri: &Uri) -> Result<(), Error> {
         let (client, path) = self.resolve(uri)?;
         self.retry(|| wait(client.delete(&path, true))).map(drop)
     }
 
-    /// The client of the name service that holds a URI, and the path there.
-    fn resolve(&self, uri: &str) -> Result<(Client, String), Trouble> {
-        let settings = self.settings.as_ref().map_err(String::clone)?;
-        let unknown = |what: &str| {
-            let dir = hadoop_site::conf_dir();
-            format!("{} has no {what}; set HADOOP_CONF_DIR", dir.display())
-        };
-        let (mut scheme, mut authority, mut path) = parse(uri)?;
-        if authority.is_empty() {
-            match settings.get("fs.defaultFS").and_then(|default| parse(default).ok()) {
-                Some((own, name, _)) if own == scheme || own == "viewfs" => {
-                    (scheme, authority) = (own, name);
-                }
-                _ if scheme == "viewfs" => {}
-                _ => return Err(unknown("fs.defaultFS that names an HDFS").into()),
-            }
-        }
-        let target;
-        if scheme == "viewfs" {
-            let table = if authority.is_empty() { "default" } else { authority };
-            target = hadoop_site::mounted(settings, table, &path)
-                .filter(|target| target.starts_with("hdfs://"))
-                .ok_or_else(|| unknown(&format!("HDFS mounted there in the table {table}")))?;
-            (_, authority, path) = parse(&target)?;
-        }
+    /// Returns the client of the name service that holds a URI, and the path in that service.
+    fn resolve(&self, uri: &Uri) -> Result<(Client, String), Error> {
+        let settings = self.settings.as_ref().map_err(Error::other)?;
+        let uri = follow_mount(with_default_authority(uri, settings)?, settings)?;
+        Ok((self.client(uri.authority(), settings)?, path_of(&uri)?.to_owned()))
+    }
+
+    /// Returns the client of a name service or of a single NameNode, and makes it if need be.
+    fn client(&self, authority: &str, settings: &Settings) -> Result<Client, Error> {
         if let Some(client) = self.clients.borrow().get(authority) {
-            return Ok((client.clone(), path));
+            return Ok(client.clone());
         }
         let is_service = settings.contains_key(&format!("dfs.ha.namenodes.{authority}"));
         let url = match settings.get(&format!("dfs.namenode.rpc-address.{authority}")) {
@@ -242,20 +218,23 @@ impl Hdfs {
             None => format!("hdfs://{authority}:{DEFAULT_PORT}"),
         };
         let mut settings = settings.clone();
-        // Our own patience takes the place of the library's minutes.
+        // The library would retry for minutes. Keep that short, so that `retry_for` decides.
         settings.entry("dfs.client.failover.max.attempts".into()).or_insert_with(|| "3".into());
         let client =
             wait(async { ClientBuilder::new().with_config(settings).with_url(url).build() })?;
         self.clients.borrow_mut().insert(authority.to_owned(), client.clone());
-        Ok((client, path))
+        Ok(client)
     }
 
-    fn retry<T>(&self, mut work: impl FnMut() -> Result<T, Trouble>) -> Result<T, Trouble> {
+    /// Repeats `work` while it fails temporarily, for `retry_for` from its first failure.
+    fn retry<T>(&self, mut work: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
         let mut failing_since = None;
         loop {
             match work() {
-                Err(Trouble { transient: true, .. })
-                    if failing_since.get_or_insert_with(Instant::now).elapsed() < self.patience =>
+                Err(error)
+                    if error.kind() == ErrorKind::Temporary
+                        && failing_since.get_or_insert_with(Instant::now).elapsed()
+                            < self.retry_for =>
                 {
                     std::thread::sleep(RETRY_PAUSE);
                 }
@@ -265,29 +244,79 @@ impl Hdfs {
     }
 }
 
-fn wait<T>(call: impl Future<Output = Result<T, HdfsError>>) -> Result<T, Trouble> {
-    let runtime = RUNTIME.as_ref().map_err(|error| format!("cannot start a thread: {error}"))?;
-    let answer = runtime.block_on(async { tokio::time::timeout(ANSWER_TIMEOUT, call).await });
-    Ok(answer.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into()))?)
-}
-
-fn found(name: &str, status: &FileStatus) -> Found {
-    let (directory, size) = (status.isdir, status.length as u64);
-    Found { path: name.into(), directory, size, mode: u32::from(status.permission) & 0o777 }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_spelling_of_a_uri_names_the_same_file() {
-        for text in ["hdfs:///a/b c", "HDFS:/a//b c/"] {
-            assert_eq!(parse(text), Ok(("hdfs".into(), "", "/a/b c".into())));
-        }
-        assert_eq!(parse("viewfs://all"), Ok(("viewfs".into(), "all", "/".into())));
-        for bad in ["hdfs:a", "/local", "hdfs:///a/../b"] {
-            assert!(parse(bad).is_err(), "{bad}");
-        }
+/// Gives a URI that has no authority the one of `fs.defaultFS`. If that is a viewfs, the URI becomes
+/// a viewfs URI too.
+fn with_default_authority(uri: &Uri, settings: &Settings) -> Result<Uri, Error> {
+    if !uri.authority().is_empty() {
+        return Ok(uri.clone());
     }
+    match settings.get("fs.defaultFS").and_then(|default| default.parse::<Uri>().ok()) {
+        Some(default) if [uri.scheme(), "viewfs"].contains(&default.scheme()) => {
+            Ok(default.with_path(uri.path().to_owned()))
+        }
+        _ if uri.scheme() == "viewfs" => Ok(uri.clone()),
+        _ => Err(not_configured("fs.defaultFS that names an HDFS")),
+    }
+}
+
+/// Replaces a viewfs URI with the HDFS URI that its mount table gives. Any other stays as it is.
+fn follow_mount(uri: Uri, settings: &Settings) -> Result<Uri, Error> {
+    if uri.scheme() != "viewfs" {
+        return Ok(uri);
+    }
+    let table = if uri.authority().is_empty() { "default" } else { uri.authority() };
+    let target = hadoop_site::mounted(settings, table, path_of(&uri)?)
+        .filter(|target| target.starts_with("hdfs://"))
+        .ok_or_else(|| not_configured(&format!("HDFS mounted there in the table {table}")))?;
+    target.parse().map_err(Error::other)
+}
+
+fn not_configured(what: &str) -> Error {
+    let dir = hadoop_site::conf_dir();
+    Error::other(format!("{} has no {what}; set HADOOP_CONF_DIR", dir.display()))
+}
+
+fn path_of(uri: &Uri) -> Result<&str, Error> {
+    uri.path().to_str().ok_or_else(|| Error::other("names in HDFS must be UTF-8"))
+}
+
+/// Blocks until a call of the client library has ended, or [`ANSWER_TIMEOUT`] has passed.
+fn wait<T>(call: impl Future<Output = Result<T, HdfsError>>) -> Result<T, Error> {
+    let runtime = RUNTIME
+        .as_ref()
+        .map_err(|error| Error::other(format!("cannot start a thread: {error}")))?;
+    let answer = runtime.block_on(async { tokio::time::timeout(ANSWER_TIMEOUT, call).await });
+    answer.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into())).map_err(explain)
+}
+
+/// Turns an error of the client library into a short cause, with a remedy where one is known.
+fn explain(error: HdfsError) -> Error {
+    use ErrorKind::{Other, Temporary};
+    use HdfsError::*;
+    let exists = || (ErrorKind::AlreadyExists, "it already exists".to_owned());
+    let (kind, cause) = match error {
+        FileNotFound(_) => (ErrorKind::NotFound, "it does not exist".to_owned()),
+        AlreadyExists(_) => exists(),
+        RPCError(class, _) if class.ends_with("AlreadyBeingCreatedException") => exists(),
+        IOError(error) => (Temporary, format!("{error}; check that HDFS is up and reachable")),
+        // The NameNode sends a whole Java stack trace, whose first line says enough.
+        RPCError(class, trace) | FatalRPCError(class, trace) => {
+            let temporary = ["StandbyException", "RetriableException", "SafeModeException"];
+            let kind =
+                if temporary.iter().any(|name| class.ends_with(name)) { Temporary } else { Other };
+            (kind, trace.lines().next().unwrap_or(&class).to_owned())
+        }
+        DataTransferError(cause) | BlocksNotFound(cause) => (Temporary, cause),
+        ChecksumError => (Temporary, "a block failed its checksum".to_owned()),
+        InvalidArgument(cause) => (Other, format!("{cause}; check HADOOP_CONF_DIR")),
+        InvalidPath(cause) | OperationFailed(cause) | SASLError(cause) => (Other, cause),
+        GSSAPIError(_, _, cause) => (Other, format!("{cause}; run kinit")),
+        other => (Other, other.to_string()),
+    };
+    Error::new(kind, cause)
+}
+
+fn entry(name: &str, status: &FileStatus) -> Entry {
+    let (directory, size) = (status.isdir, status.length as u64);
+    Entry { path: name.into(), directory, size, mode: u32::from(status.permission) & 0o777 }
 }

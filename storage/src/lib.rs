@@ -1,5 +1,156 @@
-//! Reads and writes the places that URIs name.
+//! Reads and writes the places that URIs name, through the one trait [`Storage`].
+//!
+//! A caller parses text into a [`Uri`], and asks its [`Storages`] for the storage that holds it.
+//! Results are written as a [`Draft`], which is then committed or discarded.
+//!
+//! To add a scheme, write one file that implements [`Storage`] and defines a `Scheme`, and add that
+//! to `SCHEMES` below. Then run the tests in `tests/contract/suite.rs` against it.
 
-pub mod hadoop_site;
-pub mod hdfs;
+mod draft;
+mod error;
+mod hadoop_site;
+mod hdfs;
+mod local;
 pub mod tree;
+mod uri;
+
+use std::ffi::OsStr;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+pub use self::draft::Draft;
+pub use self::error::{Error, ErrorKind};
+pub use self::tree::{Entry, ListError};
+pub use self::uri::{Uri, UriError};
+
+/// Every kind of storage that nodes reach themselves. A URI with no scheme is a local path.
+const SCHEMES: &[Scheme] = &[hdfs::SCHEME];
+
+/// Describes one kind of storage: how its URIs are written, and how to open it.
+struct Scheme {
+    /// What its URIs start with, in lower case.
+    names: &'static [&'static str],
+    /// The ways to write its URIs, for messages. The help shows the first.
+    forms: &'static [&'static str],
+    /// Makes the storage, without any I/O. The argument is that of [`Storages::new`].
+    open: fn(Duration) -> Box<dyn Storage>,
+}
+
+/// Holds one storage of each kind.
+pub struct Storages {
+    local: local::Local,
+    /// These are in the order of `SCHEMES`.
+    remote: Vec<Box<dyn Storage>>,
+}
+
+impl Storages {
+    /// Makes storages that retry a temporary failure for `retry_for`. None of them reads its
+    /// configuration or connects until it is used.
+    pub fn new(retry_for: Duration) -> Self {
+        let remote = SCHEMES.iter().map(|scheme| (scheme.open)(retry_for)).collect();
+        Self { local: local::Local, remote }
+    }
+
+    /// Returns the storage that holds `uri`.
+    pub fn of(&self, uri: &Uri) -> &dyn Storage {
+        match uri.scheme_index() {
+            Some(index) => &*self.remote[index],
+            None => &self.local,
+        }
+    }
+}
+
+/// Takes a piece of a file with its offset in the file. An error ends the read.
+pub type Sink<'a> = dyn FnMut(u64, &[u8]) -> Result<(), String> + 'a;
+
+/// Opens the content of a file that is to be written. Each try at the write calls it again.
+pub type Source<'a> = dyn Fn() -> io::Result<Box<dyn Read + 'a>> + 'a;
+
+/// A place that holds a job's inputs and results.
+///
+/// Every call blocks, so async code must make it on a blocking thread. An implementation retries
+/// temporary failures itself, and never overwrites anything outside a draft.
+///
+/// # Making a result
+///
+/// ```text
+/// begin ──▶ create_dir, write ──┬──▶ commit     the whole result is at its destination
+///                               └──▶ discard    nothing is left
+/// ```
+///
+/// Several processes may write one draft, and each calls `begin` first. When all have finished, one
+/// process commits. That need not be a rename, or even one step: an object store may keep each file
+/// as an unfinished multipart upload, complete those in `commit`, and write a marker object last.
+///
+/// An implementation keeps all that `commit` and `discard` need in the storage, and none of it in
+/// memory. So after a crash, any process that knows the [`Draft`] can finish an interrupted commit
+/// by calling `commit` again, or undo it by calling `discard`. A complete commit is never undone.
+/// To keep several results all-or-nothing together, record the decision to commit, and then repeat
+/// `commit` for each until all have succeeded.
+pub trait Storage: Send {
+    /// Describes a file or a directory, in an entry with an empty path. Links are followed.
+    fn stat(&self, uri: &Uri) -> Result<Entry, Error>;
+
+    /// Lists a directory's own entries whose names are `wanted`, in any order, and stops at `limit`
+    /// of them. [`tree::list`] builds on this to list all depths.
+    fn list(
+        &self,
+        dir: &Uri,
+        limit: usize,
+        wanted: &dyn Fn(&OsStr) -> bool,
+    ) -> Result<Vec<Entry>, ListError>;
+
+    /// Gives `sink` the bytes of `range`, in order and in pieces of bounded size. The part of the
+    /// range that lies past the end of the file is left out. If `expected_size` is given, a file of
+    /// another size is an error.
+    fn read(
+        &self,
+        file: &Uri,
+        range: Range<u64>,
+        expected_size: Option<u64>,
+        sink: &mut Sink,
+    ) -> Result<(), Error>;
+
+    /// Checks that nothing is at `destination`, and that this user could make a result there. The
+    /// check leaves nothing behind.
+    fn check_destination(&self, destination: &Uri) -> Result<(), Error>;
+
+    /// Prepares for writing a draft. It keeps what has been written to the draft already.
+    fn begin(&self, draft: &Draft) -> Result<(), Error>;
+
+    /// Makes a directory in a draft, with its missing parents. An empty path is the result itself.
+    /// It is no error if the directory exists.
+    fn create_dir(&self, draft: &Draft, path: &Path) -> Result<(), Error>;
+
+    /// Writes a whole file in a draft, with its missing parents. Fails with
+    /// [`ErrorKind::AlreadyExists`] if the draft has that file, as when another node wrote it.
+    fn write(&self, draft: &Draft, file: &Entry, source: &Source) -> Result<(), Error>;
+
+    /// Writes one piece of a file in a draft. Pieces may come in any order, and more than once.
+    ///
+    /// This is how results arrive at the client, so only the storage of a URI that is not
+    /// [reached by nodes](Uri::is_reached_by_nodes) has to offer it.
+    fn write_piece(
+        &self,
+        _draft: &Draft,
+        _path: &Path,
+        _mode: u32,
+        _offset: u64,
+        _data: &[u8],
+    ) -> Result<(), Error> {
+        Err(Error::other("this storage takes only whole files"))
+    }
+
+    /// Makes the draft the result at its destination. Fails with [`ErrorKind::AlreadyExists`] if
+    /// something else is there, and then keeps the draft.
+    ///
+    /// A repeat finishes an interrupted commit, and succeeds after a complete one. Do not commit a
+    /// draft that was discarded: the storage may take whatever is at the destination for its result.
+    fn commit(&self, draft: &Draft) -> Result<(), Error>;
+
+    /// Removes the draft, and all that an interrupted commit of it has left. It is no error if the
+    /// draft was never begun, or is gone. A result whose commit is complete stays.
+    fn discard(&self, draft: &Draft) -> Result<(), Error>;
+}

@@ -1,11 +1,20 @@
-//! Inputs and results in HDFS.
+//! Tests inputs and results in HDFS, and runs the contract of `Storage` on it.
+
+#[path = "../../storage/tests/contract/suite.rs"]
+mod contract;
 
 use std::fs;
 use std::path::PathBuf;
 
 use crate::rig::{Client, Cluster, Invocation, Sandbox, assert_mentions, noise, programs, skip};
 
-/// A sandbox, and a directory of its own in HDFS that does not exist yet.
+/// Gives each test of the contract a directory of its own in HDFS.
+fn fixture() -> Option<contract::Fixture> {
+    let root = format!("hdfs://{}", Hdfs::new()?.dir);
+    Some(contract::Fixture::new(root.parse().unwrap(), ()))
+}
+
+/// Holds a sandbox, and a directory of its own in HDFS that does not exist yet.
 struct Hdfs {
     sandbox: Sandbox,
     home: PathBuf,
@@ -22,34 +31,35 @@ impl Hdfs {
         Some(Self { sandbox: Sandbox::new(), home, dir: format!("/t{}", fastrand::u64(..)) })
     }
 
-    /// In `words`, `@` is the test's directory.
+    /// Prepares `mpictl run` with Hadoop's settings. In `words`, `@` stands for the test's directory.
     fn run<'a>(&self, client: &Client<'a>, words: &str) -> Invocation<'a> {
-        self.equip(client.run(&words.replace('@', &self.dir)))
+        self.with_hadoop_env(client.run(&words.replace('@', &self.dir)))
     }
 
-    fn equip<'a>(&self, command: Invocation<'a>) -> Invocation<'a> {
+    /// Passes this process's Hadoop and Kerberos variables on to a command.
+    fn with_hadoop_env<'a>(&self, command: Invocation<'a>) -> Invocation<'a> {
         let names = ["HADOOP_CONF_DIR", "HADOOP_OPTS", "KRB5_CONFIG", "KRB5CCNAME"].into_iter();
         let set = names.filter_map(|name| Some((name, std::env::var_os(name)?)));
         set.fold(command, |command, (name, value)| command.env(name, value))
     }
 
-    /// Hadoop's own client, which costs seconds.
+    /// Runs `hadoop fs`, Hadoop's own client, and returns its output. Each call takes seconds.
     #[track_caller]
     fn hadoop_fs(&self, words: &str) -> String {
         let hadoop = self.sandbox.command("").arg(self.home.join("bin/hadoop")).arg("fs");
-        let outcome = self.equip(hadoop.words(&words.replace('@', &self.dir))).finish();
+        let outcome = self.with_hadoop_env(hadoop.words(&words.replace('@', &self.dir))).finish();
         assert_eq!(outcome.code, 0, "{}", outcome.stderr);
         outcome.text()
     }
 
-    /// All that the directory holds, hidden names too.
+    /// Lists all that the test's directory holds, with hidden names.
     #[track_caller]
     fn listing(&self) -> String {
         let run = self.run(&self.sandbox.client(), "--stage-in ALL=hdfs://@");
         run.sh("cd {ALL}; echo $(find . -mindepth 1 -printf '%P\n' | sort)").succeed()
     }
 
-    /// `hdfs://` and the NameNode, or the name service if the rig has two.
+    /// Returns `hdfs://` with the NameNode, or with the name service if the rig has two NameNodes.
     fn default_fs(&self) -> String {
         let xml = fs::read_to_string(self.home.join("etc/hadoop/core-site.xml")).unwrap();
         let value =
@@ -82,7 +92,7 @@ fn a_word_count_is_shipped_reads_split_input_and_writes_its_result_back() {
     assert_eq!(outcome.ended().0["nodes"].as_array().unwrap().len(), 3);
     let detached =
         admin.mpictl("run --detach").words(&job.replace("RUN", "detached").replace('@', &hdfs.dir));
-    admin.mpictl("wait").arg(hdfs.equip(detached).succeed().trim()).succeed();
+    admin.mpictl("wait").arg(hdfs.with_hadoop_env(detached).succeed().trim()).succeed();
 
     let counts: String = (1..=8).map(|part| format!("only{part}\t{part}000\n")).collect();
     assert_eq!(hdfs.hadoop_fs("-cat @-counts/*/words"), format!("all\t36000\n{counts}").repeat(2));
@@ -94,13 +104,13 @@ fn every_kind_of_uri_reaches_the_same_files() {
     let Some(hdfs) = Hdfs::new() else { return };
     let (sandbox, service) = (&hdfs.sandbox, hdfs.default_fs());
     let client = sandbox.client().running_with("--local-agents 2");
-    // More than is read from a DataNode at once.
+    // This is more than is read from a DataNode at once.
     sandbox.write("noise", noise(9 << 20));
     let write = "cd {OWN}; tar cf e.tar -C /usr/bin echo; mkdir -p 'a b/empty'; : > 'a b/%20'
         [ $MPICTL_RANK = 0 ] || cp $OLDPWD/noise .";
     hdfs.run(&client, &format!("--stage-out OWN={service}@/rank-{{rank}}")).sh(write).succeed();
 
-    // A mount table with no fallback, in a file of its own, as sites keep it.
+    // Sites keep a mount table in a file of its own. This one has no fallback.
     let conf = sandbox.path("conf");
     sandbox.command("cp -r").arg(hdfs.home.join("etc/hadoop")).arg(&conf).succeed();
     let set = |key: &str, value: &str| {

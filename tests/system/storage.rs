@@ -1,5 +1,5 @@
-//! What the daemons keep on disk: its caps and expiry, a disk that is full, and directories that
-//! they must refuse.
+//! Tests what the daemons keep on disk: its caps and expiry, a disk that is full, and directories
+//! that they must refuse.
 
 use std::fs;
 use std::path::Path;
@@ -10,18 +10,20 @@ use crate::rig::{
     Client, Cluster, Ended, GATE, HOLD, Sandbox, SmallDisk, Testbed, assert_mentions, wait_until,
 };
 
-/// The contents of every file beneath `dir`.
+/// Reads the contents of every file beneath `dir`.
 fn contents(dir: &Path) -> Vec<Vec<u8>> {
     let paths = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
     let read = |path: &Path| fs::read(path).map_or_else(|_| contents(path), |bytes| vec![bytes]);
     paths.flat_map(|path| read(&path)).collect()
 }
 
+/// Returns what `seq LAST` prints.
 fn numbers(last: u32) -> String {
     (1..=last).map(|number| format!("{number}\n")).collect()
 }
 
-/// Runs `seq`, whose output must reach `run` whole whatever becomes of the stored copy.
+/// Runs `seq` as a job and returns the job's id. Checks that the output reaches `run` whole, whatever
+/// becomes of the stored copy.
 #[track_caller]
 fn count_to(client: &Client, last: u32) -> String {
     let outcome = client.run(&format!("seq {last}")).finish();
@@ -71,7 +73,7 @@ fn an_ended_job_expires_with_its_output_and_a_live_one_does_not() {
     });
     let output = sandbox.root().join("state/logs").join(&ended);
     wait_until("its output to go", || !output.exists());
-    // As a crash between deleting the job and deleting its output leaves it.
+    // Make what a crash leaves after it has deleted the job, but not yet the job's output.
     bed.cluster.stop_coordinator(SIGKILL);
     fs::create_dir(&output).unwrap();
     bed.cluster.start_coordinator();
@@ -90,7 +92,7 @@ fn an_ended_jobs_environment_is_erased_from_every_state_directory() {
         let files = ["state", "agents"].map(|dir| contents(&sandbox.root().join(dir))).concat();
         files.iter().any(|bytes| String::from_utf8_lossy(bytes).contains("swordfish"))
     };
-    // A row that fits its page, and one that overflows into many.
+    // Try a database row that fits its page, and one that overflows into many pages.
     for repeats in [1, 5000] {
         let command = client.mpictl("run --detach").env("SECRET", "swordfish".repeat(repeats));
         let job = command.sh(HOLD).succeed();
@@ -112,10 +114,10 @@ fn a_coordinator_on_a_full_disk_refuses_new_jobs_and_harms_none() {
     cluster.add_agent("n1", "");
     let client = cluster.admin();
     let earlier = count_to(&client, 10);
-    let doomed = client.detach("", HOLD);
+    let to_kill = client.detach("", HOLD);
     let mut run = client.run("").sh(&format!("echo ready; {GATE}; seq 100000")).start();
     run.wait_for_output("ready", 1);
-    client.wait_for_state(&doomed, "RUNNING");
+    client.wait_for_state(&to_kill, "RUNNING");
 
     // The database may have room left in its files, and gives some back when it is quiet.
     let mut accepted = Vec::new();
@@ -133,7 +135,7 @@ fn a_coordinator_on_a_full_disk_refuses_new_jobs_and_harms_none() {
     let outcome = run.finish();
     assert!(outcome.success() == format!("ready\n{}", numbers(100_000)));
     let unlogged = outcome.ended().0["id"].as_str().unwrap().to_owned();
-    client.mpictl(&format!("kill {doomed}")).succeed();
+    client.mpictl(&format!("kill {to_kill}")).succeed();
     assert_eq!(client.mpictl(&format!("logs {earlier}")).succeed(), numbers(10));
     assert_mentions(
         &client.mpictl(&format!("logs {unlogged}")).finish().stderr,
@@ -146,7 +148,7 @@ fn a_coordinator_on_a_full_disk_refuses_new_jobs_and_harms_none() {
     sandbox.assert_nothing_left();
     cluster.stop_coordinator(SIGKILL);
     cluster.start_coordinator();
-    Ended(client.status(&doomed)).assert_is(143, "killed");
+    Ended(client.status(&to_kill)).assert_is(143, "killed");
     assert_eq!(client.status(&unlogged)["state"], "FINISHED");
     assert_eq!(client.json("status").as_array().unwrap().len(), 4 + accepted.len());
 }

@@ -1,4 +1,4 @@
-//! Unpacks tar, gzipped tar and zip, known by their content, with modes and links.
+//! Unpacks tar, gzipped tar and zip archives, and keeps their modes and links.
 //!
 //! A link may point anywhere, as those of a Python environment do, but nothing is written through
 //! one that leads out of the directory. Set-id bits and owners are dropped.
@@ -15,12 +15,12 @@ use flate2::bufread::MultiGzDecoder;
 
 const MAX_LINK_BYTES: u64 = 4096;
 
-/// `dir` must exist.
+/// Unpacks an archive into `dir`, which must exist. The archive's first bytes tell its format.
 pub fn unpack(archive: &Path, dir: &Path) -> io::Result<()> {
     let dir = dir.canonicalize()?;
     let mut file = BufReader::with_capacity(64 << 10, File::open(archive)?);
     let start = file.fill_buf()?;
-    // An empty tar is all zeros, and the oldest have no mark.
+    // Know a tar by its header's checksum, since the oldest have no magic. An empty tar is all zeros.
     let is_tar = start.first_chunk::<512>().is_some_and(|block| {
         let mut header = tar::Header::from_byte_slice(block).clone();
         let given = header.cksum().ok();
@@ -41,8 +41,8 @@ fn untar(source: impl Read, dir: &Path) -> io::Result<()> {
     let mut directories = Vec::new();
     let extract = |entry: &mut tar::Entry<_>| {
         let name = entry.path()?.into_owned();
-        let extracted = place(dir, &name).and_then(|_| entry.unpack_in(dir));
-        extracted.map(drop).map_err(|error| about(&name, &error))
+        let extracted = prepare_path(dir, &name).and_then(|_| entry.unpack_in(dir));
+        extracted.map(drop).map_err(|error| entry_error(&name, &error))
     };
     for entry in archive.entries()? {
         let mut entry = entry.map_err(damaged)?;
@@ -52,11 +52,11 @@ fn untar(source: impl Read, dir: &Path) -> io::Result<()> {
             _ => extract(&mut entry)?,
         }
     }
-    // Last and deepest first, since a directory's mode may forbid writing to it.
+    // Directories come last, and the deepest first, since a directory's mode may forbid writing to it.
     directories.sort_by(|a, b| b.path_bytes().cmp(&a.path_bytes()));
     directories.iter_mut().try_for_each(extract)?;
     drop(directories);
-    // gzip's checksum is at the very end.
+    // Read to the very end, where gzip has its checksum.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop).map_err(damaged)
 }
 
@@ -66,7 +66,7 @@ fn unzip(source: BufReader<File>, dir: &Path) -> io::Result<()> {
         let mut entry = archive.by_index(index)?;
         let name = PathBuf::from(OsStr::from_bytes(entry.name_raw()));
         let mut extract = || {
-            let path = place(dir, &name)?;
+            let path = prepare_path(dir, &name)?;
             if entry.is_dir() {
                 return fs::create_dir_all(path);
             }
@@ -82,13 +82,13 @@ fn unzip(source: BufReader<File>, dir: &Path) -> io::Result<()> {
             let mode = entry.unix_mode().map(|mode| mode & 0o777).filter(|mode| *mode != 0);
             file.set_permissions(Permissions::from_mode(mode.unwrap_or(0o644)))
         };
-        extract().map_err(|error| about(&name, &error))?;
+        extract().map_err(|error| entry_error(&name, &error))?;
     }
     Ok(())
 }
 
-/// The path for an entry, once its parents exist and are known to lie in `dir`.
-fn place(dir: &Path, name: &Path) -> io::Result<PathBuf> {
+/// Makes the parents of an entry, and returns its path. Fails if a parent lies outside `dir`.
+fn prepare_path(dir: &Path, name: &Path) -> io::Result<PathBuf> {
     let outside = || io::Error::other("it would land outside the archive's directory");
     let mut path = dir.to_owned();
     for part in name.components() {
@@ -111,8 +111,8 @@ fn place(dir: &Path, name: &Path) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-/// The tar library puts the cause at the end of a chain.
-fn about(name: &Path, error: &io::Error) -> io::Error {
+/// Names the entry in an error, with its root cause. The tar library wraps that in other errors.
+fn entry_error(name: &Path, error: &io::Error) -> io::Error {
     let chain = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
     let cause = chain.last().map(ToString::to_string).unwrap_or_default();
     io::Error::new(error.kind(), format!("cannot unpack {name:?}: {cause}"))

@@ -1,5 +1,7 @@
-//! One user's files on a node, named by their checksums. Any number of jobs may use it at once, and
-//! none depends on it: what is missing, damaged or does not fit is fetched.
+//! Keeps one user's input files on a node for later jobs, named by their checksums.
+//!
+//! Any number of jobs may use the cache at once. None depends on it: a file that is missing, damaged
+//! or too large is fetched from the coordinator.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -11,11 +13,11 @@ use std::time::SystemTime;
 use mpictl_common::files::Digest;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
-/// The least that a file counts for.
+/// The least number of bytes that a file counts for against the limit.
 const SMALLEST_CHARGE: u64 = 4096;
 
-/// Opens `parent/UID`, making it if need be. The user need not be able to enter `parent`, so call
-/// this before giving up privileges.
+/// Opens the user's cache directory `parent/UID`, and makes it if need be. The user may be unable to
+/// enter `parent`, so call this before giving up privileges.
 pub fn open_for(parent: &Path, uid: u32) -> io::Result<OwnedFd> {
     DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
     let path = parent.join(uid.to_string());
@@ -31,12 +33,13 @@ pub fn open_for(parent: &Path, uid: u32) -> io::Result<OwnedFd> {
     Ok(dir.into())
 }
 
+/// One user's cache directory, which holds at most `limit` bytes.
 pub struct Cache<'a> {
     pub dir: &'a Path,
     pub limit: u64,
 }
 
-/// Content that has been verified, as a part of some file.
+/// Verified content that could be cached: `size` bytes of the file at `path`, from `start` on.
 pub struct Source<'a> {
     pub digest: Digest,
     pub path: &'a Path,
@@ -45,35 +48,41 @@ pub struct Source<'a> {
 }
 
 impl Cache<'_> {
-    /// It counts as used now. The caller must verify what it reads.
+    /// Opens a cached file, and marks it as just used. The caller must verify what it reads.
     pub fn get(&self, digest: Digest) -> Option<File> {
         let file = File::open(self.dir.join(digest.to_string())).ok()?;
         let _ = file.set_modified(SystemTime::now());
         Some(file)
     }
 
+    /// Removes a file, if the cache has it.
     pub fn forget(&self, digest: Digest) {
         let _ = fs::remove_file(self.dir.join(digest.to_string()));
     }
 
-    /// Keeps as many as fit, at the cost of what was used longest ago.
+    /// Adds as many of the sources as fit. To make room, it removes what was used longest ago.
     pub fn keep<'a>(&self, sources: impl Iterator<Item = Source<'a>>) -> io::Result<()> {
         let mut room = self.limit;
-        let fits =
-            |it: &Source| room.checked_sub(charge(it.size)).map(|left| room = left).is_some();
-        let sources: Vec<_> = sources.filter(fits).collect();
-        if sources.is_empty() {
+        let mut fitting = Vec::new();
+        for source in sources {
+            if let Some(left) = room.checked_sub(charge(source.size)) {
+                room = left;
+                fitting.push(source);
+            }
+        }
+        if fitting.is_empty() {
             return Ok(());
         }
         self.shrink_to(room)?;
-        sources.iter().try_for_each(|source| self.add(source))?;
+        fitting.iter().try_for_each(|source| self.add(source))?;
         // Other jobs may have added theirs meanwhile.
         self.shrink_to(self.limit)
     }
 
-    /// A file has no name until it is whole, so a killed job leaves none half written.
+    /// Copies one source into the cache. The copy has no name until it is whole, so a killed job
+    /// leaves no half-written file.
     fn add(&self, source: &Source) -> io::Result<()> {
-        // The disk may be the job's own, which must keep room for its work.
+        // The job may work on the same disk, so leave as much room as the copy takes.
         if free_bytes(self.dir)? < source.size.saturating_mul(2) {
             return Ok(());
         }
@@ -90,6 +99,7 @@ impl Cache<'_> {
         }
     }
 
+    /// Keeps the most recently used files that fit in `room` bytes, and removes the others.
     fn shrink_to(&self, mut room: u64) -> io::Result<()> {
         let describe = |entry: fs::DirEntry| {
             let digest: Digest = entry.file_name().to_str()?.parse().ok()?;
@@ -112,8 +122,9 @@ fn charge(size: u64) -> u64 {
     size.max(SMALLEST_CHARGE)
 }
 
+/// Returns how many more bytes this user may write to the file system that holds `dir`.
 pub fn free_bytes(dir: &Path) -> io::Result<u64> {
     let found = rustix::fs::statvfs(dir)?;
-    // A file system that has no size is not full.
+    // Some file systems report no size at all. Take those as unlimited.
     Ok(if found.f_blocks == 0 { u64::MAX } else { found.f_bavail.saturating_mul(found.f_frsize) })
 }

@@ -4,33 +4,39 @@
 //! through a link that one of them brought.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use mpictl_common::files::{self, CHUNK_BYTES, Digest, Hasher, entry_uri};
 use mpictl_common::units::Size;
 use mpictl_proto::v1::{self as pb, InputKind, file_request};
+use mpictl_storage::Uri;
 
 use super::cache::{self, Cache};
-use super::{Stopped, Work, archive};
+use super::{StepError, StepRunner, archive, parse_uri};
 
-const MORE_ROOM: &str = "free some space, or set TMPDIR for the agent";
+const DISK_FULL_REMEDY: &str = "free some space, or set TMPDIR for the agent";
 
-/// One entry's content, and where it goes.
-struct Piece<'a> {
-    at: pb::ReadChunk,
-    input: &'a pb::StagedInput,
+/// One file of an input that is not empty, and the place in the job directory for its content.
+struct InputFile<'a> {
+    /// The request for the first chunk, if the content comes from the coordinator.
+    request: pb::ReadChunk,
+    /// The URI of the whole input.
+    source: Rc<Uri>,
     entry: &'a pb::FileEntry,
     path: PathBuf,
-    /// Above zero in a joined file.
+    /// Where the content starts in `path`. It is above zero only if the input is joined.
     start: u64,
 }
 
-impl Piece<'_> {
+impl InputFile<'_> {
     fn uri(&self) -> String {
-        entry_uri(&self.input.uri, &self.entry.path)
+        entry_uri(self.source.as_str(), &self.entry.path)
     }
 
     fn digest(&self) -> Option<Digest> {
@@ -44,57 +50,36 @@ impl Piece<'_> {
     }
 }
 
+/// Describes a failed write, with a remedy if the disk is full.
 fn unwritable(path: &Path, error: &io::Error) -> String {
     let full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-    let remedy = if full { format!("; {MORE_ROOM}") } else { String::new() };
+    let remedy = if full { format!("; {DISK_FULL_REMEDY}") } else { String::new() };
     format!("cannot write {}: {error}{remedy}", path.display())
 }
 
-impl Work<'_> {
-    pub(super) fn fetch(&self) -> Result<(), Stopped> {
-        let pieces = self.lay_out()?;
-        let total = pieces.iter().map(|piece| piece.entry.size).sum();
-        self.check_room(&pieces, total)?;
-        self.meter.start(total);
+impl StepRunner<'_> {
+    /// Fills the job directory with this share's inputs.
+    pub(super) fn fetch(&self) -> Result<(), StepError> {
+        // Refuse now a destination that this node could not write to after the ranks have run.
+        self.files.outputs.iter().try_for_each(|output| parse_uri(&output.uri).map(drop))?;
+        let files = self.create_empty_files()?;
+        let total = files.iter().map(|file| file.entry.size).sum();
+        self.check_room(&files, total)?;
+        self.progress.start(total);
 
+        // The shepherd starts us in the directory of the user's cache.
         let limit = self.task.cache_bytes;
         let cache = (limit > 0).then_some(Cache { dir: Path::new("."), limit });
-        let (mut firsts, mut wanted, mut repeats) = (HashMap::new(), Vec::new(), Vec::new());
-        for piece in &pieces {
-            let Some(digest) = piece.digest() else { continue };
-            if let Some(first) = firsts.get(&digest) {
-                repeats.push((*first, piece));
-                continue;
-            }
-            firsts.insert(digest, piece);
-            let cached = cache.as_ref().and_then(|cache| cache.get(digest));
-            if !cached.map_or(Ok(false), |file| self.copy(file, piece))? {
-                cache.iter().for_each(|cache| cache.forget(digest));
-                wanted.push(piece);
-            }
-        }
-        self.download(&wanted)?;
-        for (first, piece) in repeats {
-            let open = |mut file: File| file.seek(SeekFrom::Start(first.start)).map(|_| file);
-            let source = File::open(&first.path).and_then(open);
-            if !source.map_or(Ok(false), |file| self.copy(file, piece))? {
-                self.download(&[piece])?;
-            }
-        }
-        for piece in pieces.iter().filter(|piece| piece.digest().is_none()) {
-            let take = |offset, data: &[u8]| {
-                self.meter.add(data.len() as u64);
-                piece.write(offset, data)
-            };
-            let uri = piece.uri();
-            self.hdfs.read(&uri, piece.entry.size, take).map_err(|it| Stopped::at(&uri, it))?;
+        let downloaded = self.fill_by_digest(&files, cache.as_ref())?;
+        for file in files.iter().filter(|file| file.digest().is_none()) {
+            self.fill_from_storage(file)?;
         }
         self.unpack()?;
         if let Some(cache) = cache {
-            let _ = cache.keep(wanted.iter().filter_map(|piece| {
-                let Piece { path, start, entry, .. } = piece;
+            let _ = cache.keep(downloaded.iter().filter_map(|file| {
+                let InputFile { path, start, entry, .. } = file;
                 Some(cache::Source {
-                    digest: piece.digest()?,
+                    digest: file.digest()?,
                     path,
                     start: *start,
                     size: entry.size,
@@ -105,16 +90,66 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Makes every directory and every file, empty. Returns what is to fill them.
-    fn lay_out(&self) -> Result<Vec<Piece<'_>>, Stopped> {
-        // The step may be starting over.
+    /// Fills the files that have a digest, from the cache or else from the coordinator. Content that
+    /// several files share is downloaded once. Returns the files that the cache lacked.
+    fn fill_by_digest<'a>(
+        &self,
+        files: &'a [InputFile<'a>],
+        cache: Option<&Cache>,
+    ) -> Result<Vec<&'a InputFile<'a>>, StepError> {
+        let (mut firsts, mut missing, mut repeats) = (HashMap::new(), Vec::new(), Vec::new());
+        for file in files {
+            let Some(digest) = file.digest() else { continue };
+            if let Some(first) = firsts.get(&digest) {
+                repeats.push((*first, file));
+                continue;
+            }
+            firsts.insert(digest, file);
+            let cached = cache.and_then(|cache| cache.get(digest));
+            if !cached.map_or(Ok(false), |source| self.copy(source, file))? {
+                if let Some(cache) = cache {
+                    cache.forget(digest);
+                }
+                missing.push(file);
+            }
+        }
+        self.download(&missing)?;
+        for (first, file) in repeats {
+            let seek = |mut source: File| source.seek(SeekFrom::Start(first.start)).map(|_| source);
+            let source = File::open(&first.path).and_then(seek);
+            if !source.map_or(Ok(false), |source| self.copy(source, file))? {
+                self.download(&[file])?;
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Fills a file from a storage that this node reads itself.
+    fn fill_from_storage(&self, file: &InputFile) -> Result<(), StepError> {
+        let uri = file.source.join(Path::new(OsStr::from_bytes(&file.entry.path)));
+        if !uri.is_reached_by_nodes() {
+            return Err(StepError::at(&uri, "it is on the submitting host, but has no checksum"));
+        }
+        let mut sink = |offset, data: &[u8]| {
+            self.progress.add(data.len() as u64);
+            file.write(offset, data)
+        };
+        let size = file.entry.size;
+        let read = self.storages.of(&uri).read(&uri, 0..size, Some(size), &mut sink);
+        read.map_err(|error| StepError::at(&uri, error))
+    }
+
+    /// Makes every directory, and every file with no content. Returns the files that need filling.
+    fn create_empty_files(&self) -> Result<Vec<InputFile<'_>>, StepError> {
+        // Remove what an earlier try at this step has left.
         for entry in fs::read_dir(self.layout.0).into_iter().flatten().flatten() {
             let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
         }
         let ranks = &self.task.ranks;
-        let mut pieces = Vec::new();
+        let mut files = Vec::new();
         for (index, input) in self.files.inputs.iter().enumerate() {
             let make = |path: &Path, file_mode| make(path, file_mode, &input.uri);
+            let source = Rc::new(parse_uri(&input.uri)?);
             let split = input.kind() == InputKind::Split;
             if split || input.joined {
                 for rank in if split { &ranks[..] } else { &[0] } {
@@ -137,63 +172,71 @@ impl Work<'_> {
                     make(&path, (!entry.directory).then_some(entry.mode))?;
                 }
                 if entry.size > 0 {
-                    let at = pb::ReadChunk { input: index as u32, entry: number, offset: 0 };
-                    pieces.push(Piece { at, input, entry, path, start });
+                    let request = pb::ReadChunk { input: index as u32, entry: number, offset: 0 };
+                    files.push(InputFile {
+                        request,
+                        source: Rc::clone(&source),
+                        entry,
+                        path,
+                        start,
+                    });
                 }
             }
         }
         for output in &self.files.outputs {
-            // It stays private if it is moved out of the job directory.
+            // The mode keeps results private if a failed upload moves them out of the job directory.
             let top = self.layout.outputs();
             let made = DirBuilder::new().recursive(true).mode(0o700).create(&top);
-            made.map_err(|error| Stopped::at(&output.uri, unwritable(&top, &error)))?;
+            made.map_err(|error| StepError::at(&output.uri, unwritable(&top, &error)))?;
             for rank in files::results(output, ranks.iter().copied()) {
                 make(&self.layout.output(output, rank), None, &output.uri)?;
             }
         }
-        Ok(pieces)
+        Ok(files)
     }
 
-    fn check_room(&self, pieces: &[Piece], total: u64) -> Result<(), Stopped> {
+    /// Fails if the disk cannot hold `total` bytes, and names the largest file.
+    fn check_room(&self, files: &[InputFile], total: u64) -> Result<(), StepError> {
         let free = cache::free_bytes(self.layout.0).unwrap_or(u64::MAX);
-        let largest = pieces.iter().max_by_key(|piece| piece.entry.size).filter(|_| free < total);
+        let largest = files.iter().max_by_key(|file| file.entry.size).filter(|_| free < total);
         let Some(largest) = largest else { return Ok(()) };
         let (total, free, dir) = (Size(total), Size(free), self.layout.0.with_file_name(""));
         let dir = dir.display();
-        let cause = format!("the inputs take {total} and {dir} has {free} free; {MORE_ROOM}");
-        Err(Stopped::at(&largest.uri(), cause))
+        let cause =
+            format!("the inputs take {total} and {dir} has {free} free; {DISK_FULL_REMEDY}");
+        Err(StepError::at(largest.uri(), cause))
     }
 
-    /// Whether `source` held the right content.
-    fn copy(&self, source: File, piece: &Piece) -> Result<bool, Stopped> {
-        let mut source = source.take(piece.entry.size);
-        let mut buffer = vec![0; piece.entry.size.min(CHUNK_BYTES as u64) as usize];
+    /// Fills a file from `source`, and tells whether that held the right content.
+    fn copy(&self, source: File, file: &InputFile) -> Result<bool, StepError> {
+        let mut source = source.take(file.entry.size);
+        let mut buffer = vec![0; file.entry.size.min(CHUNK_BYTES as u64) as usize];
         let (mut hasher, mut offset) = (Hasher::default(), 0);
         while let Ok(count @ 1..) = source.read(&mut buffer) {
-            piece.write(offset, &buffer[..count]).map_err(|it| Stopped::at(&piece.uri(), it))?;
+            file.write(offset, &buffer[..count]).map_err(|it| StepError::at(file.uri(), it))?;
             hasher.update(&buffer[..count]);
-            self.meter.add(count as u64);
+            self.progress.add(count as u64);
             offset += count as u64;
         }
-        Ok(Some(hasher.finish()) == piece.digest())
+        Ok(Some(hasher.finish()) == file.digest())
     }
 
-    fn download(&self, pieces: &[&Piece]) -> Result<(), Stopped> {
-        let requests = pieces.iter().flat_map(|piece| {
-            let request = |offset| file_request::Kind::Read(pb::ReadChunk { offset, ..piece.at });
-            (0..piece.entry.size)
-                .step_by(CHUNK_BYTES)
-                .map(move |at| Ok(((*piece, at), request(at))))
+    /// Fills files from the coordinator, and verifies their digests.
+    fn download(&self, files: &[&InputFile]) -> Result<(), StepError> {
+        let requests = files.iter().flat_map(|file| {
+            let request =
+                |offset| file_request::Kind::Read(pb::ReadChunk { offset, ..file.request });
+            (0..file.entry.size).step_by(CHUNK_BYTES).map(move |at| Ok(((*file, at), request(at))))
         });
         let mut hasher = Hasher::default();
-        self.exchange.run(requests, |(piece, offset), data| {
-            let failed = |cause| Stopped::at(&piece.uri(), cause);
+        self.exchange.run(requests, |(file, offset), data| {
+            let failed = |cause| StepError::at(file.uri(), cause);
             let data = data.map_err(failed)?;
-            piece.write(offset, &data).map_err(failed)?;
+            file.write(offset, &data).map_err(failed)?;
             hasher.update(&data);
-            self.meter.add(data.len() as u64);
-            let last = offset + CHUNK_BYTES as u64 >= piece.entry.size;
-            if last && Some(std::mem::take(&mut hasher).finish()) != piece.digest() {
+            self.progress.add(data.len() as u64);
+            let last = offset + CHUNK_BYTES as u64 >= file.entry.size;
+            if last && Some(std::mem::take(&mut hasher).finish()) != file.digest() {
                 let cause = "its checksum is wrong: it has changed since the job was submitted";
                 return Err(failed(cause.to_owned()));
             }
@@ -201,26 +244,27 @@ impl Work<'_> {
         })
     }
 
-    fn unpack(&self) -> Result<(), Stopped> {
+    /// Unpacks the archives, in the order of their options.
+    fn unpack(&self) -> Result<(), StepError> {
         let inputs = self.files.inputs.iter().enumerate();
         for (index, input) in inputs.filter(|(_, input)| input.kind() == InputKind::Archive) {
             let (file, into) = (self.layout.input(index, input, 0), self.layout.unpacked(input));
             archive::unpack(&file, &into).map_err(|error| match error.kind() {
-                io::ErrorKind::StorageFull => Stopped::at(&input.uri, unwritable(&into, &error)),
-                _ => Stopped::at(&input.uri, error),
+                io::ErrorKind::StorageFull => StepError::at(&input.uri, unwritable(&into, &error)),
+                _ => StepError::at(&input.uri, error),
             })?;
         }
         Ok(())
     }
 }
 
-/// A new, empty file of this mode, or else a directory.
-fn make(path: &Path, file_mode: Option<u32>, uri: &str) -> Result<(), Stopped> {
+/// Makes a new, empty file with `file_mode`, or a directory if there is no mode.
+fn make(path: &Path, file_mode: Option<u32>, uri: &str) -> Result<(), StepError> {
     let made = match file_mode {
         None => fs::create_dir_all(path),
         Some(mode) => fs::create_dir_all(path.with_file_name("")).and_then(|()| {
             File::create_new(path)?.set_permissions(Permissions::from_mode(mode & 0o777 | 0o600))
         }),
     };
-    made.map_err(|error| Stopped::at(uri, unwritable(path, &error)))
+    made.map_err(|error| StepError::at(uri, unwritable(path, &error)))
 }

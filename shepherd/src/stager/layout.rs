@@ -1,4 +1,4 @@
-//! Where a job's files lie in its directory, and what ranks are told of that.
+//! Says where a job's files lie in its directory, and which paths the ranks are given.
 //!
 //! | Path | Holds |
 //! |---|---|
@@ -14,9 +14,9 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use mpictl_common::files::{OWN_DIR, base_name, is_per_rank};
 use mpictl_proto::v1::{self as pb, InputKind};
-
 use mpictl_storage::tree::within;
 
+/// Computes paths within the job directory that it holds. It does no I/O.
 #[derive(Clone, Copy)]
 pub struct Layout<'a>(pub &'a Path);
 
@@ -29,28 +29,30 @@ fn of_rank(dir: PathBuf, rank: Option<u32>) -> PathBuf {
 }
 
 impl Layout<'_> {
+    /// Returns the directory that holds archives until they are unpacked.
     pub fn archives(self) -> PathBuf {
         self.0.join(OWN_DIR).join("archives")
     }
 
+    /// Returns the directory that an archive is unpacked into.
     pub fn unpacked(self, archive: &pb::StagedInput) -> PathBuf {
         within(self.0, path(&archive.name))
     }
 
-    /// The file or directory that a rank is given. `rank` matters only if the input is split.
+    /// Returns the file or directory that a rank is given. `rank` matters only for a split input.
     pub fn input(self, index: usize, input: &pb::StagedInput, rank: u32) -> PathBuf {
         let named = self.0.join(OWN_DIR).join("in").join(path(&input.name));
         match input.kind() {
             InputKind::File => self.0.join(path(&input.name)),
             InputKind::Archive => self.archives().join(index.to_string()),
             InputKind::Split => of_rank(named, Some(rank)),
-            // Programs tell formats by the ending of a name.
+            // A single file keeps its name, because programs tell formats by the extension.
             InputKind::Whole if is_one_file(input) => named.join(base_name(&input.uri)),
             InputKind::Whole => named,
         }
     }
 
-    /// Where an entry's content goes.
+    /// Returns the path that an entry's content is written to.
     pub fn entry(self, index: usize, input: &pb::StagedInput, entry: &pb::FileEntry) -> PathBuf {
         let root = self.input(index, input, entry.rank);
         match input.kind() {
@@ -60,20 +62,24 @@ impl Layout<'_> {
         }
     }
 
+    /// Returns the directory that holds all outputs.
     pub fn outputs(self) -> PathBuf {
         self.0.join(OWN_DIR).join("out")
     }
 
+    /// Returns the directory that ranks write an output to. Give `rank` if each has its own.
     pub fn output(self, output: &pb::StagedOutput, rank: Option<u32>) -> PathBuf {
         of_rank(self.outputs().join(&output.name), rank)
     }
 
-    /// Where the outputs are moved to if they cannot be uploaded. No sweep takes it.
+    /// Returns where the outputs are moved if they cannot be uploaded. That is beside the job
+    /// directory, and no clean-up removes it.
     pub fn kept(self, share: impl std::fmt::Display, node: &str) -> PathBuf {
         self.0.with_file_name(format!("mpictl-results-{share}-{node:.128}"))
     }
 
-    /// Each NAME with its path. Without a rank of world 0, only those that all ranks share.
+    /// Lists each NAME of a `--stage` option with its path for `rank`, a rank of world 0. With no
+    /// rank, it lists only the paths that all ranks share.
     pub fn named(self, files: &pb::JobFiles, rank: Option<u32>) -> Vec<(Bytes, PathBuf)> {
         let inputs = files.inputs.iter().enumerate().filter_map(|(index, input)| {
             let rank = match input.kind() {
@@ -95,7 +101,8 @@ fn is_one_file(input: &pb::StagedInput) -> bool {
     matches!(&input.entries[..], [only] if only.path.is_empty() && !only.directory)
 }
 
-/// Replaces each `{NAME}`. A shell's `${NAME}`, and braces around anything else, stay.
+/// Replaces each `{NAME}` in `word` with its path. A shell's `${NAME}` stays as it is, and so do
+/// braces around anything else.
 pub fn substitute(mut word: &[u8], named: &[(Bytes, PathBuf)]) -> Vec<u8> {
     let mut result = Vec::new();
     while let [first, rest @ ..] = word {

@@ -1,7 +1,8 @@
-//! Moves one share's files: `mpictl stage`, a child that the shepherd starts as the job's user for
-//! each step. So no disk or file server can block the shepherd, and a job without files pays nothing.
+//! Moves the files of one share. This is `mpictl stage`, a child that the shepherd starts as the
+//! job's user for each step: fetch, upload, commit or discard.
 //!
-//! `files.proto` says how it is spoken to. Clients use [`tree`] and [`hdfs`] to list inputs.
+//! Because it is a process of its own, no disk or file server can block the shepherd, and a job
+//! without files pays nothing. `files.proto` describes the messages that it takes and sends.
 
 mod archive;
 pub(crate) mod cache;
@@ -24,73 +25,80 @@ use std::time::{Duration, Instant};
 use mpictl_common::ids::AttemptId;
 use mpictl_common::verdict::EXIT_LAUNCHER;
 use mpictl_proto::v1::{self as pb, StageStep, stage_news};
+use mpictl_storage::{Storages, Uri};
 
 use self::exchange::{Exchange, receive, send};
 use self::layout::Layout;
-use mpictl_storage::hdfs::Hdfs;
 
-/// Long enough for a NameNode to fail over.
-const HDFS_PATIENCE: Duration = Duration::from_secs(60);
-/// Clearing up may delay a kill by this much.
-const DISCARD_PATIENCE: Duration = Duration::from_secs(4);
+/// How long a storage retries a temporary failure. This is long enough for a server to fail over.
+const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a discard may take before the process exits. It may delay a kill by this much.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(4);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(400);
 
-enum Stopped {
-    /// The URI and the cause.
+/// Says why a step did not finish.
+enum StepError {
+    /// The step failed. The message gives the URI and the cause.
     Failed(String),
-    /// The agent has closed the files connection.
+    /// The agent has closed the files connection, so the step must start again on the next one.
     CutOff,
 }
 
-impl Stopped {
-    fn at(uri: &str, cause: impl Display) -> Self {
+impl StepError {
+    fn at(uri: impl Display, cause: impl Display) -> Self {
         Self::Failed(format!("{uri}: {cause}"))
     }
 }
 
-/// What every step works with.
-struct Work<'a> {
+/// Parses a URI of the job. That fails if the client knows a scheme that this node does not.
+fn parse_uri(text: &str) -> Result<Uri, StepError> {
+    text.parse().map_err(|error| StepError::at(text, error))
+}
+
+/// Carries out one step. The steps themselves are in [`fetch`] and [`results`].
+struct StepRunner<'a> {
     id: AttemptId,
     task: &'a pb::StageTask,
     files: &'a pb::JobFiles,
     layout: Layout<'a>,
     exchange: Exchange,
-    hdfs: Hdfs,
-    meter: Meter<'a>,
+    storages: Storages,
+    progress: ProgressReporter<'a>,
 }
 
 /// Tells the shepherd how far the step has got.
-struct Meter<'a> {
+struct ProgressReporter<'a> {
     shepherd: &'a File,
     transfer: Cell<pb::Transfer>,
-    told_at: Cell<Instant>,
+    reported_at: Cell<Instant>,
 }
 
-impl Meter<'_> {
+impl ProgressReporter<'_> {
     fn start(&self, total: u64) {
         self.transfer.set(pb::Transfer { done: 0, total });
-        self.tell();
+        self.report();
     }
 
     fn add(&self, bytes: u64) {
         let pb::Transfer { done, total } = self.transfer.get();
         self.transfer.set(pb::Transfer { done: total.min(done + bytes), total });
         let just_finished = done < total && done + bytes >= total;
-        if just_finished || self.told_at.get().elapsed() >= PROGRESS_INTERVAL {
-            self.tell();
+        if just_finished || self.reported_at.get().elapsed() >= PROGRESS_INTERVAL {
+            self.report();
         }
     }
 
-    fn tell(&self) {
-        self.told_at.set(Instant::now());
+    fn report(&self) {
+        self.reported_at.set(Instant::now());
         let kind = Some(stage_news::Kind::Progress(self.transfer.get()));
         // If the shepherd has gone, we are about to exit.
         let _ = send(self.shepherd, &pb::StageNews { kind });
     }
 }
 
+/// Runs `mpictl stage`.
 pub fn main() -> ExitCode {
-    match serve() {
+    match run_task() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("mpictl stage: only a shepherd can start this command: {error}");
@@ -99,41 +107,44 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn serve() -> io::Result<()> {
+/// Reads the task from the shepherd, carries it out, and reports how it ended.
+fn run_task() -> io::Result<()> {
     let shepherd = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     nix::sys::socket::getsockopt(&shepherd, nix::sys::socket::sockopt::SockType)?;
     let task: pb::StageTask = receive(&shepherd)?;
     let step = task.step();
+    // Exit when the shepherd closes its socket. A discard must outlive that, so it has a time limit.
     std::thread::Builder::new().spawn(move || {
         match step {
-            StageStep::Discard => std::thread::sleep(DISCARD_PATIENCE),
+            StageStep::Discard => std::thread::sleep(DISCARD_TIMEOUT),
             _ => drop(io::copy(&mut io::stdin(), &mut io::sink())),
         }
         std::process::exit(EXIT_LAUNCHER.into())
     })?;
-    let work = Work {
+    let retry_for = if step == StageStep::Discard { Duration::ZERO } else { STORAGE_RETRY_TIMEOUT };
+    let runner = StepRunner {
         id: AttemptId::try_from(&task.id.clone().unwrap_or_default()).map_err(io::Error::other)?,
         task: &task,
         files: task.files.as_ref().ok_or(io::ErrorKind::InvalidData)?,
         layout: Layout(Path::new(OsStr::from_bytes(&task.job_dir))),
         exchange: Exchange::new(io::stdout().as_fd().try_clone_to_owned()?.into(), task.shares),
-        hdfs: Hdfs::new(if step == StageStep::Discard { Duration::ZERO } else { HDFS_PATIENCE }),
-        meter: Meter {
+        storages: Storages::new(retry_for),
+        progress: ProgressReporter {
             shepherd: &shepherd,
             transfer: Cell::default(),
-            told_at: Instant::now().into(),
+            reported_at: Instant::now().into(),
         },
     };
     let outcome = match step {
-        StageStep::Fetch => work.fetch(),
-        StageStep::Upload => work.upload(),
-        StageStep::Commit => work.commit(),
-        StageStep::Discard => work.discard(),
+        StageStep::Fetch => runner.fetch(),
+        StageStep::Upload => runner.upload(),
+        StageStep::Commit => runner.commit(),
+        StageStep::Discard => runner.discard(),
     };
     let kind = Some(match outcome {
         Ok(()) => stage_news::Kind::Done(true),
-        Err(Stopped::Failed(cause)) => stage_news::Kind::Failed(cause),
-        Err(Stopped::CutOff) => stage_news::Kind::CutOff(true),
+        Err(StepError::Failed(cause)) => stage_news::Kind::Failed(cause),
+        Err(StepError::CutOff) => stage_news::Kind::CutOff(true),
     });
     send(&shepherd, &pb::StageNews { kind })
 }

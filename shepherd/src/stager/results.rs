@@ -1,6 +1,7 @@
-//! Takes a share's outputs to their destinations: uploads them under temporary names, and then
-//! either commits or discards those. What goes to the submitting host goes first, since only that
-//! can be cut off and have to start over.
+//! Takes a share's outputs to their destinations, in the steps upload, and then commit or discard.
+//!
+//! A destination that nodes reach is written through its storage. A destination on the submitting
+//! host is sent to the client in parcels, and the client writes it.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,143 +10,174 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use mpictl_common::files::{self, CHUNK_BYTES, entry_uri, is_hdfs};
+use mpictl_common::files::{self, CHUNK_BYTES};
 use mpictl_proto::v1::{self as pb, ParcelKind, file_request};
+use mpictl_storage::tree::{self, Names, within};
+use mpictl_storage::{Draft, Entry, ErrorKind, Uri};
 
-use super::{Meter, Stopped, Work};
-use mpictl_storage::tree::{Found, Root, within};
+use super::{ProgressReporter, StepError, StepRunner, parse_uri};
 
-/// Files and directories of one result on one node.
+/// The most files and directories that one node may write to one result.
 const MAX_RESULT_ENTRIES: usize = 200_000;
 
 /// This share's part of one result.
-struct Part {
+struct ResultPart {
+    /// The index of the output in the job's specification.
     output: u32,
+    /// The rank that owns the result, or `None` if all ranks share it.
     rank: Option<u32>,
+    /// The directory that the ranks wrote to.
     dir: PathBuf,
-    destination: String,
+    draft: Draft,
 }
 
-impl Part {
-    fn uri(&self, found: &Found) -> String {
-        entry_uri(&self.destination, found.path.as_os_str().as_bytes())
+impl ResultPart {
+    fn destination(&self) -> &Uri {
+        &self.draft.destination
+    }
+
+    /// Returns the URI that an entry will have once the result is committed.
+    fn uri(&self, entry: &Entry) -> Uri {
+        self.destination().join(&entry.path)
     }
 
     fn parcel(&self, kind: ParcelKind) -> pb::Parcel {
         pb::Parcel { output: self.output, rank: self.rank, kind: kind.into(), ..Default::default() }
     }
 
-    fn piece(&self, found: &Found, offset: u64) -> Result<pb::Parcel, Stopped> {
-        let mut data = vec![0; (found.size - offset).min(CHUNK_BYTES as u64) as usize];
-        if !found.directory {
-            let file = File::open(within(&self.dir, &found.path));
+    /// Makes the parcel for a directory, or for the chunk of a file that starts at `offset`.
+    fn read_parcel(&self, entry: &Entry, offset: u64) -> Result<pb::Parcel, StepError> {
+        let mut data = vec![0; (entry.size - offset).min(CHUNK_BYTES as u64) as usize];
+        if !entry.directory {
+            let file = File::open(within(&self.dir, &entry.path));
             let read = file.and_then(|file| file.read_exact_at(&mut data, offset));
-            read.map_err(|error| Stopped::at(&self.uri(found), error))?;
+            read.map_err(|error| StepError::at(self.uri(entry), error))?;
         }
-        let kind = if found.directory { ParcelKind::Directory } else { ParcelKind::Data };
-        let path = Bytes::copy_from_slice(found.path.as_os_str().as_bytes());
-        Ok(pb::Parcel { path, mode: found.mode, offset, data: data.into(), ..self.parcel(kind) })
+        let kind = if entry.directory { ParcelKind::Directory } else { ParcelKind::Data };
+        let path = Bytes::copy_from_slice(entry.path.as_os_str().as_bytes());
+        Ok(pb::Parcel { path, mode: entry.mode, offset, data: data.into(), ..self.parcel(kind) })
     }
 }
 
-struct Metered<'a>(File, &'a Meter<'a>);
+/// Reads a file, and counts what it has read as progress.
+struct CountingReader<'a>(File, &'a ProgressReporter<'a>);
 
-impl Read for Metered<'_> {
+impl Read for CountingReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).inspect(|count| self.1.add(*count as u64))
     }
 }
 
-impl Work<'_> {
-    pub(super) fn upload(&self) -> Result<(), Stopped> {
-        let list = |part: Part| {
-            let found = Root::Local(&part.dir).list(MAX_RESULT_ENTRIES, false);
-            let found = found.map_err(|(path, error)| {
-                let cause = format!("cannot read {:?}: {error}", within(&part.dir, &path));
-                Stopped::at(&part.destination, cause)
-            })?;
-            if found.len() > MAX_RESULT_ENTRIES {
-                let cause = format!("a node may write at most {MAX_RESULT_ENTRIES} files to it");
-                return Err(Stopped::at(&part.destination, cause));
-            }
-            Ok((part, found))
-        };
-        let parts: Vec<_> = self.parts().into_iter().map(list).collect::<Result<_, _>>()?;
-        self.meter.start(parts.iter().flat_map(|(_, all)| all).map(|found| found.size).sum());
-        for (part, all) in &parts {
-            if is_hdfs(&part.destination) {
-                all.iter().try_for_each(|found| self.write_to_hdfs(part, found))?;
-                continue;
-            }
-            self.send(all.iter().flat_map(|found| {
-                let offsets = (0..found.size.max(1)).step_by(CHUNK_BYTES);
-                offsets.map(|offset| Ok((part.uri(found), part.piece(found, offset)?)))
-            }))?;
-        }
-        Ok(())
-    }
-
-    /// The first share names the results that all have written to.
-    pub(super) fn commit(&self) -> Result<(), Stopped> {
-        for part in self.parts().iter().filter(|part| part.rank.is_some() || self.task.share == 0) {
-            let to = &part.destination;
-            if is_hdfs(to) {
-                let renamed = self.hdfs.rename(&files::unfinished(to, self.id), to);
-                renamed.map_err(|trouble| Stopped::at(to, trouble))?;
+impl StepRunner<'_> {
+    /// Writes this share's outputs to the drafts of their results.
+    pub(super) fn upload(&self) -> Result<(), StepError> {
+        let parts = self.parts()?;
+        let listings: Vec<_> =
+            parts.iter().map(|part| self.list(part)).collect::<Result<_, _>>()?;
+        self.progress.start(listings.iter().flatten().map(|entry| entry.size).sum());
+        for (part, entries) in parts.iter().zip(&listings) {
+            if part.destination().is_reached_by_nodes() {
+                self.write_to_storage(part, entries)?;
             } else {
-                self.send([Ok((to.clone(), part.parcel(ParcelKind::Commit)))].into_iter())?;
+                self.send_to_client(entries.iter().flat_map(|entry| {
+                    let offsets = (0..entry.size.max(1)).step_by(CHUNK_BYTES);
+                    offsets.map(|offset| Ok((part.uri(entry), part.read_parcel(entry, offset)?)))
+                }))?;
             }
         }
         Ok(())
     }
 
-    /// Every share does this once it has stopped writing, so the last leaves nothing. The client
-    /// clears up on the submitting host.
-    pub(super) fn discard(&self) -> Result<(), Stopped> {
-        for part in self.parts().iter().filter(|part| is_hdfs(&part.destination)) {
-            let _ = self.hdfs.delete(&files::unfinished(&part.destination, self.id));
+    /// Commits the results of this share's ranks. The first share also commits the results that all
+    /// shares have written to.
+    pub(super) fn commit(&self) -> Result<(), StepError> {
+        for part in self.parts()?.iter().filter(|part| part.rank.is_some() || self.task.share == 0)
+        {
+            let destination = part.destination();
+            if destination.is_reached_by_nodes() {
+                let committed = self.storages.of(destination).commit(&part.draft);
+                committed.map_err(|error| StepError::at(destination, error))?;
+            } else {
+                let parcel = (destination.clone(), part.parcel(ParcelKind::Commit));
+                self.send_to_client(std::iter::once(Ok(parcel)))?;
+            }
         }
         Ok(())
     }
 
-    fn parts(&self) -> Vec<Part> {
+    /// Discards the drafts that this share writes itself. The client discards its own.
+    ///
+    /// Every share does this once it has stopped writing, so nothing is left after the last one.
+    pub(super) fn discard(&self) -> Result<(), StepError> {
+        for part in self.parts()?.iter().filter(|part| part.destination().is_reached_by_nodes()) {
+            let _ = self.storages.of(part.destination()).discard(&part.draft);
+        }
+        Ok(())
+    }
+
+    /// Lists this share's parts of all results. Those for the submitting host come first, because
+    /// only they can be cut off, which makes the whole step start again.
+    fn parts(&self) -> Result<Vec<ResultPart>, StepError> {
         let mut parts = Vec::new();
         for (index, output) in (0..).zip(&self.files.outputs) {
             for rank in files::results(output, self.task.ranks.iter().copied()) {
-                let (dir, destination) =
-                    (self.layout.output(output, rank), files::destination(output, rank));
-                parts.push(Part { output: index, rank, dir, destination });
+                let destination = parse_uri(&files::destination(output, rank))?;
+                let draft = Draft { destination, attempt: self.id };
+                let dir = self.layout.output(output, rank);
+                parts.push(ResultPart { output: index, rank, dir, draft });
             }
         }
-        parts.sort_by_key(|part| is_hdfs(&part.destination));
-        parts
+        parts.sort_by_key(|part| part.destination().is_reached_by_nodes());
+        Ok(parts)
     }
 
-    fn send(
+    /// Lists what the ranks have written for a part.
+    fn list(&self, part: &ResultPart) -> Result<Vec<Entry>, StepError> {
+        let dir = Uri::local(&part.dir);
+        let listed = tree::list(self.storages.of(&dir), &dir, MAX_RESULT_ENTRIES, Names::All);
+        let entries = listed.map_err(|error| {
+            let cause =
+                format!("cannot read {:?}: {}", within(&part.dir, &error.path), error.cause);
+            StepError::at(part.destination(), cause)
+        })?;
+        if entries.len() > MAX_RESULT_ENTRIES {
+            let cause = format!("a node may write at most {MAX_RESULT_ENTRIES} files to it");
+            return Err(StepError::at(part.destination(), cause));
+        }
+        Ok(entries)
+    }
+
+    /// Sends parcels and waits for their receipts. Each has the URI that an error about it names.
+    fn send_to_client(
         &self,
-        parcels: impl Iterator<Item = Result<(String, pb::Parcel), Stopped>>,
-    ) -> Result<(), Stopped> {
-        let request = |(uri, parcel): (String, pb::Parcel)| {
+        parcels: impl Iterator<Item = Result<(Uri, pb::Parcel), StepError>>,
+    ) -> Result<(), StepError> {
+        let request = |(uri, parcel): (Uri, pb::Parcel)| {
             ((uri, parcel.data.len() as u64), file_request::Kind::Parcel(parcel))
         };
         self.exchange.run(parcels.map(|parcel| parcel.map(request)), |(uri, size), receipt| {
-            self.meter.add(size);
-            receipt.map(drop).map_err(|cause| Stopped::at(&uri, cause))
+            self.progress.add(size);
+            receipt.map(drop).map_err(|cause| StepError::at(uri, cause))
         })
     }
 
-    fn write_to_hdfs(&self, part: &Part, found: &Found) -> Result<(), Stopped> {
-        let failed = |cause: &dyn std::fmt::Display| Stopped::at(&part.uri(found), cause);
-        let name = found.path.to_str().ok_or_else(|| failed(&"names in HDFS must be UTF-8"))?;
-        let uri = entry_uri(&files::unfinished(&part.destination, self.id), name.as_bytes());
-        let open = || Ok(Metered(File::open(within(&part.dir, &found.path))?, &self.meter));
-        let written = match found.directory {
-            true => self.hdfs.mkdirs(&uri),
-            false => self.hdfs.write(&uri, found.mode, open),
-        };
-        written.map_err(|trouble| match trouble.is_collision() {
-            true => failed(&files::COLLISION),
-            false => failed(&trouble),
-        })
+    fn write_to_storage(&self, part: &ResultPart, entries: &[Entry]) -> Result<(), StepError> {
+        let storage = self.storages.of(part.destination());
+        storage.begin(&part.draft).map_err(|error| StepError::at(part.destination(), error))?;
+        for entry in entries {
+            let written = if entry.directory {
+                storage.create_dir(&part.draft, &entry.path)
+            } else {
+                storage.write(&part.draft, entry, &|| {
+                    let file = File::open(within(&part.dir, &entry.path))?;
+                    Ok(Box::new(CountingReader(file, &self.progress)))
+                })
+            };
+            written.map_err(|error| match error.kind() {
+                ErrorKind::AlreadyExists => StepError::at(part.uri(entry), files::COLLISION),
+                _ => StepError::at(part.uri(entry), error),
+            })?;
+        }
+        Ok(())
     }
 }

@@ -1,15 +1,16 @@
-//! The client's part in moving a job's files.
+//! Does the client's part in moving a job's files.
 //!
-//! [`Options`] names inputs and outputs in the job's specification. Then [`Shipment::survey`] lists
-//! and checksums the inputs and checks the destinations, and [`Shipment::send`] uploads what the
-//! coordinator lacks, both before the job is submitted. While the job runs, a [`Collector`] takes
-//! the results that are meant for this host. Nodes deal with HDFS themselves.
+//! 1. [`Options`] names the inputs and outputs in the job's specification.
+//! 2. [`Shipment::survey`] lists the inputs, computes checksums, and checks the destinations.
+//! 3. [`Shipment::send`] uploads what the coordinator lacks. Then the job is submitted.
+//! 4. While the job runs, a [`Collector`] writes the results that are meant for this host.
+//!
+//! Only the content of local paths passes through here. Nodes read and write other URIs themselves.
 
 mod collect;
-mod destinations;
-mod meter;
 mod options;
-mod shelf;
+mod progress;
+mod result_writer;
 mod survey;
 mod upload;
 
@@ -24,13 +25,15 @@ pub use self::options::Options;
 
 /// A job that is ready to be submitted, once its content has been sent.
 pub struct Shipment {
-    /// With every input's entries.
+    /// The job's specification, in which every input now lists its entries.
     pub spec: Spec,
-    contents: HashMap<Digest, Content>,
+    /// A file for each distinct content that the coordinator must have.
+    contents: HashMap<Digest, LocalFile>,
 }
 
+/// A file on this host, with the size that it had when its checksum was computed.
 #[derive(Clone)]
-struct Content {
+struct LocalFile {
     path: PathBuf,
     size: u64,
 }

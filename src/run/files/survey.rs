@@ -1,100 +1,146 @@
-//! Lists a job's inputs, deals the split ones to ranks, and checksums those on this host.
+//! Examines a job's files before it is submitted: lists the inputs, deals split inputs to the ranks,
+//! checks the destinations, and computes the checksums of the inputs on this host.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
+use std::ffi::OsStr;
 use std::fmt::Display;
-use std::fs::File;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
 use std::time::Duration;
 
-use mpictl_common::files::{self, Digest, MAX_ENTRIES, entry_uri, is_hdfs};
+use mpictl_common::files::{self, Digest, Hasher, MAX_ENTRIES};
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1::{self as pb, InputKind};
-use mpictl_storage::hdfs::Hdfs;
-use mpictl_storage::tree::{Found, Root, within};
+use mpictl_storage::tree::{self, Names};
+use mpictl_storage::{Entry, Storage, Storages, Uri};
 
-use super::meter::Meter;
-use super::{Content, Shipment, destinations};
+use super::progress::TransferProgress;
+use super::{LocalFile, Shipment};
 
-/// Somebody is waiting at a prompt.
-const HDFS_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a storage retries a temporary failure. It is short, since the user waits at a prompt.
+const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) fn cannot(uri: &str, cause: impl Display) -> String {
+pub(super) fn input_error(uri: impl Display, cause: impl Display) -> String {
     format!("cannot stage in {uri}: {cause}")
 }
 
+fn output_error(uri: &str, cause: impl Display) -> String {
+    format!("cannot stage out {uri}: {cause}")
+}
+
 impl Shipment {
-    /// An error names the URI and the cause.
+    /// Examines the files that `spec` names, and fills in the entries of its inputs. An error names
+    /// the URI and the cause.
     pub async fn survey(spec: &Spec) -> Result<Self, String> {
         let spec = spec.clone();
         if spec.message().files.is_none() {
             return Ok(Self { spec, contents: HashMap::new() });
         }
-        let meter = Meter::default();
-        let own = meter.clone();
+        let progress = TransferProgress::default();
+        let own = progress.clone();
         let work = tokio::task::spawn_blocking(move || survey(&spec, &own));
-        meter.show("reading files", work).await.map_err(|error| error.to_string())?
+        progress.show("reading files", work).await.map_err(|error| error.to_string())?
     }
 }
 
-fn survey(spec: &Spec, meter: &Meter) -> Result<Shipment, String> {
-    let (hdfs, mut message) = (Hdfs::new(HDFS_PATIENCE), spec.message().clone());
+fn survey(spec: &Spec, progress: &TransferProgress) -> Result<Shipment, String> {
+    let (storages, mut message) = (Storages::new(STORAGE_RETRY_TIMEOUT), spec.message().clone());
     let files = message.files.get_or_insert_default();
-    let mut room = MAX_ENTRIES;
+    let (mut room, mut to_send) = (MAX_ENTRIES, Vec::new());
     for input in &mut files.inputs {
-        input.entries = list(input, &hdfs, room)?;
+        let uri: Uri = input.uri.parse().map_err(|error| input_error(&input.uri, error))?;
+        input.entries = list(storages.of(&uri), &uri, input, room)?;
         room -= input.entries.len();
         if input.kind() == InputKind::Split {
             deal(&mut input.entries, spec.size());
         }
+        if !uri.is_reached_by_nodes() {
+            to_send.push((uri, &mut input.entries));
+        }
     }
-    destinations::check(&files.outputs, spec.size(), &hdfs)?;
+    check_destinations(&storages, &files.outputs, spec.size())?;
 
-    let mut local: Vec<_> = files.inputs.iter_mut().filter(|it| !is_hdfs(&it.uri)).collect();
-    meter.expect(local.iter().flat_map(|input| &input.entries).map(|entry| entry.size).sum());
+    let entries = to_send.iter().flat_map(|(_, entries)| entries.iter());
+    progress.set_total(entries.map(|entry| entry.size).sum());
     let mut contents = HashMap::new();
-    for pb::StagedInput { uri, entries, .. } in local.iter_mut().map(|input| &mut **input) {
+    for (input, entries) in to_send {
         for entry in entries.iter_mut().filter(|entry| !entry.directory) {
-            let path = within(uri.as_ref(), Path::new(std::ffi::OsStr::from_bytes(&entry.path)));
-            let mut size = 0;
-            let count = |bytes| {
-                size += bytes;
-                meter.add(bytes);
-            };
-            let digest = File::open(&path).and_then(|file| Digest::of(file, count));
-            let digest = digest.map_err(|error| cannot(&entry_uri(uri, &entry.path), error))?;
+            let file = input.join(OsStr::from_bytes(&entry.path).as_ref());
+            let (digest, size) = checksum(storages.of(&file), &file, progress)?;
             (entry.sha256, entry.size) = (digest.to_bytes(), size);
-            contents.extend((size > 0).then_some((digest, Content { path, size })));
+            if let Some(path) = file.local_path().filter(|_| size > 0) {
+                contents.insert(digest, LocalFile { path: path.to_owned(), size });
+            }
         }
     }
     Ok(Shipment { spec: Spec::try_from(message).map_err(|error| error.to_string())?, contents })
 }
 
-fn list(input: &pb::StagedInput, hdfs: &Hdfs, limit: usize) -> Result<Vec<pb::FileEntry>, String> {
-    let (uri, remote) = (&input.uri, is_hdfs(&input.uri));
-    let root = if remote { Root::Hdfs(hdfs, uri) } else { Root::Local(uri.as_ref()) };
+/// Lists the input at `uri`, and fails if it has more than `limit` entries.
+fn list(
+    storage: &dyn Storage,
+    uri: &Uri,
+    input: &pb::StagedInput,
+    limit: usize,
+) -> Result<Vec<pb::FileEntry>, String> {
     let only_data = input.joined || input.kind() == InputKind::Split;
-    let mut all = root
-        .list(limit, only_data)
-        .map_err(|(path, error)| cannot(&entry_uri(uri, path.as_os_str().as_bytes()), error))?;
+    let names = if only_data { Names::Data } else { Names::All };
+    let mut all = tree::list(storage, uri, limit, names)
+        .map_err(|error| input_error(uri.join(&error.path), error.cause))?;
     if all.len() > limit {
-        return Err(cannot(uri, files::too_many()));
+        return Err(input_error(uri, files::too_many()));
     }
-    if input.kind() == InputKind::Archive && all.iter().any(|found| found.directory) {
-        return Err(cannot(uri, "it is a directory; use --file"));
+    if input.kind() == InputKind::Archive && all.iter().any(|entry| entry.directory) {
+        return Err(input_error(uri, "it is a directory; use --file"));
     }
-    all.retain(|found| !(only_data && found.directory));
-    // Files in HDFS are seldom marked as executable.
-    let extra = if remote && input.kind() == InputKind::File { 0o100 } else { 0 };
-    let entry = |Found { path, directory, size, mode }| {
+    all.retain(|entry| !(only_data && entry.directory));
+    // A `--file` may be the program, and remote storage seldom marks a file as executable.
+    let extra =
+        if uri.is_reached_by_nodes() && input.kind() == InputKind::File { 0o100 } else { 0 };
+    let entry = |Entry { path, directory, size, mode }| {
         let path = path.into_os_string().into_vec().into();
         pb::FileEntry { path, directory, size, mode: mode | extra, ..Default::default() }
     };
     Ok(all.into_iter().map(entry).collect())
 }
 
-/// The largest file goes first, each to the rank that has least so far.
+/// Refuses a destination that exists, or that the user could not make.
+fn check_destinations(
+    storages: &Storages,
+    outputs: &[pb::StagedOutput],
+    ranks: u32,
+) -> Result<(), String> {
+    for output in outputs {
+        for rank in files::results(output, 0..ranks) {
+            let text = files::destination(output, rank);
+            let uri = text.parse().map_err(|error| output_error(&text, error))?;
+            storages
+                .of(&uri)
+                .check_destination(&uri)
+                .map_err(|error| output_error(&text, error))?;
+        }
+    }
+    Ok(())
+}
+
+/// Reads a file to its end. Returns its digest and its size, which may differ from the listed one.
+fn checksum(
+    storage: &dyn Storage,
+    file: &Uri,
+    progress: &TransferProgress,
+) -> Result<(Digest, u64), String> {
+    let (mut hasher, mut size) = (Hasher::default(), 0);
+    let read = storage.read(file, 0..u64::MAX, None, &mut |_, data| {
+        hasher.update(data);
+        size += data.len() as u64;
+        progress.add(data.len() as u64);
+        Ok(())
+    });
+    read.map_err(|error| input_error(file, error))?;
+    Ok((hasher.finish(), size))
+}
+
+/// Gives each file to a rank: the largest file first, and each to the rank that has least so far.
 fn deal(entries: &mut [pb::FileEntry], ranks: u32) {
     let ranks = (0..ranks).take(entries.len());
     let mut loads: BinaryHeap<_> = ranks.map(|rank| Reverse((0, 0, rank))).collect();

@@ -16,98 +16,103 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::meter::Meter;
-use super::survey::cannot;
-use super::{Content, Shipment};
+use super::progress::TransferProgress;
+use super::survey::input_error;
+use super::{LocalFile, Shipment};
 use crate::client::{Client, answer};
 use crate::run::site::Site;
 
 const FILES_AT_ONCE: usize = 8;
-/// How long a coordinator may be away, and how many breaks in a row may pass with no file finished.
-const REDIAL_PATIENCE: Duration = Duration::from_secs(30);
+/// How long the coordinator may be unreachable before the upload fails.
+const REDIAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// The upload fails when the connection breaks this many times in a row with no file finished.
 const MAX_BREAKS: usize = 5;
 /// A connection that takes nothing for this long counts as broken.
-const STALL: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Shipment {
-    /// An error names the file and the cause.
+    /// Gives the coordinator the content of the local inputs. If the whole job is on this machine,
+    /// it reads them where they are, and nothing is sent. An error names the file and the cause.
     pub async fn send(&self, client: &mut Client, site: &Site) -> Result<(), String> {
-        let lent = |(digest, it): (&Digest, &Content)| site.lend(*digest, &it.path, it.size);
+        let lent = |(digest, it): (&Digest, &LocalFile)| site.lend(*digest, &it.path, it.size);
         if self.contents.iter().all(lent) {
             return Ok(());
         }
-        let meter = Meter::default();
-        meter.show("sending files", self.upload(client, &meter)).await
+        let progress = TransferProgress::default();
+        progress.show("sending files", self.upload(client, &progress)).await
     }
 
-    async fn upload(&self, client: &mut Client, meter: &Meter) -> Result<(), String> {
-        let (mut breaks, mut least) = (0, usize::MAX);
+    /// Uploads the content, and connects again after each break.
+    async fn upload(&self, client: &mut Client, progress: &TransferProgress) -> Result<(), String> {
+        let (mut breaks, mut fewest_left) = (0, usize::MAX);
         loop {
             let mut left = self.contents.clone();
-            meter.undo(meter.done());
-            let Err((digest, status)) = try_once(client, &mut left, meter).await else {
+            progress.restart();
+            let Err((digest, status)) = upload_missing(client, &mut left, progress).await else {
                 return Ok(());
             };
-            breaks = if left.len() < least { 1 } else { breaks + 1 };
-            least = least.min(left.len());
+            breaks = if left.len() < fewest_left { 1 } else { breaks + 1 };
+            fewest_left = fewest_left.min(left.len());
             let recovered = match breaks {
-                ..MAX_BREAKS => client.recover(&status, REDIAL_PATIENCE).await,
+                ..MAX_BREAKS => client.recover(&status, REDIAL_TIMEOUT).await,
                 _ => Err(crate::client::explain(&client.route, &status)),
             };
             if let Err(failure) = recovered {
                 let largest = || left.values().max_by_key(|content| content.size);
                 let blamed = digest.and_then(|digest| left.get(&digest)).or_else(largest);
                 let path = blamed.map(|content| content.path.to_string_lossy());
-                return Err(cannot(&path.unwrap_or_default(), failure.message));
+                return Err(input_error(path.unwrap_or_default(), failure.message));
             }
         }
     }
 }
 
-/// Takes out of `left` whatever the coordinator then holds.
-async fn try_once(
+/// Asks which of `left` the coordinator lacks, and uploads those. Removes from `left` whatever the
+/// coordinator then holds. An error has the digest of the file that failed, if there was one.
+async fn upload_missing(
     client: &Client,
-    left: &mut HashMap<Digest, Content>,
-    meter: &Meter,
+    left: &mut HashMap<Digest, LocalFile>,
+    progress: &TransferProgress,
 ) -> Result<(), (Option<Digest>, Status)> {
     let mut files =
         FilesClient::new(client.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let size = |all: &HashMap<Digest, Content>| all.values().map(|content| content.size).sum();
+    let size = |all: &HashMap<Digest, LocalFile>| all.values().map(|content| content.size).sum();
     let sha256 = left.keys().map(|digest| digest.to_bytes()).collect();
     let missing = answer(files.missing(MissingRequest { sha256, size: size(left) })).await;
     let missing = missing.map_err(|status| (None, status))?.sha256;
     let missing = missing.iter().filter_map(|bytes| left.remove_entry(&Digest::from_bytes(bytes)?));
     *left = missing.collect();
-    meter.expect(size(left));
+    progress.set_total(size(left));
 
     let put =
-        |(digest, content)| async move { (digest, put(client, digest, content, meter).await) };
+        |(digest, content)| async move { (digest, put(client, digest, content, progress).await) };
     let mut puts = stream::iter(left.clone()).map(put).buffer_unordered(FILES_AT_ONCE);
     loop {
-        let before = meter.done();
-        match timeout(STALL, puts.next()).await {
+        let before = progress.done();
+        match timeout(STALL_TIMEOUT, puts.next()).await {
             Ok(None) => return Ok(()),
             Ok(Some((digest, Ok(())))) => drop(left.remove(&digest)),
             Ok(Some((digest, Err(status)))) => return Err((Some(digest), status)),
-            Err(_) if meter.done() > before => {}
+            Err(_) if progress.done() > before => {}
             Err(_) => return Err((None, Status::unavailable("it takes no more data"))),
         }
     }
 }
 
+/// Uploads one file in chunks.
 async fn put(
     client: &Client,
     digest: Digest,
-    content: Content,
-    meter: &Meter,
+    content: LocalFile,
+    progress: &TransferProgress,
 ) -> Result<(), Status> {
-    let Content { path, size } = content;
+    let LocalFile { path, size } = content;
     let (chunks, outbound) = mpsc::channel(1);
     let read = async move {
         let mut file = tokio::fs::File::open(path).await?;
         for offset in (0..size).step_by(CHUNK_BYTES) {
             let mut data = vec![0; (size - offset).min(CHUNK_BYTES as u64) as usize];
-            meter.add(file.read_exact(&mut data).await? as u64);
+            progress.add(file.read_exact(&mut data).await? as u64);
             let request = PutRequest { sha256: digest.to_bytes(), size, data: Bytes::from(data) };
             if chunks.send(request).await.is_err() {
                 break;

@@ -1,9 +1,9 @@
-//! `--archive`, with archives that tar and zip themselves have made.
+//! Tests `--archive` with archives that tar and zip themselves have made.
 
 use super::shell;
 use crate::rig::{Sandbox, assert_mentions};
 
-/// Has what a packed conda environment has: links, modes, long names and a directory that is closed.
+/// This script makes what a packed conda environment has: links, modes and long names.
 const ENVIRONMENT: &str = r#"mkdir -p env/bin env/lib/$(printf %0120d 0) env/share; cd env
     echo '#!/bin/sh
     cd "${0%/*}/.."; echo $(readlink bin/python lib/system) $(cat lib/*0/* share/*)

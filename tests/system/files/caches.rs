@@ -1,4 +1,4 @@
-//! What coordinators and nodes keep, for whom, and what they do when there is no room.
+//! Tests what coordinators and nodes keep, for whom, and what they do when there is no room.
 
 use super::{files_in, shell};
 use crate::rig::{Cluster, Sandbox, SmallDisk, assert_mentions, noise, root};

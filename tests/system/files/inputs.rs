@@ -1,4 +1,4 @@
-//! What ranks find when they start.
+//! Tests which files ranks find when they start.
 
 use super::{files_in, shell};
 use crate::rig::{Cluster, Library, Sandbox, assert_mentions, everywhere, programs};

@@ -1,4 +1,4 @@
-//! Programs, inputs and results on their way between the submitter and the nodes.
+//! Tests how programs, inputs and results travel between the submitter and the nodes.
 
 mod archives;
 mod caches;
@@ -14,7 +14,7 @@ fn shell(sandbox: &Sandbox, script: &str) -> String {
     sandbox.command("").sh(&format!("set -e; {script}")).succeed()
 }
 
-/// The files beneath a directory of the sandbox's root, hidden ones too, in order.
+/// Lists the files beneath a directory of the sandbox's root in order, with hidden ones.
 fn files_in(sandbox: &Sandbox, dir: &str) -> Vec<String> {
     let script =
         format!("cd ..; [ -d {dir} ] || exit 0; find {dir} -type f -printf '%P\\n' | sort");

@@ -1,4 +1,4 @@
-//! `--stage-out` to the submitting host.
+//! Tests `--stage-out` to the submitting host.
 
 use nix::sys::signal::Signal;
 

@@ -1,4 +1,4 @@
-//! Transfers that are large, slow or interrupted.
+//! Tests transfers that are large, slow or interrupted.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -11,6 +11,7 @@ use crate::rig::{Cluster, Flow, Sandbox, Terminal, Valve, assert_mentions, noise
 
 const COPY: &str = "--file data --stage-out OUT=out cp data {OUT}";
 
+/// Starts a cluster of one agent whose traffic passes a valve, and writes the file `data`.
 fn with_valve(sandbox: &Sandbox) -> (Valve, Cluster<'_>) {
     let (valve, mut cluster) = Valve::with_cluster(sandbox);
     cluster.add_agent("n1", "");
@@ -132,8 +133,8 @@ fn a_terminal_shows_how_far_files_have_got() {
     terminal.expect("\x1b[Kended 0");
 }
 
-/// A number from a file of /proc/PID; `None` once the process is gone.
-fn figure(pid: Pid, file: &str, label: &str) -> Option<u64> {
+/// Reads the number after `label` in a file of /proc/PID. Returns `None` once the process is gone.
+fn proc_number(pid: Pid, file: &str, label: &str) -> Option<u64> {
     let text = std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
     text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
 }
@@ -141,21 +142,22 @@ fn figure(pid: Pid, file: &str, label: &str) -> Option<u64> {
 #[test]
 fn two_gigabytes_take_little_memory_and_travel_only_once() {
     const SIZE: u64 = 2 << 30;
-    /// The coordinator, the agent, the client, the shepherd and its staging child.
+    /// These are the coordinator, the agent, the client, the shepherd and the stager.
     const PROCESSES: usize = 5;
     let sandbox = Sandbox::new();
     let mut cluster = Cluster::with_agents(&sandbox, 0);
     let coordinator = sandbox.mpictl_processes()[0];
     cluster.add_agent("n1", "");
     File::create(sandbox.path("large")).unwrap().write_all_at(b"end", SIZE - 3).unwrap();
-    let traffic = || ["rchar:", "wchar:"].map(|label| figure(coordinator, "io", label).unwrap());
+    let traffic =
+        || ["rchar:", "wchar:"].map(|label| proc_number(coordinator, "io", label).unwrap());
     let stage = || {
         let before = traffic();
         let mut run =
             cluster.admin().run("--file large").sh("stat -c %s large; tail -c 3 large").start();
         let mut peaks = std::collections::HashMap::new();
         while run.is_running() {
-            // Any progress puts off the deadline, which is not meant for so much work.
+            // Wait in steps, because one wait's deadline is too short for the whole transfer.
             let seen = traffic();
             wait_until("the transfer to move", || {
                 let all_known = peaks.len() >= PROCESSES;
@@ -165,7 +167,7 @@ fn two_gigabytes_take_little_memory_and_travel_only_once() {
                     sandbox.mpictl_processes()
                 };
                 for pid in pids {
-                    peaks.extend(figure(pid, "status", "VmHWM:").map(|kib| (pid, kib * 1024)));
+                    peaks.extend(proc_number(pid, "status", "VmHWM:").map(|kib| (pid, kib * 1024)));
                 }
                 !run.is_running() || traffic()[0] + traffic()[1] > seen[0] + seen[1] + SIZE / 4
             });

@@ -1,4 +1,4 @@
-//! Shows on a terminal how far the client has got with files, before there is a job to attend.
+//! Shows on a terminal how far the client has got with files, before the job is submitted.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,28 +10,35 @@ use crate::streams::live_line::{self, Waiting};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
-/// Bytes done, and bytes in all. Clones share them.
+/// Counts the bytes of a transfer. Clones share the counts, so any thread may add to them.
 #[derive(Clone, Default)]
-pub struct Meter(Arc<(AtomicU64, AtomicU64)>);
+pub struct TransferProgress(Arc<Counts>);
 
-impl Meter {
-    pub fn expect(&self, bytes: u64) {
-        self.0.1.store(bytes, Relaxed);
+#[derive(Default)]
+struct Counts {
+    done: AtomicU64,
+    total: AtomicU64,
+}
+
+impl TransferProgress {
+    pub fn set_total(&self, bytes: u64) {
+        self.0.total.store(bytes, Relaxed);
     }
 
     pub fn add(&self, bytes: u64) {
-        self.0.0.fetch_add(bytes, Relaxed);
+        self.0.done.fetch_add(bytes, Relaxed);
     }
 
-    /// Takes back what must be done again.
-    pub fn undo(&self, bytes: u64) {
-        self.0.0.fetch_sub(bytes, Relaxed);
+    /// Counts from zero again, for a transfer that starts over.
+    pub fn restart(&self) {
+        self.0.done.store(0, Relaxed);
     }
 
     pub fn done(&self) -> u64 {
-        self.0.0.load(Relaxed)
+        self.0.done.load(Relaxed)
     }
 
+    /// Runs `work`, and meanwhile shows `what` with the counts, if there is a terminal to show it on.
     pub async fn show<T>(&self, what: &str, work: impl Future<Output = T>) -> T {
         let (mut work, mut shown) = (std::pin::pin!(work), Waiting::default());
         if !live_line::is_possible() {
@@ -41,7 +48,7 @@ impl Meter {
             if let Ok(outcome) = tokio::time::timeout(INTERVAL, &mut work).await {
                 return outcome;
             }
-            shown.show(&match self.0.1.load(Relaxed) {
+            shown.show(&match self.0.total.load(Relaxed) {
                 0 => what.to_owned(),
                 total => format!("{what}: {} of {}", Size(self.done()), Size(total)),
             });

@@ -1,0 +1,164 @@
+//! Implements [`Storage`] for paths on this host. A draft is a hidden directory beside its
+//! destination, and a commit renames it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{AccessFlags, access};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::io::Errno;
+
+use crate::tree::within;
+use crate::{Draft, Entry, Error, ListError, Sink, Source, Storage, Uri};
+
+/// The most that one read from a file asks for.
+const READ_BYTES: usize = 64 << 10;
+
+/// The file systems of this host.
+pub struct Local;
+
+impl Storage for Local {
+    fn stat(&self, uri: &Uri) -> Result<Entry, Error> {
+        describe(uri.path(), PathBuf::new())
+    }
+
+    fn list(
+        &self,
+        dir: &Uri,
+        limit: usize,
+        wanted: &dyn Fn(&OsStr) -> bool,
+    ) -> Result<Vec<Entry>, ListError> {
+        let mut entries = Vec::new();
+        for child in fs::read_dir(dir.path()).map_err(Error::from)? {
+            if entries.len() == limit {
+                break;
+            }
+            let child = child.map_err(Error::from)?;
+            let name = child.file_name();
+            if wanted(&name) {
+                let entry = describe(&child.path(), name.clone().into());
+                entries.push(entry.map_err(|cause| ListError { path: name.into(), cause })?);
+            }
+        }
+        Ok(entries)
+    }
+
+    fn read(
+        &self,
+        file: &Uri,
+        range: Range<u64>,
+        expected_size: Option<u64>,
+        sink: &mut Sink,
+    ) -> Result<(), Error> {
+        let mut file = File::open(file.path())?;
+        if let Some(size) = expected_size
+            && file.metadata()?.len() != size
+        {
+            return Err(Error::size_changed());
+        }
+        if range.start > 0 {
+            file.seek(SeekFrom::Start(range.start))?;
+        }
+        let mut rest = file.take(range.end.saturating_sub(range.start));
+        let (mut buffer, mut offset) = (vec![0; READ_BYTES], range.start);
+        while let count @ 1.. = rest.read(&mut buffer)? {
+            sink(offset, &buffer[..count]).map_err(Error::other)?;
+            offset += count as u64;
+        }
+        Ok(())
+    }
+
+    fn check_destination(&self, destination: &Uri) -> Result<(), Error> {
+        let Some(nearest) = destination.path().ancestors().find(|path| exists(path)) else {
+            return Ok(());
+        };
+        if nearest == destination.path() {
+            return Err(Error::destination_exists());
+        }
+        if !nearest.is_dir() {
+            return Err(Error::other(format!("{} is not a directory", nearest.display())));
+        }
+        access(nearest, AccessFlags::W_OK | AccessFlags::X_OK).map_err(|errno| {
+            Error::other(format!("cannot write to {}: {}", nearest.display(), errno.desc()))
+        })
+    }
+
+    fn begin(&self, draft: &Draft) -> Result<(), Error> {
+        // The first write makes the hidden name, because the result may be a single file.
+        Ok(fs::create_dir_all(draft.hidden().path().with_file_name(""))?)
+    }
+
+    fn create_dir(&self, draft: &Draft, path: &Path) -> Result<(), Error> {
+        Ok(fs::create_dir_all(within(draft.hidden().path(), path))?)
+    }
+
+    fn write(&self, draft: &Draft, file: &Entry, source: &Source) -> Result<(), Error> {
+        let mut content = source()?;
+        let mut file = open_in(draft, &file.path, file.mode, OpenOptions::new().create_new(true))?;
+        io::copy(&mut content, &mut file)?;
+        Ok(())
+    }
+
+    fn write_piece(
+        &self,
+        draft: &Draft,
+        path: &Path,
+        mode: u32,
+        offset: u64,
+        data: &[u8],
+    ) -> Result<(), Error> {
+        let file = open_in(draft, path, mode, OpenOptions::new().create(true).truncate(false))?;
+        Ok(file.write_all_at(data, offset)?)
+    }
+
+    fn commit(&self, draft: &Draft) -> Result<(), Error> {
+        let hidden = draft.hidden();
+        let (from, to) = (hidden.path(), draft.destination.path());
+        match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
+            Ok(()) => Ok(()),
+            // An earlier call has made the commit.
+            Err(_) if exists(to) && !exists(from) => Ok(()),
+            Err(_) if exists(to) => Err(Error::destination_exists()),
+            // NFS does not know the flag.
+            Err(Errno::INVAL | Errno::NOSYS) => Ok(fs::rename(from, to)?),
+            Err(errno) => Err(io::Error::from(errno).into()),
+        }
+    }
+
+    fn discard(&self, draft: &Draft) -> Result<(), Error> {
+        let hidden = draft.hidden();
+        let path = hidden.path();
+        let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+        match removed {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Tells whether anything has this name, even a link that leads nowhere.
+fn exists(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok()
+}
+
+/// Describes what `path` leads to, in an entry called `name`.
+fn describe(path: &Path, name: PathBuf) -> Result<Entry, Error> {
+    let metadata = fs::metadata(path)?;
+    let (directory, mode) = (metadata.is_dir(), metadata.mode() & 0o777);
+    if !directory && !metadata.is_file() {
+        return Err(Error::other("it is neither a regular file nor a directory"));
+    }
+    Ok(Entry { path: name, directory, size: if directory { 0 } else { metadata.len() }, mode })
+}
+
+/// Opens a file of a draft for writing, after making its parents. Whatever `mode` says, the owner
+/// may read and write a new file.
+fn open_in(draft: &Draft, path: &Path, mode: u32, options: &mut OpenOptions) -> io::Result<File> {
+    let path = within(draft.hidden().path(), path);
+    fs::create_dir_all(path.with_file_name(""))?;
+    options.write(true).mode(mode & 0o777 | 0o600).open(path)
+}

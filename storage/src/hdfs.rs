@@ -302,8 +302,13 @@ fn explain(error: HdfsError) -> Error {
         // The NameNode sends a whole Java stack trace, whose first line says enough.
         RPCError(class, trace) | FatalRPCError(class, trace) => {
             let temporary = ["StandbyException", "RetriableException", "SafeModeException"];
-            let kind =
-                if temporary.iter().any(|name| class.ends_with(name)) { Temporary } else { Other };
+            let kind = if temporary.iter().any(|name| class.ends_with(name)) {
+                Temporary
+            } else if class.ends_with("FileNotFoundException") {
+                ErrorKind::NotFound
+            } else {
+                Other
+            };
             (kind, trace.lines().next().unwrap_or(&class).to_owned())
         }
         DataTransferError(cause) | BlocksNotFound(cause) => (Temporary, cause),

@@ -1,5 +1,6 @@
-//! What an operator installs: the daemons as a service manager sees them, and the Debian package.
-//! `scripts/test-systemd` runs the same things under a real systemd.
+//! Tests what an operator installs: the executable, the daemons as a service manager sees them, and
+//! the Debian package. `scripts/test-systemd` runs that package under a real systemd, and
+//! `scripts/test-dist` checks all the packages of a release.
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
@@ -7,15 +8,16 @@ use std::path::{Path, PathBuf};
 
 use crate::rig::{Cluster, HOLD, Sandbox, assert_mentions, skip, wait_for};
 
+const NO_JITTER: &str = "AWS_LC_SYS_NO_JITTER_ENTROPY=1";
 const WATCHDOG_USEC: &str = "200000";
 
-/// The socket at which systemd would listen.
-struct Manager {
+/// Stands in for systemd, and receives what a daemon sends to `NOTIFY_SOCKET`.
+struct NotifySocket {
     socket: UnixDatagram,
     path: PathBuf,
 }
 
-impl Manager {
+impl NotifySocket {
     fn new(sandbox: &Sandbox) -> Self {
         let path = sandbox.root().join("notify");
         let socket = UnixDatagram::bind(&path).unwrap();
@@ -23,22 +25,25 @@ impl Manager {
         Self { socket, path }
     }
 
-    fn waiting(&self) -> Option<String> {
+    /// Returns the next message, if one has arrived.
+    fn try_receive(&self) -> Option<String> {
         let mut bytes = [0; 256];
         let length = self.socket.recv(&mut bytes).ok()?;
         Some(String::from_utf8_lossy(&bytes[..length]).trim_end().to_owned())
     }
 
+    /// Waits for exactly these messages, in this order.
     #[track_caller]
     fn expect(&self, messages: &[&str]) {
         for message in messages {
-            assert_eq!(wait_for(message, || self.waiting()), *message);
+            assert_eq!(wait_for(message, || self.try_receive()), *message);
         }
     }
 
+    /// Waits for `STOPPING=1`, and ignores the watchdog's messages before it.
     #[track_caller]
     fn expect_stopping(&self) {
-        let other = || self.waiting().filter(|message| message != "WATCHDOG=1");
+        let other = || self.try_receive().filter(|message| message != "WATCHDOG=1");
         assert_eq!(wait_for("the last message", other), "STOPPING=1");
     }
 }
@@ -46,7 +51,7 @@ impl Manager {
 #[test]
 fn a_coordinator_is_ready_when_it_can_be_used_and_feeds_the_watchdog() {
     let sandbox = Sandbox::new();
-    let manager = Manager::new(&sandbox);
+    let manager = NotifySocket::new(&sandbox);
     let words = format!("coordinator --state-dir state --listen {}", Cluster::free_address());
     let start = || sandbox.client().mpictl(&words).env("NOTIFY_SOCKET", &manager.path);
     let coordinator = start().start_resident();
@@ -66,7 +71,7 @@ fn a_coordinator_is_ready_when_it_can_be_used_and_feeds_the_watchdog() {
 #[test]
 fn an_agent_is_ready_and_alive_without_its_coordinator() {
     let sandbox = Sandbox::new();
-    let manager = Manager::new(&sandbox);
+    let manager = NotifySocket::new(&sandbox);
     let mut cluster = Cluster::with_agents(&sandbox, 0);
     let agent = cluster.agent(&sandbox.client(), "n1", &cluster.token(""));
     cluster.stop_coordinator(nix::sys::signal::SIGTERM);
@@ -81,7 +86,7 @@ fn an_agent_is_ready_and_alive_without_its_coordinator() {
 #[test]
 fn the_managers_socket_is_kept_from_shepherds_and_ranks() {
     let sandbox = Sandbox::new();
-    let manager = Manager::new(&sandbox);
+    let manager = NotifySocket::new(&sandbox);
     let mut cluster = Cluster::with_agents(&sandbox, 0);
     let agent = cluster.agent(&sandbox.client(), "n1", &cluster.token("")).words("--name n1");
     cluster.adopt("n1", agent.env("NOTIFY_SOCKET", &manager.path).start_resident());
@@ -106,15 +111,49 @@ fn the_managers_socket_is_kept_from_shepherds_and_ranks() {
 #[test]
 fn the_local_agents_of_a_run_do_not_speak_for_the_service_that_it_is_in() {
     let sandbox = Sandbox::new();
-    let manager = Manager::new(&sandbox);
+    let manager = NotifySocket::new(&sandbox);
     sandbox.client().run("--local-agents 1 true").env("NOTIFY_SOCKET", &manager.path).succeed();
-    assert_eq!(manager.waiting(), None);
+    assert_eq!(manager.try_receive(), None);
 }
 
-/// With `AWS_LC_SYS_NO_JITTER_ENTROPY=0`, this tests what `build.rs` does for `cargo install --git`.
+/// `.cargo/config.toml` switches jitter off. With it, each process that uses TLS starts 40 ms later.
 #[test]
 fn no_build_gathers_cpu_jitter() {
-    assert!(aws_lc_rs::try_fips_cpu_jitter_entropy().is_err());
+    let jitter = aws_lc_rs::try_fips_cpu_jitter_entropy();
+    assert!(jitter.is_err(), "build with {NO_JITTER}");
+}
+
+/// `cargo install --git` is the one documented build that ignores `.cargo/config.toml`.
+#[test]
+fn the_documented_install_from_git_switches_cpu_jitter_off() {
+    let lines = include_str!("../../docs/installing.md").lines();
+    let commands: Vec<_> =
+        lines.filter(|line| line.contains("cargo install") && line.contains("--git")).collect();
+    assert!(!commands.is_empty());
+    for command in commands {
+        assert_mentions(command, &[NO_JITTER]);
+    }
+}
+
+/// The daemons listen on the network and may run as root, so their addresses must be random.
+#[test]
+fn the_executable_is_position_independent() {
+    let sandbox = Sandbox::new();
+    let readelf = sandbox.command("readelf --file-header").arg(env!("CARGO_BIN_EXE_mpictl"));
+    let header = readelf.env("LC_ALL", "C").succeed();
+    let kind = header.lines().find_map(|line| line.trim().strip_prefix("Type:")).unwrap();
+    assert_eq!(kind.split_whitespace().next(), Some("DYN"), "{header}");
+}
+
+/// A plain build needs libgcc_s, and the glibc of the machine that made it.
+#[test]
+fn dist_refuses_a_binary_that_would_not_start_on_old_systems() {
+    let sandbox = Sandbox::new();
+    let dist = sandbox.command("").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/dist"));
+    let outcome = dist.words("--output out --binary").arg(env!("CARGO_BIN_EXE_mpictl")).finish();
+    assert_eq!(outcome.code, 2);
+    assert_mentions(&outcome.stderr, &["mpictl needs"]);
+    assert!(!sandbox.path("out").exists());
 }
 
 #[test]
@@ -132,7 +171,8 @@ fn the_package_is_complete_and_its_units_verify() {
     sandbox.command("dpkg-deb --raw-extract").words(&package).arg("root").succeed();
 
     let version = format!("Version: {}-7\n", env!("CARGO_PKG_VERSION"));
-    assert_mentions(&sandbox.read("root/DEBIAN/control"), &[&version, "Depends: libc6 (>= 2."]);
+    let control = sandbox.read("root/DEBIAN/control");
+    assert_mentions(&control, &[&version, "Depends: libc6 (>= 2.", ", libgcc-s1"]);
     let conffiles = sandbox.read("root/DEBIAN/conffiles");
     assert_eq!(conffiles, "/etc/mpictl/agent.conf\n/etc/mpictl/coordinator.conf\n");
     sh("cd root && md5sum --quiet --check DEBIAN/md5sums && test -x DEBIAN/postinst");
@@ -152,7 +192,8 @@ fn the_package_is_complete_and_its_units_verify() {
         "cd root/usr/share && grep -q oversubscribe zsh/*/_mpictl && grep -q ppn fish/*/mpictl.fish",
     );
 
-    // It looks for the program and the man pages, and only warns of a key that it does not know.
+    // systemd-analyze looks for the program and the man pages. It only warns of a key that it does
+    // not know, so its output is checked as well as its status.
     let verdict =
         sh("sed -i \"s|=/usr/bin/mpictl|=$PWD/root/usr/bin/mpictl|\" root/lib/systemd/system/*
         MANPATH=$PWD/root/usr/share/man systemd-analyze verify root/lib/systemd/system/* 2>&1");

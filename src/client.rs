@@ -77,7 +77,10 @@ impl Client {
         let unreached = match found.live_route() {
             Ok((route, job)) => match Self::connect(route).await {
                 Ok(client) => {
-                    return Ok((Self { yarn: Some(crate::yarn::Found::new(found)), ..client }, job));
+                    return Ok((
+                        Self { yarn: Some(crate::yarn::Found::new(found)), ..client },
+                        job,
+                    ));
                 }
                 Err(error) => Failure::launcher(error),
             },

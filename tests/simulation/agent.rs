@@ -1,7 +1,7 @@
 //! A machine: its shepherds, and a model of its agent.
 //!
 //! The real agent decides nothing. It is a few tokio tasks that relay, so it cannot run here, and
-//! this follows them by hand: `agent/src/link.rs` for the link and `agent/src/share/` for shares.
+//! this follows them by hand: its control link, and its supervisor of each share.
 
 use std::collections::BTreeMap;
 
@@ -11,15 +11,15 @@ use mpictl_common::units::millis;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, from_node, news, order, to_node};
 
+use crate::checker::{Cores, Situation};
+use crate::environment::{Environment, Ms, TIMEOUTS, earliest, node_name};
 use crate::network::{Connection, Ending};
 use crate::shepherd::{FromAgent, Shepherd};
-use crate::stage::{Ms, Stage, TIMEOUTS, earliest, node_name};
-use crate::witness::{Cores, Situation};
 
 const SILENT_HEARTBEATS: u64 = 3;
 
 #[derive(Clone, Copy)]
-enum Link {
+enum AgentLinkState {
     /// There is no agent.
     Dead {
         until: Ms,
@@ -40,7 +40,7 @@ enum Link {
 
 /// A share from its Assign until it is reported as released.
 struct Held {
-    /// Absent once the agent has seen it go.
+    /// The shepherd, until the agent has seen it exit.
     shepherd: Option<Shepherd>,
     released: bool,
     /// What to say if the shepherd goes before it is released.
@@ -52,7 +52,7 @@ pub struct Machine {
     pub stateful: bool,
     cores: Cores,
     incarnations: u32,
-    link: Link,
+    link: AgentLinkState,
     shares: BTreeMap<AttemptId, Held>,
     /// The shepherds of agents that had no state.
     orphans: Vec<Shepherd>,
@@ -72,7 +72,7 @@ impl Machine {
             stateful,
             cores: Cores { incarnation: format!("n{node}.0"), count: cores },
             incarnations: 0,
-            link: Link::Dialling { at: 0 },
+            link: AgentLinkState::Dialling { at: 0 },
             shares: BTreeMap::new(),
             orphans: Vec::new(),
             renewed_at: 0,
@@ -85,18 +85,18 @@ impl Machine {
         self.shares.is_empty() && self.orphans.is_empty()
     }
 
-    pub fn due(&self, stage: &Stage) -> Option<Ms> {
+    pub fn due(&self, env: &Environment) -> Option<Ms> {
         let shepherds = self.tended().chain(&self.orphans).filter_map(Shepherd::due).min();
-        earliest([shepherds, self.agent_due(stage)])
+        earliest([shepherds, self.agent_due(env)])
     }
 
-    pub fn step(&mut self, stage: &mut Stage) {
-        let now = stage.now;
+    pub fn step(&mut self, env: &mut Environment) {
+        let now = env.now;
         let is_due = |due: Option<Ms>| due.is_some_and(|due| due <= now);
         let shepherd = self.shepherds().find(|shepherd| is_due(shepherd.due()));
         match shepherd {
-            Some(shepherd) => shepherd.step(stage),
-            None => self.run_agent(stage),
+            Some(shepherd) => shepherd.step(env),
+            None => self.run_agent(env),
         }
         self.orphans.retain(|shepherd| !shepherd.exited);
     }
@@ -105,10 +105,10 @@ impl Machine {
         self.frozen_until = until.max(self.frozen_until);
     }
 
-    pub fn kill_agent(&mut self, until: Ms, stage: &mut Stage) {
-        stage.network.end_all_of(self.node, Ending::Reset, stage.now);
-        self.tell_all(|| FromAgent::Closed, stage);
-        (self.link, self.renewed_at, self.frozen_until) = (Link::Dead { until }, 0, 0);
+    pub fn kill_agent(&mut self, until: Ms, env: &mut Environment) {
+        env.network.end_all_of(self.node, Ending::Reset, env.now);
+        self.tell_all(|| FromAgent::Closed, env);
+        (self.link, self.renewed_at, self.frozen_until) = (AgentLinkState::Dead { until }, 0, 0);
         if self.stateful {
             self.shares.values_mut().for_each(|held| held.released = false);
         } else {
@@ -118,27 +118,27 @@ impl Machine {
         }
     }
 
-    /// SIGTERM. An agent with no state takes its ranks with it.
-    pub fn stop_agent(&mut self, until: Ms, stage: &mut Stage) {
+    /// Sends the agent SIGTERM. An agent with no state takes its ranks with it.
+    pub fn stop_agent(&mut self, until: Ms, env: &mut Environment) {
         if !self.stateful {
             let shepherds = self.shares.values_mut().filter_map(|held| held.shepherd.as_mut());
-            shepherds.for_each(|shepherd| shepherd.exit(stage));
-            self.send(from_node::Message::Goodbye(pb::Goodbye {}), stage);
+            shepherds.for_each(|shepherd| shepherd.exit(env));
+            self.send(from_node::Message::Goodbye(pb::Goodbye {}), env);
         }
-        stage.network.end_all_of(self.node, Ending::Clean, stage.now);
-        self.kill_agent(until, stage);
+        env.network.end_all_of(self.node, Ending::Clean, env.now);
+        self.kill_agent(until, env);
     }
 
-    pub fn reboot(&mut self, until: Ms, stage: &mut Stage) {
-        stage.network.turn_away(self.node, Ending::Silence, stage.now);
-        self.shepherds().for_each(|shepherd| shepherd.exit(stage));
-        self.kill_agent(until, stage);
+    pub fn reboot(&mut self, until: Ms, env: &mut Environment) {
+        env.network.turn_away(self.node, Ending::Silence, env.now);
+        self.shepherds().for_each(|shepherd| shepherd.exit(env));
+        self.kill_agent(until, env);
         self.reincarnate();
     }
 
-    pub fn kill_a_shepherd(&mut self, stage: &mut Stage) {
-        let victim = stage.rng.choice(self.shepherds().collect::<Vec<_>>());
-        victim.into_iter().for_each(|shepherd| shepherd.exit(stage));
+    pub fn kill_a_shepherd(&mut self, env: &mut Environment) {
+        let victim = env.rng.choice(self.shepherds().collect::<Vec<_>>());
+        victim.into_iter().for_each(|shepherd| shepherd.exit(env));
     }
 
     fn reincarnate(&mut self) {
@@ -154,76 +154,83 @@ impl Machine {
         self.shares.values_mut().filter_map(|held| held.shepherd.as_mut()).chain(&mut self.orphans)
     }
 
-    fn agent_due(&self, stage: &Stage) -> Option<Ms> {
-        let inbound = stage.network.down_due(self.node);
+    fn agent_due(&self, env: &Environment) -> Option<Ms> {
+        let inbound = env.network.down_due(self.node);
         let link = match self.link {
-            Link::Dead { until } => return Some(until),
-            Link::Dialling { at } => Some(at),
-            Link::Greeting { sent_at, .. } => {
+            AgentLinkState::Dead { until } => return Some(until),
+            AgentLinkState::Dialling { at } => Some(at),
+            AgentLinkState::Greeting { sent_at, .. } => {
                 earliest([inbound, Some(sent_at + heartbeat() * SILENT_HEARTBEATS)])
             }
-            Link::Up { ping_at, .. } => earliest([inbound, Some(ping_at)]),
+            AgentLinkState::Up { ping_at, .. } => earliest([inbound, Some(ping_at)]),
         };
         let news = self.tended().filter_map(|shepherd| shepherd.outbox.due()).min();
         earliest([link, news, Some(self.beat_at)]).map(|due| due.max(self.frozen_until))
     }
 
-    fn run_agent(&mut self, stage: &mut Stage) {
-        let now = stage.now;
+    fn run_agent(&mut self, env: &mut Environment) {
+        let now = env.now;
         match self.link {
-            Link::Dead { .. } => return self.adopt(stage),
-            Link::Dialling { at } if at <= now => return self.dial(stage),
-            Link::Dialling { .. } => {}
-            Link::Greeting { sent_at, .. } if sent_at + heartbeat() * SILENT_HEARTBEATS <= now => {
-                self.hang_up(stage);
+            AgentLinkState::Dead { .. } => return self.adopt(env),
+            AgentLinkState::Dialling { at } if at <= now => return self.dial(env),
+            AgentLinkState::Dialling { .. } => {}
+            AgentLinkState::Greeting { sent_at, .. }
+                if sent_at + heartbeat() * SILENT_HEARTBEATS <= now =>
+            {
+                self.hang_up(env);
             }
-            Link::Up { ping_at, unanswered: SILENT_HEARTBEATS, .. } if ping_at <= now => {
-                self.hang_up(stage);
+            AgentLinkState::Up { ping_at, unanswered: SILENT_HEARTBEATS, .. } if ping_at <= now => {
+                self.hang_up(env);
             }
-            Link::Up { connection, ping_at, unanswered } if ping_at <= now => {
+            AgentLinkState::Up { connection, ping_at, unanswered } if ping_at <= now => {
                 let (ping_at, unanswered) = (now + heartbeat(), unanswered + 1);
-                self.link = Link::Up { connection, ping_at, unanswered };
-                self.send(from_node::Message::Ping(pb::Heartbeat { sent_at_ms: now }), stage);
+                self.link = AgentLinkState::Up { connection, ping_at, unanswered };
+                self.send(from_node::Message::Ping(pb::Heartbeat { sent_at_ms: now }), env);
             }
-            Link::Greeting { .. } | Link::Up { .. } => {
-                match stage.network.receive_down(self.node, now) {
-                    Some(Some(message)) => self.hear(message, stage),
-                    Some(None) => self.hang_up(stage),
+            AgentLinkState::Greeting { .. } | AgentLinkState::Up { .. } => {
+                match env.network.receive_down(self.node, now) {
+                    Some(Some(message)) => self.hear(message, env),
+                    Some(None) => self.hang_up(env),
                     None => {}
                 }
             }
         }
         if self.beat_at <= now {
             self.beat_at = now + heartbeat();
-            self.beat(self.renewed_at, stage);
+            self.beat(self.renewed_at, env);
         }
-        self.shares.keys().copied().collect::<Vec<_>>().iter().for_each(|id| self.tend(*id, stage));
+        self.shares
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .iter()
+            .for_each(|id| self.relay_news(*id, env));
     }
 
-    fn adopt(&mut self, stage: &mut Stage) {
-        self.link = Link::Dialling { at: stage.now };
+    fn adopt(&mut self, env: &mut Environment) {
+        self.link = AgentLinkState::Dialling { at: env.now };
         for shepherd in self.shares.values_mut().filter_map(|held| held.shepherd.as_mut()) {
             // What it said to the last agent is lost.
             while shepherd.outbox.receive(Ms::MAX).is_some() {}
             if shepherd.exited {
-                shepherd.outbox.send(stage.now, None);
+                shepherd.outbox.send(env.now, None);
             } else if shepherd.has_ranks() {
-                stage.witness.note(Situation::ShepherdAdopted);
+                env.checker.note(Situation::ShepherdAdopted);
             }
         }
-        self.tell_all(|| FromAgent::Repeat, stage);
+        self.tell_all(|| FromAgent::Repeat, env);
     }
 
-    fn dial(&mut self, stage: &mut Stage) {
-        let (now, own) = (stage.now, &self.cores.incarnation);
-        let pause = stage.rng.u64(1..=heartbeat() / 2);
-        self.link = Link::Dialling { at: now + pause };
-        if stage.network.is_cut(self.node, now) {
-            self.link = Link::Dialling { at: now + heartbeat() + pause };
-        } else if stage.network.listening && stage.names.revoked.contains(own) {
-            self.stop_agent(now + pause, stage);
-        } else if stage.network.listening
-            && (self.stateful || stage.names.bound.entry(self.node).or_insert(own.clone()) == own)
+    fn dial(&mut self, env: &mut Environment) {
+        let (now, own) = (env.now, &self.cores.incarnation);
+        let pause = env.rng.u64(1..=heartbeat() / 2);
+        self.link = AgentLinkState::Dialling { at: now + pause };
+        if env.network.is_cut(self.node, now) {
+            self.link = AgentLinkState::Dialling { at: now + heartbeat() + pause };
+        } else if env.network.listening && env.names.revoked.contains(own) {
+            self.stop_agent(now + pause, env);
+        } else if env.network.listening
+            && (self.stateful || env.names.bound.entry(self.node).or_insert(own.clone()) == own)
         {
             let hello = pb::Hello {
                 facts: Some(pb::NodeFacts { cores: self.cores.count, ..Default::default() }),
@@ -233,140 +240,148 @@ impl Machine {
                 sent_at_ms: now,
                 ..Default::default()
             };
-            let connection = stage.network.connect(self.node);
-            stage.network.send_up(connection, from_node::Message::Hello(hello), now);
-            self.link = Link::Greeting { connection, sent_at: now };
-            stage.eventful |= stage.rng.u8(..4) == 0;
+            let connection = env.network.connect(self.node);
+            env.network.send_up(connection, from_node::Message::Hello(hello), now);
+            self.link = AgentLinkState::Greeting { connection, sent_at: now };
+            env.eventful |= env.rng.u8(..4) == 0;
         }
     }
 
-    fn hang_up(&mut self, stage: &mut Stage) {
-        stage.trace(format_args!("n{} hangs up", self.node));
-        stage.network.end_all_of(self.node, Ending::Reset, stage.now);
-        self.link = Link::Dialling { at: stage.now };
+    fn hang_up(&mut self, env: &mut Environment) {
+        env.trace(format_args!("n{} hangs up", self.node));
+        env.network.end_all_of(self.node, Ending::Reset, env.now);
+        self.link = AgentLinkState::Dialling { at: env.now };
     }
 
-    fn hear(&mut self, message: to_node::Message, stage: &mut Stage) {
-        if let Link::Up { unanswered, .. } = &mut self.link {
+    fn hear(&mut self, message: to_node::Message, env: &mut Environment) {
+        if let AgentLinkState::Up { unanswered, .. } = &mut self.link {
             *unanswered = 0;
         }
         match (message, self.link) {
-            (to_node::Message::Welcome(welcome), Link::Greeting { connection, sent_at }) => {
-                let ping_at = stage.now + welcome.heartbeat_ms;
-                self.link = Link::Up { connection, ping_at, unanswered: 0 };
+            (
+                to_node::Message::Welcome(welcome),
+                AgentLinkState::Greeting { connection, sent_at },
+            ) => {
+                let ping_at = env.now + welcome.heartbeat_ms;
+                self.link = AgentLinkState::Up { connection, ping_at, unanswered: 0 };
                 for id in welcome.stale.iter().map(|id| id.try_into().unwrap()) {
                     let shepherd = self.shares.get(&id).and_then(|held| held.shepherd.as_ref());
                     if shepherd.is_some_and(Shepherd::has_ranks) {
-                        stage.witness.note(Situation::StaleShareHadRanks);
+                        env.checker.note(Situation::StaleShareHadRanks);
                     }
-                    self.release(id, stage);
+                    self.release(id, env);
                 }
-                self.beat(sent_at, stage);
-                self.tell_all(|| FromAgent::Repeat, stage);
+                self.beat(sent_at, env);
+                self.tell_all(|| FromAgent::Repeat, env);
                 let ended = self.shares.iter().filter(|(_, held)| held.shepherd.is_none());
                 ended.map(|(id, _)| *id).collect::<Vec<_>>().iter().for_each(|id| {
-                    self.report_end(*id, stage);
+                    self.report_end(*id, env);
                 });
             }
-            (to_node::Message::Pong(pong), Link::Up { .. }) => self.beat(pong.sent_at_ms, stage),
-            (to_node::Message::Order(order), Link::Up { .. }) => {
+            (to_node::Message::Pong(pong), AgentLinkState::Up { .. }) => {
+                self.beat(pong.sent_at_ms, env)
+            }
+            (to_node::Message::Order(order), AgentLinkState::Up { .. }) => {
                 let id = order.id.as_ref().unwrap().try_into().unwrap();
-                self.obey(id, order.order.unwrap().kind.unwrap(), stage);
+                self.obey(id, order.order.unwrap().kind.unwrap(), env);
             }
             (message, _) => panic!("n{} was sent {message:?} out of turn", self.node),
         }
     }
 
-    fn obey(&mut self, id: AttemptId, order: order::Kind, stage: &mut Stage) {
-        stage.trace(format_args!("n{} hears of {id}: {order:?}", self.node));
-        stage.eventful = true;
+    fn obey(&mut self, id: AttemptId, order: order::Kind, env: &mut Environment) {
+        env.trace(format_args!("n{} hears of {id}: {order:?}", self.node));
+        env.eventful = true;
         match (order, self.shares.get_mut(&id)) {
             (order::Kind::Assign(assign), None) => {
                 let (place, beat) = ((self.node, self.cores.clone()), beat(self.renewed_at));
-                let shepherd = Some(Shepherd::start(place, id, &assign, beat, stage));
+                let shepherd = Some(Shepherd::start(place, id, &assign, beat, env));
                 let verdict = verdict::internal("the shepherd died");
                 self.shares.insert(id, Held { shepherd, released: false, verdict });
             }
-            (order::Kind::Release(_), _) => self.release(id, stage),
+            (order::Kind::Release(_), _) => self.release(id, env),
             (order::Kind::Assign(_), Some(_)) | (_, None) => {}
-            (order, Some(held)) => held.tell(FromAgent::Order(order.into()), stage),
+            (order, Some(held)) => held.tell(FromAgent::Order(order.into()), env),
         }
     }
 
-    fn release(&mut self, id: AttemptId, stage: &mut Stage) {
+    fn release(&mut self, id: AttemptId, env: &mut Environment) {
         if let Some(held) = self.shares.get_mut(&id) {
-            held.tell(FromAgent::Order(order::Kind::Release(pb::Release {}).into()), stage);
+            held.tell(FromAgent::Order(order::Kind::Release(pb::Release {}).into()), env);
             held.released = true;
         }
-        self.report_end(id, stage);
+        self.report_end(id, env);
     }
 
     /// Passes on what the share's shepherd has said.
-    fn tend(&mut self, id: AttemptId, stage: &mut Stage) {
+    fn relay_news(&mut self, id: AttemptId, env: &mut Environment) {
         while let Some(held) = self.shares.get_mut(&id)
-            && let Some(said) = held.shepherd.as_mut().and_then(|it| it.outbox.receive(stage.now))
+            && let Some(said) = held.shepherd.as_mut().and_then(|it| it.outbox.receive(env.now))
         {
             let Some(news) = said else {
                 held.shepherd = None;
-                return self.report_end(id, stage);
+                return self.report_end(id, env);
             };
             if let news::Kind::Report(report) = &news {
                 if report.failure.as_ref().is_some_and(|it| it.reason() == pb::Reason::NodeLost) {
                     held.verdict = verdict::node_lost(&node_name(self.node), "its lease ran out");
                 }
-                let linked = matches!(self.link, Link::Up { .. });
+                let linked = matches!(self.link, AgentLinkState::Up { .. });
                 if linked && report.state().is_final() && !report.drained {
-                    held.tell(FromAgent::Delivered, stage);
+                    held.tell(FromAgent::Delivered, env);
                 }
             }
             if !held.released {
-                self.send_news(id, news, stage);
+                self.send_news(id, news, env);
             }
         }
     }
 
     /// Says Broken or Released, if the share has no shepherd and there is a link to say it on.
-    fn report_end(&mut self, id: AttemptId, stage: &mut Stage) {
+    fn report_end(&mut self, id: AttemptId, env: &mut Environment) {
         let news = match (self.link, self.shares.get(&id)) {
-            (Link::Up { .. }, None | Some(Held { shepherd: None, released: true, .. })) => {
+            (
+                AgentLinkState::Up { .. },
+                None | Some(Held { shepherd: None, released: true, .. }),
+            ) => {
                 self.shares.remove(&id);
                 news::Kind::Released(pb::Released {})
             }
-            (Link::Up { .. }, Some(Held { shepherd: None, verdict, .. })) => {
-                stage.witness.note(Situation::ShareBroken);
+            (AgentLinkState::Up { .. }, Some(Held { shepherd: None, verdict, .. })) => {
+                env.checker.note(Situation::ShareBroken);
                 news::Kind::Broken(pb::Broken { verdict: Some(verdict.clone()) })
             }
             _ => return,
         };
-        self.send_news(id, news, stage);
+        self.send_news(id, news, env);
     }
 
-    fn beat(&mut self, renewed_at: Ms, stage: &mut Stage) {
+    fn beat(&mut self, renewed_at: Ms, env: &mut Environment) {
         self.renewed_at = renewed_at;
-        self.tell_all(|| FromAgent::Beat(beat(renewed_at)), stage);
+        self.tell_all(|| FromAgent::Beat(beat(renewed_at)), env);
     }
 
-    fn tell_all(&mut self, message: impl Fn() -> FromAgent, stage: &mut Stage) {
-        self.shares.values_mut().for_each(|held| held.tell(message(), stage));
+    fn tell_all(&mut self, message: impl Fn() -> FromAgent, env: &mut Environment) {
+        self.shares.values_mut().for_each(|held| held.tell(message(), env));
     }
 
-    fn send_news(&self, id: AttemptId, kind: news::Kind, stage: &mut Stage) {
+    fn send_news(&self, id: AttemptId, kind: news::Kind, env: &mut Environment) {
         let news = pb::ShareNews { id: Some(id.into()), news: Some(pb::News { kind: Some(kind) }) };
-        self.send(from_node::Message::News(news), stage);
+        self.send(from_node::Message::News(news), env);
     }
 
-    fn send(&self, message: from_node::Message, stage: &mut Stage) {
-        if let Link::Up { connection, .. } = self.link {
-            stage.network.send_up(connection, message, stage.now);
+    fn send(&self, message: from_node::Message, env: &mut Environment) {
+        if let AgentLinkState::Up { connection, .. } = self.link {
+            env.network.send_up(connection, message, env.now);
         }
     }
 }
 
 impl Held {
-    /// Nothing follows a Release.
-    fn tell(&mut self, message: FromAgent, stage: &mut Stage) {
+    /// Sends the shepherd a message, unless it has had its Release.
+    fn tell(&mut self, message: FromAgent, env: &mut Environment) {
         if let Some(shepherd) = self.shepherd.as_mut().filter(|_| !self.released) {
-            shepherd.inbox.send(stage.soon(), message);
+            shepherd.inbox.send(env.soon(), message);
         }
     }
 }

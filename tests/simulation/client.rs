@@ -8,8 +8,8 @@ use mpictl_coordinator::cluster::Event;
 use mpictl_proto::v1::{self as pb, JobState, Reason};
 
 use crate::coordinator::Coordinator;
+use crate::environment::{Environment, Ms};
 use crate::program::{Program, app};
-use crate::stage::{Ms, Stage};
 
 const RETRY: Ms = 400;
 
@@ -17,7 +17,7 @@ const RETRY: Ms = 400;
 pub enum Kill {
     Never,
     After(Ms),
-    /// As soon as it has nodes, which is before they know.
+    /// The job is killed as soon as it has nodes, which is before they know.
     OncePlaced,
 }
 
@@ -49,7 +49,7 @@ impl Client {
         Self { job, program, spec, kill: Kill::Never, step: Step::Submit { at } }
     }
 
-    /// The job fits a cluster of `cores`.
+    /// Makes a client with a random job that fits a cluster of `cores`.
     pub fn random(job: JobId, cores: u32, at: Ms, rng: &mut Rng) -> Self {
         let program = Program::random(rng);
         let fewest = if program.flaw.is_some() { 2 } else { 1 };
@@ -81,15 +81,15 @@ impl Client {
         }
     }
 
-    pub fn step(&mut self, coordinator: &mut Coordinator, stage: &mut Stage) {
-        let (job, at, owner) = (self.job, stage.now + RETRY, "ada".parse::<UserName>().unwrap());
+    pub fn step(&mut self, coordinator: &mut Coordinator, env: &mut Environment) {
+        let (job, at, owner) = (self.job, env.now + RETRY, "ada".parse::<UserName>().unwrap());
         let acknowledged = coordinator.acknowledged.contains(&job);
         let stored = coordinator.disk.record(job).is_some();
         let ended = coordinator.disk.ended(job).is_some();
         let live = coordinator.cluster.as_ref().is_some_and(|it| it.summary(job).is_some());
         self.step = match (self.step, self.kill) {
             (Step::Submit { .. }, Kill::After(wait)) if stored => {
-                Step::Kill { at: stage.now + wait, sent: false }
+                Step::Kill { at: env.now + wait, sent: false }
             }
             (Step::Submit { .. }, Kill::OncePlaced) if stored => Step::Watch,
             (Step::Submit { .. }, Kill::Never) if stored => Step::Done,
@@ -97,29 +97,28 @@ impl Client {
                 if !live {
                     let (request_id, spec) =
                         (job.to_string(), self.spec.clone().try_into().unwrap());
-                    coordinator.call(job, Event::Submit { job, owner, request_id, spec }, stage);
+                    coordinator.call(job, Event::Submit { job, owner, request_id, spec }, env);
                 }
                 Step::Submit { at }
             }
             (Step::Kill { sent, .. }, _) if ended || (sent && acknowledged) => Step::Done,
             (Step::Watch | Step::Kill { .. }, _) => {
                 let kill = Event::Kill { job, signal: Signal::TERM, now: false, by: owner };
-                coordinator.call(job, kill, stage);
+                coordinator.call(job, kill, env);
                 Step::Kill { at, sent: true }
             }
             (Step::Done, _) => Step::Done,
         };
     }
 
-    /// A job that says it finished really did. One that no fault should harm ended as it would
-    /// have without any.
-    pub fn judge(&self, coordinator: &Coordinator, unharmed: bool, stage: &Stage) {
+    /// Checks how the job ended. One that says it finished really did, and one that no fault should
+    /// harm ended as it would have without any.
+    pub fn judge(&self, coordinator: &Coordinator, unharmed: bool, env: &Environment) {
         let (job, status) = (self.job, coordinator.disk.ended(self.job).unwrap());
         let verdict = status.verdict.as_ref().unwrap();
         assert_eq!(coordinator.announced.get(&job).unwrap_or(verdict), verdict, "of {job}");
         if verdict.reason() == Reason::None {
-            let succeeded =
-                stage.witness.ranks_succeeded(AttemptId { job, attempt: status.attempt });
+            let succeeded = env.checker.ranks_succeeded(AttemptId { job, attempt: status.attempt });
             assert_eq!(succeeded, status.size as usize, "{job} finished without all of its ranks");
         }
         let policy = self.spec.restart.clone().unwrap_or_default();

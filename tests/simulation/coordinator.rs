@@ -6,10 +6,10 @@ use mpictl_common::ids::JobId;
 use mpictl_coordinator::cluster::{Cluster, Effect, Event, Hello, Policy, Settings, Time};
 use mpictl_proto::v1::{self as pb, from_node::Message, order, to_node};
 
+use crate::checker::Situation;
 use crate::disk::{Disk, Write};
+use crate::environment::{Environment, Ms, TIMEOUTS, earliest, node_index, node_name};
 use crate::network::{Connection, Ending};
-use crate::stage::{Ms, Stage, TIMEOUTS, earliest, node_index, node_name};
-use crate::witness::Situation;
 
 const SETTINGS: Settings = Settings { timeouts: TIMEOUTS, policy: Policy::STANDING };
 /// The coordinator's clock shares no origin with the nodes'.
@@ -36,43 +36,43 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn due(&self, stage: &Stage) -> Option<Ms> {
+    pub fn due(&self, env: &Environment) -> Option<Ms> {
         let Some(cluster) = &self.cluster else { return Some(self.absent_until) };
         let deadline = cluster.next_deadline().map(|time| time.0.saturating_sub(EPOCH));
-        let due = earliest([deadline, self.disk.due, stage.network.up_due()]);
+        let due = earliest([deadline, self.disk.due, env.network.up_due()]);
         due.map(|due| due.max(self.absent_until))
     }
 
-    pub fn step(&mut self, stage: &mut Stage) {
-        let Some(cluster) = &self.cluster else { return self.restart(stage) };
-        if cluster.next_deadline().is_some_and(|due| time(stage) > due + TIMEOUTS.heartbeat()) {
-            stage.witness.note(Situation::CoordinatorStalled);
-            self.handle(Event::Stalled, stage);
+    pub fn step(&mut self, env: &mut Environment) {
+        let Some(cluster) = &self.cluster else { return self.restart(env) };
+        if cluster.next_deadline().is_some_and(|due| time(env) > due + TIMEOUTS.heartbeat()) {
+            env.checker.note(Situation::CoordinatorStalled);
+            self.handle(Event::Stalled, env);
         }
-        for outcome in self.disk.finish(stage) {
+        for outcome in self.disk.finish(env) {
             match outcome {
                 Event::Saved(job, Ok(())) => self.unsaved.remove(&job),
                 Event::Saved(job, Err(_)) => self.unsaved.insert(job),
                 _ => false,
             };
-            self.handle(outcome, stage);
+            self.handle(outcome, env);
         }
-        while let Some((connection, message)) = stage.network.receive_up(stage.now) {
-            self.hear(connection, message, stage);
-            if stage.rng.bool() {
+        while let Some((connection, message)) = env.network.receive_up(env.now) {
+            self.hear(connection, message, env);
+            if env.rng.bool() {
                 break;
             }
         }
-        self.settle(stage);
+        self.drain_effects(env);
     }
 
-    /// A client's call. Nothing comes of it while the coordinator is absent.
-    pub fn call(&mut self, job: JobId, event: Event, stage: &mut Stage) {
+    /// Takes a client's call. Nothing comes of it while the coordinator is absent.
+    pub fn call(&mut self, job: JobId, event: Event, env: &mut Environment) {
         self.acknowledged.remove(&job);
-        if self.cluster.is_some() && stage.now >= self.absent_until {
+        if self.cluster.is_some() && env.now >= self.absent_until {
             self.asked.insert(job);
-            self.handle(event, stage);
-            self.settle(stage);
+            self.handle(event, env);
+            self.drain_effects(env);
         }
     }
 
@@ -80,104 +80,103 @@ impl Coordinator {
         self.absent_until = until.max(self.absent_until);
     }
 
-    pub fn crash(&mut self, until: Ms, ending: Ending, stage: &mut Stage) {
-        (self.cluster, self.absent_until, stage.network.listening) = (None, until, false);
+    pub fn crash(&mut self, until: Ms, ending: Ending, env: &mut Environment) {
+        (self.cluster, self.absent_until, env.network.listening) = (None, until, false);
         self.links.clear();
         self.crashed_with_unsaved.append(&mut self.unsaved);
         self.asked.clear();
-        self.disk.crash(stage);
-        (0..stage.network.nodes())
-            .for_each(|node| stage.network.turn_away(node, ending, stage.now));
+        self.disk.crash(env);
+        (0..env.network.nodes()).for_each(|node| env.network.turn_away(node, ending, env.now));
     }
 
-    fn restart(&mut self, stage: &mut Stage) {
-        stage.trace(format_args!("the coordinator starts"));
+    fn restart(&mut self, env: &mut Environment) {
+        env.trace(format_args!("the coordinator starts"));
         let (nodes, jobs) = (self.disk.nodes.values().cloned().collect(), self.disk.live_jobs());
-        self.cluster = Some(Cluster::restore(SETTINGS, nodes, jobs, time(stage)).unwrap());
-        stage.witness.coordinator_restarts += 1;
-        stage.network.listening = true;
-        self.settle(stage);
+        self.cluster = Some(Cluster::restore(SETTINGS, nodes, jobs, time(env)).unwrap());
+        env.checker.coordinator_restarts += 1;
+        env.network.listening = true;
+        self.drain_effects(env);
     }
 
-    fn handle(&mut self, event: Event, stage: &Stage) {
+    fn handle(&mut self, event: Event, env: &Environment) {
         if !matches!(event, Event::Ping(..)) {
-            stage.trace(format_args!("the coordinator hears {event:?}"));
+            env.trace(format_args!("the coordinator hears {event:?}"));
         }
-        self.cluster.as_mut().unwrap().handle(event, time(stage));
+        self.cluster.as_mut().unwrap().handle(event, time(env));
     }
 
-    fn hear(&mut self, connection: Connection, message: Option<Message>, stage: &mut Stage) {
+    fn hear(&mut self, connection: Connection, message: Option<Message>, env: &mut Environment) {
         let name = node_name(connection.node);
         let event = match message {
             Some(Message::Hello(hello)) => {
-                return self.link(connection, hello.try_into().unwrap(), stage);
+                return self.link(connection, hello.try_into().unwrap(), env);
             }
             _ if self.links.get(&connection.node) != Some(&connection) => return,
-            None => return self.unlink(connection.node, stage),
+            None => return self.unlink(connection.node, env),
             Some(Message::Ping(heartbeat)) => Event::Ping(name, heartbeat),
             Some(Message::Goodbye(_)) => Event::NodeGone(name, "its agent was stopped".into()),
             Some(Message::News(pb::ShareNews { id, news })) => {
                 Event::News(name, (&id.unwrap()).try_into().unwrap(), news.unwrap().kind.unwrap())
             }
         };
-        self.handle(event, stage);
+        self.handle(event, env);
     }
 
-    fn link(&mut self, connection: Connection, hello: Hello, stage: &mut Stage) {
-        self.settle(stage);
+    fn link(&mut self, connection: Connection, hello: Hello, env: &mut Environment) {
+        self.drain_effects(env);
         let name = node_name(connection.node);
         if self.links.get(&connection.node).is_some_and(|present| *present > connection) {
-            stage.witness.note(Situation::HelloOvertaken);
+            env.checker.note(Situation::HelloOvertaken);
         }
-        if stage.names.revoked.contains(&hello.incarnation)
+        if env.names.revoked.contains(&hello.incarnation)
             || self.cluster.as_ref().unwrap().is_overtaken(&name, &hello)
         {
-            return stage.network.end(connection, Ending::Reset, stage.now);
+            return env.network.end(connection, Ending::Reset, env.now);
         }
         if let Some(replaced) = self.links.insert(connection.node, connection) {
-            stage.network.end(replaced, Ending::Reset, stage.now);
+            env.network.end(replaced, Ending::Reset, env.now);
         }
-        self.handle(Event::LinkUp(name, hello.into()), stage);
+        self.handle(Event::LinkUp(name, hello.into()), env);
     }
 
-    fn unlink(&mut self, node: usize, stage: &mut Stage) {
+    fn unlink(&mut self, node: usize, env: &mut Environment) {
         if let Some(connection) = self.links.remove(&node) {
-            stage.network.end(connection, Ending::Reset, stage.now);
-            self.handle(Event::LinkDown(node_name(node)), stage);
+            env.network.end(connection, Ending::Reset, env.now);
+            self.handle(Event::LinkDown(node_name(node)), env);
         }
     }
 
-    fn settle(&mut self, stage: &mut Stage) {
+    fn drain_effects(&mut self, env: &mut Environment) {
         loop {
-            let effects = self.cluster.as_mut().unwrap().drain_effects(time(stage));
+            let effects = self.cluster.as_mut().unwrap().drain_effects(time(env));
             let last = effects.is_empty();
-            let writes = effects.into_iter().filter_map(|it| self.carry_out(it, stage)).collect();
-            self.disk.write(writes, stage);
+            let writes = effects.into_iter().filter_map(|it| self.carry_out(it, env)).collect();
+            self.disk.write(writes, env);
             if last {
                 return;
             }
         }
     }
 
-    fn carry_out(&mut self, effect: Effect, stage: &mut Stage) -> Option<Write> {
+    fn carry_out(&mut self, effect: Effect, env: &mut Environment) -> Option<Write> {
         match effect {
             Effect::Save(job, record) => {
-                stage.trace(format_args!("the coordinator saves {job}: {record:?}"));
+                env.trace(format_args!("the coordinator saves {job}: {record:?}"));
                 return Some(Write::Job(job, record));
             }
             Effect::SaveNode(node) => {
-                stage.trace(format_args!("the coordinator saves {node:?}"));
-                stage.witness.seen.extend(node.lost.then_some(Situation::NodeLost));
+                env.trace(format_args!("the coordinator saves {node:?}"));
+                env.checker.seen.extend(node.lost.then_some(Situation::NodeLost));
                 return Some(Write::Node(node));
             }
             Effect::ForgetNode(node) => return Some(Write::NoNode(node)),
             Effect::Send(node, message) => {
                 self.last_release = barrier_released_by(&message).unwrap_or(self.last_release);
-                stage.network.send_down(*self.links.get(&node_index(&node))?, *message, stage.now);
+                env.network.send_down(*self.links.get(&node_index(&node))?, *message, env.now);
             }
-            Effect::CloseLink(node) => self.unlink(node_index(&node), stage),
+            Effect::CloseLink(node) => self.unlink(node_index(&node), env),
             Effect::FreeName(node) => {
-                stage.names.revoked.extend(stage.names.bound.remove(&node_index(&node)));
+                env.names.revoked.extend(env.names.bound.remove(&node_index(&node)));
             }
             Effect::Acknowledge(job) if self.asked.remove(&job) && !self.unsaved.contains(&job) => {
                 assert!(self.disk.record(job).is_some(), "{job} was acknowledged and not stored");
@@ -202,6 +201,6 @@ fn barrier_released_by(message: &to_node::Message) -> Option<u32> {
     Some(chunk.id.as_ref()?.sequence as u32)
 }
 
-fn time(stage: &Stage) -> Time {
-    Time(EPOCH + stage.now)
+fn time(env: &Environment) -> Time {
+    Time(EPOCH + env.now)
 }

@@ -7,8 +7,8 @@ use mpictl_common::ids::{JobId, NodeName};
 use mpictl_coordinator::cluster::{Event, Record};
 use mpictl_proto::v1 as pb;
 
-use crate::stage::{Ms, Stage, delay};
-use crate::witness::Situation;
+use crate::checker::Situation;
+use crate::environment::{Environment, Ms, delay};
 
 pub enum Write {
     Job(JobId, Record),
@@ -19,7 +19,7 @@ pub enum Write {
 #[derive(Default)]
 pub struct Disk {
     pub nodes: BTreeMap<String, pb::StoredNode>,
-    /// In order of arrival.
+    /// The stored jobs, in order of arrival.
     jobs: Vec<(JobId, Record)>,
     pub full_until: Ms,
     committing: Vec<Write>,
@@ -47,21 +47,21 @@ impl Disk {
         self.jobs.iter().filter_map(live).collect()
     }
 
-    pub fn write(&mut self, writes: Vec<Write>, stage: &mut Stage) {
+    pub fn write(&mut self, writes: Vec<Write>, env: &mut Environment) {
         self.waiting.extend(writes);
         if self.due.is_none() && !self.waiting.is_empty() {
             self.committing.append(&mut self.waiting);
-            self.due = Some(stage.now + delay(&mut stage.rng));
+            self.due = Some(env.now + delay(&mut env.rng));
         }
     }
 
     /// The outcomes of the commit, if it ends now.
-    pub fn finish(&mut self, stage: &mut Stage) -> Vec<Event> {
-        if self.due.take_if(|due| *due <= stage.now).is_none() {
+    pub fn finish(&mut self, env: &mut Environment) -> Vec<Event> {
+        if self.due.take_if(|due| *due <= env.now).is_none() {
             return Vec::new();
         }
-        stage.eventful = true;
-        let full = stage.now < self.full_until;
+        env.eventful = true;
+        let full = env.now < self.full_until;
         let result = if full { Err("the disk is full".to_owned()) } else { Ok(()) };
         let outcome = |write: &Write| match write {
             Write::Job(id, _) => Some(Event::Saved(*id, result.clone())),
@@ -69,24 +69,24 @@ impl Disk {
         };
         let outcomes = self.committing.iter().filter_map(outcome).collect();
         if full {
-            stage.witness.note(Situation::SaveFailed);
+            env.checker.note(Situation::SaveFailed);
             // Nobody retries a node's record, so it joins the next commit.
             self.committing.retain(|write| !matches!(write, Write::Job(..)));
         } else {
             self.apply();
         }
         // The next commit does not wait for what these outcomes lead to.
-        self.write(Vec::new(), stage);
+        self.write(Vec::new(), env);
         outcomes
     }
 
-    /// The commit in progress is kept whole or not at all.
-    pub fn crash(&mut self, stage: &mut Stage) {
-        if self.due.take().is_some() && stage.now >= self.full_until && stage.rng.bool() {
+    /// Crashes the store. The commit in progress is kept whole or not at all.
+    pub fn crash(&mut self, env: &mut Environment) {
+        if self.due.take().is_some() && env.now >= self.full_until && env.rng.bool() {
             self.apply();
         }
         if self.committing.drain(..).chain(self.waiting.drain(..)).count() > 0 {
-            stage.witness.note(Situation::CrashLostAWrite);
+            env.checker.note(Situation::CrashLostAWrite);
         }
     }
 

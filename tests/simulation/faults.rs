@@ -3,8 +3,8 @@
 
 use fastrand::Rng;
 
+use crate::environment::{Environment, Ms};
 use crate::network::Ending;
-use crate::stage::{Ms, Stage};
 
 /// After this, the cluster is left in peace to finish its jobs.
 const FAULTS_END: Ms = 60_000;
@@ -30,15 +30,15 @@ pub enum Fault {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Weather {
-    Calm,
+pub enum FaultMix {
+    None,
     /// Only what a job is promised to survive.
     Survivable,
-    Anything,
+    Any,
 }
 
 pub struct Faults {
-    pub weather: Weather,
+    pub mix: FaultMix,
     /// A run that has few kinds of fault goes deeper into each.
     kinds: Vec<Fault>,
     /// The odds against a fault, after an eventful step.
@@ -46,7 +46,7 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub fn new(weather: Weather, rng: &mut Rng) -> Self {
+    pub fn new(mix: FaultMix, rng: &mut Rng) -> Self {
         let mut kinds = vec![
             Fault::ResetLink(Ending::Reset),
             Fault::ResetLink(Ending::Silence),
@@ -61,25 +61,25 @@ impl Faults {
             Fault::StopAgent,
             Fault::FreezeAgent,
         ];
-        if weather == Weather::Anything {
+        if mix == FaultMix::Any {
             kinds.extend([Fault::KillShepherd, Fault::Reboot]);
         }
         rng.shuffle(&mut kinds);
         kinds.truncate(rng.usize(2..=kinds.len()));
-        Self { weather, kinds, odds: rng.choice([4, 10, 30]).unwrap() }
+        Self { mix, kinds, odds: rng.choice([4, 10, 30]).unwrap() }
     }
 
     /// The fault that follows this step, if any, and when it is over.
-    pub fn next(&self, stage: &mut Stage) -> Option<(Fault, Ms)> {
-        let (now, rng) = (stage.now, &mut stage.rng);
-        let odds = if std::mem::take(&mut stage.eventful) { self.odds } else { self.odds * 30 };
+    pub fn next(&self, env: &mut Environment) -> Option<(Fault, Ms)> {
+        let (now, rng) = (env.now, &mut env.rng);
+        let odds = if std::mem::take(&mut env.eventful) { self.odds } else { self.odds * 30 };
         if now >= FAULTS_END || rng.u32(..odds) > 0 {
             return None;
         }
-        let longest = match self.weather {
-            Weather::Survivable if now % ROUND < BEGIN_BY => OVER_BY - now % ROUND,
-            Weather::Survivable | Weather::Calm => return None,
-            Weather::Anything => rng.choice([200, 200, 3000, 6000, 20_000, 40_000]).unwrap(),
+        let longest = match self.mix {
+            FaultMix::Survivable if now % ROUND < BEGIN_BY => OVER_BY - now % ROUND,
+            FaultMix::Survivable | FaultMix::None => return None,
+            FaultMix::Any => rng.choice([200, 200, 3000, 6000, 20_000, 40_000]).unwrap(),
         };
         Some((*rng.choice(&self.kinds).unwrap(), now + rng.u64(..longest)))
     }

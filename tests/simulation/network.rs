@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use fastrand::Rng;
 use mpictl_proto::v1::{from_node, to_node};
 
-use crate::stage::{Ms, delay};
+use crate::environment::{Ms, delay};
 
 /// The longest that a sender waits, once a partition has healed, before it tries again.
 const RETRANSMISSION: Ms = 2000;
@@ -92,7 +92,7 @@ impl Network {
         now < self.cut_until[node]
     }
 
-    /// The node's last connection must have ended.
+    /// Opens a connection. The node's last one must have ended.
     pub fn connect(&mut self, node: usize) -> Connection {
         self.serials += 1;
         let connection = Connection { node, serial: self.serials };
@@ -152,7 +152,7 @@ impl Network {
         own.into_iter().for_each(|connection| self.end(connection, ending, now));
     }
 
-    /// Nothing that the node has sent so far will reach the coordinator.
+    /// Drops what the node has sent so far, before it reaches the coordinator.
     pub fn turn_away(&mut self, node: usize, ending: Ending, now: Ms) {
         self.end_all_of(node, ending, now);
         self.up.retain(|connection, _| connection.node != node);
@@ -192,7 +192,7 @@ impl Network {
     }
 }
 
-/// Returns how many messages were lost.
+/// Ends one direction of a connection. Returns how many messages were lost.
 fn cut<T>(pipe: &mut Pipe<Option<T>>, ending: Ending, at: Ms, rng: &mut Rng) -> usize {
     let sent = pipe.0.len();
     let kept = match ending {

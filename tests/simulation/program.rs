@@ -5,9 +5,9 @@ use fastrand::Rng;
 use mpictl_common::ids::{AttemptId, ProcessId};
 use mpictl_proto::v1::{self as pb, Reason, request};
 
-use crate::stage::Ms;
+use crate::environment::Ms;
 
-/// More than one chunk.
+/// The size of a large contribution, which takes more than one chunk.
 const BULKY_BYTES: usize = 70 << 10;
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -63,7 +63,7 @@ impl Program {
         }
     }
 
-    /// For a rank that has had `answers` and passed `barriers`.
+    /// The next act of a rank that has had `answers` and passed `barriers`.
     pub fn next(&self, id: AttemptId, process: ProcessId, answers: u32, barriers: u32) -> Act {
         let leader = process == ProcessId::default();
         match (self.spawn, self.flaw) {
@@ -89,7 +89,7 @@ impl Program {
         process.world == 0 || !self.spawn.is_some_and(doomed)
     }
 
-    /// No two are alike, so a release shows whose contributions to what it was made of.
+    /// A share's data for a barrier. No two are alike, so a release shows what it was made of.
     pub fn contribution(&self, id: AttemptId, world: u32, barrier: u32, share: u32) -> Bytes {
         let label = format!("{id}/{world}/{barrier}/{share};");
         label.repeat(if self.bulky { BULKY_BYTES / label.len() } else { 1 }).into()

@@ -14,7 +14,7 @@ pub fn only() -> Option<u64> {
     number(ONLY)
 }
 
-/// `usual`, unless more are asked for.
+/// How many seeds to run: `usual`, unless more are asked for.
 pub fn at_least(usual: u64) -> u64 {
     usual.max(number(MORE).unwrap_or(0))
 }

@@ -1,4 +1,4 @@
-//! The real [`RankSet`], driven as `agent/src/shepherd/driver.rs` drives it, with ranks that follow a
+//! The real [`RankSet`], driven as the shepherd program drives it, with ranks that follow a
 //! [`Program`]. No other file of the simulation knows its interface.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,10 +13,10 @@ use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, answer, news, order};
 use mpictl_shepherd::rank_set::{Effect, Ending, Event, Exit, RankEvent, RankSet};
 
+use crate::checker::{Cores, Situation};
+use crate::environment::{Environment, Ms, earliest, node_name};
 use crate::network::Pipe;
 use crate::program::{Act, Flaw, Program};
-use crate::stage::{Ms, Stage, earliest, node_name};
-use crate::witness::{Cores, Situation};
 
 #[derive(Debug)]
 pub enum FromAgent {
@@ -49,7 +49,7 @@ struct Rank {
 
 pub struct Shepherd {
     pub inbox: Pipe<FromAgent>,
-    /// `None` comes last, when it has exited.
+    /// What it has said to its agent. `None` comes last, when it has exited.
     pub outbox: Pipe<Option<news::Kind>>,
     pub exited: bool,
     share: RankSet,
@@ -58,7 +58,7 @@ pub struct Shepherd {
     number: u32,
     cores: Cores,
     program: Program,
-    /// By slot. A rank's pid is its slot.
+    /// The ranks, by slot. A rank's pid is its slot.
     ranks: Vec<Rank>,
     /// The shares of each world.
     members: BTreeMap<u32, BTreeSet<u32>>,
@@ -73,26 +73,26 @@ impl Shepherd {
         id: AttemptId,
         assign: &pb::Assign,
         beat: pb::Beat,
-        stage: &mut Stage,
+        env: &mut Environment,
     ) -> Self {
-        let ready_at = Some(stage.soon());
+        let ready_at = Some(env.soon());
         let mut shepherd = Self {
             inbox: Pipe::new(),
             outbox: Pipe::new(),
             exited: false,
-            share: RankSet::new(node_name(node), assign, beat, clock(stage)),
+            share: RankSet::new(node_name(node), assign, beat, clock(env)),
             effects: Vec::new(),
             id,
             number: assign.share,
             cores,
-            program: stage.programs[&id.job],
+            program: env.programs[&id.job],
             ranks: Vec::new(),
             members: BTreeMap::new(),
             busy_until: ready_at,
             due: ready_at,
         };
         shepherd.add_world(assign.plan.as_ref().unwrap());
-        shepherd.handle(Event::Prepared, stage);
+        shepherd.handle(Event::Prepared, env);
         shepherd
     }
 
@@ -104,19 +104,19 @@ impl Shepherd {
         self.ranks.iter().any(Rank::is_alive)
     }
 
-    pub fn step(&mut self, stage: &mut Stage) {
-        while let Some(heard) = self.inbox.receive(stage.now) {
-            self.hear(heard, stage);
+    pub fn step(&mut self, env: &mut Environment) {
+        while let Some(heard) = self.inbox.receive(env.now) {
+            self.hear(heard, env);
         }
-        self.busy_until.take_if(|until| *until <= stage.now);
-        self.start_one(stage);
-        (0..self.ranks.len()).for_each(|slot| self.run(slot, stage));
+        self.busy_until.take_if(|until| *until <= env.now);
+        self.start_one(env);
+        (0..self.ranks.len()).for_each(|slot| self.run(slot, env));
         loop {
-            self.share.tick(clock(stage), &mut self.effects);
+            self.share.tick(clock(env), &mut self.effects);
             if self.effects.is_empty() {
                 break;
             }
-            mem::take(&mut self.effects).into_iter().for_each(|it| self.carry_out(it, stage));
+            mem::take(&mut self.effects).into_iter().for_each(|it| self.carry_out(it, env));
         }
         let ranks = self.ranks.iter().filter_map(|rank| match rank.doing {
             Doing::Working { until: at } | Doing::Dying { at, .. } => Some(at),
@@ -125,29 +125,29 @@ impl Shepherd {
         self.due = earliest([self.share.deadline().map(millis), self.busy_until, ranks.min()]);
     }
 
-    /// Its ranks die with it.
-    pub fn exit(&mut self, stage: &mut Stage) {
+    /// Ends the shepherd. Its ranks die with it.
+    pub fn exit(&mut self, env: &mut Environment) {
         if !mem::replace(&mut self.exited, true) {
             for rank in self.ranks.iter_mut().filter(|rank| rank.is_alive()) {
                 rank.doing = Doing::Gone;
-                stage.witness.rank_ended(self.id, rank.process, false);
+                env.checker.rank_ended(self.id, rank.process, false);
             }
-            self.outbox.send(stage.soon(), None);
+            self.outbox.send(env.soon(), None);
         }
     }
 
-    fn handle(&mut self, event: Event, stage: &Stage) {
-        self.share.handle(event, clock(stage), &mut self.effects);
+    fn handle(&mut self, event: Event, env: &Environment) {
+        self.share.handle(event, clock(env), &mut self.effects);
     }
 
-    fn hear(&mut self, heard: FromAgent, stage: &mut Stage) {
+    fn hear(&mut self, heard: FromAgent, env: &mut Environment) {
         let event = match heard {
             FromAgent::Order(order) => {
                 if let order::Kind::World(world) = &*order {
                     if self.share.is_new_world(world) {
                         self.add_world(world.plan.as_ref().unwrap());
                     }
-                    stage.witness.seen.extend(world.cancelled.then_some(Situation::WorldCancelled));
+                    env.checker.seen.extend(world.cancelled.then_some(Situation::WorldCancelled));
                 }
                 Event::Order(*order)
             }
@@ -156,7 +156,7 @@ impl Shepherd {
             FromAgent::Closed => Event::AgentGone,
             FromAgent::Delivered => Event::Drained,
         };
-        self.handle(event, stage);
+        self.handle(event, env);
     }
 
     fn add_world(&mut self, plan: &pb::WorldPlan) {
@@ -169,75 +169,75 @@ impl Shepherd {
         }));
     }
 
-    fn start_one(&mut self, stage: &mut Stage) {
-        let next = self.share.next_to_start(clock(stage)).filter(|_| self.busy_until.is_none());
+    fn start_one(&mut self, env: &mut Environment) {
+        let next = self.share.next_to_start(clock(env)).filter(|_| self.busy_until.is_none());
         let Some(slot) = next else { return };
-        self.busy_until = Some(stage.soon());
+        self.busy_until = Some(env.soon());
         let process = self.ranks[slot].process;
         if !self.program.can_start(process) {
-            return self.handle(Event::Unstartable(slot, verdict::internal("no program")), stage);
+            return self.handle(Event::Unstartable(slot, verdict::internal("no program")), env);
         }
-        stage.trace(format_args!("rank {process} of {} starts", self.id));
-        stage.witness.rank_started(self.id, process, &self.cores);
-        self.handle(Event::Rank(slot, RankEvent::Started { pid: slot as u32 }), stage);
-        self.handle(Event::Rank(slot, RankEvent::Initialized), stage);
-        self.work(slot, stage);
+        env.trace(format_args!("rank {process} of {} starts", self.id));
+        env.checker.rank_started(self.id, process, &self.cores);
+        self.handle(Event::Rank(slot, RankEvent::Started { pid: slot as u32 }), env);
+        self.handle(Event::Rank(slot, RankEvent::Initialized), env);
+        self.work(slot, env);
     }
 
-    fn work(&mut self, slot: usize, stage: &mut Stage) {
-        let until = stage.now + stage.rng.u64(..=self.program.work);
+    fn work(&mut self, slot: usize, env: &mut Environment) {
+        let until = env.now + env.rng.u64(..=self.program.work);
         self.ranks[slot].doing = Doing::Working { until };
     }
 
-    fn run(&mut self, slot: usize, stage: &mut Stage) {
+    fn run(&mut self, slot: usize, env: &mut Environment) {
         let Rank { process, doing, answers, barriers } = self.ranks[slot];
         match doing {
-            Doing::Dying { at, signal } if at <= stage.now => {
-                return self.reap(slot, Ending::Signal(signal), stage);
+            Doing::Dying { at, signal } if at <= env.now => {
+                return self.reap(slot, Ending::Signal(signal), env);
             }
-            Doing::Working { until } if until <= stage.now => {}
+            Doing::Working { until } if until <= env.now => {}
             _ => return,
         }
         match self.program.next(self.id, process, answers, barriers) {
             Act::Ask(request) => {
                 self.ranks[slot].doing = Doing::Asking(self.share.ask(request, &mut self.effects));
             }
-            Act::Barrier => self.enter_barrier(slot, stage),
+            Act::Barrier => self.enter_barrier(slot, env),
             Act::Hang => self.ranks[slot].doing = Doing::Hanging,
-            Act::Fail(Flaw::Exits) => self.reap(slot, Ending::Code(3), stage),
+            Act::Fail(Flaw::Exits) => self.reap(slot, Ending::Code(3), env),
             Act::Fail(Flaw::Aborts) => {
                 self.ranks[slot].doing = Doing::Hanging;
-                self.handle(Event::Rank(slot, RankEvent::Aborted { code: 4 }), stage);
+                self.handle(Event::Rank(slot, RankEvent::Aborted { code: 4 }), env);
             }
             Act::Fail(Flaw::Leaves) | Act::Finish => {
-                self.handle(Event::Rank(slot, RankEvent::Finalized), stage);
-                self.reap(slot, Ending::Code(0), stage);
+                self.handle(Event::Rank(slot, RankEvent::Finalized), env);
+                self.reap(slot, Ending::Code(0), env);
             }
         }
     }
 
-    fn enter_barrier(&mut self, slot: usize, stage: &mut Stage) {
+    fn enter_barrier(&mut self, slot: usize, env: &mut Environment) {
         let rank = &mut self.ranks[slot];
         (rank.doing, rank.barriers) = (Doing::InBarrier, rank.barriers + 1);
         let (world, barrier) = (rank.process.world, rank.barriers);
-        self.handle(Event::Rank(slot, RankEvent::EnteredBarrier), stage);
+        self.handle(Event::Rank(slot, RankEvent::EnteredBarrier), env);
         if self.slots_of(world).iter().all(|slot| self.ranks[*slot].barriers == barrier) {
             let data = self.program.contribution(self.id, world, barrier, self.number);
-            self.handle(Event::Contributed { world, data }, stage);
+            self.handle(Event::Contributed { world, data }, env);
         }
     }
 
-    fn leave_barrier(&mut self, world: u32, data: &Bytes, stage: &mut Stage) {
+    fn leave_barrier(&mut self, world: u32, data: &Bytes, env: &mut Environment) {
         let slots = self.slots_of(world);
         let barrier = slots.iter().map(|slot| self.ranks[*slot].barriers).max().unwrap();
         let part = |share: &u32| self.program.contribution(self.id, world, barrier, *share);
         let whole = self.members[&world].iter().map(part).collect::<Vec<_>>().concat();
         assert!(*data == whole, "barrier {barrier} of {} ended with the wrong data", self.id);
-        stage.witness.share_left_barrier(self.id, world, barrier);
-        stage.eventful = true;
+        env.checker.share_left_barrier(self.id, world, barrier);
+        env.eventful = true;
         for slot in slots {
             if self.ranks[slot].doing == Doing::InBarrier {
-                self.work(slot, stage);
+                self.work(slot, env);
             }
         }
     }
@@ -246,48 +246,48 @@ impl Shepherd {
         (0..self.ranks.len()).filter(|slot| self.ranks[*slot].process.world == world).collect()
     }
 
-    fn reap(&mut self, slot: usize, ending: Ending, stage: &mut Stage) {
+    fn reap(&mut self, slot: usize, ending: Ending, env: &mut Environment) {
         self.ranks[slot].doing = Doing::Gone;
-        stage.witness.rank_ended(self.id, self.ranks[slot].process, ending == Ending::Code(0));
+        env.checker.rank_ended(self.id, self.ranks[slot].process, ending == Ending::Code(0));
         let exit = Exit { ending, cpu: Duration::ZERO, peak_memory_bytes: 0 };
-        self.handle(Event::Rank(slot, RankEvent::Exited(exit)), stage);
+        self.handle(Event::Rank(slot, RankEvent::Exited(exit)), env);
     }
 
-    fn signal(&mut self, slot: usize, signal: Signal, stage: &mut Stage) {
+    fn signal(&mut self, slot: usize, signal: Signal, env: &mut Environment) {
         let fatal =
             signal == Signal::KILL || (signal == Signal::TERM && !self.program.ignores_sigterm);
         let rank = &mut self.ranks[slot];
         if fatal && rank.is_alive() && !matches!(rank.doing, Doing::Dying { .. }) {
-            rank.doing = Doing::Dying { at: stage.soon(), signal };
+            rank.doing = Doing::Dying { at: env.soon(), signal };
         } else if signal == Signal::TERM && rank.doing == Doing::Hanging {
-            stage.witness.note(Situation::SigtermIgnored);
+            env.checker.note(Situation::SigtermIgnored);
         }
     }
 
-    fn answered(&mut self, answer: &pb::Answer, stage: &mut Stage) {
+    fn answered(&mut self, answer: &pb::Answer, env: &mut Environment) {
         let asked = |rank: &Rank| rank.doing == Doing::Asking(answer.number);
         let Some(slot) = self.ranks.iter().position(asked) else { return };
         // A spawn may find no room, but a name that is published once is never taken.
         let refused = matches!(answer.result, Some(answer::Result::Error(_)));
         assert!(self.ranks[slot].answers > 0 || !refused, "{} was told {answer:?}", self.id);
         self.ranks[slot].answers += 1;
-        self.work(slot, stage);
+        self.work(slot, env);
     }
 
-    fn carry_out(&mut self, effect: Effect, stage: &mut Stage) {
+    fn carry_out(&mut self, effect: Effect, env: &mut Environment) {
         match effect {
-            Effect::Send(news) => self.outbox.send(stage.soon(), Some(news)),
+            Effect::Send(news) => self.outbox.send(env.soon(), Some(news)),
             Effect::Signal(signal) => {
-                (0..self.ranks.len()).for_each(|slot| self.signal(slot, signal, stage));
+                (0..self.ranks.len()).for_each(|slot| self.signal(slot, signal, env));
             }
-            Effect::SignalRank(pid, signal) => self.signal(pid as usize, signal, stage),
-            Effect::Answered(answer) => self.answered(&answer, stage),
-            Effect::ReleaseBarrier { world, data } => self.leave_barrier(world, &data, stage),
-            Effect::Sweep => self.handle(Event::Swept, stage),
+            Effect::SignalRank(pid, signal) => self.signal(pid as usize, signal, env),
+            Effect::Answered(answer) => self.answered(&answer, env),
+            Effect::ReleaseBarrier { world, data } => self.leave_barrier(world, &data, env),
+            Effect::Sweep => self.handle(Event::Swept, env),
             Effect::Exit { abandoned } => {
                 assert!(!self.has_ranks(), "a shepherd of {} left before its ranks", self.id);
-                stage.witness.seen.extend(abandoned.then_some(Situation::LeaseRanOut));
-                self.exit(stage);
+                env.checker.seen.extend(abandoned.then_some(Situation::LeaseRanOut));
+                self.exit(env);
             }
             _ => {}
         }
@@ -300,6 +300,6 @@ impl Rank {
     }
 }
 
-fn clock(stage: &Stage) -> Duration {
-    Duration::from_millis(stage.now)
+fn clock(env: &Environment) -> Duration {
+    Duration::from_millis(env.now)
 }

@@ -44,7 +44,7 @@ pub struct Cores {
 }
 
 #[derive(Default)]
-pub struct Witness {
+pub struct Checker {
     started: BTreeSet<(AttemptId, ProcessId)>,
     alive: BTreeMap<(AttemptId, ProcessId), Cores>,
     succeeded: BTreeSet<(AttemptId, ProcessId)>,
@@ -56,7 +56,7 @@ pub struct Witness {
     pub seen: BTreeSet<Situation>,
 }
 
-impl Witness {
+impl Checker {
     pub fn note(&mut self, situation: Situation) {
         self.seen.insert(situation);
     }
@@ -100,7 +100,7 @@ impl Witness {
         self.left.get(&(id, 0, barrier)).map_or(0, |(shares, _)| *shares)
     }
 
-    /// Of world 0.
+    /// Counts the ranks of world 0 that ended well.
     pub fn ranks_succeeded(&self, id: AttemptId) -> usize {
         self.succeeded.iter().filter(|(of, process)| *of == id && process.world == 0).count()
     }

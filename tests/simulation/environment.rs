@@ -1,4 +1,4 @@
-//! What every actor shares: the time, the dice, the network and the witness.
+//! What every simulated part shares: the time, the random numbers, the network and the checker.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -8,24 +8,24 @@ use fastrand::Rng;
 use mpictl_common::ids::{JobId, NodeName};
 use mpictl_coordinator::cluster::Timeouts;
 
+use crate::checker::Checker;
 use crate::network::Network;
 use crate::program::Program;
-use crate::witness::Witness;
 
 /// Milliseconds since the simulation began.
 pub type Ms = u64;
 
-/// Short, so that few of a run's steps are heartbeats.
+/// The timeouts are short, so that few of a run's steps are heartbeats.
 pub const TIMEOUTS: Timeouts =
     Timeouts { node: Duration::from_secs(10), orphan: Duration::from_secs(30) };
 const LONGEST_TRACE_LINE: usize = 600;
 
-pub struct Stage {
+pub struct Environment {
     pub now: Ms,
     pub rng: Rng,
     pub network: Network,
     pub names: Names,
-    pub witness: Witness,
+    pub checker: Checker,
     pub programs: BTreeMap<JobId, Program>,
     /// This step was more than a heartbeat, so it is a good moment for a fault.
     pub eventful: bool,
@@ -39,7 +39,7 @@ pub struct Names {
     pub revoked: BTreeSet<String>,
 }
 
-impl Stage {
+impl Environment {
     /// When something that is sent now within one machine arrives.
     pub fn soon(&mut self) -> Ms {
         self.now + delay(&mut self.rng) / 4
@@ -52,7 +52,7 @@ impl Stage {
     }
 }
 
-/// Mostly short, and now and then long enough for much else to happen first.
+/// Draws a delay. It is mostly short, and now and then long enough for much else to happen first.
 pub fn delay(rng: &mut Rng) -> Ms {
     if rng.u8(..8) == 0 { rng.u64(..300) } else { rng.u64(..20) }
 }

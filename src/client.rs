@@ -24,6 +24,7 @@ use crate::runtime::find_remote_job;
 /// A coordinator that takes longer over one call counts as unreachable.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// A connection to one coordinator. Clones share the connection.
 #[derive(Clone)]
 pub struct Client {
     pub route: Route,
@@ -34,6 +35,7 @@ pub struct Client {
 }
 
 impl Client {
+    /// Dials the coordinator. Over TLS, it also keeps the user's certificate renewed.
     pub async fn connect(route: Route) -> Result<Self, DialError> {
         let transport = route.connect().await?.transport;
         if let Route::Tls(credentials) = &route {
@@ -97,11 +99,12 @@ impl Client {
         JobsClient::new(self.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
+    /// Asks for the job's full status.
     pub async fn get(&self, job: JobId) -> Result<JobStatus, Failure> {
         self.ask(self.jobs().get(GetRequest { job: job.to_string() })).await
     }
 
-    /// Makes a call once.
+    /// Makes a call once, and turns an error into a message for the user.
     pub async fn ask<T>(
         &self,
         call: impl Future<Output = Result<Response<T>, Status>>,
@@ -110,8 +113,8 @@ impl Client {
     }
 
     /// Replaces the connection that `status` ended, if a new one could help and can be made within
-    /// `patience`. Only a coordinator that is reached over the network ever comes back.
-    pub async fn recover(&mut self, status: &Status, patience: Duration) -> Result<(), Failure> {
+    /// `limit`. Only a coordinator that is reached over the network ever comes back.
+    pub async fn recover(&mut self, status: &Status, limit: Duration) -> Result<(), Failure> {
         if !is_broken(status) || !matches!(self.route, Route::Tls(_)) {
             return Err(explain(&self.route, status));
         }
@@ -124,7 +127,7 @@ impl Client {
                 backoff.pause(LONGEST_PAUSE).await;
                 match self.route.connect().await {
                     Err(error @ DialError::Unreachable { .. }) => failure = error.into(),
-                    settled => return settled,
+                    answered => return answered,
                 }
                 if let Some(found) = &self.yarn
                     && let Ok(Some((route, _))) = found.recall().await
@@ -133,10 +136,10 @@ impl Client {
                 }
             }
         };
-        self.transport = match timeout(patience, dial).await {
+        self.transport = match timeout(limit, dial).await {
             Ok(connection) => connection?.transport,
             Err(_) => {
-                let tried = show_duration(patience);
+                let tried = show_duration(limit);
                 return Err(Failure::launcher(format!(
                     "gave up after {tried}: {}",
                     failure.message
@@ -147,7 +150,7 @@ impl Client {
     }
 }
 
-/// A call's answer, if it comes in time.
+/// Waits for a call's answer, for at most [`ANSWER_TIMEOUT`].
 pub async fn answer<T>(
     call: impl Future<Output = Result<Response<T>, Status>>,
 ) -> Result<T, Status> {
@@ -159,8 +162,8 @@ pub async fn answer<T>(
     }
 }
 
-/// Whether the connection failed, as opposed to the coordinator saying no. Only a status that was
-/// made at this end has a source.
+/// Says whether the connection failed, as opposed to the coordinator saying no. Only a status that
+/// was made at this end has a source.
 pub fn is_broken(status: &Status) -> bool {
     status.source().is_some()
         || matches!(
@@ -169,7 +172,7 @@ pub fn is_broken(status: &Status) -> bool {
         )
 }
 
-/// What to tell the user about a call that failed.
+/// Turns a failed call into a message for the user and an exit code.
 pub fn explain(route: &Route, status: &Status) -> Failure {
     let message = status.message();
     if is_broken(status) {

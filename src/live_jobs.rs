@@ -13,16 +13,18 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::profile::path_variable;
 
-/// A socket refuses connections between `bind` and `listen` too, so a young one is left alone.
-const YOUNG: Duration = Duration::from_secs(2);
+/// A socket that is younger than this is never removed, since a new one refuses connections between
+/// `bind` and `listen`.
+const MIN_DEAD_AGE: Duration = Duration::from_secs(2);
 
+/// The directory of the user's live jobs' sockets.
 pub struct Directory(PathBuf);
 
 /// Removes a job's socket when dropped.
 pub struct Entry(PathBuf);
 
 impl Directory {
-    /// The user's directory, made if missing.
+    /// Opens the user's directory, and makes it if it is missing. Fails if others can enter it.
     pub fn open() -> io::Result<Self> {
         // After `su`, XDG_RUNTIME_DIR may still be the former user's.
         let runtime = path_variable("XDG_RUNTIME_DIR")
@@ -46,12 +48,13 @@ impl Directory {
         }
     }
 
+    /// Makes the job's socket.
     pub fn publish(&self, job: JobId) -> io::Result<(UnixListener, Entry)> {
         let path = self.0.join(job.to_string());
         Ok((UnixListener::bind(&path)?, Entry(path)))
     }
 
-    /// The job's socket, if a `run` is behind it.
+    /// Returns the job's socket, if a `run` is behind it. A dead socket is removed.
     pub async fn find(&self, job: JobId) -> Option<PathBuf> {
         let path = self.0.join(job.to_string());
         match UnixStream::connect(&path).await.map_err(|error| error.kind()) {
@@ -64,7 +67,7 @@ impl Directory {
         }
     }
 
-    /// Every live job's socket. Those that killed runs have left are removed on the way.
+    /// Lists every live job's socket. Those that killed runs have left are removed on the way.
     pub async fn sweep(&self) -> Vec<(JobId, PathBuf)> {
         let mut live = Vec::new();
         for entry in fs::read_dir(&self.0).into_iter().flatten().flatten() {
@@ -78,7 +81,7 @@ impl Directory {
 
 fn is_young(path: &Path) -> bool {
     let made = path.metadata().and_then(|found| found.modified());
-    made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age < YOUNG))
+    made.is_ok_and(|made| made.elapsed().is_ok_and(|age| age < MIN_DEAD_AGE))
 }
 
 impl Drop for Entry {

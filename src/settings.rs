@@ -9,6 +9,7 @@ use crate::profile::{path_variable, user_directory};
 
 const SITE_FILE: &str = "/etc/mpictl/config.toml";
 
+/// Reads both files, and then applies the values of `--set`.
 pub fn load(assignments: &[String]) -> Result<Settings, Failure> {
     let mut settings = Settings::new(mpictl_providers::setting_keys());
     let site = path_variable("MPICTL_SITE_CONFIG").unwrap_or_else(|| PathBuf::from(SITE_FILE));

@@ -17,12 +17,14 @@ pub const KEYS: [&str; 4] = [
     "coordinator.node-timeout",
 ];
 
+/// The `coordinator.*` settings, checked.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hosting {
     pub listen: IpAddr,
-    /// Tried in order. Port 0 is any.
+    /// The ports to try, in order. Port 0 means any free one.
     pub ports: RangeInclusive<u16>,
-    /// Hosts for agents to dial, with commas between. By default, this host's addresses and name.
+    /// The hosts that agents dial, with commas between. The default is this host's addresses and
+    /// name.
     pub advertise: Option<String>,
     pub node_timeout: Duration,
 }

@@ -7,9 +7,10 @@ use std::path::Path;
 
 use mpictl_common::units::Size;
 
-/// A real file is a few lines.
+/// A larger file is refused. A real one has a few lines.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// A mistake in a setting, with the file and line or the option that it came from.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{origin}: {cause}")]
 pub struct SettingsError {
@@ -17,20 +18,23 @@ pub struct SettingsError {
     cause: String,
 }
 
+/// The values of all providers' settings, as text.
 #[derive(Debug, Clone)]
 pub struct Settings {
     known: Vec<&'static str>,
-    /// Each value with where it came from.
+    /// Holds each key's value, and where that came from.
     values: BTreeMap<&'static str, (String, String)>,
 }
 
 impl Settings {
-    /// `known` holds the keys of every provider, since one file may serve several.
+    /// Makes empty settings. `known` holds the keys of every provider, since one file may serve
+    /// several.
     pub fn new(known: impl IntoIterator<Item = &'static str>) -> Self {
         Self { known: known.into_iter().collect(), values: BTreeMap::new() }
     }
 
-    /// A missing file sets nothing. `[yarn]` then `queue = "a"` is the same as `yarn.queue = "a"`.
+    /// Adds the settings of a TOML file, if it exists. `[yarn]` and then `queue = "a"` is the same
+    /// as `yarn.queue = "a"`.
     pub fn read(&mut self, path: &Path) -> Result<(), SettingsError> {
         let origin = path.display().to_string();
         let mut text = String::new();
@@ -73,11 +77,12 @@ impl Settings {
         self.insert(key.trim(), value.trim().to_owned(), "--set".to_owned())
     }
 
-    /// An empty value counts as unset, so that `--set` can undo a file.
+    /// Returns a key's value. An empty value counts as unset, so that `--set` can undo a file.
     pub fn text(&self, key: &str) -> Option<&str> {
         self.values.get(key).map(|(value, _)| value.as_str()).filter(|value| !value.is_empty())
     }
 
+    /// Parses a key's value, if it is set. An error names the key and where it was set.
     pub fn parse<T, E: Display>(
         &self,
         key: &str,
@@ -117,7 +122,7 @@ pub fn memory(text: &str) -> Result<Size, String> {
         .ok_or("it must be at least 1M and below 8T".into())
 }
 
-/// As it would be written after `--set`: a list is joined by commas.
+/// Returns a TOML value as it would be written after `--set`. A list is joined by commas.
 fn flatten(value: &toml::Spanned<toml::de::DeValue<'_>>, text: &str) -> String {
     match value.get_ref() {
         toml::de::DeValue::String(string) => string.to_string(),

@@ -1,4 +1,4 @@
-//! `mpictl agent`.
+//! `mpictl agent`, which offers this machine to a cluster as a node.
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -12,7 +12,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::failure::Failure;
 use crate::signals::Signals;
 
-/// The child's exit code.
+/// Runs this command again as a child, reaps orphans, and forwards SIGTERM and SIGINT. Returns the
+/// child's exit code.
 pub async fn supervise() -> Result<u8, Failure> {
     let failed =
         |error: io::Error| Failure::launcher(format!("cannot start under process 1: {error}"));

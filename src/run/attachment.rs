@@ -17,12 +17,14 @@ use tonic::Status;
 use crate::client::{Client, answer, explain, is_broken};
 use crate::failure::Failure;
 
-/// Silence is counted in heartbeats and not in time, since this process may have been stopped.
+/// The stream counts as broken after this many heartbeats with no answer. Silence is not measured
+/// in time, since this process may have been stopped.
 const UNANSWERED_HEARTBEATS: u32 = 3;
-/// These two hold until the coordinator has given its own.
+/// These two values are used until the coordinator has given its own.
 const FIRST_HEARTBEAT: Duration = Duration::from_secs(5);
 const FIRST_RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// What happens on an attached job's stream.
 pub enum AttachEvent {
     Heard(Box<AttachResponse>),
     /// The connection is broken, and a new one is being dialled.
@@ -31,6 +33,7 @@ pub enum AttachEvent {
     Over(Result<(), Failure>),
 }
 
+/// A `run`'s hold on its job. The coordinator ends the job if this is gone for the node timeout.
 pub struct Attachment {
     job: JobId,
     events: mpsc::Receiver<AttachEvent>,
@@ -56,6 +59,7 @@ impl Attachment {
         Self { job, events, client, suspended, _task: JoinSet::from_iter([task.run()]) }
     }
 
+    /// Waits for the next event. It is safe to cancel.
     pub async fn next(&mut self) -> AttachEvent {
         let lost =
             || AttachEvent::Over(Err(Failure::launcher("the link to the coordinator failed")));
@@ -66,16 +70,18 @@ impl Attachment {
         self.client.borrow().clone()
     }
 
-    /// The present connection, and each that replaces it.
+    /// Returns a receiver of the present connection, and of each that replaces it.
     pub fn clients(&self) -> watch::Receiver<Client> {
         self.client.clone()
     }
 
+    /// Asks for the ranks to be stopped or continued.
     pub fn set_suspended(&self, suspended: bool) {
         self.suspended.send_replace(suspended);
     }
 
-    /// Asks on each new connection until the coordinator has answered.
+    /// Asks for the job's end. The request is repeated on each new connection until the coordinator
+    /// has answered.
     pub fn kill(
         &self,
         signal: Signal,
@@ -103,7 +109,8 @@ impl Attachment {
         }
     }
 
-    /// Asks once, since a repeat could deliver the signal twice.
+    /// Asks for a signal to be delivered. It asks only once, since a repeat could deliver the
+    /// signal twice.
     pub fn signal(&self, signal: Signal) -> impl Future<Output = Result<(), Failure>> + use<> {
         let request = SignalRequest { job: self.job.to_string(), signal: signal.number() };
         let client = self.client();
@@ -111,6 +118,7 @@ impl Attachment {
     }
 }
 
+/// The background task that keeps the stream open.
 struct AttachTask {
     job: JobId,
     events: mpsc::Sender<AttachEvent>,

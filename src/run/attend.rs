@@ -1,5 +1,5 @@
 //! An attached `run`, from submission until the job's output is delivered: passes signals on, says
-//! what the job is waiting for, and settles the exit code.
+//! what the job is waiting for, and decides the exit code.
 
 use std::io;
 use std::time::Duration;
@@ -23,7 +23,8 @@ use crate::failure::Failure;
 use crate::signals::Signals;
 use crate::streams::{self, Style, Terminal};
 
-/// SIGCONT comes after SIGTSTP, so that the two together leave us running.
+/// The signals that an attached `run` handles. SIGCONT comes after SIGTSTP, so that the two
+/// together leave us running.
 pub const SIGNALS: [Signal; 8] =
     [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT];
 
@@ -37,10 +38,12 @@ const SUSPEND_DELAY: Duration = Duration::from_millis(50);
 /// Beyond this many unanswered calls, further signals to deliver are dropped.
 const MAX_CALLS: usize = 64;
 
+/// Says whether this signal asks for the job's end.
 pub fn ends_job(signal: Signal) -> bool {
     matches!(signal, SIGINT | SIGTERM | SIGHUP | SIGQUIT)
 }
 
+/// The state of a `run` that is following its job.
 pub struct AttachedRun {
     job: JobId,
     attachment: Attachment,
@@ -49,13 +52,15 @@ pub struct AttachedRun {
     /// A line of progress is on the terminal.
     live: bool,
     status: JobStatus,
-    /// Each yields a verdict if the run is to end without the coordinator's.
+    /// The calls that are under way. Each yields a verdict if the run is to end without the
+    /// coordinator's.
     calls: JoinSet<Result<Option<Verdict>, Failure>>,
     /// The first signal that asked for the job's end.
     ending: Option<Signal>,
+    /// The connection to the coordinator is broken.
     cut: bool,
     write_error: Option<io::Error>,
-    /// After Ctrl-Z: when we stop even if the ranks are not known to have.
+    /// After Ctrl-Z, this is when we stop even if the ranks are not known to have stopped.
     stop_at: Option<Instant>,
     _collector: Option<Collector>,
 }
@@ -81,8 +86,8 @@ impl AttachedRun {
         })
     }
 
-    /// `in_full` asks for a final status that lists nodes and ranks. `coordinator_died` is news from
-    /// elsewhere that the coordinator has ended.
+    /// Follows the job to its end. `in_full` asks for a final status that lists nodes and ranks.
+    /// `coordinator_died` is news from elsewhere that the coordinator has ended.
     pub async fn attend(
         mut self,
         signals: &mut Signals,
@@ -113,7 +118,8 @@ impl AttachedRun {
         }
     }
 
-    /// Fails with a verdict of our own if the coordinator is not there to the end.
+    /// Handles events until the job's output is delivered. Fails with a verdict of our own if the
+    /// coordinator is not there to the end.
     async fn follow(&mut self, signals: &mut Signals) -> Result<(), Verdict> {
         loop {
             tokio::select! {
@@ -142,7 +148,8 @@ impl AttachedRun {
         }
     }
 
-    /// In place on a terminal, and otherwise as a line for each change.
+    /// Shows what the job is waiting for. A terminal has the line redrawn, and any other stderr
+    /// gets a line for each change.
     fn show_wait(&mut self, waiting: &str) {
         let line = signed(&format!("job {}: {waiting}", self.job));
         self.live = streams::live_line::is_possible();
@@ -193,6 +200,8 @@ impl AttachedRun {
         }
     }
 
+    /// Asks for the job's end. A second signal takes the grace away, and limits the wait for the
+    /// coordinator.
     fn end(&mut self, signal: Signal) {
         if self.status.verdict.is_some() {
             self.terminal.abandon_if_stalled();
@@ -219,7 +228,7 @@ impl AttachedRun {
         self.calls.spawn(async { call.await.map(|()| None) });
     }
 
-    /// SIGTSTP is caught, so only SIGSTOP can stop us. `raise` returns once we are continued.
+    /// Stops this process until it is continued. SIGTSTP is caught, so only SIGSTOP can do that.
     fn stop(&mut self) {
         let _ = raise(SIGSTOP);
         self.resume();
@@ -241,6 +250,7 @@ impl AttachedRun {
     }
 }
 
+/// Waits until the deadline, or for ever if there is none.
 async fn at(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => sleep_until(deadline).await,

@@ -45,8 +45,10 @@ use crate::streams::Style;
 
 /// How long a submission is offered again after its connection breaks.
 const SUBMIT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the result file may still take after a signal.
 const RESULT_FILE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A checked job, with where it runs and how its output is shown.
 pub struct Launch {
     pub place: Place,
     pub spec: Spec,
@@ -57,7 +59,8 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// The job's exit code. A refusal is 125 here, since 1 is a code that programs use.
+    /// Runs the job, and returns its exit code. A refusal is 125 here, since 1 is a code that
+    /// programs use.
     pub async fn run(self) -> Result<u8, Failure> {
         self.carry_out().await.map_err(|failure| match failure.code {
             EXIT_REFUSED => Failure { code: EXIT_LAUNCHER, ..failure },
@@ -100,16 +103,17 @@ impl Launch {
         }
         environment.stop_agents().await;
         let status = outcome.status.clone();
-        let mishap = match result_file {
+        let write_failure = match result_file {
             Some(file) => record(file, &status, &mut signals).await.err(),
             None => None,
         };
-        let code = outcome.conclude(mishap, &mut signals).await;
+        let code = outcome.conclude(write_failure, &mut signals).await;
         environment.close(status).await;
         Ok(code)
     }
 
-    /// With the job comes a signal that arrived too late to prevent it.
+    /// Sets up the environment, sends the job's files, and submits the job. Also returns any signal
+    /// that arrived too late to prevent that.
     async fn start(
         &self,
         environment: &mut RunEnvironment,
@@ -146,8 +150,11 @@ impl Launch {
     }
 }
 
+/// Why a run ended before it had a job.
 pub enum Unstarted {
+    /// The command failed. Unless that was bad usage, it is reported as an `internal` verdict.
     Failed(Failure),
+    /// The run ends with this verdict.
     Judged(Verdict),
 }
 
@@ -181,7 +188,8 @@ impl From<Failure> for Unstarted {
     }
 }
 
-/// Every try carries the same request id, so at most one job is made.
+/// Submits the job, and tries again if the connection breaks. Every try carries the same request
+/// id, so at most one job is made.
 async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
     let mut random = [0; 16];
     getrandom::fill(&mut random).map_err(Failure::launcher)?;
@@ -202,6 +210,7 @@ async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
     }
 }
 
+/// Writes the `--result-file`. A signal ends the wait for a write that blocks.
 async fn record(
     file: ResultFile,
     status: &JobStatus,

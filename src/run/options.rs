@@ -24,7 +24,8 @@ use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::streams::Style;
 
-/// Each is a process with a TLS connection, and they all share one machine.
+/// The limit of `--local-agents`. Each is a process with a TLS connection, and they all share one
+/// machine.
 pub const MAX_LOCAL_AGENTS: i64 = 256;
 
 #[derive(Debug, Args)]
@@ -204,6 +205,7 @@ impl FromStr for Stdin {
     }
 }
 
+/// Returns the parser for a number of ranks or nodes.
 pub fn rank_count() -> impl TypedValueParser<Value = u32> {
     value_parser!(u32).range(1..=i64::from(MAX_RANKS))
 }
@@ -221,6 +223,7 @@ impl Options {
         Place::choose(on, *local_agents, variable, profiles, set, Submitter::default())
     }
 
+    /// Chooses the place, and builds and checks the job.
     pub fn into_launch(self, profiles: &Profiles) -> Result<Launch, Failure> {
         let place = self.place(profiles)?;
         let mut spec = self.spec(&place)?;
@@ -286,7 +289,7 @@ impl Options {
 }
 
 impl Layout {
-    /// The number of ranks, and how they are dealt.
+    /// Returns the number of ranks, and how they are dealt to nodes.
     fn resolve(&self, place: &Place, cpus_per_rank: u32) -> (u32, pb::Layout) {
         let agents = place.deployer().and_then(|deployer| deployer.agent_count());
         let nodes = self.nodes.or(agents);
@@ -342,7 +345,8 @@ impl Limits {
     }
 }
 
-/// A path as nodes need it; empty for none. It may exist only on them, so it is not looked at.
+/// Makes a path absolute for the nodes. `None` gives an empty path. It may exist only on the nodes,
+/// so it is not looked at.
 pub fn absolute(path: Option<&Path>) -> Result<Bytes, Failure> {
     let Some(path) = path else { return Ok(Bytes::new()) };
     let path = std::path::absolute(path).map_err(|error| {

@@ -21,7 +21,7 @@ use self::rig::{Invocation, Library, Network, Process, Sandbox, assert_mentions,
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
-/// The Service, the two Jobs and the Secret, as stored; `None` after a skip.
+/// Returns the Service, the two Jobs and the Secret as stored, or `None` after a skip.
 fn objects() -> Option<&'static Value> {
     static STORED: LazyLock<Option<Value>> = LazyLock::new(create);
     rig::root()?;
@@ -93,7 +93,7 @@ impl<'a> Pods<'a> {
     }
 }
 
-/// The container's process 1, which is the child of `unshare`.
+/// Finds the container's process 1, which is the child of `unshare`.
 fn init(container: &Process) -> Pid {
     Pid::from_raw(children(container.pid())[0])
 }

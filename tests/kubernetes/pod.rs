@@ -16,7 +16,7 @@ pub struct Pod<'a> {
     name: String,
     spec: &'a Value,
     dir: PathBuf,
-    /// Enters its host.
+    /// The command that enters the pod's host.
     entry: String,
     pen: Pen<'a>,
 }

@@ -21,7 +21,8 @@ pub struct Master<'a> {
 }
 
 impl<'a> Master<'a> {
-    /// `None`, after a skip, if there is none or it is not as the tests need it.
+    /// Takes the real master. Skips the test and returns `None` if there is none, or it is not as
+    /// the tests need it.
     pub fn real(sandbox: &'a Sandbox) -> Option<Self> {
         let Ok(address) = std::env::var("MPICTL_TEST_MESOS") else {
             skip("it needs a Mesos master's address in MPICTL_TEST_MESOS");
@@ -40,7 +41,7 @@ impl<'a> Master<'a> {
         Some(master)
     }
 
-    /// A double with the same agents as the real one.
+    /// Starts a double with the same agents as the real one.
     pub fn usual(sandbox: &'a Sandbox) -> Self {
         let machine = || Machine::new("localhost", 4, "rack:r1;level:3;lanes:[1-5]").reserving(2);
         Self::of(sandbox, [machine(), machine()])
@@ -82,13 +83,14 @@ impl<'a> Master<'a> {
         list(&self.state()["slaves"]).all(|agent| agent["offered_resources"]["cpus"] == 0.0)
     }
 
-    /// As an operator would.
+    /// Tears the framework down, as an operator would.
     pub fn tear_down(&self) {
         let framework = &self.state()["frameworks"][0]["id"];
         self.request("POST /teardown", &format!("frameworkId={}", framework.as_str().unwrap()));
     }
 
-    /// The sorted output of a run that went well and left nothing. It may have shown its progress.
+    /// Checks that a run went well and left nothing, and returns its sorted output. It may have
+    /// shown its progress.
     #[track_caller]
     pub fn assert_succeeded(&self, outcome: &Outcome) -> Vec<String> {
         let is_progress = |line: &str| line.starts_with("mpictl: job ");
@@ -99,7 +101,7 @@ impl<'a> Master<'a> {
         lines
     }
 
-    /// The verdict.
+    /// Checks how a run failed, and returns its verdict.
     #[track_caller]
     pub fn assert_failed(&self, outcome: &Outcome, code: i32, reason: &str) -> String {
         let ended = self.sandbox.client().assert_failed(outcome, code, reason);
@@ -107,7 +109,7 @@ impl<'a> Master<'a> {
         ended.message().to_owned()
     }
 
-    /// The master shows no framework, task or offer.
+    /// Checks that the master shows no framework, task or offer.
     #[track_caller]
     pub fn assert_empty(&self) {
         assert_eq!(list(&self.state()["frameworks"]).count(), 0, "{}", self.state());

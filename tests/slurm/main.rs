@@ -24,7 +24,7 @@ fn beside_slurm<'a>(sandbox: &'a Sandbox, script: &str) -> Option<Invocation<'a>
     Some(command.arg(with_slurm).sh(script))
 }
 
-/// Lines that are not progress, which a busy machine brings about.
+/// Returns the lines that are not progress, which a busy machine brings about.
 fn results(output: &str) -> Vec<&str> {
     let mut lines: Vec<_> = output.lines().filter(|line| !line.contains("waiting for")).collect();
     lines.sort_unstable();

@@ -23,9 +23,10 @@ use crate::link::{ProviderLink, ProviderMessage};
 use crate::start_failure::StartFailure;
 
 /// How many of the hosts that are awaited are named.
-const NAMED: usize = 3;
+const MAX_NAMED_HOSTS: usize = 3;
 
-/// The provider. A failure is told and not returned, since the agents must still be stopped.
+/// Starts every host's agent, reports those that end, and stops them all when the job is over. A
+/// failure is sent over the link and not returned, since the agents must still be stopped.
 pub async fn provide(
     allocation: Allocation,
     spec: Spec,
@@ -34,7 +35,7 @@ pub async fn provide(
     let mut processes = Processes::new(&allocation.binary);
     let mut awaited = allocation.members.iter().map(|host| host.name.clone()).collect();
     let work = async {
-        match gather(&allocation, &spec, link.clone(), &mut processes, &mut awaited).await {
+        match start_agents(&allocation, &spec, link.clone(), &mut processes, &mut awaited).await {
             Ok(()) => report_losses(&spec, &link, &mut processes).await,
             Err(verdict) => link.tell(ProviderMessage::Failed(verdict)).await,
         }
@@ -46,8 +47,8 @@ pub async fn provide(
     Ok(())
 }
 
-/// Returns once every host's agent has joined.
-async fn gather(
+/// Starts the launchers, and returns once every host's agent has joined.
+async fn start_agents(
     allocation: &Allocation,
     spec: &Spec,
     mut link: ProviderLink,
@@ -57,7 +58,8 @@ async fn gather(
     let hosts = allocation.host_count();
     let token = link.token(hosts, spec.queue_timeout().unwrap_or(spec.start_timeout())).await?;
     let line = format!("{}\n", token.expose());
-    let file = allocation.token_dir.as_deref().map(|dir| leave(&line, dir)).transpose()?;
+    let file =
+        allocation.token_dir.as_deref().map(|dir| write_token_file(&line, dir)).transpose()?;
     for (hosts, command, reads_input) in commands(allocation, file.as_ref().map(|it| it.path())) {
         let program = command.as_std().get_program().display().to_string();
         let input = if reads_input { line.as_str() } else { "" };
@@ -90,6 +92,7 @@ async fn gather(
     }
 }
 
+/// Tells the coordinator of each launcher that ends while the job runs.
 async fn report_losses(spec: &Spec, link: &ProviderLink, processes: &mut Processes) {
     // Ranks may outlive their launcher, so a new attempt has to wait for their lease to run out.
     let may_restart = spec.message().restart.as_ref().is_some_and(|policy| policy.restarts > 0);
@@ -103,18 +106,19 @@ async fn report_losses(spec: &Spec, link: &ProviderLink, processes: &mut Process
     }
 }
 
-/// Each command with its hosts, and whether it takes the token as its input.
+/// Returns the commands that start the agents. With each come its hosts, and whether it takes the
+/// token as its input.
 fn commands(allocation: &Allocation, file: Option<&Path>) -> Vec<(Vec<NodeName>, Command, bool)> {
     let agent = |name: Option<&NodeName>, file: Option<&Path>| {
         let source = file.map_or("-".into(), |file| file.to_string_lossy());
-        let patience = show_duration(allocation.hosting.node_timeout).to_string();
+        let join_timeout = show_duration(allocation.hosting.node_timeout).to_string();
         let words = [
             &allocation.binary,
             agent_command::NAME,
             "--token-file",
             &source,
             "--join-timeout",
-            &patience,
+            &join_timeout,
         ];
         let name = name.into_iter().flat_map(|name| ["--name", name.as_str()]);
         words.into_iter().chain(name).map(str::to_owned).collect::<Vec<_>>()
@@ -141,15 +145,16 @@ fn commands(allocation: &Allocation, file: Option<&Path>) -> Vec<(Vec<NodeName>,
     hosts.into_iter().map(on_host).collect()
 }
 
-/// Either name may leave out the domain.
+/// Says whether `host` names this host, whose name is `own`. Either name may leave out the domain.
 fn is_this_host(host: &str, own: &str) -> bool {
     let same = |a: &str, b: &str| a.eq_ignore_ascii_case(b);
     let shortens = |short, long: &str| long.split_once('.').is_some_and(|(it, _)| same(it, short));
     same(host, "localhost") || same(host, own) || shortens(host, own) || shortens(own, host)
 }
 
-/// Only its owner can read the file, and dropping it removes it.
-fn leave(line: &str, dir: &Path) -> Result<NamedTempFile, Verdict> {
+/// Writes the token to a file in `dir`. Only its owner can read the file, and dropping it removes
+/// it.
+fn write_token_file(line: &str, dir: &Path) -> Result<NamedTempFile, Verdict> {
     let write = || {
         let mut file = NamedTempFile::with_prefix_in(".mpictl-token-", dir)?;
         file.write_all(line.as_bytes())?;
@@ -166,8 +171,9 @@ fn leave(line: &str, dir: &Path) -> Result<NamedTempFile, Verdict> {
     })
 }
 
+/// Says how many hosts are ready, and names some that are not.
 fn progress(hosts: usize, awaited: &BTreeSet<NodeName>) -> String {
-    let names: Vec<&str> = awaited.iter().take(NAMED).map(NodeName::as_str).collect();
+    let names: Vec<&str> = awaited.iter().take(MAX_NAMED_HOSTS).map(NodeName::as_str).collect();
     let more = match awaited.len() - names.len() {
         0 => String::new(),
         more => format!(" and {more} more"),

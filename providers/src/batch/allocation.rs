@@ -20,7 +20,7 @@ pub enum Error {
     #[error(
         "this is not inside a batch allocation, since none of {} is set; \
          for another system, set batch.hostfile and batch.launcher",
-        system::SIGNS.map(|(name, _)| name).join(", ")
+        system::DETECTED_BY.map(|(name, _)| name).join(", ")
     )]
     Outside,
     #[error(
@@ -44,21 +44,24 @@ pub enum Error {
     Binary(String),
 }
 
+/// The hosts that a batch system has given to this job, with the user's `batch.*` settings.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Allocation {
-    /// As the system lists them, so a host may come more than once.
+    /// The hosts as the system lists them, so one may come more than once.
     pub hosts: Hosts,
     pub hosting: Hosting,
-    /// Each host once, in order of first mention.
+    /// Holds each host once, in order of first mention.
     pub members: Vec<Member>,
-    /// The members are all of the system's hosts.
+    /// Says whether the members are all of the hosts that the system gave the job.
     pub whole: bool,
     pub launcher: Launcher,
+    /// The path of mpictl on the hosts.
     pub binary: String,
     /// Where the token is left for the agents, if it cannot be their standard input.
     pub token_dir: Option<PathBuf>,
 }
 
+/// One host of an allocation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Member {
     pub name: NodeName,
@@ -67,7 +70,8 @@ pub struct Member {
 }
 
 impl Allocation {
-    /// `named` are hosts from the command line, which serve where nothing else lists any.
+    /// Reads the allocation from the settings and the environment. `named` are hosts from the
+    /// command line, which are used where nothing else lists any.
     pub fn read(
         settings: &Settings,
         variables: Variables<'_>,
@@ -105,13 +109,15 @@ impl Allocation {
         self.members.len() as u32
     }
 
-    /// How many ranks each host holds, in order: one in each slot, as far as its CPUs allow.
+    /// Returns how many ranks each host holds, in order: one in each slot, as far as its CPUs
+    /// allow.
     pub fn room(&self, cpus_per_rank: u32) -> impl Iterator<Item = (&NodeName, u32)> {
         let each = cpus_per_rank.max(1);
         self.members.iter().map(move |host| (&host.name, host.slots.min(host.cpus / each)))
     }
 
-    /// A host offers the cores of its slots and no more, so that ranks fill hosts slot by slot.
+    /// Describes the hosts for the coordinator. A host offers the cores of its slots and no more,
+    /// so that ranks fill hosts slot by slot.
     pub fn roster(&self, cpus_per_rank: u32) -> Roster {
         let cores = |host: &Member| host.cpus.min(host.slots.saturating_mul(cpus_per_rank.max(1)));
         Roster {
@@ -121,6 +127,7 @@ impl Allocation {
     }
 }
 
+/// Merges the mentions of each host, and adds up their slots.
 fn members(hosts: &Hosts, cpus: &HashMap<NodeName, u32>) -> Vec<Member> {
     let (mut members, mut places) = (Vec::<Member>::new(), HashMap::new());
     for host in hosts.as_slice() {

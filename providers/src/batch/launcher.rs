@@ -11,8 +11,8 @@ use crate::Variables;
 /// In `batch.launcher`, this stands for the host's name.
 const HOST: &str = "{host}";
 
-/// One agent on each node, beside any other step, with all of the job's CPUs there. The end of one
-/// does not end the others, and Slurm's own PMI stays out of the way.
+/// These make srun start one agent on each node, beside any other step, with all of the job's CPUs
+/// there. The end of one does not end the others, and Slurm's own PMI stays out of the way.
 const SRUN_OPTIONS: [&str; 10] = [
     "--overlap",
     "--whole",
@@ -26,7 +26,8 @@ const SRUN_OPTIONS: [&str; 10] = [
     "--job-name=mpictl",
 ];
 
-/// What srun would take for options. They describe the user's tasks, and not our agents.
+/// These variables are hidden from srun, which would take them for options. They describe the
+/// user's tasks, and not our agents.
 const SRUN_UNWANTED: [&str; 15] = [
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
@@ -45,9 +46,10 @@ const SRUN_UNWANTED: [&str; 15] = [
     "SLURM_STDERRMODE",
 ];
 
+/// The way to start agents on other hosts.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Launcher {
-    /// One command for all hosts.
+    /// One `srun` starts the agents of all hosts.
     Srun,
     EachHost(Remote),
 }
@@ -56,14 +58,15 @@ pub enum Launcher {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Remote {
     program: PathBuf,
-    /// At least one of them holds [`HOST`].
+    /// The words before the agent's command. At least one of them holds [`HOST`].
     options: Vec<String>,
-    /// It joins its arguments and gives them to a shell, as rsh does.
+    /// Says whether it joins its arguments and gives them to a shell, as rsh does.
     through_shell: bool,
     passes_input: bool,
 }
 
 impl Launcher {
+    /// Returns the batch system's own launcher.
     pub fn of(system: System, variables: Variables<'_>) -> Self {
         let find = |name, usual: Option<String>| find(name, usual, variables);
         let remote = |name, usual, options: &[&str], like_rsh| Remote {
@@ -106,12 +109,14 @@ impl Launcher {
         Ok(Self::EachHost(Remote { program, options, through_shell: true, passes_input: true }))
     }
 
+    /// Says whether an agent gets the launcher's standard input.
     pub fn passes_input(&self) -> bool {
         matches!(self, Self::Srun | Self::EachHost(Remote { passes_input: true, .. }))
     }
 }
 
 impl Remote {
+    /// Builds the command that runs `agent` on `host`.
     pub fn command(&self, host: &NodeName, agent: &[String]) -> Command {
         let mut command = Command::new(&self.program);
         command.args(self.options.iter().map(|word| word.replace(HOST, host.as_str())));
@@ -124,7 +129,8 @@ impl Remote {
     }
 }
 
-/// Without `named`, srun takes the whole allocation, whose list may be too long for an argument.
+/// Builds the one command that runs `agent` on every host. Without `named`, srun takes the whole
+/// allocation, whose list may be too long for an argument.
 pub fn srun(hosts: &[NodeName], named: bool, agent: &[String]) -> Command {
     let mut command = Command::new("srun");
     // Without --ntasks, the job's own count would win over --ntasks-per-node.
@@ -142,7 +148,7 @@ pub fn srun(hosts: &[NodeName], named: bool, agent: &[String]) -> Command {
     command
 }
 
-/// Looks in PATH, and then where the system usually keeps its programs.
+/// Finds a program in PATH, or else in the directory where the system usually keeps it.
 fn find(name: &str, usual: Option<String>, variables: Variables<'_>) -> Option<PathBuf> {
     let path = variables("PATH").unwrap_or_default();
     let dirs: Vec<_> =

@@ -18,18 +18,23 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::slurm;
 use crate::start_failure::StartFailure;
 
-/// Above the time that an agent gives a shepherd to leave.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
-const SIGNAL_PATIENCE: Duration = Duration::from_secs(2);
-/// For the rest of a launcher's output, when something that it started holds the pipe open.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+/// How long launchers have to end by themselves. It is longer than the time that an agent gives a
+/// shepherd to leave.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long launchers have to end after each signal.
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long to wait for the rest of a launcher's output, when something that it started holds the
+/// pipe open.
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_millis(200);
 /// A longer line is read as several.
 const MAX_LINE_BYTES: u64 = 1024;
-/// When it is full, launchers' output is not read.
+/// While this many ends are waiting to be taken, launchers' output is not read.
 const QUEUE: usize = 64;
 
+/// A host whose agent has ended, and the cause.
 type End = (NodeName, String);
 
+/// The running launchers of one job.
 pub struct Processes {
     /// The path of mpictl on the hosts.
     binary: String,
@@ -81,7 +86,7 @@ impl Processes {
         Ok(())
     }
 
-    /// The next host whose agent has ended, and why. A host may come twice. Safe to cancel.
+    /// Waits for the next host whose agent has ended. A host may come twice. It is safe to cancel.
     pub async fn next_end(&mut self) -> End {
         match self.ends.1.recv().await {
             Some(end) => end,
@@ -89,16 +94,16 @@ impl Processes {
         }
     }
 
-    /// If `patient`, launchers get time to end by themselves before they are signalled.
-    pub async fn stop(mut self, patient: bool) {
+    /// If `wait_first`, launchers get time to end by themselves before they are signalled.
+    pub async fn stop(mut self, wait_first: bool) {
         self.inputs.clear();
         self.ends.1.close();
-        if patient {
-            self.await_all(STOP_PATIENCE).await;
+        if wait_first {
+            self.await_all(STOP_TIMEOUT).await;
         }
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             self.signal.send_replace(signal);
-            self.await_all(SIGNAL_PATIENCE).await;
+            self.await_all(SIGNAL_TIMEOUT).await;
         }
     }
 
@@ -107,6 +112,7 @@ impl Processes {
     }
 }
 
+/// Reads one launcher's output, and reports the end of its hosts' agents.
 struct Watcher {
     program: String,
     hosts: Vec<NodeName>,
@@ -137,7 +143,7 @@ impl Watcher {
                 }
             };
             if !all_read {
-                let _ = timeout(LAST_WORDS, reading).await;
+                let _ = timeout(LAST_OUTPUT_TIMEOUT, reading).await;
             }
             status
         };
@@ -169,7 +175,7 @@ impl Watcher {
                 match slurm::ended_tasks(&line) {
                     Some((hosts, how)) => {
                         if ended.is_empty() {
-                            due = Instant::now() + LAST_WORDS / 2;
+                            due = Instant::now() + LAST_OUTPUT_TIMEOUT / 2;
                         }
                         ended.push((hosts, how.to_owned()));
                     }
@@ -188,7 +194,8 @@ impl Watcher {
         }
     }
 
-    /// The last line of a process that was killed says nothing of why.
+    /// Reports that these hosts' agents have ended. The last line of output is added only after an
+    /// exit, since that of a killed process says nothing of why.
     async fn report(&self, hosts: &[NodeName], mut cause: String, exited: bool) {
         if let Some((line, failure)) = &self.start_failure {
             cause = format!("{cause}: {line}; {}", failure.explain("batch.binary"));

@@ -24,7 +24,7 @@ pub enum ListError {
     Name(#[from] NameError),
 }
 
-/// The names of a node list, in the order of `scontrol show hostnames`.
+/// Expands a node list into its names, in the order of `scontrol show hostnames`.
 pub fn expand(list: &str) -> Result<Vec<NodeName>, ListError> {
     let mut inside = false;
     let separates = |c: char| {
@@ -69,7 +69,8 @@ fn append(names: &mut [String], text: &str) -> Result<(), ListError> {
     Ok(())
 }
 
-/// Never empty. A range's numbers are padded with zeros to the width of its first.
+/// Expands what stands between brackets, which gives at least one number. A range's numbers are
+/// padded with zeros to the width of its first.
 fn numbers(ranges: &str, room: usize) -> Result<Vec<String>, ListError> {
     let mut numbers = Vec::new();
     for text in ranges.split(',') {
@@ -88,7 +89,7 @@ fn range(text: &str) -> Option<(RangeInclusive<u64>, usize)> {
     (!range.is_empty()).then_some((range, first.len()))
 }
 
-/// One count for each node.
+/// Expands a list of counts, such as `4(x2),2`, into one count for each node.
 pub fn counts(text: &str) -> Result<Vec<u32>, ListError> {
     let mut counts = Vec::new();
     for item in text.split(',').map(str::trim) {

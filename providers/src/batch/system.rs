@@ -24,8 +24,9 @@ pub enum System {
     GridEngine,
 }
 
-/// Slurm is first, because sites that have moved to it often imitate another's variables.
-pub const SIGNS: [(&str, System); 5] = [
+/// The variable that shows an allocation of each system. Slurm is first, because sites that have
+/// moved to it often imitate another's variables.
+pub const DETECTED_BY: [(&str, System); 5] = [
     ("SLURM_JOB_ID", System::Slurm),
     ("LOADLBATCH", System::LoadLeveler),
     ("PBS_NODEFILE", System::Pbs),
@@ -34,15 +35,16 @@ pub const SIGNS: [(&str, System); 5] = [
 ];
 
 impl System {
-    /// Reads nothing but variables.
+    /// Finds the system whose allocation this process is inside. It reads only variables.
     pub fn detect(variables: Variables<'_>) -> Option<Self> {
         let is_shown = |(name, system): &(&str, Self)| {
             let affirms = |value: String| value.trim().eq_ignore_ascii_case("yes");
             variables(name).is_some_and(|value| *system != Self::LoadLeveler || affirms(value))
         };
-        SIGNS.into_iter().find(is_shown).map(|(_, system)| system)
+        DETECTED_BY.into_iter().find(is_shown).map(|(_, system)| system)
     }
 
+    /// Reads the allocation's hosts and their slots.
     pub(super) fn hosts(self, variables: Variables<'_>) -> Result<Hosts, Error> {
         match self {
             Self::Slurm => {
@@ -57,7 +59,8 @@ impl System {
         }
     }
 
-    /// Only Slurm counts CPUs apart from slots.
+    /// Reads the number of CPUs on each host. It is empty except under Slurm, which alone counts
+    /// CPUs apart from slots.
     pub(super) fn cpus(self, variables: Variables<'_>) -> HashMap<NodeName, u32> {
         match self {
             Self::Slurm => per_slurm_node(variables, "SLURM_JOB_CPUS_PER_NODE").unwrap_or_default(),
@@ -81,6 +84,7 @@ fn within<E: Display>(variable: &'static str) -> impl FnOnce(E) -> Error {
     move |cause| Error::Hosts { variable, cause: cause.to_string() }
 }
 
+/// Pairs each Slurm node with its count in the variable `name`.
 fn per_slurm_node(
     variables: Variables<'_>,
     name: &'static str,
@@ -119,14 +123,14 @@ fn load_leveler(variables: Variables<'_>) -> Result<Hosts, Error> {
     }
 }
 
-/// `hostA 4 hostB 2`
+/// Parses LSF's list, such as `hostA 4 hostB 2`.
 fn lsf(text: &str) -> Result<Hosts, String> {
     let words: Vec<&str> = text.split_whitespace().collect();
     let hosts = words.chunks(2).map(|pair| counted(pair.iter().copied()));
     Hosts::new(hosts.collect::<Result<Vec<_>, _>>()?).map_err(|error| error.to_string())
 }
 
-/// Each line is a host, its slots, a queue and a binding.
+/// Reads Grid Engine's host file. Each line has a host, its slots, a queue and a binding.
 fn grid_engine(path: &Path) -> Result<Hosts, FileError> {
     let mut hosts = Vec::new();
     for (number, line) in (1..).zip(text_file::read(path)?.lines().map(str::trim)) {
@@ -138,6 +142,7 @@ fn grid_engine(path: &Path) -> Result<Hosts, FileError> {
     Hosts::new(hosts).map_err(|error| FileError::new(path, error))
 }
 
+/// Parses a host's name and then its number of slots.
 fn counted<'a>(mut words: impl Iterator<Item = &'a str>) -> Result<Host, String> {
     let name = words.next().unwrap_or_default().parse::<NodeName>();
     let name = name.map_err(|error| error.to_string())?;

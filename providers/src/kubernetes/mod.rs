@@ -75,7 +75,7 @@ struct WorkerPods {
     secret: PathBuf,
 }
 
-/// What a Secret holds.
+/// What a Secret holds: the key of the job's CA, and a join token that was made with that key.
 pub struct Pair {
     pub key: Key,
     pub token: JoinToken,
@@ -124,7 +124,8 @@ impl WorkerPods {
         })
     }
 
-    /// Unless the settings say otherwise, the coordinator listens on the token's port.
+    /// Reads the mounted Secret, and works out where the coordinator listens. That is the token's
+    /// port, unless the settings name another.
     fn open_secret(&self) -> Result<(Pair, Hosting), Error> {
         let key = read(&self.secret.join("key"), |text| {
             let line = text.trim();
@@ -146,7 +147,8 @@ impl WorkerPods {
 }
 
 impl Pair {
-    /// In the form that `kubectl create secret --from-env-file` reads.
+    /// Returns the key and the token in the form that `kubectl create secret --from-env-file`
+    /// reads.
     pub fn expose(&self) -> String {
         let pem = self.key.expose_pem();
         let key: String = pem.lines().filter(|line| !line.starts_with("-----")).collect();
@@ -158,7 +160,8 @@ fn read<T, E: Display>(path: &Path, parse: impl Fn(&str) -> Result<T, E>) -> Res
     parse(&text_file::read(path)?).map_err(|error| FileError::new(path, error))
 }
 
-/// The provider. It only reports, and stays until the workers have heard that the job is over.
+/// Reports how many workers have joined, and stays until they have heard that the job is over. It
+/// starts nothing.
 async fn provide(workers: u32, link: ProviderLink) -> Result<(), Verdict> {
     let mut wanted = link.wanted.clone();
     loop {

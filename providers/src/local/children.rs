@@ -14,7 +14,8 @@ use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-/// Above the time that an agent gives a shepherd to leave.
+/// How long agents have to exit before they are killed. It is longer than the time that an agent
+/// gives a shepherd to leave.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const KEPT_STDERR_BYTES: usize = 1024;
 
@@ -24,7 +25,7 @@ pub enum StartError {
     Start(NodeName, io::Error),
 }
 
-/// Dropping this tells the agents to shut down, and does not wait for them.
+/// The running child agents. Dropping this tells them to shut down, and does not wait for them.
 #[derive(Default)]
 pub struct ChildAgents {
     stdins: Vec<ChildStdin>,
@@ -49,7 +50,7 @@ impl ChildAgents {
         Ok(agents)
     }
 
-    /// The next agent to exit, and why. Cancelling this loses none.
+    /// Waits for the next agent to exit, and returns its name and the cause. It is safe to cancel.
     pub async fn lost(&mut self) -> (NodeName, String) {
         while let Some(ended) = self.ends.join_next().await {
             if let Ok(loss) = ended {
@@ -72,7 +73,8 @@ impl ChildAgents {
         while self.ends.join_next().await.is_some() {}
     }
 
-    /// A process group of its own keeps the terminal's signals away: `run` forwards those itself.
+    /// Starts one agent, and writes `line` to its input. It gets a process group of its own, which
+    /// keeps the terminal's signals away: `run` forwards those itself.
     async fn add(&mut self, name: NodeName, mut command: Command, line: &str) -> io::Result<()> {
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null());
         let mut child = command.stderr(Stdio::piped()).spawn()?;
@@ -87,6 +89,7 @@ impl ChildAgents {
     }
 }
 
+/// Waits for an agent to exit, and says how it did, with the last line of its stderr.
 async fn end_of(mut child: Child, mut kill: watch::Receiver<()>) -> String {
     let (mut tail, mut buffer) = (Vec::new(), [0; KEPT_STDERR_BYTES]);
     if let Some(mut stderr) = child.stderr.take() {

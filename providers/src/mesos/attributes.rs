@@ -2,7 +2,8 @@
 
 use std::str::FromStr;
 
-/// As Mesos reads them: `NAME:VALUE` items between semicolons or newlines, with no spaces in values.
+/// Attributes, parsed as Mesos does it: `NAME:VALUE` items between semicolons or newlines, with no
+/// spaces in values.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Attributes(pub Vec<(String, String)>);
 

@@ -22,21 +22,22 @@ const SCRIPT: &str = include_str!("start.sh");
 const IN_SANDBOX: &str = "./mpictl";
 /// Further connections wait in the listener's queue.
 const MAX_DOWNLOADS: usize = 128;
-const ASKING_PATIENCE: Duration = Duration::from_secs(5);
-const DOWNLOAD_PATIENCE: Duration = Duration::from_secs(600);
+const ASKING_TIMEOUT: Duration = Duration::from_secs(5);
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Dropping it closes the port.
+/// The binary that tasks run, and the server that they download it from. Dropping this closes the
+/// server's port.
 pub struct Binary {
     source: Source,
     checksum: String,
-    /// As bash names them beneath /dev/tcp.
+    /// The server's addresses, each as `HOST/PORT`, which is how bash names them beneath /dev/tcp.
     servers: Vec<String>,
     server: JoinSet<()>,
 }
 
 impl Binary {
-    /// [`Source::Served`] needs `port`: a listener, its number, and the hosts by which agents reach it.
+    /// Works out the checksum, and starts the server on `port`. Only [`Source::Served`] has a port.
     pub async fn prepare(config: &Config, port: Option<OpenPort>) -> io::Result<Self> {
         let mut binary = Self {
             source: config.binary.clone(),
@@ -59,7 +60,7 @@ impl Binary {
         Ok(Self { checksum, ..binary })
     }
 
-    /// The `CommandInfo` that runs mpictl with these arguments. No shell reads them.
+    /// Builds the `CommandInfo` that runs mpictl with these arguments. No shell interprets them.
     pub(super) fn command(&self, arguments: Vec<String>) -> Value {
         let (path, uris) = match &self.source {
             Source::Served => (IN_SANDBOX, json!([])),
@@ -78,7 +79,7 @@ impl Binary {
     }
 }
 
-/// What an exit code of the script, or of the agent after it, calls for.
+/// Gives the cause and the remedy for an exit code of the script, or of the agent after it.
 pub fn explain_exit(code: u8) -> String {
     if let Some(failure) = StartFailure::of_exit_code(code) {
         return failure.explain("mesos.binary");
@@ -114,9 +115,9 @@ async fn serve(listener: TcpListener, request: Bytes, file: Bytes) {
 
 async fn send(mut peer: TcpStream, request: Bytes, file: Bytes) -> io::Result<()> {
     let mut asked = vec![0; request.len()];
-    timeout(ASKING_PATIENCE, peer.read_exact(&mut asked)).await??;
+    timeout(ASKING_TIMEOUT, peer.read_exact(&mut asked)).await??;
     if asked == request {
-        timeout(DOWNLOAD_PATIENCE, peer.write_all(&file)).await??;
+        timeout(DOWNLOAD_TIMEOUT, peer.write_all(&file)).await??;
     }
     Ok(())
 }

@@ -11,11 +11,12 @@ use serde_json::{Value, json};
 use super::binary::Binary;
 use super::config::Config;
 use super::plan::Plan;
-use super::scheduler::{Call, Launch, TaskId};
+use super::scheduler::{Call, TaskId, TaskLaunch};
 
-/// Beneath the sandbox, which is a task's working directory.
+/// Where an agent keeps output. It lies beneath the sandbox, which is a task's working directory.
 const LOG_DIR: &str = "logs";
 
+/// Builds SUBSCRIBE. `framework` is the id from an earlier subscription, if there was one.
 pub fn subscribe(config: &Config, plan: &Plan, framework: Option<&str>) -> Value {
     // Without the last, a master keeps the machines that have GPUs for frameworks that use them.
     let capabilities = ["MULTI_ROLE", "PARTITION_AWARE", "RESERVATION_REFINEMENT"]
@@ -39,7 +40,8 @@ pub fn subscribe(config: &Config, plan: &Plan, framework: Option<&str>) -> Value
     envelope(framework, "SUBSCRIBE", Some(json!({ "framework_info": info })))
 }
 
-/// Everyone can read it, so it leaves out the program's directory and arguments.
+/// Returns the job's name for the framework. Everyone can read that, so it leaves out the program's
+/// directory and arguments.
 fn name(plan: &Plan) -> String {
     let spec = plan.spec.message();
     let program = spec.apps.first().and_then(|app| app.argv.first());
@@ -54,7 +56,7 @@ pub fn teardown(framework: &str) -> Value {
     envelope(framework, "TEARDOWN", None)
 }
 
-/// `task_infos` are those of a launch, from [`task`].
+/// Builds one of the scheduler's calls. For a launch, `task_infos` come from [`task`].
 pub fn encode(framework: &str, call: &Call, task_infos: Vec<Value>) -> Value {
     let filters = |refuse: &Duration| json!({ "refuse_seconds": refuse.as_secs_f64() });
     let (kind, body) = match call {
@@ -85,9 +87,9 @@ pub fn encode(framework: &str, call: &Call, task_infos: Vec<Value>) -> Value {
     envelope(framework, kind, Some(body))
 }
 
-/// A task that runs an agent, which exits after `give_up` without its coordinator.
-pub fn task(launch: &Launch, binary: &Binary, token: &JoinToken, give_up: Duration) -> Value {
-    let Launch { node, machine, amounts, resources, .. } = launch;
+/// Builds a task that runs an agent. The agent exits once it has had no coordinator for `give_up`.
+pub fn task(launch: &TaskLaunch, binary: &Binary, token: &JoinToken, give_up: Duration) -> Value {
+    let TaskLaunch { node, machine, amounts, resources, .. } = launch;
     let options = [
         format!("--name={node}"),
         format!("--host={}", machine.host),

@@ -13,8 +13,8 @@ use super::plan::{Lack, Plan};
 /// An index into the batch, and the ranks of one task.
 pub type Pick = (usize, u32);
 
-/// Every offer here is from a machine that the job may use.
-pub struct Market<'a> {
+/// The offers to choose from. Each is from a machine that the job may use.
+pub struct Candidates<'a> {
     pub plan: &'a Plan,
     pub batch: &'a [Offer],
     /// The latest offer of each machine, including those of the batch.
@@ -23,6 +23,7 @@ pub struct Market<'a> {
     pub surveyed: bool,
 }
 
+/// The tasks to launch from one batch of offers.
 #[derive(Default)]
 pub struct Choice {
     pub picks: Vec<Pick>,
@@ -51,14 +52,16 @@ struct Spread<'a> {
     extras: u32,
 }
 
-impl<'a> Market<'a> {
-    /// Arrangements do not apply to spawned ranks.
+impl<'a> Candidates<'a> {
+    /// Chooses tasks for spawned ranks. `--pack`, `--spread` and `--distinct-hosts` do not apply to
+    /// them.
     pub fn for_spawn(&self, lack: Lack) -> Choice {
         let tally = Tally { plan: self.plan, lack, pack: None, hosts: None, spread: None };
         Choice { picks: tally.deal(self.batch).0, afresh: false }
     }
 
-    /// For world 0, which already has tasks of so many ranks on these machines.
+    /// Chooses tasks for world 0. `held` gives the machine and the ranks of each task that it has
+    /// already.
     pub fn for_job(&self, held: &[(&'a Machine, u32)]) -> Choice {
         let layout = self.plan.spec.layout();
         let pack_of = |machine: &'a Machine| {
@@ -69,7 +72,7 @@ impl<'a> Market<'a> {
         let packs = self.batch.iter().map(|offer| pack_of(&offer.machine));
         let packs: BTreeSet<_> =
             packs.map(|pack| (own.is_some_and(|it| it != pack), pack)).collect();
-        let is_settled = layout.spread.is_none() && (layout.pack.is_none() || own.is_some());
+        let may_start_in_part = layout.spread.is_none() && (layout.pack.is_none() || own.is_some());
         let mut partial = Vec::new();
         for (afresh, pack) in packs {
             let Some(tally) = self.tally(pack, if afresh { &[] } else { held }) else { continue };
@@ -77,14 +80,18 @@ impl<'a> Market<'a> {
             if complete {
                 return Choice { picks, afresh };
             }
-            if !afresh && partial.is_empty() && (is_settled || tally.deal(self.seen.clone()).1) {
+            if !afresh
+                && partial.is_empty()
+                && (may_start_in_part || tally.deal(self.seen.clone()).1)
+            {
                 partial = picks;
             }
         }
         Choice { picks: partial, afresh: false }
     }
 
-    /// Nothing while it is too early to tell which values to spread over.
+    /// Works out what is still open beside the `held` tasks. Returns `None` while it is too early
+    /// to tell which values to spread over.
     fn tally(
         &self,
         pack: Option<(&'a str, &'a str)>,
@@ -132,8 +139,8 @@ impl<'a> Tally<'a> {
             && self.hosts.as_ref().is_none_or(|hosts| !hosts.contains(machine.host.as_str()))
     }
 
-    /// The picks, and whether they leave nothing lacking. The roomiest offers go first, and each
-    /// gets one task before any gets a second.
+    /// Cuts tasks from `offers`, and says whether they leave nothing lacking. The roomiest offers
+    /// go first, and each gets one task before any gets a second.
     fn deal(mut self, offers: impl IntoIterator<Item = &'a Offer>) -> (Vec<Pick>, bool) {
         let open = offers.into_iter().enumerate().filter(|(_, it)| self.admits(&it.machine));
         let mut open: Vec<_> = open.map(|(index, it)| (index, &*it.machine, it.free())).collect();
@@ -166,7 +173,7 @@ impl<'a> Tally<'a> {
 }
 
 impl<'a> Spread<'a> {
-    /// Nothing if `counts` are already too uneven.
+    /// Divides `total` units among the values. Returns `None` if `counts` are already too uneven.
     fn new(key: &'a str, counts: BTreeMap<&'a str, u32>, total: u32) -> Option<Self> {
         let each = total.checked_div(counts.len() as u32)?;
         let above = counts.values().filter(|count| **count > each).count() as u32;

@@ -54,7 +54,8 @@ pub struct Config {
     pub(super) masters: Address,
     pub(super) roles: Vec<String>,
     pub(super) principal: Option<String>,
-    /// Marked as sensitive, which keeps it out of `Debug`.
+    /// The header for basic authentication. It is marked as sensitive, which keeps it out of
+    /// `Debug`.
     pub(super) authorization: Option<HeaderValue>,
     pub(super) user: String,
     pub binary: Source,
@@ -106,7 +107,7 @@ fn masters(text: &str) -> Result<Address, String> {
     Address::with_default_port(&bare.join(","), MASTER_PORT).map_err(|error| error.to_string())
 }
 
-/// The master judges the names.
+/// Splits a list of roles. Checking their names is left to the master.
 fn roles(text: &str) -> Result<Vec<String>, &'static str> {
     let mut roles: Vec<String> = text.split(',').map(|role| role.trim().to_owned()).collect();
     roles.sort();
@@ -114,6 +115,7 @@ fn roles(text: &str) -> Result<Vec<String>, &'static str> {
     if roles.iter().any(String::is_empty) { Err("a role's name is empty") } else { Ok(roles) }
 }
 
+/// Builds the header for basic authentication, with the secret in the file at `path`.
 fn basic(principal: Option<&str>, path: &str) -> Result<HeaderValue, String> {
     let principal = principal.ok_or("set mesos.principal too")?;
     let mut text = String::new();

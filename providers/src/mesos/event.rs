@@ -24,8 +24,8 @@ pub enum Event {
     Heartbeat,
     /// The master will have no more to do with this framework.
     Error(String),
-    /// RESCIND is one of these: no offer is held, and a launch on one that was rescinded meanwhile
-    /// comes back as an update.
+    /// An event that needs no action. RESCIND is one: no offer is held, and a launch on one that
+    /// was rescinded meanwhile comes back as an update.
     Other,
 }
 

@@ -13,7 +13,7 @@ use super::binary::Binary;
 use super::calls;
 use super::config::Config;
 use super::event::Event;
-use super::master::{Subscription, Trouble};
+use super::master::{MasterError, Subscription};
 use super::plan::Plan;
 use super::scheduler::{Call, Scheduler};
 use crate::link::{ProviderLink, ProviderMessage};
@@ -23,50 +23,53 @@ use crate::{DryRun, PlannedContainer};
 const MAX_TOKEN_LIFE: Duration = Duration::from_secs(600);
 /// An agent outlasts its lease by this much, in case Mesos has lost track of its task.
 const AGENT_MARGIN: Duration = Duration::from_secs(10);
-/// For killed tasks to end. Mesos itself sends SIGKILL after three seconds.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
-/// For the master to close the stream, which shows that it has acted on TEARDOWN.
-const TEARDOWN_PATIENCE: Duration = Duration::from_secs(2);
-/// From the end of the job, for everything. The failover timeout clears up what is left.
-const FAREWELL: Duration = Duration::from_secs(10);
+/// How long killed tasks have to end. Mesos itself sends SIGKILL after three seconds.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long the master has to close the stream, which shows that it has acted on TEARDOWN.
+const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long all the cleaning up after the job's end may take. The failover timeout clears up what
+/// is left.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 /// A dry run looks at this many seconds of offers; a master makes them once a second.
 const PREVIEW: Duration = Duration::from_secs(4);
 
+/// One job's framework. It does the I/O for a [`Scheduler`].
 pub struct Framework {
     config: Config,
     plan: Plan,
     scheduler: Scheduler,
-    /// From the first SUBSCRIBED on.
+    /// The framework's id, which is known from the first SUBSCRIBED on.
     id: Option<String>,
+    /// The progress that was last reported.
     told: String,
 }
 
 /// Why a subscription is over.
-enum Break {
-    Stream(Trouble),
+enum Interruption {
+    Stream(MasterError),
     Fatal(Verdict),
 }
 
-impl From<Trouble> for Break {
-    fn from(trouble: Trouble) -> Self {
-        Self::Stream(trouble)
+impl From<MasterError> for Interruption {
+    fn from(error: MasterError) -> Self {
+        Self::Stream(error)
     }
 }
 
-impl From<Break> for Verdict {
-    fn from(cause: Break) -> Self {
+impl From<Interruption> for Verdict {
+    fn from(cause: Interruption) -> Self {
         match cause {
-            Break::Stream(Trouble::Unreachable(cause)) => {
+            Interruption::Stream(MasterError::Unreachable(cause)) => {
                 verdict::internal(format!("{cause}; check mesos.master"))
             }
-            Break::Stream(trouble) => verdict::internal(trouble.to_string()),
-            Break::Fatal(verdict) => verdict,
+            Interruption::Stream(error) => verdict::internal(error.to_string()),
+            Interruption::Fatal(verdict) => verdict,
         }
     }
 }
 
-/// What launching takes.
-struct Launcher<'a> {
+/// What is needed to launch a task.
+struct LaunchContext<'a> {
     link: &'a ProviderLink,
     binary: &'a Binary,
     node_timeout: Duration,
@@ -78,20 +81,21 @@ impl Framework {
         Self { config, plan, scheduler, id: None, told: String::new() }
     }
 
-    /// Returns once the job is over. A failure is told through the link.
+    /// Keeps the job supplied with tasks until it is over. A failure is sent over the link.
     pub async fn provide(mut self, link: ProviderLink, binary: Binary, node_timeout: Duration) {
-        let launcher = Launcher { link: &link, binary: &binary, node_timeout };
-        let farewell = async {
+        let context = LaunchContext { link: &link, binary: &binary, node_timeout };
+        let deadline = async {
             link.closing().await;
-            sleep(FAREWELL).await;
+            sleep(SHUTDOWN_TIMEOUT).await;
         };
         tokio::select! {
-            () = self.keep(&launcher) => {}
-            () = farewell => {}
+            () = self.stay_subscribed(&context) => {}
+            () = deadline => {}
         }
     }
 
-    /// Launches nothing. The offers that it would use are held until it ends.
+    /// Works out the tasks that the present offers would give the job, and launches none. The
+    /// offers that it would use are held until it returns.
     pub async fn preview(mut self) -> Result<DryRun, Verdict> {
         let mut stream = self.subscribe().await?;
         let whole = Wanted { unplaced: Some(String::new()), ..Wanted::default() };
@@ -101,14 +105,14 @@ impl Framework {
         while !self.scheduler.is_satisfied()
             && let Ok(event) = timeout_at(until, stream.next()).await
         {
-            self.hear(event.map_err(Break::from)?)?;
+            self.hear(event.map_err(Interruption::from)?)?;
             let effects = self.scheduler.effects();
             for call in effects.calls {
                 match call {
                     Call::Launch { tasks: more, .. } => tasks.extend(more),
                     Call::Decline { .. } => {
                         let call = calls::encode(&id, &call, Vec::new());
-                        stream.call(&call).await.map_err(Break::from)?;
+                        stream.call(&call).await.map_err(Interruption::from)?;
                     }
                     _ => {}
                 }
@@ -125,32 +129,36 @@ impl Framework {
         let containers = containers.collect();
         let wait = (!self.scheduler.is_satisfied())
             .then(|| format!("more offers: {}", self.scheduler.shortfall(&self.config.roles)));
-        tear_down(&id, &mut stream).await.map_err(Break::from)?;
+        tear_down(&id, &mut stream).await.map_err(Interruption::from)?;
         Ok(DryRun::Containers { containers, wait })
     }
 
-    async fn keep(&mut self, launcher: &Launcher<'_>) {
-        let (link, mut backoff, mut answered) = (launcher.link, Backoff::default(), false);
+    /// Subscribes again after each break, until the framework is torn down or cannot go on.
+    async fn stay_subscribed(&mut self, context: &LaunchContext<'_>) {
+        let (link, mut backoff, mut answered) = (context.link, Backoff::default(), false);
         loop {
             let (began, last_try) = (Instant::now(), link.is_closing());
             let cause = match self.subscribe().await {
-                Ok(stream) => match self.serve(stream, launcher).await {
+                Ok(stream) => match self.serve(stream, context).await {
                     Ok(()) => return,
-                    Err(Break::Stream(Trouble::Refused(why))) => {
+                    Err(Interruption::Stream(MasterError::Refused(why))) => {
                         link.tell(ProviderMessage::Notice(why.clone())).await;
-                        Break::Stream(Trouble::Unreachable(why))
+                        Interruption::Stream(MasterError::Unreachable(why))
                     }
                     Err(cause) => cause,
                 },
                 Err(cause) => cause,
             };
-            answered |= self.id.is_some() || matches!(cause, Break::Stream(Trouble::Leaderless(_)));
-            let trouble = match cause {
-                Break::Stream(Trouble::Leaderless(why) | Trouble::Unreachable(why)) if answered => {
+            answered |= self.id.is_some()
+                || matches!(cause, Interruption::Stream(MasterError::Leaderless(_)));
+            let error = match cause {
+                Interruption::Stream(
+                    MasterError::Leaderless(why) | MasterError::Unreachable(why),
+                ) if answered => why,
+                // Ranks that are running are not given up for a master's refusal to talk.
+                Interruption::Stream(MasterError::Refused(why)) if self.scheduler.has_tasks() => {
                     why
                 }
-                // Ranks that are running are not given up for a master's refusal to talk.
-                Break::Stream(Trouble::Refused(why)) if self.scheduler.has_tasks() => why,
                 cause => {
                     // No word will come of the tasks, and the job's end must not wait for them.
                     self.scheduler.close();
@@ -164,7 +172,7 @@ impl Framework {
             if last_try || (link.is_closing() && self.id.is_none()) {
                 return;
             }
-            self.report(link, trouble).await;
+            self.report(link, error).await;
             if began.elapsed() > LONGEST_PAUSE {
                 backoff = Backoff::default();
             }
@@ -172,7 +180,7 @@ impl Framework {
         }
     }
 
-    async fn subscribe(&mut self) -> Result<Subscription, Break> {
+    async fn subscribe(&mut self) -> Result<Subscription, Interruption> {
         let call = calls::subscribe(&self.config, &self.plan, self.id.as_deref());
         let mut stream = Subscription::open(&self.config, &call).await?;
         loop {
@@ -185,15 +193,15 @@ impl Framework {
         }
     }
 
-    fn hear(&mut self, event: Event) -> Result<(), Break> {
+    fn hear(&mut self, event: Event) -> Result<(), Interruption> {
         match event {
             Event::Error(message) if self.scheduler.has_tasks() => {
                 let lost = verdict::internal(format!("Mesos took the job's nodes away: {message}"));
-                Err(Break::Fatal(Verdict { reason: Reason::NodeLost.into(), ..lost }))
+                Err(Interruption::Fatal(Verdict { reason: Reason::NodeLost.into(), ..lost }))
             }
-            Event::Error(message) => {
-                Err(Break::Fatal(verdict::internal(format!("Mesos refused the job: {message}"))))
-            }
+            Event::Error(message) => Err(Interruption::Fatal(verdict::internal(format!(
+                "Mesos refused the job: {message}"
+            )))),
             event => {
                 self.scheduler.hear(event);
                 Ok(())
@@ -201,17 +209,18 @@ impl Framework {
         }
     }
 
-    /// Returns once the framework is torn down.
+    /// Serves the job on one subscription. When the job is over, it kills the tasks and tears the
+    /// framework down.
     async fn serve(
         &mut self,
         mut stream: Subscription,
-        launcher: &Launcher<'_>,
-    ) -> Result<(), Break> {
-        let (link, id) = (launcher.link, self.id.clone().unwrap_or_default());
+        context: &LaunchContext<'_>,
+    ) -> Result<(), Interruption> {
+        let (link, id) = (context.link, self.id.clone().unwrap_or_default());
         let mut wanted = link.wanted.clone();
         self.scheduler.want(wanted.borrow_and_update().clone());
         while !link.is_closing() {
-            self.act(&id, &mut stream, launcher).await?;
+            self.act(&id, &mut stream, context).await?;
             if let Some(progress) = self.scheduler.progress(&self.config.roles) {
                 self.report(link, progress).await;
             }
@@ -224,9 +233,9 @@ impl Framework {
         }
 
         self.scheduler.close();
-        let until = Instant::now() + KILL_PATIENCE;
+        let until = Instant::now() + KILL_TIMEOUT;
         loop {
-            self.act(&id, &mut stream, launcher).await?;
+            self.act(&id, &mut stream, context).await?;
             if !self.scheduler.has_tasks() {
                 break;
             }
@@ -238,12 +247,13 @@ impl Framework {
         Ok(tear_down(&id, &mut stream).await?)
     }
 
+    /// Carries out the scheduler's effects.
     async fn act(
         &mut self,
         id: &str,
         stream: &mut Subscription,
-        Launcher { link, binary, node_timeout }: &Launcher<'_>,
-    ) -> Result<(), Trouble> {
+        LaunchContext { link, binary, node_timeout }: &LaunchContext<'_>,
+    ) -> Result<(), MasterError> {
         let effects = self.scheduler.effects();
         if let Some(verdict) = effects.failure {
             link.tell(ProviderMessage::Failed(verdict)).await;
@@ -268,7 +278,7 @@ impl Framework {
             }
             stream.call(&calls::encode(id, &call, infos)).await?;
         }
-        stream.rest();
+        stream.close_call_connection();
         Ok(())
     }
 
@@ -280,8 +290,8 @@ impl Framework {
     }
 }
 
-async fn tear_down(id: &str, stream: &mut Subscription) -> Result<(), Trouble> {
+async fn tear_down(id: &str, stream: &mut Subscription) -> Result<(), MasterError> {
     stream.call(&calls::teardown(id)).await?;
-    let _ = timeout(TEARDOWN_PATIENCE, async { while stream.next().await.is_ok() {} }).await;
+    let _ = timeout(TEARDOWN_TIMEOUT, async { while stream.next().await.is_ok() {} }).await;
     Ok(())
 }

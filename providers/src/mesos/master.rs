@@ -24,16 +24,16 @@ use super::records::Records;
 
 const PATH: &str = "/api/v1/scheduler";
 const STREAM_ID: &str = "Mesos-Stream-Id";
-const DIAL_PATIENCE: Duration = Duration::from_secs(5);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(15);
-/// Masters that point at each other are in the middle of an election.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// After this many redirects, the masters are taken to be in the middle of an election.
 const MAX_REDIRECTS: usize = 4;
 const MISSED_HEARTBEATS: u32 = 5;
 const MAX_ERROR_BYTES: usize = 64 << 10;
 
-/// Each text names the master.
+/// Why a call to the masters failed. Each text names the master.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Trouble {
+pub enum MasterError {
     #[error("{0}")]
     Unreachable(String),
     /// A master is there, and none leads yet.
@@ -47,7 +47,7 @@ pub enum Trouble {
 type Cause = Box<dyn Error + Send + Sync>;
 
 /// One connection to one master.
-struct Line {
+struct MasterConnection {
     sender: SendRequest<Full<Bytes>>,
     _connection: JoinSet<hyper::Result<()>>,
 }
@@ -59,51 +59,60 @@ struct Peer {
     stream: Option<HeaderValue>,
 }
 
+/// An open stream of events from the leading master.
 pub struct Subscription {
     peer: Peer,
-    _line: Line,
+    _stream_connection: MasterConnection,
     body: Incoming,
     records: Records,
-    patience: Duration,
+    silence_limit: Duration,
     heard: Instant,
-    /// For calls. It is closed between steps, so it is never found to have gone stale.
-    second_line: Option<Line>,
+    /// The connection for calls. It is closed between steps, so it is never found to have gone
+    /// stale.
+    call_connection: Option<MasterConnection>,
 }
 
 impl Subscription {
-    /// Tries each master in turn. If all fail, gives the trouble that says the most.
-    pub async fn open(config: &Config, subscribe: &Value) -> Result<Self, Trouble> {
+    /// Subscribes, trying each master in turn. If all fail, it returns the error that says the
+    /// most.
+    pub async fn open(config: &Config, subscribe: &Value) -> Result<Self, MasterError> {
         let (mut causes, mut leaderless) = (Vec::new(), None);
         for master in config.masters.each() {
             match Self::follow(master, config, subscribe).await {
-                Err(Trouble::Unreachable(cause)) => causes.push(cause),
-                Err(trouble @ Trouble::Leaderless(_)) => leaderless = Some(trouble),
+                Err(MasterError::Unreachable(cause)) => causes.push(cause),
+                Err(error @ MasterError::Leaderless(_)) => leaderless = Some(error),
                 done => return done,
             }
         }
-        Err(leaderless.unwrap_or(Trouble::Unreachable(causes.join("; "))))
+        Err(leaderless.unwrap_or(MasterError::Unreachable(causes.join("; "))))
     }
 
-    async fn follow(address: Address, config: &Config, subscribe: &Value) -> Result<Self, Trouble> {
+    async fn follow(
+        address: Address,
+        config: &Config,
+        subscribe: &Value,
+    ) -> Result<Self, MasterError> {
         let first = address.to_string();
         let mut peer = Peer { address, authorization: config.authorization.clone(), stream: None };
         for redirects in 0..=MAX_REDIRECTS {
-            let (line, response) = match peer.post(None, subscribe).await {
+            let (connection, response) = match peer.post(None, subscribe).await {
                 Ok(answered) => answered,
-                Err(trouble) if redirects == 0 => return Err(trouble),
-                Err(dead) => return Err(Trouble::Leaderless(format!("{dead} ({first} named it)"))),
+                Err(error) if redirects == 0 => return Err(error),
+                Err(dead) => {
+                    return Err(MasterError::Leaderless(format!("{dead} ({first} named it)")));
+                }
             };
             let header = |name: &str| response.headers().get(name).cloned();
             match (response.status(), header(STREAM_ID), header(LOCATION.as_str())) {
                 (StatusCode::OK, stream @ Some(_), _) => {
                     return Ok(Self {
                         peer: Peer { stream, ..peer },
-                        _line: line,
+                        _stream_connection: connection,
                         body: response.into_body(),
                         records: Records::default(),
-                        patience: ANSWER_PATIENCE,
+                        silence_limit: ANSWER_TIMEOUT,
                         heard: Instant::now(),
-                        second_line: None,
+                        call_connection: None,
                     });
                 }
                 (StatusCode::TEMPORARY_REDIRECT, _, Some(to)) if let Some(to) = leader(&to) => {
@@ -112,14 +121,16 @@ impl Subscription {
                 _ => return Err(peer.refusal("SUBSCRIBE", response).await),
             }
         }
-        Err(Trouble::Leaderless(format!("the Mesos masters behind {first} redirect in a circle")))
+        Err(MasterError::Leaderless(format!(
+            "the Mesos masters behind {first} redirect in a circle"
+        )))
     }
 
-    /// An error ends the subscription. Cancelling this loses nothing.
-    pub async fn next(&mut self) -> Result<Event, Trouble> {
+    /// Waits for the next event. An error ends the subscription. It is safe to cancel.
+    pub async fn next(&mut self) -> Result<Event, MasterError> {
         let event = self.read().await.map_err(|cause| self.peer.unreachable(&*cause))?;
         if let Event::Subscribed { heartbeat, .. } = event {
-            self.patience = heartbeat * MISSED_HEARTBEATS;
+            self.silence_limit = heartbeat * MISSED_HEARTBEATS;
         }
         Ok(event)
     }
@@ -129,67 +140,70 @@ impl Subscription {
             if let Some(record) = self.records.pop()? {
                 return Ok(Event::parse(&record).ok_or("it sent an event that makes no sense")?);
             }
-            let frame = timeout_at(self.heard + self.patience, self.body.frame()).await;
+            let frame = timeout_at(self.heard + self.silence_limit, self.body.frame()).await;
             let frame =
-                frame.map_err(|_| silent(self.patience))?.ok_or("it closed the stream")??;
+                frame.map_err(|_| silent(self.silence_limit))?.ok_or("it closed the stream")??;
             self.heard = Instant::now();
-            frame.data_ref().into_iter().for_each(|data| self.records.push(data));
+            if let Some(data) = frame.data_ref() {
+                self.records.push(data);
+            }
         }
     }
 
-    /// Success means only that the master has queued the call.
-    pub async fn call(&mut self, call: &Value) -> Result<(), Trouble> {
-        let (line, response) = self.peer.post(self.second_line.take(), call).await?;
+    /// Makes a call. Success means only that the master has queued it.
+    pub async fn call(&mut self, call: &Value) -> Result<(), MasterError> {
+        let (connection, response) = self.peer.post(self.call_connection.take(), call).await?;
         if response.status() != StatusCode::ACCEPTED {
             return Err(self
                 .peer
                 .refusal(call["type"].as_str().unwrap_or_default(), response)
                 .await);
         }
-        self.second_line = Some(line);
+        self.call_connection = Some(connection);
         Ok(())
     }
 
-    pub fn rest(&mut self) {
-        self.second_line = None;
+    pub fn close_call_connection(&mut self) {
+        self.call_connection = None;
     }
 }
 
 impl Peer {
     async fn post(
         &self,
-        line: Option<Line>,
+        connection: Option<MasterConnection>,
         call: &Value,
-    ) -> Result<(Line, Response<Incoming>), Trouble> {
+    ) -> Result<(MasterConnection, Response<Incoming>), MasterError> {
         let exchange = async {
-            let mut line = line;
-            if let Some(open) = &mut line
+            let mut connection = connection;
+            if let Some(open) = &mut connection
                 && open.sender.ready().await.is_err()
             {
-                line = None;
+                connection = None;
             }
-            let mut line = match line {
-                Some(line) => line,
-                None => timeout(DIAL_PATIENCE, self.dial())
-                    .await
-                    .map_err(|_| silent(DIAL_PATIENCE))??,
+            let mut connection = match connection {
+                Some(connection) => connection,
+                None => {
+                    timeout(DIAL_TIMEOUT, self.dial()).await.map_err(|_| silent(DIAL_TIMEOUT))??
+                }
             };
-            let response = line.sender.send_request(self.request(call)?).await?;
-            Ok::<_, Cause>((line, response))
+            let response = connection.sender.send_request(self.request(call)?).await?;
+            Ok::<_, Cause>((connection, response))
         };
-        let answered = timeout(ANSWER_PATIENCE, exchange).await;
-        let answered = answered.unwrap_or_else(|_| Err(silent(ANSWER_PATIENCE).into()));
+        let answered = timeout(ANSWER_TIMEOUT, exchange).await;
+        let answered = answered.unwrap_or_else(|_| Err(silent(ANSWER_TIMEOUT).into()));
         answered.map_err(|cause| self.unreachable(&*cause))
     }
 
-    async fn dial(&self) -> Result<Line, Cause> {
+    async fn dial(&self) -> Result<MasterConnection, Cause> {
         let socket = TcpStream::connect(self.address.to_string()).await?;
         socket.set_nodelay(true)?;
         let (sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
-        Ok(Line { sender, _connection: JoinSet::from_iter([connection]) })
+        Ok(MasterConnection { sender, _connection: JoinSet::from_iter([connection]) })
     }
 
-    /// The master takes no parameter after a media type, not even a charset.
+    /// Builds the HTTP request. The master takes no parameter after a media type, not even a
+    /// charset.
     fn request(&self, call: &Value) -> http::Result<Request<Full<Bytes>>> {
         let mut request = Request::post(PATH)
             .header(HOST, self.address.to_string())
@@ -205,19 +219,22 @@ impl Peer {
         request.body(Full::new(call.to_string().into()))
     }
 
-    fn unreachable(&self, cause: &(dyn Error + Send + Sync)) -> Trouble {
-        Trouble::Unreachable(format!("cannot reach the Mesos master at {}: {cause}", self.address))
+    fn unreachable(&self, cause: &(dyn Error + Send + Sync)) -> MasterError {
+        MasterError::Unreachable(format!(
+            "cannot reach the Mesos master at {}: {cause}",
+            self.address
+        ))
     }
 
-    async fn refusal(&self, call: &str, response: Response<Incoming>) -> Trouble {
+    async fn refusal(&self, call: &str, response: Response<Incoming>) -> MasterError {
         let (status, master) = (response.status(), format!("the Mesos master at {}", self.address));
         let body = Limited::new(response.into_body(), MAX_ERROR_BYTES).collect();
-        let body = timeout(ANSWER_PATIENCE, body).await.ok().and_then(Result::ok);
+        let body = timeout(ANSWER_TIMEOUT, body).await.ok().and_then(Result::ok);
         let said =
             excerpt(&String::from_utf8_lossy(&body.map(|it| it.to_bytes()).unwrap_or_default()));
         let said = if said.is_empty() { status.to_string() } else { format!("{status}: {said}") };
         match status {
-            StatusCode::UNAUTHORIZED => Trouble::Refused(format!(
+            StatusCode::UNAUTHORIZED => MasterError::Refused(format!(
                 "{master} {} mesos.principal and mesos.secret-file",
                 match self.authorization {
                     Some(_) => "refused the credentials: check",
@@ -225,21 +242,22 @@ impl Peer {
                 }
             )),
             StatusCode::BAD_REQUEST => {
-                Trouble::Refused(format!("{master} refused {call} ({said})"))
+                MasterError::Refused(format!("{master} refused {call} ({said})"))
             }
             StatusCode::TEMPORARY_REDIRECT | StatusCode::SERVICE_UNAVAILABLE => {
-                Trouble::Leaderless(format!("{master} is not leading ({said})"))
+                MasterError::Leaderless(format!("{master} is not leading ({said})"))
             }
-            _ => Trouble::Unreachable(format!("{master} answered {call} with {said}")),
+            _ => MasterError::Unreachable(format!("{master} answered {call} with {said}")),
         }
     }
 }
 
-fn silent(patience: Duration) -> String {
-    format!("it was silent for {}", show_duration(patience))
+fn silent(silence_limit: Duration) -> String {
+    format!("it was silent for {}", show_duration(silence_limit))
 }
 
-/// Masters write `//HOST:PORT/PATH`, and their manual shows a bare `HOST:PORT`.
+/// Reads the leader's address from a redirect. Masters write `//HOST:PORT/PATH`, and their manual
+/// shows a bare `HOST:PORT`.
 fn leader(location: &HeaderValue) -> Option<Address> {
     let location = location.to_str().ok()?.trim_start_matches("http://").trim_start_matches("//");
     Address::with_default_port(location.split('/').next()?, MASTER_PORT).ok()?.each().next()

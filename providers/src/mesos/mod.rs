@@ -22,10 +22,11 @@ mod status;
 pub use self::attributes::Attributes;
 pub use self::provider::MesosProvider;
 
-/// Of each end of a long message. Mesos puts paths in the middle, and the cause last.
+/// How many characters are kept of each end of a long message. Mesos puts paths in the middle, and
+/// the cause last.
 const KEPT_CHARACTERS: usize = 120;
 
-/// What a peer said, as one short line.
+/// Shortens what a peer said to one line.
 fn excerpt(text: &str) -> String {
     let mut line: Vec<char> =
         text.split_whitespace().collect::<Vec<_>>().join(" ").chars().collect();

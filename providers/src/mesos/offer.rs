@@ -11,7 +11,7 @@ use super::event::{id, list, text};
 
 const NAMES: [&str; 3] = ["cpus", "mem", "gpus"];
 
-/// Of CPUs, MiB and GPUs, in thousandths, which is Mesos's own precision.
+/// Amounts of CPUs, MiB and GPUs. They are in thousandths, which is Mesos's own precision.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Amounts(pub [u64; 3]);
 
@@ -20,7 +20,7 @@ pub struct Amounts(pub [u64; 3]);
 pub struct Machine {
     pub id: String,
     pub host: String,
-    /// In the notation of `--attributes`, which is the one that constraints read.
+    /// The values are in the notation of `--attributes`, which is the one that constraints read.
     pub attributes: BTreeMap<String, String>,
 }
 
@@ -29,7 +29,8 @@ pub struct Offer {
     pub id: String,
     pub role: String,
     pub machine: Arc<Machine>,
-    /// Reserved ones come first, which leaves the rest to frameworks that have no reservation.
+    /// The offer's resources. Reserved ones come first, which leaves the rest to frameworks that
+    /// have no reservation.
     pieces: Vec<Piece>,
 }
 
@@ -38,7 +39,8 @@ struct Piece {
     /// An index into `NAMES`.
     kind: usize,
     left: u64,
-    /// As it was offered, since a task must repeat its role and its reservations exactly.
+    /// The resource as it was offered, since a task must repeat its role and its reservations
+    /// exactly.
     resource: Value,
 }
 
@@ -63,7 +65,7 @@ impl Amounts {
         Self(std::array::from_fn(|kind| self.0[kind].saturating_sub(other.0[kind])))
     }
 
-    /// How many thousandths of `need` this holds.
+    /// Returns how many thousandths of `need` this holds.
     pub fn covers(self, need: Self) -> u64 {
         let share = |(have, need): (u64, u64)| have.saturating_mul(1000).checked_div(need);
         self.0.into_iter().zip(need.0).filter_map(share).min().unwrap_or(u64::MAX)
@@ -124,7 +126,8 @@ impl Offer {
 }
 
 impl Piece {
-    /// Revocable resources cannot be mixed with ordinary ones.
+    /// Parses a resource that tasks can use. Revocable ones are left out, since they cannot be
+    /// mixed with ordinary ones.
     fn parse(resource: &Value) -> Option<Self> {
         let kind = NAMES.iter().position(|name| resource["name"] == *name)?;
         let left = (resource["scalar"]["value"].as_f64()? * 1000.0).round() as u64;

@@ -9,6 +9,7 @@ use super::offer::{Amounts, Machine};
 /// Attributes that no offer shows. The coordinator judges them, once an agent has started there.
 const FOUND_BY_AGENTS: [&str; 2] = ["arch", "cpu_model"];
 
+/// The job, with what one rank and one task's overhead take.
 #[derive(Debug, Clone)]
 pub struct Plan {
     pub(super) spec: Spec,
@@ -21,8 +22,9 @@ pub struct Plan {
 pub enum Lack {
     /// A task may hold any number of them.
     Ranks(u32),
-    /// So many tasks of so many ranks each, the larger first.
-    Shares([(u32, u32); 2]),
+    /// The layout fixes the tasks. Each pair is a number of tasks and the ranks of each, the larger
+    /// tasks first.
+    Tasks([(u32, u32); 2]),
 }
 
 impl Plan {
@@ -36,22 +38,24 @@ impl Plan {
         }
     }
 
-    /// World 0, before it has any task.
+    /// Returns what world 0 lacks before it has any task.
     pub(super) fn whole(&self) -> Lack {
-        self.spec.fixed_shares().map_or(Lack::Ranks(self.spec.size()), Lack::Shares)
+        self.spec.fixed_shares().map_or(Lack::Ranks(self.spec.size()), Lack::Tasks)
     }
 
+    /// Returns the size of a task of so many ranks.
     pub(super) fn task(&self, ranks: u32) -> Amounts {
         let amount = |kind: usize| self.rank.0[kind] * u64::from(ranks) + self.overhead.0[kind];
         Amounts(std::array::from_fn(amount))
     }
 
-    /// The most ranks that one task cut from `free` can hold.
+    /// Returns the most ranks that one task cut from `free` can hold.
     pub(super) fn room(&self, free: Amounts) -> u32 {
         (free.less(self.overhead).covers(self.rank) / 1000).try_into().unwrap_or(u32::MAX)
     }
 
-    /// The first constraint that a machine fails, or an attribute that it lacks for an arrangement.
+    /// Returns the first constraint that a machine fails, or an attribute that it lacks for
+    /// `--spread` or `--pack`.
     pub(super) fn unmet(&self, machine: &Machine) -> Option<&str> {
         let failed = self.spec.constraints().iter().find(|constraint| {
             let value = machine.attribute(constraint.key());
@@ -68,34 +72,34 @@ impl Lack {
     pub fn ranks(self) -> u32 {
         match self {
             Self::Ranks(ranks) => ranks,
-            Self::Shares(shares) => shares.iter().map(|(tasks, ranks)| tasks * ranks).sum(),
+            Self::Tasks(sizes) => sizes.iter().map(|(tasks, ranks)| tasks * ranks).sum(),
         }
     }
 
-    /// What `--spread` counts: tasks if the layout fixes them, and otherwise ranks.
+    /// Returns what `--spread` counts: tasks if the layout fixes them, and otherwise ranks.
     pub fn units(self) -> u32 {
         match self {
             Self::Ranks(ranks) => ranks,
-            Self::Shares([(larger, _), (smaller, _)]) => larger + smaller,
+            Self::Tasks([(larger, _), (smaller, _)]) => larger + smaller,
         }
     }
 
-    /// The ranks of the largest useful task within `room` ranks and `units`.
+    /// Returns the ranks of the largest useful task within `room` ranks and `units`.
     pub fn largest(self, room: u32, units: u32) -> Option<u32> {
         match self {
             Self::Ranks(ranks) => Some(ranks.min(room).min(units)).filter(|ranks| *ranks > 0),
-            Self::Shares(shares) => {
+            Self::Tasks(sizes) => {
                 let fits = |(tasks, ranks): &(u32, u32)| *tasks > 0 && *ranks <= room && units > 0;
-                shares.into_iter().find(fits).map(|(_, ranks)| ranks)
+                sizes.into_iter().find(fits).map(|(_, ranks)| ranks)
             }
         }
     }
 
-    /// The ranks of the smallest useful task.
+    /// Returns the ranks of the smallest useful task.
     pub fn smallest(self) -> u32 {
         match self {
             Self::Ranks(_) => 1,
-            Self::Shares([(_, ranks), (0, _)] | [_, (_, ranks)]) => ranks,
+            Self::Tasks([(_, ranks), (0, _)] | [_, (_, ranks)]) => ranks,
         }
     }
 
@@ -104,8 +108,8 @@ impl Lack {
         let before = self.units();
         match self {
             Self::Ranks(left) => *left = left.saturating_sub(ranks),
-            Self::Shares(shares) => {
-                if let Some((tasks, _)) = shares.iter_mut().find(|it| it.0 > 0 && it.1 == ranks) {
+            Self::Tasks(sizes) => {
+                if let Some((tasks, _)) = sizes.iter_mut().find(|it| it.0 > 0 && it.1 == ranks) {
                     *tasks -= 1;
                 }
             }

@@ -2,10 +2,12 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 
-/// An offer takes about a kilobyte, so this holds one from each agent of the largest clusters.
+/// A larger record is an error. An offer takes about a kilobyte, so this holds one from each agent
+/// of the largest clusters.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 const MAX_LENGTH_DIGITS: usize = 20;
 
+/// Collects the stream's bytes, and splits them into records.
 #[derive(Default)]
 pub struct Records(BytesMut);
 
@@ -14,7 +16,7 @@ impl Records {
         self.0.extend_from_slice(bytes);
     }
 
-    /// The next record, if all of it has come.
+    /// Takes the next record, if all of it has come.
     pub fn pop(&mut self) -> Result<Option<Bytes>, &'static str> {
         let digits = self.0.iter().take_while(|byte| byte.is_ascii_digit()).count();
         match (digits, self.0.get(digits)) {

@@ -10,15 +10,16 @@ use super::excerpt;
 pub struct Status {
     pub task: String,
     pub machine: String,
-    /// Only an update that has one is acknowledged.
+    /// The update's id. Only an update that has one is acknowledged.
     pub uuid: Option<String>,
     pub state: String,
     pub reason: String,
     pub message: String,
 }
 
+/// What a status update means for its task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum TaskOutcome {
     Alive,
     /// The cluster took it, or never ran it, through no fault of the task.
     TakenAway,
@@ -38,21 +39,22 @@ impl Status {
         })
     }
 
-    /// Mesos allows that an unreachable or unknown task may come back, but no job can wait for that.
-    pub fn fate(&self) -> Fate {
+    /// Judges the update. An unreachable or unknown task counts as gone: Mesos allows that it may
+    /// come back, but no job can wait for that.
+    pub fn outcome(&self) -> TaskOutcome {
         let circumstance = self.reason.starts_with("REASON_AGENT_")
             || ["INVALID_OFFERS", "RECONCILIATION", "MASTER_DISCONNECTED", "CONTAINER_PREEMPTED"]
                 .contains(&self.reason.trim_start_matches("REASON_"));
         match self.state.trim_start_matches("TASK_") {
-            "FINISHED" | "FAILED" | "ERROR" => Fate::Failed,
-            "DROPPED" if !circumstance => Fate::Failed,
+            "FINISHED" | "FAILED" | "ERROR" => TaskOutcome::Failed,
+            "DROPPED" if !circumstance => TaskOutcome::Failed,
             "DROPPED" | "KILLED" | "LOST" | "GONE" | "GONE_BY_OPERATOR" | "UNREACHABLE"
-            | "UNKNOWN" => Fate::TakenAway,
-            _ => Fate::Alive,
+            | "UNKNOWN" => TaskOutcome::TakenAway,
+            _ => TaskOutcome::Alive,
         }
     }
 
-    /// Mesos's own words, and a remedy if we know one.
+    /// Describes the task's end in Mesos's own words, with a remedy if we know one.
     pub fn cause(&self) -> String {
         let mut cause = format!("Mesos reports {}", excerpt(&self.state));
         if !self.reason.is_empty() {
@@ -66,7 +68,7 @@ impl Status {
         let remedy = match self.reason.as_str() {
             "REASON_CONTAINER_LIMITATION_MEMORY" => Some("raise --mem-per-rank".to_owned()),
             _ if self.message.contains("No such user") => Some("set mesos.user".to_owned()),
-            _ => code.filter(|_| self.fate() == Fate::Failed).map(binary::explain_exit),
+            _ => code.filter(|_| self.outcome() == TaskOutcome::Failed).map(binary::explain_exit),
         };
         if let Some(remedy) = remedy {
             cause += &format!("; {remedy}");

@@ -19,15 +19,19 @@ use super::report::{ApplicationId, Report};
 use super::{Config, Error};
 use crate::hosting::Hosting;
 
-/// Hadoop's client would go on trying for a quarter of an hour.
-const FIRST_ANSWER: Duration = Duration::from_secs(60);
-/// A staging directory that YARN knows nothing of may be about to be submitted.
+/// How long the ResourceManager has for its first answer. Hadoop's client would go on trying for a
+/// quarter of an hour.
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+/// A staging directory that YARN knows nothing of is removed at this age. A younger one may be
+/// about to be submitted.
 const STRAY_AGE: Duration = Duration::from_secs(86_400);
+/// A detached job's result is removed at this age.
 const RESULT_AGE: Duration = Duration::from_secs(7 * 86_400);
-/// Of each kind, in one sweep.
+/// One sweep looks at no more staging directories than this, and removes no more results.
 const MAX_SWEPT: usize = 32;
 
-/// All that it takes to start a bridge again.
+/// All that is needed to start a bridge. It is saved with a job, so that later commands reach the
+/// same Hadoop.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BridgeSetup {
     java: Java,
@@ -35,25 +39,29 @@ pub struct BridgeSetup {
     staging_dir: Option<String>,
 }
 
+/// A connection to the ResourceManager and to Hadoop's file systems.
 #[derive(Clone)]
 pub struct YarnClient {
     setup: BridgeSetup,
     bridge: Bridge,
     user: String,
-    /// Holds a directory for each live application.
+    /// The staging root, which holds a directory for each live application.
     root: String,
     resource_managers: String,
+    /// Containers are multiples of this many MiB.
     step: u64,
     ports_in_names: bool,
+    /// Says whether the cluster uses Kerberos.
     pub secure: bool,
 }
 
-/// An id, and containers that the cluster can hold. Nothing needs undoing yet.
+/// An application that has an id and a plan that the cluster can hold. Nothing needs undoing yet.
 pub struct Prepared {
     pub application: Application,
     pub plan: Plan,
 }
 
+/// One application, whether or not it has been submitted.
 #[derive(Clone)]
 pub struct Application {
     pub id: ApplicationId,
@@ -61,7 +69,8 @@ pub struct Application {
 }
 
 impl BridgeSetup {
-    /// `cache` is where a compiled bridge is kept.
+    /// Finds Java and Hadoop, and compiles the bridge if need be. `cache` is where a compiled
+    /// bridge is kept.
     pub async fn find(config: &Config, cache: &Path) -> Result<Self, Error> {
         let java = Java::find(config.classpath.as_deref()).await?;
         let jar = match &config.bridge_jar {
@@ -71,12 +80,14 @@ impl BridgeSetup {
         Ok(Self { java, jar, staging_dir: config.staging_dir.clone() })
     }
 
+    /// Says whether the bridge's jar still exists.
     pub fn is_usable(&self) -> bool {
         self.jar.is_file()
     }
 }
 
 impl YarnClient {
+    /// Starts a bridge. With `MPICTL_LOG=debug`, Hadoop's own log goes to stderr.
     pub async fn open(setup: BridgeSetup) -> Result<Self, Error> {
         let verbose =
             std::env::var("MPICTL_LOG").is_ok_and(|level| level.eq_ignore_ascii_case("debug"));
@@ -92,17 +103,19 @@ impl YarnClient {
         Application { id, yarn: self.clone() }
     }
 
+    /// Says in one line what the cluster has, for `mpictl doctor`.
     pub async fn describe(&self) -> Result<String, Error> {
         let hosts =
-            count(self.promptly(self.bridge.call("nodes", &[])).await?.len(), "NodeManager");
+            count(self.first_call(self.bridge.call("nodes", &[])).await?.len(), "NodeManager");
         Ok(format!(
             "the ResourceManager at {} has {hosts}; {} stages in {}",
             self.resource_managers, self.user, self.root
         ))
     }
 
+    /// Gets an application id, and plans the job's containers. Fails if the job can never fit.
     pub async fn prepare(&self, spec: &Spec, config: &Config) -> Result<Prepared, Error> {
-        let mut created = self.promptly(self.bridge.ask("create", &[])).await?;
+        let mut created = self.first_call(self.bridge.ask("create", &[])).await?;
         let application = self.application(created.parse()?);
         let hosts = self
             .bridge
@@ -149,6 +162,7 @@ impl YarnClient {
         Ok(())
     }
 
+    /// Lists the applications that have an entry in `dir`, each with the entry's age.
     async fn entries(&self, dir: &str) -> Result<Vec<(ApplicationId, Duration)>, Error> {
         let entry = |mut row: Row| {
             let (id, modified) =
@@ -158,16 +172,21 @@ impl YarnClient {
         Ok(self.bridge.call("fs.list", &[&dir]).await?.into_iter().filter_map(entry).collect())
     }
 
-    async fn promptly<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    /// Makes a call that may be the first to the ResourceManager, and explains a failure to reach
+    /// it.
+    async fn first_call<T>(
+        &self,
+        call: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
         let address = &self.resource_managers;
         let remedy =
             if self.secure { "check `klist` and yarn-site.xml" } else { "check yarn-site.xml" };
-        let cause = match timeout(FIRST_ANSWER, call).await {
+        let cause = match timeout(FIRST_ANSWER_TIMEOUT, call).await {
             Ok(Err(error)) if error.is("IOException") || error.is("ConnectException") => {
                 error.to_string()
             }
             Ok(answer) => return answer,
-            Err(_) => format!("no answer in {}", show_duration(FIRST_ANSWER)),
+            Err(_) => format!("no answer in {}", show_duration(FIRST_ANSWER_TIMEOUT)),
         };
         Err(Error::Setup(format!(
             "cannot reach the ResourceManager at {address}: {cause}; {remedy}"
@@ -175,7 +194,8 @@ impl YarnClient {
     }
 }
 
-/// The roots of those that the job reads or writes, which is all that their tokens depend on.
+/// Returns the roots of the Hadoop file systems that the job reads or writes. A delegation token
+/// depends only on the root.
 fn file_systems(spec: &Spec) -> BTreeSet<String> {
     let uris = spec.message().files.iter().flat_map(|all| {
         all.inputs.iter().map(|it| &it.uri).chain(all.outputs.iter().map(|it| &it.uri))
@@ -188,7 +208,7 @@ fn file_systems(spec: &Spec) -> BTreeSet<String> {
     uris.filter_map(root).collect()
 }
 
-/// Every user of the cluster can read it, so it holds no argument.
+/// Returns the application's name. Every user of the cluster can read it, so it holds no argument.
 fn name(spec: &Spec) -> String {
     let spec = spec.message();
     let program = spec
@@ -215,7 +235,8 @@ fn host(mut row: Row) -> Result<Host, Error> {
 }
 
 impl Prepared {
-    /// Whatever comes of this, [`Application::unstage`] undoes the staging.
+    /// Stages the master's files and submits the application. Whatever comes of this,
+    /// [`Application::unstage`] undoes the staging.
     pub async fn submit(
         self,
         spec: &Spec,
@@ -295,25 +316,27 @@ impl Application {
         &self.yarn.setup
     }
 
-    /// This waits out a failover.
+    /// Asks for the application's state. This waits out a failover of the ResourceManager.
     pub async fn report(&self) -> Result<Report, Error> {
         Report::read(&self.id, self.yarn.bridge.ask("report", &[&self.id]).await?)
     }
 
-    /// The same, for a command that has not heard from the ResourceManager yet.
+    /// Asks for the application's state, with a time limit. It is for a command that has not heard
+    /// from the ResourceManager yet.
     pub async fn first_report(&self) -> Result<Report, Error> {
-        self.yarn.promptly(self.report()).await
+        self.yarn.first_call(self.report()).await
     }
 
     pub async fn kill(&self, why: &str) -> Result<(), Error> {
         self.yarn.bridge.call("kill", &[&self.id, &why]).await.map(drop)
     }
 
+    /// Removes the application's staging directory.
     pub async fn unstage(&self) -> Result<(), Error> {
         self.yarn.bridge.call("fs.delete", &[&self.staging_uri()]).await.map(drop)
     }
 
-    /// What its master left for a job that had no client at its end.
+    /// Reads what the master left for a job that had no client at its end.
     pub async fn result(&self) -> Option<Vec<u8>> {
         Some(self.yarn.bridge.ask("fs.read", &[&self.result_uri()]).await.ok()?.bytes())
     }

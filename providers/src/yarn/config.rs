@@ -21,7 +21,7 @@ pub const KEYS: [&str; 12] = [
     "yarn.binary",
 ];
 
-/// The ResourceManager's default limits.
+/// These two are the ResourceManager's default limits on tags.
 const MAX_TAGS: usize = 10;
 const MAX_TAG_BYTES: usize = 100;
 
@@ -40,7 +40,7 @@ pub struct Config {
     pub staging_dir: Option<String>,
     pub classpath: Option<String>,
     pub bridge_jar: Option<PathBuf>,
-    /// A path here or a Hadoop URI, in place of this program.
+    /// The binary to run in place of this program, as a path on this host or a Hadoop URI.
     pub binary: Option<String>,
 }
 

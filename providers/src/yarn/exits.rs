@@ -7,17 +7,19 @@ const MAX_DETAIL_CHARS: usize = 400;
 /// The NodeManager puts the end of a failed container's stderr after this.
 const STDERR_MARK: &str = " bytes of stderr :";
 
+/// Which kind of container has ended.
 #[derive(Clone, Copy)]
 pub enum Role {
     Worker,
     Master,
 }
 
-/// Whether YARN took the container for reasons that have nothing to do with the job.
+/// Says whether YARN took the container for reasons that have nothing to do with the job.
 pub fn is_taken_away(status: i32) -> bool {
     matches!(status, -100 | -101 | -102 | -106 | -108)
 }
 
+/// Explains a container's end, with a remedy and YARN's own words.
 pub fn cause(role: Role, status: i32, diagnostics: &str) -> String {
     let (more_memory, again) = match role {
         Role::Worker => ("raise --mem-per-rank or yarn.overhead", "--restarts lets a job go on"),
@@ -55,7 +57,8 @@ pub fn cause(role: Role, status: i32, diagnostics: &str) -> String {
     }
 }
 
-/// Why an application ended without its master's word, from the diagnostics of its report.
+/// Explains why an application ended with no verdict from its master, from the diagnostics of its
+/// report.
 pub fn of_master(diagnostics: &str) -> String {
     let after = diagnostics.split_once("exitCode: ").map(|(_, after)| after.trim_start());
     let status = after.and_then(|after| {
@@ -71,7 +74,8 @@ pub fn of_master(diagnostics: &str) -> String {
     }
 }
 
-/// The end of the container's stderr if YARN gives it, and otherwise the first thing that it says.
+/// Returns the end of the container's stderr if YARN gives it, and otherwise the first line of the
+/// diagnostics.
 pub fn detail(diagnostics: &str) -> String {
     let lines = |text: &str| -> Vec<String> {
         let unstamped = |line: &'_ str| {

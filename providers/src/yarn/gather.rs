@@ -12,24 +12,25 @@ struct Held {
     host: Host,
 }
 
-pub struct Gather {
+/// The containers that a master holds.
+pub struct ContainerSet {
     plan: Plan,
-    /// By container id. Each has been told to start an agent.
+    /// The key is the container's id. Each of these has been told to start an agent.
     held: BTreeMap<String, Held>,
     started: u32,
 }
 
-impl Gather {
+impl ContainerSet {
     pub fn new(plan: Plan) -> Self {
         Self { plan, held: BTreeMap::new(), started: 0 }
     }
 
-    /// How many containers are still to be asked for.
+    /// Counts the containers that are still to be asked for.
     pub fn lacking(&self, wanted: &Wanted) -> u32 {
         wanted.ranks.div_ceil(self.plan.ranks).saturating_sub(self.starting(wanted))
     }
 
-    /// Containers whose agents have not dialled yet.
+    /// Counts the containers whose agents have not dialled yet.
     pub fn starting(&self, wanted: &Wanted) -> u32 {
         self.held.values().filter(|held| !wanted.nodes.contains_key(&held.node)).count() as u32
     }
@@ -38,7 +39,8 @@ impl Gather {
         self.held.len() as u32
     }
 
-    /// The agent to start in a container that was granted, or nothing if it is to be given back.
+    /// Takes a container that was granted, and returns the node to start in it. Returns `None` if
+    /// it is to be given back.
     pub fn accept(
         &mut self,
         id: &str,
@@ -51,8 +53,13 @@ impl Gather {
         };
         // A NodeManager that restarts may come back on another port.
         let by_name = || self.plan.hosts.iter().find(|host| host.name == name).cloned();
-        let new =
-            || (!self.plan.choosy).then(|| Host { name: name.to_owned(), port, ..Host::default() });
+        let new = || {
+            (!self.plan.known_hosts_only).then(|| Host {
+                name: name.to_owned(),
+                port,
+                ..Host::default()
+            })
+        };
         let host = known(&self.plan.hosts)
             .or_else(|| by_name().or_else(new).filter(|_| known(&self.plan.unfit).is_none()))?;
         if self.lacking(wanted) == 0 || self.held.contains_key(id) || !self.has_room(wanted)(&host)
@@ -73,7 +80,8 @@ impl Gather {
         self.held.get(id).map(|held| &held.node)
     }
 
-    /// Nothing for a container that was not ours, or whose end is a repeat.
+    /// Forgets a container that has ended, and returns its node. Returns `None` if it was not ours,
+    /// or its end is a repeat.
     pub fn forget(&mut self, id: &str) -> Option<NodeName> {
         self.held.remove(id).map(|held| held.node)
     }
@@ -84,7 +92,7 @@ impl Gather {
         dead.map(|(id, _)| id).collect()
     }
 
-    /// The hosts where a container would be of no use now.
+    /// Lists the hosts where a container would be of no use now.
     pub fn to_avoid(&self, wanted: &Wanted) -> impl Iterator<Item = &Host> {
         let has_room = self.has_room(wanted);
         let own = self.held.values().map(|held| &held.host);
@@ -96,7 +104,8 @@ impl Gather {
             .chain(&self.plan.unfit)
     }
 
-    /// Under `--spread`, each value takes an equal part, and the first to come take what is over.
+    /// Returns a test of whether a host may take one more container. Under `--spread`, each value
+    /// takes an equal part, and the first to come take what is over.
     fn has_room(&self, wanted: &Wanted) -> impl Fn(&Host) -> bool {
         let taken: BTreeSet<&str> = self
             .held
@@ -141,7 +150,7 @@ mod tests {
                 constraints: vec!["host!=h1".into()],
                 ..Default::default()
             };
-            let mut gather = Gather::new(plan(ranks, layout, 1.0).unwrap());
+            let mut gather = ContainerSet::new(plan(ranks, layout, 1.0).unwrap());
             let mut wanted = Wanted::default();
             for step in 0..600 {
                 wanted.ranks = ranks - wanted.nodes.values().filter(|alive| **alive).count() as u32;

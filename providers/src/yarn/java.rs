@@ -16,7 +16,8 @@ pub struct Java {
 }
 
 impl Java {
-    /// On an edge node. `classpath` is the setting that replaces what `hadoop classpath` says.
+    /// Finds Java and Hadoop on an edge node. `classpath` is the setting that replaces what `hadoop
+    /// classpath` says.
     pub async fn find(classpath: Option<&str>) -> Result<Self, Error> {
         let homes = ["HADOOP_HOME", "HADOOP_PREFIX"].into_iter().filter_map(variable);
         let script =
@@ -47,14 +48,16 @@ impl Java {
         Ok(Self { program: program(home), options: options(), classpath })
     }
 
-    /// In a container, where the NodeManager and the launch context have set the variables.
+    /// Finds Java and Hadoop in a container, where the NodeManager and the launch context have set
+    /// the variables.
     pub fn of_container() -> Self {
         let classpath = variable("CLASSPATH").unwrap_or_default();
         Self { program: program(variable("JAVA_HOME")), options: options(), classpath }
     }
 }
 
-/// Without this file, Hadoop's client would try a default address for a quarter of an hour.
+/// Fails unless the classpath has a yarn-site.xml. Without it, Hadoop's client would try a default
+/// address for a quarter of an hour.
 fn require_configuration(classpath: &str) -> Result<(), Error> {
     let mut directories: Vec<&str> = classpath
         .split(':')
@@ -76,8 +79,8 @@ fn program(home: Option<String>) -> PathBuf {
     home.map_or_else(|| "java".into(), |home| Path::new(&home).join("bin/java"))
 }
 
-/// Kerberos reads `KRB5_CONFIG` everywhere but in Java. Of Hadoop's options only properties are
-/// taken, since its heap sizes are not for so small a program.
+/// Returns the JVM's options. Java alone does not read `KRB5_CONFIG`, so that is passed on. Of
+/// Hadoop's options only properties are taken, since its heap sizes are not for so small a program.
 fn options() -> Vec<String> {
     let kerberos = variable("KRB5_CONFIG").map(|path| format!("-Djava.security.krb5.conf={path}"));
     let given = ["HADOOP_OPTS", "HADOOP_CLIENT_OPTS"].into_iter().filter_map(variable);
@@ -85,6 +88,7 @@ fn options() -> Vec<String> {
     kerberos.into_iter().chain(given.filter(|option| option.starts_with("-D"))).collect()
 }
 
+/// Runs `hadoop COMMAND`, and returns what `pick` takes from the last line that it accepts.
 async fn last_line(
     script: &Path,
     command: &str,

@@ -13,22 +13,23 @@ use serde::{Deserialize, Serialize};
 use super::bridge::{Bridge, Raw, Row};
 use super::container::WORKER_COMMAND;
 use super::exits::{self, Role};
-use super::gather::Gather;
+use super::gather::ContainerSet;
 use super::java::{Java, variable};
 use super::plan::{Host, Plan, mib};
 use super::{Error, report};
 use crate::hosting::Hosting;
 use crate::link::{ProviderLink, ProviderMessage};
 
-/// The files in a container's directory.
+/// These three are the files in a container's directory.
 pub(super) const BINARY: &str = "mpictl";
 pub(super) const JAR: &str = "bridge.jar";
 pub(super) const BRIEF: &str = "brief.json";
 
-/// YARN tells only when asked: this often while something is expected, and otherwise that often.
-const EAGER: Duration = Duration::from_millis(100);
-const STEADY: Duration = Duration::from_secs(1);
-/// As long as YARN gives a container to start.
+/// How often YARN is asked for news while containers are expected.
+const FAST_POLL: Duration = Duration::from_millis(100);
+/// How often it is asked otherwise.
+const SLOW_POLL: Duration = Duration::from_secs(1);
+/// How long a worker's token lasts. YARN gives a container as long to start.
 const TOKEN_LIFE: Duration = Duration::from_secs(600);
 
 /// What a client stages for its master. It holds no secret.
@@ -64,6 +65,7 @@ pub struct WorkerSecret {
     pub attributes: BTreeMap<String, String>,
 }
 
+/// The ApplicationMaster's connection to YARN.
 pub struct Master {
     bridge: Bridge,
     pub brief: Brief,
@@ -71,7 +73,8 @@ pub struct Master {
     pub host: String,
 }
 
-/// Fixed text, since YARN passes it through two shells. glibc's arenas would count as virtual memory.
+/// Returns a container's command. It holds no text of the user's, since YARN passes it through two
+/// shells. glibc's arenas are limited, since they count as virtual memory.
 pub(super) fn command(role: &str) -> String {
     format!(
         "MALLOC_ARENA_MAX=2 TMPDIR=$PWD exec ./{BINARY} {role} 1><LOG_DIR>/stdout 2><LOG_DIR>/stderr"
@@ -83,6 +86,7 @@ pub(super) fn json(value: &impl Serialize) -> Vec<u8> {
 }
 
 impl Master {
+    /// Reads the brief, and starts the bridge.
     pub fn start() -> Result<Self, Error> {
         let unread =
             |cause: &dyn std::fmt::Display| Error::Setup(format!("cannot read {BRIEF}: {cause}"));
@@ -92,7 +96,8 @@ impl Master {
         Ok(Self { bridge, brief, host: variable("NM_HOST").unwrap_or_default() })
     }
 
-    /// Fails if the job must not run. [`Self::finish`] is due in any case.
+    /// Registers with the ResourceManager. Fails if the job must not run. Call [`Self::finish`] in
+    /// either case.
     pub async fn register(&self, port: u16, tracking_url: &str) -> Result<(), Verdict> {
         let mut largest =
             self.bridge.ask("master.register", &[&self.host, &port, &tracking_url]).await?;
@@ -108,11 +113,12 @@ impl Master {
         Ok(self.brief.plan.check_size(largest.parse()?, largest.parse()?)?)
     }
 
-    /// The containers are given back by [`Self::finish`].
+    /// Keeps the job supplied with containers until it is over. They are given back by
+    /// [`Self::finish`].
     pub async fn provide(&self, mut link: ProviderLink) -> Result<(), Verdict> {
-        let mut keeper = Keeper {
+        let mut allocator = Allocator {
             master: self,
-            gather: Gather::new(self.brief.plan.clone()),
+            containers: ContainerSet::new(self.brief.plan.clone()),
             avoided: BTreeSet::new(),
             headroom: None,
             warned: BTreeSet::new(),
@@ -120,11 +126,11 @@ impl Master {
         let mut told = String::new();
         loop {
             let wanted = link.wanted.borrow_and_update().clone();
-            keeper.ask(&wanted).await?;
+            allocator.ask(&wanted).await?;
             for event in self.bridge.call("master.allocate", &[]).await.map_err(Verdict::from)? {
-                keeper.hear(event, &link).await?;
+                allocator.hear(event, &link).await?;
             }
-            let progress = keeper.progress(&wanted);
+            let progress = allocator.progress(&wanted);
             if wanted.ranks > 0 && told != progress {
                 told.clone_from(&progress);
                 link.tell(ProviderMessage::Progress(progress)).await;
@@ -132,22 +138,24 @@ impl Master {
             let closing = link.clone();
             tokio::select! {
                 () = closing.closing() => return Ok(()),
-                () = tokio::time::sleep(if wanted.ranks > 0 { EAGER } else { STEADY }) => {}
+                () = tokio::time::sleep(if wanted.ranks > 0 { FAST_POLL } else { SLOW_POLL }) => {}
                 Ok(_) = link.wanted.wait_for(|now| now.ranks > 0), if wanted.ranks == 0 => {}
             }
         }
     }
 
-    /// `result` is kept for `status` and `logs`. The files go first, since tokens end with the application.
+    /// Saves `result` for `status` and `logs`, removes the staged files, and ends the application.
+    /// The files go first, since tokens end with the application.
     pub async fn finish(&self, status: &JobStatus, result: Option<&[u8]>) -> Result<(), Error> {
         if let Some(result) = result {
             let written = self.bridge.call("fs.write", &[&self.brief.result, &Raw(result)]).await;
-            written.err().inspect(|error| tracing::warn!(%error, "cannot keep the job's result"));
+            if let Err(error) = written {
+                tracing::warn!(%error, "cannot keep the job's result");
+            }
         }
-        let deleted = self.bridge.call("fs.delete", &[&self.brief.staging]).await;
-        deleted
-            .err()
-            .inspect(|error| tracing::warn!(%error, "cannot remove the staging directory"));
+        if let Err(error) = self.bridge.call("fs.delete", &[&self.brief.staging]).await {
+            tracing::warn!(%error, "cannot remove the staging directory");
+        }
         let state = match status.state() {
             JobState::Finished => "SUCCEEDED",
             JobState::Killed => "KILLED",
@@ -157,22 +165,27 @@ impl Master {
     }
 }
 
-struct Keeper<'a> {
+/// Makes the calls that get and release the containers of a [`ContainerSet`].
+struct Allocator<'a> {
     master: &'a Master,
-    gather: Gather,
+    containers: ContainerSet,
+    /// The hosts that YARN has been told to avoid.
     avoided: BTreeSet<String>,
     /// What the queue could still give, in MiB.
     headroom: Option<u64>,
+    /// The containers whose preemption has been reported.
     warned: BTreeSet<String>,
 }
 
-impl Keeper<'_> {
+impl Allocator<'_> {
+    /// Releases the containers of dead nodes, and tells YARN how many more are wanted, and where
+    /// not.
     async fn ask(&mut self, wanted: &Wanted) -> Result<(), Error> {
         let Master { bridge, brief, .. } = self.master;
-        for id in self.gather.take_dead(wanted) {
+        for id in self.containers.take_dead(wanted) {
             bridge.call("master.release", &[&id]).await?;
         }
-        let lacking = self.gather.lacking(wanted);
+        let lacking = self.containers.lacking(wanted);
         if lacking > 0 {
             let name = |host: &Host| {
                 if brief.ports_in_names {
@@ -181,7 +194,7 @@ impl Keeper<'_> {
                     host.name.clone()
                 }
             };
-            let avoid: BTreeSet<String> = self.gather.to_avoid(wanted).map(name).collect();
+            let avoid: BTreeSet<String> = self.containers.to_avoid(wanted).map(name).collect();
             let only =
                 |a: &BTreeSet<String>, b| a.difference(b).cloned().collect::<Vec<_>>().join("\n");
             bridge
@@ -199,6 +212,7 @@ impl Keeper<'_> {
             .map(drop)
     }
 
+    /// Acts on one event of a heartbeat. Returns a verdict if the job cannot go on.
     async fn hear(&mut self, mut event: Row, link: &ProviderLink) -> Result<(), Verdict> {
         let (kind, id) = (event.text(), event.text());
         let wanted = link.wanted.borrow().clone();
@@ -211,7 +225,8 @@ impl Keeper<'_> {
                 return Ok(());
             }
             "preempting" => {
-                if let Some(node) = self.gather.node(&id).filter(|_| self.warned.insert(id.clone()))
+                if let Some(node) =
+                    self.containers.node(&id).filter(|_| self.warned.insert(id.clone()))
                 {
                     link.tell(ProviderMessage::Preempting(
                         node.clone(),
@@ -233,7 +248,7 @@ impl Keeper<'_> {
                 true,
             ),
         };
-        let Some(node) = self.gather.forget(&id) else { return Ok(()) };
+        let Some(node) = self.containers.forget(&id) else { return Ok(()) };
         tracing::warn!(%node, container = id, cause, "lost");
         // Another container would most likely fail in the same way, for ever.
         if fatal && !wanted.nodes.contains_key(&node) {
@@ -243,6 +258,7 @@ impl Keeper<'_> {
         Ok(())
     }
 
+    /// Starts an agent in a container that was granted, or else gives the container back.
     async fn start(
         &mut self,
         id: &str,
@@ -252,7 +268,7 @@ impl Keeper<'_> {
         link: &ProviderLink,
     ) -> Result<(), Verdict> {
         let Master { bridge, brief, .. } = self.master;
-        let Some((node, host)) = self.gather.accept(id, name, port, wanted) else {
+        let Some((node, host)) = self.containers.accept(id, name, port, wanted) else {
             return Ok(bridge.call("master.release", &[&id]).await.map(drop)?);
         };
         tracing::info!(%node, container = id, "starting");
@@ -275,7 +291,7 @@ impl Keeper<'_> {
     }
 
     fn progress(&self, wanted: &Wanted) -> String {
-        let (held, lacking) = (self.gather.held(), self.gather.lacking(wanted));
+        let (held, lacking) = (self.containers.held(), self.containers.lacking(wanted));
         let mut text = format!("{held} of {}", count(held + lacking, "container"));
         match self.headroom.filter(|spare| *spare < self.master.brief.plan.memory) {
             _ if lacking == 0 => text += ", starting",

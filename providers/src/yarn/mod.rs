@@ -33,13 +33,15 @@ use self::config::Config;
 pub use self::provider::YarnProvider;
 use crate::ProviderError;
 
+/// Why a call to YARN failed.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
+    /// Something is wrong on this host or in the settings. The text gives the remedy.
     #[error("{0}")]
     Setup(String),
     #[error("the job can never fit: {0}")]
     NeverFits(String),
-    /// An exception, with the simple name of its class.
+    /// Hadoop threw an exception. `class` is the simple name of its class.
     #[error("{message}")]
     Hadoop { class: String, message: String },
     #[error(

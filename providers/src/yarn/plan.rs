@@ -15,7 +15,7 @@ pub struct Host {
     pub port: u16,
     pub memory: u64,
     pub used: u64,
-    /// With `rack`, and `label` if it has one.
+    /// The node attributes, with `rack`, and with `label` if the host has one.
     pub attributes: BTreeMap<String, String>,
 }
 
@@ -32,6 +32,7 @@ pub struct Limits {
     pub queue_shares: BTreeMap<String, f64>,
 }
 
+/// The containers that a job asks for. They all have one size.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Plan {
     pub containers: u32,
@@ -42,11 +43,14 @@ pub struct Plan {
     pub gpus: u32,
     pub master_memory: u64,
     pub label: Option<String>,
-    /// Those that the job may use, and those that it may not.
+    /// The hosts that the job may use.
     pub hosts: Vec<Host>,
+    /// The hosts that it may not use.
     pub unfit: Vec<Host>,
-    /// A host that joins later cannot be judged, and so is not used.
-    pub choosy: bool,
+    /// The job has a test for hosts. A host that joins later cannot be judged by it, and so is not
+    /// used.
+    #[serde(rename = "choosy")]
+    pub known_hosts_only: bool,
     pub distinct_hosts: bool,
     pub spread: Option<String>,
 }
@@ -67,7 +71,8 @@ impl Host {
 }
 
 impl Plan {
-    /// With `--queue-timeout`, a job may wait for hosts that have not joined.
+    /// Sizes the containers and chooses the hosts. Fails if the job can never fit, though with
+    /// `--queue-timeout` it may wait for hosts that have not joined.
     pub fn new(spec: &Spec, config: &Config, limits: &Limits) -> Result<Self, Error> {
         let (layout, each) = (spec.layout(), spec.limits());
         let even = layout.nodes.map(|nodes| spec.size().div_ceil(nodes));
@@ -84,7 +89,7 @@ impl Plan {
             gpus: each.gpus.saturating_mul(ranks),
             master_memory: rounded(config.master_memory.0),
             label: config.node_label.clone(),
-            choosy: spec.constraints().iter().next().is_some()
+            known_hosts_only: spec.constraints().iter().next().is_some()
                 || layout.spread.is_some()
                 || layout.pack.is_some(),
             distinct_hosts: layout.distinct_hosts,
@@ -106,7 +111,7 @@ impl Plan {
             )));
         }
         let objections = plan.choose_hosts(spec, &limits.hosts);
-        if spec.queue_timeout().is_none() || plan.choosy {
+        if spec.queue_timeout().is_none() || plan.known_hosts_only {
             plan.check_room(limits, &objections)?;
         }
         Ok(plan)
@@ -118,6 +123,7 @@ impl Plan {
         format!("{containers} of {} and {vcores}", mib(self.memory))
     }
 
+    /// Fails if a container is larger than this many MiB or vcores.
     pub(super) fn check_size(&self, memory: u64, vcores: u64) -> Result<(), Error> {
         if self.memory <= memory && u64::from(self.vcores) <= vcores {
             return Ok(());
@@ -130,7 +136,8 @@ impl Plan {
         )))
     }
 
-    /// Returns how many hosts fail each test, as the end of a sentence.
+    /// Sorts the hosts into fit and unfit. Returns how many fail each test, as the end of a
+    /// sentence.
     fn choose_hosts(&mut self, spec: &Spec, hosts: &[Host]) -> String {
         let layout = spec.layout();
         let unmet = |host: &Host| {
@@ -180,6 +187,7 @@ impl Plan {
         failed.into_iter().map(say).collect()
     }
 
+    /// Counts the containers that these hosts hold, given the memory of each.
     fn room<'a>(
         &self,
         hosts: impl Iterator<Item = &'a Host>,
@@ -194,7 +202,8 @@ impl Plan {
         }
     }
 
-    /// Only memory is counted, since YARN's default scheduler counts nothing else.
+    /// Fails if the hosts or the queue can never hold the job. Only memory is counted, since YARN's
+    /// default scheduler counts nothing else.
     fn check_room(&self, limits: &Limits, objections: &str) -> Result<(), Error> {
         let total = |label: &str| -> u64 {
             limits

@@ -17,20 +17,22 @@ const MARK: &str = "\nmpictl:";
 /// Stands for a reason that a later release named. No `Reason` has this number, so it reads as a failure.
 const UNKNOWN_REASON: i32 = -1;
 
-/// `application_TIME_NUMBER`.
+/// YARN's id for an application, `application_TIME_NUMBER`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ApplicationId(String);
 
+/// The state of an application.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Report {
-    /// With YARN's state and its reason, if it gives one.
+    /// The master is not up yet. The text has YARN's state, and its reason if it gives one.
     Waiting(String),
-    /// Where its master listens.
+    /// The master listens at this host and port.
     Running(String, u16),
-    /// The id is empty if the master died without a word.
+    /// The job has ended. Its id is empty if the master died without leaving a verdict.
     Ended(Box<JobStatus>),
 }
 
+/// What a master writes after [`MARK`], as JSON.
 #[derive(Serialize, Deserialize)]
 struct End {
     job: String,
@@ -101,7 +103,8 @@ impl Report {
     }
 }
 
-/// The verdict's words, and then what else `status` and `wait` need.
+/// Builds the application's last diagnostics: the verdict's words, and then what else `status` and
+/// `wait` need.
 pub(super) fn diagnostics(status: &JobStatus) -> String {
     let verdict = status.verdict.clone().unwrap_or_default();
     let reason = Reason::try_from(verdict.reason);
@@ -115,6 +118,7 @@ pub(super) fn diagnostics(status: &JobStatus) -> String {
     format!("{}{MARK}{}", verdict.message, serde_json::to_string(&end).unwrap_or_default())
 }
 
+/// Reads back what [`diagnostics`] wrote.
 fn ending(diagnostics: &str) -> Option<JobStatus> {
     let (message, rest) = diagnostics.rsplit_once(MARK)?;
     let End { job, reason, exit_code, attempt, size } =

@@ -6,9 +6,10 @@ use serde::de::DeserializeOwned;
 use super::Error;
 use super::java::variable;
 
-/// As in `Storage.java`.
+/// The name under which `Storage.java` files the secret.
 const ALIAS: &[u8] = b"mpictl";
 
+/// Reads the secret of the container that this process is in.
 pub fn of_container<T: DeserializeOwned>() -> Result<T, Error> {
     let failed = |cause: &dyn std::fmt::Display| {
         Error::Setup(format!("cannot read the container's credentials: {cause}"))
@@ -20,8 +21,8 @@ pub fn of_container<T: DeserializeOwned>() -> Result<T, Error> {
     serde_json::from_slice(secret).map_err(|_| failed(&"another version of mpictl wrote them"))
 }
 
-/// The file is in Hadoop's Writable format, which NodeManagers use: tokens of five fields each, and
-/// then pairs of an alias and a secret.
+/// Finds our secret in a credentials file. That is in Hadoop's Writable format: tokens of five
+/// fields each, and then pairs of an alias and a secret.
 fn find(file: &[u8]) -> Option<&[u8]> {
     let rest = &mut file.strip_prefix(b"HDTS\0")?;
     for _ in 0..number(rest)?.checked_mul(5)? {
@@ -40,7 +41,8 @@ fn field<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
     rest.split_off(..length)
 }
 
-/// Hadoop's variable-length integer: itself if small, or else a byte that says how many follow.
+/// Reads Hadoop's variable-length integer. A small one is a single byte. Otherwise the first byte
+/// says how many follow.
 fn number(rest: &mut &[u8]) -> Option<usize> {
     match *rest.split_off_first()? as i8 {
         small @ 0.. => Some(small as usize),

@@ -10,7 +10,8 @@ use super::{Launch, MAX_LOCAL_AGENTS, Options, Setting};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 
-/// A launcher leaves its word for the locales in these, so `--no-inherit-env` keeps them.
+/// Chapel's launcher passes its settings to the locales in variables with these prefixes, so
+/// `--no-inherit-env` keeps them.
 const KEPT: [&str; 3] = ["GASNET_", "AMUDP_", "CHPL_"];
 
 impl Options {
@@ -18,8 +19,9 @@ impl Options {
         &self.command
     }
 
-    /// A job that runs `command` once on each of `locales` nodes. `real` is the absolute path by
-    /// which the command names the program; it is shipped unless the user chose a directory.
+    /// Builds a job that runs `command` once on each of `locales` nodes. `real` is the absolute
+    /// path by which the command names the program; it is shipped unless the user chose a
+    /// directory.
     pub fn into_locales(
         mut self,
         locales: u32,
@@ -65,7 +67,8 @@ impl Options {
     }
 }
 
-/// The UDP conduit has the program's path in the middle of a shell command.
+/// Replaces the path `from` where it stands as a whole word in `word`, and says whether it did. The
+/// UDP conduit has the program's path in the middle of a shell command.
 fn replace(word: &mut OsString, from: &[u8], to: &[u8]) -> bool {
     let bytes = word.as_bytes();
     let is_edge = |byte: Option<&u8>| byte.is_none_or(|byte| b" '\"".contains(byte));

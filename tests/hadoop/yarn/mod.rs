@@ -1,8 +1,8 @@
 //! Jobs on a real YARN, which checks virtual memory as it does by default.
 
+mod edge_node;
 mod failures;
 mod jobs;
-mod site;
 #[path = "../../batch/unstartable.rs"]
 #[allow(dead_code, reason = "a shared module, and each run on YARN takes seconds")]
 mod unstartable;

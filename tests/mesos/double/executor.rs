@@ -76,7 +76,7 @@ pub fn environment(command: &Value) -> BTreeMap<&str, String> {
     list(&command["environment"]["variables"]).map(|it| (text(&it["name"]), value(it))).collect()
 }
 
-/// As Mesos does it: the whole tree is stopped, signalled, and let go.
+/// Signals a task as Mesos does: the whole tree is stopped, signalled, and let go.
 pub fn signal_tree(root: &Child, signal: Signal) {
     let (mut tree, mut next) = (vec![Pid::from_raw(root.id() as i32)], 0);
     while let Some(&pid) = tree.get(next) {

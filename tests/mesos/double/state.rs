@@ -15,10 +15,11 @@ use super::executor::{Host, signal_tree};
 use crate::list;
 
 pub const HEARTBEAT: Duration = Duration::from_millis(400);
-/// Smaller than most records, so that none lines up with the chunks.
+/// The size of the stream's chunks. It is smaller than most records, so that none lines up with the
+/// chunks.
 const CHUNK_BYTES: usize = 61;
 
-/// Of unreserved CPUs, memory, and CPUs reserved for the role `hpc`, in thousandths.
+/// Amounts of unreserved CPUs, memory, and CPUs reserved for the role `hpc`, in thousandths.
 pub type Amounts = [u64; 3];
 
 pub struct Machine {
@@ -67,16 +68,16 @@ pub struct State {
     pub framework: Option<Framework>,
     pub tasks: BTreeMap<String, Task>,
     pub(super) machines: Vec<Machine>,
-    /// Each with its machine.
+    /// The open offers, each with its machine.
     pub(super) offers: BTreeMap<String, (usize, Amounts)>,
-    /// Withdrawn by the master, so a framework may use one in good faith.
+    /// The offers that the master has withdrawn. A framework may use one in good faith.
     pub(super) withdrawn: Vec<String>,
     pub(super) serial: u64,
     last_heartbeat: Instant,
 }
 
 impl Machine {
-    /// With 1 GiB. `attributes` are as `--attributes` takes them.
+    /// Makes a machine with 1 GiB. `attributes` are as `--attributes` takes them.
     pub fn new(host: &str, cpus: u64, attributes: &str) -> Self {
         let attributes = attributes.split(';').filter_map(|item| item.split_once(':'));
         let attributes = attributes.map(|(name, value)| (name.into(), value.into())).collect();
@@ -130,7 +131,7 @@ impl State {
         self.machines.push(machine);
     }
 
-    /// The old leader's stream and offers end with it.
+    /// Changes the leader. The old leader's stream and offers end with it.
     pub fn elect(&mut self, leader: Option<usize>) {
         self.leader = leader;
         self.disconnect();
@@ -171,7 +172,7 @@ impl State {
         }
     }
 
-    /// An update from an agent, which must be acknowledged.
+    /// Sends an update from an agent, which must be acknowledged.
     pub(super) fn report(&mut self, id: &str, state: &'static str, reason: &str, message: &str) {
         self.serial += 1;
         let task = self.tasks.get_mut(id).unwrap();
@@ -319,7 +320,7 @@ pub fn status(task: &str, state: &str, reason: &str, message: &str) -> Value {
     status
 }
 
-/// Its type is guessed from its value.
+/// Builds an attribute, whose type is guessed from its value.
 fn attribute((name, value): &(String, String)) -> Value {
     let range = value.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')?.split_once('-'));
     match (range, value.parse::<f64>()) {

@@ -23,11 +23,11 @@ use mpictl_common::verdict;
 use mpictl_proto::v1::Verdict;
 use serde_json::Value;
 
-use super::choice::Market;
+use super::choice::Candidates;
 use super::event::Event;
 use super::offer::{Amounts, Machine, Offer};
 use super::plan::{Lack, Plan};
-use super::status::{Fate, Status};
+use super::status::{Status, TaskOutcome};
 
 /// How long the master keeps what we declined from us. A larger offer gets through regardless, and
 /// REVIVE lifts all three.
@@ -38,12 +38,14 @@ const REFUSE_WHILE_ARRANGING: Duration = Duration::from_secs(1);
 const MAX_LOSSES: u32 = 3;
 const GIVEN_BACK: &str = "its task was given back to Mesos";
 
+/// A call that the scheduler wants made to the master.
 #[derive(Debug)]
 pub enum Call {
-    /// The rest of the offer is refused for that long.
+    /// Accepts an offer with these tasks. The rest of the offer is refused for the time in
+    /// `refuse`.
     Launch {
         offer: String,
-        tasks: Vec<Launch>,
+        tasks: Vec<TaskLaunch>,
         refuse: Duration,
     },
     Decline {
@@ -66,9 +68,9 @@ pub struct TaskId {
     pub machine: String,
 }
 
-/// The task's id is the name of its node.
+/// A task to launch. Its id is the name of its node.
 #[derive(Debug)]
-pub struct Launch {
+pub struct TaskLaunch {
     pub node: NodeName,
     pub machine: Arc<Machine>,
     pub ranks: u32,
@@ -93,7 +95,7 @@ enum Stage {
 
 /// Whether the master is known to know a task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Word {
+enum Confirmation {
     /// It was launched since the last heartbeat.
     Awaited,
     Overdue,
@@ -105,9 +107,10 @@ struct Task {
     ranks: u32,
     for_spawn: bool,
     stage: Stage,
-    word: Word,
+    confirmation: Confirmation,
 }
 
+/// The state of one job's tasks, and of the offers that it has seen.
 pub struct Scheduler {
     plan: Plan,
     wanted: Wanted,
@@ -115,6 +118,7 @@ pub struct Scheduler {
     launched: u64,
     /// What is left of the latest offer of each usable machine to each role, while something lacks.
     seen: BTreeMap<(String, String), Offer>,
+    /// Some machine has made a second offer, so every machine has probably made one.
     surveyed: bool,
     /// The machines that the job cannot use, by id, with why.
     unfit: BTreeMap<String, Unfit>,
@@ -125,13 +129,14 @@ pub struct Scheduler {
     effects: Effects,
 }
 
+/// Why the job cannot use a machine.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Unfit {
-    /// A test on the offer, which is made again on the next.
+    /// Its offer failed this test, which is made again on the next offer.
     Offer(String),
-    /// A test on an agent that was started there.
+    /// An agent that was started there failed this test.
     Agent(String),
-    /// With the cause of the last.
+    /// It kept losing tasks. This is the cause of the last loss.
     Losses(String),
 }
 
@@ -158,11 +163,12 @@ impl Scheduler {
         }
     }
 
+    /// Takes an event from the master.
     pub fn hear(&mut self, event: Event) {
         match event {
             Event::Subscribed { .. } => {
                 self.lacked = None;
-                self.tasks.values_mut().for_each(|task| task.word = Word::Overdue);
+                self.tasks.values_mut().for_each(|task| task.confirmation = Confirmation::Overdue);
                 self.repeat();
             }
             Event::Heartbeat => self.repeat(),
@@ -173,6 +179,7 @@ impl Scheduler {
         }
     }
 
+    /// Takes the coordinator's latest demand, and gives back the tasks that are of no use to it.
     pub fn want(&mut self, wanted: Wanted) {
         let mut useless = Vec::new();
         for (node, task) in self.tasks.iter_mut().filter(|(_, task)| task.stage != Stage::Leaving) {
@@ -211,7 +218,8 @@ impl Scheduler {
         self.lack().ranks() == 0
     }
 
-    /// Ends a step.
+    /// Ends a step, and returns what is to be done. Offers are suppressed or revived as the job's
+    /// needs have changed.
     pub fn effects(&mut self) -> Effects {
         let lacking = self.lack().ranks();
         match self.lacked.replace(lacking) {
@@ -251,14 +259,16 @@ impl Scheduler {
         }
     }
 
+    /// Says again what may have been lost: kills the leaving tasks, and asks after those that the
+    /// master has not confirmed.
     fn repeat(&mut self) {
         let mut doubted = Vec::new();
         for (node, task) in &mut self.tasks {
-            match (task.stage, task.word) {
+            match (task.stage, task.confirmation) {
                 (Stage::Leaving, _) => self.effects.calls.push(Call::Kill(task.id(node))),
-                (_, Word::Awaited) => task.word = Word::Overdue,
-                (_, Word::Overdue) => doubted.push(task.id(node)),
-                (_, Word::Heard) => {}
+                (_, Confirmation::Awaited) => task.confirmation = Confirmation::Overdue,
+                (_, Confirmation::Overdue) => doubted.push(task.id(node)),
+                (_, Confirmation::Heard) => {}
             }
         }
         if !doubted.is_empty() {
@@ -272,9 +282,9 @@ impl Scheduler {
             self.effects.calls.push(Call::Acknowledge { task: id.clone(), uuid });
         }
         let Ok(node) = status.task.parse::<NodeName>() else { return };
-        if status.fate() == Fate::Alive {
+        if status.outcome() == TaskOutcome::Alive {
             match self.tasks.get_mut(&node) {
-                Some(task) => task.word = Word::Heard,
+                Some(task) => task.confirmation = Confirmation::Heard,
                 None => self.effects.calls.push(Call::Kill(id)),
             }
             return;
@@ -284,7 +294,8 @@ impl Scheduler {
             return;
         };
         let cause = status.cause();
-        if task.stage == Stage::Starting && status.fate() == Fate::Failed && !self.stopped {
+        if task.stage == Stage::Starting && status.outcome() == TaskOutcome::Failed && !self.stopped
+        {
             self.stopped = true;
             let cause = format!("before its agent started, {cause}");
             self.effects.failure = Some(verdict::node_lost(&node, cause));
@@ -299,11 +310,12 @@ impl Scheduler {
         self.effects.lost.push((node, cause));
     }
 
+    /// Accepts or declines each of these offers.
     fn answer(&mut self, offers: Vec<Offer>) {
         let (mut batch, unfit): (Vec<_>, Vec<_>) =
-            offers.into_iter().partition(|offer| self.vet(&offer.machine));
+            offers.into_iter().partition(|offer| self.check_machine(&offer.machine));
         self.decline(unfit.into_iter().map(|offer| offer.id).collect(), REFUSE_UNFIT);
-        let mut tasks: Vec<Vec<Launch>> = batch.iter().map(|_| Vec::new()).collect();
+        let mut tasks: Vec<Vec<TaskLaunch>> = batch.iter().map(|_| Vec::new()).collect();
         if !self.is_satisfied() {
             self.surveyed |= self.remember(&batch);
             for (index, ranks) in self.choose(&batch) {
@@ -324,7 +336,8 @@ impl Scheduler {
         self.decline(unused, refuse);
     }
 
-    fn vet(&mut self, machine: &Machine) -> bool {
+    /// Tests a machine, records the result, and says whether the job may use it.
+    fn check_machine(&mut self, machine: &Machine) -> bool {
         if matches!(self.unfit.get(&machine.id), None | Some(Unfit::Offer(_))) {
             match self.plan.unmet(machine) {
                 Some(test) => self.unfit.insert(machine.id.clone(), Unfit::Offer(test.to_owned())),
@@ -334,7 +347,8 @@ impl Scheduler {
         !self.unfit.contains_key(&machine.id)
     }
 
-    /// Whether any of these machines had made an offer before.
+    /// Records these offers as their machines' latest. Says whether any of the machines had made
+    /// one before.
     fn remember(&mut self, batch: &[Offer]) -> bool {
         let before = self.seen.len();
         let key = |offer: &Offer| (offer.machine.id.clone(), offer.role.clone());
@@ -348,11 +362,11 @@ impl Scheduler {
 
     fn choose(&mut self, batch: &[Offer]) -> Vec<(usize, u32)> {
         let (seen, surveyed) = (self.usable().collect(), self.surveyed);
-        let market = Market { plan: &self.plan, batch, seen, surveyed };
+        let candidates = Candidates { plan: &self.plan, batch, seen, surveyed };
         let held: Vec<_> = self.held().map(|task| (&*task.machine, task.ranks)).collect();
         let choice = match self.wanted.unplaced {
-            Some(_) => market.for_job(&held),
-            None => market.for_spawn(self.lack()),
+            Some(_) => candidates.for_job(&held),
+            None => candidates.for_spawn(self.lack()),
         };
         if choice.afresh {
             self.tasks.keys().cloned().collect::<Vec<_>>().iter().for_each(|it| self.give_back(it));
@@ -360,7 +374,7 @@ impl Scheduler {
         choice.picks
     }
 
-    fn launch(&mut self, offer: &mut Offer, ranks: u32) -> Option<Launch> {
+    fn launch(&mut self, offer: &mut Offer, ranks: u32) -> Option<TaskLaunch> {
         self.launched += 1;
         // Ranks are dealt in order of name, so those of one host come together.
         let named = |stem: &str| format!("{stem}-{}", self.launched).parse::<NodeName>();
@@ -371,10 +385,10 @@ impl Scheduler {
             ranks,
             for_spawn: self.wanted.unplaced.is_none(),
             stage: Stage::Starting,
-            word: Word::Awaited,
+            confirmation: Confirmation::Awaited,
         };
         self.tasks.insert(node.clone(), task);
-        Some(Launch { node, machine, ranks, amounts, resources: offer.cut(amounts) })
+        Some(TaskLaunch { node, machine, ranks, amounts, resources: offer.cut(amounts) })
     }
 
     fn decline(&mut self, offers: Vec<String>, refuse: Duration) {

@@ -8,7 +8,8 @@ use super::super::plan::Lack;
 use super::{Scheduler, Stage, Unfit};
 
 impl Scheduler {
-    /// Nothing once the job has its nodes.
+    /// Says how many nodes are ready, and why others are not. Returns `None` once the job has its
+    /// nodes.
     pub fn progress(&self, roles: &[String]) -> Option<String> {
         let obstacle = self.wanted.unplaced.as_ref()?;
         let (lack, held) = (self.lack(), self.held().count() as u32);
@@ -29,7 +30,7 @@ impl Scheduler {
         Some(text)
     }
 
-    /// What the offers lacked.
+    /// Says what the offers lacked.
     pub fn shortfall(&self, roles: &[String]) -> String {
         let mut machines = BTreeMap::<&Unfit, usize>::new();
         self.unfit.values().for_each(|why| *machines.entry(why).or_default() += 1);

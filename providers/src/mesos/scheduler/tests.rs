@@ -140,7 +140,7 @@ fn whatever_is_offered_the_job_ends_up_with_just_what_it_needs() {
             ..Default::default()
         };
         let mut scheduler = scheduler(ranks, layout.clone());
-        let (mut live, mut joined) = (BTreeMap::<NodeName, Launch>::new(), Vec::new());
+        let (mut live, mut joined) = (BTreeMap::<NodeName, TaskLaunch>::new(), Vec::new());
         let (mut suppressed, mut losses) = (false, 0);
         for _ in 0..80 {
             let mut unanswered = BTreeSet::new();

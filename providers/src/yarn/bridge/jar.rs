@@ -17,7 +17,8 @@ const SOURCES: [(&str, &str); 4] = [
 
 const REMEDY: &str = "a JDK and Hadoop 3.2 or later are needed, or a jar in yarn.bridge-jar";
 
-/// Runs that compile at the same time each put a whole jar in place.
+/// Returns the bridge's jar in `cache`, and first compiles it if it is not there. Runs that compile
+/// at the same time each put a whole jar in place.
 pub async fn compiled(java: &Java, cache: &Path) -> Result<PathBuf, Error> {
     let mut key = DefaultHasher::new();
     (SOURCES, &java.classpath).hash(&mut key);
@@ -41,6 +42,7 @@ pub async fn compiled(java: &Java, cache: &Path) -> Result<PathBuf, Error> {
     Ok(jar)
 }
 
+/// Builds the command for a tool of the JDK, which is looked for beside `java` and then in PATH.
 fn tool(java: &Java, name: &str) -> Command {
     let beside = java.program.with_file_name(name);
     let mut command = Command::new(if beside.is_file() { beside } else { name.into() });

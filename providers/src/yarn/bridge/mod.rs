@@ -35,7 +35,8 @@ pub struct Row(VecDeque<Vec<u8>>);
 
 type Request = (String, oneshot::Sender<Result<Vec<Row>, Error>>);
 
-/// Calls are made one at a time, and dropping one does not stop it. The JVM ends with the last clone.
+/// A handle on a running bridge. Calls are made one at a time, and dropping a call does not stop
+/// it. The JVM ends when the last clone is dropped.
 #[derive(Clone)]
 pub struct Bridge(mpsc::Sender<Request>);
 
@@ -47,7 +48,8 @@ struct Jvm {
 }
 
 impl Bridge {
-    /// Hadoop's log goes to our stderr if `verbose`. Otherwise its end is shown if the JVM dies.
+    /// Starts the JVM. Hadoop's log goes to our stderr if `verbose`. Otherwise only its end is
+    /// shown, and only if the JVM dies.
     pub fn start(java: &Java, jar: &Path, verbose: bool) -> Result<Self, Error> {
         let failed = |cause| Error::Setup(format!("cannot run {:?}: {cause}", java.program));
         let log = (!verbose).then(tempfile::NamedTempFile::new).transpose().map_err(failed)?;
@@ -73,6 +75,7 @@ impl Bridge {
         Ok(Self(requests))
     }
 
+    /// Makes a call, and returns the rows of its answer.
     pub async fn call(
         &self,
         verb: &str,
@@ -84,7 +87,7 @@ impl Bridge {
         answer.await.map_err(|_| Error::Garbled)?
     }
 
-    /// A call whose answer is one row.
+    /// Makes a call whose answer is one row.
     pub async fn ask(&self, verb: &str, fields: &[&(dyn Field + Sync)]) -> Result<Row, Error> {
         self.call(verb, fields).await?.pop().ok_or(Error::Garbled)
     }

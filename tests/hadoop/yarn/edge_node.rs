@@ -28,19 +28,19 @@ pub struct Application {
     pub diagnostics: String,
 }
 
-pub struct Site {
+pub struct EdgeNode {
     pub sandbox: Sandbox,
     home: PathBuf,
-    /// On each application of this test.
+    /// The tag that each application of this test has.
     tag: String,
-    _share: Option<RwLockReadGuard<'static, ()>>,
+    _cluster_lock: Option<RwLockReadGuard<'static, ()>>,
 }
 
-impl Site {
-    /// `None`, after a skip, outside scripts/with-hadoop.
+impl EdgeNode {
+    /// Joins the shared cluster. Outside scripts/with-hadoop, it skips the test and returns `None`.
     pub fn new() -> Option<Self> {
-        let share = CLUSTER.read().unwrap_or_else(|poisoned| poisoned.into_inner());
-        Some(Self { _share: Some(share), ..Self::unshared()? })
+        let lock = CLUSTER.read().unwrap_or_else(|poisoned| poisoned.into_inner());
+        Some(Self { _cluster_lock: Some(lock), ..Self::unshared()? })
     }
 
     pub fn unshared() -> Option<Self> {
@@ -53,7 +53,7 @@ impl Site {
         let config = sandbox.root().join("home/.config/mpictl");
         fs::create_dir_all(&config).unwrap();
         fs::write(config.join("config.toml"), format!("[yarn]\ntags = ['{tag}']\n")).unwrap();
-        Some(Self { sandbox, home, tag, _share: None })
+        Some(Self { sandbox, home, tag, _cluster_lock: None })
     }
 
     fn equip<'a>(&self, command: Invocation<'a>) -> Invocation<'a> {
@@ -66,7 +66,8 @@ impl Site {
         self.equip(self.sandbox.client().mpictl(words))
     }
 
-    /// With a result file. Debug information would more than double what each run copies.
+    /// Builds a `run` on YARN with a result file. It ships a stripped binary, since debug
+    /// information would more than double what each run copies.
     pub fn run(&self, words: &str) -> Invocation<'_> {
         self.equip(self.sandbox.client().run("--on yarn --set").arg(stripped()).words(words))
     }
@@ -86,7 +87,7 @@ impl Site {
         serde_json::from_str(&self.mpictl("status --json").arg(job).succeed()).unwrap()
     }
 
-    /// Hadoop's own `hadoop` or `yarn`.
+    /// Builds a command of Hadoop's own `hadoop` or `yarn`.
     pub fn tool(&self, name: &str, words: &str) -> Invocation<'_> {
         self.equip(self.sandbox.command("").arg(self.home.join("bin").join(name)).words(words))
     }
@@ -124,7 +125,8 @@ impl Site {
         self.sandbox.command("curl --silent --fail").arg(url).succeed()
     }
 
-    /// The application has this final status, and has left no container, process or staged file.
+    /// Checks that the application has this final status, and has left no container, process or
+    /// staged file.
     #[track_caller]
     pub fn assert_ended(&self, final_status: &str) -> Application {
         let application = self.application().unwrap();
@@ -137,7 +139,7 @@ impl Site {
         application
     }
 
-    /// The exit code, the reason, and the verdict as the last thing on stderr.
+    /// Checks the exit code and the reason, and that the verdict is the last thing on stderr.
     #[track_caller]
     pub fn assert_failed(&self, outcome: &Outcome, code: i32, reason: &str, mentions: &[&str]) {
         let ended = self.sandbox.client().assert_failed(outcome, code, reason);

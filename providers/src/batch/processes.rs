@@ -94,7 +94,8 @@ impl Processes {
         }
     }
 
-    /// If `wait_first`, launchers get time to end by themselves before they are signalled.
+    /// Closes the launchers' inputs, and then sends them SIGTERM and SIGKILL. If `wait_first`, they
+    /// get time to end by themselves before the signals.
     pub async fn stop(mut self, wait_first: bool) {
         self.inputs.clear();
         self.ends.1.close();

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use mpictl_common::files;
 use mpictl_common::spec::Spec;
 use mpictl_common::units::{count, show_duration};
+use mpictl_storage::Uri;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -201,7 +201,8 @@ fn file_systems(spec: &Spec) -> BTreeSet<String> {
         all.inputs.iter().map(|it| &it.uri).chain(all.outputs.iter().map(|it| &it.uri))
     });
     let root = |uri: &String| {
-        let (scheme, rest) = uri.split_once(':').filter(|_| files::is_hdfs(uri))?;
+        uri.parse::<Uri>().ok().filter(Uri::is_reached_by_nodes)?;
+        let (scheme, rest) = uri.split_once(':')?;
         let authority = rest.strip_prefix("//").and_then(|rest| rest.split('/').next());
         Some(format!("{}://{}/", scheme.to_ascii_lowercase(), authority.unwrap_or_default()))
     };

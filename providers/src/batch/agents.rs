@@ -64,12 +64,12 @@ async fn start_agents(
         let program = command.as_std().get_program().display().to_string();
         let input = if reads_input { line.as_str() } else { "" };
         processes.start(hosts, command, input).await.map_err(|error| {
-            let is_agent = program == allocation.binary;
-            let remedy = match StartFailure::of_message(&error.to_string()).filter(|_| is_agent) {
+            let (cause, is_agent) = (format!("{program}: {error}"), program == allocation.binary);
+            let remedy = match StartFailure::of_message(&cause).filter(|_| is_agent) {
                 Some(failure) => failure.explain("batch.binary"),
                 None => "check PATH, or set batch.launcher".to_owned(),
             };
-            verdict::internal(format!("cannot run {program}: {error}; {remedy}"))
+            verdict::internal(format!("cannot run {cause}; {remedy}"))
         })?;
         // The coordinator shares this thread, and the first agents are already dialling it.
         tokio::task::yield_now().await;

@@ -31,7 +31,7 @@ pub struct Client {
     pub transport: Transport,
     /// The job as its provider knows it, if the provider keeps the coordinator in its cluster. It
     /// is asked once the coordinator has ended.
-    pub yarn: Option<crate::yarn::Found>,
+    pub remote: Option<Arc<dyn RemoteJob>>,
 }
 
 impl Client {
@@ -43,7 +43,7 @@ impl Client {
             let _ = credentials.renew_if_due(transport.clone()).await;
             tokio::spawn(Credentials::clone(credentials).keep_fresh());
         }
-        Ok(Self { route, transport, yarn: None })
+        Ok(Self { route, transport, remote: None })
     }
 
     /// Connects to the standing cluster that the user has chosen.
@@ -78,21 +78,13 @@ impl Client {
     async fn of_remote_job(found: Arc<dyn RemoteJob>) -> Result<(Self, JobId), Failure> {
         let unreached = match found.live_route() {
             Ok((route, job)) => match Self::connect(route).await {
-                Ok(client) => {
-                    return Ok((
-                        Self { yarn: Some(crate::yarn::Found::new(found)), ..client },
-                        job,
-                    ));
-                }
+                Ok(client) => return Ok((Self { remote: Some(found), ..client }, job)),
                 Err(error) => Failure::launcher(error),
             },
             Err(error) => error.into(),
         };
         let (route, job) = found.ended_route().await?.ok_or(unreached)?;
-        Ok((
-            Self { yarn: Some(crate::yarn::Found::new(found)), ..Self::connect(route).await? },
-            job,
-        ))
+        Ok((Self { remote: Some(found), ..Self::connect(route).await? }, job))
     }
 
     pub fn jobs(&self) -> JobsClient<Transport> {
@@ -129,8 +121,8 @@ impl Client {
                     Err(error @ DialError::Unreachable { .. }) => failure = error.into(),
                     answered => return answered,
                 }
-                if let Some(found) = &self.yarn
-                    && let Ok(Some((route, _))) = found.recall().await
+                if let Some(found) = &self.remote
+                    && let Ok(Some((route, _))) = found.ended_route().await
                 {
                     self.route = route;
                 }

@@ -14,7 +14,6 @@ mod settings;
 mod signals;
 mod streams;
 mod systemd;
-mod yarn;
 
 use std::process::ExitCode;
 

@@ -30,9 +30,6 @@ pub trait RemoteCoordinator {
 /// A job in the cluster, as a later command finds it. The job may have ended.
 #[async_trait]
 pub trait RemoteJob: Send + Sync {
-    /// Temporary: returns the cluster's id for the job.
-    fn id(&self) -> String;
-
     /// Returns the route to the job's coordinator. Fails if the job is known to have ended, or if
     /// this account has no certificate for it.
     fn live_route(&self) -> Result<(Route, JobId), ProviderError>;

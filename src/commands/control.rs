@@ -13,7 +13,7 @@ use crate::client::{Client, answer};
 use crate::console;
 use crate::failure::Failure;
 use crate::profile::Profiles;
-use crate::yarn::Found;
+use crate::runtime::find_remote_job;
 
 /// How long a command tries to reach a coordinator that has gone. This is the default orphan
 /// timeout.
@@ -45,8 +45,8 @@ pub struct Deliver {
 
 impl Wait {
     pub async fn execute(self, profiles: &Profiles) -> Result<u8, Failure> {
-        if let Some(found) = Found::by(&self.job).filter(Found::is_foreign) {
-            found.ended().await?;
+        if let Some(found) = find_remote_job(&self.job).filter(|found| found.is_foreign()) {
+            found.wait_for_end().await?;
         }
         let (client, job) = Client::of_job(&self.job, profiles).await?;
         let verdict = await_verdict(client, job).await?;
@@ -61,16 +61,16 @@ impl Kill {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
         let (client, job) = match Client::of_job(&self.job, profiles).await {
             Ok(reached) => reached,
-            Err(failure) => return Found::by(&self.job).ok_or(failure)?.kill().await,
+            Err(failure) => return Ok(find_remote_job(&self.job).ok_or(failure)?.kill().await?),
         };
         let request =
             KillRequest { job: job.to_string(), signal: Signal::TERM.number(), now: self.now };
         client.ask(client.jobs().kill(request)).await?;
-        let yarn = client.yarn.clone().filter(|found| found.route().is_some());
+        let remote = client.remote.clone().filter(|found| found.live_route().is_ok());
         await_verdict(client, job).await?;
-        // Wait for the application too, since its containers are held until YARN knows of the end.
-        match yarn {
-            Some(found) => found.recall().await.map(drop),
+        // Wait for the provider too, since its containers are held until the cluster knows of the end.
+        match remote {
+            Some(found) => Ok(found.ended_route().await.map(drop)?),
             None => Ok(()),
         }
     }

@@ -82,10 +82,10 @@ impl Logs {
             tail_lines: self.tail,
             resume: Vec::new(),
         };
-        let Some(found) = client.yarn.clone() else {
+        let Some(found) = client.remote.clone() else {
             return print_logs(client.route, client.transport, request, self.label).await;
         };
-        let elsewhere = format!("`yarn logs -applicationId {}` has what YARN kept", found.id);
+        let elsewhere = found.log_hint();
         if found.lacks_logs() {
             console::say(&format!("no output of job {job} is stored; {elsewhere}"));
         }
@@ -100,7 +100,7 @@ impl Logs {
         tokio::select! {
             biased;
             printed = printed => printed,
-            () = master_lost, if self.follow && found.route().is_some() => Err(Failure::launcher(format!("job {job} has lost its ApplicationMaster; {elsewhere}"))),
+            () = master_lost, if self.follow && found.live_route().is_ok() => Err(Failure::launcher(format!("job {job} has lost its {}; {elsewhere}", found.coordinator_title()))),
         }
     }
 }

@@ -12,7 +12,6 @@ mod inspect;
 mod logs;
 mod manual;
 mod status;
-#[allow(dead_code, reason = "temporary: `TokenSource::is_input` is to be removed")]
 mod tokens;
 mod watch;
 

@@ -120,7 +120,7 @@ async fn local_jobs() -> Vec<JobStatus> {
         listed.ok().and_then(Result::ok).unwrap_or_default().jobs
     };
     let runs = sockets.into_iter().map(|(job, socket)| (job, Route::Unix(socket)));
-    let asked: JoinSet<_> = runs.chain(crate::yarn::live_routes()).map(ask).collect();
+    let asked: JoinSet<_> = runs.chain(crate::runtime::live_remote_jobs()).map(ask).collect();
     let mut jobs = asked.join_all().await.concat();
     jobs.sort_by_key(|job| Reverse(job.submitted_at_ms));
     jobs

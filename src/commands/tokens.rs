@@ -151,11 +151,6 @@ fn check_replaceable(path: &Path, token: &JoinToken) -> Result<(), Failure> {
 }
 
 impl TokenSource {
-    /// Returns whether the token comes from standard input.
-    pub fn is_input(&self) -> bool {
-        self.token_file.as_deref() == Some(Path::new("-"))
-    }
-
     /// Reads the token from `--token-file`, or else from `MPICTL_TOKEN`. Returns `None` if neither
     /// is given.
     pub fn read(&self) -> Result<Option<JoinToken>, Failure> {

@@ -7,26 +7,27 @@ use std::net::IpAddr;
 use mpictl_common::hosts::{Host, Hosts};
 use mpictl_common::ids::NodeName;
 use mpictl_proto::v1 as pb;
+use mpictl_providers::{NodeKind, Submitter};
 use nix::ifaddrs::getifaddrs;
 
 use super::arguments::Arguments;
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::run::options::MAX_LOCAL_AGENTS;
-use crate::run::place::{Clues, Place};
+use crate::run::place::Place;
 
 /// Chooses where the job runs. The default profile is never used, so that logging in to a cluster
 /// does not send a build's tests there.
 pub fn place(arguments: &Arguments, profiles: Profiles) -> Result<Place, Failure> {
     match &arguments.hosts {
-        Some(hosts) if arguments.fork => agents(hosts).map(Place::LocalAgents),
-        None if arguments.fork => Ok(Place::Local),
+        Some(hosts) if arguments.fork => agents(hosts).map(Place::local_agents),
+        None if arguments.fork => Ok(Place::local()),
         _ => {
             let option = arguments.profile.clone().or(profiles.option);
             let profiles = Profiles { option, default: None, ..profiles };
             let variable = std::env::var_os("MPICTL_ON").unwrap_or_default();
-            let clues = Clues { hosts: arguments.hosts.as_ref(), ..Clues::default() };
-            Place::choose(None, None, Some(&variable.to_string_lossy()), &profiles, &[], clues)
+            let submitter = Submitter { hosts: arguments.hosts.as_ref(), ..Submitter::default() };
+            Place::choose(None, None, Some(&variable.to_string_lossy()), &profiles, &[], submitter)
         }
     }
 }
@@ -34,11 +35,7 @@ pub fn place(arguments: &Arguments, profiles: Profiles) -> Result<Place, Failure
 /// Returns how ranks are dealt to nodes, and the number of slots, which is the default for `-n`.
 pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32), Failure> {
     let Arguments { hosts, ppn, oversubscribe, .. } = arguments;
-    let allocated = || match place {
-        Place::Batch(allocation) => Some(allocation.hosts.clone()),
-        _ => None,
-    };
-    let Some(hosts) = hosts.clone().or_else(allocated) else {
+    let Some(hosts) = hosts.clone().or_else(|| place.allocated_hosts().cloned()) else {
         let layout = pb::Layout {
             ranks_per_node: ppn.filter(|_| !place.is_this_machine()),
             oversubscribe: (*oversubscribe && !place.has_containers()) || place.is_this_machine(),
@@ -51,15 +48,15 @@ pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32),
         None => hosts,
     };
     let slots = hosts.slots().try_into().unwrap_or(u32::MAX);
-    let runs = match place {
-        Place::Local => require_this_machine(&hosts).map(|()| Vec::new())?,
-        Place::LocalAgents(_) => hosts.runs(),
-        Place::Yarn(_) | Place::Mesos(_) => {
+    let runs = match place.node_kind() {
+        NodeKind::ThisProcess => require_this_machine(&hosts).map(|()| Vec::new())?,
+        NodeKind::ThisMachine => hosts.runs(),
+        NodeKind::Containers => {
             return Err(Failure::usage(
                 "hosts cannot be named for containers: use `mpictl run --constraint host=A,B`",
             ));
         }
-        Place::Cluster(_) | Place::Batch(_) | Place::Kubernetes(_) => {
+        NodeKind::Hosts => {
             let named = |run: pb::HostRun| pb::HostRun {
                 host: if is_loopback(&run.host) { own_name() } else { run.host },
                 ..run

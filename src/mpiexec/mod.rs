@@ -47,7 +47,7 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
                 .map(|()| 0);
         }
         // A program that was started alone keeps its own input, and only this machine can reach it.
-        Request::Singleton(port) => (singleton::job(port), Place::Local, None),
+        Request::Singleton(port) => (singleton::job(port), Place::local(), None),
         Request::Run(mut arguments) => {
             if let (None, Some(file)) = (&arguments.hosts, path_variable("HYDRA_HOST_FILE")) {
                 let named = |error| Failure::usage(format!("HYDRA_HOST_FILE: {error}"));

@@ -13,10 +13,6 @@ pub mod place;
 mod progress;
 mod result_file;
 mod run_environment;
-/// Temporary: the former name of `RunEnvironment`.
-mod site {
-    pub use super::run_environment::RunEnvironment as Site;
-}
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -21,22 +21,9 @@ const CLUSTER: &str = "cluster";
 pub enum Place {
     /// The job goes to the standing cluster of this profile.
     Cluster(PathBuf),
-    // Temporary: `mpiexec` matches on these. They are to become one variant, `Provider`.
-    Local,
-    LocalAgents(Vec<NodeName>),
-    Batch(Allocated),
-    Yarn(Arc<dyn Deployer>),
-    Mesos(Arc<dyn Deployer>),
-    Kubernetes(Arc<dyn Deployer>),
+    /// This provider gets the job a coordinator and agents of its own, with these settings.
+    Provider(&'static dyn Provider, Arc<dyn Deployer>),
 }
-
-#[derive(Debug, Clone)]
-pub struct Allocated {
-    pub hosts: Hosts,
-    deployer: Arc<dyn Deployer>,
-}
-
-pub type Clues<'a> = Submitter<'a>;
 
 /// Lists the values of `--on`. The standing cluster comes after this machine.
 pub fn names() -> Vec<&'static str> {
@@ -48,12 +35,12 @@ pub fn names() -> Vec<&'static str> {
 impl Place {
     /// Returns this machine, with one agent inside this process.
     pub fn local() -> Self {
-        Self::Local
+        Self::Provider(&LocalProvider, Arc::new(LocalAgents::InProcess))
     }
 
     /// Returns this machine, with an agent of each name as a child process.
     pub fn local_agents(names: Vec<NodeName>) -> Self {
-        Self::LocalAgents(names)
+        Self::Provider(&LocalProvider, Arc::new(LocalAgents::Children(names)))
     }
 
     /// Takes the first of: `--on` or `--local-agents`, `--profile`, `MPICTL_ON`, `MPICTL_PROFILE`, an
@@ -100,32 +87,20 @@ impl Place {
             [] => Settings::new([]),
             _ => settings::load(set)?,
         };
-        let deployer = provider.configure(&settings, submitter)?;
-        Ok(match (deployer.node_kind(), deployer.allocated_hosts().cloned()) {
-            (NodeKind::ThisProcess, _) => Self::Local,
-            (_, Some(hosts)) => Self::Batch(Allocated { hosts, deployer }),
-            _ if provider.can_detach() => Self::Yarn(deployer),
-            (NodeKind::Containers, _) => Self::Mesos(deployer),
-            _ => Self::Kubernetes(deployer),
-        })
+        Ok(Self::Provider(provider, provider.configure(&settings, submitter)?))
     }
 
     /// Returns the provider with its settings. A standing cluster has none.
-    pub fn deployer(&self) -> Option<Arc<dyn Deployer>> {
+    pub fn deployer(&self) -> Option<&dyn Deployer> {
         match self {
             Self::Cluster(_) => None,
-            Self::Local => Some(Arc::new(LocalAgents::InProcess)),
-            Self::LocalAgents(names) => Some(Arc::new(LocalAgents::Children(names.clone()))),
-            Self::Batch(Allocated { deployer, .. })
-            | Self::Yarn(deployer)
-            | Self::Mesos(deployer)
-            | Self::Kubernetes(deployer) => Some(deployer.clone()),
+            Self::Provider(_, deployer) => Some(&**deployer),
         }
     }
 
     /// Refuses `--detach` unless a job here can outlive its `run`.
     pub fn require_detaching(&self) -> Result<(), Failure> {
-        if matches!(self, Self::Cluster(_) | Self::Yarn(_)) {
+        if !matches!(self, Self::Provider(provider, _) if !provider.can_detach()) {
             return Ok(());
         }
         let able = PROVIDERS.iter().filter(|it| it.can_detach()).map(|it| it.title());
@@ -137,7 +112,12 @@ impl Place {
     }
 
     pub fn node_kind(&self) -> NodeKind {
-        self.deployer().map_or(NodeKind::Hosts, |deployer| deployer.node_kind())
+        self.deployer().map_or(NodeKind::Hosts, Deployer::node_kind)
+    }
+
+    /// Returns the hosts and slots of the allocation that the job runs in, if it runs in one.
+    pub fn allocated_hosts(&self) -> Option<&Hosts> {
+        self.deployer()?.allocated_hosts()
     }
 
     /// Says whether nodes are sized for the job, and have none of the submitter's files. Ranks then

@@ -40,8 +40,7 @@ impl RunEnvironment {
         self.is_this_machine = place.is_this_machine();
         let route = match place {
             Place::Cluster(profile) => profile::route(profile)?,
-            _ => {
-                let deployer = place.deployer().ok_or_else(|| Failure::launcher("no provider"))?;
+            Place::Provider(_, deployer) => {
                 deployer.check(spec)?;
                 deployer.deploy(spec, &self.process, &mut self.deployment).await?
             }

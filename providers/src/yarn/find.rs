@@ -93,10 +93,6 @@ impl YarnJob {
 
 #[async_trait]
 impl RemoteJob for YarnJob {
-    fn id(&self) -> String {
-        self.id.to_string()
-    }
-
     fn live_route(&self) -> Result<(Route, JobId), ProviderError> {
         let route = self.record.as_ref().and_then(|record| Some((record.route()?, record.job)));
         route.ok_or_else(|| {

@@ -9,8 +9,6 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 
 use super::Finding::{self, Bad, Good, Skipped, Warning};
-use crate::profile::path_variable;
-use crate::{settings, yarn};
 
 /// A lower hard limit on open files gets a warning. A shepherd holds three descriptors for each rank.
 const ENOUGH_DESCRIPTORS: u64 = 4096;
@@ -96,22 +94,6 @@ pub fn program(program: Option<&Path>) -> Finding {
     let family =
         if open_mpi { "Open MPI, wired up by PMIx" } else { "the MPICH family, wired up by PMI" };
     Good(format!("{} links {}: {family}", program.display(), place.unwrap_or(&name)))
-}
-
-/// Checks that YARN answers, if Hadoop is installed.
-pub async fn hadoop() -> Finding {
-    let settings = match settings::load(&[]) {
-        Ok(settings) => settings,
-        Err(failure) => return Bad(failure.message),
-    };
-    let named = ["HADOOP_HOME", "HADOOP_CONF_DIR"].into_iter().find_map(path_variable);
-    if named.or_else(|| in_path("hadoop".as_ref())).is_none()
-        && settings.text("yarn.classpath").is_none()
-    {
-        return Skipped("not installed here");
-    }
-    let probe = async { yarn::Request::read(&settings)?.probe().await };
-    probe.await.map_or_else(|failure| Bad(failure.message), Good)
 }
 
 fn in_path(name: &Path) -> Option<PathBuf> {

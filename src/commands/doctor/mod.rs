@@ -6,10 +6,12 @@ mod host;
 use std::path::PathBuf;
 
 use clap::Args;
+use mpictl_providers::{Diagnosis, PROVIDERS};
 
 use crate::console::{self, escape};
 use crate::failure::{EXIT_REFUSED, Failure};
 use crate::profile::Profiles;
+use crate::runtime::ThisProcess;
 
 #[derive(Args)]
 pub struct Doctor {
@@ -49,7 +51,18 @@ impl Doctor {
         show(("descriptors", host::descriptors()))?;
         show(("debugger", host::debugger()))?;
         show(("MPI", host::program(self.program.as_deref())))?;
-        show(("Hadoop", host::hadoop().await))?;
+        for provider in PROVIDERS {
+            if let Some(Diagnosis { subject, found }) =
+                provider.diagnose(&ThisProcess::default()).await
+            {
+                let finding = match found {
+                    Ok(Some(text)) => Finding::Good(text),
+                    Ok(None) => Finding::Skipped("not installed here"),
+                    Err(error) => Finding::Bad(error.to_string()),
+                };
+                show((subject, finding))?;
+            }
+        }
         Ok(code)
     }
 }

@@ -20,7 +20,7 @@ use super::progress::TransferProgress;
 use super::survey::input_error;
 use super::{LocalFile, Shipment};
 use crate::client::{Client, answer};
-use crate::run::site::Site;
+use crate::run::run_environment::RunEnvironment;
 
 const FILES_AT_ONCE: usize = 8;
 /// How long the coordinator may be unreachable before the upload fails.
@@ -33,8 +33,13 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 impl Shipment {
     /// Gives the coordinator the content of the local inputs. If the whole job is on this machine,
     /// it reads them where they are, and nothing is sent. An error names the file and the cause.
-    pub async fn send(&self, client: &mut Client, site: &Site) -> Result<(), String> {
-        let lent = |(digest, it): (&Digest, &LocalFile)| site.lend(*digest, &it.path, it.size);
+    pub async fn send(
+        &self,
+        client: &mut Client,
+        environment: &RunEnvironment,
+    ) -> Result<(), String> {
+        let lent =
+            |(digest, it): (&Digest, &LocalFile)| environment.lend(*digest, &it.path, it.size);
         if self.contents.iter().all(lent) {
             return Ok(());
         }

@@ -9,7 +9,6 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-pub use self::prefixed as signed;
 use crate::failure::Failure;
 
 /// The size of a terminal in characters, and whether to use colour on it.

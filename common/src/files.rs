@@ -111,6 +111,7 @@ pub fn has_scheme(uri: &str) -> bool {
 }
 
 /// Tells whether a URI's scheme is `hdfs` or `viewfs`.
+#[deprecated(since = "0.2.0", note = "use `has_scheme`, or the storage crate")]
 pub fn is_hdfs(uri: &str) -> bool {
     let scheme = uri.split_once(":/").map_or("", |(scheme, _)| scheme);
     ["hdfs", "viewfs"].iter().any(|known| known.eq_ignore_ascii_case(scheme))

@@ -24,7 +24,7 @@ impl Coordinator {
     }
 
     /// Exports an ended job together with its stored output.
-    pub async fn remains(&self, status: pb::JobStatus) -> Result<pb::Remains, Status> {
+    pub async fn export_job(&self, status: pb::JobStatus) -> Result<pb::Remains, Status> {
         let logs = self
             .streams
             .logs(status.id.parse()?, pb::LogsRequest { timestamps: true, ..Default::default() })?;
@@ -32,7 +32,7 @@ impl Coordinator {
     }
 
     /// Makes a coordinator that holds only an exported job, under the id `job`.
-    pub async fn recalling(job: JobId, remains: pb::Remains) -> Result<Self, Status> {
+    pub async fn from_exported_job(job: JobId, remains: pb::Remains) -> Result<Self, Status> {
         let status = pb::JobStatus { id: job.to_string(), ..remains.status.unwrap_or_default() };
         let coordinator = Self { store: Store::with_ended_job(status), ..Self::in_memory() };
         coordinator.streams.job_live(job, false);

@@ -23,4 +23,4 @@ pub mod streams;
 pub mod trust;
 mod web;
 
-pub use self::server::{Coordinator, OpenError, Standing};
+pub use self::server::{Coordinator, OpenError, StandingSettings};

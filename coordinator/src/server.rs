@@ -31,7 +31,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The settings of a coordinator with a state directory.
 #[derive(Debug, Clone, Copy)]
-pub struct Standing {
+pub struct StandingSettings {
     pub node_timeout: Duration,
     pub orphan_timeout: Duration,
     /// How long an ended job and its logs are kept.
@@ -77,7 +77,7 @@ impl Coordinator {
     /// Starts a coordinator for one job whose agents a provider brings. Submit the job at once. It
     /// waits for agents for its queue timeout, or else its start timeout, and says through
     /// [`Self::wanted`] what it lacks.
-    pub fn provided(node_timeout: Duration) -> Self {
+    pub fn for_one_job(node_timeout: Duration) -> Self {
         let timeouts = Timeouts { node: node_timeout, orphan: node_timeout };
         Self::unstored(Settings { timeouts, policy: Policy::ONE_JOB })
     }
@@ -95,7 +95,7 @@ impl Coordinator {
 
     /// Starts a standing coordinator that carries on from the state in `dir`. The caller must have
     /// locked that directory.
-    pub fn open(dir: &Path, standing: Standing, trust: Trust) -> Result<Self, OpenError> {
+    pub fn open(dir: &Path, standing: StandingSettings, trust: Trust) -> Result<Self, OpenError> {
         let timeouts = Timeouts { node: standing.node_timeout, orphan: standing.orphan_timeout };
         let settings = Settings { timeouts, policy: Policy::STANDING };
         let (handle, inbox) = engine::channel();
@@ -190,12 +190,12 @@ impl Coordinator {
 
     /// Checks that the engine is running, by waiting for it to answer. Returns false if it has
     /// died.
-    pub async fn answers(&self) -> bool {
+    pub async fn is_healthy(&self) -> bool {
         self.engine.health_check().await.is_ok()
     }
 
     /// Says that the job's agents are a fixed set. Call it before the job is submitted.
-    pub async fn expect(&self, roster: Roster) {
+    pub async fn expect_roster(&self, roster: Roster) {
         self.engine.expect_roster(roster).await;
     }
 

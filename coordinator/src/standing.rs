@@ -15,7 +15,7 @@ use tonic::service::Routes;
 
 use crate::trust::{Trust, TrustError, own_address};
 use crate::web::{self, PageLinks};
-use crate::{Coordinator, OpenError, Standing, metrics, plain_http};
+use crate::{Coordinator, OpenError, StandingSettings, metrics, plain_http};
 
 /// The version of the layout of the state directory. The databases carry their own schema versions.
 const LAYOUT_VERSION: u32 = 1;
@@ -32,7 +32,7 @@ pub struct Config {
     pub advertise: Option<Address>,
     /// The user name in `admin.toml`, when that file is first made.
     pub admin: UserName,
-    pub settings: Standing,
+    pub settings: StandingSettings,
     /// How long a peer's certificate is valid.
     pub certificate_life: Duration,
     /// Where to serve the web page, if at all.

@@ -11,7 +11,7 @@ use mpictl_common::transport::{self, Route, Transport};
 use mpictl_common::trust::{Credentials, Key, certificate, enrol, tls};
 use mpictl_common::units::Size;
 use mpictl_coordinator::streams::LogCaps;
-use mpictl_coordinator::{Standing, standing};
+use mpictl_coordinator::{StandingSettings, standing};
 use mpictl_proto::v1::CreateTokenRequest;
 use mpictl_proto::v1::tokens_client::TokensClient;
 use prost::Message;
@@ -126,7 +126,7 @@ async fn start(dir: &std::path::Path, listen: SocketAddr) -> Credentials {
         listen,
         advertise: None,
         admin: "root".parse().unwrap(),
-        settings: Standing {
+        settings: StandingSettings {
             node_timeout: HOUR,
             orphan_timeout: HOUR,
             keep_jobs: HOUR,

@@ -20,6 +20,7 @@
 //! |---|---|
 //! | [`rank_set`] | Makes the shepherd's decisions, with no I/O. The simulation drives it too. |
 //! | `environment`, `hints` | Build a rank's environment, with settings for its MPI library. |
+//! | `finalize_hang` | Recognises MPICH 4.0's hang in `MPI_Finalize`. |
 //! | `linkage` | Finds which MPI library a program is linked with. |
 //! | [`spawn`] | Starts, signals and reaps processes. |
 //! | `memory_maps` | Lists the files that a process has mapped. |
@@ -38,6 +39,7 @@
 
 pub mod cgroup;
 mod environment;
+mod finalize_hang;
 pub mod frame;
 mod hints;
 mod linkage;
@@ -53,6 +55,7 @@ pub mod stager;
 pub mod tracer;
 
 pub use self::environment::kvs_name;
+pub use self::finalize_hang::can_hang_in_finalize;
 pub use self::linkage::mpi_library;
-pub use self::shared_memory::memory_twin;
+pub use self::shared_memory::shared_memory_dir;
 pub use self::shepherd::main;

@@ -139,7 +139,7 @@ pub fn remove_noted(dir: &Path, job_dir: &Path, uid: u32) {
 
 /// Returns the directory in `/dev/shm` that goes with a job directory. Whoever removes one removes
 /// the other.
-pub fn memory_twin(job_dir: &Path) -> Option<PathBuf> {
+pub fn shared_memory_dir(job_dir: &Path) -> Option<PathBuf> {
     let name =
         job_dir.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"mpictl-"))?;
     Some(Path::new(DIRECTORY).join(name))

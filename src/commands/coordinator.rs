@@ -9,7 +9,7 @@ use clap::Args;
 use mpictl_common::descriptors;
 use mpictl_common::trust::{Address, DEFAULT_PORT};
 use mpictl_common::units::{Size, parse_duration};
-use mpictl_coordinator::Standing;
+use mpictl_coordinator::StandingSettings;
 use mpictl_coordinator::standing::{self, ServeError};
 use mpictl_coordinator::streams::LogCaps;
 use tracing::level_filters::LevelFilter;
@@ -87,7 +87,7 @@ impl Coordinator {
             certificate_life: self.certificate_life,
             web: self.web,
             metrics: self.metrics,
-            settings: Standing {
+            settings: StandingSettings {
                 node_timeout: self.node_timeout,
                 orphan_timeout: self.orphan_timeout,
                 keep_jobs: self.keep_jobs,
@@ -99,7 +99,7 @@ impl Coordinator {
         descriptors::raise_limit();
         let signalled = daemon::shutdown()?;
         let shutdown = async |coordinator: &mpictl_coordinator::Coordinator| {
-            systemd::report_until(signalled, async || coordinator.answers().await).await;
+            systemd::report_until(signalled, async || coordinator.is_healthy().await).await;
         };
         standing::serve(config, shutdown).await.map_err(|error| match error {
             ServeError::StateDir(_) => Failure::refused(error),

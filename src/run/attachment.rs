@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
-use mpictl_common::states::State;
 use mpictl_proto::v1::{AttachRequest, AttachResponse, KillRequest, SignalRequest};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -16,6 +15,7 @@ use tonic::Status;
 
 use crate::client::{Client, answer, explain, is_broken};
 use crate::failure::Failure;
+use crate::report::states::has_ended;
 
 /// The stream counts as broken after this many heartbeats with no answer. Silence is not measured
 /// in time, since this process may have been stopped.
@@ -157,7 +157,7 @@ impl AttachTask {
                 response = responses.message() => match response? {
                     Some(response) => {
                         unanswered = 0;
-                        ended = response.status.as_ref().is_some_and(|job| job.state().is_final());
+                        ended = response.status.as_ref().is_some_and(has_ended);
                         self.hear(response).await;
                     }
                     None if ended => return Ok(()),

@@ -15,13 +15,13 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::attachment::{AttachEvent, Attachment};
 use super::files::Collector;
-use super::outcome::{Outcome, settle};
+use super::outcome::{Outcome, set_verdict};
 use super::progress::Progress;
 use crate::client::Client;
-use crate::console::signed;
+use crate::console::prefixed;
 use crate::failure::Failure;
 use crate::signals::Signals;
-use crate::streams::{self, Style, Terminal};
+use crate::streams::{self, AttachedStreams, Style};
 
 /// The signals that an attached `run` handles. SIGCONT comes after SIGTSTP, so that the two
 /// together leave us running.
@@ -47,7 +47,7 @@ pub fn ends_job(signal: Signal) -> bool {
 pub struct AttachedRun {
     job: JobId,
     attachment: Attachment,
-    terminal: Terminal,
+    streams: AttachedStreams,
     progress: Progress,
     /// A line of progress is on the terminal.
     live: bool,
@@ -73,7 +73,12 @@ impl AttachedRun {
         Ok(Self {
             _collector: Collector::start(attachment.clients(), job, spec),
             job,
-            terminal: Terminal::start(client.route.clone(), client.transport.clone(), job, options),
+            streams: AttachedStreams::start(
+                client.route.clone(),
+                client.transport.clone(),
+                job,
+                options,
+            ),
             attachment,
             progress: Progress::new(streams::live_line::is_possible()),
             live: false,
@@ -105,17 +110,13 @@ impl AttachedRun {
             }
             Ok(()) => {}
             Err(own) => {
-                self.terminal.abandon_if_stalled();
+                self.streams.abandon_if_stalled();
                 // Output may be missing, so a job that went well is not reported as such.
-                let failure = self.status.verdict.take().filter(|verdict| verdict.exit_code != 0);
-                settle(&mut self.status, failure.unwrap_or(own));
+                let failure = self.status.verdict.take().filter(|it| verdict::exit_code(it) != 0);
+                set_verdict(&mut self.status, failure.unwrap_or(own));
             }
         }
-        Outcome {
-            status: self.status,
-            terminal: Some(self.terminal),
-            write_error: self.write_error,
-        }
+        Outcome { status: self.status, streams: Some(self.streams), write_error: self.write_error }
     }
 
     /// Handles events until the job's output is delivered. Fails with a verdict of our own if the
@@ -129,7 +130,7 @@ impl AttachedRun {
                     AttachEvent::Over(end) => return end.map_err(|failure| verdict::internal(failure.message)),
                 },
                 signal = signals.next() => self.on_signal(signal),
-                error = self.terminal.reader_closed(), if self.write_error.is_none() => {
+                error = self.streams.reader_closed(), if self.write_error.is_none() => {
                     self.write_error = Some(error);
                     self.kill(SIGPIPE);
                 }
@@ -151,26 +152,26 @@ impl AttachedRun {
     /// Shows what the job is waiting for. A terminal has the line redrawn, and any other stderr
     /// gets a line for each change.
     fn show_wait(&mut self, waiting: &str) {
-        let line = signed(&format!("job {}: {waiting}", self.job));
+        let line = prefixed(&format!("job {}: {waiting}", self.job));
         self.live = streams::live_line::is_possible();
-        if self.live { self.terminal.live(Some(line)) } else { self.terminal.notice(line) }
+        if self.live { self.streams.live(Some(line)) } else { self.streams.notice(line) }
     }
 
     fn on_response(&mut self, response: AttachResponse) {
         self.cut = false;
         self.status = response.status.unwrap_or_default();
         for notice in self.progress.update(&self.status, Instant::now()) {
-            self.terminal.notice(signed(notice));
+            self.streams.notice(prefixed(notice));
         }
         if !self.progress.is_waiting() && std::mem::take(&mut self.live) {
-            self.terminal.live(None);
+            self.streams.live(None);
         }
         // Whoever ended the job does not want to wait for a reader that has stopped reading.
         let hurried = |verdict: &Verdict| {
             self.ending.is_some() || matches!(verdict.reason(), Reason::Killed | Reason::Timeout)
         };
         if self.status.verdict.as_ref().is_some_and(hurried) {
-            self.terminal.abandon_if_stalled();
+            self.streams.abandon_if_stalled();
         }
         if let Some(stop_at) = self.stop_at.as_mut().filter(|_| response.suspended) {
             *stop_at = (Instant::now() + SUSPEND_DELAY).min(*stop_at);
@@ -178,7 +179,7 @@ impl AttachedRun {
     }
 
     fn on_cut(&mut self) {
-        self.terminal.dial_again();
+        self.streams.dial_again();
         if !std::mem::replace(&mut self.cut, true) && self.ending.is_some() {
             self.explain_delay();
         }
@@ -204,7 +205,7 @@ impl AttachedRun {
     /// coordinator.
     fn end(&mut self, signal: Signal) {
         if self.status.verdict.is_some() {
-            self.terminal.abandon_if_stalled();
+            self.streams.abandon_if_stalled();
         }
         let Some(first) = self.ending else {
             self.ending = Some(signal);
@@ -246,7 +247,7 @@ impl AttachedRun {
     }
 
     fn say(&mut self, message: &str) {
-        self.terminal.notice(signed(message));
+        self.streams.notice(prefixed(message));
     }
 }
 

@@ -7,8 +7,6 @@ use std::os::unix::ffi::OsStringExt;
 
 use mpictl_proto::v1::Variable;
 
-pub use self::Assignment as Setting;
-
 /// The variables that are never forwarded: an outer launcher's, and mpictl's own, which may include
 /// a token. In these lists, a final `*` matches any ending.
 const LAUNCHER_VARIABLES: &[&str] = &[

@@ -18,7 +18,7 @@ use mpictl_proto::v1 as pb;
 use mpictl_providers::Submitter;
 
 use super::Launch;
-use super::environment::{self, Setting};
+use super::environment::{self, Assignment};
 use super::place::{self, Place};
 use crate::failure::Failure;
 use crate::profile::Profiles;
@@ -93,8 +93,8 @@ struct Layout {
 #[command(next_help_heading = "Environment, input and output")]
 struct Surroundings {
     /// Set a variable for every rank; may be repeated
-    #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(Setting::parse))]
-    env: Vec<Setting>,
+    #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(Assignment::parse))]
+    env: Vec<Assignment>,
     /// Do not forward this shell's environment
     #[arg(long)]
     no_inherit_env: bool,

@@ -6,7 +6,6 @@ use mpictl_common::signal::Signal;
 use mpictl_common::verdict::{self, EXIT_LAUNCHER};
 use mpictl_proto::v1::{JobState, JobStatus, RankStatus, Reason, ShareStatus, Verdict};
 
-pub use self::set_verdict as settle;
 use super::attend::ends_job;
 use crate::console;
 use crate::failure::Failure;
@@ -18,7 +17,7 @@ pub struct Outcome {
     /// The job's final status, which holds its verdict.
     pub status: JobStatus,
     /// The job's streams, which may still have output to write. `None` if no job was submitted.
-    pub terminal: Option<AttachedStreams>,
+    pub streams: Option<AttachedStreams>,
     /// Why stdout or stderr stopped taking the job's output.
     pub write_error: Option<io::Error>,
 }
@@ -28,7 +27,7 @@ impl Outcome {
     pub fn without_job(verdict: Verdict) -> Self {
         let mut status = JobStatus::default();
         set_verdict(&mut status, verdict);
-        Self { status, terminal: None, write_error: None }
+        Self { status, streams: None, write_error: None }
     }
 
     /// Prints the ranks' exit codes on stderr, one line for each node. A rank with no code is `-`.
@@ -39,8 +38,8 @@ impl Outcome {
             console::prefixed(&format!("exit codes on {}: {}", share.node, codes.join(",")))
         };
         let lines = self.status.shares.iter().map(line).reduce(|a, b| a + "\n" + &b);
-        if let (Some(terminal), Some(lines)) = (&self.terminal, lines) {
-            terminal.notice(lines);
+        if let (Some(streams), Some(lines)) = (&self.streams, lines) {
+            streams.notice(lines);
         }
     }
 
@@ -51,7 +50,7 @@ impl Outcome {
         let verdict = verdict_of(self.status);
         let (code, messages) =
             exit_code_and_messages(verdict, self.write_error.as_ref(), late_failure);
-        let Some(terminal) = self.terminal else {
+        let Some(streams) = self.streams else {
             messages.iter().for_each(|message| console::say(message));
             return code;
         };
@@ -59,7 +58,7 @@ impl Outcome {
             messages.iter().map(|message| console::prefixed(message)).reduce(|a, b| a + "\n" + &b);
         let late = tokio::select! {
             biased;
-            finished = terminal.finish(lines) => finished.err().filter(|_| code == 0),
+            finished = streams.finish(lines) => finished.err().filter(|_| code == 0),
             _ = signals.next_of(ends_job) => None,
         };
         let Some(error) = late else { return code };

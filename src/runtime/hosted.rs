@@ -42,7 +42,7 @@ impl Hosted {
         let OpenPort { listener, port, address } = open_port(hosting)?;
         descriptors::raise_limit();
         let trust = Trust::ephemeral_with(ca, address).map_err(ProviderError::internal)?;
-        let coordinator = Coordinator::provided(hosting.node_timeout);
+        let coordinator = Coordinator::for_one_job(hosting.node_timeout);
         let wanted = coordinator.wanted().await.map_err(ProviderError::internal)?;
         let (server, routes) = (trust.clone(), trust.add_services(coordinator.routes()));
         tokio::spawn(async move { server.serve(listener, routes).await });
@@ -80,7 +80,7 @@ impl HostedCoordinator for Hosted {
     }
 
     async fn expect_roster(&self, roster: Roster) {
-        self.coordinator.expect(roster).await;
+        self.coordinator.expect_roster(roster).await;
     }
 
     async fn admit_nodes(
@@ -118,7 +118,7 @@ impl HostedCoordinator for Hosted {
     }
 
     async fn remains(&self, status: JobStatus) -> Option<Remains> {
-        self.coordinator.remains(status).await.ok()
+        self.coordinator.export_job(status).await.ok()
     }
 }
 

@@ -70,7 +70,7 @@ impl Runtime for ThisProcess {
 
     async fn recall_job(&self, job: JobId, remains: Remains) -> Result<Route, ProviderError> {
         let user = Identity::Admin(unix_user()?);
-        let coordinator = Coordinator::recalling(job, remains).await;
+        let coordinator = Coordinator::from_exported_job(job, remains).await;
         Ok(Route::InProcess(coordinator.map_err(ProviderError::internal)?.transport(user)))
     }
 

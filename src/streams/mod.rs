@@ -23,7 +23,7 @@ mod stdin;
 #[cfg(test)]
 mod tests;
 
-pub use attached::{AttachedStreams, AttachedStreams as Terminal, Options};
+pub use attached::{AttachedStreams, Options};
 pub use logs::print_logs;
 pub use pattern::{Pattern, Style};
 

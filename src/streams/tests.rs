@@ -43,7 +43,7 @@ impl streams_server::Streams for Rig {
     }
 
     async fn terminal(&self, call: Request<Streaming<pb::FromTerminal>>) -> Reply<pb::ToTerminal> {
-        self.streams.terminal(self.id.job, call.into_inner()).map(|all| self.until_cut(all))
+        self.streams.attach_client(self.id.job, call.into_inner()).map(|all| self.until_cut(all))
     }
 
     async fn logs(&self, call: Request<pb::LogsRequest>) -> Reply<pb::LogsResponse> {

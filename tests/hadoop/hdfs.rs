@@ -72,7 +72,7 @@ impl Hdfs {
 fn a_word_count_is_shipped_reads_split_input_and_writes_its_result_back() {
     let (Some(hdfs), Some(program)) = (Hdfs::new(), programs::wordcount()) else { return };
     let sandbox = &hdfs.sandbox;
-    let Some(cluster) = Cluster::with_blind_agents(sandbox, 3) else { return };
+    let Some(cluster) = Cluster::with_isolated_agents(sandbox, 3) else { return };
     fs::copy(program, sandbox.path("wordcount")).unwrap();
     fs::create_dir_all(sandbox.path("books/_temporary")).unwrap();
     for part in 1..=8 {

@@ -230,7 +230,7 @@ fn a_worker_lost_before_the_rest_have_joined_is_named_at_once() {
 }
 
 #[test]
-fn a_suspended_job_outlasts_its_agents_patience() {
+fn a_suspended_job_outlasts_its_agents_give_up_time() {
     let sandbox = Sandbox::new();
     let (client, address) = (sandbox.client(), rig::Cluster::free_address());
     for line in client.mpictl(&format!("token pair --advertise {address}")).succeed().lines() {
@@ -248,7 +248,7 @@ fn a_suspended_job_outlasts_its_agents_patience() {
     let agent = agent.start();
     run.wait_for_output("ready", 1);
     run.signal(Signal::SIGTSTP);
-    // A dial that fails comes later than the agent's patience.
+    // A dial that fails comes later than the agent's --give-up-after.
     wait_until("a dial to fail", || agent.stderr().contains("no answer within"));
     run.signal(Signal::SIGCONT);
     sandbox.write("go", "");

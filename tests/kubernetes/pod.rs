@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::Value;
 
-use crate::rig::{Invocation, Network, Pen, Sandbox};
+use crate::rig::{Invocation, Network, Sandbox, TestCgroup};
 
 const RUNTIME: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kubernetes/container");
 
@@ -18,7 +18,7 @@ pub struct Pod<'a> {
     dir: PathBuf,
     /// The command that enters the pod's host.
     entry: String,
-    pen: Pen<'a>,
+    cgroup: TestCgroup<'a>,
 }
 
 pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -55,7 +55,8 @@ impl<'a> Pod<'a> {
                 sandbox.command("chmod 777").arg(&path).succeed();
             }
         }
-        let pod = Self { name, spec, dir, entry: network.entry(host), pen: Pen::new(sandbox)? };
+        let pod =
+            Self { name, spec, dir, entry: network.entry(host), cgroup: TestCgroup::new(sandbox)? };
         for init in items(&spec["initContainers"]) {
             let image = format!("{}:/mpictl:ro", env!("CARGO_BIN_EXE_mpictl"));
             pod.enter(init, &image).succeed();
@@ -82,8 +83,8 @@ impl<'a> Pod<'a> {
     }
 
     fn limit(&self, cpus: u32, memory_bytes: u64) {
-        let groups = &self.pen.groups;
-        let (cpu, memory) = match self.pen.unified {
+        let groups = &self.cgroup.groups;
+        let (cpu, memory) = match self.cgroup.unified {
             true => (groups[0].join("cpu.max"), "memory.max"),
             false => (groups[1].join("cpu.cfs_quota_us"), "memory.limit_in_bytes"),
         };
@@ -93,15 +94,15 @@ impl<'a> Pod<'a> {
 
     fn enter(&self, container: &Value, image: &str) -> Invocation<'a> {
         let user = &self.spec["securityContext"];
-        let mut command = self.pen.client().command(&self.entry);
+        let mut command = self.cgroup.client().command(&self.entry);
         // Runtimes give a cgroup namespace only under v2.
         command = command.words("unshare --mount --uts --pid --fork --kill-child");
-        command = command.words(if self.pen.unified { "--cgroup" } else { "" });
+        command = command.words(if self.cgroup.unified { "--cgroup" } else { "" });
         command = command.arg(RUNTIME).arg(self.dir.join("root")).arg(&self.name);
         command = command.arg(format!("{}:{}", user["runAsUser"], user["runAsGroup"])).arg(image);
         command = command.arg(format!("{}/hosts:/etc/hosts:ro", self.dir.display()));
-        let mounts: &[_] = if self.pen.unified { &[""] } else { &["memory", "cpu", "pids"] };
-        for (group, mount) in self.pen.groups.iter().zip(mounts) {
+        let mounts: &[_] = if self.cgroup.unified { &[""] } else { &["memory", "cpu", "pids"] };
+        for (group, mount) in self.cgroup.groups.iter().zip(mounts) {
             command = command.arg(format!("{}:/sys/fs/cgroup/{mount}:ro", group.display()));
         }
         for mount in items(&container["volumeMounts"]) {

@@ -5,6 +5,8 @@
  *   mpi allreduce [FILE] each rank prints those, the sum of rank + 1 over the world, the first rank
  *                        and the number of ranks that share its node, and its host. Given a file,
  *                        it then waits for that to exist, reduces again and prints "done".
+ *   mpi late FILE        rank 0 finalizes at once. Rank 1 answers it for as long as the file is
+ *                        missing, and only then finalizes.
  *   mpi abort RANK CODE  that rank writes to stderr and calls MPI_Abort
  *   mpi exit RANK CODE   that rank exits without MPI_Finalize
  *   mpi segv RANK        that rank dies of SIGSEGV
@@ -42,6 +44,15 @@ static void allreduce(const char *gate) {
     }
 }
 
+static void finalize_late(const char *gate) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    printf("rank %d is ready\n", rank);
+    fflush(stdout);
+    for (int found; rank == 1 && access(gate, F_OK); usleep(10000)) {
+        MPI_Iprobe(0, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    }
+}
+
 static void fail_as(const char *mode, int code) {
     fprintf(stderr, "rank %d of %d gives up\n", rank, size);
     if (!strcmp(mode, "abort")) MPI_Abort(MPI_COMM_WORLD, code);
@@ -71,6 +82,8 @@ int main(int argc, char **argv) {
         printf("rank %d of %d\n", rank, size);
     } else if (!strcmp(argv[1], "allreduce")) {
         allreduce(argv[2]);
+    } else if (!strcmp(argv[1], "late")) {
+        finalize_late(argv[2]);
     } else {
         MPI_Barrier(MPI_COMM_WORLD);
         /* This reduction makes the failing rank wait until the others have left the barrier. */

@@ -85,8 +85,8 @@ impl Program {
     }
 
     pub fn can_start(&self, process: ProcessId) -> bool {
-        let doomed = |spawn: Spawn| spawn.broken && process.rank + 1 == spawn.ranks;
-        process.world == 0 || !self.spawn.is_some_and(doomed)
+        let fails = |spawn: Spawn| spawn.broken && process.rank + 1 == spawn.ranks;
+        process.world == 0 || !self.spawn.is_some_and(fails)
     }
 
     /// A share's data for a barrier. No two are alike, so a release shows what it was made of.

@@ -1,7 +1,9 @@
 //! Real MPI programs, and the PMI wire-up that they rely on.
 
+use std::path::Path;
+
 use crate::rig::programs::{mpich, pi, pmi_client};
-use crate::rig::{Cluster, Library, Network, Sandbox, assert_mentions, everywhere};
+use crate::rig::{Cluster, Library, Network, Sandbox, assert_mentions, everywhere, wait_until};
 
 everywhere! {
     fn mpich_ranks_form_one_world(client) {
@@ -86,4 +88,41 @@ fn mpich_reduces_across_three_hosts_with_no_dns_and_no_sshd() {
     ];
     assert_eq!(lines, expected);
     sandbox.assert_nothing_left();
+}
+
+#[test]
+fn the_hang_of_mpich_4_0_in_finalize_is_named_by_doctor_status_and_run() {
+    let (Some(program), Some(sound)) = (mpich(), Library::Mpich5.program("mpi")) else { return };
+    let sandbox = Sandbox::new();
+    if !sandbox.command("mpichversion --version").succeed().contains("\t4.0") {
+        // Only Debian 12's version has the fault, so there is nothing to name.
+        assert!(!sandbox.client().mpictl("doctor").arg(program).succeed().contains("MPI_Finalize"));
+        return;
+    }
+    let Some(network) = Network::new(&sandbox, 2) else { return };
+    let cluster = Cluster::across(&network);
+    let client = cluster.admin();
+    let doctor = |program: &Path| client.mpictl("doctor").arg(program).succeed();
+    assert_mentions(&doctor(program), &["warn  MPI_Finalize MPICH 4.0", "Open MPI or MPICH 5"]);
+    assert!(!doctor(&sound).contains("MPI_Finalize"));
+
+    // The ranks are scripts, so the shepherd has to look at their children.
+    let run = client.run("--nodes 2").sh(r#""$0" late go; exit"#);
+    let mut run = run.arg(program).start();
+    run.wait_for_output("is ready", 2);
+    let job = client.running_job();
+    wait_until("rank 0 to wait in the last barrier", || {
+        let ranks = &client.status(&job)["ranks"];
+        ranks[0]["barriers"].as_u64() > ranks[1]["barriers"].as_u64()
+    });
+    // The cluster's own clock shows that rank 0 has been inspected. It only waits for a slower rank.
+    assert_eq!(client.run("--timeout 12s sleep 600").finish().code, 124);
+    assert_eq!(client.status(&job)["notices"], serde_json::json!([]));
+
+    sandbox.write("go", "");
+    let notice = "hang in MPI_Finalize, which is a known fault of MPICH 4.0";
+    wait_until("`run` to name the hang", || run.stderr().contains(notice));
+    assert_mentions(&client.mpictl("status").arg(&job).succeed(), &[notice]);
+    client.mpictl("kill").arg(&job).succeed();
+    client.assert_failed(&run.finish(), 143, "killed");
 }

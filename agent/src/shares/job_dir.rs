@@ -15,7 +15,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use mpictl_common::ids::{AttemptId, NodeName};
-use mpictl_shepherd::memory_twin;
+use mpictl_shepherd::shared_memory_dir;
 use nix::unistd::Uid;
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, unlinkat};
 use rustix::io::Errno;
@@ -89,7 +89,7 @@ pub fn remove(path: &Path) -> io::Result<()> {
     let remove = |path: &Path| Ok(remove_at(CWD, &CString::new(path.as_os_str().as_bytes())?, 0)?);
     // Errors are ignored for the shared memory. Most jobs have none, and on a read-only /dev/shm
     // even the removal of a missing file is an error.
-    let _: Option<io::Result<()>> = memory_twin(path).as_deref().map(remove);
+    let _: Option<io::Result<()>> = shared_memory_dir(path).as_deref().map(remove);
     remove(path)
 }
 

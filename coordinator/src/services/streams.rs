@@ -41,7 +41,7 @@ impl Streams for Coordinator {
         };
         let job = job.parse()?;
         self.authorize(&caller, job).await?;
-        self.streams.terminal(job, inbound).map(Response::new)
+        self.streams.attach_client(job, inbound).map(Response::new)
     }
 
     async fn logs(

@@ -105,7 +105,7 @@ impl Streams {
 
     /// Serves `Streams.Terminal`, the call of the attached client. For a job that is over, it ends
     /// at once.
-    pub fn terminal(
+    pub fn attach_client(
         &self,
         job: JobId,
         inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Send + Unpin + 'static,

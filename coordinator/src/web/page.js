@@ -88,7 +88,7 @@ function drawCluster({ viewer, links, nodes, jobs }, chosen) {
     const name = job.private?.name || job.private?.command || "";
     return row([make("a", { href: `#job=${job.id}` }, job.id), job.user, state(job.state), [`${job.size}`], [time], name], job.id === chosen);
   }));
-  const troubledFirst = nodes.toSorted((a, b) => (a.state === "INITIALIZED") - (b.state === "INITIALIZED"));
+  const troubledFirst = nodes.toSorted((a, b) => Number(a.state === "INITIALIZED") - Number(b.state === "INITIALIZED"));
   fill("nodes", troubledFirst.slice(0, MAX_ROWS).map((node) => {
     const memory = `${size(node.memory - node.freeMemory)} of ${size(node.memory)}`;
     return row([node.name, state(node.state), [`${node.jobs}`], [`${node.cores - node.freeCores} of ${node.cores}`], [memory]]);
@@ -147,7 +147,8 @@ async function refresh() {
   const pieces = job.private ? await ask(`jobs/${job.id}/logs?${new URLSearchParams(rank ? { rank } : {})}`) : [];
   if (asked !== location.hash) return;
   part("grid").onclick = ({ target }) => {
-    if (target.dataset.rank) location.hash = `job=${job.id}${target.dataset.rank === rank ? "" : `&rank=${target.dataset.rank}`}`;
+    const clicked = target instanceof HTMLElement && target.dataset.rank;
+    if (clicked) location.hash = `job=${job.id}${clicked === rank ? "" : `&rank=${clicked}`}`;
   };
   drawJob(job, rank);
   part("output").hidden = part("logs").hidden = !job.private;

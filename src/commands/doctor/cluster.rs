@@ -93,7 +93,10 @@ fn clock(theirs: u64, before: u64, after: u64) -> Finding {
 fn nodes(nodes: &[NodeStatus]) -> Finding {
     let named = |state: NodeState| {
         fold::names(
-            nodes.iter().filter(|node| node.state() == state).map(|node| node.name.as_str()),
+            nodes
+                .iter()
+                .filter(|node| node.state == i32::from(state))
+                .map(|node| node.name.as_str()),
         )
     };
     let absent = [NodeState::Suspect, NodeState::Lost].map(|state| (state, named(state)));
@@ -103,7 +106,7 @@ fn nodes(nodes: &[NodeStatus]) -> Finding {
         .map(|(state, names)| format!("{names} {}", state.name()))
         .collect();
     let drained = named(NodeState::Draining);
-    match nodes.iter().filter(|node| node.state() == NodeState::Initialized).count() {
+    match nodes.iter().filter(|node| node.state == i32::from(NodeState::Initialized)).count() {
         0 => Bad("none is in service; start `mpictl agent` on one, or see `mpictl nodes`".into()),
         _ if !absent.is_empty() => {
             Warning(absent.join(", "), "read the agent's log there, or use `mpictl node remove`")

@@ -48,52 +48,87 @@ pub fn debugger() -> Finding {
     }
 }
 
-/// Checks that a program can be started, and says which MPI library it links.
-pub fn program(program: Option<&Path>) -> Finding {
-    let Some(program) = program else { return Skipped("name a program to see which MPI it links") };
+/// Checks that a program can be started, which MPI library it links, and whether that library has a
+/// known fault. Returns each finding with its subject.
+pub fn program(program: Option<&Path>) -> Vec<(&'static str, Finding)> {
+    let Some(program) = program else {
+        return vec![("MPI", Skipped("name a program to see which MPI it links"))];
+    };
+    let path = match find_executable(program) {
+        Ok(path) => path,
+        Err(problem) => return vec![("MPI", Bad(problem))],
+    };
+    let libraries = shared_libraries(&path);
+    let mut findings = vec![("MPI", mpi_library(program, &path, &libraries))];
+    let files: Vec<_> =
+        libraries.iter().filter_map(|it| it.path.as_ref()?.canonicalize().ok()).collect();
+    if mpictl_shepherd::can_hang_in_finalize(&files) {
+        let warning = Warning(
+            "MPICH 4.0 with UCX can hang there when ranks on several hosts talk over TCP".into(),
+            "for such jobs, build the program with Open MPI or MPICH 5",
+        );
+        findings.push(("MPI_Finalize", warning));
+    }
+    findings
+}
+
+/// Returns the file that would be executed for `program`, or else the problem and its remedy.
+fn find_executable(program: &Path) -> Result<PathBuf, String> {
     let found = if program.components().count() > 1 || program.is_file() {
         Some(program.to_owned())
     } else {
         in_path(program)
     };
     let Some(path) = found.and_then(|path| path.canonicalize().ok()) else {
-        return Bad(format!("there is no {}; check the path", program.display()));
+        return Err(format!("there is no {}; check the path", program.display()));
     };
     if !path.is_file() || access(&path, AccessFlags::X_OK).is_err() {
-        return Bad(format!(
+        return Err(format!(
             "{} is not an executable file; check the path and its mode",
             program.display()
         ));
     }
-    let listed = Command::new("ldd")
-        .arg(&path)
-        .env("LC_ALL", "C")
-        .output()
-        .map(|output| output.stdout)
-        .unwrap_or_default();
-    let listed = String::from_utf8_lossy(&listed);
-    let libraries: Vec<_> =
-        listed.lines().filter_map(|line| line.trim().split_once(" => ")).collect();
-    if let Some((name, _)) = libraries.iter().find(|(_, place)| *place == "not found") {
+    Ok(path)
+}
+
+/// A library that a program needs, directly or through another library.
+struct SharedLibrary {
+    name: String,
+    /// Where the loader finds it. It is `None` if the loader does not.
+    path: Option<PathBuf>,
+}
+
+/// Asks `ldd` for a program's libraries. A script or a static program has none.
+fn shared_libraries(program: &Path) -> Vec<SharedLibrary> {
+    let output = Command::new("ldd").arg(program).env("LC_ALL", "C").output();
+    let listed = output.map(|output| output.stdout).unwrap_or_default();
+    let parse = |line: &str| {
+        let (name, place) = line.trim().split_once(" => ")?;
+        let path = place.split(" (").next().filter(|path| *path != "not found");
+        Some(SharedLibrary { name: name.to_owned(), path: path.map(PathBuf::from) })
+    };
+    String::from_utf8_lossy(&listed).lines().filter_map(parse).collect()
+}
+
+/// Says which MPI library the file at `path` links. `program` is the user's name for that file.
+fn mpi_library(program: &Path, path: &Path, libraries: &[SharedLibrary]) -> Finding {
+    let program = program.display();
+    if let Some(SharedLibrary { name, .. }) = libraries.iter().find(|it| it.path.is_none()) {
         return Bad(format!(
-            "{} needs {name}, which is not found; set LD_LIBRARY_PATH, or link with an rpath",
-            program.display()
+            "{program} needs {name}, which is not found; set LD_LIBRARY_PATH, or link with an rpath"
         ));
     }
-    let Some(name) = mpictl_shepherd::mpi_library(&path) else {
+    let Some(name) = mpictl_shepherd::mpi_library(path) else {
         return Warning(
-            format!("{} links no MPI library itself", program.display()),
+            format!("{program} links no MPI library itself"),
             "that is right for a script or a static program",
         );
     };
-    let place = libraries
-        .iter()
-        .find(|(known, _)| *known == name)
-        .and_then(|(_, place)| place.split(" (").next());
-    let open_mpi = libraries.iter().any(|(name, _)| name.starts_with("libopen-pal"));
+    let place = libraries.iter().find(|it| it.name == name).and_then(|it| it.path.as_deref());
+    let open_mpi = libraries.iter().any(|it| it.name.starts_with("libopen-pal"));
     let family =
         if open_mpi { "Open MPI, wired up by PMIx" } else { "the MPICH family, wired up by PMI" };
-    Good(format!("{} links {}: {family}", program.display(), place.unwrap_or(&name)))
+    Good(format!("{program} links {}: {family}", place.unwrap_or(name.as_ref()).display()))
 }
 
 fn in_path(name: &Path) -> Option<PathBuf> {

@@ -50,7 +50,7 @@ impl Doctor {
         show(("cgroups", host::cgroups()))?;
         show(("descriptors", host::descriptors()))?;
         show(("debugger", host::debugger()))?;
-        show(("MPI", host::program(self.program.as_deref())))?;
+        host::program(self.program.as_deref()).into_iter().try_for_each(&mut show)?;
         for provider in PROVIDERS {
             if let Some(Diagnosis { subject, found }) =
                 provider.diagnose(&ThisProcess::default()).await

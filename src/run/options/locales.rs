@@ -6,7 +6,7 @@ use std::path::Path;
 
 use mpictl_providers::NodeKind;
 
-use super::{Launch, MAX_LOCAL_AGENTS, Options, Setting};
+use super::{Assignment, Launch, MAX_LOCAL_AGENTS, Options};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 
@@ -49,7 +49,7 @@ impl Options {
             |name: &OsString| KEPT.iter().any(|it| name.as_bytes().starts_with(it.as_bytes()));
         let inherited = std::env::vars_os().filter(|(name, _)| is_kept(name));
         let ours = variables.iter().map(|(name, value)| (name.into(), value.into()));
-        let settings = inherited.chain(ours).map(|(name, value)| Setting::new(name, value));
+        let settings = inherited.chain(ours).map(|(name, value)| Assignment::new(name, value));
         self.surroundings.env.splice(..0, settings);
 
         self.command = command;

@@ -95,7 +95,7 @@ fn a_program_from_above_is_shipped_and_wdir_is_within_the_job_directory() {
 #[test]
 fn an_mpi_program_runs_on_agents_that_cannot_see_it() {
     let (sandbox, Some(program)) = (Sandbox::new(), programs::wordcount()) else { return };
-    let Some(cluster) = Cluster::with_blind_agents(&sandbox, 3) else { return };
+    let Some(cluster) = Cluster::with_isolated_agents(&sandbox, 3) else { return };
     std::fs::copy(program, sandbox.path("count")).unwrap();
     shell(&sandbox, "mkdir in; echo to be > in/1; echo or not > in/2; echo to be > in/3");
     let admin = cluster.admin();

@@ -7,28 +7,30 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::{files_in, shell};
-use crate::rig::{Cluster, Flow, Sandbox, Terminal, Valve, assert_mentions, noise, wait_until};
+use crate::rig::{
+    Cluster, Direction, Sandbox, StallingRelay, Terminal, assert_mentions, noise, wait_until,
+};
 
 const COPY: &str = "--file data --stage-out OUT=out cp data {OUT}";
 
-/// Starts a cluster of one agent whose traffic passes a valve, and writes the file `data`.
-fn with_valve(sandbox: &Sandbox) -> (Valve, Cluster<'_>) {
-    let (valve, mut cluster) = Valve::with_cluster(sandbox);
+/// Starts a cluster of one agent whose traffic passes a relay, and writes the file `data`.
+fn with_relay(sandbox: &Sandbox) -> (StallingRelay, Cluster<'_>) {
+    let (relay, mut cluster) = StallingRelay::with_cluster(sandbox);
     cluster.add_agent("n1", "");
     sandbox.write("data", noise(6 << 20));
-    (valve, cluster)
+    (relay, cluster)
 }
 
 #[test]
 fn every_leg_of_a_transfer_survives_a_reset() {
     let sandbox = Sandbox::new();
-    let (valve, cluster) = with_valve(&sandbox);
-    valve.close(Flow::ToCoordinator);
+    let (relay, cluster) = with_relay(&sandbox);
+    relay.close(Direction::ToCoordinator);
     let run = cluster.admin().run(COPY).start();
-    for next in [Some(Flow::FromCoordinator), Some(Flow::ToCoordinator), None] {
-        valve.wait_for_transfer();
+    for next in [Some(Direction::FromCoordinator), Some(Direction::ToCoordinator), None] {
+        relay.wait_for_transfer();
         assert!(!sandbox.path("out").exists());
-        valve.reset(next);
+        relay.reset(next);
     }
     assert_eq!(run.finish().code, 0);
     assert_eq!(shell(&sandbox, "cmp data out/data; ls -A"), "data\nout\n");
@@ -38,21 +40,21 @@ fn every_leg_of_a_transfer_survives_a_reset() {
 #[test]
 fn a_transfer_survives_restarts_of_the_agent_and_the_coordinator() {
     let sandbox = Sandbox::new();
-    let (valve, mut cluster) = Valve::with_cluster(&sandbox);
+    let (relay, mut cluster) = StallingRelay::with_cluster(&sandbox);
     sandbox.write("data", noise(6 << 20));
     let token = cluster.token("");
     let start = |cluster: &Cluster| {
         cluster.agent(&sandbox.client(), "n1", &token).words("--name n1").start_resident()
     };
     let mut agent = start(&cluster);
-    valve.close(Flow::FromCoordinator);
+    relay.close(Direction::FromCoordinator);
     let run = cluster.admin().run("--queue-timeout 10m").words(COPY).start();
-    for next in [Some(Flow::ToCoordinator), None] {
-        valve.wait_for_transfer();
+    for next in [Some(Direction::ToCoordinator), None] {
+        relay.wait_for_transfer();
         agent.signal(Signal::SIGKILL);
         agent.finish();
         cluster.stop_coordinator(Signal::SIGKILL);
-        valve.reset(next);
+        relay.reset(next);
         cluster.start_coordinator();
         agent = start(&cluster);
     }
@@ -65,24 +67,24 @@ fn a_transfer_survives_restarts_of_the_agent_and_the_coordinator() {
 #[test]
 fn an_interrupted_transfer_leaves_nothing_behind() {
     let sandbox = Sandbox::new();
-    let (valve, cluster) = with_valve(&sandbox);
+    let (relay, cluster) = with_relay(&sandbox);
     let admin = cluster.admin();
     for (flow, emptied) in [
-        (Flow::ToCoordinator, "coordinator/files"),
-        (Flow::FromCoordinator, "agents/n1/cache"),
-        (Flow::ToCoordinator, "work/out"),
+        (Direction::ToCoordinator, "coordinator/files"),
+        (Direction::FromCoordinator, "agents/n1/cache"),
+        (Direction::ToCoordinator, "work/out"),
     ] {
-        valve.close(flow);
+        relay.close(flow);
         let run = admin.run(COPY).start();
-        valve.wait_for_transfer();
-        if flow == Flow::FromCoordinator {
+        relay.wait_for_transfer();
+        if flow == Direction::FromCoordinator {
             assert_eq!(admin.json("status")[0]["state"], "STARTING");
         }
         run.signal(Signal::SIGINT);
         let stopped =
             || admin.json("status").as_array().unwrap().iter().all(|it| it["state"] == "KILLED");
         wait_until("no job to be live", stopped);
-        valve.reset(None);
+        relay.reset(None);
         admin.assert_failed(&run.finish(), 130, "killed");
         wait_until("the half-written file to be gone", || files_in(&sandbox, emptied).is_empty());
         assert_eq!(shell(&sandbox, "ls -A"), "data\n");
@@ -92,20 +94,20 @@ fn an_interrupted_transfer_leaves_nothing_behind() {
 #[test]
 fn a_file_that_changes_on_its_way_fails_its_checksum() {
     let sandbox = Sandbox::new();
-    let (valve, cluster) = with_valve(&sandbox);
+    let (relay, cluster) = with_relay(&sandbox);
     let admin = cluster.admin();
     for (flow, file, cause) in [
-        (Flow::ToCoordinator, "data", "changed"),
-        (Flow::FromCoordinator, "../coordinator/files/*/*", "checksum"),
+        (Direction::ToCoordinator, "data", "changed"),
+        (Direction::FromCoordinator, "../coordinator/files/*/*", "checksum"),
     ] {
-        valve.close(flow);
+        relay.close(flow);
         let run = admin.run(COPY).start();
-        valve.wait_for_transfer();
+        relay.wait_for_transfer();
         shell(
             &sandbox,
             &format!("echo $$ | dd conv=notrunc status=none seek=12000 of=$(echo {file})"),
         );
-        valve.reset(None);
+        relay.reset(None);
         assert_mentions(
             admin.assert_failed(&run.finish(), 125, "staging").message(),
             &["data", cause],
@@ -116,19 +118,19 @@ fn a_file_that_changes_on_its_way_fails_its_checksum() {
 #[test]
 fn a_terminal_shows_how_far_files_have_got() {
     let sandbox = Sandbox::new();
-    let (valve, cluster) = with_valve(&sandbox);
+    let (relay, cluster) = with_relay(&sandbox);
     let mut terminal = Terminal::open(&cluster.admin());
-    valve.close(Flow::ToCoordinator);
+    relay.close(Direction::ToCoordinator);
     terminal.press(&format!("TERM=xterm $MPICTL run --stdin none {COPY}; echo ended $?\n"));
     for (text, next) in [
-        ("sending files: ", Some(Flow::FromCoordinator)),
-        ("staging in: ", Some(Flow::ToCoordinator)),
+        ("sending files: ", Some(Direction::FromCoordinator)),
+        ("staging in: ", Some(Direction::ToCoordinator)),
         ("staging out: ", None),
     ] {
-        valve.wait_for_transfer();
+        relay.wait_for_transfer();
         terminal.expect(text);
         terminal.expect(" of 6 MiB");
-        valve.reset(next);
+        relay.reset(next);
     }
     terminal.expect("\x1b[Kended 0");
 }

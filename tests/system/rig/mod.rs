@@ -2,39 +2,39 @@
 //! types commands through a [`Client`]. Nothing here has a fixed port, path or name, so any number
 //! of tests and of checkouts can run at once.
 
-mod blind;
 mod browser;
 pub mod busy_job;
+mod cgroup;
 mod client;
 mod cluster;
 mod command;
+mod isolated;
 mod libraries;
 mod network;
-mod pen;
 mod processes;
 pub mod programs;
+mod relay;
 mod sandbox;
 mod small_disk;
 mod terminal;
 mod testbed;
-mod valve;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use browser::Browser;
+pub use cgroup::TestCgroup;
 pub use client::{Client, Ended};
 pub use cluster::Cluster;
 pub use command::{Invocation, Outcome, Process};
 pub use libraries::Library;
 pub use network::Network;
-pub use pen::Pen;
 pub use processes::{bytes_written, is_stopped, parent, peak_memory, sockets};
+pub use relay::{Direction, StallingRelay};
 pub use sandbox::Sandbox;
 pub use small_disk::SmallDisk;
 pub use terminal::Terminal;
 pub use testbed::Testbed;
-pub use valve::{Flow, Valve};
 
 /// How long a test waits for anything. Only a failing test reaches it, so it is far above what a loaded
 /// machine needs. Ranks that must not end by themselves, and graces that must not pass, last ten minutes.

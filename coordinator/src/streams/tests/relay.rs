@@ -11,7 +11,7 @@ type AttachedClient = Call<pb::FromTerminal, pb::ToTerminal>;
 impl AttachedClient {
     fn attach(streams: &Streams, id: AttemptId) -> Self {
         let (requests, inbound) = mpsc::unbounded_channel();
-        let replies = streams.terminal(id.job, UnboundedReceiverStream::new(inbound));
+        let replies = streams.attach_client(id.job, UnboundedReceiverStream::new(inbound));
         Self { requests, replies: replies.unwrap() }
     }
 

@@ -42,6 +42,7 @@ impl Driver {
                     }
                     Effect::Inspect => self.shared_memory.mark_used_for_removal(descendants),
                     Effect::ReleaseBarrier { world, data } => {
+                        self.finalize_watch.barrier_released();
                         self.pmi.release(world, data)?;
                         self.take_pmi_events();
                     }

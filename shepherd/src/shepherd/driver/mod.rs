@@ -18,6 +18,7 @@ use mpictl_pmi::Ticket;
 use mpictl_proto::v1::from_ranks;
 
 pub use self::startup::run;
+use crate::finalize_hang::FinalizeWatch;
 use crate::process_tree;
 use crate::rank_set::{Effect, Event, RankEvent, RankSet};
 use crate::shared_memory::SharedMemory;
@@ -59,6 +60,7 @@ struct Driver {
     pmi: PmiHost,
     pmix: PmixProxy,
     tracer: TracerProcess,
+    finalize_watch: FinalizeWatch,
     /// The slot and code of each abort. They are held back until earlier exits are reported.
     aborts: Vec<(usize, i32)>,
     /// Who made each request that is with the coordinator, by its number.
@@ -82,6 +84,9 @@ impl Driver {
             }
             self.start_next_ranks()?;
             self.sample_limits();
+            if let Some(notice) = self.finalize_watch.inspect(now()) {
+                self.handle(Event::Notice(notice));
+            }
             if let Some((_, input)) = &mut self.input {
                 input.pump()?;
             }
@@ -102,6 +107,7 @@ impl Driver {
             self.output.deadline(),
             self.launcher.limits.deadline(),
             self.pmix.deadline(),
+            self.finalize_watch.deadline(),
         ];
         self.own_process.set_alarm(deadlines.into_iter().flatten().min())?;
         let idle = self.rank_set.next_to_start(now()).is_none();
@@ -123,6 +129,7 @@ impl Driver {
 
     /// Gives the rank set an event, and queues its effects.
     fn handle(&mut self, event: Event) {
+        self.finalize_watch.observe(&event, now());
         self.rank_set.handle(event, now(), &mut self.effects);
     }
 

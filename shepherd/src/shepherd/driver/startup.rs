@@ -13,6 +13,7 @@ use mpictl_proto::v1::{self as pb, to_shepherd};
 
 use super::Driver;
 use crate::environment::path;
+use crate::finalize_hang::FinalizeWatch;
 use crate::rank_set::{Event, RankSet};
 use crate::shared_memory::{self, SharedMemory};
 use crate::shepherd::agent_link::{AgentEvent, AgentLink};
@@ -62,6 +63,7 @@ pub fn run() -> io::Result<()> {
         pmi: PmiHost::new(&poller),
         pmix: PmixProxy::new(&poller, id, &setup, &assign, job_dir),
         tracer: TracerProcess::default(),
+        finalize_watch: FinalizeWatch::default(),
         aborts: Vec::new(),
         requesters: BTreeMap::new(),
         shared_memory: SharedMemory::watch(

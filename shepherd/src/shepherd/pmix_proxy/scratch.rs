@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::PathBuf;
 
-use crate::shared_memory::memory_twin;
+use crate::shared_memory::shared_memory_dir;
 
 pub struct Scratch {
     pub job_dir: PathBuf,
@@ -27,7 +27,7 @@ impl Scratch {
     pub fn make(&self) -> io::Result<ScratchGuard> {
         let mut private = DirBuilder::new();
         private.mode(0o700).create(self.directory())?;
-        let twin = memory_twin(&self.job_dir).filter(|twin| private.create(twin).is_ok());
+        let twin = shared_memory_dir(&self.job_dir).filter(|twin| private.create(twin).is_ok());
         let made = ScratchGuard([Some(self.directory()), twin.clone()]);
         match twin {
             Some(twin) => symlink(twin, self.shared_memory())?,

@@ -12,7 +12,7 @@ const BYTES_BEFORE_STALL: usize = 2 << 20;
 
 /// A direction of traffic.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Flow {
+pub enum Direction {
     ToCoordinator,
     FromCoordinator,
 }
@@ -20,7 +20,7 @@ pub enum Flow {
 #[derive(Default)]
 struct State {
     /// The direction in which transfers stall, if any.
-    closed: Option<Flow>,
+    closed: Option<Direction>,
     /// Counts the times that `closed` was set.
     generation: u32,
     /// Whether a transfer has stalled in this generation.
@@ -30,26 +30,26 @@ struct State {
 
 /// A handle on the relay.
 #[derive(Clone, Default)]
-pub struct Valve(Arc<(Mutex<State>, Condvar)>);
+pub struct StallingRelay(Arc<(Mutex<State>, Condvar)>);
 
-impl Valve {
+impl StallingRelay {
     /// Starts a coordinator whose clients and agents all go through the relay.
     pub fn with_cluster(sandbox: &Sandbox) -> (Self, Cluster<'_>) {
-        let (valve, target) = (Self::default(), Cluster::free_address());
+        let (relay, target) = (Self::default(), Cluster::free_address());
         let listener = TcpListener::bind((target.ip(), 0)).unwrap();
         let options = format!("--advertise {}", listener.local_addr().unwrap()).leak();
-        let own = valve.clone();
+        let own = relay.clone();
         thread::spawn(move || listener.incoming().flatten().for_each(|it| own.relay(it, target)));
-        (valve, Cluster::start(sandbox.client(), target, "coordinator", options))
+        (relay, Cluster::start(sandbox.client(), target, "coordinator", options))
     }
 
     /// Makes each connection stall once it has carried 2 MiB more in this direction.
-    pub fn close(&self, flow: Flow) {
+    pub fn close(&self, flow: Direction) {
         self.switch(Some(flow), false);
     }
 
     /// Resets every connection. Later ones stall in the direction `flow`, or not at all.
-    pub fn reset(&self, flow: Option<Flow>) {
+    pub fn reset(&self, flow: Option<Direction>) {
         self.switch(flow, true);
     }
 
@@ -59,7 +59,7 @@ impl Valve {
         wait_until("a transfer to stall", || self.0.0.lock().unwrap().stalled);
     }
 
-    fn switch(&self, closed: Option<Flow>, reset: bool) {
+    fn switch(&self, closed: Option<Direction>, reset: bool) {
         let mut state = self.0.0.lock().unwrap();
         for socket in state.sockets.extract_if(.., |_| reset) {
             let _ = socket.shutdown(Shutdown::Both);
@@ -71,19 +71,19 @@ impl Valve {
     fn relay(&self, peer: TcpStream, target: SocketAddr) {
         let Ok(coordinator) = TcpStream::connect(target) else { return };
         let ways = [
-            (&peer, &coordinator, Flow::ToCoordinator),
-            (&coordinator, &peer, Flow::FromCoordinator),
+            (&peer, &coordinator, Direction::ToCoordinator),
+            (&coordinator, &peer, Direction::FromCoordinator),
         ];
         for (from, to, flow) in ways {
             let _ = to.set_nodelay(true);
-            let (valve, from, to) =
+            let (relay, from, to) =
                 (self.clone(), from.try_clone().unwrap(), to.try_clone().unwrap());
-            thread::spawn(move || valve.copy(from, to, flow));
+            thread::spawn(move || relay.copy(from, to, flow));
         }
         self.0.0.lock().unwrap().sockets.extend([peer, coordinator]);
     }
 
-    fn copy(&self, mut from: TcpStream, mut to: TcpStream, flow: Flow) {
+    fn copy(&self, mut from: TcpStream, mut to: TcpStream, flow: Direction) {
         let (mut buffer, mut carried) = (vec![0; 64 << 10], 0);
         while let Ok(count @ 1..) = from.read(&mut buffer) {
             let mut state = self.0.0.lock().unwrap();

@@ -9,17 +9,17 @@ const HIDE_WORKING_DIR: &str = r#"mount -t tmpfs -o size=4m tmpfs "$PWD" && cd /
 impl<'a> Cluster<'a> {
     /// Starts a cluster of such agents, n1 to n`count`. Skips the test and returns `None` where
     /// nothing can be mounted.
-    pub fn with_blind_agents(sandbox: &'a Sandbox, count: usize) -> Option<Self> {
+    pub fn with_isolated_agents(sandbox: &'a Sandbox, count: usize) -> Option<Self> {
         let mut cluster = Self::with_agents(sandbox, 0);
         for name in (1..=count).map(|number| format!("n{number}")) {
-            let agent = cluster.blind_agent(sandbox, &name)?.start_resident();
+            let agent = cluster.isolated_agent(sandbox, &name)?.start_resident();
             cluster.adopt(&name, agent);
         }
         Some(cluster)
     }
 
     /// Builds the command for one such agent, and does not start it.
-    pub fn blind_agent(&self, sandbox: &'a Sandbox, name: &str) -> Option<Invocation<'a>> {
+    pub fn isolated_agent(&self, sandbox: &'a Sandbox, name: &str) -> Option<Invocation<'a>> {
         root()?;
         let trial = sandbox.command("unshare --mount true").finish();
         if trial.code != 0 {

@@ -22,7 +22,7 @@ done
 exec "$@""#;
 
 /// The cgroup. Dropping it kills what is inside and removes it.
-pub struct Pen<'a> {
+pub struct TestCgroup<'a> {
     sandbox: &'a Sandbox,
     /// The cgroup's directories. Under v1 there is one each for memory, cpu and pids.
     pub groups: Vec<PathBuf>,
@@ -30,17 +30,17 @@ pub struct Pen<'a> {
     pub unified: bool,
 }
 
-impl<'a> Pen<'a> {
+impl<'a> TestCgroup<'a> {
     /// Makes the cgroup. Skips the test and returns `None` where that is not possible.
     pub fn new(sandbox: &'a Sandbox) -> Option<Self> {
         root()?;
         let unified = Path::new(MOUNT).join("cgroup.controllers").exists();
-        let mut pen = Self { sandbox, groups: Vec::new(), unified };
-        if let Err(error) = pen.make() {
+        let mut cgroup = Self { sandbox, groups: Vec::new(), unified };
+        if let Err(error) = cgroup.make() {
             skip(&format!("it needs cgroups of its own, as scripts/test-cgroup2 gives: {error}"));
             return None;
         }
-        Some(pen)
+        Some(cgroup)
     }
 
     fn make(&mut self) -> std::io::Result<()> {
@@ -114,7 +114,7 @@ impl<'a> Pen<'a> {
     }
 }
 
-impl Drop for Pen<'_> {
+impl Drop for TestCgroup<'_> {
     fn drop(&mut self) {
         // After a failure there are processes to kill first, and they take a moment to go.
         for _ in 0..500 {

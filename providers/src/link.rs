@@ -72,7 +72,7 @@ impl ProviderLink {
     }
 }
 
-/// Waits until the coordinator has been given its job.
+/// Waits until the coordinator has been given its job, which is when `wanted` first changes.
 pub async fn submitted(coordinator: &dyn HostedCoordinator) {
     let _ = coordinator.wanted().changed().await;
 }

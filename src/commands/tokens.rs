@@ -1,15 +1,13 @@
 //! Implements `mpictl token` and `mpictl login`, and reads tokens for other commands. A token is
 //! never an argument, where other users could see it.
 
-use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Subcommand, value_parser};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::UserName;
-use mpictl_common::text_file;
-use mpictl_common::trust::{Address, Credentials, JoinToken, Key, Secret, enrol};
+use mpictl_common::trust::{Address, Credentials, JoinToken, Key, Secret, enrol, read_token};
 use mpictl_common::units::{millis, parse_duration};
 use mpictl_proto::v1::tokens_client::TokensClient;
 use mpictl_proto::v1::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest};
@@ -20,9 +18,6 @@ use crate::console;
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::report::{members, now_ms};
-
-/// How much of a file is searched for a token, which takes a few hundred bytes.
-const MAX_TOKEN_FILE_BYTES: u64 = 64 << 10;
 
 #[derive(Subcommand)]
 pub enum Token {
@@ -154,51 +149,7 @@ impl TokenSource {
     /// Reads the token from `--token-file`, or else from `MPICTL_TOKEN`. Returns `None` if neither
     /// is given.
     pub fn read(&self) -> Result<Option<JoinToken>, Failure> {
-        let (origin, text) = match &self.token_file {
-            Some(path) if path == Path::new("-") => {
-                ("standard input".into(), first_line(io::stdin().lock()))
-            }
-            Some(path) => {
-                let text = text_file::read(path)
-                    .map_err(|error| Failure::usage(format!("cannot read a token from {error}")))?;
-                (path.display().to_string(), first_line(text.as_bytes()))
-            }
-            None => match std::env::var_os("MPICTL_TOKEN").filter(|text| !text.is_empty()) {
-                Some(text) => ("MPICTL_TOKEN".into(), Ok(text.to_string_lossy().into_owned())),
-                None => return Ok(None),
-            },
-        };
-        let token = text.map_err(|error| error.to_string());
-        let token =
-            token.and_then(|text| text.parse::<JoinToken>().map_err(|error| error.to_string()));
-        token
-            .map(Some)
-            .map_err(|cause| Failure::usage(format!("cannot read a token from {origin}: {cause}")))
-    }
-}
-
-/// Returns the first line that is neither blank nor a comment. It does not wait for the end of the
-/// input.
-fn first_line(input: impl BufRead) -> io::Result<String> {
-    for line in Read::take(input, MAX_TOKEN_FILE_BYTES).lines() {
-        let line = line?;
-        let line = line.trim_start_matches('\u{feff}').trim();
-        if !line.is_empty() && !line.starts_with('#') {
-            return Ok(line.to_owned());
-        }
-    }
-    Err(io::Error::other("there is none; `mpictl token create` makes one"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_token_file_may_be_saved_by_any_editor() {
-        let text = "\u{feff}# for rack 1\r\n\r\n\tTOKEN \r\nrest";
-        assert_eq!(first_line(text.as_bytes()).unwrap(), "TOKEN");
-        assert!(first_line(&b"\n# nothing\n"[..]).is_err());
-        assert!(first_line(io::BufReader::new(io::repeat(b'\n'))).is_err());
+        read_token(self.token_file.as_deref(), "`mpictl token create` makes one")
+            .map_err(Failure::usage)
     }
 }

@@ -55,8 +55,8 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Runs the job, and returns its exit code. A refusal is 125 here, since 1 is a code that
-    /// programs use.
+    /// Runs the job, and returns its exit code. If mpictl refuses the job, the code is 125, since
+    /// programs use 1.
     pub async fn run(self) -> Result<u8, Failure> {
         self.carry_out().await.map_err(|failure| match failure.code {
             EXIT_REFUSED => Failure { code: EXIT_LAUNCHER, ..failure },

@@ -34,7 +34,8 @@ impl Error {
         Self::new(ErrorKind::Other, cause)
     }
 
-    pub(crate) fn destination_exists() -> Self {
+    /// Makes the error for a result whose destination is taken.
+    pub fn destination_exists() -> Self {
         let cause = "it already exists, and nothing is overwritten; remove it or choose another";
         Self::new(ErrorKind::AlreadyExists, cause)
     }

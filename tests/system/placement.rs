@@ -1,6 +1,6 @@
 //! Which rank lands on which node.
 
-use crate::rig::{Client, Cluster, Sandbox, assert_mentions};
+use crate::rig::{Client, Cluster, Sandbox, TestCgroup, assert_mentions};
 
 /// Runs a job, and returns each rank's node in rank order, as the ranks themselves report it.
 #[track_caller]
@@ -23,10 +23,13 @@ fn ranks_fill_a_cluster_in_blocks_in_natural_order_of_name() {
         ("-n 5 --ppn 2", "n1 n1 n2 n2 n10"),
         ("-n 7 --nodes 3", "n1 n1 n1 n2 n2 n10 n10"),
         ("--nodes 2 --ppn 3", "n1 n1 n1 n2 n2 n2"),
-        ("-n 3 --cpus-per-rank 1 --ppn 1", "n1 n2 n10"),
         ("--nodes 1 -n 6 --oversubscribe", "n1 n1 n1 n1 n1 n1"),
     ] {
         assert_eq!(nodes_of_ranks(&cluster.admin(), options), expected, "with {options:?}");
+    }
+    // Without cgroups this one warns that it cannot enforce its limit.
+    if TestCgroup::new(&sandbox).is_some() {
+        assert_eq!(nodes_of_ranks(&cluster.admin(), "-n 3 --cpus-per-rank 1 --ppn 1"), "n1 n2 n10");
     }
 }
 

@@ -146,7 +146,8 @@ impl ShareSupervisor {
         if self.mailbox.is_released() {
             return Ok(None);
         }
-        // A cgroup v2 home can be divided only while it holds no shepherd.
+        // Under cgroup v2 a group's children get controllers only if it holds no process. So the
+        // agent must move out of its own before it has a shepherd there.
         let limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
         let planned = self.context.cgroups.plan(self.id, limits, self.context.store.is_some());
         if !planned.is_empty() {

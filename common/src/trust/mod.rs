@@ -13,6 +13,7 @@ mod key;
 mod renewal;
 pub mod tls;
 mod token;
+mod token_source;
 
 pub use address::{Address, AddressError, DEFAULT_PORT};
 pub use credentials::{Credentials, CredentialsError};
@@ -20,3 +21,4 @@ pub(crate) use dial::connect;
 pub use enrol::enrol;
 pub use key::{Key, KeyHash};
 pub use token::{JoinToken, Secret, TokenError};
+pub use token_source::{TokenSourceError, read_token};

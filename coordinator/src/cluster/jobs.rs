@@ -7,9 +7,9 @@ use mpictl_proto::v1 as pb;
 
 use super::job::{Advance, Job};
 use super::time::Alarm;
-use super::{Context, Effect};
+use super::{Context, Effect, Time};
 
-/// Every way to change a job notes that it was edited, so no caller can forget to.
+/// A caller can change a job only by a method that notes the edit, so none can forget to.
 #[derive(Default)]
 pub struct Jobs {
     by_id: HashMap<JobId, Job>,
@@ -39,6 +39,12 @@ impl Jobs {
     pub fn edit_all(&mut self) -> impl Iterator<Item = &mut Job> {
         self.edited.extend(self.by_id.keys());
         self.by_id.values_mut()
+    }
+
+    /// Gives every attached client a full timeout from now. That only moves deadlines later, so no
+    /// job counts as edited.
+    pub fn forgive_silence(&mut self, now: Time) {
+        self.by_id.values_mut().for_each(|job| job.client().forgive_silence(now));
     }
 
     /// Passes a chunk of a barrier to its job. Barriers are frequent and change nothing that is

@@ -146,7 +146,7 @@ impl Cluster {
             Event::Dismiss => self.dismiss_roster(),
             Event::Stalled => {
                 self.context.nodes.forgive_silence(now);
-                self.jobs.edit_all().for_each(|job| job.client().forgive_silence(now));
+                self.jobs.forgive_silence(now);
             }
         }
     }
@@ -157,6 +157,7 @@ impl Cluster {
         while let Some(alarm) = self.context.alarms.pop_due(now) {
             match alarm {
                 Alarm::Node(name) => self.check_silence(&name),
+                // This marks the job, so that it is advanced below.
                 Alarm::Job(job) => self.edit(job, |_, _| ()),
             }
         }

@@ -353,3 +353,18 @@ fn a_transfer_is_told_with_its_counts_and_without() {
     assert_eq!(summary.progress, "0 of 1 node ready; staging in: 1 B of 2 B");
     assert_eq!(summary.steady_progress(), "0 of 1 node ready; staging in");
 }
+
+#[test]
+fn a_lost_node_takes_jobs_again_although_a_client_suspended_and_resumed_during_the_write() {
+    let mut rig = Rig::new(1);
+    let job = rig.submit(spec(1, |spec| spec.detached = false)).job;
+    rig.cluster.handle(Event::NodeGone(name(1), "it died".into()), rig.now);
+    assert!(rig.cluster.drain_effects(rig.now).iter().any(|it| matches!(it, Effect::Save(..))));
+    rig.cluster.handle(Event::ClientSpoke { job, suspended: true }, rig.now);
+    rig.cluster.handle(Event::Saved(job, Ok(())), rig.now);
+    rig.send(Event::ClientSpoke { job, suspended: false });
+    rig.hello(1, &[]);
+    rig.orders();
+    rig.submit(spec(1, |_| ()));
+    assert_eq!(rig.orders(), ["n1 Assign"]);
+}

@@ -1,14 +1,12 @@
 //! `mpictl batch-agent`, which a batch system's launcher runs on each host of an allocation.
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Parser;
 use mpictl_common::ids::NodeName;
-use mpictl_common::text_file;
-use mpictl_common::trust::JoinToken;
+use mpictl_common::trust::read_token;
 use mpictl_common::units::parse_duration;
 use tracing::level_filters::LevelFilter;
 
@@ -19,15 +17,13 @@ pub const NAME: &str = "batch-agent";
 
 /// An agent with no input from its `run` stops once it has not reached the coordinator for this long.
 const ORPHAN_TIMEOUT: Duration = Duration::from_secs(600);
-/// A longer line of input is cut, and so is refused as a token.
-const MAX_TOKEN_BYTES: u64 = 64 << 10;
 
 #[derive(Parser)]
 #[command(name = NAME, no_binary_name = true)]
 struct Arguments {
     /// The file that holds the token, or - for standard input
     #[arg(long)]
-    token_file: PathBuf,
+    token_file: Option<PathBuf>,
     /// The node's name. srun gives every host the same arguments, so there it comes from a variable
     #[arg(long, env = "SLURMD_NODENAME")]
     name: NodeName,
@@ -43,10 +39,11 @@ pub async fn run(arguments: &[OsString], runtime: &dyn Runtime) -> Result<(), Pr
     runtime.start_log(LevelFilter::WARN)?;
     // A batch system sends these to every process of a job, and means them for the ranks.
     runtime.survive_user_signals()?;
-    let has_input = token_file == Path::new("-");
-    let token = if has_input { token_from_input() } else { token_from_file(&token_file) };
+    let has_input = token_file.as_deref() == Some(Path::new("-"));
+    let remedy = "if the launcher passes no input, set batch.token-dir";
+    let token = read_token(token_file.as_deref(), remedy).map_err(ProviderError::usage)?;
     let token =
-        token.map_err(|cause| ProviderError::usage(format!("cannot read a token from {cause}")))?;
+        token.ok_or_else(|| ProviderError::usage("give --token-file, or set MPICTL_TOKEN"))?;
     let options = AgentOptions {
         host: Some(name.to_string()),
         name: Some(name),
@@ -58,26 +55,6 @@ pub async fn run(arguments: &[OsString], runtime: &dyn Runtime) -> Result<(), Pr
         ..AgentOptions::default()
     };
     runtime.run_agent(token, options).await
-}
-
-/// Reads the first line that is not blank. The input stays open for as long as `run` lives.
-fn token_from_input() -> Result<JoinToken, String> {
-    let mut lines = io::stdin().lock().take(MAX_TOKEN_BYTES).lines();
-    let token = match lines.find(|line| !line.as_ref().is_ok_and(|line| line.trim().is_empty())) {
-        Some(Ok(line)) => parse_token(&line),
-        Some(Err(error)) => Err(error.to_string()),
-        None => Err("there is none; if the launcher passes no input, set batch.token-dir".into()),
-    };
-    token.map_err(|cause| format!("standard input: {cause}"))
-}
-
-fn token_from_file(path: &Path) -> Result<JoinToken, String> {
-    let text = text_file::read(path).map_err(|error| error.to_string())?;
-    parse_token(&text).map_err(|cause| format!("{}: {cause}", path.display()))
-}
-
-fn parse_token(text: &str) -> Result<JoinToken, String> {
-    text.trim().parse::<JoinToken>().map_err(|error| error.to_string())
 }
 
 /// Counts the GPUs that the batch system names for the job on this host. For none, it writes -1 or

@@ -65,6 +65,10 @@ impl ResultWriter {
                 storage.write_piece(&draft, path, parcel.mode, parcel.offset, &parcel.data)
             }
             ParcelKind::Commit => {
+                // A repeated commit never gets here, so whatever is at the destination is not ours.
+                if storage.stat(&draft.destination).is_ok() {
+                    return Err(mpictl_storage::Error::destination_exists().to_string());
+                }
                 storage.commit(&draft).map_err(|error| error.to_string())?;
                 *state = DraftState::Committed;
                 Ok(())
@@ -99,6 +103,25 @@ impl ResultWriter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_commit_fails_if_its_draft_is_gone_and_something_else_has_its_name() {
+        let dir = tempfile::tempdir().unwrap();
+        let results = dir.path().join("results");
+        let output =
+            pb::StagedOutput { name: "OUT".into(), uri: format!("{}/out", results.display()) };
+        let mut writer = ResultWriter::new(JobId::from_bits(1), 1, &[output]).unwrap();
+        let mut take = |kind: ParcelKind, path: &'static str| {
+            let parcel =
+                Some(pb::Parcel { kind: kind.into(), path: path.into(), ..Default::default() });
+            writer.write(pb::NumberedParcel { parcel, ..Default::default() })
+        };
+        std::fs::create_dir(&results).unwrap();
+        take(ParcelKind::Data, "f").unwrap();
+        std::fs::remove_dir_all(&results).unwrap();
+        std::fs::create_dir_all(results.join("out")).unwrap();
+        assert!(take(ParcelKind::Commit, "").unwrap_err().contains("already exists"));
+    }
 
     #[test]
     fn parcels_may_repeat_but_not_leave_their_result() {

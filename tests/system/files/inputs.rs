@@ -67,7 +67,7 @@ fn options_that_make_no_sense_are_refused() {
         ("--stage-in data", "NAME=URI"),
         ("--stage-in a-b=x", "letters, digits"),
         ("--stage-in A=x --stage-out A=y", "names two paths"),
-        ("--stage-in A=s3://bucket/key", "hdfs://"),
+        ("--stage-in A=nosuch://host/a", "hdfs://"),
         ("--stage-in A=hdfs:///a/../b", "no . or .."),
         ("--stage-join A", "--stage-join A"),
         ("--file a/x --file b/x", "PATH#NAME"),

@@ -6,6 +6,8 @@ pub struct ClientState {
     heard_at: Time,
     presence: Presence,
     gone_for_good: bool,
+    /// How often the client has suspended or resumed the job.
+    switches: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,11 +22,12 @@ enum Presence {
 impl ClientState {
     pub fn new(suspended: bool, now: Time) -> Self {
         let presence = if suspended { Presence::Suspended } else { Presence::Active };
-        Self { heard_at: now, presence, gone_for_good: false }
+        Self { heard_at: now, presence, gone_for_good: false, switches: 0 }
     }
 
     pub fn spoke(&mut self, suspended: bool, now: Time) {
-        *self = Self { gone_for_good: self.gone_for_good, ..Self::new(suspended, now) };
+        let switches = self.switches.wrapping_add((suspended != self.is_suspended()).into());
+        *self = Self { gone_for_good: self.gone_for_good, switches, ..Self::new(suspended, now) };
     }
 
     pub fn disconnected(&mut self, now: Time) {
@@ -46,6 +49,11 @@ impl ClientState {
     /// Whether the client has asked for the ranks to be stopped.
     pub fn is_suspended(&self) -> bool {
         self.presence != Presence::Active
+    }
+
+    /// A number that changes whenever [`Self::is_suspended`] does, and never changes back.
+    pub fn revision(&self) -> u32 {
+        self.switches
     }
 
     /// Since when the client has been silent. `None` while its silence does not count.

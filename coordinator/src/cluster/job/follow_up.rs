@@ -27,7 +27,7 @@ impl Job {
             self.send_orders(context);
         }
         // A job that has left its nodes is shown as ended once they are clean. They are not told to
-        // clean up while the store is failing, so then that is not waited for.
+        // clean up while the store is failing, so the job is then shown as ended at once.
         let has_left_nodes = matches!(self.phase, Phase::Ended(_));
         let is_over = may_act && has_left_nodes && (self.teardowns.are_done() || !self.is_stored());
         if is_over || (may_act && self.has_ended() && !has_left_nodes) {
@@ -85,7 +85,7 @@ impl Job {
             outcome: self.outcome.revision(),
             attempt: self.phase.attempt().map(|attempt| attempt.revision()),
             has_left_nodes: matches!(self.phase, Phase::Ended(_)),
-            suspended: self.client.is_suspended(),
+            client: self.client.revision(),
         }
     }
 

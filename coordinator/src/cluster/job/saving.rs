@@ -18,13 +18,14 @@ use crate::cluster::{Time, attempt, failure};
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// A value that is different after each decision that must be stored before anyone acts on it.
+/// It never returns to an earlier value, so a job becomes stored only when a write ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Revision {
     pub outcome: failure::Revision,
     /// Absent unless the job is placed.
     pub attempt: Option<attempt::Revision>,
     pub has_left_nodes: bool,
-    pub suspended: bool,
+    pub client: u32,
 }
 
 #[derive(Default)]

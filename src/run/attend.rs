@@ -62,6 +62,9 @@ pub struct AttachedRun {
     write_error: Option<io::Error>,
     /// After Ctrl-Z, this is when we stop even if the ranks are not known to have stopped.
     stop_at: Option<Instant>,
+    /// We have resumed after a stop, and have yet to hear of the SIGCONT that woke us. It may be
+    /// reported together with a later Ctrl-Z, which it must not cancel.
+    awaits_own_sigcont: bool,
     _collector: Option<Collector>,
 }
 
@@ -88,6 +91,7 @@ impl AttachedRun {
             cut: false,
             write_error: None,
             stop_at: None,
+            awaits_own_sigcont: false,
         })
     }
 
@@ -191,6 +195,7 @@ impl AttachedRun {
                 self.attachment.set_suspended(true);
                 self.stop_at.get_or_insert(Instant::now() + LAST_ANSWER_TIMEOUT);
             }
+            SIGCONT if self.awaits_own_sigcont => self.awaits_own_sigcont = false,
             SIGCONT => self.resume(),
             _ if ends_job(signal) => self.end(signal),
             _ if self.calls.len() < MAX_CALLS => {
@@ -232,6 +237,7 @@ impl AttachedRun {
     /// Stops this process until it is continued. SIGTSTP is caught, so only SIGSTOP can do that.
     fn stop(&mut self) {
         let _ = raise(SIGSTOP);
+        self.awaits_own_sigcont = true;
         self.resume();
     }
 

@@ -141,6 +141,13 @@ fn proc_number(pid: Pid, file: &str, label: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
 }
 
+/// Sums what those of these processes that are alive have read and written.
+fn bytes_moved<'a>(pids: impl Iterator<Item = &'a Pid>) -> u64 {
+    pids.flat_map(|pid| ["rchar:", "wchar:"].map(|label| proc_number(*pid, "io", label)))
+        .flatten()
+        .sum()
+}
+
 #[test]
 fn two_gigabytes_take_little_memory_and_travel_only_once() {
     const SIZE: u64 = 2 << 30;
@@ -159,8 +166,9 @@ fn two_gigabytes_take_little_memory_and_travel_only_once() {
             cluster.admin().run("--file large").sh("stat -c %s large; tail -c 3 large").start();
         let mut peaks = std::collections::HashMap::new();
         while run.is_running() {
-            // Wait in steps, because one wait's deadline is too short for the whole transfer.
-            let seen = traffic();
+            // Wait in steps, because one wait's deadline is too short for the whole transfer. Every
+            // process's I/O counts as a step, since hashing the file causes no traffic.
+            let seen = bytes_moved(peaks.keys());
             wait_until("the transfer to move", || {
                 let all_known = peaks.len() >= PROCESSES;
                 let pids = if all_known {
@@ -171,7 +179,7 @@ fn two_gigabytes_take_little_memory_and_travel_only_once() {
                 for pid in pids {
                     peaks.extend(proc_number(pid, "status", "VmHWM:").map(|kib| (pid, kib * 1024)));
                 }
-                !run.is_running() || traffic()[0] + traffic()[1] > seen[0] + seen[1] + SIZE / 4
+                !run.is_running() || bytes_moved(peaks.keys()).abs_diff(seen) > SIZE / 64
             });
         }
         assert_eq!(run.finish().text(), format!("{SIZE}\nend"));

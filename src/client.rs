@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
+use mpictl_common::task;
 use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route, Transport};
 use mpictl_common::trust::Credentials;
 use mpictl_common::units::show_duration;
@@ -41,7 +42,7 @@ impl Client {
         if let Route::Tls(credentials) = &route {
             // A certificate that cannot be renewed now is still good, and this is tried again.
             let _ = credentials.renew_if_due(transport.clone()).await;
-            tokio::spawn(Credentials::clone(credentials).keep_fresh());
+            task::spawn(Credentials::clone(credentials).keep_fresh());
         }
         Ok(Self { route, transport, remote: None })
     }

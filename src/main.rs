@@ -1,5 +1,7 @@
 //! The `mpictl` command: arguments, rendering, and the wiring of the other crates.
 
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests may start bare tasks"))]
+
 mod client;
 mod commands;
 mod console;
@@ -21,6 +23,7 @@ use clap::Parser;
 use mpictl_common::verdict::EXIT_USAGE;
 
 fn main() -> ExitCode {
+    mpictl_common::task::exit_on_panic();
     // Having freed a block this large, glibc keeps smaller ones for reuse. Otherwise each piece of
     // output costs fresh pages.
     drop(std::hint::black_box(Vec::<u8>::with_capacity(2 << 20)));

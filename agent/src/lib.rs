@@ -19,6 +19,8 @@
 //! Of the shepherd's crate, the agent uses only the framing of its socket, the cgroup files, and
 //! the code that finds the processes and shared memory that a dead shepherd has left.
 
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests may start bare tasks"))]
+
 mod cgroup;
 mod config;
 mod devices;

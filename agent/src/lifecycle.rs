@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use mpictl_common::task;
 use mpictl_common::transport::Route;
 use mpictl_proto::v1::Hello;
 
@@ -116,7 +117,7 @@ async fn prepare_link(
                 config.give_up_joining,
             )
             .await?;
-            tokio::spawn(credentials.clone().keep_fresh());
+            task::spawn(credentials.clone().keep_fresh());
             (name, Route::Tls(Arc::new(credentials)))
         }
     };

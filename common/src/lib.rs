@@ -18,6 +18,7 @@ pub mod spec;
 pub mod stacks;
 pub mod state_dir;
 pub mod states;
+pub mod task;
 pub mod text_file;
 pub mod transport;
 pub mod trust;

@@ -5,6 +5,8 @@
 //! its effects. The gRPC `services` check their callers and send commands to that task. Output
 //! takes a separate path, through [`streams`]. `server` connects these parts.
 
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests may start bare tasks"))]
+
 mod audit;
 mod clock;
 pub mod cluster;

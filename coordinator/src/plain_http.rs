@@ -6,6 +6,7 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use mpictl_common::task;
 use tokio::net::TcpListener;
 use tower::ServiceExt;
 
@@ -34,6 +35,7 @@ pub async fn serve(listener: TcpListener, router: Router) {
             .keep_alive(false)
             .max_buf_size(MAX_REQUEST_BYTES)
             .serve_connection(TokioIo::new(socket), service);
-        tokio::spawn(slot.hold_while(connection));
+        // A failure concerns only this peer, and a panic has been logged.
+        task::spawn(async { drop(task::catch(slot.hold_while(connection)).await) });
     }
 }

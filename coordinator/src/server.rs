@@ -7,6 +7,7 @@ use std::time::Duration;
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
+use mpictl_common::task;
 use mpictl_common::transport::{self, CONNECTION_WINDOW, STREAM_WINDOW, Transport};
 use mpictl_common::units::{Size, millis};
 use tokio::net::{UnixListener, UnixStream};
@@ -114,8 +115,8 @@ impl Coordinator {
         let listener = notify_streams(streams.clone());
         Engine::new(cluster, settings, clock, store.clone(), Some(trust.clone()), listener)
             .start(inbox, live);
-        tokio::spawn(finish_expiry(store.clone(), logs, streams.clone()));
-        tokio::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
+        task::spawn(finish_expiry(store.clone(), logs, streams.clone()));
+        task::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
         let inputs = InputStore::open(dir.join("files"), standing.cache_size);
         Ok(Self {
             engine: handle,
@@ -166,7 +167,7 @@ impl Coordinator {
 
     /// Serves the web page, with states only, for as long as the runtime lasts.
     pub fn serve_page(&self, listener: tokio::net::TcpListener) {
-        tokio::spawn(crate::plain_http::serve(
+        task::spawn(crate::plain_http::serve(
             listener,
             crate::web::router(self.clone(), None, false),
         ));
@@ -175,7 +176,7 @@ impl Coordinator {
     /// Reports that a provider saw this node end, and its ranks with it.
     pub fn node_gone(&self, node: NodeName, cause: String) {
         let engine = self.engine.clone();
-        tokio::spawn(async move { engine.node_gone(node, cause).await });
+        task::spawn(async move { engine.node_gone(node, cause).await });
     }
 
     /// Follows the agents that the job wants from its provider.
@@ -230,7 +231,11 @@ fn notify_streams(streams: Streams) -> impl Fn(LifecycleEvent) + Send {
 /// Deletes the output of jobs that have no record. A job's record is deleted before its output, and
 /// the last coordinator may have died in between.
 async fn finish_expiry(store: Store, logs: LogStore, streams: Streams) {
-    for job in logs.jobs().await.unwrap_or_default() {
+    let jobs = match logs.jobs().await {
+        Ok(jobs) => jobs,
+        Err(status) => return tracing::warn!("{}", status.message()),
+    };
+    for job in jobs {
         if store.is_known_absent(job).await {
             streams.expire(job);
         }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::UserName;
 use mpictl_common::state_dir::{StateDir, StateDirError};
+use mpictl_common::task;
 use mpictl_common::trust::{Address, Credentials, CredentialsError};
 use mpictl_proto::v1::pages_server::PagesServer;
 use tonic::service::Routes;
@@ -83,11 +84,11 @@ pub async fn serve(
         tracing::info!(url = %format!("http://{bound}/"), "serving the web page");
         let router =
             web::router(coordinator.clone(), Some(links.clone()), bound.ip().is_loopback());
-        tokio::spawn(plain_http::serve(listener, router));
+        task::spawn(plain_http::serve(listener, router));
     }
     if let Some((listener, bound)) = scrapes {
         tracing::info!(url = %format!("http://{bound}/metrics"), "serving metrics");
-        tokio::spawn(plain_http::serve(listener, metrics::router(coordinator.clone())));
+        task::spawn(plain_http::serve(listener, metrics::router(coordinator.clone())));
     }
     let routes = with_reflection(
         trust.add_services(coordinator.routes()).add_service(PagesServer::new(links)),

@@ -1,6 +1,7 @@
 //! Every gRPC method of a standing coordinator, called by every role over real TLS.
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+#![allow(clippy::disallowed_methods, reason = "a test may start bare threads and tasks")]
 
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, TcpListener};

@@ -1,5 +1,7 @@
 //! Real handshakes against a coordinator on loopback: who gets in, and who may call what.
 
+#![allow(clippy::disallowed_methods, reason = "a test may start bare threads and tasks")]
+
 use std::sync::Arc;
 use std::time::Duration;
 

@@ -37,6 +37,8 @@
 //! | [`process_tree`] | Finds and kills leftover processes. |
 //! | [`shared_memory`] | Removes leftover files from `/dev/shm`. |
 
+#![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests may start bare tasks"))]
+
 pub mod cgroup;
 mod environment;
 mod finalize_hang;

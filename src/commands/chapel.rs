@@ -16,6 +16,7 @@ use std::process::Command;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use clap::{Args, Parser};
+use mpictl_common::task;
 use mpictl_common::verdict;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -139,7 +140,7 @@ impl Spawn {
         else {
             return Err(not_from_launcher());
         };
-        tokio::task::spawn_blocking(end_with_launcher);
+        task::thread("launcher", || _ = end_with_launcher()).map_err(Failure::launcher)?;
         chapel.locales = self.count;
         let (_, real) = chapel.programs()?;
         chapel.run(self.command, &real, &[], &Profiles::new(profile)).await

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::watch;
-use crate::client::Client;
+use crate::client::{Client, answer, is_broken};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::report::{self, json, lists};
@@ -110,14 +110,20 @@ async fn local_jobs() -> Vec<JobStatus> {
     };
     let ask = |(job, route)| async move {
         let list = async {
-            let client = Client::connect(route).await?;
-            client.ask(client.jobs().list(ListRequest { ended_limit: 1 })).await
+            let client = Client::connect(route).await.ok()?;
+            match answer(client.jobs().list(ListRequest { ended_limit: 1 })).await {
+                Err(status) if !is_broken(&status) => {
+                    console::say(&format!("job {job} is left out: {}", status.message()));
+                    None
+                }
+                listed => listed.ok(),
+            }
         };
         let listed = timeout(LOCAL_RUN_TIMEOUT, list).await.inspect_err(|_| {
             console::say(&format!("job {job} does not answer; its `mpictl run` may be stopped"));
         });
-        // Any other failure means that the run has just ended.
-        listed.ok().and_then(Result::ok).unwrap_or_default().jobs
+        // A connection that fails means that the run has just ended.
+        listed.ok().flatten().unwrap_or_default().jobs
     };
     let runs = sockets.into_iter().map(|(job, socket)| (job, Route::Unix(socket)));
     let asked: JoinSet<_> = runs.chain(crate::runtime::live_remote_jobs()).map(ask).collect();

@@ -60,6 +60,8 @@ pub struct AttachedRun {
     /// The connection to the coordinator is broken.
     cut: bool,
     write_error: Option<io::Error>,
+    /// Why standard input cannot be read. We end the job for that.
+    input_error: Option<String>,
     /// After Ctrl-Z, this is when we stop even if the ranks are not known to have stopped.
     stop_at: Option<Instant>,
     /// We have resumed after a stop, and have yet to hear of the SIGCONT that woke us. It may be
@@ -90,6 +92,7 @@ impl AttachedRun {
             ending: None,
             cut: false,
             write_error: None,
+            input_error: None,
             stop_at: None,
             awaits_own_sigcont: false,
         })
@@ -120,6 +123,12 @@ impl AttachedRun {
                 set_verdict(&mut self.status, failure.unwrap_or(own));
             }
         }
+        let killed = self.status.verdict.as_ref().is_some_and(|it| it.reason() == Reason::Killed);
+        if let Some(cause) = self.input_error.filter(|_| killed && self.ending.is_none()) {
+            let remedy = "give --stdin none if the job needs no input";
+            let message = format!("cannot read standard input: {cause}; {remedy}");
+            set_verdict(&mut self.status, verdict::internal(message));
+        }
         Outcome { status: self.status, streams: Some(self.streams), write_error: self.write_error }
     }
 
@@ -137,6 +146,10 @@ impl AttachedRun {
                 error = self.streams.reader_closed(), if self.write_error.is_none() => {
                     self.write_error = Some(error);
                     self.kill(SIGPIPE);
+                }
+                cause = self.streams.input_failed(), if self.input_error.is_none() => {
+                    self.input_error = Some(cause);
+                    self.kill(SIGTERM);
                 }
                 Some(Ok(answered)) = self.calls.join_next() => match answered {
                     Ok(None) => {}

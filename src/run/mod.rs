@@ -19,11 +19,11 @@ use std::time::Duration;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
+use mpictl_common::task;
 use mpictl_common::verdict::{self, EXIT_LAUNCHER};
 use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
 use mpictl_providers::ProviderError;
 use nix::sys::signal::Signal;
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::attend::AttachedRun;
@@ -220,7 +220,7 @@ async fn record(
         signal
     };
     tokio::select! {
-        written = spawn_blocking(move || file.write(&json)) => written.map_err(Failure::launcher)?,
+        written = task::blocking_or_inline(move || file.write(&json)) => written.map_err(Failure::launcher)?,
         signal = interrupted => Err(Failure::launcher(format!("{signal} came before the --result-file could be written"))),
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::descriptors;
 use mpictl_common::ids::UserName;
+use mpictl_common::task;
 use mpictl_common::transport::Route;
 use mpictl_common::trust::{Address, Key, Secret};
 use mpictl_coordinator::Coordinator;
@@ -45,7 +46,7 @@ impl Hosted {
         let coordinator = Coordinator::for_one_job(hosting.node_timeout);
         let wanted = coordinator.wanted().await.map_err(ProviderError::internal)?;
         let (server, routes) = (trust.clone(), trust.add_services(coordinator.routes()));
-        tokio::spawn(async move { server.serve(listener, routes).await });
+        task::spawn(async move { task::fatal(server.serve(listener, routes).await) });
         Ok(Self { process, coordinator, trust, port, wanted })
     }
 }

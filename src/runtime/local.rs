@@ -6,6 +6,7 @@ use std::time::Duration;
 use mpictl_agent::{Config, Join};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
+use mpictl_common::task;
 use mpictl_common::transport::Route;
 use mpictl_common::trust::{Address, JoinToken};
 use mpictl_coordinator::Coordinator;
@@ -68,7 +69,7 @@ impl LocalCoordinator for Local {
         let token = trust.create_token(None, agents, ttl).await.map_err(ProviderError::internal)?;
         let coordinator = self.coordinator.clone();
         let server = async move {
-            trust.serve(listener, trust.add_services(coordinator.routes())).await;
+            task::fatal(trust.serve(listener, trust.add_services(coordinator.routes())).await);
         };
         Ok((token, Box::pin(server)))
     }

@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use mpictl_agent::{AgentError, Config, Join};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{JobId, UserName};
+use mpictl_common::task;
 use mpictl_common::transport::Route;
 use mpictl_common::trust::{JoinToken, Key};
 use mpictl_common::verdict::EXIT_USAGE;
@@ -163,10 +164,13 @@ pub fn base_agent_config() -> Config {
     Config { home_is_shared, staging_env, ..Config::default() }
 }
 
-/// Waits until standard input closes, and discards what it holds.
+/// Waits until standard input closes, and discards what it holds. An input that cannot be read
+/// will never bring that news, so it ends the wait too, with an error in the log.
 pub async fn end_of_input() {
     let discard = || std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-    let _ = tokio::task::spawn_blocking(discard).await;
+    if let Err(error) = task::blocking(discard).await.unwrap_or_else(|error| Err(error.into())) {
+        tracing::error!(%error, "stopping, since standard input cannot be watched");
+    }
 }
 
 impl From<ProviderError> for Failure {

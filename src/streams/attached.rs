@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::output;
+use mpictl_common::task;
 use mpictl_common::transport::{DialError, Route, Transport};
 use mpictl_proto::v1::{self as pb, from_terminal, to_terminal};
 use tokio::sync::{mpsc, watch};
@@ -43,6 +44,7 @@ pub struct AttachedStreams {
     printer: Printer,
     finishing: watch::Sender<bool>,
     reconnect_requests: watch::Sender<()>,
+    input_failure: watch::Receiver<Option<String>>,
     call_task: JoinHandle<()>,
 }
 
@@ -65,7 +67,10 @@ impl AttachedStreams {
     ) -> Self {
         // The input task is always ready for a request, so a queue of one is enough.
         let (input, requests) = mpsc::channel(1);
-        tokio::spawn(input::feed(stdin, requests));
+        let (report, input_failure) = watch::channel(None);
+        task::spawn(async move {
+            report.send_replace(input::feed(stdin, requests).await.err().map(|it| it.to_string()));
+        });
         let finishing = watch::Sender::new(false);
         let reconnect_requests = watch::Sender::new(());
         let call_task = CallTask {
@@ -78,7 +83,13 @@ impl AttachedStreams {
             reconnect_requests: reconnect_requests.subscribe(),
             finish_time_left: FINISH_TIMEOUT,
         };
-        Self { printer, finishing, reconnect_requests, call_task: tokio::spawn(call_task.run()) }
+        Self {
+            printer,
+            finishing,
+            reconnect_requests,
+            input_failure,
+            call_task: task::spawn(call_task.run()),
+        }
     }
 
     /// Drops the connection and dials a new one. Call it when heartbeats go unanswered: this call
@@ -91,6 +102,16 @@ impl AttachedStreams {
     /// on, output for that descriptor is discarded, and still acknowledged.
     pub async fn reader_closed(&self) -> io::Error {
         self.printer.failed().await
+    }
+
+    /// Waits until standard input cannot be read, and returns the cause.
+    pub async fn input_failed(&self) -> String {
+        let mut failure = self.input_failure.clone();
+        let cause = failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+        match cause {
+            Some(cause) => cause,
+            None => std::future::pending().await,
+        }
     }
 
     /// Puts `line` and a newline on stderr, between the ranks' lines.

@@ -3,6 +3,8 @@
 //!
 //! Nothing is read before the first request, so a job that takes no input leaves it for the shell.
 
+use std::io;
+
 use bytes::{Buf, Bytes, BytesMut};
 use mpictl_proto::v1::{self as pb, from_terminal};
 use tokio::sync::mpsc;
@@ -18,12 +20,16 @@ const MESSAGE_BYTES: usize = 256 << 10;
 /// A request for input, and the call to answer it on.
 pub type Request = (pb::InputWanted, mpsc::UnboundedSender<from_terminal::Message>);
 
-/// Answers requests for input until `requests` closes. With no descriptor, the input is empty.
-pub async fn feed(descriptor: Option<Descriptor>, mut requests: mpsc::Receiver<Request>) {
-    let Some((wanted, mut call)) = requests.recv().await else { return };
+/// Answers requests for input until `requests` closes. With no descriptor, the input is empty. If
+/// it cannot be read, this fails, and the rank is not told that its input has ended.
+pub async fn feed(
+    descriptor: Option<Descriptor>,
+    mut requests: mpsc::Receiver<Request>,
+) -> io::Result<()> {
+    let Some((wanted, mut call)) = requests.recv().await else { return Ok(()) };
     let mut window = InputWindow { ended: descriptor.is_none(), ..InputWindow::default() };
     window.want(wanted);
-    let stdin = descriptor.map(StdinReader::start);
+    let stdin = descriptor.map(StdinReader::start).transpose()?;
     let mut reading = None;
     loop {
         while let Some(input) = window.next_message() {
@@ -34,13 +40,13 @@ pub async fn feed(descriptor: Option<Descriptor>, mut requests: mpsc::Receiver<R
         }
         tokio::select! {
             request = requests.recv() => {
-                let Some(request) = request else { return };
+                let Some(request) = request else { return Ok(()) };
                 window.want(request.0);
                 call = request.1;
             }
             Some(data) = async { Some(reading.as_mut()?.await) } => {
                 reading = None;
-                window.add(&data.unwrap_or_default());
+                window.add(&data.map_err(io::Error::other)??);
             }
         }
     }

@@ -8,6 +8,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mpictl_common::task;
 use mpictl_proto::v1::StreamKind;
 use nix::errno::Errno;
 use nix::sys::stat::fstat;
@@ -81,7 +82,7 @@ impl Printer {
         let writers = std::iter::once(stdout).chain(separate.then_some(stderr)).map(|descriptor| {
             let (writer, messages) = mpsc::unbounded_channel();
             let sink = Sink::new(descriptor, abandon_stalled.subscribe());
-            tokio::spawn(run_descriptor_writer(
+            task::spawn(run_descriptor_writer(
                 messages,
                 LineMerger::new(style.label.clone()),
                 sink,
@@ -99,7 +100,7 @@ impl Printer {
         };
         if style.stdout_file.is_some() || style.stderr_file.is_some() {
             let (writer, messages) = mpsc::unbounded_channel();
-            tokio::spawn(run_file_writer(
+            task::spawn(run_file_writer(
                 messages,
                 OutputFiles::new(style.clone()),
                 printer.clone(),
@@ -250,8 +251,8 @@ async fn run_file_writer(
                 WriterMessage::Live(..) => {}
             }
         }
-        let written = tokio::task::spawn_blocking(move || (files.write(now), files));
-        let Ok((result, back)) = written.await else { return };
+        let written = task::blocking_or_inline(move || (files.write(now), files));
+        let (result, back) = written.await.unwrap_or_else(|error| task::fatal(error));
         files = back;
         if let Err((path, error)) = result
             && printer.failure.borrow().is_none()

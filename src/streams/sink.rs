@@ -9,6 +9,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use mpictl_common::task;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::{oneshot, watch};
@@ -91,7 +92,7 @@ fn start(
             let _ = done.send(result);
         }
     };
-    std::thread::Builder::new().name("output".into()).spawn(serve).map_err(|_| Errno::EAGAIN)?;
+    task::thread("output", serve).map_err(|_| Errno::EAGAIN)?;
     Ok((requests, watched))
 }
 

@@ -1,10 +1,12 @@
 //! Reads standard input on request. The reads happen on a thread that the process does not wait for
 //! when it exits.
 
+use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use mpictl_common::task::{self, TaskError};
 use nix::errno::Errno;
 use nix::poll::PollFlags;
 use nix::sys::signal::{SigSet, Signal};
@@ -19,35 +21,48 @@ use super::sink::wait_until;
 /// tells a running process that it has been brought to the foreground.
 const FOREGROUND_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
+/// Receives the result of one read. No bytes mean the end of the input.
+pub type Reading = oneshot::Receiver<io::Result<Vec<u8>>>;
+
 /// A handle on the thread that reads.
-pub struct StdinReader(mpsc::Sender<(usize, oneshot::Sender<Vec<u8>>)>);
+pub struct StdinReader(mpsc::Sender<(usize, oneshot::Sender<io::Result<Vec<u8>>>)>);
 
 impl StdinReader {
-    pub fn start(descriptor: Descriptor) -> Self {
+    pub fn start(descriptor: Descriptor) -> Result<Self, TaskError> {
         let (requests, queue) = mpsc::channel();
         let stdin = Self(requests);
-        // If the thread cannot start, the queue closes, which reads as the end of the input.
-        let _ = std::thread::Builder::new().name("input".into()).spawn(move || {
+        task::thread("input", move || {
             // With SIGTTIN blocked, a read from the background fails and does not stop the process.
             let _ = SigSet::from(Signal::SIGTTIN).thread_block();
+            let is_terminal = is_or_was_terminal(descriptor.as_fd());
             for (limit, reply) in queue {
                 // The buffer is not zeroed, so a job that gets no input touches none of its pages.
                 let mut buffer = Vec::with_capacity(limit);
-                let _ = read_some(descriptor.as_fd(), &mut buffer);
+                let read = match read_some(descriptor.as_fd(), &mut buffer) {
+                    // These are ends: `nohup` leaves an input that is open only for writing, and a
+                    // terminal that has hung up gives no more.
+                    Err(Errno::EBADF) => Ok(0),
+                    Err(Errno::EIO) if is_terminal => Ok(0),
+                    read => read,
+                };
                 buffer.shrink_to_fit();
-                let _ = reply.send(buffer);
+                let _ = reply.send(read.map(|_| buffer).map_err(io::Error::from));
             }
-        });
-        stdin
+        })?;
+        Ok(stdin)
     }
 
-    /// Asks for up to `limit` bytes. An empty answer or a closed channel means the end of the
-    /// input.
-    pub fn read(&self, limit: usize) -> oneshot::Receiver<Vec<u8>> {
+    /// Asks for up to `limit` bytes.
+    pub fn read(&self, limit: usize) -> Reading {
         let (reply, data) = oneshot::channel();
         let _ = self.0.send((limit, reply));
         data
     }
+}
+
+/// Says whether the descriptor is a terminal, or one that has hung up.
+fn is_or_was_terminal(descriptor: BorrowedFd) -> bool {
+    descriptor.is_terminal() || tcgetpgrp(descriptor) == Err(Errno::EIO)
 }
 
 /// Reads once into the spare capacity of `buffer`. It waits while there is no data, and while this

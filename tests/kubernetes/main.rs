@@ -2,6 +2,7 @@
 //! recorded them.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic is how a test fails")]
+#![allow(clippy::disallowed_methods, reason = "a test may start bare threads and tasks")]
 
 mod pod;
 #[path = "../system/rig/mod.rs"]

@@ -3,6 +3,7 @@
 //! `MPICTL_TEST_MESOS` is the real master's `HOST:PORT`. docs/mesos.md says what it must be like.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic is how a test fails")]
+#![allow(clippy::disallowed_methods, reason = "a test may start bare threads and tasks")]
 
 #[path = "../system/rig/mod.rs"]
 #[allow(unused_macros, unused_imports, clippy::new_without_default, reason = "a shared module")]

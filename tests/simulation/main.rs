@@ -5,6 +5,7 @@
 //! end. `SIMULATION_SEEDS=N` runs N seeds, and `SIMULATION_SEED=N` runs that one with a trace.
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+#![allow(clippy::disallowed_methods, reason = "a test may start bare threads and tasks")]
 
 mod agent;
 mod checker;

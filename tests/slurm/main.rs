@@ -1,6 +1,7 @@
 //! Jobs in allocations of a real Slurm. Each test has a cluster of its own from scripts/with-slurm.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic is how a test fails")]
+#![allow(clippy::disallowed_methods, reason = "a test may start bare threads and tasks")]
 
 #[path = "../system/rig/mod.rs"]
 #[allow(unused_macros, unused_imports, clippy::new_without_default, reason = "a shared module")]

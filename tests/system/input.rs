@@ -36,6 +36,16 @@ everywhere! {
         assert_eq!(client.run("-n 2 true").stdin(Stdio::piped()).succeed(), "");
         let closed = ["sh", "-c", r#"exec "$@" <&-"#, "sh"];
         assert_eq!(client.run("-n 2 cat").under(&closed).succeed(), "");
+        let as_nohup_leaves_it = std::fs::File::create("/dev/null").unwrap();
+        assert_eq!(client.run("-n 2 cat").stdin(as_nohup_leaves_it).succeed(), "");
+    }
+
+    fn input_that_cannot_be_read_fails_the_job_and_is_no_end_of_file(client) {
+        let directory = std::fs::File::open("/").unwrap();
+        let outcome = client.run("-n 2").sh("cat && echo $MPICTL_RANK").stdin(directory).finish();
+        let ended = client.assert_failed(&outcome, 125, "internal");
+        assert!(ended.message().starts_with("cannot read standard input: Is a directory"));
+        assert!(!outcome.text().contains('0'), "rank 0 saw an end of its input");
     }
 }
 

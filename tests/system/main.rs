@@ -2,6 +2,7 @@
 //! `rig` holds the helpers, and every other module tests one subject.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a panic is how a test fails")]
+#![allow(clippy::disallowed_methods, reason = "a test may start bare threads and tasks")]
 
 mod rig;
 
@@ -16,6 +17,7 @@ mod files;
 mod garbage;
 mod hints;
 mod input;
+mod internal_faults;
 mod leftovers;
 mod libraries;
 mod limits;

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use mpictl_common::task;
 use mpictl_common::units::Size;
 use mpictl_proto::v1 as pb;
 use mpictl_shepherd::shared_memory;
@@ -40,7 +41,8 @@ impl NodeContext {
                 shared_memory::remove_noted(shared_memory::DIRECTORY.as_ref(), job_dir, marks.uid);
             });
         };
-        // If no thread can be started, the next agent sweeps.
-        let _ = std::thread::Builder::new().name("sweep".into()).spawn(sweep);
+        if let Err(error) = task::thread("sweep", sweep) {
+            tracing::warn!(%error, "what earlier agents left stays until the next start");
+        }
     }
 }

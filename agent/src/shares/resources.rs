@@ -10,9 +10,11 @@ use std::fs::{self, File};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::plan;
+use mpictl_common::task;
 use mpictl_proto::v1::{Account, Assign, Cgroup, RankDevices};
 use mpictl_shepherd::process_tree::Process;
 use mpictl_shepherd::shared_memory;
@@ -26,6 +28,9 @@ use super::supervisor::StartError;
 use super::{NodeContext, job_dir};
 use crate::cgroup;
 use crate::store::{ShareRecord, short_path};
+
+/// How long a job's end waits for its clean-up, which a file system that hangs can block for ever.
+const CLEAN_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What one share holds on this node.
 pub struct Resources {
@@ -180,7 +185,13 @@ impl Resources {
             self.remove_job_dir_if_empty();
         }
         if self.marks.is_some() || self.job_dir.is_some() || !self.record.cgroups.is_empty() {
-            let _ = tokio::task::spawn_blocking(move || self.clean_thoroughly()).await;
+            let share = self.id;
+            let cleaning = task::blocking_or_inline(move || self.clean_thoroughly());
+            match tokio::time::timeout(CLEAN_TIMEOUT, cleaning).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => tracing::error!(%share, %error, "cannot clean up"),
+                Err(_) => tracing::warn!(%share, "cleaning up carries on in the background"),
+            }
         }
     }
 

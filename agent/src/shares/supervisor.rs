@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::task::{self, TaskError};
 use mpictl_common::{capability, verdict};
 use mpictl_proto::v1::{self as pb, Verdict, news};
 use mpictl_shepherd::frame;
@@ -60,6 +61,10 @@ pub enum StartError {
     UnknownCapability(String),
     #[error(transparent)]
     Account(#[from] account::AccountError),
+    #[error("it was stopped while the node was still looking up its user")]
+    UserLookUpStopped,
+    #[error(transparent)]
+    Task(#[from] TaskError),
     #[error(transparent)]
     Devices(#[from] DeviceError),
     #[error("its arguments and environment are over the limit of {} MiB", frame::MAX_FRAME_BYTES >> 20)]
@@ -137,7 +142,8 @@ impl ShareSupervisor {
                 let allow_root = self.context.allow_root;
                 let resolve = move || account::resolve(&user, Uid::effective(), allow_root);
                 tokio::select! {
-                    found = tokio::task::spawn_blocking(resolve) => found.map_err(std::io::Error::other)??,
+                    found = task::blocking(resolve) => found??,
+                    () = self.mailbox.grace_over() => return Err(StartError::UserLookUpStopped),
                     () = self.mailbox.released() => None,
                 }
             }

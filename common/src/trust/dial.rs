@@ -14,7 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription as Alert, CertificateError, ClientConfig, Error};
 use tokio::io::AsyncBufReadExt;
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
@@ -25,6 +25,7 @@ use tonic::body::Body;
 use super::address::Host;
 use super::certificate::{SERVER_NAME, role_and_name};
 use super::{Address, Credentials, tls};
+use crate::task;
 use crate::transport::{CONNECTION_WINDOW, Connection, DialError, STREAM_WINDOW, boxed};
 use crate::units::show_duration;
 
@@ -103,13 +104,13 @@ async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<Tc
     let deadline = tokio::time::Instant::now() + DIAL_TIMEOUT;
     let silence = || format!("no answer within {}", show_duration(DIAL_TIMEOUT));
     let dns = |cause| Failure::Dns(format!("DNS cannot resolve {} ({cause})", host.name));
-    let found = timeout(DIAL_TIMEOUT, lookup_host((host.name.as_str(), host.port)))
+    let found = timeout(DIAL_TIMEOUT, task::lookup_host(&host.name, host.port))
         .await
         .map_err(|_| dns(silence()))?
         .map_err(|error| {
             dns(error.to_string().replace("failed to lookup address information: ", ""))
         })?;
-    let attempts = found.map(|address| {
+    let attempts = found.into_iter().map(|address| {
         let handshake = handshake(address, config.clone());
         async move {
             match tokio::time::timeout_at(deadline, handshake).await {
@@ -203,7 +204,8 @@ async fn speak_http2(stream: TlsStream<TcpStream>) -> io::Result<Connection> {
         .handshake(TokioIo::new(stream))
         .await
         .map_err(io::Error::other)?;
-    tokio::spawn(driver);
+    // If the connection fails, each of its calls gets the error.
+    task::spawn(async { drop(driver.await) });
     let transport = boxed(tower::service_fn(move |request| call(sender.clone(), request)));
     Ok(Connection { transport, local_address })
 }

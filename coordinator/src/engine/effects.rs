@@ -2,6 +2,7 @@
 
 use mpictl_common::ids::{JobId, NodeName};
 use mpictl_common::states::State;
+use mpictl_common::task;
 use mpictl_common::verdict::reason_name;
 use mpictl_proto::v1 as pb;
 
@@ -79,7 +80,7 @@ impl Engine {
     /// Lets another agent take a lost node's name. That waits for the disk, so another task does it.
     fn free_name(&self, node: NodeName) {
         let Some(trust) = self.trust.clone() else { return };
-        tokio::spawn(async move {
+        task::spawn(async move {
             if let Err(error) = trust.unbind(&node).await {
                 tracing::error!(%node, %error, "cannot free the name of a lost node");
             }

@@ -21,7 +21,7 @@ use crate::cluster::{Hello, ProviderNews};
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
 
-/// The engine's task has ended. That happens only when the runtime stops, or after a panic.
+/// The engine's task has ended. That happens only when the runtime stops.
 #[derive(Debug, thiserror::Error)]
 #[error("the coordinator is shutting down")]
 pub struct EngineStopped;

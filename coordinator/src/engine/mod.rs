@@ -17,6 +17,7 @@ mod node_links;
 
 use mpictl_common::demand::Wanted;
 use mpictl_common::ids::{AttemptId, JobId, NodeName};
+use mpictl_common::task;
 use tokio::sync::watch;
 
 pub use self::commands::{NodeMessage, Submission};
@@ -100,7 +101,7 @@ impl Engine {
             self.track_job(job, attached);
         }
         self.drain_effects();
-        tokio::spawn(self.run(inbox));
+        task::spawn(self.run(inbox));
     }
 
     /// Runs commands and wakes the cluster at its deadlines, until every handle is dropped.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use mpictl_common::ids::JobId;
+use mpictl_common::task;
 use mpictl_proto::v1::{NumberedParcel, Receipt};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
@@ -44,7 +45,7 @@ impl ResultRelay {
         let (outbound, stream) = mpsc::channel(MAX_UNANSWERED);
         self.0.insert(job, sender);
         let clients = Arc::clone(&self.0);
-        tokio::spawn(async move {
+        task::spawn(async move {
             let (mut unanswered, mut number) = (HashMap::new(), 0);
             loop {
                 tokio::select! {

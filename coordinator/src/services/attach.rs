@@ -3,6 +3,7 @@
 
 use mpictl_common::identity::Caller;
 use mpictl_common::ids::JobId;
+use mpictl_common::task;
 use mpictl_common::units::millis;
 use mpictl_proto::v1 as pb;
 use tokio::sync::watch;
@@ -38,7 +39,7 @@ impl Coordinator {
         self.authorize(caller, job).await?;
         let summaries = self.watch_job(job).await?;
         let (confirm, confirmed) = watch::channel(false);
-        tokio::spawn(forward_requests(self.engine.clone(), job, first, inbound, confirm));
+        task::spawn(forward_requests(self.engine.clone(), job, first, inbound, confirm));
 
         // A response follows each change and each confirmation. `false` marks the end of the job.
         let changes =

@@ -2,6 +2,7 @@
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::task;
 use mpictl_proto::v1::control_server::Control;
 use mpictl_proto::v1::{self as pb, from_node::Message};
 use prost::Message as _;
@@ -44,7 +45,7 @@ impl Control for Coordinator {
 
         let (outbox, outbound) = mpsc::channel(MAX_QUEUED_MESSAGES);
         // The link has its own task, so that the engine hears of its end even if this call is dropped.
-        tokio::spawn(serve_link(self.engine.clone(), node, hello, inbound, outbox));
+        task::spawn(serve_link(self.engine.clone(), node, hello, inbound, outbox));
         Ok(Response::new(Box::pin(ReceiverStream::new(outbound).map(Ok))))
     }
 }

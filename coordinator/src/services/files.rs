@@ -9,6 +9,7 @@ use mpictl_common::files::{Digest, MAX_ENTRIES};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{AttemptId, UserName};
 use mpictl_common::spec::Spec;
+use mpictl_common::task;
 use mpictl_proto::v1::files_server::Files;
 use mpictl_proto::v1::{self as pb, file_request};
 use tokio::time::timeout;
@@ -145,6 +146,5 @@ fn digest(bytes: &[u8]) -> Result<Digest, Status> {
 async fn on_disk<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, InputError> + Send + 'static,
 ) -> Result<T, Status> {
-    let done = tokio::task::spawn_blocking(work).await;
-    Ok(done.map_err(|_| Status::unavailable("the coordinator is shutting down"))??)
+    Ok(task::blocking(work).await??)
 }

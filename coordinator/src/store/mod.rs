@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use mpictl_common::ids::{JobId, UserName};
+use mpictl_common::task;
 use mpictl_proto::v1 as pb;
 use rusqlite::Connection;
 use tonic::Status;
@@ -129,8 +130,6 @@ async fn read<T: Send + 'static>(
     query: impl FnOnce(&Connection) -> Result<T, StoreError> + Send + 'static,
 ) -> Result<T, Status> {
     let reader = Arc::clone(reader);
-    let answer = tokio::task::spawn_blocking(move || query(&lock(&reader))).await;
-    answer
-        .map_err(|error| Status::internal(error.to_string()))?
-        .map_err(|error| Status::internal(error.to_string()))
+    let answer = task::blocking(move || query(&lock(&reader))).await?;
+    answer.map_err(|error| Status::internal(error.to_string()))
 }

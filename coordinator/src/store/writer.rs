@@ -5,6 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use mpictl_common::ids::{JobId, NodeName};
+use mpictl_common::task;
 use mpictl_proto::v1 as pb;
 use rusqlite::{Connection, ErrorCode};
 
@@ -38,7 +39,7 @@ pub fn start(
     report: impl Fn(Vec<WriteOutcome>) + Send + 'static,
 ) -> std::io::Result<mpsc::Sender<Vec<Write>>> {
     let (sender, queue) = mpsc::channel::<Vec<Write>>();
-    std::thread::Builder::new().name("store".into()).spawn(move || {
+    task::thread("store", move || {
         let mut unerased_since = Some(Instant::now());
         // Nobody retries a node's record, so one that could not be written joins the next commit.
         let mut batch = Vec::new();

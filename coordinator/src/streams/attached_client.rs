@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use mpictl_proto::v1::{self as pb, from_terminal, to_terminal};
 use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 use tonic::codegen::BoxStream;
@@ -21,7 +20,7 @@ pub fn serve(
 ) -> Result<BoxStream<pb::ToTerminal>, Status> {
     let ClientChannels { serial, mut output, wanted_changed, end } = relay.open_client()?;
     let (replies, outbound) = mpsc::channel(1);
-    tokio::spawn(async move {
+    Ok(super::replies::from_task(outbound, async move {
         let reply = async {
             while let Ok(slot) = replies.reserve().await {
                 let message = tokio::select! {
@@ -47,11 +46,8 @@ pub fn serve(
         };
         relay.close_client(serial);
         drop(output);
-        if let Some(status) = failure {
-            let _ = replies.send(Err(status)).await;
-        }
-    });
-    Ok(Box::pin(ReceiverStream::new(outbound)))
+        failure.map_or(Ok(()), Err)
+    }))
 }
 
 /// Passes the client's acknowledgements and input to the relay.

@@ -7,7 +7,6 @@ use bytes::Bytes;
 use mpictl_common::ids::{JobId, ProcessId};
 use mpictl_proto::v1 as pb;
 use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 use tonic::codegen::BoxStream;
 
@@ -42,15 +41,12 @@ pub fn serve(
         cursors,
         responses: responses.clone(),
     };
-    tokio::spawn(async move {
+    Ok(super::replies::from_task(outbound, async move {
         tokio::select! {
-            () = responses.closed() => {}
-            result = reader.run() => if let Err(status) = result {
-                let _ = responses.send(Err(status)).await;
-            }
+            () = responses.closed() => Ok(()),
+            result = reader.run() => result,
         }
-    });
-    Ok(Box::pin(ReceiverStream::new(outbound)))
+    }))
 }
 
 /// How far one stream has been sent.

@@ -8,6 +8,7 @@
 mod attached_client;
 mod logs;
 mod relay;
+mod replies;
 mod store;
 #[cfg(test)]
 mod tests;

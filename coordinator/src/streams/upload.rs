@@ -8,7 +8,6 @@ use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::output::{self, MAX_BATCH_BYTES};
 use mpictl_proto::v1::{self as pb, from_ranks, to_ranks};
 use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 use tonic::codegen::BoxStream;
@@ -34,7 +33,7 @@ pub fn serve(
         relay.open_upload(node, id.attempt)?;
     let node = node.clone();
     let (replies, outbound) = mpsc::channel(1);
-    tokio::spawn(async move {
+    Ok(super::replies::from_task(outbound, async move {
         let reply = async {
             while let Ok(slot) = replies.reserve().await {
                 let message = tokio::select! {
@@ -56,9 +55,8 @@ pub fn serve(
         };
         relay.close_upload(upload);
         drop(input);
-        let _ = replies.send(Err(status)).await;
-    });
-    Ok(Box::pin(ReceiverStream::new(outbound)))
+        Err(status)
+    }))
 }
 
 /// Stores and forwards the share's batches, and passes on its requests for input.

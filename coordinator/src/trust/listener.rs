@@ -13,6 +13,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
+use mpictl_common::task;
 use mpictl_common::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
 use mpictl_common::trust::certificate::Principal;
 use mpictl_common::trust::{Key, KeyHash, tls};
@@ -114,8 +115,9 @@ impl Trust {
                 (_, Ok((socket, peer))) => {
                     let Ok(slot) = handshakes.acquire().await else { continue };
                     let connection = port.clone().serve_connection(slot, acceptor, socket, peer);
-                    tokio::spawn(async move {
-                        if let Err(error) = connection.await {
+                    task::spawn(async move {
+                        // A panic ends only this connection, and has been logged.
+                        if let Ok(Err(error)) = task::catch(connection).await {
                             tracing::debug!(%peer, %error, "connection ended");
                         }
                     });
@@ -260,11 +262,13 @@ impl Port {
 
 type Answer = Result<http::Response<Body>, std::convert::Infallible>;
 
+/// Serves one request. A panic fails only that request.
 fn answer(
     routes: &Routes,
     address: SocketAddr,
     mut request: http::Request<Incoming>,
 ) -> impl Future<Output = Answer> + use<> {
     request.extensions_mut().insert(address);
-    routes.clone().oneshot(request.map(Body::new))
+    let answer = task::catch(routes.clone().oneshot(request.map(Body::new)));
+    async { answer.await.unwrap_or_else(|panic| Ok(Status::from(panic).into_http())) }
 }

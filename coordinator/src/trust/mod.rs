@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{NodeName, UserName};
+use mpictl_common::task::{self, TaskError};
 use mpictl_common::trust::{
     Address, Credentials, CredentialsError, JoinToken, Key, KeyHash, Secret,
 };
@@ -46,8 +47,8 @@ pub enum TrustError {
     Tls(#[from] rustls::Error),
     #[error("the kernel gave no random bytes: {0}")]
     Random(#[from] getrandom::Error),
-    #[error("cannot start the thread that writes trust.db: {0}")]
-    Thread(#[from] std::io::Error),
+    #[error(transparent)]
+    Thread(#[from] TaskError),
     #[error("cannot open audit.log: {0}")]
     Audit(std::io::Error),
     #[error("the thread that writes trust.db has stopped; restart the coordinator")]
@@ -135,7 +136,7 @@ impl Trust {
         let ledger = Arc::new(Ledger::load(db, life)?);
         let (ledger_tasks, mut tasks) = mpsc::channel::<LedgerTask>(MAX_LEDGER_TASKS);
         let kept = Arc::clone(&ledger);
-        std::thread::Builder::new().name("trust".into()).spawn(move || {
+        task::thread("trust", move || {
             while let Some(task) = tasks.blocking_recv() {
                 task(&kept);
             }

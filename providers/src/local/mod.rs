@@ -13,6 +13,7 @@ use async_trait::async_trait;
 use mpictl_common::descriptors;
 use mpictl_common::ids::NodeName;
 use mpictl_common::spec::Spec;
+use mpictl_common::task;
 use mpictl_common::transport::Route;
 use mpictl_common::units::{count, show_duration};
 use tokio::sync::mpsc;
@@ -146,7 +147,7 @@ async fn start_children(
     let mut agents = ChildAgents::start(names, &token).await.map_err(ProviderError::internal)?;
     // The limit is raised only now, so that the agents have the user's own to pass on to ranks.
     descriptors::raise_limit();
-    tokio::spawn(server);
+    task::spawn(server);
     let stopping = deployment.stopping();
     deployment.spawn(async move {
         let mut stopping = pin!(stopping);

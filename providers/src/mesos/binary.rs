@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
+use mpictl_common::task;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -48,7 +49,7 @@ impl Binary {
         if config.checksum.is_some() || matches!(config.binary, Source::Installed(_)) {
             return Ok(binary);
         }
-        let own = tokio::task::spawn_blocking(|| {
+        let own = task::blocking(|| {
             let bytes = std::fs::read("/proc/self/exe")?;
             io::Result::Ok((hex::encode(digest(&SHA256, &bytes)), Bytes::from(bytes)))
         });

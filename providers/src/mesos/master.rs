@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
+use mpictl_common::task;
 use mpictl_common::trust::Address;
 use mpictl_common::units::show_duration;
 use serde_json::Value;
@@ -196,7 +197,9 @@ impl Peer {
     }
 
     async fn dial(&self) -> Result<MasterConnection, Cause> {
-        let socket = TcpStream::connect(self.address.to_string()).await?;
+        let host = self.address.names().next().unwrap_or_default();
+        let found = task::lookup_host(host, self.address.port()).await?;
+        let socket = TcpStream::connect(&found[..]).await?;
         socket.set_nodelay(true)?;
         let (sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
         Ok(MasterConnection { sender, _connection: JoinSet::from_iter([connection]) })

@@ -337,9 +337,18 @@ impl Application {
         self.yarn.bridge.call("fs.delete", &[&self.staging_uri()]).await.map(drop)
     }
 
-    /// Reads what the master left for a job that had no client at its end.
-    pub async fn result(&self) -> Option<Vec<u8>> {
-        Some(self.yarn.bridge.ask("fs.read", &[&self.result_uri()]).await.ok()?.bytes())
+    /// Reads what the master left for a job that had no client at its end, if it left anything.
+    pub async fn result(&self) -> Result<Option<Vec<u8>>, Error> {
+        match self.yarn.bridge.ask("fs.read", &[&self.result_uri()]).await {
+            Ok(mut row) => Ok(Some(row.bytes())),
+            // Another user's result is private, and the report still says how their job ended.
+            Err(error)
+                if error.is("FileNotFoundException") || error.is("AccessControlException") =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     fn staging_uri(&self) -> String {

@@ -58,7 +58,7 @@ impl YarnJob {
                 _ => sleep(POLL).await,
             }
         };
-        let left = application.result().await.and_then(|bytes| Remains::decode(&bytes[..]).ok());
+        let left = application.result().await?.and_then(|bytes| Remains::decode(&bytes[..]).ok());
         let remains = left.unwrap_or(Remains { status: Some(status), logs: Vec::new() });
         // A master that was killed has left its files.
         let _ = application.unstage().await;

@@ -23,6 +23,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use mpictl_common::ids::AttemptId;
+use mpictl_common::task;
 use mpictl_common::verdict::EXIT_LAUNCHER;
 use mpictl_proto::v1::{self as pb, StageStep, stage_news};
 use mpictl_storage::{Storages, Uri};
@@ -114,13 +115,17 @@ fn run_task() -> io::Result<()> {
     let task: pb::StageTask = receive(&shepherd)?;
     let step = task.step();
     // Exit when the shepherd closes its socket. A discard must outlive that, so it has a time limit.
-    std::thread::Builder::new().spawn(move || {
+    let watch = task::thread("exit", move || {
         match step {
             StageStep::Discard => std::thread::sleep(DISCARD_TIMEOUT),
             _ => drop(io::copy(&mut io::stdin(), &mut io::sink())),
         }
         std::process::exit(EXIT_LAUNCHER.into())
-    })?;
+    });
+    if let Err(error) = watch {
+        let kind = Some(stage_news::Kind::Failed(error.to_string()));
+        return send(&shepherd, &pb::StageNews { kind });
+    }
     let retry_for = if step == StageStep::Discard { Duration::ZERO } else { STORAGE_RETRY_TIMEOUT };
     let runner = StepRunner {
         id: AttemptId::try_from(&task.id.clone().unwrap_or_default()).map_err(io::Error::other)?,

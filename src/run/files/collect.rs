@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
+use mpictl_common::task;
 use mpictl_proto::v1::Receipt;
 use mpictl_proto::v1::files_client::FilesClient;
 use tokio::sync::{mpsc, watch};
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -61,7 +62,8 @@ async fn collect(client: &Client, job: JobId, writer: &Arc<Mutex<ResultWriter>>)
         let (parcel, writer) = (parcels.message().await.ok()??, Arc::clone(writer));
         let number = parcel.number;
         let write = move || writer.lock().unwrap_or_else(PoisonError::into_inner).write(parcel);
-        let error = spawn_blocking(write).await.ok()?.err();
+        let error =
+            task::blocking(write).await.unwrap_or_else(|error| Err(error.to_string())).err();
         receipts.send(Receipt { number, error, ..Receipt::default() }).await.ok()?;
     }
 }

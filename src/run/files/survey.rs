@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use mpictl_common::files::{self, Digest, Hasher, MAX_ENTRIES};
 use mpictl_common::spec::Spec;
+use mpictl_common::task;
 use mpictl_proto::v1::{self as pb, InputKind};
 use mpictl_storage::tree::{self, Names};
 use mpictl_storage::{Entry, Storage, Storages, Uri};
@@ -38,7 +39,7 @@ impl Shipment {
         }
         let progress = TransferProgress::default();
         let own = progress.clone();
-        let work = tokio::task::spawn_blocking(move || survey(&spec, &own));
+        let work = task::blocking(move || survey(&spec, &own));
         progress.show("reading files", work).await.map_err(|error| error.to_string())?
     }
 }

@@ -2,15 +2,18 @@
 //! sent again.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use mpictl_common::files::{CHUNK_BYTES, Digest};
+use mpictl_common::task;
 use mpictl_common::transport::MAX_MESSAGE_BYTES;
 use mpictl_proto::v1::files_client::FilesClient;
 use mpictl_proto::v1::{MissingRequest, PutRequest};
-use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -114,10 +117,13 @@ async fn put(
     let LocalFile { path, size } = content;
     let (chunks, outbound) = mpsc::channel(1);
     let read = async move {
-        let mut file = tokio::fs::File::open(path).await?;
+        let file = Arc::new(task::blocking(move || File::open(path)).await??);
         for offset in (0..size).step_by(CHUNK_BYTES) {
             let mut data = vec![0; (size - offset).min(CHUNK_BYTES as u64) as usize];
-            progress.add(file.read_exact(&mut data).await? as u64);
+            let file = Arc::clone(&file);
+            let read = move || file.read_exact_at(&mut data, offset).map(|()| data);
+            let data = task::blocking(read).await??;
+            progress.add(data.len() as u64);
             let request = PutRequest { sha256: digest.to_bytes(), size, data: Bytes::from(data) };
             if chunks.send(request).await.is_err() {
                 break;

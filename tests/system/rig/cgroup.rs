@@ -78,6 +78,13 @@ impl<'a> TestCgroup<'a> {
         fs::write(files.find(|file| file.exists()).unwrap(), most).unwrap();
     }
 
+    /// Limits the cgroup's processes and threads together, or lifts the limit.
+    pub fn limit_pids(&self, most: Option<usize>) {
+        let mut files = self.groups.iter().map(|group| group.join("pids.max"));
+        let most = most.map_or("max".into(), |most| most.to_string());
+        fs::write(files.find(|file| file.exists()).unwrap(), most).unwrap();
+    }
+
     /// Lets a user make groups beneath the cgroup.
     pub fn delegate(&self, user: &str) {
         for group in &self.groups {

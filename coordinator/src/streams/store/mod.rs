@@ -17,6 +17,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use bytes::Bytes;
 use mpictl_common::ids::{AttemptId, JobId};
+use mpictl_common::task;
 use mpictl_common::units::Size;
 use mpictl_proto::v1 as pb;
 use tokio::sync::{oneshot, watch};
@@ -92,10 +93,8 @@ impl LogStore {
         let backend = Arc::new(Backend::Disk(disk));
         let mut writer = Writer::new(Arc::clone(&backend), caps, used);
         let (tasks, queue) = mpsc::channel::<Task>();
-        std::thread::Builder::new()
-            .name("log-store".into())
-            .spawn(move || queue.into_iter().for_each(|task| task(&mut writer)))
-            .map_err(failed)?;
+        task::thread("log-store", move || queue.into_iter().for_each(|task| task(&mut writer)))
+            .map_err(|error| failed(error.into()))?;
         Ok(Self { backend, writer: WriterHandle::Thread(tasks) })
     }
 
@@ -198,9 +197,7 @@ impl LogStore {
         let backend = Arc::clone(&self.backend);
         let result = match *self.backend {
             Backend::Memory(_) => task(&backend),
-            Backend::Disk(_) => tokio::task::spawn_blocking(move || task(&backend))
-                .await
-                .unwrap_or_else(|error| Err(error.into())),
+            Backend::Disk(_) => task::blocking(move || task(&backend)).await?,
         };
         result.map_err(|cause| Status::data_loss(format!("cannot read the stored logs: {cause}")))
     }

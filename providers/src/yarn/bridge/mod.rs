@@ -9,6 +9,7 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use mpictl_common::task;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::{mpsc, oneshot};
@@ -67,7 +68,7 @@ impl Bridge {
         let (stdin, stdout) = child.stdin.take().zip(child.stdout.take()).ok_or(Error::Garbled)?;
         let mut jvm = Jvm { child, stdin, stdout: BufReader::new(stdout).lines(), log };
         let (requests, mut queue) = mpsc::channel::<Request>(1);
-        tokio::spawn(async move {
+        task::spawn(async move {
             while let Some((line, reply)) = queue.recv().await {
                 let _ = reply.send(jvm.exchange(&line).await);
             }

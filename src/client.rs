@@ -119,7 +119,7 @@ impl Client {
             loop {
                 backoff.pause(LONGEST_PAUSE).await;
                 match self.route.connect().await {
-                    Err(error @ DialError::Unreachable { .. }) => failure = error.into(),
+                    Err(error) if error.may_pass() => failure = error.into(),
                     answered => return answered,
                 }
                 if let Some(found) = &self.remote

@@ -64,7 +64,8 @@ pub enum DialError {
     /// The coordinator did not answer. Trying again may help.
     #[error("cannot reach the coordinator at {address}: {cause}")]
     Unreachable { address: String, cause: String },
-    /// One end does not accept the other, and trying again will not help.
+    /// One end does not accept the other, and trying again will not help, unless a clock is to
+    /// blame. See [`Self::may_pass`].
     #[error("cannot join the coordinator at {address}: {cause}")]
     Refused { address: String, cause: String },
     /// Another key holds our node name. If that agent has no state directory, trying again helps
@@ -79,7 +80,27 @@ pub enum DialError {
 pub(crate) const REVOKED: &str = "an admin has revoked our certificate; to join again, delete the profile or the \
     agent's credentials.toml and get a new token";
 
+// The refusals that a wrong clock can cause.
+pub(crate) const COORDINATOR_OUT_OF_DATE: &str = "the clocks differ: its certificate is not valid at this \
+    machine's time; set both clocks right";
+pub(crate) const EXPIRED_ONLY_THERE: &str = "the clocks differ: our certificate is valid at this machine's \
+    time, and not at the coordinator's; set both clocks right";
+pub(crate) const EXPIRED: &str = "our certificate has expired; if the clocks are right, get a new token or \
+    profile from an admin";
+
 impl DialError {
+    /// Whether the same dial may work later: the coordinator is out of reach, or the refusal rests
+    /// on a clock, which may be wrong.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Unreachable { .. } => true,
+            Self::Refused { cause, .. } => {
+                [COORDINATOR_OUT_OF_DATE, EXPIRED_ONLY_THERE, EXPIRED].contains(&cause.as_str())
+            }
+            Self::NameTaken { .. } => false,
+        }
+    }
+
     /// Whether the coordinator refused us because an admin has revoked our certificate.
     pub fn is_revoked(&self) -> bool {
         matches!(self, Self::Refused { cause, .. } if cause == REVOKED)

@@ -14,6 +14,7 @@ mod connection_limit;
 mod database;
 mod ended_job;
 mod engine;
+mod expiry;
 mod files;
 mod metrics;
 mod plain_http;

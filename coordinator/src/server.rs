@@ -9,7 +9,7 @@ use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
 use mpictl_common::task;
 use mpictl_common::transport::{self, CONNECTION_WINDOW, STREAM_WINDOW, Transport};
-use mpictl_common::units::{Size, millis};
+use mpictl_common::units::Size;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
@@ -18,11 +18,12 @@ use tonic::body::Body;
 use tonic::transport::Server;
 use tower::ServiceExt;
 
-use crate::clock::Clock;
+use crate::clock::{Clock, ClockHistory};
 use crate::cluster::{Cluster, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts};
 use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
+use crate::expiry;
 use crate::files::{InputStore, ResultRelay};
-use crate::store::{Store, StoreError, Write};
+use crate::store::{Store, StoreError};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
 use crate::trust::Trust;
 
@@ -101,7 +102,7 @@ impl Coordinator {
         let settings = Settings { timeouts, policy: Policy::STANDING };
         let (handle, inbox) = engine::channel();
         let reporter = handle.clone();
-        let (store, saved) =
+        let (store, mut saved) =
             Store::open(&dir.join("jobs.db"), move |outcomes| reporter.report_writes(outcomes))?;
         let logs = LogStore::open(&dir.join("logs"), standing.log_caps)?;
         let streams = Streams::new(logs.clone());
@@ -111,12 +112,15 @@ impl Coordinator {
         };
         let live: Vec<_> = saved.jobs.iter().filter_map(attached).collect();
         let clock = Clock::start();
-        let cluster = Cluster::restore(settings, saved.nodes, saved.jobs, clock.now())?;
+        let history = ClockHistory::open(dir, clock, timeouts.orphaned_after());
+        saved.jobs.sort_by_key(|job| history.correct(Time(job.submitted_at_ms)));
+        let mut cluster = Cluster::restore(settings, saved.nodes, saved.jobs, clock.now())?;
+        cluster.correct_times(|stored| history.correct(stored));
         let listener = notify_streams(streams.clone());
         Engine::new(cluster, settings, clock, store.clone(), Some(trust.clone()), listener)
             .start(inbox, live);
         task::spawn(finish_expiry(store.clone(), logs, streams.clone()));
-        task::spawn(expire_jobs(store.clone(), clock, standing.keep_jobs));
+        task::spawn(expiry::run(history, store.clone(), trust.clone(), standing.keep_jobs));
         let inputs = InputStore::open(dir.join("files"), standing.cache_size);
         Ok(Self {
             engine: handle,
@@ -239,16 +243,5 @@ async fn finish_expiry(store: Store, logs: LogStore, streams: Streams) {
         if store.is_known_absent(job).await {
             streams.expire(job);
         }
-    }
-}
-
-/// Regularly deletes the jobs that ended more than `keep` ago.
-async fn expire_jobs(store: Store, clock: Clock, keep: Duration) {
-    let mut ticks = tokio::time::interval(
-        (keep / 10).clamp(Duration::from_millis(200), Duration::from_secs(5)),
-    );
-    loop {
-        ticks.tick().await;
-        store.write(vec![Write::Expire(Time(clock.now().0.saturating_sub(millis(keep))))]);
     }
 }

@@ -4,7 +4,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::UserName;
@@ -16,13 +16,15 @@ use tonic::service::Routes;
 
 use crate::trust::{Trust, TrustError, own_address};
 use crate::web::{self, PageLinks};
-use crate::{Coordinator, OpenError, StandingSettings, metrics, plain_http};
+use crate::{Coordinator, OpenError, StandingSettings, clock, metrics, plain_http};
 
 /// The version of the layout of the state directory. The databases carry their own schema versions.
 const LAYOUT_VERSION: u32 = 1;
 
-/// How often the admin's profile is checked, and expired tokens and certificates are deleted.
-const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(3600);
+/// The admin's profile is checked whenever the clock has moved this far, forwards or backwards.
+const PROFILE_CHECK_INTERVAL: Duration = Duration::from_secs(3600);
+/// How often the clock is read for that, so that the admin is soon let in after it was set.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Everything that `mpictl coordinator` can be told.
 pub struct Config {
@@ -78,6 +80,7 @@ pub async fn serve(
         .map_err(|error| ServeError::Open(dir.path().to_owned(), error))?;
 
     let profile = dir.path().join("admin.toml");
+    let mut checked_at = SystemTime::now();
     refresh_admin(&profile, &trust, &address, &config.admin)?;
     let links = PageLinks::new(trust.clone(), page.as_ref().map(|(_, bound)| *bound));
     if let Some((listener, bound)) = page {
@@ -95,9 +98,12 @@ pub async fn serve(
     )?;
     tracing::info!(%bound, advertised = %address, admin_profile = %profile.display(), "listening");
     let keep_fresh = async {
+        let interval = PROFILE_CHECK_INTERVAL.min(config.certificate_life / 10);
         loop {
-            let _ = trust.prune().await;
-            tokio::time::sleep(MAINTENANCE_INTERVAL.min(config.certificate_life / 10)).await;
+            while !clock::has_moved(checked_at, interval) {
+                tokio::time::sleep(interval.min(CLOCK_CHECK_INTERVAL)).await;
+            }
+            checked_at = SystemTime::now();
             if let Err(error) = refresh_admin(&profile, &trust, &address, &config.admin) {
                 tracing::error!(%error, "cannot renew the admin's profile");
             }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use mpictl_common::ids::JobId;
 use mpictl_common::output;
 use mpictl_common::task;
-use mpictl_common::transport::{DialError, Route, Transport};
+use mpictl_common::transport::{Route, Transport};
 use mpictl_proto::v1::{self as pb, from_terminal, to_terminal};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
@@ -162,7 +162,7 @@ impl CallTask {
             let dial = async {
                 loop {
                     match self.connection.reconnect().await {
-                        Err(DialError::Unreachable { .. }) => {}
+                        Err(error) if error.may_pass() => {}
                         result => return result,
                     }
                 }

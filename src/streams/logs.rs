@@ -76,7 +76,9 @@ impl LogReader {
                 return Err(lost);
             }
             match self.connection.reconnect().await {
-                Err(refusal @ DialError::Refused { .. }) => return Err(refusal.into()),
+                Err(refusal @ DialError::Refused { .. }) if !refusal.may_pass() => {
+                    return Err(refusal.into());
+                }
                 // The `run` that held the socket never comes back.
                 Err(_) if matches!(self.connection.route, Route::Unix(_)) => return Err(lost),
                 _ => self.request.resume = self.offsets.positions(),

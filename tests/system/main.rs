@@ -10,6 +10,7 @@ mod attributes;
 mod batch;
 mod chaos;
 mod chapel;
+mod clocks;
 mod devices;
 mod environment;
 mod failures;

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use mpictl_common::backoff::LONGEST_PAUSE;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
+use mpictl_common::transport::DialError;
 use mpictl_common::trust::{Credentials, JoinToken, Key, enrol};
 
 use super::redial::Redial;
@@ -34,20 +35,11 @@ pub async fn credentials(
             wanted
         }
     };
-    // Saved credentials win over a token of the same cluster, because a service is given its token
-    // on every start, long after it was spent.
-    let usable = |saved: &Credentials, token: &JoinToken| {
-        saved.pin() == token.pin() && saved.expires() > SystemTime::now()
-    };
+    let Some(token) = token else { return Ok((name, saved.ok_or(AgentError::NoToken)?)) };
     // Keep the old key. The name stays bound to it, even once its certificate has expired.
     let old_key = saved.as_ref().map(|saved| saved.key().clone());
-    let token = match (saved, token) {
-        (Some(saved), None) => return Ok((name, saved)),
-        (Some(saved), Some(token)) if usable(&saved, &token) => {
-            return Ok((name, saved.at(token.address().clone())));
-        }
-        (_, token) => token.ok_or(AgentError::NoToken)?,
-    };
+    let saved = saved.filter(|saved| saved.pin() == token.pin());
+    let saved = saved.map(|saved| saved.at(token.address().clone()));
 
     // The key is saved first, so that a crash after the token is spent does not lock us out.
     let key_file = state_dir.map(|dir| dir.join(KEY_FILE));
@@ -55,9 +47,19 @@ pub async fn credentials(
     let key = old_key.map_or_else(new_key, Ok)?;
     let mut redial = Redial::new(give_up_after);
     let credentials = loop {
-        match enrol(&token, &key, Some(&name)).await {
-            Ok(credentials) => break credentials,
-            Err(error) => redial.wait_after(error, LONGEST_PAUSE).await?,
+        // Saved credentials win over a token of the same cluster, because a service is given its
+        // token on every start, long after it was spent. A clock may be set right between tries.
+        if let Some(saved) = saved.as_ref().filter(|saved| saved.expires() > SystemTime::now()) {
+            return Ok((name, saved.clone()));
+        }
+        match (enrol(&token, &key, Some(&name)).await, &saved) {
+            (Ok(credentials), _) => break credentials,
+            // If both clocks are wrong, the saved certificate will be good again.
+            (Err(error @ DialError::Refused { .. }), Some(saved)) if !error.may_pass() => {
+                tracing::warn!("{error} (trying the expired certificate)");
+                return Ok((name, saved.clone()));
+            }
+            (Err(error), _) => redial.wait_after(error, LONGEST_PAUSE).await?,
         }
     };
     let Some(file) = file else { return Ok((name, credentials)) };

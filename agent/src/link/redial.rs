@@ -31,10 +31,10 @@ impl Redial {
         self.since = Instant::now();
     }
 
-    /// Waits after a failed try, for at most `cap`. Fails if the coordinator refused us, or if the
+    /// Waits after a failed try, for at most `cap`. Fails if the coordinator refused us for good, or if the
     /// outage has passed its limit.
     pub async fn wait_after(&mut self, error: DialError, cap: Duration) -> Result<(), AgentError> {
-        if let DialError::Refused { .. } = error {
+        if matches!(error, DialError::Refused { .. }) && !error.may_pass() {
             return Err(AgentError::Refused(error));
         }
         if let Some(limit) = self.limit.filter(|limit| self.since.elapsed() >= *limit) {

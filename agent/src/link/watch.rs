@@ -4,10 +4,11 @@
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use mpictl_common::ids::AttemptId;
-use mpictl_common::transport::{Route, Transport};
+use mpictl_common::transport::{DialError, Route, Transport};
 use mpictl_proto::v1::{FromNode, News, ShareNews, from_node, news};
 use tokio::sync::{Mutex, mpsc, watch};
 
@@ -47,6 +48,8 @@ pub struct OpenLink {
     route: Route,
     dial_timeout: Duration,
     data_connection: Mutex<Option<Arc<Transport>>>,
+    /// A failure to make that connection is logged once for each link.
+    has_warned: AtomicBool,
 }
 
 /// Wraps one share's news in a message for the coordinator.
@@ -57,7 +60,13 @@ pub fn share_news(id: AttemptId, kind: news::Kind) -> FromNode {
 
 impl OpenLink {
     pub fn new(news: mpsc::Sender<FromNode>, route: Route, dial_timeout: Duration) -> Self {
-        Self { news, route, dial_timeout, data_connection: Mutex::default() }
+        Self {
+            news,
+            route,
+            dial_timeout,
+            data_connection: Mutex::default(),
+            has_warned: false.into(),
+        }
     }
 
     /// Queues a share's news, and waits for room if the queue is full. If the link has ended, the
@@ -74,7 +83,12 @@ impl OpenLink {
         kept.take_if(|kept| broken.is_some_and(|broken| Arc::ptr_eq(kept, broken)));
         if kept.is_none() {
             let dialled = tokio::time::timeout(self.dial_timeout, self.route.connect()).await;
-            *kept = Some(Arc::new(dialled.ok()?.ok()?.transport));
+            let say = |error: &DialError| {
+                if !self.has_warned.swap(true, Ordering::Relaxed) {
+                    tracing::warn!("output and files must wait: {error} (trying again)");
+                }
+            };
+            *kept = Some(Arc::new(dialled.ok()?.inspect_err(say).ok()?.transport));
         }
         kept.clone()
     }

@@ -12,7 +12,7 @@ use crate::identity::Identity;
 /// The name in every coordinator's certificate. It is never looked up.
 pub const SERVER_NAME: &str = "coordinator.mpictl.invalid";
 
-/// A certificate is valid from this long before it is made, for peers whose clocks are behind.
+/// A client's certificate is dated from this long before it is made.
 pub const CLOCK_SKEW: Duration = Duration::from_secs(86_400);
 
 /// The holder of a client certificate.
@@ -44,8 +44,14 @@ impl Principal {
 
     /// Returns the time until the certificate should be renewed, which is after a third of its
     /// life. Renewing that early lets a peer be away for the other two thirds.
+    ///
+    /// A certificate from the future is due at once. Our clock may be behind, and would then show
+    /// the right moment too late.
     pub fn renewal_in(&self) -> Duration {
         let left = self.expires.duration_since(SystemTime::now()).unwrap_or_default();
+        if left > self.life + CLOCK_SKEW {
+            return Duration::ZERO;
+        }
         left.saturating_sub(self.life / 3 * 2)
     }
 }

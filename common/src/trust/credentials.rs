@@ -103,10 +103,17 @@ impl Credentials {
         Self { file: Some(path.to_owned()), ..self }
     }
 
-    pub(super) fn replace_certificate(&self, pem: String) -> Result<(), CredentialsError> {
+    /// Takes a renewed certificate, unless it was made before the present one. The coordinator's
+    /// clock may then be behind, and the new one would expire as soon as that is set right. Returns
+    /// whether it was taken.
+    pub(super) fn replace_certificate(&self, pem: String) -> Result<bool, CredentialsError> {
         let new = Self::new(self.address.clone(), self.ca_pem.clone(), pem, self.key.clone())?;
-        *self.issued.write().unwrap_or_else(PoisonError::into_inner) = new.issued();
-        Ok(())
+        let made_at = |principal: Principal| principal.expires.checked_sub(principal.life);
+        let is_later = made_at(new.principal()) >= made_at(self.principal());
+        if is_later {
+            *self.issued.write().unwrap_or_else(PoisonError::into_inner) = new.issued();
+        }
+        Ok(is_later)
     }
 
     fn issued(&self) -> Arc<Issued> {

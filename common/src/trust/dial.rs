@@ -6,7 +6,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use http::uri::{Authority, Scheme, Uri};
 use hyper::client::conn::http2;
@@ -26,7 +26,10 @@ use super::address::Host;
 use super::certificate::{SERVER_NAME, role_and_name};
 use super::{Address, Credentials, tls};
 use crate::task;
-use crate::transport::{CONNECTION_WINDOW, Connection, DialError, STREAM_WINDOW, boxed};
+use crate::transport::{
+    CONNECTION_WINDOW, COORDINATOR_OUT_OF_DATE, Connection, DialError, EXPIRED, EXPIRED_ONLY_THERE,
+    STREAM_WINDOW, boxed,
+};
 use crate::units::show_duration;
 
 /// The time that one host gets for its look-up, connection and handshake together.
@@ -51,7 +54,14 @@ enum Failure {
 
 pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, DialError> {
     let identity = credentials.identity();
-    dial(credentials.address(), credentials.tls(), role_and_name(&identity).1).await
+    match dial(credentials.address(), credentials.tls(), role_and_name(&identity).1).await {
+        Err(DialError::Refused { address, cause })
+            if cause == EXPIRED && credentials.expires() > SystemTime::now() =>
+        {
+            Err(DialError::Refused { address, cause: EXPIRED_ONLY_THERE.into() })
+        }
+        dialled => dialled,
+    }
 }
 
 /// Connects to the first of the address's hosts that answers. `name` is our own, and is used only
@@ -171,16 +181,14 @@ fn explain(error: io::Error) -> Failure {
             "its CA is not the pinned one; check the address, or get a token or profile of this cluster"
         }
         Error::InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. }) => {
-            "its certificate is not valid at this machine's time; set both clocks right"
+            COORDINATOR_OUT_OF_DATE
         }
         Error::InvalidCertificate(_) => {
             "its certificate is not that of this cluster's coordinator; check the address"
         }
         Error::AlertReceived(Alert::AccessDenied) => return Failure::NameTaken,
         Error::AlertReceived(Alert::CertificateRevoked) => crate::transport::REVOKED,
-        Error::AlertReceived(Alert::CertificateExpired) => {
-            "our certificate has expired; get a new token or profile from an admin"
-        }
+        Error::AlertReceived(Alert::CertificateExpired) => EXPIRED,
         Error::AlertReceived(
             Alert::UnknownCA
             | Alert::BadCertificate

@@ -1,7 +1,7 @@
 //! Trades a join token for credentials. The secret is sent only over a connection to the pinned
 //! CA's coordinator, and the private key is never sent.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use mpictl_proto::PROTOCOL_VERSION;
 use mpictl_proto::v1::{self as pb, enrolment_client::EnrolmentClient};
@@ -11,6 +11,7 @@ use super::dial::dial;
 use super::{Credentials, JoinToken, Key, tls};
 use crate::ids::NodeName;
 use crate::transport::DialError;
+use crate::units::millis;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -34,6 +35,7 @@ pub async fn enrol(
         signing_request: signing_request.into(),
         node: node.map(NodeName::to_string),
         protocol_version: PROTOCOL_VERSION,
+        now_ms: SystemTime::UNIX_EPOCH.elapsed().ok().map(millis),
     };
     let config =
         tls::client_config(token.pin(), None).map_err(|error| refused(error.to_string()))?;

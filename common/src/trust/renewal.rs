@@ -26,7 +26,9 @@ impl Credentials {
         let request = RenewRequest { signing_request: self.key().signing_request()?.into() };
         let renewed =
             timeout(ANSWER_TIMEOUT, CertificatesClient::new(transport).renew(request)).await??;
-        self.replace_certificate(renewed.into_inner().certificate_pem)?;
+        if !self.replace_certificate(renewed.into_inner().certificate_pem)? {
+            return Ok(());
+        }
         // Replacing another user's file, as root could, would lock them out of it.
         let ours = |file: &&std::path::Path| {
             file.metadata().is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw())

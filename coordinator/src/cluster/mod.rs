@@ -111,6 +111,12 @@ impl Cluster {
         Ok(cluster)
     }
 
+    /// Makes the time limits of restored jobs count from their stored times as `correct` converts
+    /// them, since the last coordinator's clock may differ from this one's. Call it before anything else.
+    pub fn correct_times(&mut self, correct: impl Fn(Time) -> Time) {
+        self.jobs.edit_all().for_each(|job| job.correct_times(&correct));
+    }
+
     /// Takes in one event. Its effects come from the next [`Self::drain_effects`].
     pub fn handle(&mut self, event: Event, now: Time) {
         self.context.now = now;

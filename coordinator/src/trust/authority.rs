@@ -51,6 +51,9 @@ impl Authority {
         life: Duration,
     ) -> Result<String, rcgen::Error> {
         let mut params = valid_for(life, subject(identity));
+        // Peers work out from this date when to renew. The coordinator does not hold them to it.
+        let made_at = SystemTime::from(params.not_after) - life;
+        params.not_before = (made_at - CLOCK_SKEW).max(SystemTime::UNIX_EPOCH).into();
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         Ok(self.sign(&params, key)?.pem())
     }
@@ -79,10 +82,12 @@ fn named(name: &str) -> DistinguishedName {
     subject
 }
 
+/// Describes a certificate that expires after `validity`. It is valid at any earlier time, so that
+/// neither a clock that is behind nor one that was ahead when it was made does harm.
 fn valid_for(validity: Duration, subject: DistinguishedName) -> CertificateParams {
-    let (mut params, now) = (CertificateParams::default(), SystemTime::now());
-    params.not_before = (now - CLOCK_SKEW).into();
-    params.not_after = (now + validity).into();
+    let mut params = CertificateParams::default();
+    params.not_before = SystemTime::UNIX_EPOCH.into();
+    params.not_after = (SystemTime::now() + validity).into();
     params.distinguished_name = subject;
     params
 }

@@ -41,7 +41,14 @@ impl ClientCertVerifier for ClientVerifier {
         _: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        let verified = self.signed.verify_client_cert(certificate, &[], now)?;
+        let verified = match self.signed.verify_client_cert(certificate, &[], now) {
+            // We made it, so its time has come. Our clock was ahead then, or is behind now.
+            Err(Error::InvalidCertificate(CertificateError::NotValidYetContext {
+                not_before,
+                ..
+            })) => self.signed.verify_client_cert(certificate, &[], not_before),
+            checked => checked,
+        }?;
         match Principal::read(certificate).ok_or(CertificateError::BadEncoding)? {
             Principal { identity, key, .. }
                 if self.ledger.watch_certificate(&identity, key).is_none() =>

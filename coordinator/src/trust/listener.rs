@@ -5,7 +5,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime};
 
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
@@ -21,7 +21,6 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{Error, RootCertStore, ServerConfig};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tonic::Status;
 use tonic::body::Body;
@@ -30,6 +29,7 @@ use tower::ServiceExt;
 
 use super::client_verifier::ClientVerifier;
 use super::{Trust, TrustError};
+use crate::clock;
 use crate::connection_limit::{ConnectionLimit, Slot};
 
 /// The listen backlog, with room for every agent to dial at once. The kernel caps it at
@@ -51,7 +51,8 @@ const ANONYMOUS_WINDOW: u32 = 64 << 10;
 const ANONYMOUS_STREAMS: u32 = 4;
 /// How many calls one connection may have open. An agent has one for each share with output.
 const MAX_STREAMS: u32 = 16_384;
-/// The coordinator's own certificate is made afresh for the first connection after this long.
+/// The coordinator's own certificate is made afresh once the clock has moved this far, forwards or
+/// backwards.
 const REISSUE_INTERVAL: Duration = Duration::from_secs(86_400);
 /// The pause after `accept` fails. It fails when descriptors run out, and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -99,18 +100,18 @@ impl Trust {
             anonymous: ConnectionLimit::new(MAX_ANONYMOUS, ANONYMOUS_GRACE, ANONYMOUS_LIFETIME),
         });
         let handshakes = ConnectionLimit::new(MAX_HANDSHAKES, HANDSHAKE_GRACE, HANDSHAKE_TIMEOUT);
-        let mut issued: Option<(Instant, TlsAcceptor)> = None;
+        let mut issued: Option<(SystemTime, TlsAcceptor)> = None;
         let mut failing = false;
         loop {
+            let accepted = listener.accept().await;
             let acceptor = match issued
                 .take()
-                .filter(|(at, _)| at.elapsed() < REISSUE_INTERVAL)
+                .filter(|(at, _)| !clock::has_moved(*at, REISSUE_INTERVAL))
                 .map_or_else(|| self.new_acceptor(), Ok)
             {
                 Ok(current) => issued.insert(current).1.clone(),
                 Err(error) => return error,
             };
-            let Ok(accepted) = timeout(REISSUE_INTERVAL, listener.accept()).await else { continue };
             match (std::mem::replace(&mut failing, accepted.is_err()), accepted) {
                 (_, Ok((socket, peer))) => {
                     let Ok(slot) = handshakes.acquire().await else { continue };
@@ -137,7 +138,8 @@ impl Trust {
     }
 
     /// Makes a new key and certificate for the coordinator, and the TLS settings that use them.
-    fn new_acceptor(&self) -> Result<(Instant, TlsAcceptor), TrustError> {
+    fn new_acceptor(&self) -> Result<(SystemTime, TlsAcceptor), TrustError> {
+        let made_at = SystemTime::now();
         let mut roots = RootCertStore::empty();
         roots.add(self.authority.der())?;
         let signed = WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider())
@@ -153,7 +155,7 @@ impl Trust {
             .with_single_cert(self.authority.server_chain(&key)?, key.expose_der())?;
         config.alpn_protocols = vec![tls::ALPN.to_vec()];
         config.send_tls13_tickets = 0;
-        Ok((Instant::now(), Arc::new(config).into()))
+        Ok((made_at, Arc::new(config).into()))
     }
 }
 

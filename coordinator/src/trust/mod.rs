@@ -210,9 +210,14 @@ impl Trust {
         self.ledger.watch_certificate(identity, key).is_some()
     }
 
-    /// Forgets tokens and certificates that have expired.
-    pub async fn prune(&self) -> Result<(), TrustError> {
-        self.with_ledger(Ledger::prune).await
+    /// Returns how long peers' certificates last.
+    pub(crate) fn certificate_life(&self) -> Duration {
+        self.ledger.life()
+    }
+
+    /// Forgets the tokens and keys that expired before `cutoff_ms`.
+    pub(crate) async fn prune(&self, cutoff_ms: u64) -> Result<(), TrustError> {
+        self.with_ledger(move |ledger| ledger.prune(cutoff_ms)).await
     }
 
     /// Runs `work` on the ledger's own thread, in order of arrival, because commits wait for the

@@ -17,10 +17,14 @@ use tonic::{Request, Response, Status};
 
 use super::ledger::{Refusal, token_id};
 use super::{Trust, TrustError};
+use crate::clock::wall_clock_ms;
 use crate::services::check_version;
 
 /// The largest enrolment request. Anyone may send one, and a real one is under 1 KiB.
 const MAX_ENROLMENT_BYTES: usize = 16 << 10;
+
+/// A joiner whose clock is further behind ours may hold a good token that we take for expired.
+const MAX_JOINER_LAG_MS: u64 = 60_000;
 
 impl Trust {
     /// Adds the services for enrolment, health, renewal, tokens and users.
@@ -47,7 +51,7 @@ impl Trust {
         request: pb::EnrolRequest,
         peer: SocketAddr,
     ) -> Result<pb::Certificate, Status> {
-        let pb::EnrolRequest { secret, signing_request, node, protocol_version } = request;
+        let pb::EnrolRequest { secret, signing_request, node, protocol_version, now_ms } = request;
         check_version(protocol_version)?;
         let node = node.map(|name| name.parse()).transpose()?;
         let (key, token) = (key_of(&signing_request)?, token_id(&secret));
@@ -55,6 +59,9 @@ impl Trust {
         let redeemed = self.with_ledger(move |ledger| ledger.redeem(&secret, hash, node)).await?;
         let identity = redeemed.map_err(|refusal| match refusal {
             Refusal::NameTaken => Status::already_exists(refusal.to_string()),
+            Refusal::Expired if is_far_behind(now_ms) => Status::unavailable(
+                "the clocks differ: the token has expired by its clock, which is ahead of this machine's; set both clocks right",
+            ),
             _ => Status::permission_denied(refusal.to_string()),
         })?;
         self.audit.record(&identity, "enrol", format!("with token {token} from {}", peer.ip()));
@@ -66,6 +73,11 @@ impl Trust {
             self.authority.certify(identity, key, self.ledger.life()).map_err(TrustError::from)?;
         Ok(pb::Certificate { certificate_pem, ca_pem: self.authority.pem() })
     }
+}
+
+/// Says whether a joiner has stated a time that is well before ours.
+fn is_far_behind(now_ms: Option<u64>) -> bool {
+    now_ms.is_some_and(|theirs| wall_clock_ms().saturating_sub(theirs) > MAX_JOINER_LAG_MS)
 }
 
 /// Checks a signing request's signature and returns its key. The names and flags that it asks for

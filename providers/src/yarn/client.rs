@@ -137,37 +137,38 @@ impl YarnClient {
         Ok(Prepared { application, plan: Plan::new(spec, config, &limits)? })
     }
 
+    /// Returns the earlier of this host's time and the time at which the file system made a new
+    /// application's directory. Ages count up to it, so that one wrong clock makes nothing look old.
+    pub async fn agreed_time(&self, new: &ApplicationId) -> Result<Option<SystemTime>, Error> {
+        let made = self.entries(&self.root).await?.into_iter().find(|(id, _)| id == new);
+        Ok(made.map(|(_, modified)| modified.min(SystemTime::now())))
+    }
+
     /// Removes old results, and what applications left whose master and client both died.
-    pub async fn sweep(&self, spare: &ApplicationId) -> Result<(), Error> {
-        for (id, age) in self
-            .entries(&self.root)
-            .await?
-            .into_iter()
-            .filter(|(id, _)| id != spare)
-            .take(MAX_SWEPT)
-        {
+    pub async fn sweep(&self, spare: &ApplicationId, now: SystemTime) -> Result<(), Error> {
+        let age = |modified| now.duration_since(modified).unwrap_or_default();
+        let staged = self.entries(&self.root).await?;
+        for (id, modified) in staged.into_iter().filter(|(id, _)| id != spare).take(MAX_SWEPT) {
             let application = self.application(id);
             let stale = match application.report().await {
                 Ok(report) => matches!(report, Report::Ended(_)),
-                Err(error) => error.is_unknown_application() && age > STRAY_AGE,
+                Err(error) => error.is_unknown_application() && age(modified) > STRAY_AGE,
             };
             if stale {
                 application.unstage().await?;
             }
         }
         let results = self.entries(&format!("{}-results", self.root)).await?;
-        for (id, _) in results.into_iter().filter(|(_, age)| *age > RESULT_AGE).take(MAX_SWEPT) {
+        for (id, _) in results.into_iter().filter(|(_, at)| age(*at) > RESULT_AGE).take(MAX_SWEPT) {
             self.bridge.call("fs.delete", &[&self.application(id).result_uri()]).await?;
         }
         Ok(())
     }
 
-    /// Lists the applications that have an entry in `dir`, each with the entry's age.
-    async fn entries(&self, dir: &str) -> Result<Vec<(ApplicationId, Duration)>, Error> {
+    /// Lists the applications that have an entry in `dir`, each with when the entry last changed.
+    async fn entries(&self, dir: &str) -> Result<Vec<(ApplicationId, SystemTime)>, Error> {
         let entry = |mut row: Row| {
-            let (id, modified) =
-                (row.parse().ok()?, UNIX_EPOCH + Duration::from_millis(row.parse().ok()?));
-            Some((id, SystemTime::now().duration_since(modified).unwrap_or_default()))
+            Some((row.parse().ok()?, UNIX_EPOCH + Duration::from_millis(row.parse().ok()?)))
         };
         Ok(self.bridge.call("fs.list", &[&dir]).await?.into_iter().filter_map(entry).collect())
     }

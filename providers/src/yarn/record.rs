@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use mpictl_common::ids::JobId;
 use mpictl_common::state_dir::write_private;
@@ -65,11 +65,11 @@ impl JobRecord {
         })
     }
 
-    /// Removes the records that are older than [`RECORD_LIFE`].
-    pub fn expire_old(runtime: &dyn Runtime) {
+    /// Removes the records that are older than [`RECORD_LIFE`] at the time `now`.
+    pub fn expire_old(runtime: &dyn Runtime, now: SystemTime) {
         for record in Self::all(runtime) {
             let modified = record.dir.metadata().and_then(|found| found.modified());
-            if modified.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > RECORD_LIFE)) {
+            if modified.is_ok_and(|at| now.duration_since(at).is_ok_and(|age| age > RECORD_LIFE)) {
                 let _ = fs::remove_dir_all(record.dir);
             }
         }

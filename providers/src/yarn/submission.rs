@@ -51,8 +51,10 @@ pub(super) async fn submit(
     deployment.set_remote(Submission { application: application.clone(), record: None });
     prepared.submit(spec, &deployer.config, deployer.hosting.clone(), &secret).await?;
     // The master takes seconds to start, so cleaning up now costs no time.
-    JobRecord::expire_old(runtime);
-    let _ = yarn.sweep(&application.id).await;
+    if let Ok(Some(now)) = yarn.agreed_time(&application.id).await {
+        JobRecord::expire_old(runtime, now);
+        let _ = yarn.sweep(&application.id, now).await;
+    }
 
     let address = await_master(&application, spec, runtime).await?;
     let key = Key::generate().map_err(ProviderError::internal)?;

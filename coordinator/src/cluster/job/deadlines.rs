@@ -42,9 +42,10 @@ impl Job {
             Phase::Queued(Waiting { fenced: true, .. }) => {
                 (Some((self.since, Deadline::Fence)), true)
             }
-            Phase::Queued(_) => {
+            Phase::Queued(waiting) => {
                 let limit = settings.queue_limit(&self.spec);
-                (limit.map(|limit| (self.since + limit, Deadline::Queue(limit))), true)
+                let since = waiting.corrected_since.unwrap_or(self.since);
+                (limit.map(|limit| (since + limit, Deadline::Queue(limit))), true)
             }
             Phase::Placed(attempt) => (
                 self.deadline_of(attempt),
@@ -54,7 +55,11 @@ impl Job {
         };
         let can_time_out =
             has_work_left && !self.outcome.is_last_attempt() && !self.traces.delay_timeout();
-        let timeout = self.started_at.zip(self.spec.timeout()).filter(|_| can_time_out);
+        let timeout = self
+            .corrected_start
+            .or(self.started_at)
+            .zip(self.spec.timeout())
+            .filter(|_| can_time_out);
         let needs_client = settings.policy.watches_clients && !self.spec.message().detached;
         let client = self.client.silent_since().filter(|_| needs_client);
         let all = [
@@ -64,6 +69,14 @@ impl Job {
             self.traces.give_up_at().map(|at| (at, Deadline::Trace)),
         ];
         all.into_iter().flatten()
+    }
+
+    /// Converts the stored times that the job's limits count from to this coordinator's clock.
+    pub fn correct_times(&mut self, correct: impl Fn(Time) -> Time) {
+        self.corrected_start = self.started_at.map(&correct);
+        if let Phase::Queued(waiting @ Waiting { fenced: false, .. }) = &mut self.phase {
+            waiting.corrected_since = Some(correct(self.since));
+        }
     }
 
     /// The earliest deadline of a placed attempt.

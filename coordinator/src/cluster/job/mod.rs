@@ -42,6 +42,8 @@ pub struct Job {
     submitted_at: Time,
     /// When the job was first `RUNNING`, in any attempt.
     started_at: Option<Time>,
+    /// What `started_at` is by this coordinator's clock, if an earlier one stored it.
+    corrected_start: Option<Time>,
     phase: Phase,
     /// When the present phase began. For a fenced job it is when the fence ends.
     since: Time,
@@ -68,6 +70,8 @@ enum Phase {
 struct Waiting {
     /// Ranks of the previous attempt may be alive until `since`.
     fenced: bool,
+    /// What `since` is by this coordinator's clock, if an earlier one stored it.
+    corrected_since: Option<Time>,
     obstacle: Obstacle,
 }
 
@@ -108,6 +112,7 @@ impl Job {
             arrival,
             submitted_at: now,
             started_at: None,
+            corrected_start: None,
             phase: Phase::Queued(Waiting::default()),
             since: now,
             outcome: Outcome::default(),

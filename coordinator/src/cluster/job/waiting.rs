@@ -17,7 +17,7 @@ impl Job {
     /// The job as one that holds a place in line. `None` if it is not queued, is about to end, or
     /// could not start on the enrolled nodes.
     pub fn as_waiting(&self) -> Option<WaitingJob<'_>> {
-        let Phase::Queued(Waiting { fenced, obstacle }) = &self.phase else { return None };
+        let Phase::Queued(Waiting { fenced, obstacle, .. }) = &self.phase else { return None };
         let in_line =
             self.outcome.verdict().is_none() && !matches!(obstacle, Obstacle::MissingNodes(_));
         let (id, spec, owner) = (self.id, &self.spec, &self.owner);

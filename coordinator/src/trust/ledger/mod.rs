@@ -254,14 +254,16 @@ fn store_binding(db: &Connection, node: &NodeName, key: KeyHash) -> Result<bool>
     Ok(db.execute(insert, params![node.as_str(), key.0])? == 1)
 }
 
-/// Records a key that is about to be certified.
+/// Records a key that is about to be certified. Its expiry never moves back, since its earlier
+/// certificates stay valid.
 fn store_principal(
     db: &Connection,
     identity: &Identity,
     key: KeyHash,
     life: Duration,
 ) -> Result<()> {
-    let insert = "REPLACE INTO principals VALUES (?1, ?2, ?3, unixepoch() * 1000 + ?4)";
+    let insert = "INSERT INTO principals VALUES (?1, ?2, ?3, unixepoch() * 1000 + ?4)
+        ON CONFLICT DO UPDATE SET expires_at_ms = max(expires_at_ms, excluded.expires_at_ms)";
     let (role, name) = role_and_name(identity);
     db.execute(insert, params![role, name, key.0, millis(life) as i64]).map(drop)
 }

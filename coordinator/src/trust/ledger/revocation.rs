@@ -59,13 +59,12 @@ impl Ledger {
         self.unbind(name).map(|()| keys > 0)
     }
 
-    /// Deletes the tokens and keys that expired more than a day ago. Until then a refusal can say
-    /// that a token has expired.
-    pub fn prune(&self) -> Result<()> {
-        let (db, old) = (self.db(), "expires_at_ms < (unixepoch() - 86400) * 1000");
-        db.execute(&format!("DELETE FROM tokens WHERE {old}"), [])?;
+    /// Deletes the tokens and keys that expired before `cutoff_ms`.
+    pub fn prune(&self, cutoff_ms: u64) -> Result<()> {
+        let (db, old, cutoff) = (self.db(), "expires_at_ms < ?1", [cutoff_ms as i64]);
+        db.execute(&format!("DELETE FROM tokens WHERE {old}"), cutoff)?;
         db.execute("DELETE FROM enrolments WHERE token NOT IN (SELECT hash FROM tokens)", [])?;
-        self.forget(&db, old, []).map(drop)
+        self.forget(&db, old, cutoff).map(drop)
     }
 
     /// Deletes the keys that match the SQL condition `chosen`, which closes their connections, and

@@ -32,15 +32,20 @@ fn main() -> ExitCode {
         words.insert(1, "mpiexec".into());
     }
     // A shepherd forks, so it must start before anything that could make a thread.
-    match words.get(1).and_then(|word| word.to_str()) {
+    let role = words.get(1).and_then(|word| word.to_str());
+    match role {
         Some("shepherd") => return mpictl_shepherd::main(),
         Some("pmix") => return mpictl_shepherd::sidecar::main(),
         Some("stage") => return mpictl_shepherd::stager::main(),
         Some("trace") => return mpictl_shepherd::tracer::main(),
-        Some(word) if let Some(provider) = mpictl_providers::with_command(word) => {
-            return exit_code(commands::execute_for_provider(provider, word, &words[2..]));
-        }
         _ => {}
+    }
+    // Whoever started us may have blocked signals. We need them, and so do our children.
+    mpictl_shepherd::spawn::unblock_signals();
+    if let Some(word) = role
+        && let Some(provider) = mpictl_providers::with_command(word)
+    {
+        return exit_code(commands::execute_for_provider(provider, word, &words[2..]));
     }
     let cli = match commands::Cli::try_parse_from(words) {
         Ok(cli) => cli,

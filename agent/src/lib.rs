@@ -14,10 +14,10 @@
 //! | `shares` | Supervises each share and its shepherd. |
 //! | `cgroup` | Makes and removes the shares' cgroups. |
 //! | `devices` | Chooses the CPUs and GPUs of each rank. |
-//! | `store` | Records the shares in the state directory, for the next agent. |
+//! | `store`, `renewal_file` | Record the shares and their leases in the state directory, for the next agent. |
 //!
 //! Of the shepherd's crate, the agent uses only the framing of its socket, the cgroup files, and
-//! the code that finds the processes and shared memory that a dead shepherd has left.
+//! the code that finds and removes the processes and files that a dead shepherd has left.
 
 #![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests may start bare tasks"))]
 
@@ -27,6 +27,7 @@ mod devices;
 mod facts;
 mod lifecycle;
 mod link;
+mod renewal_file;
 mod shares;
 mod store;
 

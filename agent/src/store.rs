@@ -1,4 +1,5 @@
-//! The agent's state directory, which holds its id, and a record and a socket for each share.
+//! The agent's state directory, which holds its id, the time of the last renewal of leases, and a
+//! record and a socket for each share.
 //!
 //! Records are replaced atomically and never synced. They need only outlive the agent: a crash of
 //! the machine ends the shares too, and changes the incarnation.
@@ -14,6 +15,7 @@ use mpictl_common::state_dir::{StateDir, write_private};
 use prost::Message;
 
 use crate::AgentError;
+use crate::renewal_file::RenewalFile;
 
 const LAYOUT_VERSION: u32 = 1;
 const PAGE_BYTES: usize = 4096;
@@ -46,6 +48,9 @@ pub struct ShareRecord {
     /// The paths of the share's cgroups.
     #[prost(string, repeated, tag = "11")]
     pub cgroups: Vec<String>,
+    /// The terms of the share's lease. An agent of release 0.1 did not record them.
+    #[prost(message, optional, tag = "12")]
+    pub lease: Option<mpictl_proto::v1::Lease>,
 }
 
 /// An open state directory, locked against other agents.
@@ -56,6 +61,7 @@ pub struct AgentStore {
     /// The directory's id joined with the kernel's boot id. It changes whenever the agent may have
     /// forgotten a share.
     pub incarnation: String,
+    pub renewal: RenewalFile,
 }
 
 /// Returns 16 random hexadecimal digits. An agent without a state directory uses them as its
@@ -86,7 +92,10 @@ impl AgentStore {
         let open_shares = fs::create_dir_all(&shares)
             .and_then(|()| File::open(&shares))
             .map_err(AgentError::file(&shares))?;
-        Ok(Self { dir, shares, open_shares, incarnation: format!("{}.{}", id.trim(), boot.trim()) })
+        let renewal = dir.path().join("renewed");
+        let renewal = RenewalFile::open(&renewal).map_err(AgentError::file(&renewal))?;
+        let incarnation = format!("{}.{}", id.trim(), boot.trim());
+        Ok(Self { dir, shares, open_shares, incarnation, renewal })
     }
 
     pub fn path(&self) -> &Path {

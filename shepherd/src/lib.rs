@@ -36,6 +36,8 @@
 //! | [`cgroup`] | Reads and writes cgroup files. |
 //! | [`process_tree`] | Finds and kills leftover processes. |
 //! | [`shared_memory`] | Removes leftover files from `/dev/shm`. |
+//! | [`remove_tree`] | Removes a job directory. |
+//! | [`spawn::output_file`] | Makes the file that takes a shepherd's standard error. |
 
 #![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests may start bare tasks"))]
 
@@ -55,6 +57,8 @@ pub mod sidecar;
 pub mod spawn;
 pub mod stager;
 pub mod tracer;
+
+pub use mpictl_storage::remove_tree;
 
 pub use self::environment::kvs_name;
 pub use self::finalize_hang::can_hang_in_finalize;

@@ -15,6 +15,8 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
 /// The pause between rounds of killing, which gives the killed processes time to die.
 const ROUND_PAUSE: Duration = Duration::from_millis(1);
+/// How often to check whether a process has exited, where no pidfd can tell.
+pub const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// The unit of times in `/proc`, whatever the kernel's own clock rate.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -32,6 +34,7 @@ pub struct Entry {
     pub process: Process,
     pub parent: u32,
     pub group: u32,
+    pub session: u32,
     /// Its CPU time, with that of the children that it has waited for.
     pub cpu: Duration,
     /// Whether every thread has exited, so that only the exit status is left.
@@ -52,6 +55,7 @@ impl Entry {
             parent: stat.ppid.try_into().ok()?,
             // The group is -1 for a process that is being reaped.
             group: stat.pgrp.try_into().unwrap_or(0),
+            session: stat.session.try_into().unwrap_or(0),
             cpu: TICK.saturating_mul(ticks.try_into().unwrap_or(u32::MAX)),
             // A process whose first thread has exited shows as Z while its others run on.
             zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
@@ -69,7 +73,8 @@ impl Process {
         Entry::read(self.pid).is_some_and(|entry| entry.process == self && !entry.zombie)
     }
 
-    /// Opens a descriptor that becomes readable when this process exits.
+    /// Opens a descriptor that becomes readable when this process exits. Before Linux 5.3 this
+    /// fails, and the caller must poll [`Self::is_alive`].
     pub fn pidfd(self) -> io::Result<OwnedFd> {
         let gone = || io::Error::from(rustix::io::Errno::SRCH);
         let pidfd = pidfd_open(self.raw().ok_or_else(gone)?, PidfdFlags::empty())?;
@@ -156,7 +161,8 @@ mod tests {
                      0 0 0 0 0 0 0 0 0 0 0 0 0 0 0\n";
         let parse = |stat: &[u8]| Entry::from_stat(Stat::from_read(stat).ok()?);
         let process = Process { pid: 7, started: 999 };
-        let entry = Entry { process, parent: 42, group: 7, cpu: TICK * 10, zombie: false };
+        let entry =
+            Entry { process, parent: 42, group: 7, session: 7, cpu: TICK * 10, zombie: false };
         assert_eq!(parse(stat), Some(entry));
         assert_eq!(parse(b"7 (short) S 1"), None);
     }

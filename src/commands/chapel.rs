@@ -7,7 +7,6 @@
 //! has no launcher is run directly.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -18,9 +17,8 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use clap::{Args, Parser};
 use mpictl_common::task;
 use mpictl_common::verdict;
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open};
+use mpictl_shepherd::process_tree::{EXIT_POLL_INTERVAL, Process};
+use rustix::process::{Signal, getpid, kill_process};
 
 use super::Cli;
 use crate::failure::Failure;
@@ -150,11 +148,10 @@ impl Spawn {
 /// Waits for the launcher to exit, and then sends this process SIGTERM. The user signals the
 /// launcher, and one that forks does not pass the signal on.
 fn end_with_launcher() -> Option<()> {
-    let launcher = Pid::from_raw(std::env::var(LAUNCHER_PID_VARIABLE).ok()?.parse().ok()?)?;
-    let handle = pidfd_open(launcher, PidfdFlags::empty()).ok()?;
-    while poll(&mut [PollFd::new(handle.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)
-        == Err(Errno::EINTR)
-    {}
+    let launcher = Process::identify(std::env::var(LAUNCHER_PID_VARIABLE).ok()?.parse().ok()?)?;
+    while launcher.is_alive() {
+        std::thread::sleep(EXIT_POLL_INTERVAL);
+    }
     kill_process(getpid(), Signal::TERM).ok()
 }
 

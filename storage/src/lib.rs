@@ -11,6 +11,7 @@ mod error;
 mod hadoop_site;
 mod hdfs;
 mod local;
+mod removal;
 pub mod tree;
 mod uri;
 
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 pub use self::draft::Draft;
 pub use self::error::{Error, ErrorKind};
+pub use self::removal::remove_tree;
 pub use self::tree::{Entry, ListError};
 pub use self::uri::{Uri, UriError};
 

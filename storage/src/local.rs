@@ -130,13 +130,7 @@ impl Storage for Local {
     }
 
     fn discard(&self, draft: &Draft) -> Result<(), Error> {
-        let hidden = draft.hidden();
-        let path = hidden.path();
-        let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-        match removed {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
-            _ => Ok(()),
-        }
+        Ok(crate::remove_tree(draft.hidden().path())?)
     }
 }
 

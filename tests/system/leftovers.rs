@@ -1,10 +1,10 @@
 //! Cleaning up after a shepherd, an agent or a rank that died with no chance to do so itself.
 
-use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
+use nix::sys::signal::Signal::{SIGKILL, SIGSTOP, SIGTERM};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::rig::{GATE, Process, Sandbox, Testbed, assert_mentions, wait_until};
+use crate::rig::{GATE, HOLD, Process, Sandbox, Testbed, assert_mentions, wait_until};
 use crate::survival::{HOLD_WITH_DAEMON, SHORT_TIMEOUT, assert_usable};
 
 /// This option gives a heartbeat of 1 s, which is how often a shepherd looks at shared memory.
@@ -145,4 +145,27 @@ fn an_agent_keeps_one_shepherd_ready_and_does_not_depend_on_it() {
     let third = spare();
     drop(cluster);
     assert!(!std::path::Path::new(&format!("/proc/{third}")).exists());
+}
+
+#[test]
+fn a_job_directory_of_10_000_levels_is_removed_by_the_agent_or_by_the_shepherd() {
+    // No path may be that long, so the tree is moved to the bottom of another, ten times over.
+    let script = r#"kept=$PWD/kept; cd "$0"/mpictl-* && mkdir tree && ln -s "$kept" tree/link || exit
+        levels=$(printf 'd/%.0s' $(seq 1000))
+        for i in $(seq 10); do mkdir -p $levels && mv tree $levels && mv d tree || exit; done"#;
+    for signal in [SIGTERM, SIGKILL] {
+        let sandbox = Sandbox::new();
+        sandbox.command("mkdir -p kept/inner").succeed();
+        // On a disk, the removal can take a minute.
+        let temp = tempfile::tempdir_in("/dev/shm").unwrap();
+        let run = sandbox.client().run("").sh(&format!("{script}; {HOLD}")).arg(temp.path());
+        let mut run = run.env("TMPDIR", temp.path()).start();
+        run.wait_for_output("ready", 1);
+        // SIGKILL takes the agent with `run`, and leaves the work to the shepherd.
+        run.signal(signal);
+        run.finish();
+        sandbox.assert_no_process_left();
+        assert_eq!(temp.path().read_dir().unwrap().count(), 0, "after {signal}");
+        assert!(sandbox.path("kept/inner").exists());
+    }
 }

@@ -72,6 +72,18 @@ everywhere! {
         assert_eq!(run.finish().success(), "name? thanks\n");
     }
 
+    fn a_prompt_appears_when_it_ends_a_write_of_whole_blocks(client) {
+        for size in [4096, 8192, 65_536] {
+            let prompt = format!("\nafter {size} bytes, press Enter");
+            let lines = "a line of the menu\n".repeat(size);
+            client.sandbox.write("menu", [&lines[..size - prompt.len()], &prompt].concat());
+            let script = format!("[ $MPICTL_RANK = 0 ] || dd if=menu bs={size} status=none; exec sleep 600");
+            let mut run = client.run("-n 2").sh(&script).start();
+            run.wait_for_output(&prompt, 1);
+            run.terminate();
+        }
+    }
+
     fn a_reader_that_closes_ends_the_job_quietly(client) {
         let mut run = client.run("-n 2 yes").stdout(Stdio::piped()).start();
         let first = BufReader::new(run.take_stdout()).lines().next().unwrap().unwrap();
@@ -119,6 +131,20 @@ fn lines_of_64_kib_are_not_spliced() {
     let printed = run.succeed();
     let counts = lines.map(|line| printed.lines().filter(|found| *found == line).count());
     assert_eq!((counts, printed.lines().count()), ([50; 4], 200));
+}
+
+#[test]
+fn lines_that_stdio_cuts_stay_whole_while_their_ranks_pause() {
+    let sandbox = Sandbox::new();
+    let text: String =
+        (0..1000).map(|step| format!("step {step}: the residual is small\n")).collect();
+    sandbox.write("report", &text);
+    // The sleep is the pause, which is longer than `run` holds other ranks' lines for an unfinished one.
+    let script = "exec <report; dd bs=4096 count=1 status=none; sleep 1; exec cat";
+    let lines = sandbox.client().run("-n 2").sh(script).finish().sorted_lines();
+    let mut expected: Vec<_> = text.lines().chain(text.lines()).collect();
+    expected.sort_unstable();
+    assert!(lines == expected);
 }
 
 #[test]

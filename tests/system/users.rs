@@ -2,7 +2,13 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::rig::{Cluster, Sandbox, assert_mentions, root};
+use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
+use nix::sys::signal::kill;
+use nix::unistd::User;
+
+use crate::rig::{
+    Cluster, Sandbox, TestCgroup, assert_mentions, real_uid, root, wait_for, wait_until,
+};
 
 #[test]
 fn ranks_run_as_the_user_that_the_certificate_names() {
@@ -32,6 +38,32 @@ fn paths_that_a_job_names_are_used_with_its_users_rights() {
     assert_mentions(nobody.assert_failed(&outcome, 126, "exec_failed").message(), &["roots"]);
     assert_mentions(&nobody.run("--log-dir roots true").finish().stderr, &["roots"]);
     assert_eq!(sandbox.path("roots").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_shepherd_that_cannot_prepare_limits_still_gives_up_root() {
+    let Some(()) = root() else { return };
+    let sandbox = Sandbox::new();
+    let Some(cgroup) = TestCgroup::new(&sandbox) else { return };
+    let mut cluster = Cluster::with_agents(&sandbox, 0);
+    let coordinator = sandbox.mpictl_processes()[0];
+    // The cgroup of each rank takes a descriptor, so the shepherd runs out of them.
+    let agent = cluster.agent(&cgroup.client(), "n1", &cluster.token("")).words("--name n1");
+    cluster.adopt("n1", agent.under(&["prlimit", "--nofile=100"]).start_resident());
+    let shepherd = wait_for("a spare", || sandbox.mark().spares().pop());
+    kill(shepherd, SIGSTOP).unwrap();
+    let nobody = cluster.user("nobody");
+    let run = nobody.run("-n 120 --oversubscribe --pids-per-rank 10 true").start();
+    wait_until("the job directory", || sandbox.root().join("tmp").read_dir().unwrap().count() > 0);
+
+    // While the coordinator is stopped, nothing releases the shepherd.
+    kill(coordinator, SIGSTOP).unwrap();
+    kill(shepherd, SIGCONT).unwrap();
+    let uid = User::from_name("nobody").unwrap().unwrap().uid.as_raw();
+    wait_until("the shepherd to become the user", || real_uid(shepherd) == Some(uid));
+    kill(coordinator, SIGCONT).unwrap();
+    let ended = nobody.assert_failed(&run.finish(), 125, "internal");
+    assert_mentions(ended.message(), &["rank-", "Too many open files"]);
 }
 
 #[test]

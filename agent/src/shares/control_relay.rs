@@ -53,25 +53,26 @@ impl ControlWriter {
     }
 }
 
-/// Relays until the shepherd hangs up, sends an invalid frame or stops answering. Sets `lost` to
-/// the shepherd's verdict if it reports that the node is lost, as when its lease ran out.
+/// Relays until the shepherd hangs up or sends an invalid frame, or does not answer after a Stop.
+/// Sets `lost` to the shepherd's verdict if it reports that the node is lost, as when its lease ran
+/// out.
 pub async fn run(
     share: &ShareSupervisor,
     socket: UnixStream,
     setup: Option<pb::ToShepherd>,
+    watchdog: &Watchdog,
     lost: &mut Option<Verdict>,
 ) {
     let Ok((reader, writer)) = split(socket) else { return };
-    let watchdog = Watchdog::default();
     let write = async {
         // After a failed write, the shepherd's last news is still there to be read.
-        let _ = send_to_shepherd(share, &writer, setup, &watchdog).await;
+        let _ = send_to_shepherd(share, &writer, setup, watchdog).await;
         std::future::pending().await
     };
     tokio::select! {
         biased;
         () = write => {}
-        () = forward_news(share, reader, lost, &watchdog) => {}
+        () = forward_news(share, reader, lost, watchdog) => {}
         () = watchdog.hung(&share.mailbox) => {
             tracing::warn!(share = %share.id, "the shepherd does not answer, and will be killed");
         }

@@ -6,25 +6,18 @@
 //! the directory's name, `mpictl-AGENTUID-JOB.ATTEMPT-RANDOM-NODE`, and holds a lock on it, so that
 //! any later agent can tell that it is abandoned.
 
-use std::ffi::CString;
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use mpictl_common::ids::{AttemptId, NodeName};
-use mpictl_shepherd::shared_memory_dir;
+use mpictl_shepherd::{remove_tree, shared_memory_dir};
 use nix::unistd::Uid;
-use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, chmodat, openat, unlinkat};
-use rustix::io::Errno;
+use rustix::fs::{CWD, Mode, OFlags, openat};
 
 use super::strays::ShareMarks;
 
-/// How deep a removal goes, since each level holds a descriptor and a stack frame. What lies deeper
-/// is left, and reported.
-const MAX_DEPTH: usize = 512;
 /// How often to try to make a directory. A try fails only if a sweep finds the directory in the
 /// instant before it is locked.
 const CREATE_TRIES: usize = 4;
@@ -86,36 +79,10 @@ pub fn sweep(temp: &Path, before: impl Fn(&Path, ShareMarks)) {
 /// Removes a job directory and its shared memory without following links, whatever permissions the
 /// job left on them.
 pub fn remove(path: &Path) -> io::Result<()> {
-    let remove = |path: &Path| Ok(remove_at(CWD, &CString::new(path.as_os_str().as_bytes())?, 0)?);
     // Errors are ignored for the shared memory. Most jobs have none, and on a read-only /dev/shm
     // even the removal of a missing file is an error.
-    let _: Option<io::Result<()>> = shared_memory_dir(path).as_deref().map(remove);
-    remove(path)
-}
-
-fn remove_at(parent: BorrowedFd<'_>, name: &CString, depth: usize) -> Result<(), Errno> {
-    match unlinkat(parent, name, AtFlags::empty()) {
-        Ok(()) | Err(Errno::NOENT) => return Ok(()),
-        Err(Errno::ISDIR) if depth < MAX_DEPTH => {}
-        Err(errno) => return Err(errno),
-    }
-    // chmod would follow a link that the job has just swapped in. That is safe, because root skips
-    // it, and any other agent is the job's own user.
-    if !Uid::effective().is_root() {
-        chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
-    }
-    let dir = openat(parent, name, DIRECTORY, Mode::empty())?;
-    let mut outcome = Ok(());
-    for entry in Dir::read_from(&dir)? {
-        let name = entry?.file_name().to_owned();
-        if !matches!(name.as_bytes(), b"." | b"..") {
-            outcome = outcome.and(remove_at(dir.as_fd(), &name, depth + 1));
-        }
-    }
-    match outcome.and_then(|()| unlinkat(parent, name, AtFlags::REMOVEDIR)) {
-        Err(Errno::NOENT) => Ok(()),
-        outcome => outcome,
-    }
+    let _: Option<io::Result<()>> = shared_memory_dir(path).as_deref().map(remove_tree);
+    remove_tree(path)
 }
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);

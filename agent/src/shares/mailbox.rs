@@ -30,16 +30,21 @@ struct Queue {
 pub struct Mailbox {
     queue: watch::Sender<Queue>,
     released: watch::Sender<bool>,
+    /// Whether the last Suspend stopped the job.
+    suspended: watch::Sender<bool>,
     /// The earliest time at which a Stop's grace ends.
     kill_at: watch::Sender<Option<Instant>>,
 }
 
 impl Mailbox {
-    /// Queues an order, and notes the end of the grace if it is a Stop.
+    /// Queues an order, and takes note of a Stop or a Suspend.
     pub fn post(&self, order: Order) -> Result<(), Overflow> {
         if let Some(order::Kind::Stop(stop)) = &order.kind {
             let due = Instant::now() + Duration::from_millis(stop.grace_ms).min(MAX_DURATION);
             self.kill_at.send_modify(|at| *at = Some(at.map_or(due, |at| at.min(due))));
+        }
+        if let Some(order::Kind::Suspend(suspend)) = &order.kind {
+            self.suspended.send_replace(suspend.suspended);
         }
         let mut outcome = Ok(());
         self.queue.send_modify(|queue| {
@@ -81,6 +86,15 @@ impl Mailbox {
                 Some(_) => {}
             }
         }
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        *self.suspended.borrow()
+    }
+
+    /// Waits until the job is suspended, or until it is not.
+    pub async fn wait_for_suspended(&self, suspended: bool) {
+        let _ = self.suspended.subscribe().wait_for(|now| *now == suspended).await;
     }
 
     /// Marks the share as released.

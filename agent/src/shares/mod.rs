@@ -7,13 +7,15 @@
 //!   `account` finds the user that it runs as.
 //! - `spare`, `shepherd_process` and `shepherd_socket` start a shepherd and connect to it.
 //! - `control_relay`, `stream_relay` and `file_relay` each serve one kind of connection to it.
-//! - `mailbox` holds its orders, and `watchdog` notices if it stops answering.
+//! - `mailbox` holds its orders, and `watchdog` notices if it stops answering after a Stop or at the
+//!   end of its `lease`.
 
 mod account;
 mod context;
 mod control_relay;
 mod file_relay;
 mod job_dir;
+mod lease;
 mod mailbox;
 mod resources;
 mod shepherd_process;
@@ -24,11 +26,11 @@ mod stream_relay;
 mod supervisor;
 mod watchdog;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use mpictl_common::ids::{AttemptId, NodeName};
-use mpictl_proto::v1::{self as pb, order};
+use mpictl_proto::v1 as pb;
 use tokio::task::JoinSet;
 
 pub use self::context::NodeContext;
@@ -44,7 +46,6 @@ pub struct ShareSet {
     context: Arc<NodeContext>,
     link_watch: LinkWatch,
     mailboxes: HashMap<AttemptId, Mailbox>,
-    suspended: HashSet<AttemptId>,
     tasks: JoinSet<AttemptId>,
 }
 
@@ -55,13 +56,8 @@ impl ShareSet {
         link_watch: LinkWatch,
     ) -> Result<Self, AgentError> {
         let records = context.store.as_ref().map(|store| store.records()).transpose()?;
-        let mut shares = Self {
-            context,
-            link_watch,
-            mailboxes: HashMap::new(),
-            suspended: HashSet::new(),
-            tasks: JoinSet::new(),
-        };
+        let mut shares =
+            Self { context, link_watch, mailboxes: HashMap::new(), tasks: JoinSet::new() };
         for (id, record) in records.into_iter().flatten() {
             if record.shepherd_pid.is_some() {
                 shares.start_supervisor(id, Origin::Recorded(record));
@@ -88,20 +84,13 @@ impl ShareSet {
     /// is dropped.
     pub fn forward(&mut self, id: AttemptId, order: pb::Order) -> Result<(), Overflow> {
         let Some(mailbox) = self.mailboxes.get(&id) else { return Ok(()) };
-        if let Some(order::Kind::Suspend(pb::Suspend { suspended })) = order.kind {
-            if suspended {
-                self.suspended.insert(id);
-            } else {
-                self.suspended.remove(&id);
-            }
-        }
         mailbox.post(order)
     }
 
     /// Whether Ctrl-Z has stopped any job's `run`. The coordinator may be in that process, so its
     /// silence is then expected.
     pub fn any_suspended(&self) -> bool {
-        !self.suspended.is_empty()
+        self.mailboxes.values().any(Mailbox::is_suspended)
     }
 
     /// Starts to release a share, which `next_released` returns once it is gone. Returns false if
@@ -117,7 +106,6 @@ impl ShareSet {
         while let Some(ended) = self.tasks.join_next().await {
             if let Ok(id) = ended {
                 self.mailboxes.remove(&id);
-                self.suspended.remove(&id);
                 return id;
             }
         }

@@ -15,7 +15,7 @@ use std::time::Duration;
 use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::plan;
 use mpictl_common::task;
-use mpictl_proto::v1::{Account, Assign, Cgroup, RankDevices};
+use mpictl_proto::v1::{Account, Assign, Cgroup, Lease, RankDevices};
 use mpictl_shepherd::process_tree::Process;
 use mpictl_shepherd::shared_memory;
 use nix::unistd::Uid;
@@ -23,7 +23,7 @@ use socket2::Socket;
 
 use super::shepherd_process::ShepherdProcess;
 use super::shepherd_socket::ShepherdSocket;
-use super::strays::{self, ShareMarks};
+use super::strays::{self, DeadShepherd, ShareMarks};
 use super::supervisor::StartError;
 use super::{NodeContext, job_dir};
 use crate::cgroup;
@@ -42,8 +42,8 @@ pub struct Resources {
     job_dir_lock: Option<File>,
     /// How to recognise the share's processes. It is `None` when there can be none.
     marks: Option<ShareMarks>,
-    /// A dead shepherd whose orphans are our children.
-    dead_child: Option<Process>,
+    /// The shepherd, if this agent saw it die.
+    dead_shepherd: Option<DeadShepherd>,
     cgroup_locks: Vec<cgroup::share_group::Lock>,
 }
 
@@ -57,7 +57,7 @@ impl Resources {
             job_dir: None,
             job_dir_lock: None,
             marks: None,
-            dead_child: None,
+            dead_shepherd: None,
             cgroup_locks,
         }
     }
@@ -131,9 +131,15 @@ impl Resources {
         Ok(planned)
     }
 
-    /// Saves the shepherd's identity in the state directory, so that a later agent can adopt it.
-    pub fn record_shepherd(&mut self, shepherd: Process) -> Result<(), StartError> {
+    /// Saves the shepherd's identity and lease in the state directory, so that a later agent can
+    /// adopt it.
+    pub fn record_shepherd(
+        &mut self,
+        shepherd: Process,
+        lease: Option<Lease>,
+    ) -> Result<(), StartError> {
         let Some(store) = &self.context.store else { return Ok(()) };
+        self.record.lease = lease;
         self.record.shepherd_pid = Some(shepherd.pid);
         self.record.shepherd_started = shepherd.started;
         store.save(self.id, &self.record).map_err(StartError::Record)
@@ -167,7 +173,8 @@ impl Resources {
         if released && shepherd.succeeded() {
             self.marks = None;
         }
-        self.dead_child = shepherd.is_child().then(|| shepherd.process());
+        self.dead_shepherd =
+            Some(DeadShepherd { process: shepherd.process(), was_child: shepherd.is_child() });
     }
 
     /// Removes the job directory if it is empty. Call this on release, so that the disk's work
@@ -202,7 +209,7 @@ impl Resources {
                 tracing::warn!(%share, %error, "a cgroup is left for the agent's next start");
             }
         }
-        for process in self.marks.iter().flat_map(|marks| strays::kill(marks, self.dead_child)) {
+        for process in self.marks.iter().flat_map(|marks| strays::kill(marks, self.dead_shepherd)) {
             tracing::warn!(%share, pid = process.pid, "a process has survived SIGKILL");
         }
         if let (Some(marks), Some(job_dir)) = (&self.marks, &self.job_dir) {

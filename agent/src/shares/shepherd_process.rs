@@ -9,13 +9,16 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use mpictl_common::ids::NodeName;
+use mpictl_common::task;
 use mpictl_common::verdict;
 use mpictl_proto::v1::Verdict;
-use mpictl_shepherd::process_tree::Process;
+use mpictl_shepherd::process_tree::{self, EXIT_POLL_INTERVAL, Process};
+use mpictl_shepherd::spawn::output_file;
 use nix::sys::signal::Signal;
-use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 
 use super::strays;
 
@@ -24,6 +27,8 @@ const STDERR_EXCERPT_BYTES: usize = 400;
 /// How long to wait for a shepherd after SIGKILL. One that lives longer is stuck in the kernel, and
 /// is left there.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the killing of a shepherd waits for that of its descendants.
+const DESCENDANTS_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A shepherd that this agent started, or adopted from an earlier agent.
 pub struct ShepherdProcess {
@@ -37,8 +42,9 @@ enum Handle {
         child: Child,
         stderr: File,
     },
-    /// Holds a pidfd. It is never read: the pipe type is tokio's safe way to wait on a descriptor.
-    Adopted(pipe::Receiver),
+    /// Holds a pidfd, if the kernel gives one. It is never read: the pipe type is tokio's safe way to
+    /// wait on a descriptor.
+    Adopted(Option<pipe::Receiver>),
 }
 
 impl ShepherdProcess {
@@ -47,7 +53,7 @@ impl ShepherdProcess {
     pub fn start(stdin: OwnedFd, stdout: OwnedFd) -> io::Result<Self> {
         // A shepherd may outlive us, and must not keep a reader of our caller's pipes waiting.
         close_fds::set_fds_cloexec_threadsafe(3, &[]);
-        let stderr = File::from(memfd_create("shepherd-stderr", MemfdFlags::CLOEXEC)?);
+        let stderr = output_file("shepherd-stderr")?;
         let mut shepherds = strays::shepherds();
         let mut child = Command::new("/proc/self/exe")
             .arg0("mpictl")
@@ -65,15 +71,10 @@ impl ShepherdProcess {
         Ok(Self { process, handle: Handle::Child { child, stderr }, status: None })
     }
 
-    /// Starts to watch a shepherd of an earlier agent. Returns `None` if it is gone. If it cannot
-    /// be watched, this kills it and also returns `None`.
+    /// Starts to watch a shepherd of an earlier agent. Returns `None` if it is gone.
     pub fn adopt(process: Process) -> Option<Self> {
-        let pidfd = process.pidfd().and_then(pipe::Receiver::from_owned_fd_unchecked);
-        let Ok(pidfd) = pidfd else {
-            process.kill();
-            return None;
-        };
-        Some(Self { process, handle: Handle::Adopted(pidfd), status: None })
+        let pidfd = process.pidfd().and_then(pipe::Receiver::from_owned_fd_unchecked).ok();
+        process.is_alive().then(|| Self { process, handle: Handle::Adopted(pidfd), status: None })
     }
 
     pub fn process(&self) -> Process {
@@ -101,13 +102,40 @@ impl ShepherdProcess {
     pub async fn exit(&mut self) {
         match &mut self.handle {
             Handle::Child { child, .. } => self.status = child.wait().await.ok(),
-            Handle::Adopted(pidfd) => drop(pidfd.readable().await),
+            Handle::Adopted(Some(pidfd)) => drop(pidfd.readable().await),
+            Handle::Adopted(None) => {
+                while self.process.is_alive() {
+                    sleep(EXIT_POLL_INTERVAL).await;
+                }
+            }
         }
     }
 
+    /// Kills the shepherd with all that is below it, and waits for it to exit.
+    ///
+    /// Its descendants come first. A shepherd that is stuck in the kernel does not take its ranks
+    /// with it, and once it is dead they are harder to find.
     pub async fn kill(&mut self) {
+        let (process, (done, finished)) = (self.process, oneshot::channel::<()>());
+        let kill_descendants = move || {
+            let find = || {
+                let table = process_tree::table();
+                let is_ours = table.iter().any(|entry| entry.process == process);
+                process_tree::descendants_in(&table, is_ours.then_some(process.pid))
+            };
+            process_tree::kill_all(find, DESCENDANTS_TIMEOUT);
+            drop(done);
+        };
+        // Reading /proc can block. With no thread, the search for strays kills them a little later.
+        let _ = task::thread("kill", kill_descendants);
+        let _ = timeout(DESCENDANTS_TIMEOUT, finished).await;
+        self.kill_alone().await;
+    }
+
+    /// Kills only the shepherd, and waits for it to exit. That is enough for one that has no job.
+    pub async fn kill_alone(&mut self) {
         self.process.kill();
-        let _ = tokio::time::timeout(KILL_TIMEOUT, self.exit()).await;
+        let _ = timeout(KILL_TIMEOUT, self.exit()).await;
     }
 
     /// Explains why the shepherd exited without a Release. It exits with 0 only when its lease has

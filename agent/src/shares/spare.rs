@@ -82,7 +82,7 @@ impl SpareSlot {
     pub async fn kill(&self) {
         let spare = self.ready().take();
         if let Some(mut spare) = spare {
-            spare.shepherd.kill().await;
+            spare.shepherd.kill_alone().await;
         }
     }
 

@@ -1,8 +1,8 @@
 //! Kills strays: the processes of a share that are still alive after its shepherd has gone.
 //!
 //! The agent is a subreaper, so the processes of a shepherd that it started become its children.
-//! Those of a shepherd that an earlier agent started go to init, and are known only by the marks
-//! in their environments.
+//! Those of a shepherd that an earlier agent started go to init, and are known only by the
+//! shepherd's session or by the marks in their environments.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
@@ -51,9 +51,17 @@ impl ShareMarks {
     }
 }
 
+/// A shepherd that has only just died.
+#[derive(Debug, Clone, Copy)]
+pub struct DeadShepherd {
+    pub process: Process,
+    /// Whether this process started it, and so has inherited its orphans.
+    pub was_child: bool,
+}
+
 /// Kills the share's processes and blocks until they are dead. Returns any that would not die.
-/// `child` is the share's dead shepherd, if this process started it.
-pub fn kill(marks: &ShareMarks, child: Option<Process>) -> Vec<Process> {
+pub fn kill(marks: &ShareMarks, shepherd: Option<DeadShepherd>) -> Vec<Process> {
+    let child = shepherd.filter(|it| it.was_child).map(|it| it.process);
     // A process with no marks is known only until its parent dies, so each find is remembered.
     let mut known = HashSet::new();
     let find = || {
@@ -62,11 +70,18 @@ pub fn kill(marks: &ShareMarks, child: Option<Process>) -> Vec<Process> {
         for orphan in orphans.iter().filter(|orphan| orphan.zombie) {
             let _ = waitpid(Pid::from_raw(orphan.process.pid as i32), Some(WaitPidFlag::WNOHANG));
         }
+        // A session keeps its leader's pid from being reused, but only while it has a member.
+        let is_reused = |leader: &Process| {
+            table.iter().any(|it| it.process.pid == leader.pid && it.process != *leader)
+        };
+        let session = shepherd.map(|it| it.process).filter(|it| !is_reused(it)).map(|it| it.pid);
         let belongs = |entry: &&Entry| {
             let pid = entry.process.pid;
             let is_new_find = || {
                 real_uid(pid) == Some(marks.uid)
-                    && (orphans.contains(entry) || marks.match_environment_of(pid))
+                    && (Some(entry.session) == session
+                        || orphans.contains(entry)
+                        || marks.match_environment_of(pid))
             };
             let alive = !entry.zombie && pid != std::process::id();
             alive && (known.contains(&entry.process) || is_new_find())

@@ -18,15 +18,18 @@ use mpictl_common::task::{self, TaskError};
 use mpictl_common::{capability, verdict};
 use mpictl_proto::v1::{self as pb, Verdict, news};
 use mpictl_shepherd::frame;
+use mpictl_shepherd::rank_set::STUCK_SHEPHERD;
 use nix::unistd::Uid;
 use prost::Message;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
+use super::lease::{LeaseTerms, ShareLease};
 use super::mailbox::Mailbox;
 use super::resources::Resources;
 use super::shepherd_process::ShepherdProcess;
 use super::shepherd_socket::ShepherdSocket;
+use super::watchdog::Watchdog;
 use super::{NodeContext, account, control_relay, file_relay, stream_relay};
 use crate::devices::DeviceError;
 use crate::link::{LinkWatch, on_each_link};
@@ -41,6 +44,13 @@ pub enum Origin {
     Assigned(NodeName, Box<pb::Assign>),
     /// An earlier agent left it in the state directory.
     Recorded(ShareRecord),
+}
+
+/// A shepherd with the agent's connections to it.
+struct ConnectedShepherd {
+    process: ShepherdProcess,
+    socket: ShepherdSocket,
+    control: UnixStream,
 }
 
 /// Looks after one share, in a task of its own.
@@ -149,6 +159,8 @@ impl ShareSupervisor {
             }
             None => None,
         };
+        // This is read first, because a new link releases a share before it renews any lease.
+        let renewed_at_ms = *self.link_watch.renewed_at_ms.borrow();
         if self.mailbox.is_released() {
             return Ok(None);
         }
@@ -167,6 +179,7 @@ impl ShareSupervisor {
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec().into();
         let has_files = assign.spec.as_ref().is_some_and(|spec| spec.files.is_some());
         let stages_as_agent = has_files && assign.user.is_none();
+        let lease = assign.lease;
         let cache = self.context.cache.as_ref();
         let setup = pb::Setup {
             id: Some(self.id.into()),
@@ -176,7 +189,7 @@ impl ShareSupervisor {
             job_dir: bytes(&job_dir),
             flat_logs: self.context.flat_logs,
             log_dir: self.context.log_dir.as_deref().map(bytes).unwrap_or_default(),
-            beat: Some(pb::Beat { renewed_at_ms: *self.link_watch.renewed_at_ms.borrow() }),
+            beat: Some(pb::Beat { renewed_at_ms }),
             open_files: self.context.open_files,
             devices,
             has_gpus: self.context.devices.has_gpus(),
@@ -196,43 +209,47 @@ impl ShareSupervisor {
         }
         // Connect before waking the shepherd, so that it notices if the agent dies just now.
         let control = shepherd_socket.connect(frame::CONTROL).await?;
-        resources.record_shepherd(spare.shepherd.process())?;
-        Ok(self
-            .supervise(node, spare.wake(), &shepherd_socket, control, Some(setup), resources)
-            .await)
+        resources.record_shepherd(spare.shepherd.process(), lease)?;
+        let shepherd =
+            ConnectedShepherd { process: spare.wake(), socket: shepherd_socket, control };
+        let terms = lease.map_or(LeaseTerms::None, |it| LeaseTerms::Known(it, renewed_at_ms));
+        Ok(self.supervise(node, shepherd, Some(setup), terms, resources).await)
     }
 
     /// Reconnects to the shepherd of a recorded share, and supervises it. Returns a verdict if the
     /// share broke, and `None` if it was released.
     async fn adopt(&self, record: ShareRecord, resources: &mut Resources) -> Option<Verdict> {
+        let renewed_at_ms = self.context.store.as_ref().map_or(0, |it| it.renewal.found_ms);
+        let terms =
+            record.lease.map_or(LeaseTerms::Unrecorded, |it| LeaseTerms::Known(it, renewed_at_ms));
         let Some((node, process, shepherd_socket)) = resources.inherit(record) else {
             return Some(verdict::internal("the node restarted while it held the job"));
         };
-        if let Some(mut shepherd) = process.and_then(ShepherdProcess::adopt) {
-            if let Some(shepherd_socket) = shepherd_socket
-                && let Ok(control) = shepherd_socket.connect(frame::CONTROL).await
+        if let Some(mut process) = process.and_then(ShepherdProcess::adopt) {
+            if let Some(socket) = shepherd_socket
+                && let Ok(control) = socket.connect(frame::CONTROL).await
             {
-                return self
-                    .supervise(&node, shepherd, &shepherd_socket, control, None, resources)
-                    .await;
+                let shepherd = ConnectedShepherd { process, socket, control };
+                return self.supervise(&node, shepherd, None, terms, resources).await;
             }
-            shepherd.kill().await;
+            process.kill().await;
+            resources.note_shepherd_exit(&process, false);
         }
         Some(verdict::node_lost(&node, "the job's shepherd was gone when its agent came back"))
     }
 
-    /// Runs the relays until the shepherd is gone, and kills it if it is slow to exit. Returns a
-    /// verdict if the share broke, and `None` if it was released.
+    /// Runs the relays until the shepherd is gone, and kills it if it is slow to exit or outlives its
+    /// lease. Returns a verdict if the share broke, and `None` if it was released.
     async fn supervise(
         &self,
         node: &NodeName,
-        mut shepherd: ShepherdProcess,
-        shepherd_socket: &ShepherdSocket,
-        control: UnixStream,
+        shepherd: ConnectedShepherd,
         setup: Option<pb::ToShepherd>,
+        terms: LeaseTerms,
         resources: &mut Resources,
     ) -> Option<Verdict> {
-        let mut lost = None;
+        let ConnectedShepherd { process: mut shepherd, socket, control } = shepherd;
+        let (watchdog, mut lost) = (Watchdog::default(), None);
         // The job of an adopted share is not known here, so assume that it has files.
         let has_files = match setup.as_ref().and_then(|setup| setup.message.as_ref()) {
             Some(pb::to_shepherd::Message::Setup(pb::Setup { assign: Some(assign), .. })) => {
@@ -245,15 +262,26 @@ impl ShareSupervisor {
             resources.remove_job_dir_if_empty();
             sleep(EXIT_TIMEOUT).await;
         };
-        let exit_timeout = tokio::select! {
-            biased;
-            () = control_relay::run(self, control, setup, &mut lost) => EXIT_TIMEOUT,
-            () = shepherd.exit() => EXIT_TIMEOUT,
-            () = overdue => Duration::ZERO,
-            never = on_each_link(&self.link_watch, |link| stream_relay::run(self.id, shepherd_socket, link)) => match never {},
-            never = file_relay::run(self.id, shepherd_socket, &self.link_watch), if has_files => match never {},
+        let relay_until_exit = async {
+            let exit_timeout = tokio::select! {
+                biased;
+                () = control_relay::run(self, control, setup, &watchdog, &mut lost) => EXIT_TIMEOUT,
+                () = shepherd.exit() => EXIT_TIMEOUT,
+                () = overdue => Duration::ZERO,
+                never = on_each_link(&self.link_watch, |link| stream_relay::run(self.id, &socket, link)) => match never {},
+                never = file_relay::run(self.id, &socket, &self.link_watch), if has_files => match never {},
+            };
+            timeout(exit_timeout, shepherd.exit()).await.is_ok()
         };
-        if timeout(exit_timeout, shepherd.exit()).await.is_err() {
+        let exited = tokio::select! {
+            biased;
+            exited = relay_until_exit => exited,
+            () = watchdog.outlived_lease(ShareLease::new(self, terms), &self.mailbox) => {
+                lost.get_or_insert_with(|| verdict::node_lost(node, STUCK_SHEPHERD));
+                false
+            }
+        };
+        if !exited {
             shepherd.kill().await;
         }
         let released = self.mailbox.is_released();

@@ -1,19 +1,24 @@
-//! Notices a shepherd that will never carry out a Stop, because it is stopped itself or stuck on a
-//! file system. One that is only busy still answers when it is asked to repeat itself.
+//! Notices a shepherd that will never carry out a Stop or end its lease, because it is frozen or stuck
+//! on a file system. One that is only busy still answers when it is asked to repeat itself.
 
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
+use super::lease::ShareLease;
 use super::mailbox::Mailbox;
 
 /// The pause before each probe. A healthy shepherd has ended its ranks before the first.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a shepherd has to answer a probe.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same two times once the lease has run out. Together they are half of the least margin that
+/// the coordinator leaves before another attempt.
+const LEASE_PROBE_INTERVAL: Duration = Duration::from_millis(100);
+const LEASE_ANSWER_TIMEOUT: Duration = Duration::from_millis(400);
 
-/// Probes one shepherd after a Stop's grace, until it reports that its ranks are gone.
+/// Probes one shepherd after a Stop's grace or its lease's end, until it reports that its ranks are gone.
 #[derive(Default)]
 pub struct Watchdog {
     probe_due: Notify,
@@ -30,6 +35,42 @@ impl Watchdog {
     /// Notes a report from the shepherd. `ended` says whether its ranks are gone.
     pub fn heard_report(&self, ended: bool) {
         self.ended.send_replace(ended);
+    }
+
+    /// Resolves if the lease has run out, ranks may be left, and the shepherd does not answer. A
+    /// shepherd that answers is left to end its lease itself, since it knows that lease best.
+    pub async fn outlived_lease(&self, mut lease: ShareLease<'_>, mailbox: &Mailbox) {
+        let (mut ended, may_pause) = (self.ended.subscribe(), lease.pauses_with_ranks());
+        loop {
+            tokio::select! {
+                () = lease.run_out() => {}
+                () = mailbox.wait_for_suspended(true), if may_pause => {}
+            }
+            let was_paused = may_pause && mailbox.is_suspended();
+            sleep(LEASE_PROBE_INTERVAL).await;
+            if *ended.borrow_and_update() {
+                // A spawn can give the share ranks again.
+                let _ = ended.changed().await;
+                continue;
+            }
+            self.probe_due.notify_one();
+            let too_late = async {
+                lease.run_out().await;
+                sleep(LEASE_ANSWER_TIMEOUT).await;
+            };
+            let answered = tokio::select! {
+                biased;
+                _ = ended.changed() => true,
+                () = too_late => false,
+            };
+            if !answered && lease.has_run_out() {
+                return;
+            }
+            // The answer shows that the shepherd has stopped its ranks, so they need no lease.
+            if answered && was_paused {
+                mailbox.wait_for_suspended(false).await;
+            }
+        }
     }
 
     /// Resolves if the grace is over, ranks may be left, and the shepherd does not answer.

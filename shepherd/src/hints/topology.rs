@@ -14,11 +14,10 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use mpictl_proto::v1 as pb;
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::environment::{DEFAULT_PATH, path};
 use crate::linkage::mpi_library;
-use crate::spawn::Program;
+use crate::spawn::{Program, output_file, start_unblocked};
 
 /// The longest path of the cache's directory. MPICH 4.0 and its relatives cannot read longer PMI values.
 const MAX_PATH_BYTES: usize = 600;
@@ -119,10 +118,11 @@ fn file_name() -> io::Result<String> {
 
 /// Starts `lstopo`. It runs outside the job's limits, so it is not looked up in the job's `PATH`.
 fn start_lstopo(file: PathBuf) -> io::Result<Lstopo> {
-    let output = File::from(memfd_create("topology", MemfdFlags::CLOEXEC)?);
+    let output = output_file("topology")?;
     let mut lstopo = Command::new("lstopo-no-graphics");
     lstopo.args(["--whole-io", "--of", "xml"]).env_clear().env("PATH", DEFAULT_PATH);
     lstopo.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(Stdio::null());
+    start_unblocked(&mut lstopo);
     Ok(Lstopo::Running { pid: lstopo.spawn()?.id(), output, file })
 }
 

@@ -11,7 +11,10 @@ pub(super) struct Lease {
     agent: Term,
     /// The coordinator is suspended whenever the ranks are.
     coordinator_suspends: bool,
-    paused: bool,
+    /// Whether the last Suspend order stopped the job.
+    suspended: bool,
+    /// Whether no rank can run, because all are stopped or dead.
+    ranks_idle: bool,
 }
 
 #[derive(Debug)]
@@ -33,16 +36,14 @@ impl Lease {
             coordinator: Term { start: ms(beat.renewed_at_ms), length: ms(terms.coordinator_ms) },
             agent: Term { start: now, length: ms(terms.agent_ms) },
             coordinator_suspends: terms.coordinator_suspends,
-            paused: false,
+            suspended: false,
+            ranks_idle: false,
         }
     }
 
-    /// Renews the agent's half of the lease. While the lease is paused, it renews both halves.
+    /// Renews the agent's half of the lease.
     pub fn heard_agent(&mut self, now: Duration) {
         self.agent.start = now;
-        if self.paused {
-            self.coordinator.start = now;
-        }
     }
 
     /// Whether a dead agent might come back. Those of a cluster for one job keep no state.
@@ -51,7 +52,18 @@ impl Lease {
     }
 
     pub fn suspend(&mut self, suspended: bool) {
-        self.paused = suspended && self.coordinator_suspends;
+        self.suspended = suspended;
+    }
+
+    pub fn set_ranks_idle(&mut self, idle: bool) {
+        self.ranks_idle = idle;
+    }
+
+    /// Returns the coordinator's half, unless it is paused with the ranks. A pause does not make it
+    /// longer: the ranks go on only if the coordinator has renewed it by then.
+    fn coordinator_term(&self) -> Option<&Term> {
+        let paused = self.coordinator_suspends && self.suspended && self.ranks_idle;
+        (!paused).then_some(&self.coordinator)
     }
 
     /// Renews the coordinator's half of the lease. A restarted agent knows of no renewal yet, so an
@@ -62,16 +74,17 @@ impl Lease {
     }
 
     pub fn end(&self) -> Duration {
-        self.coordinator.end().min(self.agent.end())
+        self.coordinator_term().map_or(Duration::MAX, Term::end).min(self.agent.end())
     }
 
     /// Says why the lease has run out. `None` while it holds.
     pub fn expiry(&self, now: Duration) -> Option<String> {
         [
-            (&self.agent, "its agent was silent"),
-            (&self.coordinator, "it could not reach the coordinator"),
+            (Some(&self.agent), "its agent was silent"),
+            (self.coordinator_term(), "it could not reach the coordinator"),
         ]
         .into_iter()
+        .filter_map(|(term, cause)| Some((term?, cause)))
         .find(|(term, _)| term.end() <= now)
         .map(|(term, cause)| format!("{cause} for {}", show_duration(term.length)))
     }

@@ -46,6 +46,8 @@ pub use crate::spawn::{Ending, Exit};
 const REPORT_DELAY: Duration = Duration::from_millis(100);
 /// The most notices that a share reports. Later ones are dropped.
 const MAX_NOTICES: usize = 32;
+/// Why a node is lost to a job whose ranks had to be killed for its shepherd.
+pub const STUCK_SHEPHERD: &str = "the job's shepherd was stopped or stuck until its lease ran out";
 
 /// Something that has happened to the share.
 #[derive(Debug, Clone, PartialEq)]
@@ -263,6 +265,13 @@ impl RankSet {
         next.filter(|_| self.phase != Phase::Exited)
     }
 
+    /// When the job's processes must be dead. `None` if there is no lease, or if the share is leaving
+    /// and they have been killed.
+    pub fn lease_end(&self) -> Option<Duration> {
+        let swept = matches!(self.phase, Phase::Swept | Phase::Drained | Phase::Exited);
+        self.lease.as_ref().filter(|_| !(swept && self.leaving.is_some())).map(Lease::end)
+    }
+
     pub fn handle(&mut self, event: Event, now: Duration, effects: &mut Vec<Effect>) {
         if self.phase == Phase::Exited {
             return;
@@ -323,6 +332,11 @@ impl RankSet {
     pub fn tick(&mut self, now: Duration, effects: &mut Vec<Effect>) {
         if self.phase == Phase::Exited {
             return;
+        }
+        // Ranks that were told to stop run during their grace, even if the job is suspended.
+        let idle = self.suspended && self.stopping == Stopping::No || self.has_ended();
+        if let Some(lease) = &mut self.lease {
+            lease.set_ranks_idle(idle);
         }
         if let Some(cause) = self.lease.as_ref().and_then(|lease| lease.expiry(now)) {
             self.abandon(&cause, effects);
@@ -449,7 +463,7 @@ impl RankSet {
     }
 
     /// Whether the share has been told to stop, or has had a failure after which it is sure to be.
-    fn is_ending(&self) -> bool {
+    pub fn is_ending(&self) -> bool {
         let mut failures = self.summary.failures.iter();
         self.stopping != Stopping::No || failures.any(|it| !self.tolerated.contains(&it.kind()))
     }

@@ -258,6 +258,27 @@ fn the_ranks_die_with_an_agent_that_cannot_come_back() {
 }
 
 #[test]
+fn suspended_ranks_run_again_only_under_a_lease_that_the_coordinator_has_renewed() {
+    let suspend = |suspended| Event::Order(order::Kind::Suspend(pb::Suspend { suspended }));
+    let stop =
+        Event::Order(order::Kind::Stop(pb::Stop { grace_ms: 600_000, ..Default::default() }));
+    for (order, renewed_at_ms) in
+        [(suspend(false), 0), (stop.clone(), 0), (suspend(false), 99_000), (stop, 99_000)]
+    {
+        let mut rig =
+            Rig::running(&[(0, 1)], Some(pb::Lease { coordinator_suspends: true, ..LEASE }));
+        rig.step(suspend(true));
+        for _ in 0..100 {
+            assert_eq!(rig.pass(SECOND), []);
+            rig.step(Event::Beat(pb::Beat::default()));
+        }
+        rig.step(Event::Beat(pb::Beat { renewed_at_ms }));
+        let killed = rig.step(order).contains(&Effect::Signal(Signal::KILL));
+        assert_eq!(killed, renewed_at_ms == 0);
+    }
+}
+
+#[test]
 fn a_barrier_within_one_share_needs_no_coordinator() {
     let effects =
         Rig::running(&[(0, 2)], None).step(Event::Contributed { world: 0, data: "a".into() });

@@ -2,13 +2,15 @@
 //! PMI sockets, and outlives them until the agent releases it.
 //!
 //! [`crate::rank_set`] makes the decisions, and this folder does the I/O for them. It runs on one
-//! thread around one `epoll`. Start reading at `driver/startup.rs`.
+//! thread around one `epoll`. Other threads hold the lease, make the job's directories and write log
+//! files. Start reading at `driver/startup.rs`.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | [`driver`] | Runs the loop, which passes events to the rank set and carries out its effects. |
 //! | [`agent_link`] | Speaks `shepherd.proto` with the agent. |
 //! | [`launch`] | Prepares the programs and starts each rank. |
+//! | [`lease_guard`] | Kills the ranks at the end of the lease if the loop is held up. |
 //! | [`limits`] | Holds ranks to their limits, and measures what they use. |
 //! | [`input`], [`output`] | Carry the ranks' standard streams. |
 //! | [`pmi_host`], [`pmi_requests`] | Serve PMI-1 and PMI-2. |
@@ -23,6 +25,7 @@ mod agent_link;
 mod driver;
 mod input;
 mod launch;
+mod lease_guard;
 mod limits;
 mod output;
 mod own_process;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::prctl::set_child_subreaper;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::TimeSpec;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
@@ -41,9 +41,13 @@ impl OwnProcess {
         (handled | Signal::SIGPIPE | Signal::SIGXFSZ).thread_block()?;
         // A batch system sends these to every process of a job, and means them for the ranks.
         (Signal::SIGUSR1 | Signal::SIGUSR2).thread_block()?;
+        // The lease guard waits for this one. It continues a stopped process all the same.
+        SigSet::from(Signal::SIGCONT).thread_block()?;
         let signals =
             SignalFd::with_flags(&handled, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)?;
+        // Before Linux 3.15, this kind of timer cannot use the boot clock.
+        let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, TimerFlags::TFD_CLOEXEC)
+            .or_else(|_| TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC))?;
         poller.add(&signals, PollToken::Signals, READ)?;
         poller.add(&timer, PollToken::Wake, READ)?;
         Ok(Self { signals, timer, alarm: None, terminated: false })
@@ -54,9 +58,11 @@ impl OwnProcess {
         if std::mem::replace(&mut self.alarm, alarm) == alarm {
             return Ok(());
         }
-        let at = |time| Expiration::OneShot(TimeSpec::from_duration(time));
+        // A wait of zero would turn the timer off.
+        let wait = |time: Duration| time.saturating_sub(now()).max(Duration::from_nanos(1));
+        let at = |time| Expiration::OneShot(TimeSpec::from_duration(wait(time)));
         Ok(match alarm {
-            Some(time) => self.timer.set(at(time), TimerSetTimeFlags::TFD_TIMER_ABSTIME),
+            Some(time) => self.timer.set(at(time), TimerSetTimeFlags::empty()),
             None => self.timer.unset(),
         }?)
     }

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 pub const READ: EpollFlags = EpollFlags::EPOLLIN;
 pub const WRITE: EpollFlags = EpollFlags::EPOLLOUT;
@@ -68,6 +70,17 @@ impl PollToken {
     }
 }
 
+/// Lets another thread end a poller's wait.
+#[derive(Clone)]
+pub struct Waker(Arc<EventFd>);
+
+impl Waker {
+    pub fn wake(&self) {
+        // It could fail only after 2^64 calls.
+        let _ = self.0.write(1);
+    }
+}
+
 pub struct Poller(Epoll);
 
 impl Poller {
@@ -81,6 +94,13 @@ impl Poller {
 
     pub fn change(&self, fd: impl AsFd, token: PollToken, interest: EpollFlags) -> io::Result<()> {
         Ok(self.0.modify(fd, &mut token.event(interest))?)
+    }
+
+    /// Makes a waker. Each of its calls ends one wait, and nothing has to be read afterwards.
+    pub fn waker(&self) -> io::Result<Waker> {
+        let counter = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        self.add(&counter, PollToken::Wake, READ | EpollFlags::EPOLLET)?;
+        Ok(Waker(Arc::new(counter)))
     }
 
     /// Stops watching a descriptor. Closing it is not enough, since a new rank holds copies of our

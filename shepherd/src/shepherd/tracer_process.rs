@@ -9,7 +9,8 @@ use std::process::{Command, Stdio};
 use mpictl_common::ids::ProcessId;
 use mpictl_proto::v1::{Stack, Traced};
 use prost::Message;
-use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::spawn::output_file;
 
 /// The most that is read of a result. It fits well within one message to the agent.
 const MAX_BYTES: u64 = 4 << 20;
@@ -57,7 +58,7 @@ impl TracerProcess {
 }
 
 fn spawn(ranks: &[(ProcessId, u32)]) -> io::Result<(u32, File)> {
-    let output = File::from(memfd_create("stacks", MemfdFlags::CLOEXEC)?);
+    let output = output_file("stacks")?;
     let mut command = Command::new("/proc/self/exe");
     command
         .arg0("mpictl")

@@ -52,6 +52,7 @@ enum SidecarError {
 
 /// Runs the sidecar until the shepherd closes its socket.
 pub fn main() -> ExitCode {
+    crate::spawn::set_up_helper_signals();
     // Die with the shepherd. This thread may be waiting for the library, and so miss the closing of
     // the socket.
     let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);

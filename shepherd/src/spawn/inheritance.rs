@@ -1,8 +1,12 @@
-//! Clears the state that this process inherited and would otherwise hand on to ranks.
+//! Clears the state that this process inherited and would otherwise hand on to its children.
 
+use std::ffi::c_int;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::{fs, io, ptr};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 /// The limit on open files as it was before [`prepare`] raised it. Ranks get it back, because
 /// programs that use `select` break on descriptors above 1023.
@@ -30,6 +34,38 @@ pub fn prepare() -> io::Result<DescriptorLimit> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
     Ok(DescriptorLimit { soft, hard })
+}
+
+/// Unblocks every signal in this thread. A child inherits the mask, and few programs clear it.
+pub fn unblock_signals() {
+    // It can fail only for an invalid argument.
+    let _ = SigSet::empty().thread_set_mask();
+}
+
+/// Makes the command's process start with no signal blocked. The shepherd must call it for any
+/// program but this binary, whose roles call [`set_up_helper_signals`].
+pub fn start_unblocked(command: &mut Command) {
+    let unblock = || {
+        unblock_signals();
+        Ok(())
+    };
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(unblock) };
+}
+
+/// Clears the mask that the sidecar, the stager or the tracer has inherited from the shepherd.
+///
+/// They must still survive the signals that a batch system sends to every process of a job, and the
+/// one for a file that is too large. These get a handler that does nothing, which no child inherits.
+pub fn set_up_helper_signals() {
+    extern "C" fn do_nothing(_: c_int) {}
+    let action =
+        SigAction::new(SigHandler::Handler(do_nothing), SaFlags::SA_RESTART, SigSet::empty());
+    for signal in [Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGXFSZ] {
+        // SAFETY: the handler touches nothing. The call can fail only for an invalid argument.
+        let _ = unsafe { sigaction(signal, &action) };
+    }
+    unblock_signals();
 }
 
 /// Gives every signal its default action. It uses the bare system call, because glibc hides two

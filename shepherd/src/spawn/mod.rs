@@ -6,11 +6,15 @@
 
 mod child;
 mod inheritance;
+mod output_file;
 mod pmi_socket;
 mod program;
 mod wait;
 
-pub use inheritance::{DescriptorLimit, prepare};
+pub use inheritance::{
+    DescriptorLimit, prepare, set_up_helper_signals, start_unblocked, unblock_signals,
+};
+pub use output_file::output_file;
 pub use pmi_socket::inherited_pmi_socket;
 pub use program::{PMI_FD, Program, RankContext, StartError, StartStep};
 pub use wait::{Ending, Exit, reap, signal_group};

@@ -86,7 +86,7 @@ impl StepRunner<'_> {
                 })
             }));
         }
-        let _ = fs::remove_dir_all(self.layout.archives());
+        let _ = mpictl_storage::remove_tree(&self.layout.archives());
         Ok(())
     }
 
@@ -143,7 +143,7 @@ impl StepRunner<'_> {
     fn create_empty_files(&self) -> Result<Vec<InputFile<'_>>, StepError> {
         // Remove what an earlier try at this step has left.
         for entry in fs::read_dir(self.layout.0).into_iter().flatten().flatten() {
-            let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+            let _ = mpictl_storage::remove_tree(&entry.path());
         }
         let ranks = &self.task.ranks;
         let mut files = Vec::new();

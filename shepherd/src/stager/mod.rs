@@ -99,6 +99,7 @@ impl ProgressReporter<'_> {
 
 /// Runs `mpictl stage`.
 pub fn main() -> ExitCode {
+    crate::spawn::set_up_helper_signals();
     match run_task() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -32,6 +32,7 @@ const TOOLS: [(&str, &[&str]); 2] = [
 
 /// Runs the tracer on the processes that its arguments name.
 pub fn main() -> ExitCode {
+    crate::spawn::set_up_helper_signals();
     let target = |word: String| {
         let (process, pid) = word.split_once('=')?;
         Some((process.parse().ok()?, pid.parse().ok()?))

@@ -60,6 +60,12 @@ impl<'a> Client<'a> {
         Self { binary: copy, ..self }
     }
 
+    /// Runs commands with only the system calls of Linux 3.10.
+    pub fn on_an_old_kernel(mut self) -> Self {
+        self.entry.push(super::programs::old_kernel().to_str().unwrap().to_owned());
+        self
+    }
+
     /// Builds a command for any program, on the client's host.
     pub fn command(&self, words: &str) -> Invocation<'a> {
         let command = self.sandbox.command(words).entering(&self.entry);

@@ -31,7 +31,9 @@ pub use command::{Invocation, Outcome, Process};
 pub use fake_clock::FakeClock;
 pub use libraries::Library;
 pub use network::Network;
-pub use processes::{bytes_written, is_stopped, parent, peak_memory, sockets};
+pub use processes::{
+    blocked_signals, bytes_written, is_stopped, parent, peak_memory, real_uid, sockets,
+};
 pub use relay::{Direction, StallingRelay};
 pub use sandbox::Sandbox;
 pub use small_disk::SmallDisk;

@@ -61,6 +61,15 @@ pub fn peak_memory(pid: Pid) -> u64 {
     field(pid, "status", "VmHWM:").unwrap().parse::<u64>().unwrap() * 1024
 }
 
+/// Returns the set of signals that the process's main thread blocks. Signal 1 is the lowest bit.
+pub fn blocked_signals(pid: Pid) -> Option<u64> {
+    u64::from_str_radix(&field(pid, "status", "SigBlk:")?, 16).ok()
+}
+
+pub fn real_uid(pid: Pid) -> Option<u32> {
+    field(pid, "status", "Uid:")?.parse().ok()
+}
+
 pub fn parent(pid: Pid) -> Option<Pid> {
     field(pid, "status", "PPid:")?.parse().ok().map(Pid::from_raw)
 }

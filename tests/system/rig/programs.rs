@@ -15,6 +15,28 @@ pub fn pmi_client() -> &'static Path {
     PROGRAM.as_ref().expect("building mpictl needs cc too")
 }
 
+/// Builds tests/programs/freeze.c, which holds the threads of a process.
+pub fn freeze() -> &'static Path {
+    static PROGRAM: Program = LazyLock::new(|| compile("cc", "tests/programs/freeze.c"));
+    PROGRAM.as_ref().expect("building mpictl needs cc too")
+}
+
+/// Builds tests/programs/old_kernel.c, which hides the system calls that Linux 3.10 lacks.
+pub fn old_kernel() -> &'static Path {
+    static PROGRAM: Program = LazyLock::new(|| compile("cc", "tests/programs/old_kernel.c"));
+    PROGRAM.as_ref().expect("building mpictl needs cc too")
+}
+
+/// Builds tests/programs/threads.c, which waits with several threads.
+pub fn threads() -> &'static Path {
+    static PROGRAM: Program = LazyLock::new(|| {
+        let mut compiler = Command::new("cc");
+        compiler.arg("-pthread");
+        build(compiler, "cc", "tests/programs/threads.c")
+    });
+    PROGRAM.as_ref().expect("building mpictl needs cc too")
+}
+
 /// Builds tests/programs/mpi.c with the distribution's MPICH.
 pub fn mpich() -> Option<&'static Path> {
     static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "tests/programs/mpi.c"));

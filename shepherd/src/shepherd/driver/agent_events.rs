@@ -5,10 +5,30 @@ use std::io;
 use mpictl_proto::v1::{self as pb, news, order, to_ranks, to_shepherd};
 
 use super::{Driver, descendants};
-use crate::rank_set::{Effect, Event};
+use crate::rank_set::{Effect, Event, STUCK_SHEPHERD};
 use crate::shepherd::agent_link::AgentEvent;
+use crate::shepherd::own_process::now;
+use crate::shepherd::poller::PollToken;
 
 impl Driver {
+    /// Gives up the share if the lease guard has begun to kill, whatever renewals are waiting. Call it
+    /// before reporting an exit, so that no rank is blamed for the guard's SIGKILL.
+    pub(super) fn abandon_if_overdue(&mut self) -> io::Result<()> {
+        if !self.lease_guard.is_overdue() {
+            return Ok(());
+        }
+        // The waiting beats show who was silent. If they renew the lease, it was the shepherd.
+        self.agent.receive(PollToken::Control, &mut self.agent_events)?;
+        for event in &self.agent_events {
+            if let AgentEvent::Control(to_shepherd::Message::Beat(beat)) = event {
+                self.rank_set.handle(Event::Beat(*beat), now(), &mut self.effects);
+            }
+        }
+        self.rank_set.tick(now(), &mut self.effects);
+        self.handle(Event::Abandon(STUCK_SHEPHERD.into()));
+        Ok(())
+    }
+
     pub(super) fn handle_agent_event(&mut self, event: AgentEvent) -> io::Result<()> {
         use to_shepherd::Message::{Beat, Order, Repeat, Setup};
         match event {

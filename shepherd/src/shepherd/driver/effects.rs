@@ -1,9 +1,9 @@
 //! Carries out what the rank set has decided.
 
-use std::path::Path;
-use std::{fs, io, mem};
+use std::{io, mem};
 
 use mpictl_proto::v1::{self as pb, to_sidecar};
+use mpictl_storage::remove_tree;
 
 use super::{Driver, Requester, descendants};
 use crate::rank_set::{Effect, Event};
@@ -12,10 +12,18 @@ use crate::shepherd::pmi_requests;
 use crate::shepherd::stager_process::StagerProcess;
 use crate::{shared_memory, spawn};
 
+/// The rank set's decision to exit.
+pub(super) struct Exit {
+    pub abandoned: bool,
+}
+
 impl Driver {
-    /// Carries out effects until the rank set has no more. Returns whether the shepherd is to exit.
-    pub(super) fn drain_effects(&mut self) -> io::Result<bool> {
+    /// Carries out effects until the rank set has no more, or decides to exit.
+    pub(super) fn drain_effects(&mut self) -> io::Result<Option<Exit>> {
         loop {
+            if self.rank_set.is_ending() {
+                self.output.hurry_logs(now());
+            }
             if self.output.is_drained() {
                 self.handle(Event::Drained);
             }
@@ -25,8 +33,9 @@ impl Driver {
                 }
             }
             self.rank_set.tick(now(), &mut self.effects);
+            self.lease_guard.set_end(self.rank_set.lease_end())?;
             if self.effects.is_empty() {
-                return Ok(false);
+                return Ok(None);
             }
             for effect in mem::take(&mut self.effects) {
                 match effect {
@@ -59,17 +68,20 @@ impl Driver {
                         }
                     }
                     Effect::Sweep => self.sweep()?,
-                    Effect::Exit { abandoned } => {
-                        self.output.write_rest_to_logs();
-                        if abandoned {
-                            self.launcher.limits.remove_cgroups();
-                            if let Some(dir) = &self.job_dir {
-                                remove_job_dir(dir);
-                            }
-                        }
-                        return Ok(true);
-                    }
+                    Effect::Exit { abandoned } => return Ok(Some(Exit { abandoned })),
                 }
+            }
+        }
+    }
+
+    /// Finishes the logs. For an abandoned share it also removes what the agent would have, and the
+    /// agent's next start removes whatever this cannot.
+    pub(super) fn clean_up(&mut self, abandoned: bool) {
+        self.output.write_rest_to_logs();
+        if abandoned {
+            self.launcher.limits.remove_cgroups();
+            if let Some(dir) = &self.job_dir {
+                let _ = remove_tree(dir);
             }
         }
     }
@@ -108,13 +120,4 @@ impl Driver {
         self.handle(Event::Swept);
         Ok(())
     }
-}
-
-/// Removes the job directory when no agent is there to do it. The agent's next start removes
-/// whatever this cannot.
-fn remove_job_dir(dir: &Path) {
-    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
-    }
-    let _ = fs::remove_dir(dir);
 }

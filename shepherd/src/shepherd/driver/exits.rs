@@ -14,7 +14,10 @@ impl Driver {
     /// ranks, because MPI libraries abort when they find a peer dead.
     pub(super) fn collect_exits(&mut self) -> io::Result<()> {
         let mut exits = Vec::new();
-        for (pid, mut exit) in self.own_process.reap()? {
+        let reaped = self.own_process.reap()?;
+        reaped.iter().for_each(|(pid, _)| self.lease_guard.reaped(*pid));
+        self.abandon_if_overdue()?;
+        for (pid, mut exit) in reaped {
             self.pmi.topology.reaped(pid);
             let slot = self.rank_set.slot_of(pid);
             let out_of_memory = self.launcher.limits.reaped(pid, slot, &mut exit);

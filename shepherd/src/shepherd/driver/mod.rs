@@ -17,6 +17,7 @@ use mpictl_common::output;
 use mpictl_pmi::Ticket;
 use mpictl_proto::v1::from_ranks;
 
+use self::effects::Exit;
 pub use self::startup::run;
 use crate::finalize_hang::FinalizeWatch;
 use crate::process_tree;
@@ -24,7 +25,8 @@ use crate::rank_set::{Effect, Event, RankEvent, RankSet};
 use crate::shared_memory::SharedMemory;
 use crate::shepherd::agent_link::{AgentEvent, AgentLink};
 use crate::shepherd::input::RankInput;
-use crate::shepherd::launch::RankLauncher;
+use crate::shepherd::launch::{PendingDirectories, RankLauncher};
+use crate::shepherd::lease_guard::LeaseGuard;
 use crate::shepherd::output::RankOutput;
 use crate::shepherd::own_process::{OwnProcess, now};
 use crate::shepherd::pmi_host::PmiHost;
@@ -51,6 +53,9 @@ struct Driver {
     /// What the rank set has decided and the loop has not yet carried out.
     effects: Vec<Effect>,
     launcher: RankLauncher,
+    /// The job's directories, while they are being made.
+    directories: Option<PendingDirectories>,
+    lease_guard: LeaseGuard,
     output: RankOutput,
     /// Whether output crosses a network, and so is worth compressing.
     is_remote: bool,
@@ -79,9 +84,11 @@ impl Driver {
     /// Loops until the rank set decides to exit.
     fn run(&mut self) -> io::Result<()> {
         loop {
+            self.abandon_if_overdue()?;
             while let Some(event) = self.agent_events.pop_front() {
                 self.handle_agent_event(event)?;
             }
+            self.finish_preparing();
             self.start_next_ranks()?;
             self.sample_limits();
             if let Some(notice) = self.finalize_watch.inspect(now()) {
@@ -91,9 +98,10 @@ impl Driver {
                 input.pump()?;
             }
             self.pump_output()?;
-            let exited = self.drain_effects()?;
+            let exit = self.drain_effects()?;
             self.flush()?;
-            if exited {
+            if let Some(Exit { abandoned }) = exit {
+                self.clean_up(abandoned);
                 return Ok(());
             }
             self.wait()?;
@@ -136,6 +144,7 @@ impl Driver {
     fn start_next_ranks(&mut self) -> io::Result<()> {
         for _ in 0..START_BATCH {
             let Some(slot) = self.rank_set.next_to_start(now()) else { break };
+            self.lease_guard.set_end(self.rank_set.lease_end())?;
             let mut stdin = None;
             if self.launcher.reads_input(slot) {
                 let (reader, writer) = io::pipe()?;
@@ -143,7 +152,10 @@ impl Driver {
                 stdin = Some(reader);
             }
             match self.launcher.start(slot, stdin, &mut self.output, &mut self.pmi) {
-                Ok(pid) => self.handle(Event::Rank(slot, RankEvent::Started { pid })),
+                Ok(pid) => {
+                    self.lease_guard.rank_started(pid);
+                    self.handle(Event::Rank(slot, RankEvent::Started { pid }));
+                }
                 Err(verdict) => self.handle(Event::Unstartable(slot, verdict)),
             }
         }
@@ -173,11 +185,10 @@ impl Driver {
     }
 
     fn pump_output(&mut self) -> io::Result<()> {
-        self.output.pump(now())?;
-        for error in mem::take(&mut self.output.log_errors) {
+        for error in self.output.take_log_errors(now()) {
             self.handle(Event::Notice(format!("node {}: {error}", self.node)));
         }
-        Ok(())
+        self.output.pump(now())
     }
 
     /// Sends the agent what is queued: news, requests for input, and output.

@@ -17,7 +17,8 @@ use crate::finalize_hang::FinalizeWatch;
 use crate::rank_set::{Event, RankSet};
 use crate::shared_memory::{self, SharedMemory};
 use crate::shepherd::agent_link::{AgentEvent, AgentLink};
-use crate::shepherd::launch::RankLauncher;
+use crate::shepherd::launch::{RankLauncher, become_user};
+use crate::shepherd::lease_guard::LeaseGuard;
 use crate::shepherd::output::RankOutput;
 use crate::shepherd::own_process::{OwnProcess, now};
 use crate::shepherd::pmi_host::PmiHost;
@@ -56,6 +57,8 @@ pub fn run() -> io::Result<()> {
         rank_set: RankSet::new(node.clone(), &assign, setup.beat.unwrap_or_default(), now()),
         effects: Vec::new(),
         launcher: RankLauncher::new(id, node.clone(), limit)?,
+        directories: None,
+        lease_guard: LeaseGuard::default(),
         output: RankOutput::new(assign.output_window_bytes as usize, has_other_ranks, &poller)?,
         is_remote: !setup.address.is_empty(),
         input: None,
@@ -79,11 +82,48 @@ pub fn run() -> io::Result<()> {
         agent_events,
     };
     driver.launcher.pmix = driver.pmix.variables(id);
-    match driver.launcher.prepare(&setup, assign, &mut driver.output, &mut driver.pmi) {
-        Ok(()) => driver.handle(Event::Prepared),
-        Err(verdict) => driver.handle(Event::Failed(verdict)),
+    let limited = driver.launcher.limits.prepare(&driver.node, &setup, &assign);
+    // This comes before any failure is handled, because the loop cleans up in the user's paths.
+    if let Some(account) = &setup.account {
+        become_user(account)?;
+    }
+    if let Err(verdict) = limited.and_then(|()| driver.prepare(&setup, assign)) {
+        driver.handle(Event::Failed(verdict));
     }
     driver.run()
+}
+
+impl Driver {
+    /// Prepares the launch as the job's user, and starts the threads that it needs.
+    fn prepare(&mut self, setup: &pb::Setup, assign: pb::Assign) -> Result<(), pb::Verdict> {
+        let has_lease = assign.lease.is_some();
+        let directories = self.launcher.prepare(setup, assign, &mut self.pmi)?;
+        let failed =
+            |error| self.launcher.internal_error(format!("cannot prepare the job: {error}"));
+        if has_lease {
+            self.lease_guard.start().map_err(failed)?;
+        }
+        self.directories = directories.start(&self.poller).map_err(failed)?;
+        if self.directories.is_none() {
+            self.handle(Event::Prepared);
+        }
+        Ok(())
+    }
+
+    /// Starts the logs and lets the ranks start, if the job's directories have just been made.
+    pub(super) fn finish_preparing(&mut self) {
+        let Some(pending) = &self.directories else { return };
+        let Some(outcome) = pending.outcome() else { return };
+        let start_log = |dir| self.output.logs.add(dir, pending.waker.clone());
+        let started = outcome.and_then(|dirs| {
+            dirs.into_iter().try_for_each(start_log).map_err(|error| error.to_string())
+        });
+        self.directories = None;
+        self.handle(match started {
+            Ok(()) => Event::Prepared,
+            Err(cause) => Event::Failed(self.launcher.internal_error(cause)),
+        });
+    }
 }
 
 /// Waits for the agent's `Setup`, and leaves whatever came after it in `agent_events`. Returns

@@ -70,7 +70,7 @@ impl RankLauncher {
         })
     }
 
-    pub(super) fn internal_error(&self, what: impl Display) -> Verdict {
+    pub fn internal_error(&self, what: impl Display) -> Verdict {
         verdict::internal(format!("node {}: {what}", self.node))
     }
 }

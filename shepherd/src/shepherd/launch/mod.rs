@@ -3,6 +3,7 @@
 //! Call [`RankLauncher::prepare`] once, [`RankLauncher::add_world`] for each spawned world, and
 //! [`RankLauncher::start`] for each slot.
 
+mod directories;
 mod explain;
 mod prepare;
 mod worlds;
@@ -19,6 +20,8 @@ use mpictl_common::ids::{AttemptId, NodeName, ProcessId};
 use mpictl_proto::v1::{self as pb, StreamKind, Verdict};
 use nix::sched::CpuSet;
 
+pub use self::directories::{Directories, PendingDirectories};
+pub use self::prepare::become_user;
 use crate::environment;
 use crate::hints::Hints;
 use crate::shepherd::limits::LimitEnforcer;

@@ -1,6 +1,6 @@
-//! Does what must be done once before any rank starts: cgroups, the change of user, directories.
+//! Does what must be done once before any rank starts: the change of user, and the checks of the job.
 
-use std::fs;
+use std::io;
 use std::path::Path;
 
 use mpictl_common::ids::ProcessId;
@@ -11,53 +11,28 @@ use mpictl_proto::v1::{self as pb, Verdict};
 use nix::errno::Errno;
 use nix::unistd::{Gid, Uid, geteuid, setgid, setgroups, setuid};
 
-use super::RankLauncher;
-use crate::environment::{self, path};
+use super::{Directories, RankLauncher};
+use crate::environment::path;
 use crate::hints::{Hints, Topology};
-use crate::shepherd::output::RankOutput;
 use crate::shepherd::pmi_host::PmiHost;
 
 /// Descriptors kept for the shepherd's own sockets and pollers, and for the rank being started.
 const SPARE_DESCRIPTORS: usize = 40;
 
 impl RankLauncher {
-    /// Makes the ranks' cgroups, becomes the job's user, makes the job's directories as that user,
-    /// and adds world 0.
+    /// Checks the job and adds world 0. Call it as the job's user, before any thread is started.
+    /// Returns the directories that must be made before a rank starts.
     pub fn prepare(
         &mut self,
         setup: &pb::Setup,
         assign: pb::Assign,
-        output: &mut RankOutput,
         pmi: &mut PmiHost,
-    ) -> Result<(), Verdict> {
-        self.limits.prepare(&self.node, setup, &assign)?;
-        if let Some(account) = &setup.account {
-            let failed =
-                |errno: Errno| format!("cannot become uid {}: {}", account.uid, errno.desc());
-            become_user(account).map_err(|errno| self.internal_error(failed(errno)))?;
-        }
+    ) -> Result<Directories, Verdict> {
         self.hints = Hints::new(setup, &assign);
         let spec =
             Spec::try_from(assign.spec.unwrap_or_default()).map_err(|e| self.internal_error(e))?;
         let spec = spec.message();
-        // The agent's directory is shared by all users, and output is for its owner alone.
-        for (root, mode, flat) in
-            [(&setup.log_dir, 0o700, setup.flat_logs), (&spec.log_dir, 0o777, false)]
-        {
-            match path(root) {
-                Some(root) if flat => output.logs.add_flat(root, self.id),
-                Some(root) => output
-                    .logs
-                    .add(root, self.id, mode)
-                    .map_err(|error| self.internal_error(error))?,
-                None => {}
-            }
-        }
-        if let Some(dir) = environment::checkpoint_dir(spec) {
-            fs::create_dir_all(dir).map_err(|error| {
-                self.internal_error(format!("cannot make {dir:?}: {error}; check --checkpoint-dir"))
-            })?;
-        }
+        let directories = Directories::of(self.id, setup, spec);
         pmi.topology = Topology::new(spec);
         let stdin_rank = spec.stdin_rank.filter(|_| !spec.detached);
         self.stdin_rank = stdin_rank.map(|rank| ProcessId { world: 0, rank });
@@ -73,13 +48,18 @@ impl RankLauncher {
             &pb::SpawnedWorld { plan: Some(plan), apps: spec.apps.clone(), ..Default::default() },
             pmi,
         );
-        self.check_descriptors(output.logs.copies())
+        self.reserve_descriptors(directories.log_copies())?;
+        Ok(directories)
     }
 
-    /// Fails if the limit on open files is too low for the ranks' pipes, sockets and logs.
-    fn check_descriptors(&self, log_copies: usize) -> Result<(), Verdict> {
+    /// Makes room for the ranks' pipes, sockets and logs. Fails if the limit on open files is too low.
+    fn reserve_descriptors(&self, log_copies: usize) -> Result<(), Verdict> {
         let needed = self.slots.len() * (3 + 2 * log_copies) + SPARE_DESCRIPTORS;
         if needed as u64 <= self.limit.hard {
+            // One high descriptor grows the kernel's table now. Once the process has a second
+            // thread, each growth would make it wait for milliseconds.
+            let highest = i32::try_from(needed - 1).unwrap_or(i32::MAX);
+            drop(rustix::io::fcntl_dupfd_cloexec(&self.null, highest));
             return Ok(());
         }
         Err(self.internal_error(format!(
@@ -91,7 +71,15 @@ impl RankLauncher {
     }
 }
 
-fn become_user(account: &pb::Account) -> Result<(), Errno> {
+/// Gives up the agent's privileges for good. After an error the process may still have them, so it
+/// must exit without cleaning anything up.
+pub fn become_user(account: &pb::Account) -> io::Result<()> {
+    set_ids(account).map_err(|errno| {
+        io::Error::other(format!("cannot become uid {}: {}", account.uid, errno.desc()))
+    })
+}
+
+fn set_ids(account: &pb::Account) -> Result<(), Errno> {
     let uid = Uid::from_raw(account.uid);
     // An unprivileged agent may not set its groups, even to what they are.
     if uid == geteuid() && !uid.is_root() {

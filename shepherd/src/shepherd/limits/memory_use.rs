@@ -31,7 +31,6 @@ impl MemoryUse {
             let bytes = fs::read(format!("/proc/{}/{file}", entry.process.pid));
             String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
         };
-        let whole = |status: &str| sum(status, &["RssAnon:", "RssShmem:", "VmSwap:"]).unwrap_or(0);
         let statuses: Vec<_> = tree.iter().map(|entry| read(entry, "status")).collect();
         let mut held = statuses.iter().map(|status| whole(status)).sum();
         if limit.is_some_and(|limit| held > limit) {
@@ -45,6 +44,14 @@ impl MemoryUse {
         let high_water = statuses.iter().filter_map(|status| sum(status, &["VmHWM:"])).max();
         Self { held, high_water: high_water.unwrap_or(0) }
     }
+}
+
+/// Returns what one process holds, from its `status` file. Before Linux 4.5 that file does not tell
+/// mapped files from other memory, so they count too.
+fn whole(status: &str) -> u64 {
+    sum(status, &["RssAnon:", "RssShmem:", "VmSwap:"])
+        .or_else(|| sum(status, &["VmRSS:", "VmSwap:"]))
+        .unwrap_or(0)
 }
 
 /// Whether the shepherd itself has had as much as `peak` resident.
@@ -71,6 +78,11 @@ mod tests {
         let status = "Name:\tVmSwap: 9 kB\nRssAnon:\t     3 kB\nVmSwap:\t 4 kB\n";
         assert_eq!(sum(status, &["RssAnon:", "VmSwap:"]), Some(7 << 10));
         assert_eq!(sum(status, &["RssAnon:", "RssShmem:"]), None);
+    }
+
+    #[test]
+    fn an_old_kernels_status_gives_the_resident_size() {
+        assert_eq!(whole("VmRSS:\t 9 kB\nVmSwap:\t 1 kB\n"), 10 << 10);
     }
 
     #[test]

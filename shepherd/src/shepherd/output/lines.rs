@@ -13,6 +13,8 @@ pub const MAX_LINE_BYTES: usize = 64 << 10;
 const PARTIAL_LINE_DELAY: Duration = Duration::from_millis(50);
 /// C's stdio writes to a pipe in blocks of this size, wherever in a line that falls.
 pub const STDIO_BLOCK: usize = 4096;
+/// How many characters at the start of two lines must agree for them to look alike.
+const COMPARED_CHARACTERS: usize = 8;
 
 #[derive(Debug)]
 pub struct LineSplitter {
@@ -29,6 +31,10 @@ pub struct LineSplitter {
     due: Option<Duration>,
     /// Whether the last piece ended in the middle of a line.
     mid_line: bool,
+    /// When the last read came, if it was of whole blocks and ended in the middle of a line.
+    block_read_at: Option<Duration>,
+    /// Whether such a read was followed by a pause and then by another, with only blocks since.
+    writes_blocks: bool,
 }
 
 impl LineSplitter {
@@ -41,6 +47,8 @@ impl LineSplitter {
             tail: Vec::new(),
             due: None,
             mid_line: false,
+            block_read_at: None,
+            writes_blocks: false,
         }
     }
 
@@ -66,9 +74,16 @@ impl LineSplitter {
             data.split_at(line_end.unwrap_or(if too_long { data.len() } else { 0 }));
         let piece = (!whole.is_empty()).then(|| self.piece(whole, false));
         self.tail.extend_from_slice(rest);
+        let is_blocks = data.len().is_multiple_of(STDIO_BLOCK);
+        let after_pause = self.block_read_at.is_some_and(|at| at + PARTIAL_LINE_DELAY <= now);
+        self.writes_blocks = is_blocks && (self.writes_blocks || after_pause);
+        self.block_read_at = (is_blocks && !self.tail.is_empty()).then_some(now);
+        // A prompt can end a block too, so the size alone does not show that stdio cut the line.
         let cut = self.has_other_ranks
-            && data.len().is_multiple_of(STDIO_BLOCK)
-            && (line_end.is_some() || was_cut);
+            && is_blocks
+            && !ends_like_a_prompt(&self.tail)
+            && (self.writes_blocks
+                || piece.as_ref().map_or(was_cut, |it| starts_like_one_of(&self.tail, &it.data)));
         self.due = (!self.tail.is_empty() && !cut).then(|| now + PARTIAL_LINE_DELAY);
         piece
     }
@@ -94,6 +109,21 @@ impl LineSplitter {
         let (process, stream) = (Some(self.process.into()), self.stream.into());
         pb::Piece { process, stream, offset, data, closed, lz4_length: None }
     }
+}
+
+fn ends_like_a_prompt(tail: &[u8]) -> bool {
+    tail.ends_with(b"? ") || tail.ends_with(b"> ")
+}
+
+/// Whether `tail` starts as one of `lines` does, apart from numbers and spaces. A program's reports
+/// repeat a few forms, and a prompt has a form of its own.
+fn starts_like_one_of(tail: &[u8], lines: &[u8]) -> bool {
+    fn form(text: &[u8]) -> impl Iterator<Item = &u8> {
+        text.iter().filter(|byte| !byte.is_ascii_digit() && !b" \t.+-".contains(byte))
+    }
+    let start: Vec<_> = form(tail).take(COMPARED_CHARACTERS).collect();
+    let is_alike = |line| form(line).take(start.len()).eq(start.iter().copied());
+    lines.rsplit(|byte| *byte == b'\n').any(is_alike)
 }
 
 #[cfg(test)]
@@ -134,6 +164,39 @@ mod tests {
             lines.push(&block, Duration::ZERO);
             lines.push(&[b'x'; STDIO_BLOCK], Duration::ZERO);
             assert_eq!(lines.take_overdue(100 * PARTIAL_LINE_DELAY).is_none(), has_other_ranks);
+        }
+    }
+
+    /// Makes `size` bytes of numbered lines that end with `tail`.
+    fn report_ending_in(tail: &str, size: usize) -> Vec<u8> {
+        let mut text: Vec<u8> =
+            (0..size).flat_map(|n| format!("step {n}: ok\n").into_bytes()).collect();
+        text.truncate(size - tail.len() - 1);
+        [&text, &b"\n"[..], tail.as_bytes()].concat()
+    }
+
+    #[test]
+    fn a_prompt_goes_out_whatever_the_size_of_the_write_that_it_ends() {
+        let sizes = [1, 2, 16, 17, 32].map(|blocks| blocks * STDIO_BLOCK);
+        for size in sizes.into_iter().flat_map(|size| [size - 1, size, size + 1]) {
+            for prompt in ["name? ", "Password: ", "> ", "press a key", "step 7? "] {
+                let mut lines = lines(true);
+                for read in report_ending_in(prompt, size).chunks(MAX_LINE_BYTES) {
+                    lines.push(read, Duration::ZERO);
+                }
+                let sent = lines.take_overdue(PARTIAL_LINE_DELAY).map(|piece| piece.data);
+                assert_eq!(sent, Some(prompt.into()), "after {size} bytes");
+            }
+        }
+    }
+
+    #[test]
+    fn a_slow_writer_of_blocks_keeps_its_lines_whole() {
+        let mut lines = lines(true);
+        for (second, tail) in (0..).zip(["step 99", "any words", "s"]) {
+            let now = Duration::from_secs(second);
+            lines.push(&report_ending_in(tail, STDIO_BLOCK), now);
+            assert_eq!(lines.take_overdue(now + 10 * PARTIAL_LINE_DELAY), None, "{tail}");
         }
     }
 

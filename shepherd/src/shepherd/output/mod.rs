@@ -1,4 +1,4 @@
-//! Reads the ranks' pipes in turn, for as long as the window has room.
+//! Reads the ranks' pipes in turn, for as long as the window and the logs have room.
 //!
 //! The pipes have a poller of their own, so that back-pressure turns them all off with one call
 //! and a flood never stands between the shepherd and an order.
@@ -21,19 +21,30 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::epoll::EpollFlags;
 
 use self::lines::{LineSplitter, MAX_LINE_BYTES, STDIO_BLOCK};
-use self::logs::LogFiles;
-pub use self::logs::{LogDirs, LogError};
+pub use self::logs::{LogDir, LogError, Logs};
 use self::window::SendWindow;
 use crate::shepherd::poller::{PollToken, Poller, READ};
 
 /// The size to which a full pipe is grown. It is the most that Linux allows by default.
 const GROWN_PIPE_BYTES: i32 = 1 << 20;
+/// How long the end of a job that has failed or was stopped waits for its logs.
+const STOPPED_LOGS_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long an exiting shepherd waits for its logs to be written. It is less than the agent waits
+/// for the exit.
+const LAST_LOGS_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// How long the share's end waits for its logs to be written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LogWait {
+    UntilWritten,
+    Until(Duration),
+    Over,
+}
 
 /// The stdout or stderr of one rank.
 struct PipeStream {
     pipe: PipeReader,
     lines: LineSplitter,
-    files: LogFiles,
     /// Whether it is in the read queue.
     queued: bool,
     /// The most that is still read after `finish`. Without this bound, a writer from outside the
@@ -57,9 +68,8 @@ pub struct RankOutput {
     buffer: Vec<u8>,
     has_other_ranks: bool,
     pub window: SendWindow,
-    pub logs: LogDirs,
-    /// Failures to write a log file, which the caller takes.
-    pub log_errors: Vec<LogError>,
+    pub logs: Logs,
+    log_wait: LogWait,
 }
 
 impl RankOutput {
@@ -79,19 +89,19 @@ impl RankOutput {
             buffer: vec![0; blocks * STDIO_BLOCK],
             has_other_ranks,
             window: SendWindow::new(window_bytes),
-            logs: LogDirs::default(),
-            log_errors: Vec::new(),
+            logs: Logs::default(),
+            log_wait: LogWait::UntilWritten,
         })
     }
 
     /// Adds a stream, and returns the rank's end of it.
     pub fn open(&mut self, process: ProcessId, kind: StreamKind) -> io::Result<PipeWriter> {
-        let files = self.logs.open(process, kind).map_err(io::Error::other)?;
         let (pipe, writer) = io::pipe()?;
         fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         self.pipes.add(&pipe, PollToken::Pipe(self.streams.len()), READ)?;
         let lines = LineSplitter::new(process, kind, self.has_other_ranks);
-        self.streams.push(Some(PipeStream { pipe, lines, files, queued: false, bytes_left: None }));
+        self.logs.open(self.streams.len(), process, kind);
+        self.streams.push(Some(PipeStream { pipe, lines, queued: false, bytes_left: None }));
         self.open += 1;
         Ok(writer)
     }
@@ -114,12 +124,36 @@ impl RankOutput {
 
     /// Returns when `pump` is next needed if nothing else happens.
     pub fn deadline(&self) -> Option<Duration> {
-        self.timers.first().map(|(due, _)| *due).filter(|_| !self.paused)
+        let line = self.timers.first().map(|(due, _)| *due).filter(|_| !self.paused);
+        let log_wait = match self.log_wait {
+            LogWait::Until(time) => Some(time),
+            LogWait::UntilWritten | LogWait::Over => None,
+        };
+        [line, log_wait, self.logs.deadline(self.open == 0)].into_iter().flatten().min()
     }
 
-    /// Whether every stream has closed and all output has been delivered.
+    /// Limits how long the share's end waits for its logs. Call it before `is_drained`, each time, once
+    /// the job has failed or was stopped.
+    pub fn hurry_logs(&mut self, now: Duration) {
+        self.log_wait = match self.log_wait {
+            LogWait::UntilWritten if self.open == 0 && !self.logs.is_written() => {
+                LogWait::Until(now + STOPPED_LOGS_TIMEOUT)
+            }
+            LogWait::Until(time) if time <= now => LogWait::Over,
+            unchanged => unchanged,
+        };
+    }
+
+    /// Returns the new failures of the logs. Call it before `pump`, since giving up a directory that
+    /// has stalled makes room.
+    pub fn take_log_errors(&mut self, now: Duration) -> Vec<LogError> {
+        self.logs.take_errors(self.open == 0, now)
+    }
+
+    /// Whether every stream has closed and all output has been delivered and logged.
     pub fn is_drained(&self) -> bool {
-        self.open == 0 && self.window.is_empty()
+        let is_logged = || self.log_wait == LogWait::Over || self.logs.is_written();
+        self.open == 0 && self.window.is_empty() && is_logged()
     }
 
     /// Moves what it can from the pipes to the window.
@@ -163,20 +197,24 @@ impl RankOutput {
         }
     }
 
-    /// Copies what is left in the pipes to the log files, although nobody will receive it. Call it
-    /// after `finish`.
+    /// Copies what is left in the pipes to the log files, although nobody will receive it, and blocks
+    /// for a short time until they are written. Call it after `finish`.
     pub fn write_rest_to_logs(&mut self) {
-        for mut stream in self.streams.drain(..).flatten() {
+        for (index, stream) in self.streams.drain(..).enumerate() {
+            let Some(stream) = stream else { continue };
             let mut rest = stream.pipe.take(stream.bytes_left.unwrap_or(0) as u64);
             while let Ok(count @ 1..) = rest.read(&mut self.buffer) {
-                self.logs.write(&mut stream.files, &self.buffer[..count], &mut self.log_errors);
+                self.logs.write(index, &self.buffer[..count]);
             }
         }
+        self.logs.wait_until_written(LAST_LOGS_TIMEOUT);
     }
 
     fn has_room(&self, index: usize) -> bool {
-        let held = self.streams[index].as_ref().map_or(0, |stream| stream.lines.held_bytes());
-        self.window.has_room(held + self.buffer.len())
+        let Some(stream) = &self.streams[index] else { return true };
+        // What dead ranks have left in a pipe is bounded, so it need not wait for a stalled log.
+        (stream.bytes_left.is_some() || self.logs.has_room())
+            && self.window.has_room(stream.lines.held_bytes() + self.buffer.len())
     }
 
     fn enqueue(&mut self, index: usize) {
@@ -200,7 +238,7 @@ impl RankOutput {
         let piece = match result {
             Ok(count @ 1..) => {
                 let data = &self.buffer[..count];
-                self.logs.write(&mut stream.files, data, &mut self.log_errors);
+                self.logs.write(index, data);
                 stream.bytes_left = stream.bytes_left.map(|bytes| bytes.saturating_sub(count));
                 again = count == self.buffer.len() || stream.bytes_left.is_some();
                 stream.lines.push(data, now)
@@ -225,6 +263,7 @@ impl RankOutput {
                 self.window.push(piece);
             }
             self.pipes.remove(stream.pipe);
+            self.logs.close(index);
             self.open -= 1;
         }
     }

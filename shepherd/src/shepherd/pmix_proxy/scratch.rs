@@ -1,9 +1,11 @@
 //! Where the PMIx library and Open MPI keep their files. Nothing is made until a rank connects.
 
-use std::fs::{self, DirBuilder};
+use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::PathBuf;
+
+use mpictl_storage::remove_tree;
 
 use crate::shared_memory::shared_memory_dir;
 
@@ -43,6 +45,6 @@ pub struct ScratchGuard([Option<PathBuf>; 2]);
 impl Drop for ScratchGuard {
     fn drop(&mut self) {
         // The agent removes whatever this cannot.
-        self.0.iter().flatten().for_each(|directory| _ = fs::remove_dir_all(directory));
+        self.0.iter().flatten().for_each(|directory| _ = remove_tree(directory));
     }
 }

@@ -13,14 +13,13 @@ use std::rc::Rc;
 use bytes::BytesMut;
 use mpictl_common::signal::Signal;
 use mpictl_proto::v1::{self as pb, from_sidecar, to_sidecar};
-use rustix::fs::{MemfdFlags, memfd_create};
 use tokio_util::codec::{Decoder, Encoder};
 
 use super::library_choice::LibraryChoice;
 use crate::shepherd::polled_socket::PolledSocket;
 use crate::shepherd::poller::{PollToken, Poller, READ};
 use crate::sidecar::Codec;
-use crate::spawn::Ending;
+use crate::spawn::{Ending, output_file};
 
 const READ_BYTES: usize = 64 << 10;
 /// The most reads in one call. It is enough to empty the socket, and ends the call if the sidecar
@@ -44,7 +43,7 @@ impl SidecarProcess {
     pub fn start(library: &LibraryChoice, poller: &Rc<Poller>) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let socket = PolledSocket::new(ours, poller, PollToken::Sidecar)?;
-        let output = File::from(memfd_create("pmix-output", MemfdFlags::CLOEXEC)?);
+        let output = output_file("pmix-output")?;
         let child = Command::new("/proc/self/exe")
             .arg0("mpictl")
             .arg("pmix")

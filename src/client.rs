@@ -5,6 +5,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
 use mpictl_common::task;
@@ -12,10 +13,13 @@ use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route, Transport};
 use mpictl_common::trust::Credentials;
 use mpictl_common::units::show_duration;
 use mpictl_proto::v1::jobs_client::JobsClient;
-use mpictl_proto::v1::{GetRequest, JobStatus};
+use mpictl_proto::v1::nodes_client::NodesClient;
+use mpictl_proto::v1::{
+    GetRequest, JobStatus, ListNodesRequest, ListNodesResponse, ListRequest, ListResponse,
+};
 use mpictl_providers::RemoteJob;
 use tokio::time::timeout;
-use tonic::{Code, Response, Status};
+use tonic::{Code, Response, Status, Streaming};
 
 use crate::failure::Failure;
 use crate::live_jobs;
@@ -94,7 +98,41 @@ impl Client {
 
     /// Asks for the job's full status.
     pub async fn get(&self, job: JobId) -> Result<JobStatus, Failure> {
-        self.ask(self.jobs().get(GetRequest { job: job.to_string() })).await
+        self.try_get(job).await.map_err(|status| explain(&self.route, &status))
+    }
+
+    /// Does what [`Self::get`] does, for a caller that may recover from the error.
+    pub async fn try_get(&self, job: JobId) -> Result<JobStatus, Status> {
+        let request = GetRequest { job: job.to_string() };
+        let join = |status: &mut JobStatus, page: JobStatus| status.shares.extend(page.shares);
+        read_pages(self.jobs().get_pages(request.clone()), self.jobs().get(request), join).await
+    }
+
+    /// Lists every live job and the last `ended_limit` jobs to end, newest first.
+    pub async fn list_jobs(&self, ended_limit: u32) -> Result<Vec<JobStatus>, Status> {
+        let request = ListRequest { ended_limit };
+        let join = |all: &mut ListResponse, page: ListResponse| all.jobs.extend(page.jobs);
+        Ok(read_pages(self.jobs().list_pages(request), self.jobs().list(request), join).await?.jobs)
+    }
+
+    pub async fn list_nodes(&self) -> Result<ListNodesResponse, Failure> {
+        let mut paged =
+            NodesClient::new(self.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let (request, mut plain) = (ListNodesRequest {}, paged.clone());
+        self.ask_in_pages(paged.list_pages(request), plain.list(request), |all, page| {
+            all.nodes.extend(page.nodes)
+        })
+        .await
+    }
+
+    /// Does what [`read_pages`] does, and turns an error into a message for the user.
+    pub async fn ask_in_pages<T>(
+        &self,
+        paged: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
+        plain: impl Future<Output = Result<Response<T>, Status>>,
+        join: impl Fn(&mut T, T),
+    ) -> Result<T, Failure> {
+        read_pages(paged, plain, join).await.map_err(|status| explain(&self.route, &status))
     }
 
     /// Makes a call once, and turns an error into a message for the user.
@@ -153,6 +191,27 @@ pub async fn answer<T>(
             Err(Status::unavailable(format!("no answer in {}", show_duration(ANSWER_TIMEOUT))))
         }
     }
+}
+
+/// Makes the call `paged`, and joins each later page to the first. Each page gets
+/// [`ANSWER_TIMEOUT`]. A coordinator that knows no pages is asked with `plain`.
+async fn read_pages<T>(
+    paged: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
+    plain: impl Future<Output = Result<Response<T>, Status>>,
+    join: impl Fn(&mut T, T),
+) -> Result<T, Status> {
+    let mut pages = match answer(paged).await {
+        Err(status) if status.code() == Code::Unimplemented => return answer(plain).await,
+        pages => pages?,
+    };
+    let mut whole = None;
+    while let Some(page) = answer(pages.message().map_ok(Response::new)).await? {
+        match &mut whole {
+            Some(whole) => join(whole, page),
+            None => whole = Some(page),
+        }
+    }
+    whole.ok_or_else(|| Status::unavailable("it closed the stream before the first page"))
 }
 
 /// Says whether the connection failed, as opposed to the coordinator saying no. Only a status that

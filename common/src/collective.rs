@@ -17,24 +17,13 @@ pub const MAX_BYTES: usize = 256 << 20;
 
 /// Cuts `data` into chunks that share its memory. Empty data gives one empty chunk.
 pub fn chunks(id: &pb::CollectiveId, data: &Bytes) -> impl Iterator<Item = pb::CollectiveChunk> {
-    (0..data.len().max(1)).step_by(CHUNK_BYTES).map(|start| {
-        let end = data.len().min(start + CHUNK_BYTES);
-        pb::CollectiveChunk {
-            id: Some(id.clone()),
-            offset: start as u64,
-            data: data.slice(start..end),
-            last: end == data.len(),
-            has_release: false,
-            deflated: false,
-        }
-    })
+    Packed { data: data.clone(), deflated: false }.into_chunks(id.clone())
 }
 
 /// The fewest nodes for which a release is compressed. Compressing costs as much as sending to this
 /// many.
 const DEFLATED_FROM_NODES: usize = 32;
-/// The sizes of release that are compressed. A larger one would keep the coordinator from its other
-/// work for too long.
+/// The sizes of release that are compressed. Shepherds refuse to decompress a larger one.
 const DEFLATED_SIZES: std::ops::Range<usize> = 4 << 10..32 << 20;
 
 /// A release as it is sent, which is the same for every node.
@@ -48,17 +37,37 @@ impl Packed {
     /// Prepares a release for `nodes` nodes, and compresses it if that is worth the time.
     pub fn new(data: Bytes, nodes: usize) -> Self {
         let mut smaller = Vec::new();
-        let deflated = nodes >= DEFLATED_FROM_NODES
-            && DEFLATED_SIZES.contains(&data.len())
+        let deflated = Self::is_worth_deflating(data.len(), nodes)
             && DeflateEncoder::new(&data[..], Compression::new(2))
                 .read_to_end(&mut smaller)
                 .is_ok_and(|length| length < data.len());
         Self { data: if deflated { smaller.into() } else { data }, deflated }
     }
 
+    /// Whether [`Self::new`] tries to compress a release of this size for this many nodes.
+    pub fn is_worth_deflating(bytes: usize, nodes: usize) -> bool {
+        nodes >= DEFLATED_FROM_NODES && DEFLATED_SIZES.contains(&bytes)
+    }
+
     /// Cuts the release into the chunks to send.
     pub fn chunks(&self, id: &pb::CollectiveId) -> impl Iterator<Item = pb::CollectiveChunk> {
-        chunks(id, &self.data).map(|chunk| pb::CollectiveChunk { deflated: self.deflated, ..chunk })
+        self.clone().into_chunks(id.clone())
+    }
+
+    /// Does what [`Self::chunks`] does, with an iterator that borrows nothing.
+    pub fn into_chunks(self, id: pb::CollectiveId) -> impl Iterator<Item = pb::CollectiveChunk> {
+        let Self { data, deflated } = self;
+        (0..data.len().max(1)).step_by(CHUNK_BYTES).map(move |start| {
+            let end = data.len().min(start + CHUNK_BYTES);
+            pb::CollectiveChunk {
+                id: Some(id.clone()),
+                offset: start as u64,
+                data: data.slice(start..end),
+                last: end == data.len(),
+                has_release: false,
+                deflated,
+            }
+        })
     }
 }
 

@@ -11,6 +11,7 @@ pub mod fold;
 pub mod hosts;
 pub mod identity;
 pub mod ids;
+pub mod lanes;
 pub mod output;
 pub mod plan;
 pub mod signal;

@@ -17,12 +17,14 @@ mod engine;
 mod expiry;
 mod files;
 mod metrics;
+mod pages;
 mod plain_http;
 mod server;
 mod services;
 pub mod standing;
 mod store;
 pub mod streams;
+mod summary;
 pub mod trust;
 mod web;
 

@@ -19,10 +19,11 @@ use tonic::transport::Server;
 use tower::ServiceExt;
 
 use crate::clock::{Clock, ClockHistory};
-use crate::cluster::{Cluster, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts};
+use crate::cluster::{Caps, Cluster, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts};
 use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
 use crate::expiry;
 use crate::files::{InputStore, ResultRelay};
+use crate::services::UnopenedLanes;
 use crate::store::{Store, StoreError};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
 use crate::trust::Trust;
@@ -39,6 +40,7 @@ pub struct StandingSettings {
     /// How long an ended job and its logs are kept.
     pub keep_jobs: Duration,
     pub log_caps: LogCaps,
+    pub caps: Caps,
     /// How much uploaded content is kept for each user.
     pub cache_size: Size,
 }
@@ -64,6 +66,7 @@ pub struct Coordinator {
     pub(crate) streams: Streams,
     pub(crate) inputs: InputStore,
     pub(crate) results: ResultRelay,
+    pub(crate) unopened_lanes: UnopenedLanes,
     /// The CA and the audit log. Only a standing coordinator has them here.
     pub(crate) trust: Option<Trust>,
 }
@@ -91,15 +94,25 @@ impl Coordinator {
         let cluster = Cluster::new(settings, clock.now());
         Engine::new(cluster, settings, clock, store.clone(), None, notify_streams(streams.clone()))
             .start(inbox, Vec::new());
-        let (inputs, results) = Default::default();
-        Self { engine: handle, settings, store, streams, inputs, results, trust: None }
+        let (inputs, results, unopened_lanes) = Default::default();
+        Self {
+            engine: handle,
+            settings,
+            store,
+            streams,
+            inputs,
+            results,
+            unopened_lanes,
+            trust: None,
+        }
     }
 
     /// Starts a standing coordinator that carries on from the state in `dir`. The caller must have
     /// locked that directory.
     pub fn open(dir: &Path, standing: StandingSettings, trust: Trust) -> Result<Self, OpenError> {
         let timeouts = Timeouts { node: standing.node_timeout, orphan: standing.orphan_timeout };
-        let settings = Settings { timeouts, policy: Policy::STANDING };
+        let settings =
+            Settings { timeouts, policy: Policy { caps: standing.caps, ..Policy::STANDING } };
         let (handle, inbox) = engine::channel();
         let reporter = handle.clone();
         let (store, mut saved) =
@@ -129,6 +142,7 @@ impl Coordinator {
             streams,
             inputs,
             results: ResultRelay::default(),
+            unopened_lanes: UnopenedLanes::default(),
             trust: Some(trust),
         })
     }

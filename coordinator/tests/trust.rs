@@ -66,8 +66,10 @@ mod rig {
     pub async fn codes(transport: Transport) -> [Code; 4] {
         let code = |status: Option<tonic::Status>| status.map_or(Code::Ok, |status| status.code());
         let token = pb::CreateTokenRequest { user: None, uses: 1, ttl_ms: 1000 };
-        let hello =
-            pb::FromNode { message: Some(pb::from_node::Message::Hello(Default::default())) };
+        let hello = pb::FromNode {
+            message: Some(pb::from_node::Message::Hello(Default::default())),
+            number: 0,
+        };
         [
             code(
                 jobs_client::JobsClient::new(transport.clone())

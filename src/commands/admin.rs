@@ -73,7 +73,13 @@ impl User {
         let mut users = UsersClient::new(client.transport.clone());
         match self {
             Self::List { json } => {
-                let users = client.ask(users.list(ListUsersRequest {})).await?.users;
+                let (request, mut plain) = (ListUsersRequest {}, users.clone());
+                let listed = client.ask_in_pages(
+                    users.list_pages(request),
+                    plain.list(request),
+                    |all, page| all.users.extend(page.users),
+                );
+                let users = listed.await?.users;
                 console::print(&members::users(&users, json, now_ms())?)
             }
             Self::Revoke { name } => client

@@ -10,6 +10,7 @@ use mpictl_common::descriptors;
 use mpictl_common::trust::{Address, DEFAULT_PORT};
 use mpictl_common::units::{Size, parse_duration};
 use mpictl_coordinator::StandingSettings;
+use mpictl_coordinator::cluster::Caps;
 use mpictl_coordinator::standing::{self, ServeError};
 use mpictl_coordinator::streams::LogCaps;
 use tracing::level_filters::LevelFilter;
@@ -48,6 +49,12 @@ pub struct Coordinator {
     /// Stored output in all
     #[arg(long, value_name = "SIZE", default_value = "10G")]
     log_cap_total: Size,
+    /// Memory for waiting and running jobs; a user may have a quarter
+    #[arg(long, value_name = "SIZE", default_value = "4G")]
+    queue_cap: Size,
+    /// Memory for the data of barriers; a job may have a quarter
+    #[arg(long, value_name = "SIZE", default_value = "4G")]
+    barrier_cap: Size,
     /// Uploaded files to keep for each user, which is also the most that their jobs may bring
     #[arg(long, value_name = "SIZE", default_value = "20G")]
     cache_size: Size,
@@ -92,6 +99,7 @@ impl Coordinator {
                 orphan_timeout: self.orphan_timeout,
                 keep_jobs: self.keep_jobs,
                 cache_size: self.cache_size,
+                caps: Caps { queue: self.queue_cap, barriers: self.barrier_cap },
                 log_caps: LogCaps { per_rank: self.log_cap_rank, total: self.log_cap_total },
             },
         };

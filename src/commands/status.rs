@@ -4,15 +4,14 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route};
+use mpictl_common::transport::Route;
 use mpictl_common::verdict::EXIT_LAUNCHER;
-use mpictl_proto::v1::nodes_client::NodesClient;
-use mpictl_proto::v1::{JobStatus, ListNodesRequest, ListRequest};
+use mpictl_proto::v1::JobStatus;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::watch;
-use crate::client::{Client, answer, is_broken};
+use crate::client::{Client, explain, is_broken};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::report::{self, json, lists};
@@ -92,8 +91,8 @@ impl Status {
         if profiles.chosen().is_some() {
             let client = Client::of_cluster(profiles).await?;
             let ended_limit = self.ended.unwrap_or(if self.json { 10_000 } else { 20 });
-            let listed = client.ask(client.jobs().list(ListRequest { ended_limit })).await?;
-            jobs.extend(listed.jobs);
+            let listed = client.list_jobs(ended_limit).await;
+            jobs.extend(listed.map_err(|status| explain(&client.route, &status))?);
         }
         Ok(match self.json {
             true => json::render(&jobs.iter().map(json::summary).collect::<Vec<_>>())?,
@@ -111,7 +110,7 @@ async fn local_jobs() -> Vec<JobStatus> {
     let ask = |(job, route)| async move {
         let list = async {
             let client = Client::connect(route).await.ok()?;
-            match answer(client.jobs().list(ListRequest { ended_limit: 1 })).await {
+            match client.list_jobs(1).await {
                 Err(status) if !is_broken(&status) => {
                     console::say(&format!("job {job} is left out: {}", status.message()));
                     None
@@ -123,7 +122,7 @@ async fn local_jobs() -> Vec<JobStatus> {
             console::say(&format!("job {job} does not answer; its `mpictl run` may be stopped"));
         });
         // A connection that fails means that the run has just ended.
-        listed.ok().flatten().unwrap_or_default().jobs
+        listed.ok().flatten().unwrap_or_default()
     };
     let runs = sockets.into_iter().map(|(job, socket)| (job, Route::Unix(socket)));
     let asked: JoinSet<_> = runs.chain(crate::runtime::live_remote_jobs()).map(ask).collect();
@@ -135,9 +134,7 @@ async fn local_jobs() -> Vec<JobStatus> {
 impl Nodes {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
         let client = Client::of_cluster(profiles).await?;
-        let mut service =
-            NodesClient::new(client.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let nodes = client.ask(service.list(ListNodesRequest {})).await?.nodes;
+        let nodes = client.list_nodes().await?.nodes;
         console::print(&match self.json {
             true => json::render(&nodes.iter().map(json::node).collect::<Vec<_>>())?,
             false => lists::nodes(&nodes),

@@ -88,7 +88,13 @@ impl Token {
             }
             Self::List { json } => {
                 let (mut tokens, client) = connect().await?;
-                let tokens = client.ask(tokens.list(ListTokensRequest {})).await?.tokens;
+                let (request, mut plain) = (ListTokensRequest {}, tokens.clone());
+                let listed = client.ask_in_pages(
+                    tokens.list_pages(request),
+                    plain.list(request),
+                    |all, page| all.tokens.extend(page.tokens),
+                );
+                let tokens = listed.await?.tokens;
                 console::print(&members::tokens(&tokens, json, now_ms())?)
             }
             Self::Revoke { id } => {

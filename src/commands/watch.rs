@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
-use mpictl_proto::v1::{GetRequest, JobStatus, WatchRequest};
+use mpictl_proto::v1::{JobStatus, WatchRequest};
 use tokio::time::timeout;
 use tonic::Status;
 
@@ -81,7 +81,7 @@ async fn follow(
             Err(_) => None,
             Ok(summary) => Some(summary?.ok_or_else(early)?),
         };
-        let status = match answer(client.jobs().get(GetRequest { job: job.to_string() })).await {
+        let status = match client.try_get(job).await {
             Ok(status) => status,
             // A `run` that holds the coordinator exits with its job, so only its last summary is
             // left.

@@ -1,14 +1,19 @@
 //! Keeps a job attached: sends heartbeats on its `Attach` stream, opens the stream again when it
 //! breaks or falls silent, and carries requests over whichever connection is current.
+//!
+//! The stream starts on the connection that also carries the job's output, input and results. It
+//! soon moves to one of its own, so that no heartbeat and no kill waits behind those.
 
 use std::time::Duration;
 
+use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
+use mpictl_common::transport::{Route, Transport};
 use mpictl_proto::v1::{AttachRequest, AttachResponse, KillRequest, SignalRequest};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
 use tonic::Status;
@@ -23,6 +28,8 @@ const UNANSWERED_HEARTBEATS: u32 = 3;
 /// These two values are used until the coordinator has given its own.
 const FIRST_HEARTBEAT: Duration = Duration::from_secs(5);
 const FIRST_RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the stream shares its connection. A small job has ended by then, and pays for no second one.
+const MOVE_DELAY: Duration = Duration::from_millis(100);
 
 /// What happens on an attached job's stream.
 pub enum AttachEvent {
@@ -37,7 +44,10 @@ pub enum AttachEvent {
 pub struct Attachment {
     job: JobId,
     events: mpsc::Receiver<AttachEvent>,
+    /// The connection of the stream and of requests.
     client: watch::Receiver<Client>,
+    /// The connection for bulk data. It changes only when the coordinator had to be dialled again.
+    bulk_client: watch::Receiver<Client>,
     suspended: watch::Sender<bool>,
     _task: JoinSet<()>,
 }
@@ -46,17 +56,26 @@ impl Attachment {
     pub fn open(client: Client, job: JobId) -> Self {
         // When this is full the task waits; its reader never blocks.
         let (event_sender, events) = mpsc::channel(16);
+        let (current_bulk, bulk_client) = watch::channel(client.clone());
         let (current, client) = watch::channel(client);
         let suspended = watch::Sender::new(false);
         let task = AttachTask {
             job,
             events: event_sender,
             current,
+            current_bulk,
             suspended: suspended.clone(),
             heartbeat: FIRST_HEARTBEAT,
             reconnect_timeout: FIRST_RECONNECT_TIMEOUT,
         };
-        Self { job, events, client, suspended, _task: JoinSet::from_iter([task.run()]) }
+        Self {
+            job,
+            events,
+            client,
+            bulk_client,
+            suspended,
+            _task: JoinSet::from_iter([task.run()]),
+        }
     }
 
     /// Waits for the next event. It is safe to cancel.
@@ -70,9 +89,9 @@ impl Attachment {
         self.client.borrow().clone()
     }
 
-    /// Returns a receiver of the present connection, and of each that replaces it.
+    /// Returns a receiver of the connection for bulk data, and of each that replaces it.
     pub fn clients(&self) -> watch::Receiver<Client> {
-        self.client.clone()
+        self.bulk_client.clone()
     }
 
     /// Asks for the ranks to be stopped or continued.
@@ -88,9 +107,11 @@ impl Attachment {
         now: bool,
     ) -> impl Future<Output = Result<(), Failure>> + use<> {
         let request = KillRequest { job: self.job.to_string(), signal: signal.number(), now };
-        let mut clients = self.client.clone();
+        let (mut clients, mut redials) = (self.client.clone(), self.bulk_client.clone());
         async move {
             loop {
+                // A move of the stream must not repeat the request, which would end the grace.
+                redials.mark_unchanged();
                 let client = clients.borrow_and_update().clone();
                 let mut jobs = client.jobs();
                 let changed = tokio::select! {
@@ -99,7 +120,7 @@ impl Attachment {
                         Err(status) if is_broken(&status) => clients.changed().await,
                         Err(status) => return Err(explain(&client.route, &status)),
                     },
-                    changed = clients.changed() => changed,
+                    changed = redials.changed() => changed,
                 };
                 // With the task gone, the job is over one way or another.
                 if changed.is_err() {
@@ -123,6 +144,7 @@ struct AttachTask {
     job: JobId,
     events: mpsc::Sender<AttachEvent>,
     current: watch::Sender<Client>,
+    current_bulk: watch::Sender<Client>,
     /// Each send, changed or not, puts a request on the stream.
     suspended: watch::Sender<bool>,
     heartbeat: Duration,
@@ -132,25 +154,47 @@ struct AttachTask {
 impl AttachTask {
     async fn run(mut self) {
         let mut client = self.current.borrow().clone();
+        let mut shares_connection = true;
         let end = loop {
-            let Err(status) = self.attach(&client).await else { break Ok(()) };
+            let status = match self.attach(&client, shares_connection).await {
+                Ok(None) => break Ok(()),
+                Ok(Some(own)) => {
+                    (client.transport, shares_connection) = (own, false);
+                    self.current.send_replace(client.clone());
+                    continue;
+                }
+                Err(status) => status,
+            };
             if is_broken(&status) {
                 let _ = self.events.send(AttachEvent::Cut).await;
             }
             if let Err(failure) = client.recover(&status, self.reconnect_timeout).await {
                 break Err(failure);
             }
+            shares_connection = true;
             self.current.send_replace(client.clone());
+            self.current_bulk.send_replace(client.clone());
         };
         let _ = self.events.send(AttachEvent::Over(end)).await;
     }
 
-    async fn attach(&mut self, client: &Client) -> Result<(), Status> {
+    /// Keeps one stream open until the job is over. If it `shares_connection`, it returns sooner,
+    /// with a new connection to move to.
+    async fn attach(
+        &mut self,
+        client: &Client,
+        shares_connection: bool,
+    ) -> Result<Option<Transport>, Status> {
         let job = self.job.to_string();
         let requests = WatchStream::new(self.suspended.subscribe())
             .map(move |suspended| AttachRequest { job: job.clone(), suspended });
+        // The requests end when this function returns, since the connection may live on.
+        let (_open, closed) = oneshot::channel::<()>();
+        let requests = futures_util::StreamExt::take_until(requests, closed);
         let mut responses = answer(client.jobs().attach(requests)).await?;
         let (mut sent_at, mut unanswered, mut ended) = (Instant::now(), 0, false);
+        let may_move = shares_connection && matches!(client.route, Route::Tls(_));
+        let mut own_connection = std::pin::pin!(dial_after_delay(&client.route));
         loop {
             tokio::select! {
                 biased;
@@ -160,9 +204,10 @@ impl AttachTask {
                         ended = response.status.as_ref().is_some_and(has_ended);
                         self.hear(response).await;
                     }
-                    None if ended => return Ok(()),
+                    None if ended => return Ok(None),
                     None => return Err(Status::unavailable("it closed the stream before the job ended")),
                 },
+                own = &mut own_connection, if may_move && !ended => return Ok(Some(own)),
                 () = sleep_until(sent_at + self.heartbeat) => {
                     if unanswered == UNANSWERED_HEARTBEATS {
                         return Err(Status::unavailable("it does not answer heartbeats"));
@@ -181,5 +226,18 @@ impl AttachTask {
         self.heartbeat = span(response.heartbeat_ms).unwrap_or(self.heartbeat);
         self.reconnect_timeout = span(response.orphan_timeout_ms).unwrap_or(self.reconnect_timeout);
         let _ = self.events.send(AttachEvent::Heard(Box::new(response))).await;
+    }
+}
+
+/// Makes another connection to the coordinator. It tries until it succeeds, since the shared
+/// connection serves meanwhile.
+async fn dial_after_delay(route: &Route) -> Transport {
+    sleep(MOVE_DELAY).await;
+    let mut backoff = Backoff::default();
+    loop {
+        if let Ok(connection) = route.connect().await {
+            return connection.transport;
+        }
+        backoff.pause(LONGEST_PAUSE).await;
     }
 }

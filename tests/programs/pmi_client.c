@@ -5,6 +5,7 @@
  *
  *   init  barrier  finalize  abort=CODE    the requests of those names
  *   exchange=BYTES   put a value of that size, wait at a barrier, get and check every rank's
+ *   fill=KIB         put about that much, which the next barrier carries
  *   rounds=N         N times: put, barrier, get and check the next rank's value
  *   busy=FILE        rounds with numbered lines between them, until rank 0 finds the file
  *   mapping          print PMI_process_mapping
@@ -118,6 +119,8 @@ static void take(const char *name, const char *value) {
         put(++round, number);
         barrier();
         for (int owner = 0; owner < size; owner++) check(owner, round, number);
+    } else if (!strcmp(name, "fill")) {
+        for (int done = 0; done < number; done++) put(++round, MAX_VALUE);
     } else if (!strcmp(name, "rounds")) {
         for (int done = 0; done < number; done++) {
             put(++round, 0);

@@ -113,6 +113,7 @@ impl Coordinator {
             }
             _ if self.links.get(&connection.node) != Some(&connection) => return,
             None => return self.unlink(connection.node, env),
+            Some(Message::UrgentLaneOf(_)) => unreachable!("a simulated link has one lane"),
             Some(Message::Ping(heartbeat)) => Event::Ping(name, heartbeat),
             Some(Message::Goodbye(_)) => Event::NodeGone(name, "its agent was stopped".into()),
             Some(Message::News(pb::ShareNews { id, news })) => {

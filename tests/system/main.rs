@@ -8,6 +8,7 @@ mod rig;
 
 mod attributes;
 mod batch;
+mod bulk_data;
 mod chaos;
 mod chapel;
 mod clocks;
@@ -36,6 +37,7 @@ mod restarts;
 mod sharing;
 mod signal_masks;
 mod signals;
+mod sizes;
 mod spawn;
 mod stalled_logs;
 mod status;

@@ -8,25 +8,26 @@ pub mod enrolment;
 mod redial;
 #[cfg(test)]
 mod tests;
+mod urgent;
 mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream::{PollNext, select_with_strategy};
+use futures_util::StreamExt;
 use mpictl_common::backoff::LONGEST_PAUSE;
 use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::lanes::{Arrivals, Lane, Outbox};
 use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route};
 use mpictl_common::units::{MAX_DURATION, show_duration};
 use mpictl_proto::v1::control_client::ControlClient;
 use mpictl_proto::v1::{self as pb, from_node, news, order, to_node};
 use mpictl_shepherd::frame::boot_clock_ms;
-use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
 use self::redial::Redial;
+use self::urgent::{EarlyOrders, UrgentInbound};
 use self::watch::{FASTEST_HEARTBEAT, share_news};
 pub use self::watch::{LinkWatch, OpenLink, on_each_link};
 use crate::AgentError;
@@ -41,12 +42,9 @@ const MIN_DIAL_TIMEOUT: Duration = Duration::from_secs(1);
 const FIRST_DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a stopping agent waits for the coordinator to close the link.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
-/// The length of the queue for the link's own small messages, which go ahead of news. When it is
-/// full, the agent dials again.
-const URGENT_QUEUE: usize = 16_384;
-/// The length of the queue for the shares' news. When it is full, shares stop reading from their
-/// shepherds.
-const NEWS_QUEUE: usize = 32;
+/// The link counts as broken when its main lane brings nothing for this long, though the urgent lane
+/// works. One message of the largest size must fit in this time.
+const MAIN_LANE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Keeps an agent connected to its coordinator, with one gRPC call after another.
 pub struct ControlLink {
@@ -57,10 +55,13 @@ pub struct ControlLink {
     call: Option<LinkCall>,
 }
 
-/// One open `Control.Link` call.
+/// One open link, with its two lanes.
 struct LinkCall {
-    urgent: mpsc::Sender<pb::FromNode>,
+    outbox: Outbox<pb::FromNode>,
     inbound: Streaming<pb::ToNode>,
+    urgent: UrgentInbound,
+    arrivals: Arrivals,
+    early: EarlyOrders,
 }
 
 /// Why a link must be made again.
@@ -111,9 +112,11 @@ impl ControlLink {
     /// Tells the coordinator that this agent stops for good, and waits briefly for it to close the
     /// link. A coordinator in our own process is stopping too, and is not waited for.
     pub async fn say_goodbye(self) {
-        let Some(LinkCall { urgent, mut inbound }) = self.call else { return };
-        let _ = urgent.try_send(from_node(from_node::Message::Goodbye(pb::Goodbye {})));
-        drop(urgent);
+        let Some(LinkCall { outbox, mut inbound, urgent: _kept_open, .. }) = self.call else {
+            return;
+        };
+        let _ = outbox.send(from_node(from_node::Message::Goodbye(pb::Goodbye {})));
+        drop(outbox);
         if !matches!(self.route, Route::InProcess(_)) {
             let heard = async { while let Ok(Some(_)) = inbound.message().await {} };
             let _ = timeout(GOODBYE_TIMEOUT, heard).await;
@@ -122,13 +125,16 @@ impl ControlLink {
 
     /// Dials, exchanges Hello and Welcome, and offers the new link to the shares. Returns the call
     /// and the heartbeat's interval.
-    async fn open(&self, shares: &mut ShareSet) -> Result<(LinkCall, Duration), DialError> {
+    async fn open(&mut self, shares: &mut ShareSet) -> Result<(LinkCall, Duration), DialError> {
         let limit = self
             .link_watch
             .heartbeat
             .borrow()
             .map_or(FIRST_DIAL_TIMEOUT, |it| it.max(MIN_DIAL_TIMEOUT));
-        let silent = |limit| self.unreachable(format!("no answer within {}", show_duration(limit)));
+        let silent = |limit| DialError::Unreachable {
+            address: self.route.to_string(),
+            cause: format!("no answer within {}", show_duration(limit)),
+        };
         let connection =
             timeout(limit, self.route.connect()).await.map_err(|_| silent(limit))??;
 
@@ -137,16 +143,15 @@ impl ControlLink {
         self.link_watch.address.send_replace(connection.local_address);
         let address = connection.local_address.map(|address| address.to_string());
         hello.facts.get_or_insert_default().address = address.unwrap_or_default();
-        let (urgent, first) = mpsc::channel(URGENT_QUEUE);
-        let (news, second) = mpsc::channel(NEWS_QUEUE);
-        let _ = urgent.try_send(from_node(from_node::Message::Hello(hello)));
-        let [first, second] = [first, second].map(ReceiverStream::new);
-        let outbound = select_with_strategy(first, second, |(): &mut ()| PollNext::Left);
+        let link_name = fastrand::u64(..);
+        hello.link = Some(link_name);
+        let (outbox, lanes) = Outbox::open();
+        let _ = outbox.send(from_node(from_node::Message::Hello(hello)));
 
         let mut client =
             ControlClient::new(connection.transport).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let greeting = async {
-            let mut inbound = client.link(outbound).await?.into_inner();
+            let mut inbound = client.link(lanes.main).await?.into_inner();
             match inbound.message().await?.and_then(|first| first.message) {
                 Some(to_node::Message::Welcome(welcome)) => Ok((inbound, welcome)),
                 _ => Err(Status::unavailable("it sent no welcome")),
@@ -157,13 +162,20 @@ impl ControlLink {
             timeout(welcome_timeout, greeting).await.map_err(|_| silent(welcome_timeout))?;
         let (inbound, welcome) = greeted.map_err(|status| self.classify_status(&status))?;
 
-        let mut call = LinkCall { urgent, inbound };
+        let heartbeat =
+            Duration::from_millis(welcome.heartbeat_ms).clamp(FASTEST_HEARTBEAT, MAX_DURATION);
+        let dial_timeout = heartbeat.max(FIRST_DIAL_TIMEOUT);
+        let mut call = LinkCall {
+            outbox,
+            inbound,
+            urgent: urgent::open(self.route.clone(), link_name, lanes.urgent, dial_timeout),
+            arrivals: Arrivals::default(),
+            early: EarlyOrders::default(),
+        };
         for id in welcome.stale.iter().filter_map(|id| id.try_into().ok()) {
             call.release(id, shares).map_err(|LinkBroken(cause)| self.unreachable(cause))?;
         }
-        let heartbeat =
-            Duration::from_millis(welcome.heartbeat_ms).clamp(FASTEST_HEARTBEAT, MAX_DURATION);
-        let link = OpenLink::new(news, self.route.clone(), heartbeat.max(FIRST_DIAL_TIMEOUT));
+        let link = OpenLink::new(call.outbox.clone(), self.route.clone(), dial_timeout);
         self.link_watch.heartbeat.send_replace(Some(heartbeat));
         self.link_watch.renewed_at_ms.send_replace(sent_at_ms);
         self.link_watch.current.send_replace(Some(Arc::new(link)));
@@ -205,34 +217,60 @@ impl LinkCall {
         // Silence is counted in pings, so time that we spent stopped is not held against the peer.
         let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut unanswered = 0;
+        let (mut unanswered, mut main_silent_for) = (0, Duration::ZERO);
         loop {
-            tokio::select! {
+            let (received, lane) = tokio::select! {
                 biased;
                 _ = pings.tick() => {
-                    if unanswered == SILENT_HEARTBEATS {
-                        let silence = show_duration(heartbeat * SILENT_HEARTBEATS);
+                    if unanswered == SILENT_HEARTBEATS || main_silent_for > MAIN_LANE_TIMEOUT {
+                        let silence = show_duration(main_silent_for);
                         return Err(LinkBroken(format!("it was silent for {silence}")));
                     }
                     unanswered += 1;
+                    main_silent_for += heartbeat;
                     self.send(from_node(from_node::Message::Ping(pb::Heartbeat { sent_at_ms: boot_clock_ms() })))?;
+                    continue;
                 }
-                id = shares.next_released() => self.send(released(id))?,
-                message = self.inbound.message() => {
-                    let message = message.map_err(|status| LinkBroken(status.message().to_owned()))?;
-                    unanswered = 0;
-                    match message.ok_or_else(|| LinkBroken("it closed the link".into()))?.message {
-                        Some(to_node::Message::Pong(pong)) => {
-                            link_watch.renewed_at_ms.send_replace(pong.sent_at_ms.min(boot_clock_ms()));
-                        }
-                        Some(to_node::Message::Order(order)) => self.handle_order(node, order, shares)?,
-                        Some(to_node::Message::Dismissal(_)) => return Ok(()),
-                        Some(to_node::Message::Welcome(_)) => {}
-                        None => tracing::warn!(
-                            "ignoring a message of an unknown kind from the coordinator; upgrade this agent"
-                        ),
+                id = shares.next_released() => {
+                    self.send(released(id))?;
+                    continue;
+                }
+                received = self.urgent.next() => (received, Lane::Urgent),
+                received = self.inbound.next() => (received, Lane::Main),
+            };
+            let pb::ToNode { message, number } = received
+                .ok_or_else(|| LinkBroken("it closed the link".into()))?
+                .map_err(|status| LinkBroken(status.message().to_owned()))?;
+            unanswered = 0;
+            if lane == Lane::Main {
+                main_silent_for = Duration::ZERO;
+            }
+            if !self.arrivals.admit(number, lane) {
+                if let Some(order) = self.early.take_numbered(number) {
+                    self.handle_order(node, order, shares)?;
+                }
+                continue;
+            }
+            match message {
+                Some(to_node::Message::Pong(pong)) => {
+                    // Each pong comes by both lanes, and the main lane may be far behind.
+                    if pong.sent_at_ms > *link_watch.renewed_at_ms.borrow() {
+                        link_watch.renewed_at_ms.send_replace(pong.sent_at_ms.min(boot_clock_ms()));
                     }
                 }
+                Some(to_node::Message::Order(order)) => {
+                    let id = order.id.as_ref().and_then(|id| AttemptId::try_from(id).ok());
+                    if lane == Lane::Urgent && id.is_some_and(|id| !shares.holds(id)) {
+                        self.early.hold(number, order);
+                    } else {
+                        self.handle_order(node, order, shares)?;
+                    }
+                }
+                Some(to_node::Message::Dismissal(_)) => return Ok(()),
+                Some(to_node::Message::Welcome(_)) => {}
+                None => tracing::warn!(
+                    "ignoring a message of an unknown kind from the coordinator; upgrade this agent"
+                ),
             }
         }
     }
@@ -254,7 +292,12 @@ impl LinkCall {
             return Ok(());
         };
         match kind {
-            order::Kind::Assign(assign) => shares.assign(id, node, assign),
+            order::Kind::Assign(assign) => {
+                shares.assign(id, node, assign);
+                for early in self.early.take_for(&id.into()) {
+                    self.handle_order(node, early, shares)?;
+                }
+            }
             order::Kind::Release(_) => self.release(id, shares)?,
             kind => shares.forward(id, pb::Order { kind: Some(kind) }).map_err(|_| {
                 LinkBroken(format!("the shepherd of {id} has fallen behind its orders"))
@@ -270,12 +313,12 @@ impl LinkCall {
     }
 
     fn send(&mut self, message: pb::FromNode) -> Result<(), LinkBroken> {
-        self.urgent.try_send(message).map_err(|_| LinkBroken("it has stopped reading".into()))
+        self.outbox.send(message).map_err(|_| LinkBroken("it has stopped reading".into()))
     }
 }
 
 fn from_node(message: from_node::Message) -> pb::FromNode {
-    pb::FromNode { message: Some(message) }
+    pb::FromNode { message: Some(message), number: 0 }
 }
 
 fn released(id: AttemptId) -> pb::FromNode {

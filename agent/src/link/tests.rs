@@ -7,7 +7,8 @@ use mpictl_common::ids::JobId;
 use mpictl_common::{transport, verdict};
 use mpictl_proto::v1::control_server::{Control, ControlServer};
 use prost::Message;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response};
 
 use super::*;
@@ -23,6 +24,14 @@ struct OneLink(Mutex<Option<oneshot::Sender<FakeCoordinator>>>);
 #[tonic::async_trait]
 impl Control for OneLink {
     type LinkStream = ReceiverStream<ToAgent>;
+    type UrgentStream = ReceiverStream<ToAgent>;
+
+    async fn urgent(
+        &self,
+        _: Request<Streaming<pb::FromNode>>,
+    ) -> Result<Response<Self::UrgentStream>, Status> {
+        panic!("a link of direct calls needs no urgent lane");
+    }
 
     async fn link(
         &self,
@@ -71,7 +80,7 @@ impl FakeCoordinator {
     }
 
     async fn send(&self, message: Option<to_node::Message>) {
-        self.to_agent.send(Ok(pb::ToNode { message })).await.unwrap();
+        self.to_agent.send(Ok(pb::ToNode { message, number: 0 })).await.unwrap();
     }
 
     async fn order(&self, kind: Option<order::Kind>) {

@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use mpictl_common::ids::AttemptId;
+use mpictl_common::lanes::Outbox;
 use mpictl_common::transport::{DialError, Route, Transport};
 use mpictl_proto::v1::{FromNode, News, ShareNews, from_node, news};
-use tokio::sync::{Mutex, mpsc, watch};
+use tokio::sync::{Mutex, watch};
 
 /// The shortest interval that a coordinator asks for. The agent uses it until a Welcome gives the
 /// real one.
@@ -44,7 +45,7 @@ impl LinkWatch {
 
 /// What shares can do with one link, from its Welcome to its end.
 pub struct OpenLink {
-    news: mpsc::Sender<FromNode>,
+    outbox: Outbox<FromNode>,
     route: Route,
     dial_timeout: Duration,
     data_connection: Mutex<Option<Arc<Transport>>>,
@@ -55,13 +56,13 @@ pub struct OpenLink {
 /// Wraps one share's news in a message for the coordinator.
 pub fn share_news(id: AttemptId, kind: news::Kind) -> FromNode {
     let news = ShareNews { id: Some(id.into()), news: Some(News { kind: Some(kind) }) };
-    FromNode { message: Some(from_node::Message::News(news)) }
+    FromNode { message: Some(from_node::Message::News(news)), number: 0 }
 }
 
 impl OpenLink {
-    pub fn new(news: mpsc::Sender<FromNode>, route: Route, dial_timeout: Duration) -> Self {
+    pub fn new(outbox: Outbox<FromNode>, route: Route, dial_timeout: Duration) -> Self {
         Self {
-            news,
+            outbox,
             route,
             dial_timeout,
             data_connection: Mutex::default(),
@@ -72,7 +73,7 @@ impl OpenLink {
     /// Queues a share's news, and waits for room if the queue is full. If the link has ended, the
     /// news is dropped, and the share repeats it on the next link.
     pub async fn send_news(&self, id: AttemptId, kind: news::Kind) {
-        let _ = self.news.send(share_news(id, kind)).await;
+        let _ = self.outbox.send_when_room(share_news(id, kind)).await;
     }
 
     /// Returns the connection that carries every share's output and files, and opens it on first

@@ -21,7 +21,15 @@ pub struct Overflow;
 #[derive(Default)]
 struct Queue {
     orders: VecDeque<Order>,
+    /// The results of barriers and the answers to requests. They wait for every other order.
+    bulk: VecDeque<Order>,
     bytes: usize,
+}
+
+impl Queue {
+    fn count(&self) -> usize {
+        self.orders.len() + self.bulk.len()
+    }
 }
 
 /// The orders that wait for one shepherd. Posting never waits, so a slow or stopped shepherd holds
@@ -49,8 +57,13 @@ impl Mailbox {
         let mut outcome = Ok(());
         self.queue.send_modify(|queue| {
             queue.bytes += order.encoded_len();
-            queue.orders.push_back(order);
-            if queue.orders.len() > MAX_ORDERS || queue.bytes > MAX_BYTES {
+            match order.kind {
+                Some(order::Kind::ReleaseChunk(_) | order::Kind::Answer(_)) => {
+                    queue.bulk.push_back(order)
+                }
+                _ => queue.orders.push_back(order),
+            }
+            if queue.count() > MAX_ORDERS || queue.bytes > MAX_BYTES {
                 *queue = Queue::default();
                 outcome = Err(Overflow);
             }
@@ -62,10 +75,10 @@ impl Mailbox {
     pub async fn next(&self) -> Order {
         loop {
             // The wait cannot fail, since we hold a sender.
-            let _ = self.queue.subscribe().wait_for(|queue| !queue.orders.is_empty()).await;
+            let _ = self.queue.subscribe().wait_for(|queue| queue.count() > 0).await;
             let mut next = None;
             self.queue.send_if_modified(|queue| {
-                next = queue.orders.pop_front();
+                next = queue.orders.pop_front().or_else(|| queue.bulk.pop_front());
                 queue.bytes -= next.as_ref().map_or(0, Order::encoded_len);
                 false
             });
@@ -117,6 +130,15 @@ mod tests {
     use mpictl_proto::v1::Deliver;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_stop_goes_ahead_of_the_result_of_a_barrier() {
+        let chunk = Order { kind: Some(order::Kind::ReleaseChunk(Default::default())) };
+        let stop = Order { kind: Some(order::Kind::Stop(Default::default())) };
+        let mailbox = Mailbox::default();
+        assert_eq!([&chunk, &stop].map(|order| mailbox.post(order.clone())), [Ok(()), Ok(())]);
+        assert_eq!([mailbox.next().await, mailbox.next().await], [stop, chunk]);
+    }
 
     #[tokio::test]
     async fn an_overflow_makes_room_for_the_repeated_orders() {

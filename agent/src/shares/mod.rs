@@ -73,6 +73,10 @@ impl ShareSet {
         self.mailboxes.keys().map(|&id| id.into()).collect()
     }
 
+    pub fn holds(&self, id: AttemptId) -> bool {
+        self.mailboxes.contains_key(&id)
+    }
+
     /// Starts a share, unless the agent already holds it.
     pub fn assign(&mut self, id: AttemptId, node: &NodeName, assign: pb::Assign) {
         if !self.mailboxes.contains_key(&id) {

@@ -79,7 +79,8 @@ async fn run_agent(name: NodeName, token: JoinToken, counts: Arc<Counts>) -> Res
 
 async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bool) -> Result<()> {
     let (sender, outbound) = mpsc::unbounded_channel();
-    let send = |message| sender.send(pb::FromNode { message: Some(message) }).or(Err("closed"));
+    let send =
+        |message| sender.send(pb::FromNode { message: Some(message), number: 0 }).or(Err("closed"));
     let facts = pb::NodeFacts {
         host: name.to_string(),
         cores: CORES,

@@ -8,6 +8,8 @@ use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
 
+use super::LargeResult;
+
 /// Something that has happened.
 #[derive(Debug, Clone)]
 pub enum Event {
@@ -65,6 +67,8 @@ pub enum Event {
 #[derive(Debug, Clone)]
 pub enum Effect {
     Send(NodeName, Box<pb::to_node::Message>),
+    /// Pack a barrier's result on another thread, and send it. Other orders may overtake it.
+    SendLargeResult(Box<LargeResult>),
     CloseLink(NodeName),
     /// Store the job, and then answer with [`Event::Saved`].
     Save(JobId, Record),
@@ -139,8 +143,12 @@ pub enum ProviderNews {
 impl Effect {
     /// Sends an order about one attempt to a node.
     pub(super) fn order(node: &NodeName, id: AttemptId, kind: pb::order::Kind) -> Self {
-        let order = Some(pb::Order { kind: Some(kind) });
-        let order = pb::ShareOrder { id: Some(id.into()), order };
-        Self::Send(node.clone(), pb::to_node::Message::Order(order).into())
+        Self::Send(node.clone(), order_message(id, kind).into())
     }
+}
+
+/// Wraps an order about one attempt in a message for a node.
+pub(super) fn order_message(id: AttemptId, kind: pb::order::Kind) -> pb::to_node::Message {
+    let order = Some(pb::Order { kind: Some(kind) });
+    pb::to_node::Message::Order(pb::ShareOrder { id: Some(id.into()), order })
 }

@@ -3,8 +3,11 @@
 use std::collections::{BTreeSet, HashMap};
 
 use mpictl_common::ids::{AttemptId, JobId};
+use mpictl_common::verdict;
 use mpictl_proto::v1 as pb;
 
+use super::caps::{BarrierUsage, QueueUsage};
+use super::failure::Fault;
 use super::job::{Advance, Job};
 use super::time::Alarm;
 use super::{Context, Effect, Time};
@@ -14,6 +17,8 @@ use super::{Context, Effect, Time};
 pub struct Jobs {
     by_id: HashMap<JobId, Job>,
     edited: BTreeSet<JobId>,
+    queue_usage: QueueUsage,
+    barrier_usage: BarrierUsage,
 }
 
 impl Jobs {
@@ -25,7 +30,12 @@ impl Jobs {
         self.by_id.values()
     }
 
+    pub fn queue_usage(&self) -> &QueueUsage {
+        &self.queue_usage
+    }
+
     pub fn insert(&mut self, job: Job) {
+        self.queue_usage.add(job.owner(), job.spec());
         self.edited.insert(job.id());
         self.by_id.insert(job.id(), job);
     }
@@ -48,7 +58,8 @@ impl Jobs {
     }
 
     /// Passes a chunk of a barrier to its job. Barriers are frequent and change nothing that is
-    /// stored or shown, so the job counts as edited only if the chunk fails it.
+    /// stored or shown, so the job counts as edited only if the chunk fails it. A chunk that passes
+    /// the cap on all barriers may fail another job.
     pub fn contribute(
         &mut self,
         id: AttemptId,
@@ -60,6 +71,14 @@ impl Jobs {
         if let Err(fault) = job.contribute(share, chunk, &mut context.effects) {
             job.judge(fault);
             self.edited.insert(id.job);
+        }
+        self.barrier_usage.set(id.job, job.barrier_memory());
+        if let Some((id, cause)) = self.barrier_usage.excess(id.job, context.settings.policy.caps)
+            && let Some(job) = self.edit(id)
+        {
+            job.discard_barriers();
+            job.judge(Fault::CannotProceed(verdict::internal(cause)));
+            self.barrier_usage.set(id, 0);
         }
     }
 
@@ -86,13 +105,16 @@ impl Jobs {
     pub fn follow_up(&mut self, id: JobId, context: &mut Context) {
         let Some(job) = self.by_id.get_mut(&id) else { return };
         job.follow_up(context);
+        self.barrier_usage.set(id, job.barrier_memory());
         if job.can_be_forgotten() {
             self.remove(id, context);
         }
     }
 
     fn remove(&mut self, id: JobId, context: &mut Context) {
-        self.by_id.remove(&id);
+        if let Some(job) = self.by_id.remove(&id) {
+            self.queue_usage.remove(job.owner(), job.spec());
+        }
         context.alarms.set(Alarm::Job(id), None);
     }
 }

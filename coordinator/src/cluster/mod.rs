@@ -10,6 +10,7 @@
 //! |---|---|
 //! | `nodes` | Each node's facts, link and bookings |
 //! | `queue` | The order of waiting jobs |
+//! | `caps` | The counts of what jobs hold in memory |
 //! | `scheduler` | Nothing. It is a function from a snapshot of the nodes and the queue to decisions. |
 //! | `job` | A job's life cycle, and when it is stored |
 //! | `failure` | The failure policy: what each fault does to a job |
@@ -18,6 +19,7 @@
 //! `links`, `scheduling` and `queries` connect these parts, and hold no state of their own.
 
 mod attempt;
+mod caps;
 mod event;
 mod failure;
 mod job;
@@ -41,6 +43,8 @@ use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
 
+pub use self::attempt::{BarrierData, LargeResult};
+pub use self::caps::{Caps, QueueFull};
 pub use self::event::{Effect, Event, Hello, ProviderNews, Record};
 use self::failure::Fault;
 use self::job::Job;

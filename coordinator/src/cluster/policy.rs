@@ -1,6 +1,6 @@
 //! The rules that differ between the ways of running a coordinator.
 
-use super::Timeouts;
+use super::{Caps, Timeouts};
 
 /// What a coordinator is started with.
 #[derive(Debug, Clone, Copy)]
@@ -24,6 +24,7 @@ pub struct Policy {
     pub has_provider: bool,
     /// How a user gets more nodes. It ends the verdict on a job that can never fit.
     pub more_nodes_hint: &'static str,
+    pub caps: Caps,
 }
 
 /// How long ranks may run after their node last heard from the coordinator.
@@ -47,6 +48,7 @@ impl Policy {
         drained_nodes_return: false,
         has_provider: false,
         more_nodes_hint: "for more nodes with --local-agents",
+        caps: Caps::DEFAULT,
     };
 
     /// For one job whose agents a provider brings.
@@ -57,6 +59,7 @@ impl Policy {
         drained_nodes_return: false,
         has_provider: true,
         more_nodes_hint: Self::STANDING.more_nodes_hint,
+        caps: Caps::DEFAULT,
     };
 
     /// For a cluster that many users and jobs share.
@@ -67,5 +70,6 @@ impl Policy {
         drained_nodes_return: true,
         has_provider: false,
         more_nodes_hint: "wait for more nodes with --queue-timeout",
+        caps: Caps::DEFAULT,
     };
 }

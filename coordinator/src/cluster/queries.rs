@@ -7,9 +7,9 @@ use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
 
-use super::Cluster;
 use super::job::Job;
 use super::nodes::Node;
+use super::{Cluster, QueueFull};
 
 impl Cluster {
     /// A job's status with its shares and ranks. `None` once the job is only in the store.
@@ -22,8 +22,14 @@ impl Cluster {
         self.jobs.get(id).map(Job::summary)
     }
 
+    /// The summary of every job, for a list.
     pub fn summaries(&self) -> Vec<pb::JobStatus> {
-        self.jobs.iter().map(Job::summary).collect()
+        self.jobs.iter().map(Job::summary).map(crate::summary::for_list).collect()
+    }
+
+    /// Checks that the caps leave room for a job. Ask this before [`super::Event::Submit`].
+    pub fn check_room(&self, owner: &UserName, spec: &Spec) -> Result<(), QueueFull> {
+        self.jobs.queue_usage().check(owner, spec, self.context.settings.policy.caps)
     }
 
     pub fn job_count(&self) -> usize {

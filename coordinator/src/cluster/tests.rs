@@ -368,3 +368,60 @@ fn a_lost_node_takes_jobs_again_although_a_client_suspended_and_resumed_during_t
     rig.submit(spec(1, |_| ()));
     assert_eq!(rig.orders(), ["n1 Assign"]);
 }
+
+#[test]
+fn only_the_first_restarts_get_a_notice() {
+    let mut rig = Rig::new(1);
+    let policy = pb::RestartPolicy { restarts: 50, on_any_failure: true, ..Default::default() };
+    let job = rig.submit(spec(1, |spec| spec.restart = Some(policy))).job;
+    for attempt in 1..=40 {
+        rig.fail(1, AttemptId { job, attempt }, 3);
+        rig.wait(120, &[1]);
+    }
+    let summary = rig.cluster.summary(job).unwrap();
+    assert_eq!((summary.attempt, summary.notices.len()), (41, 33));
+    assert!(summary.notices[32].contains("attempt 34 of 51; later restarts get no notice"));
+}
+
+#[test]
+fn a_large_result_is_left_for_another_thread_to_pack() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(2, |_| ()));
+    let participants = vec![Default::default()];
+    let barrier = pb::CollectiveId { participants, sequence: 1, ..Default::default() };
+    for node in [2, 1] {
+        for chunk in collective::chunks(&barrier, &vec![node as u8; 600_000].into()) {
+            rig.cluster
+                .handle(Event::News(name(node), id, news::Kind::Contribution(chunk)), rig.now);
+        }
+    }
+    let effects = rig.cluster.drain_effects(rig.now);
+    let [Effect::SendLargeResult(result)] = &effects[..] else { panic!("{}", effects.len()) };
+    assert_eq!(result.nodes, [name(1), name(2)]);
+    let (packed, mut joiner) = (result.data.pack(), collective::Joiner::default());
+    let whole = packed.chunks(&barrier).find_map(|chunk| joiner.push(&chunk).unwrap()).unwrap();
+    assert!(whole == [vec![1; 600_000], vec![2; 600_000]].concat());
+}
+
+#[test]
+fn waiting_lookups_and_spawns_are_refused_past_their_caps() {
+    let megabyte = bytes::Bytes::from(vec![b'x'; 1 << 20]);
+    let lookup = pb::request::Kind::Lookup(pb::Lookup { keys: vec![megabyte.clone()], wait: true });
+    let apps = vec![pb::App { argv: vec!["app".into()], ranks: 1, ..Default::default() }];
+    let preput = vec![pb::Variable { name: "key".into(), value: megabyte }];
+    let spawn = pb::request::Kind::Spawn(pb::Spawn { apps, preput, ..Default::default() });
+    for (kind, cap) in [(lookup, 64), (spawn, 256)] {
+        let mut rig = Rig::new(2);
+        let id = rig.submit(spec(2, |_| ()));
+        rig.orders();
+        for number in 1..=cap {
+            let request = pb::Request { number, settled_below: 1, kind: Some(kind.clone()) };
+            rig.send(Event::News(name(1), id, news::Kind::Request(request)));
+        }
+        let [(_, order::Kind::Answer(answer))] = &rig.orders[..] else {
+            panic!("{}", rig.orders.len())
+        };
+        assert_eq!(answer.number, cap);
+        assert!(format!("{answer:?}").contains(&format!("at most {cap} MiB")), "{answer:?}");
+    }
+}

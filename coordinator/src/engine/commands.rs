@@ -14,12 +14,9 @@ use tokio::sync::{oneshot, watch};
 use super::Engine;
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
-use crate::cluster::{Event, Hello, ProviderNews};
+use crate::cluster::{Event, Hello, ProviderNews, QueueFull};
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
-
-/// How many jobs may be waiting or running. Past this, submissions are refused.
-const MAX_LIVE_JOBS: usize = 50_000;
 
 /// Where the engine sends the answer to a command.
 pub type Reply<T> = oneshot::Sender<T>;
@@ -33,10 +30,6 @@ pub struct Submission {
     pub spec: Spec,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{MAX_LIVE_JOBS} jobs are waiting or running; try again later")]
-pub struct TooManyJobs;
-
 /// What a node can say on its control link after its Hello.
 pub enum NodeMessage {
     Ping(pb::Heartbeat),
@@ -46,7 +39,7 @@ pub enum NodeMessage {
 
 pub enum Command {
     // A user changes a job.
-    Submit(Box<Submission>, Reply<Result<SaveReceipt, TooManyJobs>>),
+    Submit(Box<Submission>, Reply<Result<SaveReceipt, QueueFull>>),
     Kill { job: JobId, signal: Signal, now: bool, by: UserName, reply: Reply<SaveReceipt> },
     Signal(JobId, Signal),
     Stacks(JobId, Reply<Vec<pb::Stack>>),
@@ -162,10 +155,8 @@ impl Engine {
         }
     }
 
-    fn submit(&mut self, submission: Submission) -> Result<SaveReceipt, TooManyJobs> {
-        if self.cluster.job_count() >= MAX_LIVE_JOBS {
-            return Err(TooManyJobs);
-        }
+    fn submit(&mut self, submission: Submission) -> Result<SaveReceipt, QueueFull> {
+        self.cluster.check_room(&submission.owner, &submission.spec)?;
         let Submission { job, owner, request_id, spec } = submission;
         let attached = !spec.message().detached;
         self.apply(Event::Submit { job, owner, request_id, spec });

@@ -54,6 +54,11 @@ impl Engine {
                     self.close_link(&node);
                 }
             }
+            Effect::SendLargeResult(result) => {
+                for node in self.links.send_large_result(*result) {
+                    self.close_link(&node);
+                }
+            }
             Effect::CloseLink(node) => self.close_link(&node),
             Effect::FreeName(node) => self.free_name(node),
             Effect::Acknowledge(job) => self.watchers.report_save(job, &Ok(())),

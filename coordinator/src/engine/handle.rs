@@ -14,10 +14,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::MAX_QUEUED_COMMANDS;
-use super::commands::{Command, NodeMessage, Reply, Submission, TooManyJobs};
+use super::commands::{Command, NodeMessage, Reply, Submission};
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
-use crate::cluster::{Hello, ProviderNews};
+use crate::cluster::{Hello, ProviderNews, QueueFull};
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
 
@@ -49,7 +49,7 @@ pub fn channel() -> (EngineHandle, Inbox) {
 
 impl EngineHandle {
     /// Adds a job to the queue. The job exists only once the receipt says that it is stored.
-    pub async fn submit(&self, submission: Submission) -> Answer<Result<SaveReceipt, TooManyJobs>> {
+    pub async fn submit(&self, submission: Submission) -> Answer<Result<SaveReceipt, QueueFull>> {
         self.request(|reply| Command::Submit(Box::new(submission), reply)).await
     }
 

@@ -1,14 +1,18 @@
-//! The `Control` service: one long call for each agent, which carries orders one way and news the other.
+//! The `Control` service: one link for each agent, which carries orders one way and news the other.
+//! Each of a link's two lanes is a long call.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use futures_util::stream::{self, StreamExt};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::lanes::{Arrivals, Lane, Outbound, Outbox};
 use mpictl_common::task;
 use mpictl_proto::v1::control_server::Control;
 use mpictl_proto::v1::{self as pb, from_node::Message};
 use prost::Message as _;
-use tokio::sync::{mpsc, oneshot};
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::oneshot;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -17,18 +21,31 @@ use crate::Coordinator;
 use crate::cluster::Hello;
 use crate::engine::{EngineHandle, NodeLink, NodeMessage};
 
-/// How many messages may wait for one node. Past this, its link is closed. The number can be large
-/// because messages to different nodes share their payloads.
-const MAX_QUEUED_MESSAGES: usize = 1 << 16;
-
 // The coordinator keeps a node's facts in memory and on disk, so a Hello past these limits is refused.
 const MAX_FACTS_BYTES: usize = 64 << 10;
 const MAX_CAPABILITIES: usize = 256;
 const MAX_CAPABILITY_NAME_BYTES: usize = 64;
 
+/// The urgent lanes that agents have yet to open, by node and name of link. Clones share them.
+#[derive(Clone, Default)]
+pub struct UnopenedLanes(Arc<Mutex<HashMap<(NodeName, u64), UnopenedLane>>>);
+
+struct UnopenedLane {
+    outbound: Outbound<pb::ToNode>,
+    /// Hands the lane's incoming messages to the task of its link.
+    inbound: oneshot::Sender<Streaming<pb::FromNode>>,
+}
+
+impl UnopenedLanes {
+    fn lock(&self) -> MutexGuard<'_, HashMap<(NodeName, u64), UnopenedLane>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 #[tonic::async_trait]
 impl Control for Coordinator {
     type LinkStream = BoxStream<pb::ToNode>;
+    type UrgentStream = BoxStream<pb::ToNode>;
 
     async fn link(
         &self,
@@ -40,13 +57,40 @@ impl Control for Coordinator {
             return Err(wrong_first_message());
         };
         check_version(hello.protocol_version)?;
+        let key = hello.link.map(|link| (node.clone(), link));
         let hello = Hello::try_from(hello)?;
         check_sizes(&hello)?;
 
-        let (outbox, outbound) = mpsc::channel(MAX_QUEUED_MESSAGES);
+        let (outbox, lanes) = Outbox::open();
+        let (open, opened) = oneshot::channel();
+        let unopened = self.unopened_lanes.clone();
+        if let Some(key) = key.clone() {
+            unopened.lock().insert(key, UnopenedLane { outbound: lanes.urgent, inbound: open });
+        }
+        let link = serve_link(self.engine.clone(), node, hello, inbound, opened, outbox);
         // The link has its own task, so that the engine hears of its end even if this call is dropped.
-        task::spawn(serve_link(self.engine.clone(), node, hello, inbound, outbox));
-        Ok(Response::new(Box::pin(ReceiverStream::new(outbound).map(Ok))))
+        task::spawn(async move {
+            link.await;
+            if let Some(key) = key {
+                unopened.lock().remove(&key);
+            }
+        });
+        Ok(Response::new(Box::pin(lanes.main.map(Ok))))
+    }
+
+    async fn urgent(
+        &self,
+        request: Request<Streaming<pb::FromNode>>,
+    ) -> Result<Response<Self::UrgentStream>, Status> {
+        let node = Identity::node(&request)?;
+        let mut inbound = request.into_inner();
+        let Some(Message::UrgentLaneOf(link)) = first_message(&mut inbound).await?.message else {
+            return Err(wrong_first_message());
+        };
+        let ended = || Status::not_found("it has closed the link");
+        let lane = self.unopened_lanes.lock().remove(&(node, link)).ok_or_else(ended)?;
+        lane.inbound.send(inbound).map_err(|_| ended())?;
+        Ok(Response::new(Box::pin(lane.outbound.map(Ok))))
     }
 }
 
@@ -71,19 +115,32 @@ async fn serve_link(
     node: NodeName,
     hello: Hello,
     mut inbound: Streaming<pb::FromNode>,
-    outbox: mpsc::Sender<pb::ToNode>,
+    opened: oneshot::Receiver<Streaming<pb::FromNode>>,
+    outbox: Outbox<pb::ToNode>,
 ) {
     let (keep_open, mut closed) = oneshot::channel();
     let link = NodeLink { outbox, _keep_open: keep_open };
     let Ok(Some(id)) = engine.open_link(node.clone(), hello, link).await else { return };
     // Each fault is logged once for each link, so that a node cannot flood the log.
     let mut logged = Vec::new();
+    let mut urgent = stream::once(opened).flat_map(stream::iter).flatten().fuse();
+    let mut arrivals = Arrivals::default();
     loop {
-        let next = tokio::select! {
+        // The end of the urgent lane is left to the agent, which then makes a new link.
+        let (next, lane) = tokio::select! {
+            biased;
             _ = &mut closed => return,
-            next = inbound.message() => next,
+            Some(next) = urgent.next() => (Some(next), Lane::Urgent),
+            next = inbound.next() => (next, Lane::Main),
         };
-        let Ok(Some(message)) = next else { break };
+        let message = match (next, lane) {
+            (Some(Ok(message)), _) => message,
+            (_, Lane::Urgent) => continue,
+            (_, Lane::Main) => break,
+        };
+        if !arrivals.admit(message.number, lane) {
+            continue;
+        }
         match parse(message) {
             Ok(message) => engine.node_spoke(node.clone(), id, message).await,
             Err(fault) if logged.contains(&fault) => {}
@@ -108,7 +165,7 @@ enum MessageFault {
 /// Checks a message that follows the Hello. Protobuf decodes a kind that it does not know as `None`.
 fn parse(message: pb::FromNode) -> Result<NodeMessage, MessageFault> {
     match message.message.ok_or(MessageFault::UnknownKind)? {
-        Message::Hello(_) => Err(MessageFault::Malformed),
+        Message::Hello(_) | Message::UrgentLaneOf(_) => Err(MessageFault::Malformed),
         Message::Ping(heartbeat) => Ok(NodeMessage::Ping(heartbeat)),
         Message::Goodbye(_) => Ok(NodeMessage::Goodbye),
         Message::News(pb::ShareNews { id, news }) => {
@@ -121,8 +178,6 @@ fn parse(message: pb::FromNode) -> Result<NodeMessage, MessageFault> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use mpictl_common::ids::JobId;
     use mpictl_proto::v1::control_client::ControlClient;
     use mpictl_proto::v1::to_node;
@@ -138,9 +193,12 @@ mod tests {
         let capabilities = Some(pb::Capabilities { names });
         let facts = Some(pb::NodeFacts { capabilities, ..Default::default() });
         let hello = Message::Hello(pb::Hello { facts, ..Default::default() });
-        let all = [Some(hello)].into_iter().chain(messages).map(|message| pb::FromNode { message });
+        let all = [Some(hello)]
+            .into_iter()
+            .chain(messages)
+            .map(|message| pb::FromNode { message, number: 0 });
         let transport = coordinator.transport(Identity::Node("n1".parse().unwrap()));
-        let requests = tokio_stream::iter(all).chain(tokio_stream::pending());
+        let requests = stream::iter(all).chain(stream::pending());
         Ok(ControlClient::new(transport).link(requests).await?.into_inner())
     }
 

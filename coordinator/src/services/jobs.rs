@@ -13,8 +13,8 @@ use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::check_version;
-use crate::Coordinator;
 use crate::engine::{SaveReceipt, Submission};
+use crate::{Coordinator, pages};
 
 const MAX_LISTED_JOBS: u32 = 10_000;
 const MAX_REQUEST_ID_BYTES: usize = 128;
@@ -44,8 +44,22 @@ async fn wait_until_saved(receipt: SaveReceipt) -> Result<(), Status> {
     })
 }
 
+impl Coordinator {
+    /// Lists the jobs as the caller may see them.
+    async fn visible_jobs(
+        &self,
+        request: Request<pb::ListRequest>,
+    ) -> Result<Vec<pb::JobStatus>, Status> {
+        let caller = Identity::user(&request)?;
+        let jobs = self.list_jobs(request.get_ref().ended_limit.min(MAX_LISTED_JOBS)).await?;
+        Ok(jobs.into_iter().map(|job| visible_to(&caller, job)).collect())
+    }
+}
+
 #[tonic::async_trait]
 impl Jobs for Coordinator {
+    type GetPagesStream = BoxStream<pb::JobStatus>;
+    type ListPagesStream = BoxStream<pb::ListResponse>;
     type WatchStream = BoxStream<pb::JobStatus>;
     type AttachStream = BoxStream<pb::AttachResponse>;
 
@@ -102,15 +116,30 @@ impl Jobs for Coordinator {
         )))
     }
 
+    async fn get_pages(
+        &self,
+        request: Request<pb::GetRequest>,
+    ) -> Result<Response<Self::GetPagesStream>, Status> {
+        let mut status = self.get(request).await?.into_inner();
+        let shares = std::mem::take(&mut status.shares);
+        let page = move |shares| pb::JobStatus { shares, ..std::mem::take(&mut status) };
+        Ok(Response::new(pages::stream(shares, page)))
+    }
+
     async fn list(
         &self,
         request: Request<pb::ListRequest>,
     ) -> Result<Response<pb::ListResponse>, Status> {
-        let caller = Identity::user(&request)?;
-        let jobs = self.list_jobs(request.get_ref().ended_limit.min(MAX_LISTED_JOBS)).await?;
-        Ok(Response::new(pb::ListResponse {
-            jobs: jobs.into_iter().map(|job| visible_to(&caller, job)).collect(),
-        }))
+        let jobs = pages::as_many_as_fit(self.visible_jobs(request).await?);
+        Ok(Response::new(pb::ListResponse { jobs }))
+    }
+
+    async fn list_pages(
+        &self,
+        request: Request<pb::ListRequest>,
+    ) -> Result<Response<Self::ListPagesStream>, Status> {
+        let jobs = self.visible_jobs(request).await?;
+        Ok(Response::new(pages::stream(jobs, |jobs| pb::ListResponse { jobs })))
     }
 
     async fn watch(

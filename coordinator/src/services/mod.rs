@@ -22,6 +22,7 @@ use mpictl_proto::{PROTOCOL_VERSION, v1 as pb};
 use tonic::service::Routes;
 use tonic::{Status, Streaming};
 
+pub use self::control::UnopenedLanes;
 use crate::Coordinator;
 
 /// How long a streaming call may take to send its first message, which says what the call is about.

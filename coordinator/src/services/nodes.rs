@@ -4,10 +4,11 @@ use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
 use mpictl_proto::v1 as pb;
 use mpictl_proto::v1::nodes_server::Nodes;
+use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status};
 
-use crate::Coordinator;
 use crate::clock::wall_clock_ms;
+use crate::{Coordinator, pages};
 
 fn unknown(node: &NodeName) -> Status {
     Status::not_found(format!("there is no node {node}; `mpictl nodes` lists them"))
@@ -15,13 +16,27 @@ fn unknown(node: &NodeName) -> Status {
 
 #[tonic::async_trait]
 impl Nodes for Coordinator {
+    type ListPagesStream = BoxStream<pb::ListNodesResponse>;
+
     async fn list(
         &self,
         request: Request<pb::ListNodesRequest>,
     ) -> Result<Response<pb::ListNodesResponse>, Status> {
         Identity::user(&request)?;
-        let nodes = self.engine.nodes().await?;
+        let nodes = pages::as_many_as_fit(self.engine.nodes().await?);
         Ok(Response::new(pb::ListNodesResponse { nodes, now_ms: wall_clock_ms() }))
+    }
+
+    async fn list_pages(
+        &self,
+        request: Request<pb::ListNodesRequest>,
+    ) -> Result<Response<Self::ListPagesStream>, Status> {
+        Identity::user(&request)?;
+        let (nodes, now_ms) = (self.engine.nodes().await?, wall_clock_ms());
+        Ok(Response::new(pages::stream(nodes, move |nodes| pb::ListNodesResponse {
+            nodes,
+            now_ms,
+        })))
     }
 
     async fn drain(

@@ -77,11 +77,13 @@ pub fn ended(
 }
 
 pub fn latest_ended(db: &Connection, limit: u32) -> Result<Vec<pb::JobStatus>, StoreError> {
-    messages(
-        db,
+    let mut query = db.prepare_cached(
         "SELECT summary FROM jobs WHERE ended_at_ms IS NOT NULL ORDER BY ended_at_ms DESC LIMIT ?1",
-        [limit],
-    )
+    )?;
+    // Each is cut as it is read, since earlier releases stored summaries of any size.
+    let rows = query.query_map([limit], |row| row.get::<_, Vec<u8>>(0))?;
+    rows.map(|bytes| Ok(crate::summary::for_list(pb::JobStatus::decode(bytes?.as_slice())?)))
+        .collect()
 }
 
 pub fn job_of_request(
@@ -144,9 +146,9 @@ pub fn expire(db: &Connection, cutoff: Time) -> Result<Vec<JobId>, StoreError> {
     ids.map(|id| Ok(id?.parse()?)).collect()
 }
 
-/// Copies a status without its shares and ranks.
+/// Copies the summary of a status.
 pub fn summary(status: &pb::JobStatus) -> pb::JobStatus {
-    pb::JobStatus { shares: Vec::new(), ..status.clone() }
+    crate::summary::of(status.clone())
 }
 
 /// Runs a query whose first column holds protobuf messages, and decodes them.

@@ -9,15 +9,21 @@ use mpictl_common::units::MAX_DURATION;
 use mpictl_proto::v1 as pb;
 use mpictl_proto::v1::tokens_server::Tokens;
 use mpictl_proto::v1::users_server::Users;
+use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status};
 
 use super::Trust;
 use super::ledger::{Ledger, TokenTerms, token_id};
+use crate::pages;
 
 const MAX_USES: u32 = 1_000_000;
+/// The most tokens or users that a client which knows no pages is sent.
+const MAX_LISTED: usize = 10_000;
 
 #[tonic::async_trait]
 impl Tokens for Trust {
+    type ListPagesStream = BoxStream<pb::ListTokensResponse>;
+
     async fn create(
         &self,
         request: Request<pb::CreateTokenRequest>,
@@ -51,9 +57,18 @@ impl Tokens for Trust {
         request: Request<pb::ListTokensRequest>,
     ) -> Result<Response<pb::ListTokensResponse>, Status> {
         Identity::admin(&request)?;
-        Ok(Response::new(pb::ListTokensResponse {
-            tokens: self.with_ledger(Ledger::tokens).await?,
-        }))
+        let mut tokens = self.with_ledger(Ledger::tokens).await?;
+        tokens.truncate(MAX_LISTED);
+        Ok(Response::new(pb::ListTokensResponse { tokens }))
+    }
+
+    async fn list_pages(
+        &self,
+        request: Request<pb::ListTokensRequest>,
+    ) -> Result<Response<Self::ListPagesStream>, Status> {
+        Identity::admin(&request)?;
+        let tokens = self.with_ledger(Ledger::tokens).await?;
+        Ok(Response::new(pages::stream(tokens, |tokens| pb::ListTokensResponse { tokens })))
     }
 
     async fn revoke(
@@ -76,12 +91,25 @@ impl Tokens for Trust {
 
 #[tonic::async_trait]
 impl Users for Trust {
+    type ListPagesStream = BoxStream<pb::ListUsersResponse>;
+
     async fn list(
         &self,
         request: Request<pb::ListUsersRequest>,
     ) -> Result<Response<pb::ListUsersResponse>, Status> {
         Identity::admin(&request)?;
-        Ok(Response::new(pb::ListUsersResponse { users: self.with_ledger(Ledger::users).await? }))
+        let mut users = self.with_ledger(Ledger::users).await?;
+        users.truncate(MAX_LISTED);
+        Ok(Response::new(pb::ListUsersResponse { users }))
+    }
+
+    async fn list_pages(
+        &self,
+        request: Request<pb::ListUsersRequest>,
+    ) -> Result<Response<Self::ListPagesStream>, Status> {
+        Identity::admin(&request)?;
+        let users = self.with_ledger(Ledger::users).await?;
+        Ok(Response::new(pages::stream(users, |users| pb::ListUsersResponse { users })))
     }
 
     async fn revoke(

@@ -22,6 +22,8 @@ pub use self::page_links::PageLinks;
 use crate::Coordinator;
 
 const ENDED_JOBS: u32 = 100;
+/// The most nodes, and the most jobs, that are sent to the page.
+const MAX_ROWS: usize = 500;
 const TAIL_LINES: u64 = 200;
 /// How much of the newest output is sent to the page.
 const MAX_LOG_BYTES: usize = 512 << 10;
@@ -102,13 +104,16 @@ fn secret(headers: &HeaderMap) -> Option<&str> {
 
 async fn cluster(State(page): State<Page>, headers: HeaderMap) -> Result<Json<Value>, HttpError> {
     let viewer = page.viewer(&headers);
-    let nodes = page.coordinator.engine.nodes().await.map_err(Status::from)?;
+    let mut nodes = page.coordinator.engine.nodes().await.map_err(Status::from)?;
+    // Nodes in trouble come first, so that they are among those shown.
+    nodes.sort_by_key(|node| node.state() == pb::NodeState::Initialized);
     let jobs = page.coordinator.list_jobs(ENDED_JOBS).await?;
     Ok(Json(json!({
         "viewer": viewer.as_ref().map(ToString::to_string),
         "links": page.links.is_some(),
-        "nodes": nodes.iter().map(views::node).collect::<Value>(),
-        "jobs": jobs.iter().map(|job| views::job(job, viewer.as_ref())).collect::<Value>(),
+        "totals": views::totals(&nodes, &jobs),
+        "nodes": nodes.iter().take(MAX_ROWS).map(views::node).collect::<Value>(),
+        "jobs": jobs.iter().take(MAX_ROWS).map(|job| views::job(job, viewer.as_ref())).collect::<Value>(),
     })))
 }
 

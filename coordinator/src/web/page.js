@@ -5,13 +5,13 @@
 /** @typedef {{name: string, command: string, progress: string, exitCode: ?number, verdict: ?string}} Private */
 /** @typedef {{id: string, user: string, state: string, size: number, started: ?number, ended: ?number, ranks: Rank[], private: ?Private}} Job */
 /** @typedef {{name: string, state: string, jobs: number, cores: number, freeCores: number, memory: number, freeMemory: number}} Host */
-/** @typedef {{viewer: ?string, links: boolean, nodes: Host[], jobs: Job[]}} Cluster */
+/** @typedef {{nodes: number, cores: number, freeCores: number, running: number}} Totals */
+/** @typedef {{viewer: ?string, links: boolean, totals: Totals, nodes: Host[], jobs: Job[]}} Cluster */
 /** @typedef {{rank: string, stderr: boolean, text: string}} Piece */
 
 const INTERVAL_MS = 1000;
 /** Up to this many ranks, each has a row and the output of all is shown. */
 const SMALL_JOB = 16;
-const MAX_ROWS = 500;
 
 /** @param {string} id */
 const part = (id) => document.getElementById(id);
@@ -76,20 +76,16 @@ async function ask(path) {
 }
 
 /** @param {Cluster} cluster @param {?string} chosen */
-function drawCluster({ viewer, links, nodes, jobs }, chosen) {
-  const alive = nodes.filter((node) => node.state !== "LOST");
-  const sum = (key) => alive.reduce((total, node) => total + node[key], 0);
-  const running = jobs.filter((job) => job.state === "RUNNING").length;
-  say("totals", `${count(alive.length, "node")}, ${sum("freeCores")} of ${count(sum("cores"), "core")} free, ${count(running, "job")} running`);
+function drawCluster({ viewer, links, totals, nodes, jobs }, chosen) {
+  say("totals", `${count(totals.nodes, "node")}, ${totals.freeCores} of ${count(totals.cores, "core")} free, ${count(totals.running, "job")} running`);
   const expired = sessionStorage.getItem("key") ? "Your link has expired. " : "";
   say("viewer", viewer ?? (links ? `${expired}Run "mpictl web" to see commands and logs.` : "States only"));
-  fill("jobs", jobs.slice(0, MAX_ROWS).map((job) => {
+  fill("jobs", jobs.map((job) => {
     const time = span(job.started && (job.ended ?? Date.now()) - job.started);
     const name = job.private?.name || job.private?.command || "";
     return row([make("a", { href: `#job=${job.id}` }, job.id), job.user, state(job.state), [`${job.size}`], [time], name], job.id === chosen);
   }));
-  const troubledFirst = nodes.toSorted((a, b) => Number(a.state === "INITIALIZED") - Number(b.state === "INITIALIZED"));
-  fill("nodes", troubledFirst.slice(0, MAX_ROWS).map((node) => {
+  fill("nodes", nodes.map((node) => {
     const memory = `${size(node.memory - node.freeMemory)} of ${size(node.memory)}`;
     return row([node.name, state(node.state), [`${node.jobs}`], [`${node.cores - node.freeCores} of ${node.cores}`], [memory]]);
   }));

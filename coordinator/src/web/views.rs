@@ -10,6 +10,17 @@ use serde_json::{Value, json};
 /// The most ranks that are sent. The page says so when a job has more.
 const MAX_RANKS: usize = 65_536;
 
+/// Sums up the nodes that are not lost, and counts the running jobs.
+pub fn totals(nodes: &[pb::NodeStatus], jobs: &[pb::JobStatus]) -> Value {
+    let alive = || nodes.iter().filter(|node| node.state() != pb::NodeState::Lost);
+    json!({
+        "nodes": alive().count(),
+        "cores": alive().flat_map(|node| &node.facts).map(|it| u64::from(it.cores)).sum::<u64>(),
+        "freeCores": alive().map(|node| u64::from(node.free_cores)).sum::<u64>(),
+        "running": jobs.iter().filter(|job| job.state() == pb::JobState::Running).count(),
+    })
+}
+
 pub fn node(node: &pb::NodeStatus) -> Value {
     let (cores, memory) =
         node.facts.as_ref().map_or((0, 0), |facts| (facts.cores, facts.memory_bytes));
@@ -36,8 +47,9 @@ pub fn job(job: &pb::JobStatus, viewer: Option<&Caller>) -> Value {
         ])
     };
     let private = viewer.filter(|viewer| viewer.may_touch(&job.user)).map(|_| {
-        let command: Vec<_> =
-            job.command.iter().map(|word| String::from_utf8_lossy(word)).collect();
+        let (start, is_cut) = crate::summary::start_of_command(&job.command);
+        let words = start.iter().map(|word| String::from_utf8_lossy(word));
+        let command: Vec<_> = words.chain(is_cut.then(|| "…".into())).collect();
         json!({
             "name": job.name,
             "command": command.join(" "),

@@ -25,6 +25,8 @@ const MAX_UNIDENTIFIED: usize = 8;
 /// Reports are dropped while this much is unsent. The whole state is sent again once the agent
 /// catches up.
 const MAX_BACKLOG_BYTES: usize = frame::MAX_FRAME_BYTES;
+/// Bulk news is encoded only while less than this is unsent, so that a report never waits behind more.
+const BULK_AHEAD_BYTES: usize = 64 << 10;
 const READ_BYTES: usize = 64 << 10;
 
 /// Something that the agent sent, or a change in its connections.
@@ -83,6 +85,9 @@ pub struct AgentLink {
     /// The files connection, which the next stager takes.
     pub files: Option<UnixStream>,
     dropped_reports: bool,
+    /// News other than reports that waits for room on the control connection. It shares its data
+    /// with what the rank set keeps.
+    bulk_news: VecDeque<news::Kind>,
     buffer: Vec<u8>,
 }
 
@@ -118,6 +123,7 @@ impl AgentLink {
             streams: None,
             files: None,
             dropped_reports: false,
+            bulk_news: VecDeque::new(),
             buffer: vec![0; READ_BYTES],
         })
     }
@@ -173,6 +179,7 @@ impl AgentLink {
         for mut connection in std::mem::take(&mut self.unidentified) {
             let (place, token, event) = match connection.read(&mut [0]) {
                 Some([frame::CONTROL]) => {
+                    self.bulk_news.clear();
                     (&mut self.control, PollToken::Control, AgentEvent::ControlOpened)
                 }
                 Some([frame::STREAMS]) => {
@@ -199,8 +206,13 @@ impl AgentLink {
     /// Queues news for the next `flush`. With no control connection, the news is dropped.
     pub fn queue_news(&mut self, kind: news::Kind) -> io::Result<()> {
         let Some(control) = &mut self.control else { return Ok(()) };
-        let behind = control.connection.unsent.len() >= MAX_BACKLOG_BYTES;
-        if behind && matches!(kind, news::Kind::Report(_)) {
+        let unsent = control.connection.unsent.len();
+        let is_report = matches!(kind, news::Kind::Report(_));
+        if !is_report && (unsent >= BULK_AHEAD_BYTES || !self.bulk_news.is_empty()) {
+            self.bulk_news.push_back(kind);
+            return Ok(());
+        }
+        if is_report && unsent >= MAX_BACKLOG_BYTES {
             self.dropped_reports = true;
             return Ok(());
         }
@@ -221,6 +233,14 @@ impl AgentLink {
                 streams.connection.flush(READ)?;
             }
         }
-        self.control.as_mut().map_or(Ok(()), |control| control.connection.flush(READ))
+        let Some(control) = &mut self.control else { return Ok(()) };
+        control.connection.flush(READ)?;
+        while control.connection.unsent.is_empty()
+            && let Some(kind) = self.bulk_news.pop_front()
+        {
+            control.queue(pb::News { kind: Some(kind) })?;
+            control.connection.flush(READ)?;
+        }
+        Ok(())
     }
 }

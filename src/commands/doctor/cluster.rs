@@ -4,11 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use mpictl_common::fold;
 use mpictl_common::states::State;
-use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route};
+use mpictl_common::transport::Route;
 use mpictl_common::trust::Credentials;
 use mpictl_common::units::{count, millis, show_duration};
-use mpictl_proto::v1::nodes_client::NodesClient;
-use mpictl_proto::v1::{ListNodesRequest, ListNodesResponse, NodeState, NodeStatus};
+use mpictl_proto::v1::{ListNodesResponse, NodeState, NodeStatus};
 
 use super::Finding::{self, Bad, Good, Skipped, Warning};
 use crate::client::Client;
@@ -55,10 +54,8 @@ pub async fn check(profiles: &Profiles) -> Vec<(&'static str, Finding)> {
 /// Asks the coordinator for its nodes. Also returns this host's time before and after the call.
 async fn list_nodes(credentials: &Credentials) -> Result<(ListNodesResponse, u64, u64), Failure> {
     let client = Client::connect(Route::Tls(credentials.clone().into())).await?;
-    let mut service =
-        NodesClient::new(client.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let before = now_ms();
-    Ok((client.ask(service.list(ListNodesRequest {})).await?, before, now_ms()))
+    Ok((client.list_nodes().await?, before, now_ms()))
 }
 
 fn certificate(credentials: &Credentials) -> Finding {

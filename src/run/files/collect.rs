@@ -32,10 +32,16 @@ impl Collector {
         let task = async move {
             let mut backoff = Backoff::default();
             loop {
-                let client = clients.borrow_and_update().clone();
+                let mut client = clients.borrow_and_update().clone();
                 let call = async {
-                    collect(&client, job, &own).await;
-                    backoff.pause(LONGEST_PAUSE).await;
+                    loop {
+                        collect(&client, job, &own).await;
+                        backoff.pause(LONGEST_PAUSE).await;
+                        // Heartbeats use another connection, so nobody else notices if this one breaks.
+                        if let Ok(connection) = client.route.connect().await {
+                            client.transport = connection.transport;
+                        }
+                    }
                 };
                 tokio::select! { () = call => {}, Ok(()) = clients.changed() => {} }
             }

@@ -1,4 +1,4 @@
-//! A relay on loopback in front of a coordinator, which can stall a file transfer part of the way through.
+//! A relay on loopback in front of a coordinator, which can stall a transfer of bulk data part of the way through.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -7,7 +7,7 @@ use std::thread;
 
 use super::{Cluster, Sandbox, wait_until};
 
-/// How much a connection may carry before it stalls. Only a file makes it carry this much.
+/// How much a connection may carry before it stalls. Only bulk data makes it carry this much.
 const BYTES_BEFORE_STALL: usize = 2 << 20;
 
 /// A direction of traffic.
@@ -35,9 +35,14 @@ pub struct StallingRelay(Arc<(Mutex<State>, Condvar)>);
 impl StallingRelay {
     /// Starts a coordinator whose clients and agents all go through the relay.
     pub fn with_cluster(sandbox: &Sandbox) -> (Self, Cluster<'_>) {
+        Self::with_cluster_options(sandbox, "")
+    }
+
+    /// Does what [`Self::with_cluster`] does, with these options for the coordinator.
+    pub fn with_cluster_options<'a>(sandbox: &'a Sandbox, options: &str) -> (Self, Cluster<'a>) {
         let (relay, target) = (Self::default(), Cluster::free_address());
         let listener = TcpListener::bind((target.ip(), 0)).unwrap();
-        let options = format!("--advertise {}", listener.local_addr().unwrap()).leak();
+        let options = format!("{options} --advertise {}", listener.local_addr().unwrap()).leak();
         let own = relay.clone();
         thread::spawn(move || listener.incoming().flatten().for_each(|it| own.relay(it, target)));
         (relay, Cluster::start(sandbox.client(), target, "coordinator", options))
@@ -46,6 +51,11 @@ impl StallingRelay {
     /// Makes each connection stall once it has carried 2 MiB more in this direction.
     pub fn close(&self, flow: Direction) {
         self.switch(Some(flow), false);
+    }
+
+    /// Lets stalled connections go on.
+    pub fn open(&self) {
+        self.switch(None, false);
     }
 
     /// Resets every connection. Later ones stall in the direction `flow`, or not at all.

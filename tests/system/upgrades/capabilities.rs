@@ -57,8 +57,11 @@ async fn join(token: &str, name: &str, capabilities: pb::Capabilities) -> Stream
         incarnation: "first".to_owned(),
         ..Default::default()
     };
-    let hello = pb::FromNode { message: Some(from_node::Message::Hello(hello)) };
-    let ping = pb::FromNode { message: Some(from_node::Message::Ping(pb::Heartbeat::default())) };
+    let hello = pb::FromNode { message: Some(from_node::Message::Hello(hello)), number: 0 };
+    let ping = pb::FromNode {
+        message: Some(from_node::Message::Ping(pb::Heartbeat::default())),
+        number: 0,
+    };
     let pings = IntervalStream::new(tokio::time::interval(Duration::from_secs(1)));
     let outbound = tokio_stream::once(hello).chain(pings.map(move |_| ping.clone()));
     let transport = Route::Tls(credentials.into()).connect().await.unwrap().transport;

@@ -6,17 +6,20 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
-use bytes::{Bytes, BytesMut};
-use mpictl_common::collective::{Joiner, MAX_BYTES, Packed, TooLarge};
+use mpictl_common::collective::{MAX_BYTES, TooLarge};
 use mpictl_common::plan;
 use mpictl_proto::v1 as pb;
 use prost::Message;
+
+use super::barrier_data::{BarrierData, Contribution};
 
 /// The most distinct sets of participants in one attempt. More fail the job.
 const MAX_SERIES: usize = 65_536;
 /// The most collectives of one series that may be incomplete. Shepherds keep two contributions each
 /// and are at most one apart, so three can be open in a healthy job.
 const MAX_OPEN: usize = 8;
+/// What a series costs in memory for each of its shares.
+const MEMBER_OVERHEAD: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CollectiveError {
@@ -31,7 +34,7 @@ pub enum CollectiveError {
 /// A completed collective, and the shares that must be sent its data.
 pub struct BarrierResult {
     pub id: pb::CollectiveId,
-    pub data: Packed,
+    pub data: BarrierData,
     pub shares: Vec<u32>,
 }
 
@@ -39,9 +42,12 @@ pub struct BarrierResult {
 #[derive(Default)]
 pub struct Collectives {
     /// For each share, the chunks of the contribution that it is sending.
-    joiners: BTreeMap<u32, Joiner>,
+    incoming: BTreeMap<u32, Contribution>,
     /// The key is the encoded id without its sequence number.
     series: BTreeMap<Vec<u8>, Series>,
+    /// The bytes that `incoming` and `series` hold.
+    memory: usize,
+    discarded: bool,
 }
 
 /// The collectives of one kind, tag and set of participants. They are numbered in sequence.
@@ -49,7 +55,7 @@ struct Series {
     members: BTreeSet<u32>,
     open: BTreeMap<u64, OpenBarrier>,
     /// The newest result and its number. It is kept for a share whose link broke before it arrived.
-    newest_result: (u64, Packed),
+    newest_result: (u64, BarrierData),
 }
 
 #[derive(Default)]
@@ -59,11 +65,20 @@ struct OpenBarrier {
 }
 
 struct Part {
-    data: Bytes,
+    data: Contribution,
     has_release: bool,
 }
 
 impl Collectives {
+    pub fn memory(&self) -> usize {
+        self.memory
+    }
+
+    /// Drops all data, and ignores every later chunk.
+    pub fn discard(&mut self) {
+        *self = Self { discarded: true, ..Self::default() };
+    }
+
     /// Takes in one chunk of a share's contribution. Returns a result if one is now due.
     pub fn contribute<'a>(
         &mut self,
@@ -71,9 +86,15 @@ impl Collectives {
         chunk: &pb::CollectiveChunk,
         plan_of: impl Fn(u32) -> Option<&'a pb::WorldPlan>,
     ) -> Result<Option<BarrierResult>, CollectiveError> {
-        let Some(data) = self.joiners.entry(share).or_default().push(chunk)? else {
+        if self.discarded {
             return Ok(None);
-        };
+        }
+        let incoming = self.incoming.entry(share).or_default();
+        let before = incoming.memory();
+        let whole = incoming.push(chunk);
+        self.memory = self.memory + incoming.memory() - before;
+        let Some(data) = whole? else { return Ok(None) };
+
         let id = chunk.id.clone().unwrap_or_default();
         let known = self.series.len();
         let series =
@@ -81,15 +102,18 @@ impl Collectives {
             {
                 Entry::Occupied(series) => series.into_mut(),
                 Entry::Vacant(_) if known >= MAX_SERIES => return Err(CollectiveError::TooMany),
-                Entry::Vacant(slot) => slot.insert(Series {
-                    members: members(&id, plan_of).ok_or(CollectiveError::Stray)?,
-                    open: BTreeMap::new(),
-                    newest_result: (0, Packed::default()),
-                }),
+                Entry::Vacant(slot) => {
+                    let members = members(&id, plan_of).ok_or(CollectiveError::Stray)?;
+                    self.memory += slot.key().len() + members.len() * MEMBER_OVERHEAD;
+                    let (open, newest_result) = Default::default();
+                    slot.insert(Series { members, open, newest_result })
+                }
             };
+        let before = series.data_bytes();
         let receivers =
-            series.add(id.sequence, share, Part { data, has_release: chunk.has_release })?;
-        Ok(receivers.map(|shares| BarrierResult {
+            series.add(id.sequence, share, Part { data, has_release: chunk.has_release });
+        self.memory = self.memory + series.data_bytes() - before;
+        Ok(receivers?.map(|shares| BarrierResult {
             id,
             data: series.newest_result.1.clone(),
             shares,
@@ -98,6 +122,11 @@ impl Collectives {
 }
 
 impl Series {
+    /// The size of its newest result and of its incomplete collectives.
+    fn data_bytes(&self) -> usize {
+        self.newest_result.1.bytes + self.open.values().map(|it| it.bytes).sum::<usize>()
+    }
+
     /// Takes in a whole contribution. Returns the shares that must now be sent the newest result.
     fn add(
         &mut self,
@@ -112,24 +141,23 @@ impl Series {
             return Ok((sequence == self.newest_result.0 && !part.has_release).then(|| vec![share]));
         }
         let barrier = self.open.entry(sequence).or_default();
-        barrier.bytes += part.data.len();
+        barrier.bytes += part.data.bytes;
         barrier.bytes -=
-            barrier.parts.insert(share, part).map_or(0, |repeated| repeated.data.len());
+            barrier.parts.insert(share, part).map_or(0, |repeated| repeated.data.bytes);
         if barrier.bytes > MAX_BYTES {
             return Err(TooLarge.into());
         }
         if barrier.parts.len() < self.members.len() {
             return Ok(None);
         }
-        let mut data = BytesMut::with_capacity(barrier.bytes);
-        barrier.parts.values().for_each(|part| data.extend_from_slice(&part.data));
         let receivers = barrier
             .parts
             .iter()
             .filter(|(_, part)| !part.has_release)
             .map(|(share, _)| *share)
             .collect();
-        self.newest_result = (sequence, Packed::new(data.freeze(), self.members.len()));
+        let parts = std::mem::take(&mut barrier.parts).into_values();
+        self.newest_result = (sequence, BarrierData::new(parts.map(|part| part.data)));
         self.open.retain(|open, _| *open > sequence);
         Ok(Some(receivers))
     }

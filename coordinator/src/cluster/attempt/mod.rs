@@ -2,6 +2,7 @@
 //!
 //! An attempt only keeps track. It finds faults and returns them, and its job has them judged.
 
+mod barrier_data;
 mod collectives;
 mod orders;
 mod placement;
@@ -19,6 +20,7 @@ use mpictl_common::states::State;
 use mpictl_common::verdict::{self, Culprit};
 use mpictl_proto::v1::{self as pb, Milestone, ShareState};
 
+pub use self::barrier_data::{BarrierData, LargeResult};
 use self::collectives::Collectives;
 pub use self::orders::Instructions;
 use self::orders::SentOrders;

@@ -11,8 +11,9 @@ use mpictl_common::spec::Spec;
 use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, order::Kind};
 
-use super::Attempt;
+use super::collectives::BarrierResult;
 use super::world::World;
+use super::{Attempt, LargeResult};
 use crate::cluster::Effect;
 use crate::cluster::failure::{self, Fault};
 use crate::cluster::nodes::Nodes;
@@ -155,12 +156,30 @@ impl Attempt {
         let result = self.collectives.contribute(number, chunk, plan_of);
         let result =
             result.map_err(|it| Fault::CannotProceed(verdict::internal(it.to_string())))?;
-        let Some(result) = result else { return Ok(()) };
-        for share in result.shares.iter().filter_map(|number| self.share(*number)) {
-            let chunks = result.data.chunks(&result.id).map(Kind::ReleaseChunk);
-            effects.extend(chunks.map(|chunk| Effect::order(&share.node, id, chunk)));
+        let Some(BarrierResult { id: collective, data, shares }) = result else { return Ok(()) };
+        let nodes = shares.iter().filter_map(|number| Some(&self.share(*number)?.node));
+        if !data.is_quick_to_pack() {
+            let nodes = nodes.cloned().collect();
+            let result = LargeResult { attempt: id, id: collective, data, nodes };
+            effects.push(Effect::SendLargeResult(result.into()));
+            return Ok(());
+        }
+        let packed = data.pack();
+        for node in nodes {
+            let chunks = packed.chunks(&collective).map(Kind::ReleaseChunk);
+            effects.extend(chunks.map(|chunk| Effect::order(node, id, chunk)));
         }
         Ok(())
+    }
+
+    /// The memory that the attempt's collectives hold.
+    pub fn barrier_memory(&self) -> usize {
+        self.collectives.memory()
+    }
+
+    /// Frees that memory. No collective of the attempt completes after this.
+    pub fn discard_barriers(&mut self) {
+        self.collectives.discard();
     }
 
     /// Has the share that holds `process` asked for what that has posted.

@@ -14,6 +14,8 @@ const MAX_NAME_BYTES: usize = 4 << 20;
 /// The most requests of one attempt that may be waiting or answered. A rank has one at a time, or one
 /// for each peer that it fetches from.
 const MAX_OPEN: usize = 1 << 20;
+/// The most that the keys of an attempt's waiting lookups may take. A further one is refused.
+const MAX_LOOKUP_BYTES: usize = 64 << 20;
 
 /// Names a request by the share that made it and that share's number for it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +42,8 @@ pub struct Requests {
     unsent: BTreeSet<RequestId>,
     /// Lookups that wait for their keys to be published.
     lookups: BTreeMap<RequestId, Vec<Bytes>>,
+    /// The memory that the keys in `lookups` hold.
+    lookup_bytes: usize,
     /// Waiting fetches, by the share that holds the process.
     fetches: BTreeMap<u32, BTreeMap<ProcessId, Vec<RequestId>>>,
     /// Counts the answers that must be stored before they are sent.
@@ -131,6 +135,7 @@ impl Requests {
         }
         self.names.extend(names.into_iter().map(|name| (name.key.clone(), name)));
         self.answer(request, None);
+        self.lookup_bytes = 0;
         for (waiter, keys) in std::mem::take(&mut self.lookups) {
             self.lookup(waiter, pb::Lookup { keys, wait: true });
         }
@@ -140,6 +145,11 @@ impl Requests {
         let names: Vec<pb::Name> =
             keys.iter().filter_map(|key| self.names.get(key).cloned()).collect();
         if wait && names.len() < keys.len() {
+            let bytes: usize = keys.iter().map(|key| size_of_val(key) + key.len()).sum();
+            if self.lookup_bytes + bytes > MAX_LOOKUP_BYTES {
+                return self.refuse(request, "a job's waiting lookups may take at most 64 MiB");
+            }
+            self.lookup_bytes += bytes;
             self.lookups.insert(request, keys);
             return;
         }

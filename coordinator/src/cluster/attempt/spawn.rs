@@ -5,14 +5,20 @@ use mpictl_common::ids::JobId;
 use mpictl_common::plan;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1::{self as pb, answer::Result as Reply, request::Kind};
+use prost::Message;
 
 use super::placement::Placement;
 use super::world::{Spawned, World};
 use super::{Attempt, RequestId};
 use crate::cluster::Time;
+use crate::cluster::caps::apps_overhead;
 use crate::cluster::nodes::Nodes;
 use crate::cluster::resources::Resources;
 use crate::cluster::scheduler::SpawnRun;
+
+/// The most that the programs, arguments and variables of an attempt's spawns may take together. Each
+/// world is kept until the attempt ends.
+const MAX_SPAWN_BYTES: usize = 256 << 20;
 
 /// A spawn that waits for cores.
 pub struct PendingSpawn {
@@ -55,8 +61,18 @@ impl Attempt {
         None
     }
 
-    pub fn queue_spawn(&mut self, spawn: PendingSpawn) {
+    /// Queues a spawn for the scheduler. Fails with the cause if the attempt holds too much already.
+    pub fn queue_spawn(&mut self, spawn: PendingSpawn) -> Result<(), String> {
+        let waiting = self.spawns.iter().chain([&spawn]).map(|it| &it.spawn);
+        let waiting = waiting.map(|it| it.encoded_len() + apps_overhead(&it.apps));
+        if waiting.chain(self.worlds.iter().map(World::memory)).sum::<usize>() > MAX_SPAWN_BYTES {
+            return Err(format!(
+                "a job's spawns may take at most {} MiB in all",
+                MAX_SPAWN_BYTES >> 20
+            ));
+        }
         self.spawns.push(spawn);
+        Ok(())
     }
 
     pub fn pending_spawns(&self) -> &[PendingSpawn] {

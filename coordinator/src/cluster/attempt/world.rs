@@ -4,14 +4,18 @@ use mpictl_common::ids::ProcessId;
 use mpictl_common::plan;
 use mpictl_common::states::State;
 use mpictl_proto::v1 as pb;
+use prost::Message;
 
 use super::RequestId;
+use crate::cluster::caps::apps_overhead;
 use crate::cluster::resources::Resources;
 
 pub struct World {
     pub plan: pb::WorldPlan,
     /// Absent for world 0.
     pub spawned: Option<Spawned>,
+    /// The memory that its announcement holds.
+    memory: usize,
     /// How many ranks are not known to have ended.
     alive: u32,
     /// The most barriers that any rank has entered.
@@ -33,7 +37,13 @@ pub struct Spawned {
 
 impl World {
     pub fn new(plan: pb::WorldPlan, spawned: Option<Spawned>) -> Self {
-        Self { alive: plan::size(&plan), plan, spawned, most_barriers: 0, first_out: None }
+        let announcement = spawned.as_ref().map(|spawned| &spawned.announcement);
+        let memory = announcement.map_or(0, |it| it.encoded_len() + apps_overhead(&it.apps));
+        Self { alive: plan::size(&plan), plan, spawned, memory, most_barriers: 0, first_out: None }
+    }
+
+    pub fn memory(&self) -> usize {
+        self.memory
     }
 
     /// Takes in the news of a rank that had not ended.

@@ -96,8 +96,7 @@ impl Job {
         let waiting = Waiting { fenced: self.since > context.now, ..Waiting::default() };
         self.leave_phase(Phase::Queued(waiting), context);
         let cause = self.outcome.restart().message;
-        let (attempt, attempts) = (self.outcome.attempt(), self.spec.restarts() + 1);
-        self.notices.push(format!("{cause}; starting attempt {attempt} of {attempts}"));
+        self.notice_restart(&cause);
         self.enter(context);
     }
 

@@ -15,6 +15,8 @@ mod teardowns;
 mod traces;
 mod waiting;
 
+use std::cmp::Ordering;
+
 use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
@@ -32,6 +34,8 @@ use super::queue::Arrival;
 
 /// The most notices that a job collects. Later ones are dropped, except those of restarts.
 const MAX_NOTICES: usize = 32;
+/// How many restarts get a notice each. One more notice says that later ones get none.
+const MAX_NOTICED_RESTARTS: u32 = 32;
 
 pub struct Job {
     id: JobId,
@@ -180,6 +184,19 @@ impl Job {
         let text = failure::shortened(text);
         if self.notices.len() < MAX_NOTICES && !self.notices.contains(&text) {
             self.notices.push(text);
+        }
+    }
+
+    /// Tells the user that the present attempt is a restart, for this cause.
+    fn notice_restart(&mut self, cause: &str) {
+        let (attempt, attempts) = (self.outcome.attempt(), self.spec.restarts() + 1);
+        let text = format!("{cause}; starting attempt {attempt} of {attempts}");
+        match (attempt - 1).cmp(&(MAX_NOTICED_RESTARTS + 1)) {
+            Ordering::Less => self.notices.push(text),
+            Ordering::Equal => self.notices.push(format!(
+                "{text}; later restarts get no notice, but `mpictl status` shows the attempt"
+            )),
+            Ordering::Greater => {}
         }
     }
 }

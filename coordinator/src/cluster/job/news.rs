@@ -77,6 +77,18 @@ impl Job {
         self.phase.attempt_mut().map_or(Ok(()), |it| it.contribute(id, share, chunk, effects))
     }
 
+    /// The memory that the job's collectives hold.
+    pub fn barrier_memory(&self) -> usize {
+        self.phase.attempt().map_or(0, |attempt| attempt.barrier_memory())
+    }
+
+    /// Frees that memory, for an attempt that is about to be failed.
+    pub fn discard_barriers(&mut self) {
+        if let Some(attempt) = self.phase.attempt_mut() {
+            attempt.discard_barriers();
+        }
+    }
+
     /// Sends a signal to every running rank.
     pub fn deliver(&self, signal: Signal, effects: &mut Vec<Effect>) {
         if let Some(attempt) = self.phase.attempt() {

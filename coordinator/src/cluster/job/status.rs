@@ -1,5 +1,6 @@
 //! Describes a job to clients.
 
+use bytes::Bytes;
 use mpictl_common::units::Size;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, JobState};
@@ -16,13 +17,13 @@ impl Job {
             Phase::Placed(attempt) => attempt.share_statuses(|it| nodes.get(it).map(Node::state)),
             Phase::Ended(shares) => shares.clone(),
         };
-        pb::JobStatus { shares, ..self.summary() }
+        self.with_whole_command(pb::JobStatus { shares, ..self.summary() })
     }
 
-    /// The job's status without its shares. It hides a verdict that may not be shown yet.
+    /// The job's status without its shares, and with only the start of its command. It hides a verdict that may not be shown yet.
     pub fn summary(&self) -> pb::JobStatus {
         if self.shown >= Shown::Verdict {
-            return self.final_summary();
+            return self.ended_summary();
         }
         let state = match &self.phase {
             Phase::Queued(_) => JobState::Pending,
@@ -42,8 +43,20 @@ impl Job {
         }
     }
 
-    /// The summary of a job that has ended.
+    /// The status to store for a job that has ended, without its shares.
     pub(super) fn final_summary(&self) -> pb::JobStatus {
+        self.with_whole_command(self.ended_summary())
+    }
+
+    fn with_whole_command(&self, status: pb::JobStatus) -> pb::JobStatus {
+        pb::JobStatus { command: self.command().to_vec(), truncated: false, ..status }
+    }
+
+    fn command(&self) -> &[Bytes] {
+        self.spec.message().apps.first().map_or(&[], |app| &app.argv)
+    }
+
+    fn ended_summary(&self) -> pb::JobStatus {
         let verdict = self.outcome.verdict().cloned().unwrap_or_default();
         pb::JobStatus {
             state: verdict::final_state(&verdict).into(),
@@ -61,12 +74,14 @@ impl Job {
     /// The fields that live and ended jobs have in common.
     fn facts(&self) -> pb::JobStatus {
         let spec = self.spec.message();
+        let (command, truncated) = crate::summary::start_of_command(self.command());
         pb::JobStatus {
             id: self.id.to_string(),
             user: self.owner.to_string(),
             size: self.spec.size(),
             name: spec.name.clone(),
-            command: spec.apps.first().map(|app| app.argv.clone()).unwrap_or_default(),
+            command,
+            truncated,
             attempt: self.outcome.attempt(),
             notices: self.notices.clone(),
             submitted_at_ms: self.submitted_at.0,

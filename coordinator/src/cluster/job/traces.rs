@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use mpictl_common::stacks;
 use mpictl_proto::v1::{self as pb, order::Kind};
+use prost::Message;
 
 use super::Job;
 use crate::cluster::{Context, Effect, Time};
@@ -13,6 +14,8 @@ use crate::cluster::{Context, Effect, Time};
 const TRACE_TIMEOUT: Duration = Duration::from_secs(30);
 /// After a `--timeout`, this many groups of ranks get a notice of their own besides the summary.
 const NOTICED_GROUPS: usize = 8;
+/// The most that a gathering holds. The ranks of nodes that answer later are shown as not traced.
+const MAX_STACK_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
 pub(super) struct Traces {
@@ -25,6 +28,8 @@ struct Gathering {
     /// The shares that have not answered.
     awaited: BTreeSet<u32>,
     stacks: Vec<pb::Stack>,
+    /// The size of all answers so far, including those that were dropped.
+    bytes: usize,
 }
 
 /// How far `--stacks-on-timeout` has got.
@@ -68,6 +73,7 @@ impl Job {
             give_up_at: context.now + TRACE_TIMEOUT,
             awaited: awaited.unwrap_or_default(),
             stacks: Vec::new(),
+            bytes: 0,
         });
     }
 
@@ -75,7 +81,14 @@ impl Job {
         if let Some(gathering) = &mut self.traces.gathering
             && gathering.awaited.remove(&share)
         {
-            gathering.stacks.extend(traced.stacks);
+            gathering.bytes += traced.encoded_len();
+            if gathering.bytes <= MAX_STACK_BYTES {
+                return gathering.stacks.extend(traced.stacks);
+            }
+            let processes = self.phase.attempt().and_then(|it| it.processes_if_open(share));
+            let error = format!("the job's stacks passed {} MiB", MAX_STACK_BYTES >> 20);
+            let untraced = |processes| pb::Stack { processes, frames: Vec::new(), error };
+            gathering.stacks.extend(processes.map(untraced));
         }
     }
 

@@ -92,11 +92,8 @@ impl Job {
         let Some((request, spawn)) = attempt.request(share, request) else { return };
         let give_up_at = context.now + context.join_limit(&self.spec).unwrap_or(SPAWN_TIMEOUT);
         let pending = PendingSpawn { request, spawn, give_up_at };
-        match pending.check(&self.spec) {
-            Ok(()) => {
-                attempt.queue_spawn(pending);
-                context.queue.add_spawning(self.id);
-            }
+        match pending.check(&self.spec).and_then(|()| attempt.queue_spawn(pending)) {
+            Ok(()) => context.queue.add_spawning(self.id),
             Err(cause) => self.refuse_spawn(request, &cause),
         }
     }

@@ -9,29 +9,27 @@ use rusqlite::{Connection, Result, Row, params};
 
 use super::{Ledger, principal};
 
-const MAX_LISTED: u32 = 10_000;
-
 impl Ledger {
     pub fn tokens(&self) -> Result<Vec<TokenStatus>> {
         let query = "SELECT id, user, creator, uses, uses_left, expires_at_ms FROM tokens
-            WHERE expires_at_ms > unixepoch('subsec') * 1000 ORDER BY expires_at_ms LIMIT ?1";
+            WHERE expires_at_ms > unixepoch('subsec') * 1000 ORDER BY expires_at_ms";
         let token = |row: &Row<'_>| {
             let (id, user, creator, uses, uses_left, expires): (_, _, _, _, _, i64) =
                 row.try_into()?;
             Ok(TokenStatus { id, user, creator, uses, uses_left, expires_at_ms: expires as u64 })
         };
-        self.db().prepare(query)?.query_map([MAX_LISTED], token)?.collect()
+        self.db().prepare(query)?.query_map([], token)?.collect()
     }
 
     pub fn users(&self) -> Result<Vec<UserStatus>> {
         let query = "SELECT name, role = 'admin', count(*), max(expires_at_ms) FROM principals
             WHERE role != 'node' AND expires_at_ms > unixepoch('subsec') * 1000
-            GROUP BY name, role ORDER BY name, role LIMIT ?1";
+            GROUP BY name, role ORDER BY name, role";
         let user = |row: &Row<'_>| {
             let (name, admin, keys, expires): (_, _, _, i64) = row.try_into()?;
             Ok(UserStatus { name, admin, keys, expires_at_ms: expires as u64 })
         };
-        self.db().prepare(query)?.query_map([MAX_LISTED], user)?.collect()
+        self.db().prepare(query)?.query_map([], user)?.collect()
     }
 
     /// Deletes a token. Returns false if there was none with this id.

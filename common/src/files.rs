@@ -154,6 +154,13 @@ pub fn destination(output: &pb::StagedOutput, rank: Option<u32>) -> String {
     rank.map_or_else(|| output.uri.clone(), |rank| output.uri.replace(RANK, &rank.to_string()))
 }
 
+/// Lists the URIs of all the results of a job with this many ranks.
+pub fn destinations(outputs: &[pb::StagedOutput], ranks: u32) -> impl Iterator<Item = String> {
+    outputs.iter().flat_map(move |output| {
+        results(output, 0..ranks).into_iter().map(|rank| destination(output, rank))
+    })
+}
+
 /// Returns the temporary name that a result has until it is committed. The name lies beside the
 /// destination, and starts with a dot so that Hadoop's readers skip it.
 pub fn unfinished(destination: &str, id: AttemptId) -> String {

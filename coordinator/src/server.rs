@@ -22,7 +22,7 @@ use crate::clock::{Clock, ClockHistory};
 use crate::cluster::{Caps, Cluster, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts};
 use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
 use crate::expiry;
-use crate::files::{InputStore, ResultRelay};
+use crate::files::{InputStore, ResultRelay, Suppliers};
 use crate::services::UnopenedLanes;
 use crate::store::{Store, StoreError};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
@@ -65,6 +65,7 @@ pub struct Coordinator {
     pub(crate) store: Store,
     pub(crate) streams: Streams,
     pub(crate) inputs: InputStore,
+    pub(crate) suppliers: Suppliers,
     pub(crate) results: ResultRelay,
     pub(crate) unopened_lanes: UnopenedLanes,
     /// The CA and the audit log. Only a standing coordinator has them here.
@@ -94,13 +95,14 @@ impl Coordinator {
         let cluster = Cluster::new(settings, clock.now());
         Engine::new(cluster, settings, clock, store.clone(), None, notify_streams(streams.clone()))
             .start(inbox, Vec::new());
-        let (inputs, results, unopened_lanes) = Default::default();
+        let (inputs, suppliers, results, unopened_lanes) = Default::default();
         Self {
             engine: handle,
             settings,
             store,
             streams,
             inputs,
+            suppliers,
             results,
             unopened_lanes,
             trust: None,
@@ -141,6 +143,7 @@ impl Coordinator {
             store,
             streams,
             inputs,
+            suppliers: Suppliers::default(),
             results: ResultRelay::default(),
             unopened_lanes: UnopenedLanes::default(),
             trust: Some(trust),

@@ -5,16 +5,15 @@ use std::io;
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
-use mpictl_common::spec::Spec;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{AttachResponse, JobStatus, Reason, Verdict};
+use mpictl_proto::v1::{AttachResponse, JobState, JobStatus, Reason, Verdict};
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::raise;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::attachment::{AttachEvent, Attachment};
-use super::files::Collector;
+use super::files::{Collector, JobEnd, Shipment, Supplier};
 use super::outcome::{Outcome, set_verdict};
 use super::progress::Progress;
 use crate::client::Client;
@@ -67,16 +66,19 @@ pub struct AttachedRun {
     /// We have resumed after a stop, and have yet to hear of the SIGCONT that woke us. It may be
     /// reported together with a later Ctrl-Z, which it must not cancel.
     awaits_own_sigcont: bool,
-    _collector: Option<Collector>,
+    collector: Option<Collector>,
+    _supplier: Option<Supplier>,
 }
 
 impl AttachedRun {
-    pub fn new(client: Client, job: JobId, spec: &Spec, style: Style) -> Result<Self, Failure> {
+    pub fn new(client: Client, job: JobId, sent: Shipment, style: Style) -> Result<Self, Failure> {
+        let spec = &sent.spec;
         let stdin = spec.message().stdin_rank.is_some();
         let options = streams::Options { style, stdin, ranks: spec.size() };
         let attachment = Attachment::open(client.clone(), job);
+        let clients = attachment.clients();
         Ok(Self {
-            _collector: Collector::start(attachment.clients(), job, spec),
+            collector: Collector::start(clients.clone(), job, spec),
             job,
             streams: AttachedStreams::start(
                 client.route.clone(),
@@ -95,6 +97,7 @@ impl AttachedRun {
             input_error: None,
             stop_at: None,
             awaits_own_sigcont: false,
+            _supplier: Supplier::start(clients, job, sent),
         })
     }
 
@@ -111,11 +114,14 @@ impl AttachedRun {
             followed = self.follow(signals) => followed,
             verdict = coordinator_died => Err(verdict),
         };
+        // A job with results has delivered its output before it finishes, so nothing is missing.
+        let has_delivered = self.settle_results(signals).await == Some(JobEnd::Finished);
         match followed {
             Ok(()) if in_full => {
                 self.status = self.attachment.client().get(self.job).await.unwrap_or(self.status)
             }
             Ok(()) => {}
+            Err(_) if has_delivered => {}
             Err(own) => {
                 self.streams.abandon_if_stalled();
                 // Output may be missing, so a job that went well is not reported as such.
@@ -130,6 +136,21 @@ impl AttachedRun {
             set_verdict(&mut self.status, verdict::internal(message));
         }
         Outcome { status: self.status, streams: Some(self.streams), write_error: self.write_error }
+    }
+
+    /// Keeps the job's results if the coordinator has said that it finished well, and otherwise undoes
+    /// them. Returns `None` for a job without results.
+    async fn settle_results(&mut self, signals: &mut Signals) -> Option<JobEnd> {
+        let collector = self.collector.take()?;
+        let end = match self.status.verdict {
+            _ if self.status.state == i32::from(JobState::Finished) => JobEnd::Finished,
+            Some(_) => JobEnd::Failed,
+            None => JobEnd::Unheard,
+        };
+        for notice in collector.finish(end, signals.next_of(ends_job)).await {
+            self.say(&notice);
+        }
+        Some(end)
     }
 
     /// Handles events until the job's output is delivered. Fails with a verdict of our own if the
@@ -177,6 +198,9 @@ impl AttachedRun {
     fn on_response(&mut self, response: AttachResponse) {
         self.cut = false;
         self.status = response.status.unwrap_or_default();
+        if let Some(collector) = &self.collector {
+            collector.note_attempt(self.status.attempt);
+        }
         for notice in self.progress.update(&self.status, Instant::now()) {
             self.streams.notice(prefixed(notice));
         }

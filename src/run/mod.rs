@@ -72,12 +72,12 @@ impl Launch {
         let mut signals = Signals::listen(&attend::SIGNALS)?;
         let mut environment = RunEnvironment::default();
         let outcome = match self.start(&mut environment, &mut signals).await {
-            Ok((_, job, None)) if self.spec.message().detached => {
+            Ok((_, job, _, None)) if self.spec.message().detached => {
                 // The environment is not closed, which leaves the job running.
                 return console::print(&job.to_string()).map(|()| 0);
             }
-            Ok((client, job, signal)) => {
-                let mut attached = AttachedRun::new(client, job, &self.spec, self.style.clone())?;
+            Ok((client, job, sent, signal)) => {
+                let mut attached = AttachedRun::new(client, job, sent, self.style.clone())?;
                 if let Some(signal) = signal {
                     attached.on_signal(signal);
                 }
@@ -114,20 +114,20 @@ impl Launch {
         &self,
         environment: &mut RunEnvironment,
         signals: &mut Signals,
-    ) -> Result<(Client, JobId, Option<Signal>), Unstarted> {
+    ) -> Result<(Client, JobId, Shipment, Option<Signal>), Unstarted> {
         let prepare = async {
             let unstaged = |message| Unstarted::Judged(verdict::staging(message));
             let shipment = Shipment::survey(&self.spec).await.map_err(unstaged)?;
             let mut client = environment.open(&self.place, &self.spec).await?;
             shipment.send(&mut client, environment).await.map_err(unstaged)?;
-            Ok::<_, Unstarted>((client, shipment.spec))
+            Ok::<_, Unstarted>((client, shipment))
         };
-        let (mut client, spec) = tokio::select! {
+        let (mut client, sent) = tokio::select! {
             prepared = prepare => prepared?,
             signal = signals.next_of(attend::ends_job) => return Err(Unstarted::by(signal)),
         };
         let (job, signal) = {
-            let mut submitted = std::pin::pin!(submit(&mut client, &spec));
+            let mut submitted = std::pin::pin!(submit(&mut client, &sent.spec));
             tokio::select! {
                 job = &mut submitted => (job?, None),
                 // The job may exist already, and only its id lets us end it.
@@ -141,7 +141,7 @@ impl Launch {
         };
         match environment.publish(job, &client.route) {
             Err(failure) if self.spec.message().detached => Err(failure.into()),
-            _ => Ok((client, job, signal)),
+            _ => Ok((client, job, sent, signal)),
         }
     }
 }

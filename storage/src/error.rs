@@ -40,6 +40,11 @@ impl Error {
         Self::new(ErrorKind::AlreadyExists, cause)
     }
 
+    pub(crate) fn result_changed() -> Self {
+        let cause = "a job that did not finish made it, but it has changed since, so it stays";
+        Self::new(ErrorKind::AlreadyExists, cause)
+    }
+
     pub(crate) fn size_changed() -> Self {
         Self::other("it has changed since the job was submitted")
     }

@@ -21,6 +21,7 @@ use mpictl_common::files::CHUNK_BYTES;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::hadoop_site::{self, Settings};
+use crate::renaming::{self, Renaming, Seal};
 use crate::{Draft, Entry, Error, ErrorKind, ListError, Scheme, Sink, Source, Storage, Uri};
 
 pub const SCHEME: Scheme = Scheme {
@@ -160,17 +161,58 @@ impl Storage for Hdfs {
     }
 
     fn commit(&self, draft: &Draft) -> Result<(), Error> {
-        let (hidden, destination) = (draft.hidden(), &draft.destination);
-        let ((client, from), (_, to)) = (self.resolve(&hidden)?, self.resolve(destination)?);
-        match self.retry(|| wait(client.rename(&from, &to, false))) {
-            // An earlier call, or a try whose answer was lost, has made the commit.
-            Err(_) if !self.exists(&hidden)? && self.exists(destination)? => Ok(()),
-            renamed => renamed,
-        }
+        renaming::commit(self, draft)
+    }
+
+    fn cancel(&self, draft: &Draft) -> Result<bool, Error> {
+        renaming::cancel(self, draft)
+    }
+
+    fn withdraw(&self, draft: &Draft) -> Result<(), Error> {
+        renaming::withdraw(self, draft)
     }
 
     fn discard(&self, draft: &Draft) -> Result<(), Error> {
-        self.delete(&draft.hidden())
+        renaming::discard(self, draft)
+    }
+}
+
+impl Renaming for Hdfs {
+    fn owner(&self, uri: &Uri) -> Result<Option<String>, Error> {
+        let (client, path) = self.resolve(uri)?;
+        match self.retry(|| wait(client.get_file_info(&path))) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            found => found.map(|status| Some(status.owner)),
+        }
+    }
+
+    fn rename(&self, from: &Uri, to: &Uri) -> Result<(), Error> {
+        let ((client, from), (_, to)) = (self.resolve(from)?, self.resolve(to)?);
+        self.retry(|| wait(client.rename(&from, &to, false)))
+    }
+
+    fn mkdirs(&self, uri: &Uri) -> Result<(), Error> {
+        let (client, path) = self.resolve(uri)?;
+        self.retry(|| wait(client.mkdirs(&path, 0o755, true)))
+    }
+
+    fn delete(&self, uri: &Uri) -> Result<(), Error> {
+        let (client, path) = self.resolve(uri)?;
+        self.retry(|| wait(client.delete(&path, true))).map(drop)
+    }
+
+    fn seal(&self, uri: &Uri) -> Result<Seal, Error> {
+        let (client, root) = self.resolve(uri)?;
+        self.retry(|| {
+            let mut seal = Seal::default();
+            let mut all = std::pin::pin!(client.list_status_iter(&root, true).into_stream());
+            while let Some(found) = wait(all.try_next())? {
+                let path = found.path.strip_prefix(&root).unwrap_or(&found.path);
+                let file = (found.length as u64, found.modification_time.into());
+                seal.add(path.as_bytes(), (!found.isdir).then_some(file));
+            }
+            Ok(seal)
+        })
     }
 }
 
@@ -179,24 +221,6 @@ impl Hdfs {
         let read: fn() -> _ = || hadoop_site::read(&hadoop_site::conf_dir());
         let (clients, writable) = Default::default();
         Self { retry_for, settings: LazyLock::new(read), clients, writable }
-    }
-
-    fn exists(&self, uri: &Uri) -> Result<bool, Error> {
-        match self.stat(uri) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            found => found.map(|_| true),
-        }
-    }
-
-    fn mkdirs(&self, uri: &Uri) -> Result<(), Error> {
-        let (client, path) = self.resolve(uri)?;
-        self.retry(|| wait(client.mkdirs(&path, 0o755, true)))
-    }
-
-    /// Deletes a file, or a directory with all that it holds. It is no error if nothing is there.
-    fn delete(&self, uri: &Uri) -> Result<(), Error> {
-        let (client, path) = self.resolve(uri)?;
-        self.retry(|| wait(client.delete(&path, true))).map(drop)
     }
 
     /// Returns the client of the name service that holds a URI, and the path in that service.

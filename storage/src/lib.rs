@@ -1,18 +1,23 @@
 //! Reads and writes the places that URIs name, through the one trait [`Storage`].
 //!
 //! A caller parses text into a [`Uri`], and asks its [`Storages`] for the storage that holds it.
-//! Results are written as a [`Draft`], which is then committed or discarded.
+//! Results are written as a [`Draft`], which is then committed, and may be undone until it is
+//! discarded. [`Storages::undo`] and [`Storages::recover`] work on all the results of an attempt.
 //!
 //! To add a scheme, write one file that implements [`Storage`] and defines a `Scheme`, and add that
 //! to `SCHEMES` below. Then run the tests in `tests/contract/suite.rs` against it.
 
+mod cached_file;
+mod claim;
 mod draft;
 mod error;
 mod hadoop_site;
 mod hdfs;
 mod local;
 mod removal;
+mod renaming;
 pub mod tree;
+mod undo;
 mod uri;
 
 use std::ffi::OsStr;
@@ -21,10 +26,13 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
+pub use self::cached_file::CachedFile;
+pub use self::claim::Claim;
 pub use self::draft::Draft;
 pub use self::error::{Error, ErrorKind};
 pub use self::removal::remove_tree;
 pub use self::tree::{Entry, ListError};
+pub use self::undo::UndoError;
 pub use self::uri::{Uri, UriError};
 
 /// Every kind of storage that nodes reach themselves. A URI with no scheme is a local path.
@@ -78,19 +86,18 @@ pub type Source<'a> = dyn Fn() -> io::Result<Box<dyn Read + 'a>> + 'a;
 /// # Making a result
 ///
 /// ```text
-/// begin ──▶ create_dir, write ──┬──▶ commit     the whole result is at its destination
-///                               └──▶ discard    nothing is left
+/// begin ──▶ create_dir, write ──▶ commit ─────────────────▶ discard    the result is final
+///                  │                 └──▶ withdraw ──┐
+///                  └──▶ cancel ──────────────────────┴────▶ discard    nothing is left
 /// ```
 ///
 /// Several processes may write one draft, and each calls `begin` first. When all have finished, one
 /// process commits. That need not be a rename, or even one step: an object store may keep each file
-/// as an unfinished multipart upload, complete those in `commit`, and write a marker object last.
+/// as an unfinished multipart upload, complete those in `commit`, and delete them in `withdraw`.
 ///
-/// An implementation keeps all that `commit` and `discard` need in the storage, and none of it in
-/// memory. So after a crash, any process that knows the [`Draft`] can finish an interrupted commit
-/// by calling `commit` again, or undo it by calling `discard`. A complete commit is never undone.
-/// To keep several results all-or-nothing together, record the decision to commit, and then repeat
-/// `commit` for each until all have succeeded.
+/// An implementation keeps all that the later steps need in the storage, and none of it in memory.
+/// It keeps that under the hidden names of `draft.rs`, where [`Storages::recover`] looks for it. So
+/// after a crash, any process can repeat or undo what another began.
 pub trait Storage: Send {
     /// Describes a file or a directory, in an entry with an empty path. Links are followed.
     fn stat(&self, uri: &Uri) -> Result<Entry, Error>;
@@ -145,14 +152,21 @@ pub trait Storage: Send {
         Err(Error::other("this storage takes only whole files"))
     }
 
-    /// Makes the draft the result at its destination. Fails with [`ErrorKind::AlreadyExists`] if
-    /// something else is there, and then keeps the draft.
-    ///
-    /// A repeat finishes an interrupted commit, and succeeds after a complete one. Do not commit a
-    /// draft that was discarded: the storage may take whatever is at the destination for its result.
+    /// Puts the draft at its destination, in a way that `withdraw` can undo. Fails with
+    /// [`ErrorKind::AlreadyExists`] if something else is there, and then keeps the draft. A repeat
+    /// finishes an interrupted commit, and succeeds after a complete one.
     fn commit(&self, draft: &Draft) -> Result<(), Error>;
 
-    /// Removes the draft, and all that an interrupted commit of it has left. It is no error if the
-    /// draft was never begun, or is gone. A result whose commit is complete stays.
+    /// Makes sure that a draft that is not committed never will be, even by a process that is trying
+    /// at this moment. Returns false if the draft is committed, or was never begun.
+    fn cancel(&self, draft: &Draft) -> Result<bool, Error>;
+
+    /// Takes away what a commit of this draft has put at the destination, and never anything else.
+    /// If someone has changed the result since, it stays, and the error is
+    /// [`ErrorKind::AlreadyExists`]. It is no error if there is nothing to take away.
+    fn withdraw(&self, draft: &Draft) -> Result<(), Error>;
+
+    /// Removes all that the draft has beside its destination. A result that is at the destination
+    /// stays there for good. It is no error if the draft was never begun, or is gone.
     fn discard(&self, draft: &Draft) -> Result<(), Error>;
 }

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -12,6 +13,7 @@ use nix::unistd::{AccessFlags, access};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
+use crate::renaming::{self, Renaming, Seal};
 use crate::tree::within;
 use crate::{Draft, Entry, Error, ListError, Sink, Source, Storage, Uri};
 
@@ -116,22 +118,74 @@ impl Storage for Local {
     }
 
     fn commit(&self, draft: &Draft) -> Result<(), Error> {
-        let hidden = draft.hidden();
-        let (from, to) = (hidden.path(), draft.destination.path());
-        match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
-            Ok(()) => Ok(()),
-            // An earlier call has made the commit.
-            Err(_) if exists(to) && !exists(from) => Ok(()),
-            Err(_) if exists(to) => Err(Error::destination_exists()),
-            // NFS does not know the flag.
-            Err(Errno::INVAL | Errno::NOSYS) => Ok(fs::rename(from, to)?),
-            Err(errno) => Err(io::Error::from(errno).into()),
-        }
+        renaming::commit(self, draft)
+    }
+
+    fn cancel(&self, draft: &Draft) -> Result<bool, Error> {
+        renaming::cancel(self, draft)
+    }
+
+    fn withdraw(&self, draft: &Draft) -> Result<(), Error> {
+        renaming::withdraw(self, draft)
     }
 
     fn discard(&self, draft: &Draft) -> Result<(), Error> {
-        Ok(crate::remove_tree(draft.hidden().path())?)
+        renaming::discard(self, draft)
     }
+}
+
+impl Renaming for Local {
+    fn owner(&self, uri: &Uri) -> Result<Option<String>, Error> {
+        match fs::symlink_metadata(uri.path()) {
+            Ok(found) => Ok(Some(found.uid().to_string())),
+            Err(error) if is_absent(&error) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn rename(&self, from: &Uri, to: &Uri) -> Result<(), Error> {
+        let (from, to) = (from.path(), to.path());
+        match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
+            // NFS does not know the flag.
+            Err(Errno::INVAL | Errno::NOSYS) if !exists(to) => Ok(fs::rename(from, to)?),
+            renamed => Ok(renamed.map_err(io::Error::from)?),
+        }
+    }
+
+    fn mkdirs(&self, uri: &Uri) -> Result<(), Error> {
+        Ok(fs::create_dir_all(uri.path())?)
+    }
+
+    fn delete(&self, uri: &Uri) -> Result<(), Error> {
+        match crate::remove_tree(uri.path()) {
+            Err(error) if !is_absent(&error) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn seal(&self, uri: &Uri) -> Result<Seal, Error> {
+        let (mut seal, mut left) = (Seal::default(), vec![PathBuf::new()]);
+        while let Some(path) = left.pop() {
+            let whole = within(uri.path(), &path);
+            let found = fs::symlink_metadata(&whole)?;
+            let written =
+                i128::from(found.mtime()) * 1_000_000_000 + i128::from(found.mtime_nsec());
+            seal.add(
+                path.as_os_str().as_bytes(),
+                (!found.is_dir()).then_some((found.len(), written)),
+            );
+            if found.is_dir() {
+                for child in fs::read_dir(whole)? {
+                    left.push(path.join(child?.file_name()));
+                }
+            }
+        }
+        Ok(seal)
+    }
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
 
 /// Tells whether anything has this name, even a link that leads nowhere.

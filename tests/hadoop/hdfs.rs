@@ -5,8 +5,15 @@ mod contract;
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use crate::rig::{Client, Cluster, Invocation, Sandbox, assert_mentions, noise, programs, skip};
+use mpictl_storage::{Storages, Uri};
+use nix::sys::signal::{Signal, kill};
+
+use crate::rig::{
+    Client, Cluster, HalfCommit, Invocation, Sandbox, Testbed, assert_mentions, noise, programs,
+    skip,
+};
 
 /// Gives each test of the contract a directory of its own in HDFS.
 fn fixture() -> Option<contract::Fixture> {
@@ -57,6 +64,14 @@ impl Hdfs {
     fn listing(&self) -> String {
         let run = self.run(&self.sandbox.client(), "--stage-in ALL=hdfs://@");
         run.sh("cd {ALL}; echo $(find . -mindepth 1 -printf '%P\n' | sort)").succeed()
+    }
+
+    /// Starts a job, and holds it when the result `0` has its name and `1` does not.
+    fn half_commit(&self, bed: &Testbed, options: &str) -> HalfCommit {
+        let run = self.run(&bed.user(), &format!("{options} --stage-out OUT=hdfs://@/{{rank}}"));
+        let first: Uri = format!("hdfs://{}/0", self.dir).parse().unwrap();
+        let storages = Storages::new(Duration::from_secs(30));
+        HalfCommit::start(bed, run, || storages.of(&first).stat(&first).is_ok())
     }
 
     /// Returns `hdfs://` with the NameNode, or with the name service if the rig has two NameNodes.
@@ -173,6 +188,37 @@ fn a_failed_upload_leaves_nothing_in_hdfs_and_the_results_on_the_nodes() {
     assert_eq!(hdfs.listing(), "\n");
     let kept = hdfs.sandbox.command("").sh("cat ../tmp/mpictl-results-*/OUT/same").succeed();
     assert_eq!(kept, "0\n1\n");
+}
+
+#[test]
+fn a_surviving_node_undoes_a_commit_and_the_next_attempt_starts_clean() {
+    let Some(hdfs) = Hdfs::new() else { return };
+    let bed = Testbed::on_loopback(&hdfs.sandbox, 2, "");
+    // With its client and the node that has committed gone, only the other node can undo.
+    let (held, job) = (hdfs.half_commit(&bed, ""), bed.user().running_job());
+    held.run.signal(Signal::SIGKILL);
+    kill(held.shepherds[0], Signal::SIGKILL).unwrap();
+    assert_eq!(held.resume().code, 137);
+    bed.user().wait_for_state(&job, "ERROR_FINISHED");
+    assert_eq!(hdfs.listing(), "\n");
+
+    // With both nodes gone, only the next attempt can.
+    let held = hdfs.half_commit(&bed, "--restarts 1 --restart-on any");
+    held.shepherds.iter().for_each(|pid| kill(*pid, Signal::SIGKILL).unwrap());
+    assert_eq!(held.run.finish().code, 0);
+    assert_eq!(hdfs.listing(), "0 0/2 1 1/2\n");
+}
+
+#[test]
+fn a_commit_that_is_interrupted_or_loses_every_node_leaves_nothing() {
+    let Some(hdfs) = Hdfs::new() else { return };
+    let bed = Testbed::on_loopback(&hdfs.sandbox, 2, "");
+    let held = hdfs.half_commit(&bed, "");
+    assert_eq!((held.kill(&bed).code, hdfs.listing().as_str()), (143, "\n"));
+
+    let held = hdfs.half_commit(&bed, "");
+    held.shepherds.iter().for_each(|pid| kill(*pid, Signal::SIGKILL).unwrap());
+    assert_eq!((held.run.finish().code, hdfs.listing().as_str()), (125, "\n"));
 }
 
 #[test]

@@ -77,6 +77,10 @@ fn assert_caches_the_topology(library: Library) {
     };
     assert!(is_read_by(""));
     assert!(!is_read_by("--env HWLOC_HIDE_ERRORS=1"));
+
+    fs::write(&file, "<topology").unwrap();
+    client.run("").arg(&program).finish().success();
+    assert!(fs::read(&file).ok().is_none_or(|content| content != b"<topology"));
     sandbox.assert_nothing_left();
 }
 

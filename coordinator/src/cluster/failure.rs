@@ -138,6 +138,13 @@ impl Outcome {
         }
     }
 
+    /// Applies the policy to any fault that comes after the job's results are final. The job has
+    /// finished well, so its shares are only told to hurry.
+    pub fn stop_without_failure(&mut self) {
+        self.last_attempt = true;
+        self.order_stop(Stop::TERM);
+    }
+
     /// Whether another attempt will follow this one, as things stand.
     pub fn will_restart(&self, spec: &Spec) -> bool {
         let worth_retrying = self.reason().is_some_and(|reason| match reason {

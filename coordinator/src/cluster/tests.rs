@@ -1,5 +1,7 @@
 //! The cluster driven by hand, with a store that answers at once unless a test holds it back.
 
+mod results;
+
 use std::collections::HashMap;
 
 use mpictl_common::collective;

@@ -1,13 +1,14 @@
 //! The `Files` service. It checks who may move which files, and leaves storing and relaying them to
 //! `crate::files`.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use mpictl_common::files::{Digest, MAX_ENTRIES};
 use mpictl_common::identity::Identity;
-use mpictl_common::ids::{AttemptId, UserName};
+use mpictl_common::ids::{AttemptId, JobId, UserName};
 use mpictl_common::spec::Spec;
 use mpictl_common::task;
 use mpictl_proto::v1::files_server::Files;
@@ -18,7 +19,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::first_message;
 use crate::Coordinator;
-use crate::files::InputError;
+use crate::files::{InputError, PartialUpload};
 
 /// An upload that is silent for this long is dropped.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -39,19 +40,64 @@ impl Coordinator {
         self.inputs.lend(user, digest, path, size);
     }
 
-    /// Reads one chunk of a file that the job's specification lists.
-    async fn read(&self, user: UserName, spec: &Spec, at: pb::ReadChunk) -> Result<Bytes, Status> {
-        let listed = spec.message().files.as_ref().map_or(&[][..], |files| &files.inputs);
-        let entry = listed.get(at.input as usize).and_then(|it| it.entries.get(at.entry as usize));
-        let digest = digest(entry.map_or(&[], |entry| &entry.sha256))?;
-        let inputs = self.inputs.clone();
-        on_disk(move || inputs.read(&user, digest, at.offset)).await
+    /// Reads one chunk of a file that the job's specification lists. If the copy is gone, the job's
+    /// client is asked for a new one, and the node is told to call again.
+    async fn read(
+        &self,
+        job: JobId,
+        user: UserName,
+        spec: &Spec,
+        at: pb::ReadChunk,
+    ) -> Result<Bytes, Status> {
+        let ((digest, size), inputs) = (content(spec, at)?, self.inputs.clone());
+        match on_disk(move || inputs.read(&user, digest, size, at.offset)).await? {
+            Err(InputError::Gone) if !spec.message().detached => {
+                Err(match self.suppliers.ask(job, digest).await {
+                    Ok(()) => Status::aborted("the job's client is sending it again"),
+                    Err(None) => InputError::Gone.into(),
+                    Err(Some(cause)) => Status::failed_precondition(format!(
+                        "the coordinator's copy of it was damaged or removed, and it could not be \
+                         sent again: {cause}"
+                    )),
+                })
+            }
+            read => Ok(read?),
+        }
+    }
+
+    /// Checks the copy of a file that a node found wrong. The node then reads the file again.
+    async fn check(&self, user: UserName, spec: &Spec, at: pb::ReadChunk) -> Result<(), Status> {
+        let ((digest, _), inputs, now) = (content(spec, at)?, self.inputs.clone(), Instant::now());
+        match on_disk(move || inputs.check(&user, digest, now)).await? {
+            Ok(()) | Err(InputError::Gone) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Starts an upload. It asks which content live jobs need only if it must make room.
+    async fn begin_upload(
+        &self,
+        user: UserName,
+        digest: Digest,
+        size: u64,
+    ) -> Result<PartialUpload, Status> {
+        let begin = |needed: Option<HashSet<Digest>>| {
+            let (inputs, user) = (self.inputs.clone(), user.clone());
+            on_disk(move || inputs.begin(&user, digest, size, needed.as_ref()))
+        };
+        match begin(None).await? {
+            Err(InputError::OverLimit(_)) => {
+                Ok(begin(Some(self.engine.needed_inputs(user.clone()).await?)).await??)
+            }
+            begun => Ok(begun?),
+        }
     }
 }
 
 #[tonic::async_trait]
 impl Files for Coordinator {
     type CollectStream = BoxStream<pb::NumberedParcel>;
+    type SupplyStream = BoxStream<pb::WantedContent>;
 
     async fn missing(
         &self,
@@ -63,7 +109,7 @@ impl Files for Coordinator {
             return Err(Status::invalid_argument(mpictl_common::files::too_many()));
         }
         let wanted = sha256.iter().map(|bytes| digest(bytes)).collect::<Result<_, _>>()?;
-        let missing = on_disk(move || inputs.missing(&user, wanted, size)).await?;
+        let missing = on_disk(move || inputs.missing(&user, wanted, size)).await??;
         let sha256 = missing.into_iter().map(Digest::to_bytes).collect();
         Ok(Response::new(pb::MissingResponse { sha256 }))
     }
@@ -72,29 +118,17 @@ impl Files for Coordinator {
         &self,
         request: Request<Streaming<pb::PutRequest>>,
     ) -> Result<Response<pb::PutResponse>, Status> {
-        let (user, inputs) = (Identity::user(&request)?.name, self.inputs.clone());
+        let user = Identity::user(&request)?.name;
         let mut inbound = request.into_inner();
         let first = first_message(&mut inbound).await?;
-        let (digest, size) = (digest(&first.sha256)?, first.size);
-        let needed = if inputs.has_room(&user, size) {
-            None
-        } else {
-            Some(self.engine.needed_inputs(user.clone()).await?)
-        };
-        let mut upload = on_disk(move || {
-            if let Some(needed) = needed {
-                inputs.make_room(&user, size, &needed);
-            }
-            inputs.begin(&user, digest, size)
-        })
-        .await?;
+        let mut upload = self.begin_upload(user, digest(&first.sha256)?, first.size).await?;
         let mut next = Some(first);
         while let Some(pb::PutRequest { data, .. }) = next {
-            upload = on_disk(move || upload.write(&data).map(|()| upload)).await?;
+            upload = on_disk(move || upload.write(&data).map(|()| upload)).await??;
             let heard = timeout(UPLOAD_TIMEOUT, inbound.message()).await;
             next = heard.map_err(|_| Status::aborted("the upload fell silent"))??;
         }
-        on_disk(move || upload.commit()).await?;
+        on_disk(move || upload.commit()).await??;
         Ok(Response::new(pb::PutResponse {}))
     }
 
@@ -110,7 +144,11 @@ impl Files for Coordinator {
             job.ok_or_else(|| Status::not_found("this node holds no share of that attempt"))?;
         Ok(Response::new(match request.and_then(|request| request.kind) {
             Some(file_request::Kind::Read(at)) => {
-                pb::FileReply { data: self.read(user, &spec, at).await?, error: None }
+                pb::FileReply { data: self.read(id.job, user, &spec, at).await?, error: None }
+            }
+            Some(file_request::Kind::Check(at)) => {
+                self.check(user, &spec, at).await?;
+                pb::FileReply::default()
             }
             Some(file_request::Kind::Parcel(parcel)) => {
                 let (attempt, parcel) = (id.attempt, Some(parcel));
@@ -136,6 +174,24 @@ impl Files for Coordinator {
         self.authorize(&caller, job).await?;
         Ok(Response::new(Box::pin(self.results.collect(job, inbound))))
     }
+
+    async fn supply(
+        &self,
+        request: Request<Streaming<pb::SupplyRequest>>,
+    ) -> Result<Response<Self::SupplyStream>, Status> {
+        let caller = Identity::user(&request)?;
+        let mut inbound = request.into_inner();
+        let job = first_message(&mut inbound).await?.job.parse()?;
+        self.authorize(&caller, job).await?;
+        Ok(Response::new(Box::pin(self.suppliers.supply(job, inbound))))
+    }
+}
+
+/// Returns the digest and the size of a file that the job's specification lists.
+fn content(spec: &Spec, at: pb::ReadChunk) -> Result<(Digest, u64), Status> {
+    let listed = spec.message().files.as_ref().map_or(&[][..], |files| &files.inputs);
+    let entry = listed.get(at.input as usize).and_then(|it| it.entries.get(at.entry as usize));
+    Ok((digest(entry.map_or(&[], |entry| &entry.sha256))?, entry.map_or(0, |entry| entry.size)))
 }
 
 fn digest(bytes: &[u8]) -> Result<Digest, Status> {
@@ -144,7 +200,7 @@ fn digest(bytes: &[u8]) -> Result<Digest, Status> {
 
 /// Runs work that may block on the disk, on a thread where that is allowed.
 async fn on_disk<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, InputError> + Send + 'static,
+    work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Status> {
-    Ok(task::blocking(work).await??)
+    Ok(task::blocking(work).await?)
 }

@@ -77,6 +77,7 @@ impl Jobs for Coordinator {
             )));
         }
         let spec = Spec::try_from(spec.unwrap_or_default())?;
+        let _submitting = self.inputs.submitting(&user, &spec);
         let job = JobId::random().map_err(|error| Status::internal(error.to_string()))?;
         let submission =
             Submission { job, owner: user.clone(), request_id: request_id.clone(), spec };

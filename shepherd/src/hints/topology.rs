@@ -1,19 +1,20 @@
 //! Caches a description of the node's hardware as an hwloc file, so that the ranks of MPICH and
 //! MVAPICH do not each have to discover it.
 //!
-//! The first job that finds no file runs `lstopo` in the background, and does not wait for it. Later
+//! The first job that finds no sound file runs `lstopo` in the background, and does not wait for it. Later
 //! jobs find the file in their user's cache. Every failure here only means that there is no file.
 
 use std::ffi::{CString, NulError};
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use mpictl_proto::v1 as pb;
+use mpictl_storage::CachedFile;
 
 use crate::environment::{DEFAULT_PATH, path};
 use crate::linkage::mpi_library;
@@ -29,6 +30,8 @@ const MAX_FILE_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 pub struct Topology {
     /// The cache's directory. It is `None` if the job has no cache, or sets an `HWLOC_` variable itself.
     dir: Option<PathBuf>,
+    /// The file, once it has been found and checked.
+    found: Option<PathBuf>,
     lstopo: Lstopo,
 }
 
@@ -40,7 +43,7 @@ enum Lstopo {
     Running {
         pid: u32,
         output: File,
-        file: PathBuf,
+        file: CachedFile,
     },
     Tried,
 }
@@ -56,19 +59,19 @@ impl Topology {
         let cache = cache.or_else(|| Some(dir("HOME")?.join(".cache")));
         let decided = all().any(|variable| variable.name.starts_with(b"HWLOC_"));
         let dir = cache.map(|cache| cache.join("mpictl/topologies"));
-        Self { dir: dir.filter(|dir| !decided && survives_pmi(dir)), lstopo: Lstopo::NotTried }
+        Self { dir: dir.filter(|dir| !decided && survives_pmi(dir)), ..Self::default() }
     }
 
     /// Returns the cached file. If there is none, it starts `lstopo` to make one for later jobs.
     pub fn find(&mut self) -> Option<PathBuf> {
-        let file = self.dir.as_ref()?.join(file_name().ok()?);
-        if file.is_file() {
-            return Some(file);
+        if self.found.is_none() {
+            let file = CachedFile { dir: self.dir.clone()?, key: key().ok()?, extension: "xml" };
+            self.found = file.find();
+            if self.found.is_none() && matches!(self.lstopo, Lstopo::NotTried) {
+                self.lstopo = start_lstopo(file).unwrap_or(Lstopo::Tried);
+            }
         }
-        if matches!(self.lstopo, Lstopo::NotTried) {
-            self.lstopo = start_lstopo(file).unwrap_or(Lstopo::Tried);
-        }
-        None
+        self.found.clone()
     }
 
     /// Sets hwloc's variables if the program links Debian's MPICH, which never asks for the file over
@@ -105,7 +108,7 @@ fn survives_pmi(dir: &Path) -> bool {
 }
 
 /// Names the file after this boot and this cpuset, because hwloc shows only what the cpuset allows.
-fn file_name() -> io::Result<String> {
+fn key() -> io::Result<String> {
     let mut hasher = DefaultHasher::new();
     fs::read("/proc/sys/kernel/random/boot_id")?.hash(&mut hasher);
     let status = fs::read_to_string("/proc/self/status")?;
@@ -113,11 +116,11 @@ fn file_name() -> io::Result<String> {
         .lines()
         .filter(|line| line.contains("_allowed_list:"))
         .for_each(|it| it.hash(&mut hasher));
-    Ok(format!("{:016x}.xml", hasher.finish()))
+    Ok(format!("{:016x}", hasher.finish()))
 }
 
 /// Starts `lstopo`. It runs outside the job's limits, so it is not looked up in the job's `PATH`.
-fn start_lstopo(file: PathBuf) -> io::Result<Lstopo> {
+fn start_lstopo(file: CachedFile) -> io::Result<Lstopo> {
     let output = output_file("topology")?;
     let mut lstopo = Command::new("lstopo-no-graphics");
     lstopo.args(["--whole-io", "--of", "xml"]).env_clear().env("PATH", DEFAULT_PATH);
@@ -127,21 +130,20 @@ fn start_lstopo(file: PathBuf) -> io::Result<Lstopo> {
 }
 
 /// Puts the output of `lstopo` in the cache if it is complete, and removes old files.
-fn save(output: &mut File, file: &Path) -> io::Result<()> {
+fn save(output: &mut File, file: &CachedFile) -> io::Result<()> {
     let mut xml = String::new();
     output.rewind()?;
     output.read_to_string(&mut xml)?;
     // The hwloc in an MPI library may not be the node's, and every 2.x reads this version.
     let usable = xml.contains("<topology version=\"2.0\">") && xml.ends_with("</topology>\n");
-    let Some(dir) = file.parent().filter(|_| usable) else { return Ok(()) };
-    fs::create_dir_all(dir)?;
-    for entry in fs::read_dir(dir)?.flatten() {
+    if !usable {
+        return Ok(());
+    }
+    for entry in fs::read_dir(&file.dir).into_iter().flatten().flatten() {
         let age = entry.metadata().ok().and_then(|it| it.modified().ok()?.elapsed().ok());
         if age.is_some_and(|age| age > MAX_FILE_AGE) {
             let _ = fs::remove_file(entry.path());
         }
     }
-    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    draft.write_all(xml.as_bytes())?;
-    Ok(draft.persist(file).map(drop)?)
+    file.keep(xml.as_bytes()).map(drop)
 }

@@ -304,12 +304,7 @@ impl RankSet {
             Event::Failed(verdict) => self.fail(FailureKind::Share, verdict),
             Event::Unstartable(slot, verdict) => self.cannot_start(slot, verdict),
             Event::Unwired(warning) => self.summary.unwired_warning = warning,
-            Event::Notice(notice) => {
-                let notices = &mut self.summary.notices;
-                if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
-                    notices.push(notice);
-                }
-            }
+            Event::Notice(notice) => self.notice(notice),
             Event::Rank(slot, event) => {
                 let stopped = self.stopping != Stopping::No;
                 if let Some((kind, verdict)) = self.ranks.apply(slot, event, stopped, &self.node) {
@@ -381,6 +376,7 @@ impl RankSet {
                 self.files.cleared =
                     self.files.cleared.max(milestone.try_into().unwrap_or_default());
             }
+            order::Kind::Undo(undo) => self.files.undo = Some(undo),
             order::Kind::Deliver(deliver) => {
                 effects.extend(Signal::try_from(deliver.signal).map(Effect::Signal));
             }
@@ -449,6 +445,14 @@ impl RankSet {
             self.fail(FailureKind::Share, verdict::node_lost(&self.node, cause));
         }
         self.kill(effects);
+    }
+
+    /// Adds something to tell the user to the report, unless it is there.
+    fn notice(&mut self, notice: String) {
+        let notices = &mut self.summary.notices;
+        if notices.len() < MAX_NOTICES && !notices.contains(&notice) {
+            notices.push(notice);
+        }
     }
 
     /// Adds a failure to the report, if it is the first of its kind.

@@ -119,9 +119,10 @@ fn a_good_job_finishes_drains_and_stays_until_released() {
     assert_eq!(rig.step(release()), [Effect::Exit { abandoned: false }]);
 }
 
-/// With one rank and one output, when that rank has just finished.
+/// With one rank and one output that nodes write themselves, when that rank has just finished.
 fn with_results() -> Rig {
-    let files = Some(pb::JobFiles { outputs: vec![Default::default()], ..Default::default() });
+    let output = pb::StagedOutput { name: "OUT".into(), uri: "hdfs:///out".into() };
+    let files = Some(pb::JobFiles { outputs: vec![output], ..Default::default() });
     let mut rig = Rig::new(&[(0, 1)], None);
     let (plan, spec) =
         (Some(plan::from_runs(0, [(0, 1)])), Some(pb::JobSpec { files, ..Default::default() }));
@@ -139,35 +140,48 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn results_move_only_when_cleared_and_end_committed_or_discarded(steps in vec(0..12u8, 0..20)) {
-        use pb::StageStep::{Commit, Discard, Upload};
-        let (mut rig, mut begun, mut cleared, mut ending) = (with_results(), Vec::new(), 0, false);
-        // The job is released in the end, and a discard is then allowed to finish.
-        for step in steps.into_iter().chain([12, 0]) {
-            ending |= step >= 10;
+    fn results_move_only_when_cleared_and_end_confirmed_or_discarded(steps in vec(0..13u8, 0..20)) {
+        use pb::Milestone::{Committed, RanksFinished, Uploaded};
+        use pb::StageStep::{Commit, Confirm, Discard, Upload};
+        let (mut rig, mut begun, mut cleared) = (with_results(), Vec::new(), pb::Milestone::None);
+        let (mut ending, mut ordered) = (false, false);
+        // The job is released in the end, and the last step is then allowed to finish.
+        for step in steps.into_iter().chain([13, 0]) {
             let event = match step {
                 0..5 => Event::Files(FileEvent::Done),
+                5..10 if ending => continue,
                 5..10 => {
-                    cleared = rig.report.milestone;
-                    Event::Order(order::Kind::Cleared(cleared))
+                    cleared = rig.report.milestone();
+                    Event::Order(order::Kind::Cleared(cleared.into()))
                 }
                 10 => Event::Files(FileEvent::Failed(verdict::staging("full"))),
                 11 => stop(0),
+                12 if rig.report.undo() != pb::UndoState::Waiting => continue,
+                12 => Event::Order(order::Kind::Undo(pb::Undo { perform: true })),
                 _ => release(),
             };
+            (ending, ordered) = (ending || step >= 10, ordered || step == 12);
             for effect in rig.step(event) {
                 if let Effect::Stage(Some(step)) = effect {
-                    let allowed = if step == Discard { ending } else { cleared == step as i32 };
-                    prop_assert!(allowed);
+                    let allowed = match step {
+                        Upload => cleared == RanksFinished,
+                        Commit => cleared == Uploaded,
+                        Confirm => cleared == Committed,
+                        // A share that has committed does not know what was decided.
+                        _ => ordered || (ending && rig.report.milestone() < Committed),
+                    };
+                    prop_assert!(allowed, "{:?}", step);
                     begun.push(step);
                 }
             }
-            let whole = cleared == pb::Milestone::Committed as i32;
-            prop_assert!(rig.report.state() == ShareState::Running || whole || ending);
+            prop_assert!(rig.report.state() == ShareState::Running || cleared == Committed || ending);
         }
-        let committed = begun == [Upload, Commit] && cleared == pb::Milestone::Committed as i32;
-        let undone = [&[][..], &[Upload, Discard], &[Upload, Commit, Discard]].contains(&&begun[..]);
-        prop_assert!(committed || undone, "{:?}", begun);
+        let possible: &[&[_]] = match (cleared, rig.report.milestone()) {
+            (Committed, _) => &[&[Upload, Commit, Confirm]],
+            (_, Committed) if !ordered => &[&[Upload, Commit]],
+            _ => &[&[], &[Discard], &[Upload, Discard], &[Upload, Commit, Discard]],
+        };
+        prop_assert!(possible.contains(&&begun[..]), "{:?}", begun);
         prop_assert_eq!(rig.share.phase, Phase::Exited);
     }
 }

@@ -85,6 +85,7 @@ impl StagerProcess {
                 job_dir: setup.job_dir.clone(),
                 cache_bytes: cache.as_ref().map_or(0, |_| setup.cache_bytes),
                 shares: plan::runs(plan).map(|(share, _)| share + 1).max().unwrap_or(1),
+                size: plan::runs(plan).map(|(_, ranks)| ranks.end).max().unwrap_or(0),
             },
             env: env.chain(&setup.staging_env).cloned().collect(),
             node: setup.node.clone(),
@@ -143,7 +144,7 @@ impl StagerProcess {
     ) -> io::Result<Option<Kind>> {
         let child = match (&mut self.child, step) {
             (Some(child), _) => child,
-            (None, StageStep::Discard) => self.start(step, Stdio::null())?,
+            (None, StageStep::Discard | StageStep::Confirm) => self.start(step, Stdio::null())?,
             (None, _) => match agent.take() {
                 Some(agent) => self.start(step, OwnedFd::from(agent).into())?,
                 None => return Ok(None),
@@ -188,6 +189,9 @@ impl StagerProcess {
             if self.task.shares > 1 { ", and likewise on the job's other nodes" } else { "" };
         verdict::staging(match step {
             StageStep::Fetch => format!("node {node} cannot stage in {cause}"),
+            StageStep::Discard => format!(
+                "node {node} cannot remove {cause}; the next run to that place removes a part that is left"
+            ),
             _ => format!(
                 "node {node} cannot stage out {cause}; its results are still in {kept}{others}"
             ),

@@ -20,6 +20,8 @@ use mpictl_storage::Uri;
 use super::cache::{self, Cache};
 use super::{StepError, StepRunner, archive, parse_uri};
 
+/// How often a file is downloaded before a wrong checksum fails the job.
+const MAX_DOWNLOADS: usize = 3;
 const DISK_FULL_REMEDY: &str = "free some space, or set TMPDIR for the agent";
 
 /// One file of an input that is not empty, and the place in the job directory for its content.
@@ -221,14 +223,35 @@ impl StepRunner<'_> {
         Ok(Some(hasher.finish()) == file.digest())
     }
 
-    /// Fills files from the coordinator, and verifies their digests.
+    /// Fills files from the coordinator. If one arrives wrong, the coordinator checks its copy, and
+    /// the file is downloaded again.
     fn download(&self, files: &[&InputFile]) -> Result<(), StepError> {
+        let mut left = files.to_vec();
+        for _ in 0..MAX_DOWNLOADS {
+            left = self.download_once(&left)?;
+            let checks = left.iter().map(|it| Ok((*it, file_request::Kind::Check(it.request))));
+            self.exchange.run(checks, |file, checked| {
+                checked.map(drop).map_err(|cause| StepError::at(file.uri(), cause))
+            })?;
+        }
+        let cause = format!(
+            "the coordinator's copy of it arrived damaged {MAX_DOWNLOADS} times; check the disks and \
+             the memory of the coordinator and this node"
+        );
+        left.first().map_or(Ok(()), |file| Err(StepError::at(file.uri(), cause)))
+    }
+
+    /// Fills files from the coordinator. Returns those whose digests are wrong.
+    fn download_once<'a>(
+        &self,
+        files: &[&'a InputFile<'a>],
+    ) -> Result<Vec<&'a InputFile<'a>>, StepError> {
         let requests = files.iter().flat_map(|file| {
             let request =
                 |offset| file_request::Kind::Read(pb::ReadChunk { offset, ..file.request });
             (0..file.entry.size).step_by(CHUNK_BYTES).map(move |at| Ok(((*file, at), request(at))))
         });
-        let mut hasher = Hasher::default();
+        let (mut hasher, mut wrong) = (Hasher::default(), Vec::new());
         self.exchange.run(requests, |(file, offset), data| {
             let failed = |cause| StepError::at(file.uri(), cause);
             let data = data.map_err(failed)?;
@@ -237,11 +260,11 @@ impl StepRunner<'_> {
             self.progress.add(data.len() as u64);
             let last = offset + CHUNK_BYTES as u64 >= file.entry.size;
             if last && Some(std::mem::take(&mut hasher).finish()) != file.digest() {
-                let cause = "its checksum is wrong: it has changed since the job was submitted";
-                return Err(failed(cause.to_owned()));
+                wrong.push(file);
             }
             Ok(())
-        })
+        })?;
+        Ok(wrong)
     }
 
     /// Unpacks the archives, in the order of their options.

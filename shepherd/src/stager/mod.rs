@@ -1,5 +1,5 @@
 //! Moves the files of one share. This is `mpictl stage`, a child that the shepherd starts as the
-//! job's user for each step: fetch, upload, commit or discard.
+//! job's user for each step: fetch, upload, commit, and then confirm or discard.
 //!
 //! Because it is a process of its own, no disk or file server can block the shepherd, and a job
 //! without files pays nothing. `files.proto` describes the messages that it takes and sends.
@@ -22,6 +22,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use mpictl_common::files;
 use mpictl_common::ids::AttemptId;
 use mpictl_common::task;
 use mpictl_common::verdict::EXIT_LAUNCHER;
@@ -33,8 +34,12 @@ use self::layout::Layout;
 
 /// How long a storage retries a temporary failure. This is long enough for a server to fail over.
 const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long a discard may take before the process exits. It may delay a kill by this much.
-const DISCARD_TIMEOUT: Duration = Duration::from_secs(4);
+/// The same for a confirm or a discard, which delays the job's end, even after a kill.
+const TIDY_RETRY_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a confirm or a discard may take before the process exits, and how much longer for each
+/// result of the job.
+const TIDY_TIMEOUT: Duration = Duration::from_secs(30);
+const TIDY_TIMEOUT_PER_RESULT: Duration = Duration::from_millis(50);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(400);
 
 /// Says why a step did not finish.
@@ -115,11 +120,16 @@ fn run_task() -> io::Result<()> {
     nix::sys::socket::getsockopt(&shepherd, nix::sys::socket::sockopt::SockType)?;
     let task: pb::StageTask = receive(&shepherd)?;
     let step = task.step();
-    // Exit when the shepherd closes its socket. A discard must outlive that, so it has a time limit.
+    let files = task.files.as_ref().ok_or(io::ErrorKind::InvalidData)?;
+    let time_limit = matches!(step, StageStep::Discard | StageStep::Confirm).then(|| {
+        let results = files::destinations(&files.outputs, task.size).count();
+        TIDY_TIMEOUT + TIDY_TIMEOUT_PER_RESULT * results as u32
+    });
+    // Exit when the shepherd closes its socket. A step with a time limit must outlive that.
     let watch = task::thread("exit", move || {
-        match step {
-            StageStep::Discard => std::thread::sleep(DISCARD_TIMEOUT),
-            _ => drop(io::copy(&mut io::stdin(), &mut io::sink())),
+        match time_limit {
+            Some(limit) => std::thread::sleep(limit),
+            None => drop(io::copy(&mut io::stdin(), &mut io::sink())),
         }
         std::process::exit(EXIT_LAUNCHER.into())
     });
@@ -127,11 +137,11 @@ fn run_task() -> io::Result<()> {
         let kind = Some(stage_news::Kind::Failed(error.to_string()));
         return send(&shepherd, &pb::StageNews { kind });
     }
-    let retry_for = if step == StageStep::Discard { Duration::ZERO } else { STORAGE_RETRY_TIMEOUT };
+    let retry_for = time_limit.map_or(STORAGE_RETRY_TIMEOUT, |_| TIDY_RETRY_TIMEOUT);
     let runner = StepRunner {
         id: AttemptId::try_from(&task.id.clone().unwrap_or_default()).map_err(io::Error::other)?,
         task: &task,
-        files: task.files.as_ref().ok_or(io::ErrorKind::InvalidData)?,
+        files,
         layout: Layout(Path::new(OsStr::from_bytes(&task.job_dir))),
         exchange: Exchange::new(io::stdout().as_fd().try_clone_to_owned()?.into(), task.shares),
         storages: Storages::new(retry_for),
@@ -146,6 +156,7 @@ fn run_task() -> io::Result<()> {
         StageStep::Upload => runner.upload(),
         StageStep::Commit => runner.commit(),
         StageStep::Discard => runner.discard(),
+        StageStep::Confirm => runner.confirm(),
     };
     let kind = Some(match outcome {
         Ok(()) => stage_news::Kind::Done(true),

@@ -1,4 +1,5 @@
-//! Takes a share's outputs to their destinations, in the steps upload, and then commit or discard.
+//! Takes a share's outputs to their destinations, in the steps upload, commit and confirm. If the
+//! attempt fails before the last, one share discards the results of all.
 //!
 //! A destination that nodes reach is written through its storage. A destination on the submitting
 //! host is sent to the client in parcels, and the client writes it.
@@ -11,9 +12,10 @@ use std::path::PathBuf;
 
 use bytes::Bytes;
 use mpictl_common::files::{self, CHUNK_BYTES};
+use mpictl_common::ids::AttemptId;
 use mpictl_proto::v1::{self as pb, ParcelKind, file_request};
 use mpictl_storage::tree::{self, Names, within};
-use mpictl_storage::{Draft, Entry, ErrorKind, Uri};
+use mpictl_storage::{Draft, Entry, ErrorKind, UndoError, Uri};
 
 use super::{ProgressReporter, StepError, StepRunner, parse_uri};
 
@@ -59,6 +61,12 @@ impl ResultPart {
     }
 }
 
+impl From<UndoError> for StepError {
+    fn from(error: UndoError) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
 /// Reads a file, and counts what it has read as progress.
 struct CountingReader<'a>(File, &'a ProgressReporter<'a>);
 
@@ -71,6 +79,10 @@ impl Read for CountingReader<'_> {
 impl StepRunner<'_> {
     /// Writes this share's outputs to the drafts of their results.
     pub(super) fn upload(&self) -> Result<(), StepError> {
+        // An earlier attempt may have had no node left to undo it.
+        if self.task.share == 0 && self.id.attempt > 1 {
+            self.undo_up_to(self.id.attempt - 1)?;
+        }
         let parts = self.parts()?;
         let listings: Vec<_> =
             parts.iter().map(|part| self.list(part)).collect::<Result<_, _>>()?;
@@ -88,11 +100,9 @@ impl StepRunner<'_> {
         Ok(())
     }
 
-    /// Commits the results of this share's ranks. The first share also commits the results that all
-    /// shares have written to.
+    /// Gives this share's results their names.
     pub(super) fn commit(&self) -> Result<(), StepError> {
-        for part in self.parts()?.iter().filter(|part| part.rank.is_some() || self.task.share == 0)
-        {
+        for part in self.own_parts()? {
             let destination = part.destination();
             if destination.is_reached_by_nodes() {
                 let committed = self.storages.of(destination).commit(&part.draft);
@@ -105,14 +115,31 @@ impl StepRunner<'_> {
         Ok(())
     }
 
-    /// Discards the drafts that this share writes itself. The client discards its own.
-    ///
-    /// Every share does this once it has stopped writing, so nothing is left after the last one.
+    /// Makes this share's commits final. The client does the same for its own.
+    pub(super) fn confirm(&self) -> Result<(), StepError> {
+        let drafts = self.own_parts()?.map(|part| part.draft);
+        let drafts: Vec<_> = drafts.filter(|it| it.destination.is_reached_by_nodes()).collect();
+        Ok(self.storages.discard_all(&drafts)?)
+    }
+
+    /// Removes the results that any share has written itself. The client removes its own.
     pub(super) fn discard(&self) -> Result<(), StepError> {
-        for part in self.parts()?.iter().filter(|part| part.destination().is_reached_by_nodes()) {
-            let _ = self.storages.of(part.destination()).discard(&part.draft);
-        }
-        Ok(())
+        self.undo_up_to(self.id.attempt)
+    }
+
+    /// Removes what this job's attempts up to `last` have in the storages that nodes reach.
+    fn undo_up_to(&self, last: u32) -> Result<(), StepError> {
+        let all = files::destinations(&self.files.outputs, self.task.size);
+        let mut all: Vec<_> = all.map(|text| parse_uri(&text)).collect::<Result<_, _>>()?;
+        all.retain(Uri::is_reached_by_nodes);
+        let is_undone = |id: AttemptId| id.job == self.id.job && id.attempt <= last;
+        Ok(self.storages.undo(&self.storages.unfinished(&all, is_undone)?)?)
+    }
+
+    /// Lists the results that this share commits: those of its ranks, and for the first share also
+    /// those that all shares have written to.
+    fn own_parts(&self) -> Result<impl Iterator<Item = ResultPart>, StepError> {
+        Ok(self.parts()?.into_iter().filter(|part| part.rank.is_some() || self.task.share == 0))
     }
 
     /// Lists this share's parts of all results. Those for the submitting host come first, because

@@ -3,7 +3,9 @@
 //! 1. [`Options`] names the inputs and outputs in the job's specification.
 //! 2. [`Shipment::survey`] lists the inputs, computes checksums, and checks the destinations.
 //! 3. [`Shipment::send`] uploads what the coordinator lacks. Then the job is submitted.
-//! 4. While the job runs, a [`Collector`] writes the results that are meant for this host.
+//! 4. While the job runs, a [`Collector`] writes the results that are meant for this host, and a
+//!    [`Supplier`] uploads again whatever the coordinator loses.
+//! 5. [`Collector::finish`] makes the results final, or undoes them.
 //!
 //! Only the content of local paths passes through here. Nodes read and write other URIs themselves.
 
@@ -11,17 +13,24 @@ mod collect;
 mod options;
 mod progress;
 mod result_writer;
+mod standing_call;
+mod supply;
 mod survey;
 mod upload;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use mpictl_common::files::Digest;
 use mpictl_common::spec::Spec;
 
-pub use self::collect::Collector;
+pub use self::collect::{Collector, JobEnd};
 pub use self::options::Options;
+pub use self::supply::Supplier;
+
+/// How long a storage retries a temporary failure. It is short, since the user waits at a prompt.
+const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A job that is ready to be submitted, once its content has been sent.
 pub struct Shipment {

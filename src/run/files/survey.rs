@@ -6,20 +6,16 @@ use std::collections::{BinaryHeap, HashMap};
 use std::ffi::OsStr;
 use std::fmt::Display;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::time::Duration;
 
 use mpictl_common::files::{self, Digest, Hasher, MAX_ENTRIES};
 use mpictl_common::spec::Spec;
 use mpictl_common::task;
 use mpictl_proto::v1::{self as pb, InputKind};
 use mpictl_storage::tree::{self, Names};
-use mpictl_storage::{Entry, Storage, Storages, Uri};
+use mpictl_storage::{Entry, ErrorKind, Storage, Storages, Uri};
 
 use super::progress::TransferProgress;
-use super::{LocalFile, Shipment};
-
-/// How long a storage retries a temporary failure. It is short, since the user waits at a prompt.
-const STORAGE_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
+use super::{LocalFile, STORAGE_RETRY_TIMEOUT, Shipment};
 
 pub(super) fn input_error(uri: impl Display, cause: impl Display) -> String {
     format!("cannot stage in {uri}: {cause}")
@@ -105,21 +101,24 @@ fn list(
     Ok(all.into_iter().map(entry).collect())
 }
 
-/// Refuses a destination that exists, or that the user could not make.
+/// Puts right what a dead run has left at the destinations. Then refuses a destination that exists,
+/// or that the user could not make.
 fn check_destinations(
     storages: &Storages,
     outputs: &[pb::StagedOutput],
     ranks: u32,
 ) -> Result<(), String> {
-    for output in outputs {
-        for rank in files::results(output, 0..ranks) {
-            let text = files::destination(output, rank);
-            let uri = text.parse().map_err(|error| output_error(&text, error))?;
-            storages
-                .of(&uri)
-                .check_destination(&uri)
-                .map_err(|error| output_error(&text, error))?;
-        }
+    let parse = |text: String| text.parse().map_err(|error| output_error(&text, error));
+    let all: Vec<Uri> = files::destinations(outputs, ranks).map(parse).collect::<Result<_, _>>()?;
+    let recovered = storages.recover(&all);
+    for uri in &all {
+        // A failure to recover matters only if it leaves something in the way.
+        storages.of(uri).check_destination(uri).map_err(|error| match &recovered {
+            Err(cause) if error.kind() == ErrorKind::AlreadyExists => {
+                output_error(uri.as_str(), format!("{error} ({cause})"))
+            }
+            _ => output_error(uri.as_str(), error),
+        })?;
     }
     Ok(())
 }

@@ -108,7 +108,7 @@ async fn upload_missing(
 }
 
 /// Uploads one file in chunks.
-async fn put(
+pub(super) async fn put(
     client: &Client,
     digest: Digest,
     content: LocalFile,

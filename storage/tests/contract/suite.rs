@@ -62,7 +62,27 @@ impl Fixture {
     }
 
     fn commit_with(&self, path: &str, files: &[&str]) {
-        self.storage().commit(&self.begin_with(path, 1, files)).unwrap();
+        self.commit_for_good(&self.begin_with(path, 1, files));
+    }
+
+    fn commit_for_good(&self, draft: &Draft) {
+        self.storage().commit(draft).unwrap();
+        self.storage().discard(draft).unwrap();
+    }
+
+    /// Begins the results `0`, `1` and `2` with a file in each, and commits the first `committed`.
+    fn commit_some(&self, committed: usize) -> [Draft; 3] {
+        let drafts = ["0", "1", "2"].map(|name| self.begin_with(name, 1, &["f"]));
+        drafts[..committed].iter().for_each(|draft| self.storage().commit(draft).unwrap());
+        drafts
+    }
+
+    /// Lists the names in the test's directory in order, with hidden ones.
+    fn names(&self) -> Vec<String> {
+        let all = self.storage().list(&self.root, 100, &|_| true).unwrap();
+        let mut names: Vec<_> = all.iter().map(|it| it.path.display().to_string()).collect();
+        names.sort();
+        names
     }
 
     /// Reads a range, and checks that its pieces come in order with the right offsets.
@@ -206,13 +226,68 @@ fn two_writers_cannot_write_the_same_file() {
 }
 
 #[test]
-fn a_commit_may_be_repeated_and_a_discard_does_not_undo_it() {
+fn a_commit_may_be_repeated_and_is_final_after_a_discard() {
     let Some(fixture) = fixture() else { return };
-    fixture.commit_with("out", &["f"]);
-    let (recovery, draft) = (fixture.other_process(), fixture.draft("out", 1));
-    recovery.storage().commit(&draft).unwrap();
-    recovery.storage().discard(&draft).unwrap();
+    let (recovery, draft) = (fixture.other_process(), fixture.begin_with("out", 1, &["f"]));
+    fixture.storage().commit(&draft).unwrap();
+    recovery.commit_for_good(&draft);
+    recovery.storages.undo(&[draft]).unwrap();
     assert_eq!(fixture.files("", Names::All), ["out/f"]);
+    assert_eq!(fixture.names(), ["out"]);
+}
+
+#[test]
+fn another_process_can_undo_a_commit_at_any_point() {
+    let Some(fixture) = fixture() else { return };
+    for committed in 0..=3 {
+        let (recovery, drafts) = (fixture.other_process(), fixture.commit_some(committed));
+        let found = recovery.storages.unfinished(&[fixture.uri("0")], |_| true).unwrap();
+        recovery.storages.withdraw_all(&found).unwrap();
+        assert!(fixture.storage().commit(&drafts[2]).is_err());
+        assert!(fixture.files("", Names::Data).is_empty());
+        recovery.storages.undo(&found).unwrap();
+        assert!(fixture.names().is_empty());
+    }
+}
+
+#[test]
+fn an_undo_removes_nothing_that_its_attempt_did_not_make() {
+    let Some(fixture) = fixture() else { return };
+    let drafts = fixture.commit_some(2);
+    fixture.commit_for_good(&fixture.begin_with("1/added", 2, &[""]));
+    fixture.commit_for_good(&fixture.begin_with("2", 2, &["f"]));
+    assert_eq!(fixture.storage().commit(&drafts[2]).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    let error = fixture.storages.undo(&drafts).unwrap_err().to_string();
+    assert!(error.contains("/1: ") && error.contains("has changed"), "{error}");
+    fixture.storages.undo(&drafts).unwrap();
+    assert_eq!(fixture.files("", Names::All), ["1/added", "1/f", "2/f"]);
+    assert_eq!(fixture.names(), ["1", "2"]);
+}
+
+#[test]
+fn recovery_undoes_an_abandoned_commit_or_undo_and_keeps_a_whole_commit() {
+    let Some(fixture) = fixture() else { return };
+    let recover = || fixture.other_process().storages.recover(&[fixture.uri("0")]).unwrap();
+    fixture.commit_some(2);
+    recover();
+    assert!(fixture.names().is_empty());
+
+    fixture.storage().withdraw(&fixture.commit_some(3)[1]).unwrap();
+    recover();
+    assert!(fixture.names().is_empty());
+
+    fixture.commit_some(3);
+    recover();
+    assert_eq!(fixture.files("", Names::Data), ["0/f", "1/f", "2/f"]);
+}
+
+#[test]
+fn recovery_leaves_an_upload_that_may_be_alive() {
+    let Some(fixture) = fixture() else { return };
+    let drafts = fixture.commit_some(0);
+    fixture.other_process().storages.recover(&[fixture.uri("0")]).unwrap();
+    drafts.iter().for_each(|draft| fixture.commit_for_good(draft));
+    assert_eq!(fixture.files("", Names::All), ["0/f", "1/f", "2/f"]);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Tests what coordinators and nodes keep, for whom, and what they do when there is no room.
 
+use nix::sys::signal::Signal;
+
 use super::{files_in, shell};
-use crate::rig::{Cluster, Sandbox, SmallDisk, assert_mentions, noise, root};
+use crate::rig::{Cluster, GATE, Sandbox, SmallDisk, assert_mentions, noise, root, wait_until};
 
 #[test]
 fn each_user_has_a_cache_of_their_own_and_owns_their_files() {
@@ -46,6 +48,71 @@ fn caches_keep_to_their_sizes_and_a_damaged_one_does_no_harm() {
         admin.assert_failed(&outcome, 125, "staging").message(),
         &["350 KiB", "--cache-size"],
     );
+}
+
+#[test]
+fn full_caches_refuse_nothing_that_fits_even_of_jobs_at_once() {
+    let sandbox = Sandbox::new();
+    let address = Cluster::free_address();
+    let mut cluster = Cluster::start(sandbox.client(), address, "coordinator", "--cache-size 1M");
+    cluster.add_agent("n1", "--cache-dir cache --cache-size 500K");
+    // Each directory takes 320 KiB, so three fit together, however many jobs bring each.
+    let fill = "rm -rf a b c; for d in a b c; do mkdir $d; head -c 320K /dev/urandom > $d.all
+        split -b 8K $d.all $d/; done";
+    for _ in 0..3 {
+        shell(&sandbox, fill);
+        let runs = ["a", "a", "b", "b", "c"].map(|dir| {
+            let check = format!("cat {dir}/* | cmp - {}.all", sandbox.path(dir).display());
+            cluster.admin().run("--file").arg(dir).sh(&check).start()
+        });
+        for outcome in runs.map(|run| run.finish()) {
+            assert_eq!(outcome.code, 0, "{}", outcome.stderr);
+        }
+        assert!(files_in(&sandbox, "coordinator/files").len() * 8 <= 1024);
+        assert!(files_in(&sandbox, "work/cache").len() * 8 <= 500);
+    }
+}
+
+#[test]
+fn a_damaged_upload_is_sent_again_and_the_users_file_is_not_blamed() {
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 0);
+    cluster.add_agent("n1", "--cache-dir cache");
+    let admin = cluster.admin();
+    sandbox.write("data", noise(700_000));
+    let check = format!("cmp data {}", sandbox.path("data").display());
+    let damage = |how: &str| {
+        shell(&sandbox, &format!("rm -rf cache/*/*; f=$(echo ../coordinator/files/*/*); {how}"))
+    };
+    let overwrite = "printf damage | dd conv=notrunc status=none of=$f";
+    let wait = |job: &str| admin.mpictl("wait").arg(job).finish();
+
+    // Damage between jobs is found before the next is submitted, also after a restart.
+    admin.run("--file data").sh(&check).succeed();
+    for (how, restart) in [(overwrite, false), (overwrite, true), ("truncate -s 9 $f", true)] {
+        damage(how);
+        if restart {
+            cluster.stop_coordinator(Signal::SIGTERM);
+            cluster.start_coordinator();
+        }
+        assert_eq!(wait(&admin.detach("--file data", &check)).code, 0);
+    }
+
+    // Damage while a job is queued is mended by its client, if it has one.
+    let queued = || admin.json("status")[0]["state"] == "PENDING";
+    for how in [overwrite, "rm $f"] {
+        admin.wait_for_state(&admin.detach("-n 4", GATE), "RUNNING");
+        let run = admin.run("-n 4 --file data").sh(&check).start();
+        wait_until("the job to be queued", queued);
+        damage(&format!("{how}; touch go"));
+        assert_eq!(run.finish().code, 0);
+        shell(&sandbox, "rm go");
+    }
+    admin.detach("-n 4", GATE);
+    let job = admin.detach("--file data", &check);
+    damage(&format!("{overwrite}; touch go"));
+    assert_mentions(wait(&job).refusal(125), &["coordinator's copy", "submit the job again"]);
+    assert_eq!(wait(&admin.detach("--file data", &check)).code, 0);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod archives;
 mod caches;
+mod commits;
 mod inputs;
 mod results;
 mod transfers;

@@ -92,27 +92,23 @@ fn an_interrupted_transfer_leaves_nothing_behind() {
 }
 
 #[test]
-fn a_file_that_changes_on_its_way_fails_its_checksum() {
+fn a_file_that_changes_on_its_way_fails_and_a_copy_that_does_is_sent_again() {
     let sandbox = Sandbox::new();
     let (relay, cluster) = with_relay(&sandbox);
     let admin = cluster.admin();
-    for (flow, file, cause) in [
-        (Direction::ToCoordinator, "data", "changed"),
-        (Direction::FromCoordinator, "../coordinator/files/*/*", "checksum"),
-    ] {
+    let run_and_damage = |flow, file| {
         relay.close(flow);
         let run = admin.run(COPY).start();
         relay.wait_for_transfer();
-        shell(
-            &sandbox,
-            &format!("echo $$ | dd conv=notrunc status=none seek=12000 of=$(echo {file})"),
-        );
+        let damage = format!("echo $$ | dd conv=notrunc status=none seek=12000 of=$(echo {file})");
+        shell(&sandbox, &damage);
         relay.reset(None);
-        assert_mentions(
-            admin.assert_failed(&run.finish(), 125, "staging").message(),
-            &["data", cause],
-        );
-    }
+        run.finish()
+    };
+    let changed = run_and_damage(Direction::ToCoordinator, "data");
+    assert_mentions(admin.assert_failed(&changed, 125, "staging").message(), &["data", "changed"]);
+    assert_eq!(run_and_damage(Direction::FromCoordinator, "../coordinator/files/*/*").code, 0);
+    shell(&sandbox, "cmp data out/data; cmp data ../coordinator/files/*/*");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod client;
 mod cluster;
 mod command;
 mod fake_clock;
+mod half_commit;
 mod isolated;
 mod libraries;
 mod network;
@@ -29,6 +30,7 @@ pub use client::{Client, Ended};
 pub use cluster::Cluster;
 pub use command::{Invocation, Outcome, Process};
 pub use fake_clock::FakeClock;
+pub use half_commit::HalfCommit;
 pub use libraries::Library;
 pub use network::Network;
 pub use processes::{

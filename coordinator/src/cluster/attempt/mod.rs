@@ -8,6 +8,7 @@ mod orders;
 mod placement;
 mod records;
 mod requests;
+mod results;
 mod spawn;
 mod status;
 mod world;
@@ -27,6 +28,7 @@ use self::orders::SentOrders;
 use self::placement::{Placement, Reporting};
 pub use self::requests::RequestId;
 use self::requests::Requests;
+use self::results::{Results, ShareResults};
 pub use self::spawn::PendingSpawn;
 use self::world::World;
 use super::Time;
@@ -40,8 +42,7 @@ pub struct Attempt {
     worlds: Vec<World>,
     progress: Progress,
     tally: Tally,
-    /// The last milestone of uploading results that every share has reached.
-    cleared: Milestone,
+    results: Results,
     /// Shares whose node's link is down.
     unlinked: BTreeSet<u32>,
     /// Shares whose link was already down when the first failure came, and so may be its real cause.
@@ -92,6 +93,7 @@ pub struct Revision {
     lost_shares: usize,
     worlds: usize,
     requests: u64,
+    cleared: Milestone,
 }
 
 /// Making an attempt, and what it holds on nodes.
@@ -109,7 +111,7 @@ impl Attempt {
             worlds: Vec::new(),
             progress: Progress::Starting,
             tally: Tally::default(),
-            cleared: Milestone::None,
+            results: Results::default(),
             unlinked: BTreeSet::new(),
             silent_first: BTreeSet::new(),
             fence: None,
@@ -194,7 +196,7 @@ impl Attempt {
                 (process, pb::RankStatus { process: Some(process.into()), ..Default::default() })
             }));
             share.last_world = world.plan.world;
-            share.milestone = Milestone::None;
+            share.results = ShareResults::default();
             if share.reporting == Reporting::Done {
                 share.reporting = Reporting::Open;
                 self.tally.closed -= 1;
@@ -244,6 +246,7 @@ impl Attempt {
             lost_shares: self.tally.lost,
             worlds: self.worlds.len(),
             requests: self.requests.revision(),
+            cleared: self.results.cleared,
         }
     }
 
@@ -255,11 +258,6 @@ impl Attempt {
             let pid = share.ranks.get(&process)?.pid();
             Some(verdict::missed_barrier(Culprit { process, node: &share.node, pid }))
         })
-    }
-
-    /// Whether every share has ended, or has no rank left and waits to upload its results.
-    pub fn is_idle(&self) -> bool {
-        self.shares.iter().all(|share| share.milestone != Milestone::None || share.state.is_final())
     }
 
     fn share(&self, number: u32) -> Option<&Placement> {
@@ -295,7 +293,10 @@ impl Attempt {
         if report.spawned_worlds < share.last_world {
             state = state.min(ShareState::Running);
         } else {
-            share.milestone = share.milestone.max(report.milestone());
+            share.results.update(report);
+        }
+        if report.undo() == pb::UndoState::Waiting {
+            self.sent.revisit(number);
         }
         self.raise(number, state, report.drained && state.is_final());
     }
@@ -306,12 +307,6 @@ impl Attempt {
             WireUp::NotYet(warning) if self.tally.ended == self.shares.len() => warning.take(),
             WireUp::NotYet(_) | WireUp::Seen => None,
         }
-    }
-
-    /// Lets the shares go on from the last milestone that all of them have reached.
-    pub fn clear_milestone(&mut self) {
-        let reached = self.shares.iter().map(|share| share.milestone).min().unwrap_or_default();
-        self.cleared = self.cleared.max(reached);
     }
 
     /// Remembers which links are down at the moment of the attempt's first failure.

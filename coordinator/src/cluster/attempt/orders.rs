@@ -12,6 +12,7 @@ use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, order::Kind};
 
 use super::collectives::BarrierResult;
+use super::results::Undoing;
 use super::world::World;
 use super::{Attempt, LargeResult};
 use crate::cluster::Effect;
@@ -53,6 +54,7 @@ struct OrdersForAll {
     stop: Option<pb::Stop>,
     suspended: bool,
     cleared: pb::Milestone,
+    undoing: Undoing,
     worlds: usize,
     cancelled_worlds: usize,
 }
@@ -66,12 +68,18 @@ struct SentToShare {
     worlds: Vec<bool>,
     fetches: BTreeSet<ProcessId>,
     cleared: pb::Milestone,
+    undo: Option<pb::Undo>,
 }
 
 impl SentOrders {
     /// Forgets what a share was sent, so that its new link is sent everything again.
     pub fn forget(&mut self, share: u32) {
         self.by_share.remove(&share);
+        self.to_revisit.insert(share);
+    }
+
+    /// Has a share looked at, though the orders for all shares may be unchanged.
+    pub fn revisit(&mut self, share: u32) {
         self.to_revisit.insert(share);
     }
 
@@ -96,7 +104,8 @@ impl Attempt {
         let for_all = OrdersForAll {
             stop: job.stop,
             suspended: job.suspended && job.stop.is_none(),
-            cleared: self.cleared,
+            cleared: self.results.announce(job.is_stored),
+            undoing: self.results.undoing,
             worlds: self.worlds.len(),
             cancelled_worlds: self.worlds.iter().filter(|world| world.is_cancelled()).count(),
         };
@@ -244,8 +253,9 @@ impl Attempt {
         if !self.shares[number as usize].is_open() {
             return;
         }
-        let OrdersForAll { stop, suspended, cleared, .. } = for_all;
-        if stop.is_none() && sent.cleared < cleared {
+        let OrdersForAll { stop, suspended, cleared, undoing, .. } = for_all;
+        // A stop does not change the decision that the results stay.
+        if (stop.is_none() || cleared == pb::Milestone::Committed) && sent.cleared < cleared {
             sent.cleared = cleared;
             orders.push(Kind::Cleared(cleared.into()));
         }
@@ -256,6 +266,11 @@ impl Attempt {
             && sent.stop.replace(stop) != Some(stop)
         {
             orders.push(Kind::Stop(stop));
+        }
+        if let Some(undo) = undoing.order_for(number, &self.shares[number as usize])
+            && sent.undo.replace(undo) != Some(undo)
+        {
+            orders.push(Kind::Undo(undo));
         }
     }
 

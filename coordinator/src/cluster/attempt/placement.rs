@@ -6,6 +6,7 @@ use mpictl_common::ids::{NameError, NodeName, ProcessId};
 use mpictl_common::states::State;
 use mpictl_proto::v1::{self as pb, RankState, ShareState};
 
+use super::results::ShareResults;
 use crate::cluster::nodes::Node;
 use crate::cluster::resources::Resources;
 
@@ -24,7 +25,7 @@ pub struct Placement {
     pub last_world: u32,
     /// How many spawned worlds the shepherd has started its ranks of, or failed to.
     pub worlds_dealt_with: u32,
-    pub milestone: pb::Milestone,
+    pub results: ShareResults,
     pub transfer: pb::Transfer,
     pub ranks: BTreeMap<ProcessId, pb::RankStatus>,
 }
@@ -58,7 +59,7 @@ impl Placement {
             assigned: false,
             last_world: 0,
             worlds_dealt_with: 0,
-            milestone: pb::Milestone::None,
+            results: ShareResults::default(),
             transfer: pb::Transfer::default(),
             ranks: BTreeMap::new(),
         }

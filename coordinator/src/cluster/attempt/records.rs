@@ -16,6 +16,7 @@ impl Attempt {
         stored.shares = self.shares.iter().map(Placement::stored).collect();
         stored.fenced = self.fence.is_some();
         stored.running = self.has_run();
+        stored.set_cleared(self.results.cleared);
         stored.spawned = spawned.map(Spawned::stored).collect();
         stored.names = self.requests.stored_names();
         stored.answers = self.requests.stored_answers();
@@ -26,6 +27,7 @@ impl Attempt {
         let Some(plan) = stored.plan.take() else { return Ok(None) };
         let shares = stored.shares.iter().map(Placement::restore).collect::<Result<_, _>>()?;
         let mut attempt = Self::with_shares(shares, plan);
+        attempt.results.cleared = stored.cleared();
         if stored.running {
             attempt.progress = Progress::Running;
         }

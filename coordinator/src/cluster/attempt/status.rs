@@ -47,7 +47,7 @@ impl Attempt {
 
     /// While files move, says which way, and how far they have got on all nodes together.
     pub fn transfer(&self) -> Option<(&'static str, pb::Transfer)> {
-        let direction = match self.cleared {
+        let direction = match self.results.cleared {
             Milestone::None if self.has_run() => return None,
             Milestone::None => "staging in",
             _ => "staging out",

@@ -47,6 +47,7 @@ impl Job {
         self.note_progress(context);
         self.finish_trace(context);
         let advance = self.apply_deadlines(context);
+        self.move_results_on();
         // A deadline that stops the job can end shares that never started.
         self.note_progress(context);
         match &mut self.phase {

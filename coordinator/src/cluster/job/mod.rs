@@ -9,6 +9,7 @@ mod follow_up;
 mod lifecycle;
 mod news;
 mod records;
+mod results;
 mod saving;
 mod status;
 mod teardowns;
@@ -168,6 +169,9 @@ impl Job {
     pub fn judge(&mut self, fault: Fault) {
         if matches!(self.phase, Phase::Ended(_)) {
             return;
+        }
+        if self.phase.attempt().is_some_and(Attempt::results_are_final) {
+            return self.outcome.stop_without_failure();
         }
         let was_stopping = self.outcome.stop().is_some();
         self.outcome.judge(fault, &self.spec);

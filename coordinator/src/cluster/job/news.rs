@@ -2,9 +2,8 @@
 
 use mpictl_common::ids::NodeName;
 use mpictl_common::signal::Signal;
-use mpictl_common::states::State;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{self as pb, FailureKind, Milestone};
+use mpictl_proto::v1::{self as pb, FailureKind};
 
 use super::Job;
 use crate::cluster::failure::{self, Fault};
@@ -34,9 +33,6 @@ impl Job {
             self.judge(Fault::CannotProceed(missed));
         }
         report.notices.iter().chain(&warning).for_each(|notice| self.notice(notice));
-        if report.milestone() != Milestone::None || report.state().is_final() {
-            self.move_results_on();
-        }
     }
 
     /// Takes in that a share has no shepherd.
@@ -116,18 +112,5 @@ impl Job {
         let safe_at = context.now + context.settings.timeouts.lease_margin();
         let was_silent_first = attempt.lose_share(share, safe_at);
         self.judge(Fault::NodeLost { verdict: verdict::node_lost(node, cause), was_silent_first });
-    }
-
-    /// Lets the shares of a job with outputs take the next step with their results, if all are ready.
-    fn move_results_on(&mut self) {
-        let Some(attempt) = self.phase.attempt_mut() else { return };
-        if self.spec.message().files.as_ref().is_none_or(|files| files.outputs.is_empty()) {
-            return;
-        }
-        if self.outcome.verdict().is_none() {
-            attempt.clear_milestone();
-        } else if attempt.is_idle() {
-            self.judge(Fault::NothingLeftToFinish);
-        }
     }
 }

@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
+use mpictl_storage::CachedFile;
 use tokio::process::Command;
 
 use crate::yarn::Error;
@@ -17,13 +18,14 @@ const SOURCES: [(&str, &str); 4] = [
 
 const REMEDY: &str = "a JDK and Hadoop 3.2 or later are needed, or a jar in yarn.bridge-jar";
 
-/// Returns the bridge's jar in `cache`, and first compiles it if it is not there. Runs that compile
-/// at the same time each put a whole jar in place.
+/// Returns the bridge's jar in `cache`, and first compiles it if it is missing or damaged. Runs that
+/// compile at the same time each put a whole jar in place.
 pub async fn compiled(java: &Java, cache: &Path) -> Result<PathBuf, Error> {
     let mut key = DefaultHasher::new();
     (SOURCES, &java.classpath).hash(&mut key);
-    let jar = cache.join(format!("yarn-bridge-{:016x}.jar", key.finish()));
-    if jar.is_file() {
+    let key = format!("yarn-bridge-{:016x}", key.finish());
+    let cached = CachedFile { dir: cache.to_owned(), key, extension: "jar" };
+    if let Some(jar) = cached.find() {
         return Ok(jar);
     }
     let unwritable =
@@ -38,8 +40,8 @@ pub async fn compiled(java: &Java, cache: &Path) -> Result<PathBuf, Error> {
     javac.args(["-source", "8", "-target", "8", "-nowarn", "-proc:none", "-d", ".", "-cp"]);
     run(javac.arg(&java.classpath).args(SOURCES.map(|(name, _)| name)), work.path()).await?;
     run(tool(java, "jar").args(["cf", "bridge.jar", "mpictl"]), work.path()).await?;
-    std::fs::rename(work.path().join("bridge.jar"), &jar).map_err(unwritable)?;
-    Ok(jar)
+    let jar = std::fs::read(work.path().join("bridge.jar"));
+    jar.and_then(|jar| cached.keep(&jar)).map_err(unwritable)
 }
 
 /// Builds the command for a tool of the JDK, which is looked for beside `java` and then in PATH.

@@ -1,5 +1,5 @@
-//! The agent's state directory, which holds its id, the time of the last renewal of leases, and a
-//! record and a socket for each share.
+//! The agent's state directory, which holds its id, the coordinator's last epoch, the time of the last
+//! renewal of leases, and a record and a socket for each share.
 //!
 //! Records are replaced atomically and never synced. They need only outlive the agent: a crash of
 //! the machine ends the shares too, and changes the incarnation.
@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use mpictl_common::ids::AttemptId;
 use mpictl_common::state_dir::{StateDir, write_private};
+use mpictl_proto::v1::Epoch;
 use prost::Message;
 
 use crate::AgentError;
@@ -19,6 +20,8 @@ use crate::renewal_file::RenewalFile;
 
 const LAYOUT_VERSION: u32 = 1;
 const PAGE_BYTES: usize = 4096;
+/// More than an encoded epoch takes.
+const EPOCH_BYTES: usize = 256;
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 /// What a later agent needs in order to take a share back, or to clean up after it. Agents of other
@@ -58,6 +61,7 @@ pub struct AgentStore {
     dir: StateDir,
     shares: PathBuf,
     open_shares: File,
+    epoch: File,
     /// The directory's id joined with the kernel's boot id. It changes whenever the agent may have
     /// forgotten a share.
     pub incarnation: String,
@@ -76,11 +80,25 @@ pub fn short_path(dir: &File, name: &str) -> PathBuf {
     format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into()
 }
 
+/// Whether the records are too damaged to name every share that may be running. A shepherd's socket is
+/// made after its record and removed before it, so it is never alone in a sound directory.
+fn may_have_forgotten(shares: &Path) -> bool {
+    let is_sound = |record: PathBuf| {
+        let record = fs::read(record).ok().and_then(|bytes| ShareRecord::decode(&*bytes).ok());
+        record.is_some_and(|record| !record.incarnation.is_empty())
+    };
+    let Ok(entries) = fs::read_dir(shares) else { return true };
+    let mut paths = entries.flatten().map(|entry| entry.path());
+    paths.any(|path| {
+        path.extension() == Some("socket".as_ref()) && !is_sound(path.with_extension(""))
+    })
+}
+
 impl AgentStore {
     pub fn open(path: &Path) -> Result<Self, AgentError> {
         let dir = StateDir::open(path, "agent", LAYOUT_VERSION)?;
-        let id_file = dir.path().join("id");
-        if !id_file.exists() {
+        let (id_file, shares) = (dir.path().join("id"), dir.path().join("shares"));
+        if !id_file.exists() || may_have_forgotten(&shares) {
             write_private(&id_file, random_incarnation().as_bytes())
                 .map_err(AgentError::file(&id_file))?;
         }
@@ -88,14 +106,29 @@ impl AgentStore {
         let boot = procfs::sys::kernel::random::boot_id()
             .map_err(io::Error::other)
             .map_err(AgentError::file(BOOT_ID))?;
-        let shares = dir.path().join("shares");
         let open_shares = fs::create_dir_all(&shares)
             .and_then(|()| File::open(&shares))
             .map_err(AgentError::file(&shares))?;
         let renewal = dir.path().join("renewed");
         let renewal = RenewalFile::open(&renewal).map_err(AgentError::file(&renewal))?;
+        let epoch_file = dir.path().join("epoch");
+        let epoch =
+            File::options().create(true).truncate(false).read(true).write(true).open(&epoch_file);
+        let epoch = epoch.map_err(AgentError::file(epoch_file))?;
         let incarnation = format!("{}.{}", id.trim(), boot.trim());
-        Ok(Self { dir, shares, open_shares, incarnation, renewal })
+        Ok(Self { dir, shares, open_shares, epoch, incarnation, renewal })
+    }
+
+    /// Reads the epoch that was saved last. One that is damaged reads as none.
+    pub fn last_epoch(&self) -> Option<Epoch> {
+        let mut bytes = [0; EPOCH_BYTES];
+        let length = self.epoch.read_at(&mut bytes, 0).ok()?;
+        Epoch::decode_length_delimited(&bytes[..length]).ok()
+    }
+
+    /// Overwrites the epoch in place, which is atomic and needs no room after the first time.
+    pub fn save_epoch(&self, epoch: Epoch) -> io::Result<()> {
+        self.epoch.write_all_at(&epoch.encode_length_delimited_to_vec(), 0)
     }
 
     pub fn path(&self) -> &Path {

@@ -345,7 +345,7 @@ mod tests {
         let (outbox, mut lanes) = Outbox::open();
         assert!(lanes.urgent.next().now_or_never().is_none());
         let stop = order(1, order::Kind::Stop(Default::default()));
-        let release = order(1, order::Kind::Release(pb::Release {}));
+        let release = order(1, order::Kind::Release(pb::Release::default()));
         let pong = to_node(to_node::Message::Pong(Default::default()));
         for message in [chunk(1), chunk(2), stop.clone(), release.clone(), pong.clone()] {
             outbox.send(message).unwrap();

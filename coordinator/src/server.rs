@@ -54,6 +54,8 @@ pub enum OpenError {
     Restore(#[from] RestoreError),
     #[error(transparent)]
     Logs(#[from] LogStoreError),
+    #[error("cannot get a random number: {0}")]
+    Random(getrandom::Error),
 }
 
 /// A handle to a running coordinator, which implements the gRPC services. Clones share the
@@ -129,7 +131,8 @@ impl Coordinator {
         let clock = Clock::start();
         let history = ClockHistory::open(dir, clock, timeouts.orphaned_after());
         saved.jobs.sort_by_key(|job| history.correct(Time(job.submitted_at_ms)));
-        let mut cluster = Cluster::restore(settings, saved.nodes, saved.jobs, clock.now())?;
+        let epoch_id = getrandom::u64().map_err(OpenError::Random)?;
+        let mut cluster = Cluster::restore(settings, saved, epoch_id, clock.now())?;
         cluster.correct_times(|stored| history.correct(stored));
         let listener = notify_streams(streams.clone());
         Engine::new(cluster, settings, clock, store.clone(), Some(trust.clone()), listener)

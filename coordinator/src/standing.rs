@@ -38,6 +38,8 @@ pub struct Config {
     pub settings: StandingSettings,
     /// How long a peer's certificate is valid.
     pub certificate_life: Duration,
+    /// Start even though a database is missing from the state directory, with an empty one.
+    pub accept_lost_state: bool,
     /// Where to serve the web page, if at all.
     pub web: Option<SocketAddr>,
     /// Where to serve the metrics, if at all.
@@ -49,6 +51,13 @@ pub struct Config {
 pub enum ServeError {
     #[error(transparent)]
     StateDir(#[from] StateDirError),
+    #[error(
+        "{} is missing or empty, so the cluster's {} would be lost; restore the state directory \
+         from a backup, or start once with --accept-lost-state",
+        .0.display(),
+        .1
+    )]
+    LostState(PathBuf, &'static str),
     #[error("cannot listen on {0}: {1}; choose another address with {2}")]
     Listen(SocketAddr, io::Error, &'static str),
     #[error("cannot describe the gRPC services: {0}")]
@@ -70,6 +79,9 @@ pub async fn serve(
     shutdown: impl AsyncFnOnce(&Coordinator),
 ) -> Result<(), ServeError> {
     let dir = StateDir::open(&config.state_dir, "coordinator", LAYOUT_VERSION)?;
+    if !config.accept_lost_state {
+        check_databases(dir.path())?;
+    }
     let (listener, bound) = listen(config.listen, "--listen")?;
     let page = config.web.map(|address| listen(address, "--web")).transpose()?;
     let scrapes = config.metrics.map(|address| listen(address, "--metrics")).transpose()?;
@@ -113,6 +125,21 @@ pub async fn serve(
         error = trust.serve(listener, routes) => return Err(error.into()),
         () = keep_fresh => {}
         () = shutdown(&coordinator) => {}
+    }
+    Ok(())
+}
+
+/// Refuses a state directory that has lost a database. The first start makes its files in a fixed order,
+/// so one that is missing beside a later one was not merely left unmade by a crash.
+fn check_databases(dir: &Path) -> Result<(), ServeError> {
+    let order = ["trust.db", "jobs.db", "logs", "admin.toml"];
+    let contents = ["nodes, users, tokens and revocations", "jobs and queue"];
+    for (index, lost) in contents.into_iter().enumerate() {
+        let path = dir.join(order[index]);
+        let is_there = path.metadata().is_ok_and(|file| file.len() > 0);
+        if !is_there && order[index + 1..].iter().any(|later| dir.join(later).exists()) {
+            return Err(ServeError::LostState(path, lost));
+        }
     }
     Ok(())
 }

@@ -134,6 +134,7 @@ async fn start(dir: &std::path::Path, listen: SocketAddr) -> Credentials {
         listen,
         advertise: None,
         admin: "root".parse().unwrap(),
+        accept_lost_state: false,
         settings: StandingSettings {
             node_timeout: HOUR,
             orphan_timeout: HOUR,

@@ -33,6 +33,9 @@ pub enum ProviderMessage {
     Notice(String),
     /// Says that the node has ended, and its ranks with it, for this cause.
     Lost(NodeName, String),
+    /// Says that the node is given up for this cause, though its ranks may still be running. The next
+    /// attempt then waits for their lease to run out.
+    Abandoned(NodeName, String),
     /// Warns that the node is about to be taken away, for this cause.
     Preempting(NodeName, String),
     /// Ends the job with this verdict. The provider keeps its agents until the job is over.

@@ -63,8 +63,12 @@ impl Kill {
             Ok(reached) => reached,
             Err(failure) => return Ok(find_remote_job(&self.job).ok_or(failure)?.kill().await?),
         };
-        let request =
-            KillRequest { job: job.to_string(), signal: Signal::TERM.number(), now: self.now };
+        let request = KillRequest {
+            job: job.to_string(),
+            signal: Signal::TERM.number(),
+            now: self.now,
+            ..Default::default()
+        };
         client.ask(client.jobs().kill(request)).await?;
         let remote = client.remote.clone().filter(|found| found.live_route().is_ok());
         await_verdict(client, job).await?;

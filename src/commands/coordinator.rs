@@ -64,6 +64,9 @@ pub struct Coordinator {
     /// How long a node's or a user's certificate lasts; it is renewed after a third of that
     #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "30d")]
     certificate_life: Duration,
+    /// Start with an empty database in place of one that is missing from the state directory
+    #[arg(long)]
+    accept_lost_state: bool,
     /// Serve the read-only web page, at PORT on loopback or at IP:PORT
     #[arg(long, value_name = "ADDR", value_parser = http_address, num_args = 0..=1, default_missing_value = "7734")]
     web: Option<SocketAddr>,
@@ -92,6 +95,7 @@ impl Coordinator {
                 .map_err(|error| Failure::usage(format!("--advertise: {error}")))?,
             admin: unix_user()?,
             certificate_life: self.certificate_life,
+            accept_lost_state: self.accept_lost_state,
             web: self.web,
             metrics: self.metrics,
             settings: StandingSettings {
@@ -110,7 +114,7 @@ impl Coordinator {
             systemd::report_until(signalled, async || coordinator.is_healthy().await).await;
         };
         standing::serve(config, shutdown).await.map_err(|error| match error {
-            ServeError::StateDir(_) => Failure::refused(error),
+            ServeError::StateDir(_) | ServeError::LostState(..) => Failure::refused(error),
             _ => Failure::launcher(error),
         })
     }

@@ -106,11 +106,14 @@ impl Attachment {
         signal: Signal,
         now: bool,
     ) -> impl Future<Output = Result<(), Failure>> + use<> {
-        let request = KillRequest { job: self.job.to_string(), signal: signal.number(), now };
+        let job = self.job.to_string();
         let (mut clients, mut redials) = (self.client.clone(), self.bulk_client.clone());
         async move {
+            let request_id = super::new_request_id()?;
+            let request = KillRequest { job, signal: signal.number(), now, request_id };
             loop {
-                // A move of the stream must not repeat the request, which would end the grace.
+                // A move of the stream must not repeat the request, which a coordinator of protocol 1
+                // would take for a second one.
                 redials.mark_unchanged();
                 let client = clients.borrow_and_update().clone();
                 let mut jobs = client.jobs();

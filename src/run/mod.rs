@@ -184,15 +184,21 @@ impl From<Failure> for Unstarted {
     }
 }
 
+/// Makes the id that tells a repeat of a request from a new one.
+fn new_request_id() -> Result<String, Failure> {
+    let mut random = [0; 16];
+    getrandom::fill(&mut random).map_err(Failure::launcher)?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(random)))
+}
+
 /// Submits the job, and tries again if the connection breaks. Every try carries the same request
 /// id, so at most one job is made.
 async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
-    let mut random = [0; 16];
-    getrandom::fill(&mut random).map_err(Failure::launcher)?;
+    let request_id = new_request_id()?;
     let deadline = Instant::now() + SUBMIT_TIMEOUT;
     loop {
         let request = SubmitRequest {
-            request_id: format!("{:032x}", u128::from_ne_bytes(random)),
+            request_id: request_id.clone(),
             spec: Some(spec.message().clone()),
             protocol_version: spec.protocol_version(),
         };

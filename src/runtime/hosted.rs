@@ -72,6 +72,7 @@ impl HostedCoordinator for Hosted {
                 return drop(reply.send(token.map_err(|error| error.to_string())));
             }
             ProviderMessage::Lost(node, cause) => return self.coordinator.node_gone(node, cause),
+            ProviderMessage::Abandoned(node, cause) => ProviderNews::Abandoned(node, cause),
             ProviderMessage::Progress(text) => ProviderNews::Progress(text),
             ProviderMessage::Failed(verdict) => ProviderNews::Failed(verdict),
             ProviderMessage::Notice(text) => ProviderNews::Notice(text),

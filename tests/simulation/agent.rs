@@ -307,7 +307,7 @@ impl Machine {
 
     fn release(&mut self, id: AttemptId, env: &mut Environment) {
         if let Some(held) = self.shares.get_mut(&id) {
-            held.tell(FromAgent::Order(order::Kind::Release(pb::Release {}).into()), env);
+            held.tell(FromAgent::Order(order::Kind::Release(pb::Release::default()).into()), env);
             held.released = true;
         }
         self.report_end(id, env);

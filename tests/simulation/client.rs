@@ -103,7 +103,13 @@ impl Client {
             }
             (Step::Kill { sent, .. }, _) if ended || (sent && acknowledged) => Step::Done,
             (Step::Watch | Step::Kill { .. }, _) => {
-                let kill = Event::Kill { job, signal: Signal::TERM, now: false, by: owner };
+                let kill = Event::Kill {
+                    job,
+                    signal: Signal::TERM,
+                    now: false,
+                    by: owner,
+                    request_id: String::new(),
+                };
                 coordinator.call(job, kill, env);
                 Step::Kill { at, sent: true }
             }

@@ -91,8 +91,8 @@ impl Coordinator {
 
     fn restart(&mut self, env: &mut Environment) {
         env.trace(format_args!("the coordinator starts"));
-        let (nodes, jobs) = (self.disk.nodes.values().cloned().collect(), self.disk.live_jobs());
-        self.cluster = Some(Cluster::restore(SETTINGS, nodes, jobs, time(env)).unwrap());
+        let (saved, epoch) = (self.disk.saved_state(), env.now + 1);
+        self.cluster = Some(Cluster::restore(SETTINGS, saved, epoch, time(env)).unwrap());
         env.checker.coordinator_restarts += 1;
         env.network.listening = true;
         self.drain_effects(env);
@@ -130,7 +130,7 @@ impl Coordinator {
             env.checker.note(Situation::HelloOvertaken);
         }
         if env.names.revoked.contains(&hello.incarnation)
-            || self.cluster.as_ref().unwrap().is_overtaken(&name, &hello)
+            || self.cluster.as_ref().unwrap().turns_away(&name, &hello)
         {
             return env.network.end(connection, Ending::Reset, env.now);
         }
@@ -165,10 +165,11 @@ impl Coordinator {
                 env.trace(format_args!("the coordinator saves {job}: {record:?}"));
                 return Some(Write::Job(job, record));
             }
-            Effect::SaveNode(node) => {
+            Effect::SaveEpoch(epoch) => return Some(Write::Epoch(epoch)),
+            Effect::SaveNode(name, node) => {
                 env.trace(format_args!("the coordinator saves {node:?}"));
                 env.checker.seen.extend(node.lost.then_some(Situation::NodeLost));
-                return Some(Write::Node(node));
+                return Some(Write::Node(name, node));
             }
             Effect::ForgetNode(node) => return Some(Write::NoNode(node)),
             Effect::Send(node, message) => {

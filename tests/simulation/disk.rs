@@ -4,23 +4,27 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use mpictl_common::ids::{JobId, NodeName};
-use mpictl_coordinator::cluster::{Event, Record};
+use mpictl_coordinator::cluster::{Event, Part, Record, SavedState};
 use mpictl_proto::v1 as pb;
+use prost::Message;
 
 use crate::checker::Situation;
 use crate::environment::{Environment, Ms, delay};
 
 pub enum Write {
     Job(JobId, Record),
-    Node(Box<pb::StoredNode>),
+    Node(NodeName, Box<pb::StoredNode>),
+    Epoch(pb::StoredEpoch),
     NoNode(NodeName),
 }
 
 #[derive(Default)]
 pub struct Disk {
     pub nodes: BTreeMap<String, pb::StoredNode>,
-    /// The stored jobs, in order of arrival.
+    epoch: pb::StoredEpoch,
+    /// The last record of each job, in order of arrival.
     jobs: Vec<(JobId, Record)>,
+    parts: BTreeMap<JobId, BTreeMap<Part, pb::StoredJob>>,
     pub full_until: Ms,
     committing: Vec<Write>,
     pub due: Option<Ms>,
@@ -40,11 +44,18 @@ impl Disk {
     }
 
     pub fn live_jobs(&self) -> Vec<pb::StoredJob> {
-        let live = |(_, record): &(JobId, Record)| match record {
-            Record::Live(job) => Some((**job).clone()),
-            Record::Ended { .. } => None,
+        let live = |(id, record): &(JobId, Record)| {
+            let Record::Live(change) = record else { return None };
+            let mut job = change.head.clone();
+            self.parts[id].values().for_each(|part| job.merge(&*part.encode_to_vec()).unwrap());
+            Some(job)
         };
         self.jobs.iter().filter_map(live).collect()
+    }
+
+    pub fn saved_state(&self) -> SavedState {
+        let nodes = self.nodes.values().cloned().collect();
+        SavedState { epoch: self.epoch, nodes, jobs: self.live_jobs() }
     }
 
     pub fn write(&mut self, writes: Vec<Write>, env: &mut Environment) {
@@ -65,13 +76,15 @@ impl Disk {
         let result = if full { Err("the disk is full".to_owned()) } else { Ok(()) };
         let outcome = |write: &Write| match write {
             Write::Job(id, _) => Some(Event::Saved(*id, result.clone())),
-            Write::Node(_) | Write::NoNode(_) => None,
+            Write::Node(name, _) | Write::NoNode(name) => {
+                Some(Event::NodeSaved(name.clone(), result.clone()))
+            }
+            Write::Epoch(_) => None,
         };
         let outcomes = self.committing.iter().filter_map(outcome).collect();
         if full {
             env.checker.note(Situation::SaveFailed);
-            // Nobody retries a node's record, so it joins the next commit.
-            self.committing.retain(|write| !matches!(write, Write::Job(..)));
+            self.committing.clear();
         } else {
             self.apply();
         }
@@ -93,13 +106,33 @@ impl Disk {
     fn apply(&mut self) {
         for write in mem::take(&mut self.committing) {
             match write {
-                Write::Node(node) => drop(self.nodes.insert(node.name.clone(), *node)),
+                Write::Epoch(epoch) => {
+                    self.epoch = pb::StoredEpoch { writes: self.epoch.writes, ..epoch }
+                }
+                Write::Node(_, node) => drop(self.nodes.insert(node.name.clone(), *node)),
                 Write::NoNode(name) => drop(self.nodes.remove(name.as_str())),
-                Write::Job(id, record) => match self.jobs.iter_mut().find(|(job, _)| *job == id) {
-                    Some((_, stored)) => *stored = record,
-                    None => self.jobs.push((id, record)),
-                },
+                Write::Job(id, record) => self.save_job(id, record),
             }
+        }
+    }
+
+    fn save_job(&mut self, id: JobId, record: Record) {
+        self.epoch.writes += 1;
+        if let Record::Live(change) = &record {
+            let parts = self.parts.entry(id).or_default();
+            if change.replaces_attempt() {
+                parts.split_off(&Part::PLACEMENT);
+            }
+            for (part, value) in change.parts.clone() {
+                match value {
+                    Some(value) => parts.insert(part, value),
+                    None => parts.remove(&part),
+                };
+            }
+        }
+        match self.jobs.iter_mut().find(|(job, _)| *job == id) {
+            Some((_, stored)) => *stored = record,
+            None => self.jobs.push((id, record)),
         }
     }
 }

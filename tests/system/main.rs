@@ -34,6 +34,7 @@ mod placement;
 mod pmix;
 mod queueing;
 mod restarts;
+mod restores;
 mod sharing;
 mod signal_masks;
 mod signals;

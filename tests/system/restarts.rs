@@ -3,14 +3,14 @@
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 
 use crate::rig::programs::checkpoint;
-use crate::rig::{HOLD, Sandbox, Testbed, assert_mentions, everywhere};
+use crate::rig::{GATE, HOLD, Sandbox, Testbed, assert_mentions, everywhere};
 use crate::survival::SHORT_TIMEOUT;
 
 /// The sum of the squares of 1 to n, which is n(n + 1)(2n + 1) / 6.
 const SUM: u64 = 1_000_000 * 1_000_001 * 2_000_001 / 6;
 
 /// Makes a rank hold a lock for as long as it lives. It exits 9 if its previous attempt still has the lock.
-const EXCLUSIVE: &str = "exec 9>lock$MPICTL_RANK; flock --nonblock 9 || exit 9";
+pub const EXCLUSIVE: &str = "exec 9>lock$MPICTL_RANK; flock --nonblock 9 || exit 9";
 
 everywhere! {
     fn a_failed_rank_is_restarted_only_when_any_failure_is_allowed(client) {
@@ -91,6 +91,58 @@ fn ranks_of_a_dead_agent_are_dead_before_the_next_attempt() {
     let sandbox = Sandbox::new();
     let bed = Testbed::on_loopback(&sandbox, 3, SHORT_TIMEOUT);
     assert_moves_to_the_spare_node(bed, |bed| bed.stop_agent(2, SIGKILL));
+}
+
+#[test]
+fn ranks_of_a_silent_node_that_is_removed_are_dead_before_the_next_attempt() {
+    let sandbox = Sandbox::new();
+    let bed = Testbed::on_loopback(&sandbox, 3, SHORT_TIMEOUT);
+    assert_moves_to_the_spare_node(bed, |bed| {
+        bed.stop_agent(2, SIGKILL);
+        bed.user().mpictl("node remove n2").succeed();
+    });
+}
+
+#[test]
+fn ranks_that_an_agent_has_forgotten_are_dead_before_the_next_attempt() {
+    let sandbox = Sandbox::new();
+    let mut bed = Testbed::on_loopback(&sandbox, 1, SHORT_TIMEOUT);
+    let script = format!("{EXCLUSIVE}; [ $MPICTL_ATTEMPT = 2 ] && exec echo again; {HOLD}");
+    let mut run = bed.user().run("--restarts 1").sh(&script).start();
+    run.wait_for_output("ready", 1);
+    bed.stop_agent(1, SIGKILL);
+    std::fs::remove_dir_all(bed.cluster.agent_dir("n1").join("shares")).unwrap();
+    bed.start_agent(1);
+    let outcome = run.finish();
+    assert_eq!((outcome.code, &*outcome.text()), (0, "ready\nagain\n"), "{}", outcome.stderr);
+}
+
+#[test]
+fn a_shorter_node_timeout_does_not_shorten_the_wait_for_a_lease_that_was_granted() {
+    let sandbox = Sandbox::new();
+    let bed = Testbed::on_loopback(&sandbox, 3, "--node-timeout 20s");
+    assert_moves_to_the_spare_node(bed, |bed| {
+        bed.stop_agent(2, SIGKILL);
+        bed.cluster.stop_coordinator(SIGKILL);
+        bed.cluster.set_options(SHORT_TIMEOUT);
+        bed.cluster.start_coordinator();
+    });
+}
+
+#[test]
+fn a_longer_node_timeout_does_not_starve_a_lease_that_was_granted() {
+    let sandbox = Sandbox::new();
+    let mut bed = Testbed::on_loopback(&sandbox, 1, "--node-timeout 6s");
+    let client = bed.user();
+    let job = client.detach("--restarts 1", GATE);
+    client.wait_for_state(&job, "RUNNING");
+    bed.cluster.stop_coordinator(SIGKILL);
+    bed.cluster.set_options("--node-timeout 10m");
+    bed.cluster.start_coordinator();
+    // The cluster's own clock shows that the lease has passed.
+    assert_eq!(client.run("--timeout 9s sleep 600").finish().code, 124);
+    sandbox.write("go", "");
+    assert_eq!(client.wait_for_state(&job, "FINISHED")["attempt"], 1);
 }
 
 #[test]

@@ -7,7 +7,8 @@ use std::path::Path;
 use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 
 use crate::rig::{
-    Client, Cluster, Ended, GATE, HOLD, Sandbox, SmallDisk, Testbed, assert_mentions, wait_until,
+    Client, Cluster, Ended, GATE, HOLD, Sandbox, SmallDisk, Testbed, assert_mentions,
+    bytes_written, wait_until,
 };
 
 /// Reads the contents of every file beneath `dir`.
@@ -154,7 +155,7 @@ fn a_coordinator_on_a_full_disk_refuses_new_jobs_and_harms_none() {
 }
 
 #[test]
-fn ends_that_a_full_disk_kept_from_being_stored_are_learnt_after_a_restart() {
+fn ends_and_drains_that_were_shown_on_a_full_disk_hold_after_a_restart() {
     let sandbox = Sandbox::new();
     let Some(disk) = SmallDisk::new(&sandbox, "4M") else { return };
     let address = Cluster::free_address();
@@ -163,19 +164,26 @@ fn ends_that_a_full_disk_kept_from_being_stored_are_learnt_after_a_restart() {
     let client = cluster.admin();
     let jobs = [GATE, &format!("{GATE}; exit 7"), HOLD].map(|script| client.detach("", script));
     jobs.iter().for_each(|job| drop(client.wait_for_state(job, "RUNNING")));
+    let queued = client.detach("-n 4", "touch ran");
     wait_until("a job to be refused", || {
         disk.fill();
         client.mpictl("run --detach true").finish().code != 0
     });
+    for command in [&format!("kill {queued}"), "node drain n1", &format!("kill {}", jobs[2])] {
+        disk.fill();
+        client.mpictl(command).succeed();
+    }
+    disk.fill();
     sandbox.write("go", "");
-    client.mpictl(&format!("kill {}", jobs[2])).succeed();
     let codes = || jobs.each_ref().map(|job| client.mpictl(&format!("wait {job}")).finish().code);
     assert_eq!(codes(), [0, 7, 143]);
     cluster.stop_coordinator(SIGKILL);
     disk.free();
     cluster.start_coordinator();
-    // The kill is stored only if the database found room within its own files.
-    assert!(matches!(codes(), [0, 7, 125 | 143]), "{:?}", codes());
+    assert_eq!(codes(), [0, 7, 143]);
+    Ended(client.status(&queued)).assert_is(143, "killed");
+    wait_until("n1 to be draining", || client.json("nodes")[0]["state"] == "DRAINING");
+    assert!(!sandbox.path("ran").exists());
     sandbox.assert_nothing_left();
 }
 
@@ -256,4 +264,52 @@ fn a_state_directory_that_is_in_use_newer_or_another_roles_is_refused() {
     bed.cluster.start_coordinator();
     bed.start_agent(1);
     count_to(&bed.user(), 10);
+}
+
+#[test]
+fn a_state_directory_that_has_lost_a_database_is_refused_until_that_is_accepted() {
+    for (name, truncated) in [("jobs.db", false), ("jobs.db", true), ("trust.db", false)] {
+        let sandbox = Sandbox::new();
+        let mut cluster = Cluster::with_agents(&sandbox, 0);
+        cluster.stop_coordinator(SIGKILL);
+        let state = sandbox.root().join("coordinator");
+        fs::remove_file(state.join(name)).unwrap();
+        if truncated {
+            fs::write(state.join(name), "").unwrap();
+        }
+        let start = sandbox.client().mpictl(&format!("coordinator --listen {}", cluster.address));
+        let outcome = start.arg("--state-dir").arg(&state).finish();
+        outcome.assert_refused(&[name, "missing or empty", "--accept-lost-state"]);
+        cluster.set_options("--accept-lost-state");
+        cluster.start_coordinator();
+    }
+}
+
+#[test]
+fn published_names_cost_the_disk_their_own_size_and_outlive_the_coordinator() {
+    let sandbox = Sandbox::new();
+    let mut bed = Testbed::on_loopback(&sandbox, 1, "");
+    let script = format!(
+        r#"ask() {{ echo "cmd=$1" >&$PMI_FD; read -r reply <&$PMI_FD; }}
+           ask 'init pmi_version=1 pmi_subversion=1'
+           for i in $(seq $1); do ask "publish_name service=s$i port=$(printf %0200d $i)"; done
+           ask 'unpublish_name service=s2'; echo ready; {GATE}
+           for i in 1 2 $1; do ask "lookup_name service=s$i"; echo "$reply" | grep -c 00$i; done
+           ask finalize"#
+    );
+    sandbox.write("rank", script);
+    let [few, many] = [60, 600].map(|names| {
+        let coordinator = bed.processes("coordinator")[0];
+        let before = bytes_written(coordinator);
+        let mut run = bed.user().run(&format!("bash rank {names}")).start();
+        run.wait_for_output("ready", 1);
+        let written = bytes_written(coordinator) - before;
+        bed.cluster.stop_coordinator(SIGKILL);
+        bed.cluster.start_coordinator();
+        sandbox.write("go", "");
+        assert_eq!(run.finish().text(), "ready\n1\n0\n1\n");
+        fs::remove_file(sandbox.path("go")).unwrap();
+        written
+    });
+    assert!(many < 20 * few, "{few} and {many} bytes");
 }

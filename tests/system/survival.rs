@@ -313,6 +313,7 @@ fn a_job_ends_when_its_run_is_dead_frozen_or_cut_off_and_a_detached_one_does_not
         let outcome = run.finish();
         assert_eq!(outcome.code, 125, "{}", outcome.stderr);
         outcome.ended().assert_is(125, "client_lost");
+        assert!(!outcome.stderr.contains("detached"), "{}", outcome.stderr);
     }
     sandbox.write("go", "");
     admin.mpictl(&format!("wait {detached}")).succeed();

@@ -139,7 +139,8 @@ impl ControlLink {
             timeout(limit, self.route.connect()).await.map_err(|_| silent(limit))??;
 
         let sent_at_ms = boot_clock_ms();
-        let mut hello = pb::Hello { shares: shares.held(), sent_at_ms, ..self.hello.clone() };
+        let (held, last_epoch) = (shares.held(), shares.last_epoch());
+        let mut hello = pb::Hello { shares: held, last_epoch, sent_at_ms, ..self.hello.clone() };
         self.link_watch.address.send_replace(connection.local_address);
         let address = connection.local_address.map(|address| address.to_string());
         hello.facts.get_or_insert_default().address = address.unwrap_or_default();
@@ -164,6 +165,7 @@ impl ControlLink {
 
         let heartbeat =
             Duration::from_millis(welcome.heartbeat_ms).clamp(FASTEST_HEARTBEAT, MAX_DURATION);
+        shares.note_epoch(welcome.epoch);
         let dial_timeout = heartbeat.max(FIRST_DIAL_TIMEOUT);
         let mut call = LinkCall {
             outbox,
@@ -298,7 +300,10 @@ impl LinkCall {
                     self.handle_order(node, early, shares)?;
                 }
             }
-            order::Kind::Release(_) => self.release(id, shares)?,
+            order::Kind::Release(release) => {
+                shares.note_epoch(release.epoch);
+                self.release(id, shares)?;
+            }
             kind => shares.forward(id, pb::Order { kind: Some(kind) }).map_err(|_| {
                 LinkBroken(format!("the shepherd of {id} has fallen behind its orders"))
             })?,

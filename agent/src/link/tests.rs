@@ -100,7 +100,7 @@ impl FakeCoordinator {
 
     /// Orders the share's release, and checks that the agent's next news confirms it.
     async fn release(&mut self) {
-        self.order(Some(order::Kind::Release(pb::Release {}))).await;
+        self.order(Some(order::Kind::Release(pb::Release::default()))).await;
         assert_eq!(self.next_news().await, news::Kind::Released(pb::Released {}));
     }
 }

@@ -107,7 +107,7 @@ async fn send_to_shepherd(
         };
         writer.send(pb::ToShepherd { message: Some(message) }).await?;
     }
-    let release = pb::Order { kind: Some(order::Kind::Release(pb::Release {})) };
+    let release = pb::Order { kind: Some(order::Kind::Release(pb::Release::default())) };
     writer.send(pb::ToShepherd { message: Some(Message::Order(release)) }).await
 }
 

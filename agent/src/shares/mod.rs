@@ -47,6 +47,7 @@ pub struct ShareSet {
     link_watch: LinkWatch,
     mailboxes: HashMap<AttemptId, Mailbox>,
     tasks: JoinSet<AttemptId>,
+    last_epoch: Option<pb::Epoch>,
 }
 
 impl ShareSet {
@@ -56,8 +57,13 @@ impl ShareSet {
         link_watch: LinkWatch,
     ) -> Result<Self, AgentError> {
         let records = context.store.as_ref().map(|store| store.records()).transpose()?;
-        let mut shares =
-            Self { context, link_watch, mailboxes: HashMap::new(), tasks: JoinSet::new() };
+        let mut shares = Self {
+            last_epoch: context.store.as_ref().and_then(|store| store.last_epoch()),
+            context,
+            link_watch,
+            mailboxes: HashMap::new(),
+            tasks: JoinSet::new(),
+        };
         for (id, record) in records.into_iter().flatten() {
             if record.shepherd_pid.is_some() {
                 shares.start_supervisor(id, Origin::Recorded(record));
@@ -77,8 +83,23 @@ impl ShareSet {
         self.mailboxes.contains_key(&id)
     }
 
+    /// The last epoch that a coordinator has told this node, for a Hello.
+    pub fn last_epoch(&self) -> Option<pb::Epoch> {
+        self.last_epoch
+    }
+
+    /// Remembers the epoch in a message. A coordinator of protocol 1 sends none.
+    pub fn note_epoch(&mut self, epoch: Option<pb::Epoch>) {
+        let Some(epoch) = epoch.filter(|epoch| self.last_epoch != Some(*epoch)) else { return };
+        self.last_epoch = Some(epoch);
+        if let Some(Err(error)) = self.context.store.as_ref().map(|store| store.save_epoch(epoch)) {
+            tracing::debug!(%error, "cannot save the coordinator's epoch");
+        }
+    }
+
     /// Starts a share, unless the agent already holds it.
     pub fn assign(&mut self, id: AttemptId, node: &NodeName, assign: pb::Assign) {
+        self.note_epoch(assign.epoch);
         if !self.mailboxes.contains_key(&id) {
             self.start_supervisor(id, Origin::Assigned(node.clone(), Box::new(assign)));
         }

@@ -8,12 +8,12 @@ use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
 
-use super::LargeResult;
+use super::{LargeResult, Record};
 
 /// Something that has happened.
 #[derive(Debug, Clone)]
 pub enum Event {
-    /// A node has made a new link, which replaces its last. Ask [`super::Cluster::is_overtaken`]
+    /// A node has made a new link, which replaces its last. Ask [`super::Cluster::turns_away`]
     /// first.
     LinkUp(NodeName, Box<Hello>),
     LinkDown(NodeName),
@@ -28,6 +28,7 @@ pub enum Event {
     Remove(NodeName),
     /// The agent is stopping for good, and has killed its ranks.
     Goodbye(NodeName),
+    /// A repeat of a live job's request makes no job, and has that job acknowledged again.
     Submit {
         job: JobId,
         owner: UserName,
@@ -40,6 +41,8 @@ pub enum Event {
         /// Skip the grace.
         now: bool,
         by: UserName,
+        /// Tells a repeat of this request from a second one. It may be empty.
+        request_id: String,
     },
     /// A user asks for a signal to be delivered to the job's ranks.
     Signal(JobId, Signal),
@@ -54,6 +57,8 @@ pub enum Event {
     ClientDown(JobId),
     /// The outcome of the job's one outstanding [`Effect::Save`].
     Saved(JobId, Result<(), String>),
+    /// The outcome of the node's one outstanding [`Effect::SaveNode`] or [`Effect::ForgetNode`].
+    NodeSaved(NodeName, Result<(), String>),
     Provider(ProviderNews),
     /// The agents will be this fixed set. This must come before the job is submitted.
     Expect(Roster),
@@ -72,13 +77,21 @@ pub enum Effect {
     CloseLink(NodeName),
     /// Store the job, and then answer with [`Event::Saved`].
     Save(JobId, Record),
-    SaveNode(Box<pb::StoredNode>),
-    /// Delete what `SaveNode` stored.
+    /// Store the node, and then answer with [`Event::NodeSaved`].
+    SaveNode(NodeName, Box<pb::StoredNode>),
+    /// Delete what `SaveNode` stored, and answer in the same way.
     ForgetNode(NodeName),
+    /// Everything asked of the node so far is stored, or it could not be for this cause.
+    AnswerNode(NodeName, Result<(), String>),
+    /// Store all of this but `writes`, which the store counts. It needs no answer: if it is lost, the
+    /// nodes tell the next coordinator.
+    SaveEpoch(pb::StoredEpoch),
     /// A node with no state is lost, so another agent may take its name.
     FreeName(NodeName),
     /// Everything asked of the job so far is stored, so those who asked may be answered.
     Acknowledge(JobId),
+    /// What was asked of the job could not be stored, for this cause. It will be tried again.
+    Unstored(JobId, String),
     /// The submission could not be stored. The job never existed.
     Reject(JobId, String),
     /// Show this summary to the job's watchers. It may be the same as the last.
@@ -96,13 +109,6 @@ pub enum Effect {
     Wanted(Wanted),
 }
 
-/// A job as it is stored.
-#[derive(Debug, Clone)]
-pub enum Record {
-    Live(Box<pb::StoredJob>),
-    Ended { request_id: String, status: Box<pb::JobStatus> },
-}
-
 /// An agent's first message on a link, once it is checked. `node.proto` describes the fields.
 #[derive(Debug, Clone)]
 pub struct Hello {
@@ -111,6 +117,7 @@ pub struct Hello {
     pub stateful: bool,
     pub shares: BTreeSet<AttemptId>,
     pub sent_at_ms: u64,
+    pub last_epoch: Option<pb::Epoch>,
 }
 
 impl TryFrom<pb::Hello> for Hello {
@@ -123,6 +130,7 @@ impl TryFrom<pb::Hello> for Hello {
             incarnation: hello.incarnation,
             stateful: hello.stateful,
             sent_at_ms: hello.sent_at_ms,
+            last_epoch: hello.last_epoch,
         })
     }
 }
@@ -136,6 +144,8 @@ pub enum ProviderNews {
     Notice(String),
     /// This node is about to be taken away, for this cause.
     Preempting(NodeName, String),
+    /// The provider has given this node up for this cause, but its ranks may still be running.
+    Abandoned(NodeName, String),
     /// The provider cannot go on.
     Failed(pb::Verdict),
 }

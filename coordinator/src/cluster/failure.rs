@@ -32,6 +32,8 @@ pub enum Fault {
         verdict: pb::Verdict,
         was_silent_first: bool,
     },
+    /// A lost share has no lease, so its ranks may never end and no other attempt is safe.
+    RanksUnreachable,
     /// A provider is about to take away a node with a share of the attempt.
     Preempted(pb::Verdict),
     /// The ranks that were left to finish have done so, and their shares wait to upload results.
@@ -49,6 +51,7 @@ pub enum Fault {
         signal: Signal,
         skip_grace: bool,
         by: UserName,
+        request_id: String,
     },
 }
 
@@ -79,6 +82,8 @@ pub struct Outcome {
     ended_at: Option<Time>,
     /// Grows with each change of the verdict.
     verdicts: u32,
+    /// The id of the request that killed the job, if it had one.
+    kill_request_id: String,
 }
 
 /// A value that is different after each change of an [`Outcome`].
@@ -87,8 +92,8 @@ pub struct Revision(u32, u32, Option<Stop>, bool, Option<Time>);
 
 impl Default for Outcome {
     fn default() -> Self {
-        let (verdict, stop, last_attempt, ended_at, verdicts) = Default::default();
-        Self { attempt: 1, verdict, stop, last_attempt, ended_at, verdicts }
+        let (verdict, stop, last_attempt, ended_at, verdicts, kill_request_id) = Default::default();
+        Self { attempt: 1, verdict, stop, last_attempt, ended_at, verdicts, kill_request_id }
     }
 }
 
@@ -109,6 +114,7 @@ impl Outcome {
                 }
                 self.end_attempt(verdict, Stop::TERM);
             }
+            Fault::RanksUnreachable => self.last_attempt = true,
             Fault::Preempted(verdict) => self.end_attempt(verdict, Stop::by(spec.timeout_signal())),
             Fault::NothingLeftToFinish => self.order_stop(Stop::TERM),
             Fault::StoppedForLostCause => {
@@ -127,13 +133,18 @@ impl Outcome {
             Fault::ClientLost(silence) => {
                 self.end_job(verdict::client_lost(silence), Stop::TERM, spec);
             }
-            Fault::Killed { signal, skip_grace, by } => {
+            Fault::Killed { signal, skip_grace, by, request_id } => {
+                let was_killed = self.reason() == Some(Reason::Killed);
+                let is_repeat = !request_id.is_empty() && request_id == self.kill_request_id;
                 let stop = Stop {
                     signal: if signal == Signal::PIPE { Signal::TERM } else { signal },
                     // A second kill does not wait.
-                    skip_grace: skip_grace || self.reason() == Some(Reason::Killed),
+                    skip_grace: skip_grace || (was_killed && !is_repeat),
                 };
                 self.end_job(verdict::killed(signal, by), stop, spec);
+                if !was_killed && self.reason() == Some(Reason::Killed) {
+                    self.kill_request_id = request_id;
+                }
             }
         }
     }
@@ -163,7 +174,21 @@ impl Outcome {
             | Reason::Killed
             | Reason::ClientLost => false,
         });
-        worth_retrying && !self.last_attempt && self.attempt <= spec.restarts()
+        worth_retrying && !self.last_attempt && self.restarts_left(spec) > 0
+    }
+
+    pub fn restarts_left(&self, spec: &Spec) -> u32 {
+        spec.restarts() + 1 - self.place_in_series(spec)
+    }
+
+    /// Which of the attempts that the job may make this one is, from 1. See [`series_of`].
+    pub fn place_in_series(&self, spec: &Spec) -> u32 {
+        self.attempt.saturating_sub(1) % (spec.restarts() + 1) + 1
+    }
+
+    /// Gives the present attempt a higher number.
+    pub fn skip_to(&mut self, attempt: u32) {
+        self.attempt = self.attempt.max(attempt);
     }
 
     /// Whether the attempt failed in a way that shows that its ranks never all ran.
@@ -219,6 +244,7 @@ impl Outcome {
         stored.stop_now = self.stop.is_some_and(|stop| stop.skip_grace);
         stored.last_attempt = self.last_attempt;
         stored.ended_at_ms = self.ended_at.map(|time| time.0);
+        stored.kill_request_id = self.kill_request_id.clone();
     }
 
     pub fn restore(stored: &pb::StoredJob) -> Result<Self, SignalError> {
@@ -230,6 +256,7 @@ impl Outcome {
             last_attempt: stored.last_attempt,
             ended_at: stored.ended_at_ms.map(Time),
             verdicts: 0,
+            kill_request_id: stored.kill_request_id.clone(),
         })
     }
 
@@ -259,6 +286,12 @@ impl Outcome {
     fn order_stop(&mut self, stop: Stop) {
         self.stop.get_or_insert(stop).skip_grace |= stop.skip_grace;
     }
+}
+
+/// The series that an attempt's number lies in. It is 0 unless the coordinator has been restored from a
+/// backup, after which a job counts its attempts in a new series.
+pub fn series_of(attempt: u32, spec: &Spec) -> u32 {
+    attempt.saturating_sub(1) / (spec.restarts() + 1)
 }
 
 /// The failures in a share's report, in the order that they happened.
@@ -364,7 +397,7 @@ mod tests {
                         let fault = Fault::NodeLost { verdict: node_lost, was_silent_first: step == 2 };
                         outcome.judge(fault, &spec);
                     }
-                    4 => outcome.judge(Fault::Killed { signal: Signal::TERM, skip_grace: false, by }, &spec),
+                    4 => outcome.judge(Fault::Killed { signal: Signal::TERM, skip_grace: false, by, request_id: index.to_string() }, &spec),
                     5 => outcome.judge(Fault::StoppedForLostCause, &spec),
                     _ if outcome.will_restart(&spec) => drop(outcome.restart()),
                     _ => outcome.finalise(Time(index.into())),

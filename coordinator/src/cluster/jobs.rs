@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use mpictl_common::ids::{AttemptId, JobId};
+use mpictl_common::ids::{AttemptId, JobId, UserName};
 use mpictl_common::verdict;
 use mpictl_proto::v1 as pb;
 
@@ -16,6 +16,7 @@ use super::{Context, Effect, Time};
 #[derive(Default)]
 pub struct Jobs {
     by_id: HashMap<JobId, Job>,
+    by_request: HashMap<(UserName, String), JobId>,
     edited: BTreeSet<JobId>,
     queue_usage: QueueUsage,
     barrier_usage: BarrierUsage,
@@ -24,6 +25,10 @@ pub struct Jobs {
 impl Jobs {
     pub fn get(&self, id: JobId) -> Option<&Job> {
         self.by_id.get(&id)
+    }
+
+    pub fn of_request(&self, owner: &UserName, request_id: &str) -> Option<JobId> {
+        self.by_request.get(&(owner.clone(), request_id.to_owned())).copied()
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Job> {
@@ -37,6 +42,7 @@ impl Jobs {
     pub fn insert(&mut self, job: Job) {
         self.queue_usage.add(job.owner(), job.spec());
         self.edited.insert(job.id());
+        self.by_request.insert(job.request(), job.id());
         self.by_id.insert(job.id(), job);
     }
 
@@ -84,6 +90,9 @@ impl Jobs {
 
     /// Takes in the result of storing a job. A job whose submission could not be stored is dropped.
     pub fn saved(&mut self, id: JobId, result: Result<(), String>, context: &mut Context) {
+        if result.is_ok() {
+            context.epoch.count_write();
+        }
         if let Some(Err(cause)) = self.edit(id).map(|job| job.saved(result, context)) {
             self.remove(id, context);
             context.effects.push(Effect::Reject(id, cause));
@@ -114,6 +123,7 @@ impl Jobs {
     fn remove(&mut self, id: JobId, context: &mut Context) {
         if let Some(job) = self.by_id.remove(&id) {
             self.queue_usage.remove(job.owner(), job.spec());
+            self.by_request.remove(&job.request());
         }
         context.alarms.set(Alarm::Job(id), None);
     }

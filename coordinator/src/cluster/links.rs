@@ -16,35 +16,57 @@ use super::nodes::Node;
 use super::time::Alarm;
 use super::{Cluster, Effect, Hello};
 
+/// What is known of the ranks of a node that is lost.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Loss {
+    /// Its agent or its provider has said that they are dead.
+    RanksGone,
+    /// They may run until their lease ends.
+    Unconfirmed,
+}
+
 impl Cluster {
-    /// Whether a Hello is older than one that its agent has sent since.
+    /// Whether a Hello must not become a link. Its agent will dial again.
     ///
-    /// A connection that its agent has given up can still deliver its Hello. That must not become a
-    /// link: it lacks the shares assigned since, which would be taken for lost while their ranks run.
-    pub fn is_overtaken(&self, name: &NodeName, hello: &Hello) -> bool {
+    /// A connection that its agent has given up can still deliver its Hello. That one lacks the shares
+    /// assigned since, which would be taken for lost while their ranks run.
+    ///
+    /// A lost node may come back with a share whose loss is not stored yet. That share cannot be torn
+    /// down yet, and a link would renew the lease that the job's next attempt is waiting out.
+    pub fn turns_away(&self, name: &NodeName, hello: &Hello) -> bool {
+        let loss_is_unstored = |id: &AttemptId| {
+            self.jobs.get(id.job).is_some_and(|job| !job.is_stored() && job.may_run_again())
+        };
+        let is_lost = self.context.nodes.get(name).is_some_and(Node::is_lost);
         self.context.nodes.is_overtaken(name, hello)
+            || (is_lost && hello.shares.iter().any(loss_is_unstored))
     }
 
     /// Welcomes a node, and compares the shares that it holds with those that it should.
     pub(super) fn link_up(&mut self, name: NodeName, hello: Hello) {
-        let record = self.context.nodes.link_up(&name, &hello, self.context.now);
-        self.context.effects.extend(record.map(Effect::SaveNode));
+        self.check_for_restore(&name, &hello);
+        let heard_at = self.context.nodes.get(&name).map_or(self.context.now, Node::heard_at);
+        self.context.nodes.link_up(&name, &hello, self.context.now);
         self.give_up_teardowns(&name);
 
-        let mut unclaimed = hello.shares;
+        let timeouts = self.context.settings.timeouts;
+        let (mut unclaimed, mut heartbeat) = (hello.shares, timeouts.heartbeat());
         for (id, share) in self.context.nodes.get(&name).map(Node::shares).unwrap_or_default() {
             self.edit(id, |job, context| {
                 let attempt = job.attempt_id();
-                if job.relink(share, &hello.incarnation, unclaimed.contains(&attempt)) {
-                    unclaimed.remove(&attempt);
+                let held = unclaimed.contains(&attempt);
+                // A share from a backup is never assigned again, since it may have run already.
+                let cause = if !held && job.predates_restore(&context.epoch) {
+                    "it no longer has the job that the coordinator's backup shows on it"
+                } else if !job.relink(share, &hello.incarnation, held) {
+                    "its agent started again without the job"
                 } else {
-                    job.lose_share(
-                        share,
-                        &name,
-                        "its agent started again without the job",
-                        context,
-                    );
-                }
+                    unclaimed.remove(&attempt);
+                    let needed = job.lease_of(share).map(|lease| timeouts.heartbeat_for(lease));
+                    heartbeat = needed.map_or(heartbeat, |needed| needed.min(heartbeat));
+                    return;
+                };
+                job.lose_share(share, &name, cause, Some(heard_at), context);
             });
         }
         self.context.nodes.set_stale(&name, unclaimed.clone());
@@ -59,14 +81,16 @@ impl Cluster {
         let welcome = pb::Welcome {
             protocol_version: mpictl_proto::PROTOCOL_VERSION,
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            heartbeat_ms: millis(self.context.settings.timeouts.heartbeat()),
+            heartbeat_ms: millis(heartbeat),
             capabilities: Some(capability::own()),
             stale: unclaimed.into_iter().map(Into::into).collect(),
+            epoch: Some(self.context.epoch.current()),
         };
         self.context.effects.push(Effect::Send(name.clone(), Message::Welcome(welcome).into()));
         if self.context.nodes.is_dismissed() {
             self.context.effects.push(dismissal(&name));
         }
+        self.check_answered(&name);
         self.check_silence(&name);
     }
 
@@ -95,6 +119,7 @@ impl Cluster {
                 let job = self.jobs.edit(id.job);
                 let still_waits = job.is_some_and(|job| job.teardowns().confirm(name, id.attempt));
                 self.context.nodes.torn_down(name, id, still_waits);
+                self.check_answered(name);
             }
             (_, None) => {}
             (Kind::Contribution(chunk), Some(share)) => {
@@ -121,7 +146,7 @@ impl Cluster {
     pub(super) fn hear_goodbye(&mut self, name: &NodeName) {
         // A provider of containers knows why it stopped an agent, and is about to say.
         if !self.context.settings.policy.has_provider || self.context.nodes.has_roster() {
-            self.lose_node(name, "its agent was stopped");
+            self.lose_node(name, "its agent was stopped", Loss::RanksGone);
         }
     }
 
@@ -136,8 +161,8 @@ impl Cluster {
         let lost_at = node.heard_at() + timeouts.lost_after();
         if now >= lost_at {
             let silence = show_duration(timeouts.node);
-            return self
-                .lose_node(name, &format!("nothing was heard from its agent for {silence}"));
+            let cause = format!("nothing was heard from its agent for {silence}");
+            return self.lose_node(name, &cause, Loss::Unconfirmed);
         }
         if now >= suspect_at && node.is_linked() {
             self.context.effects.push(Effect::CloseLink(name.clone()));
@@ -148,32 +173,27 @@ impl Cluster {
     }
 
     /// Takes a node for dead, and fails the attempts that have a share on it.
-    pub(super) fn lose_node(&mut self, name: &NodeName, cause: &str) {
+    pub(super) fn lose_node(&mut self, name: &NodeName, cause: &str, loss: Loss) {
         if self.context.nodes.get(name).is_none_or(Node::is_lost) {
             return;
         }
         self.context.nodes.lose(name);
+        self.context.epoch.node_lost(name);
         self.tell_jobs_of_silence(name);
         let Some(node) = self.context.nodes.get(name) else { return };
         self.context.effects.push(Effect::CloseLink(name.clone()));
-        self.context.effects.push(Effect::SaveNode(node.stored()));
         if !node.is_stateful() {
             self.context.effects.push(Effect::FreeName(name.clone()));
         }
+        let renewed_at = (loss == Loss::Unconfirmed).then(|| node.heard_at());
         for (job, share) in node.shares() {
-            self.edit(job, |job, context| job.lose_share(share, name, cause, context));
+            self.edit(job, |job, context| job.lose_share(share, name, cause, renewed_at, context));
         }
         self.forget_when_due(name);
     }
 
-    pub(super) fn drain_node(&mut self, name: &NodeName, draining: bool) {
-        self.context.nodes.set_draining(name, draining);
-        let record = self.context.nodes.get(name).map(Node::stored);
-        self.context.effects.extend(record.map(Effect::SaveNode));
-    }
-
     pub(super) fn remove_node(&mut self, name: &NodeName) {
-        self.lose_node(name, "an admin removed it");
+        self.lose_node(name, "an admin removed it", Loss::Unconfirmed);
         self.context.nodes.expire(name);
         self.forget_when_due(name);
     }
@@ -201,7 +221,13 @@ impl Cluster {
             self.context.alarms.set(alarm, Some(now + timeouts.lost_after()));
         } else {
             self.context.nodes.forget(name);
-            self.context.effects.push(Effect::ForgetNode(name.clone()));
+        }
+    }
+
+    /// Notes that a linked node has answered the roll call, if it has no stale share left.
+    fn check_answered(&mut self, name: &NodeName) {
+        if self.context.nodes.get(name).is_some_and(|node| !node.has_stale_shares()) {
+            self.context.epoch.node_answered(name);
         }
     }
 

@@ -9,6 +9,7 @@
 //! | Part | Owns |
 //! |---|---|
 //! | `nodes` | Each node's facts, link and bookings |
+//! | `epoch` | This start's place in the cluster's history, and the roll call that follows a start |
 //! | `queue` | The order of waiting jobs |
 //! | `caps` | The counts of what jobs hold in memory |
 //! | `scheduler` | Nothing. It is a function from a snapshot of the nodes and the queue to decisions. |
@@ -16,10 +17,11 @@
 //! | `failure` | The failure policy: what each fault does to a job |
 //! | `attempt` | A placed attempt: its shares, worlds, requests, collectives and orders |
 //!
-//! `links`, `scheduling` and `queries` connect these parts, and hold no state of their own.
+//! `links`, `restores`, `scheduling` and `queries` connect these parts, and hold no state of their own.
 
 mod attempt;
 mod caps;
+mod epoch;
 mod event;
 mod failure;
 mod job;
@@ -29,7 +31,10 @@ mod nodes;
 mod policy;
 mod queries;
 mod queue;
+mod record;
 mod resources;
+mod restores;
+mod saving;
 mod scheduler;
 mod scheduling;
 #[cfg(test)]
@@ -41,18 +46,20 @@ use std::time::Duration;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
-use mpictl_proto::v1 as pb;
 
 pub use self::attempt::{BarrierData, LargeResult};
 pub use self::caps::{Caps, QueueFull};
-pub use self::event::{Effect, Event, Hello, ProviderNews, Record};
+use self::epoch::Epoch;
+pub use self::event::{Effect, Event, Hello, ProviderNews};
 use self::failure::Fault;
 use self::job::Job;
 pub use self::job::RestoreError;
 use self::jobs::Jobs;
+use self::links::Loss;
 use self::nodes::Nodes;
 pub use self::policy::{LeaseRule, Policy, Settings};
 use self::queue::Queue;
+pub use self::record::{Change, Part, Record, SavedState};
 use self::time::{Alarm, Alarms};
 pub use self::time::{Time, Timeouts};
 
@@ -67,6 +74,7 @@ pub(crate) struct Context {
     settings: Settings,
     /// The time of the call in progress.
     now: Time,
+    epoch: Epoch,
     nodes: Nodes,
     queue: Queue,
     alarms: Alarms,
@@ -90,17 +98,17 @@ impl Context {
 
 impl Cluster {
     pub fn new(settings: Settings, now: Time) -> Self {
-        let (nodes, queue, alarms, effects) = Default::default();
-        let context = Context { settings, now, nodes, queue, alarms, effects };
+        let (epoch, nodes, queue, alarms, effects) = Default::default();
+        let context = Context { settings, now, epoch, nodes, queue, alarms, effects };
         Self { jobs: Jobs::default(), context }
     }
 
-    /// Carries on from what an earlier coordinator stored. `jobs` are in order of arrival. Every
+    /// Carries on from what an earlier coordinator stored. `epoch_id` must be new for each start. Every
     /// node and client gets a full timeout to come back.
     pub fn restore(
         settings: Settings,
-        nodes: Vec<pb::StoredNode>,
-        jobs: Vec<pb::StoredJob>,
+        SavedState { epoch, nodes, jobs }: SavedState,
+        epoch_id: u64,
         now: Time,
     ) -> Result<Self, RestoreError> {
         let mut cluster = Self::new(settings, now);
@@ -108,6 +116,7 @@ impl Cluster {
             let name = cluster.context.nodes.restore(stored, now)?;
             cluster.check_silence(&name);
         }
+        cluster.context.epoch = Epoch::start(epoch_id, epoch, cluster.context.nodes.iter(), now);
         for stored in jobs {
             let job = Job::restore(stored, cluster.context.queue.next_arrival(), now)?;
             cluster.admit(job);
@@ -129,16 +138,21 @@ impl Cluster {
             Event::LinkDown(node) => self.link_down(&node),
             Event::Ping(node, heartbeat) => self.answer_ping(node, heartbeat),
             Event::News(node, id, news) => self.hear_news(&node, id, news),
-            Event::NodeGone(node, cause) => self.lose_node(&node, &cause),
-            Event::Drain(node, draining) => self.drain_node(&node, draining),
+            Event::NodeGone(node, cause) => self.lose_node(&node, &cause, Loss::RanksGone),
+            Event::Drain(node, draining) => self.context.nodes.set_draining(&node, draining),
             Event::Remove(node) => self.remove_node(&node),
             Event::Goodbye(node) => self.hear_goodbye(&node),
             Event::Submit { job, owner, request_id, spec } => {
+                if let Some(first) = self.job_of_request(&owner, &request_id) {
+                    return self.edit(first, |_, _| ());
+                }
                 let arrival = self.context.queue.next_arrival();
-                self.admit(Job::new(job, owner, request_id, spec, arrival, now));
+                let restores = self.context.epoch.restores();
+                self.admit(Job::new(job, owner, request_id, spec, arrival, restores, now));
             }
-            Event::Kill { job, signal, now: skip_grace, by } => {
-                self.edit(job, |job, _| job.judge(Fault::Killed { signal, skip_grace, by }));
+            Event::Kill { job, signal, now: skip_grace, by, request_id } => {
+                let fault = Fault::Killed { signal, skip_grace, by, request_id };
+                self.edit(job, |job, _| job.judge(fault));
             }
             Event::Signal(job, signal) => {
                 if let Some(job) = self.jobs.get(job) {
@@ -151,6 +165,10 @@ impl Cluster {
             }
             Event::ClientDown(job) => self.edit(job, |job, _| job.client().disconnected(now)),
             Event::Saved(job, result) => self.jobs.saved(job, result, &mut self.context),
+            Event::NodeSaved(node, result) => {
+                let answer = self.context.nodes.saved(&node, result, now);
+                self.context.effects.extend(answer.map(|it| Effect::AnswerNode(node, it)));
+            }
             Event::Provider(news) => self.hear_provider(&news),
             Event::Expect(roster) => self.context.nodes.expect(roster),
             Event::Dismiss => self.dismiss_roster(),
@@ -169,8 +187,12 @@ impl Cluster {
                 Alarm::Node(name) => self.check_silence(&name),
                 // This marks the job, so that it is advanced below.
                 Alarm::Job(job) => self.edit(job, |_, _| ()),
+                Alarm::NodeRecords | Alarm::RollCall => {}
             }
         }
+        self.check_roll_call();
+        let retry_at = self.context.nodes.save_changed(now, &mut self.context.effects);
+        self.context.alarms.set(Alarm::NodeRecords, retry_at);
         // One job's move can free nodes for another, so this goes on until nothing moves.
         let mut moved = BTreeSet::new();
         loop {
@@ -205,8 +227,10 @@ impl Cluster {
     }
 
     fn hear_provider(&mut self, news: &ProviderNews) {
-        if let ProviderNews::Preempting(name, _) = news {
-            self.context.nodes.set_draining(name, true);
+        match news {
+            ProviderNews::Preempting(name, _) => self.context.nodes.set_draining(name, true),
+            ProviderNews::Abandoned(name, cause) => self.lose_node(name, cause, Loss::Unconfirmed),
+            _ => {}
         }
         self.jobs.edit_all().for_each(|job| job.hear_provider(news, &self.context.nodes));
     }

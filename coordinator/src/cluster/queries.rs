@@ -22,9 +22,19 @@ impl Cluster {
         self.jobs.get(id).map(Job::summary)
     }
 
-    /// The summary of every job, for a list.
+    /// The summary of every job whose submission is stored, for a list.
     pub fn summaries(&self) -> Vec<pb::JobStatus> {
-        self.jobs.iter().map(Job::summary).map(crate::summary::for_list).collect()
+        self.jobs
+            .iter()
+            .filter(|job| job.is_accepted())
+            .map(Job::summary)
+            .map(crate::summary::for_list)
+            .collect()
+    }
+
+    /// The live job that this request made, if it has come before.
+    pub fn job_of_request(&self, owner: &UserName, request_id: &str) -> Option<JobId> {
+        self.jobs.of_request(owner, request_id)
     }
 
     /// Checks that the caps leave room for a job. Ask this before [`super::Event::Submit`].

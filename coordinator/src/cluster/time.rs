@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use mpictl_common::ids::{JobId, NodeName};
 use mpictl_common::units::millis;
+use mpictl_proto::v1 as pb;
 
 /// Milliseconds since the Unix epoch, on a clock that never steps while one coordinator runs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +19,15 @@ impl Add<Duration> for Time {
         Self(self.0.saturating_add(millis(duration)))
     }
 }
+
+impl Time {
+    /// How long it is from `earlier` to this time, or zero if this is not later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+}
+
+const FASTEST_HEARTBEAT: Duration = Duration::from_millis(100);
 
 /// The coordinator's `--node-timeout` and `--orphan-timeout`.
 #[derive(Debug, Clone, Copy)]
@@ -35,7 +45,13 @@ impl Default for Timeouts {
 impl Timeouts {
     /// The interval at which agents and attached clients ping.
     pub fn heartbeat(self) -> Duration {
-        (self.node / 8).clamp(Duration::from_millis(100), Duration::from_secs(10))
+        (self.node / 8).clamp(FASTEST_HEARTBEAT, Duration::from_secs(10))
+    }
+
+    /// The interval at which a node must ping to keep this lease. It is shorter than usual if the lease
+    /// was granted under a shorter node timeout.
+    pub fn heartbeat_for(self, lease: pb::Lease) -> Duration {
+        (Duration::from_millis(lease.agent_ms) / 10).clamp(FASTEST_HEARTBEAT, self.heartbeat())
     }
 
     /// The silence after which a node's link is closed and the node is `SUSPECT`.
@@ -61,8 +77,8 @@ impl Timeouts {
         self.orphaned_after() + self.node
     }
 
-    /// How long the next attempt waits after a node is lost. The lease has ended by the time of the
-    /// loss, so this covers only the killing of the ranks and the drift of clocks.
+    /// How long the next attempt waits after a lost share's lease has run out. It covers the killing of
+    /// the ranks and the drift of clocks.
     pub fn lease_margin(self) -> Duration {
         self.heartbeat().max(Duration::from_secs(1))
     }
@@ -73,6 +89,9 @@ impl Timeouts {
 pub enum Alarm {
     Node(NodeName),
     Job(JobId),
+    /// A write of a node has failed.
+    NodeRecords,
+    RollCall,
 }
 
 /// The pending alarms. Each has at most one time.

@@ -30,6 +30,17 @@ pub struct Submission {
     pub spec: Spec,
 }
 
+/// A user's request to end a job.
+pub struct Kill {
+    pub job: JobId,
+    pub signal: Signal,
+    /// The ranks get no grace.
+    pub now: bool,
+    pub by: UserName,
+    /// Tells a repeat of this request from a second one. It may be empty.
+    pub request_id: String,
+}
+
 /// What a node can say on its control link after its Hello.
 pub enum NodeMessage {
     Ping(pb::Heartbeat),
@@ -39,8 +50,8 @@ pub enum NodeMessage {
 
 pub enum Command {
     // A user changes a job.
-    Submit(Box<Submission>, Reply<Result<SaveReceipt, QueueFull>>),
-    Kill { job: JobId, signal: Signal, now: bool, by: UserName, reply: Reply<SaveReceipt> },
+    Submit(Box<Submission>, Reply<Result<(JobId, SaveReceipt), QueueFull>>),
+    Kill(Kill, Reply<SaveReceipt>),
     Signal(JobId, Signal),
     Stacks(JobId, Reply<Vec<pb::Stack>>),
 
@@ -67,8 +78,8 @@ pub enum Command {
     LinkClosed(NodeName, LinkId),
 
     // An admin changes a node.
-    DrainNode { node: NodeName, draining: bool, reply: Reply<bool> },
-    RemoveNode(NodeName, Reply<bool>),
+    DrainNode { node: NodeName, draining: bool, reply: Reply<Option<SaveReceipt>> },
+    RemoveNode(NodeName, Reply<Option<SaveReceipt>>),
 
     // A provider follows the demand, and reports on its agents.
     WatchWanted(Reply<watch::Receiver<Wanted>>),
@@ -87,8 +98,8 @@ impl Engine {
     pub(super) fn execute(&mut self, command: Command) {
         match command {
             Command::Submit(submission, reply) => answer(reply, self.submit(*submission)),
-            Command::Kill { job, signal, now, by, reply } => {
-                self.apply(Event::Kill { job, signal, now, by });
+            Command::Kill(Kill { job, signal, now, by, request_id }, reply) => {
+                self.apply(Event::Kill { job, signal, now, by, request_id });
                 answer(reply, self.watchers.await_save(job));
             }
             Command::Signal(job, signal) => self.apply(Event::Signal(job, signal)),
@@ -134,14 +145,10 @@ impl Engine {
             }
 
             Command::DrainNode { node, draining, reply } => {
-                let known = self.cluster.has_node(&node);
-                self.apply(Event::Drain(node, draining));
-                answer(reply, known);
+                answer(reply, self.change_node(node.clone(), Event::Drain(node, draining)));
             }
             Command::RemoveNode(node, reply) => {
-                let known = self.cluster.has_node(&node);
-                self.apply(Event::Remove(node));
-                answer(reply, known);
+                answer(reply, self.change_node(node.clone(), Event::Remove(node)));
             }
 
             Command::WatchWanted(reply) => answer(reply, self.wanted.subscribe()),
@@ -155,13 +162,32 @@ impl Engine {
         }
     }
 
-    fn submit(&mut self, submission: Submission) -> Result<SaveReceipt, QueueFull> {
-        self.cluster.check_room(&submission.owner, &submission.spec)?;
+    fn submit(&mut self, submission: Submission) -> Result<(JobId, SaveReceipt), QueueFull> {
         let Submission { job, owner, request_id, spec } = submission;
+        let first = self.cluster.job_of_request(&owner, &request_id);
+        if first.is_none() {
+            self.cluster.check_room(&owner, &spec)?;
+        }
         let attached = !spec.message().detached;
         self.apply(Event::Submit { job, owner, request_id, spec });
-        self.track_job(job, attached);
-        Ok(self.watchers.await_save(job))
+        if first.is_none() {
+            self.track_job(job, attached);
+        }
+        let job = first.unwrap_or(job);
+        Ok((job, self.watchers.await_save(job)))
+    }
+
+    /// Applies an admin's change to a node. Returns `None` if there is no such node.
+    fn change_node(&mut self, node: NodeName, change: Event) -> Option<SaveReceipt> {
+        if !self.cluster.has_node(&node) {
+            return None;
+        }
+        // An answer that is still to be sent is about an earlier change, so it goes out first.
+        self.drain_effects();
+        self.apply(change);
+        let (sender, receipt) = oneshot::channel();
+        self.node_receipts.entry(node).or_default().push(sender);
+        Some(receipt)
     }
 
     fn client_spoke(
@@ -180,7 +206,7 @@ impl Engine {
     fn open_link(&mut self, node: NodeName, hello: Box<Hello>, link: NodeLink) -> Option<LinkId> {
         // Whatever is still to be sent was meant for the old link, so it goes out first.
         self.drain_effects();
-        if self.cluster.is_overtaken(&node, &hello) {
+        if self.cluster.turns_away(&node, &hello) {
             return None;
         }
         let id = self.links.insert(node.clone(), link);

@@ -34,6 +34,7 @@ impl Engine {
         for outcome in outcomes {
             match outcome {
                 WriteOutcome::Saved(job, result) => self.apply(Event::Saved(job, result)),
+                WriteOutcome::NodeSaved(node, result) => self.apply(Event::NodeSaved(node, result)),
                 WriteOutcome::Expired(job) => (self.publish)(LifecycleEvent::JobExpired(job)),
             }
         }
@@ -43,9 +44,23 @@ impl Engine {
     fn carry_out(&mut self, effect: Effect, writes: &mut Vec<Write>) {
         match effect {
             Effect::Save(job, record) => writes.push(Write::SaveJob(job, record)),
-            Effect::SaveNode(node) => {
+            Effect::SaveNode(name, node) => {
                 log_node_state(&node);
-                writes.push(Write::SaveNode(node));
+                writes.push(Write::SaveNode(name, node));
+            }
+            Effect::AnswerNode(node, result) => {
+                for reply in self.node_receipts.remove(&node).unwrap_or_default() {
+                    let _ = reply.send(result.clone());
+                }
+            }
+            Effect::SaveEpoch(epoch) => {
+                if epoch.awaits_nodes {
+                    tracing::warn!(
+                        "the nodes know of more than the state directory does, so it is taken for a \
+                         backup; its jobs wait until the nodes have ended what it does not know"
+                    );
+                }
+                writes.push(Write::SaveEpoch(epoch));
             }
             Effect::ForgetNode(node) => writes.push(Write::DeleteNode(node)),
             Effect::Send(node, message) => {
@@ -62,6 +77,7 @@ impl Engine {
             Effect::CloseLink(node) => self.close_link(&node),
             Effect::FreeName(node) => self.free_name(node),
             Effect::Acknowledge(job) => self.watchers.report_save(job, &Ok(())),
+            Effect::Unstored(job, cause) => self.watchers.report_save(job, &Err(cause)),
             Effect::Reject(job, cause) => {
                 self.watchers.report_save(job, &Err(cause));
                 self.watchers.remove(job);

@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::MAX_QUEUED_COMMANDS;
-use super::commands::{Command, NodeMessage, Reply, Submission};
+use super::commands::{Command, Kill, NodeMessage, Reply, Submission};
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
 use crate::cluster::{Hello, ProviderNews, QueueFull};
@@ -48,20 +48,18 @@ pub fn channel() -> (EngineHandle, Inbox) {
 }
 
 impl EngineHandle {
-    /// Adds a job to the queue. The job exists only once the receipt says that it is stored.
-    pub async fn submit(&self, submission: Submission) -> Answer<Result<SaveReceipt, QueueFull>> {
+    /// Adds a job to the queue, or finds the live job that the same request has made. The job exists
+    /// only once the receipt says that it is stored.
+    pub async fn submit(
+        &self,
+        submission: Submission,
+    ) -> Answer<Result<(JobId, SaveReceipt), QueueFull>> {
         self.request(|reply| Command::Submit(Box::new(submission), reply)).await
     }
 
-    /// Ends a job with `signal`, on behalf of the user `by`. With `now`, the ranks get no grace.
-    pub async fn kill(
-        &self,
-        job: JobId,
-        signal: Signal,
-        now: bool,
-        by: UserName,
-    ) -> Answer<SaveReceipt> {
-        self.request(|reply| Command::Kill { job, signal, now, by, reply }).await
+    /// Ends a job.
+    pub async fn kill(&self, kill: Kill) -> Answer<SaveReceipt> {
+        self.request(|reply| Command::Kill(kill, reply)).await
     }
 
     /// Delivers a signal to a job's ranks.
@@ -150,8 +148,8 @@ impl EngineHandle {
         self.send(Command::ClientDown(job, id)).await;
     }
 
-    /// Makes `link` the node's control link, in place of any earlier one. If the agent has already
-    /// sent a later Hello, this closes `link` and returns `None`.
+    /// Makes `link` the node's control link, in place of any earlier one. If the cluster turns
+    /// the Hello away, this closes `link` and returns `None`.
     pub async fn open_link(
         &self,
         node: NodeName,
@@ -171,13 +169,13 @@ impl EngineHandle {
         self.send(Command::LinkClosed(node, id)).await;
     }
 
-    /// Sets whether a node is kept from new jobs. Returns false if there is no such node.
-    pub async fn drain_node(&self, node: NodeName, draining: bool) -> Answer<bool> {
+    /// Sets whether a node is kept from new jobs. Returns `None` if there is no such node.
+    pub async fn drain_node(&self, node: NodeName, draining: bool) -> Answer<Option<SaveReceipt>> {
         self.request(|reply| Command::DrainNode { node, draining, reply }).await
     }
 
-    /// Takes a node out of the cluster. Returns false if there is no such node.
-    pub async fn remove_node(&self, node: NodeName) -> Answer<bool> {
+    /// Takes a node out of the cluster. Returns `None` if there is no such node.
+    pub async fn remove_node(&self, node: NodeName) -> Answer<Option<SaveReceipt>> {
         self.request(|reply| Command::RemoveNode(node, reply)).await
     }
 

@@ -7,7 +7,7 @@ use mpictl_common::ids::JobId;
 use mpictl_proto::v1 as pb;
 use tokio::sync::{oneshot, watch};
 
-/// Resolves once a change to a job is stored, or gives the reason that it could not be.
+/// Resolves once a change to a job or a node is stored, or gives the reason that it could not be.
 pub type SaveReceipt = oneshot::Receiver<Result<(), String>>;
 
 /// Tells a job's current `Jobs.Attach` call from the ones that it replaced.

@@ -15,12 +15,14 @@ mod handle;
 mod job_watchers;
 mod node_links;
 
+use std::collections::HashMap;
+
 use mpictl_common::demand::Wanted;
 use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_common::task;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
-pub use self::commands::{NodeMessage, Submission};
+pub use self::commands::{Kill, NodeMessage, Submission};
 pub use self::handle::{EngineHandle, Inbox, channel};
 use self::job_watchers::JobWatchers;
 pub use self::job_watchers::SaveReceipt;
@@ -66,6 +68,8 @@ pub struct Engine {
     publish: Box<dyn Fn(LifecycleEvent) + Send>,
     links: NodeLinks,
     watchers: JobWatchers,
+    /// The callers that wait for a change of each node to be stored.
+    node_receipts: HashMap<NodeName, Vec<oneshot::Sender<Result<(), String>>>>,
     /// The agents that the cluster wants from its provider.
     wanted: watch::Sender<Wanted>,
     totals: JobTotals,
@@ -89,6 +93,7 @@ impl Engine {
             publish: Box::new(listener),
             links: NodeLinks::default(),
             watchers: JobWatchers::default(),
+            node_receipts: HashMap::new(),
             wanted: watch::Sender::default(),
             totals: JobTotals::default(),
         }

@@ -12,8 +12,8 @@ use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::check_version;
-use crate::engine::{SaveReceipt, Submission};
+use super::{check_version, wait_until_saved};
+use crate::engine::{Kill, Submission};
 use crate::{Coordinator, pages};
 
 const MAX_LISTED_JOBS: u32 = 10_000;
@@ -31,17 +31,6 @@ fn visible_to(caller: &Caller, status: pb::JobStatus) -> pb::JobStatus {
         size: status.size,
         ..Default::default()
     }
-}
-
-/// Waits until a change is stored, and turns a failure into an error for the client.
-async fn wait_until_saved(receipt: SaveReceipt) -> Result<(), Status> {
-    let outcome =
-        receipt.await.map_err(|_| Status::unavailable("the coordinator is shutting down"))?;
-    outcome.map_err(|cause| {
-        Status::resource_exhausted(format!(
-            "the coordinator cannot store the job ({cause}); free space in its state directory"
-        ))
-    })
 }
 
 impl Coordinator {
@@ -71,30 +60,26 @@ impl Jobs for Coordinator {
         let user = caller.name.clone();
         let pb::SubmitRequest { request_id, spec, protocol_version } = request.into_inner();
         check_version(protocol_version)?;
-        if !(1..=MAX_REQUEST_ID_BYTES).contains(&request_id.len()) {
-            return Err(Status::invalid_argument(format!(
-                "a request id has 1 to {MAX_REQUEST_ID_BYTES} bytes"
-            )));
-        }
+        check_request_id(&request_id, 1)?;
         let spec = Spec::try_from(spec.unwrap_or_default())?;
         let _submitting = self.inputs.submitting(&user, &spec);
         let job = JobId::random().map_err(|error| Status::internal(error.to_string()))?;
         let submission =
             Submission { job, owner: user.clone(), request_id: request_id.clone(), spec };
         let outcome = match self.engine.submit(submission).await? {
-            Ok(receipt) => wait_until_saved(receipt).await,
+            Ok((made, receipt)) => wait_until_saved(receipt, "the job").await.map(|()| made),
             Err(too_many) => Err(Status::resource_exhausted(too_many.to_string())),
         };
-        // A repeated request is refused by the store, before any node has heard of the second job.
-        // The caller then gets the id of the first.
-        let job = match outcome {
-            Ok(()) => {
-                self.audit(caller, "run", job);
-                job
-            }
+        // The store refuses a repeat of an ended job's request, before any node has heard of the second
+        // job. The caller then gets the id of the first.
+        let made = match outcome {
+            Ok(made) => made,
             Err(refusal) => self.store.job_of_request(&user, &request_id).await?.ok_or(refusal)?,
         };
-        Ok(Response::new(pb::SubmitResponse { job: job.to_string() }))
+        if made == job {
+            self.audit(caller, "run", job);
+        }
+        Ok(Response::new(pb::SubmitResponse { job: made.to_string() }))
     }
 
     async fn plan(
@@ -173,11 +158,14 @@ impl Jobs for Coordinator {
         request: Request<pb::KillRequest>,
     ) -> Result<Response<pb::KillResponse>, Status> {
         let caller = Identity::user(&request)?;
-        let pb::KillRequest { job, signal, now } = request.into_inner();
+        let pb::KillRequest { job, signal, now, request_id } = request.into_inner();
+        check_request_id(&request_id, 0)?;
         let (job, signal) = (job.parse()?, Signal::try_from(signal)?);
         self.authorize(&caller, job).await?;
         self.audit(&caller, "kill", job);
-        wait_until_saved(self.engine.kill(job, signal, now, caller.name).await?).await?;
+        let kill = Kill { job, signal, now, by: caller.name, request_id };
+        let what = "the job's end, so its ranks are stopped but it may run again after a restart";
+        wait_until_saved(self.engine.kill(kill).await?, what).await?;
         Ok(Response::new(pb::KillResponse {}))
     }
 
@@ -205,6 +193,14 @@ impl Jobs for Coordinator {
         let stacks = self.engine.stacks(job).await?;
         Ok(Response::new(pb::StacksResponse { stacks }))
     }
+}
+
+fn check_request_id(id: &str, least_bytes: usize) -> Result<(), Status> {
+    if (least_bytes..=MAX_REQUEST_ID_BYTES).contains(&id.len()) {
+        return Ok(());
+    }
+    let message = format!("a request id has {least_bytes} to {MAX_REQUEST_ID_BYTES} bytes");
+    Err(Status::invalid_argument(message))
 }
 
 /// Refuses a job that has no ranks now. `purpose` is a verb for the error message.

@@ -7,6 +7,8 @@ mod files;
 mod jobs;
 mod nodes;
 mod streams;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::Display;
 
@@ -24,6 +26,7 @@ use tonic::{Status, Streaming};
 
 pub use self::control::UnopenedLanes;
 use crate::Coordinator;
+use crate::engine::SaveReceipt;
 
 /// How long a streaming call may take to send its first message, which says what the call is about.
 const FIRST_MESSAGE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
@@ -101,6 +104,17 @@ impl Coordinator {
         }
         Ok(summary)
     }
+}
+
+/// Waits until a change is stored, and turns a failure into an error for the client that names `what`.
+async fn wait_until_saved(receipt: SaveReceipt, what: &str) -> Result<(), Status> {
+    let outcome =
+        receipt.await.map_err(|_| Status::unavailable("the coordinator is shutting down"))?;
+    outcome.map_err(|cause| {
+        Status::resource_exhausted(format!(
+            "the coordinator cannot store {what} ({cause}); free space in its state directory"
+        ))
+    })
 }
 
 /// Waits for the message that opens a streaming call.

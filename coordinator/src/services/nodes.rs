@@ -7,6 +7,7 @@ use mpictl_proto::v1::nodes_server::Nodes;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status};
 
+use super::wait_until_saved;
 use crate::clock::wall_clock_ms;
 use crate::{Coordinator, pages};
 
@@ -46,9 +47,8 @@ impl Nodes for Coordinator {
         let admin = Identity::admin(&request)?;
         let (node, draining): (NodeName, _) =
             (request.get_ref().node.parse()?, request.get_ref().draining);
-        if !self.engine.drain_node(node.clone(), draining).await? {
-            return Err(unknown(&node));
-        }
+        let receipt = self.engine.drain_node(node.clone(), draining).await?;
+        wait_until_saved(receipt.ok_or_else(|| unknown(&node))?, "the change").await?;
         self.audit(
             Identity::Admin(admin),
             if draining { "node drain" } else { "node resume" },
@@ -68,10 +68,14 @@ impl Nodes for Coordinator {
             Some(trust) => trust.revoke_node(&node).await?,
             None => false,
         };
-        if !self.engine.remove_node(node.clone()).await? && !certified {
+        let receipt = self.engine.remove_node(node.clone()).await?;
+        if receipt.is_none() && !certified {
             return Err(unknown(&node));
         }
         self.audit(Identity::Admin(admin), "node remove", node);
+        if let Some(receipt) = receipt {
+            wait_until_saved(receipt, "the node's removal").await?;
+        }
         Ok(Response::new(pb::NodeResponse {}))
     }
 }

@@ -1,6 +1,8 @@
 //! Keeps the records of jobs and nodes: in SQLite for a standing coordinator, and in memory for one
 //! inside `run`.
 
+mod memory;
+mod reserve;
 mod schema;
 mod writer;
 
@@ -13,18 +15,22 @@ use mpictl_proto::v1 as pb;
 use rusqlite::Connection;
 use tonic::Status;
 
-pub use self::schema::{SavedState, StoreError};
+use self::memory::MemoryStore;
+use self::reserve::Reserve;
+pub use self::schema::StoreError;
 pub use self::writer::{Write, WriteOutcome};
-use crate::cluster::Record;
+use crate::cluster::SavedState;
 
 /// A handle to the records. Clones share them.
 #[derive(Clone)]
 pub enum Store {
-    /// Holds only ended jobs, oldest first. A `run` has just one.
-    Memory(Arc<Mutex<Vec<pb::JobStatus>>>),
+    Memory(Arc<Mutex<MemoryStore>>),
     /// Writes go to the writer's thread. Reads have their own connection, so they never wait for a
     /// commit.
-    Disk { writes: mpsc::Sender<Vec<Write>>, reader: Arc<Mutex<Connection>> },
+    Disk {
+        writes: mpsc::Sender<Vec<Write>>,
+        reader: Arc<Mutex<Connection>>,
+    },
 }
 
 impl Store {
@@ -34,7 +40,7 @@ impl Store {
 
     /// Makes a store in memory that already holds one job.
     pub fn with_ended_job(ended: pb::JobStatus) -> Self {
-        Self::Memory(Arc::new(Mutex::new(vec![ended])))
+        Self::Memory(Arc::new(Mutex::new(MemoryStore::with_ended_job(ended))))
     }
 
     /// Opens the database, and returns what the last coordinator saved. `report` is called on the
@@ -45,13 +51,15 @@ impl Store {
     ) -> Result<(Self, SavedState), StoreError> {
         let (writer, reader) = (schema::open(path)?, schema::open(path)?);
         let saved = schema::load(&reader)?;
-        let writes = writer::start(writer, report)?;
+        let reserve =
+            Reserve::open(&path.with_extension("reserve")).map_err(StoreError::Reserve)?;
+        let writes = writer::start(writer, reserve, report)?;
         Ok((Self::Disk { writes, reader: Arc::new(Mutex::new(reader)) }, saved))
     }
 
     /// Commits the writes together, without waiting. Returns the outcomes that are known at once,
-    /// and the rest go to `report`. The writer's queue is bounded because a job has one save
-    /// outstanding at most.
+    /// and the rest go to `report`. The writer's queue is bounded because a job or a node has one
+    /// save outstanding at most.
     pub fn write(&self, batch: Vec<Write>) -> Vec<WriteOutcome> {
         match self {
             Self::Disk { writes, .. } => match writes.send(batch) {
@@ -60,15 +68,8 @@ impl Store {
                     writer::failed(&batch, "the database writer has stopped")
                 }
             },
-            Self::Memory(ended) => {
-                let keep = |write| {
-                    let Write::SaveJob(id, record) = write else { return None };
-                    if let Record::Ended { status, .. } = record {
-                        lock(ended).push(*status);
-                    }
-                    Some(WriteOutcome::Saved(id, Ok(())))
-                };
-                batch.into_iter().filter_map(keep).collect()
+            Self::Memory(memory) => {
+                batch.into_iter().filter_map(|it| lock(memory).write(it)).collect()
             }
         }
     }
@@ -83,8 +84,9 @@ impl Store {
             Self::Disk { reader, .. } => {
                 read(reader, move |db| schema::ended(db, id, with_shares)).await
             }
-            Self::Memory(ended) => {
-                let found = lock(ended).iter().find(|status| status.id == id.to_string()).cloned();
+            Self::Memory(memory) => {
+                let found =
+                    lock(memory).ended().find(|status| status.id == id.to_string()).cloned();
                 Ok(if with_shares { found } else { found.as_ref().map(schema::summary) })
             }
         }
@@ -96,8 +98,8 @@ impl Store {
             Self::Disk { reader, .. } => {
                 read(reader, move |db| schema::latest_ended(db, limit)).await
             }
-            Self::Memory(ended) => {
-                Ok(lock(ended).iter().rev().take(limit as usize).map(schema::summary).collect())
+            Self::Memory(memory) => {
+                Ok(lock(memory).ended().rev().take(limit as usize).map(schema::summary).collect())
             }
         }
     }
@@ -115,7 +117,10 @@ impl Store {
         user: &UserName,
         request_id: &str,
     ) -> Result<Option<JobId>, Status> {
-        let Self::Disk { reader, .. } = self else { return Ok(None) };
+        let reader = match self {
+            Self::Disk { reader, .. } => reader,
+            Self::Memory(it) => return Ok(lock(it).job_of_request(user.as_str(), request_id)),
+        };
         let (user, request_id) = (user.clone(), request_id.to_owned());
         read(reader, move |db| schema::job_of_request(db, &user, &request_id)).await
     }

@@ -7,12 +7,13 @@ use mpictl_proto::v1 as pb;
 use prost::Message;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 
-use crate::cluster::{Record, Time};
+use crate::cluster::{Change, Part, Record, SavedState, Time};
 use crate::database::{self, DatabaseError};
 
-/// The schema's history. Only add to its end. A job's row holds `live` until the job ends, and then
-/// `summary` and `status`.
-const MIGRATIONS: &[&str] = &["
+/// The schema's history. Only add to its end. A job's row holds its head in `live` until the job ends,
+/// and then `summary` and `status`. The rest of a live job is in `job_parts`.
+const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE jobs (
         id TEXT NOT NULL UNIQUE,
         user TEXT NOT NULL,
@@ -25,7 +26,22 @@ const MIGRATIONS: &[&str] = &["
     ) STRICT;
     CREATE INDEX jobs_by_end ON jobs (ended_at_ms);
     CREATE TABLE nodes (name TEXT PRIMARY KEY, node BLOB NOT NULL) STRICT;
-"];
+",
+    "
+    CREATE TABLE job_parts (
+        job TEXT NOT NULL,
+        key BLOB NOT NULL,
+        part BLOB NOT NULL,
+        PRIMARY KEY (job, key)
+    ) STRICT;
+    CREATE TABLE epoch (
+        restores INTEGER NOT NULL,
+        writes INTEGER NOT NULL,
+        awaits_nodes INTEGER NOT NULL
+    ) STRICT;
+    INSERT INTO epoch VALUES (0, 0, 0);
+",
+];
 
 /// The most jobs that one commit deletes, so that expiry never holds up a submission for long.
 const EXPIRY_BATCH: u32 = 2000;
@@ -40,16 +56,10 @@ pub enum StoreError {
     Record(#[from] prost::DecodeError),
     #[error("jobs.db holds a damaged record: {0}")]
     Name(#[from] NameError),
+    #[error("cannot keep room in reserve for jobs.db: {0}")]
+    Reserve(std::io::Error),
     #[error("cannot start the database writer: {0}")]
     Thread(#[from] std::io::Error),
-}
-
-/// The nodes and live jobs that a starting coordinator carries on from.
-#[derive(Default)]
-pub struct SavedState {
-    pub nodes: Vec<pb::StoredNode>,
-    /// The live jobs, in order of arrival.
-    pub jobs: Vec<pb::StoredJob>,
 }
 
 pub fn open(path: &Path) -> Result<Connection, StoreError> {
@@ -63,7 +73,17 @@ pub fn load(db: &Connection) -> Result<SavedState, StoreError> {
     let mut jobs: Vec<pb::StoredJob> =
         messages(db, "SELECT live FROM jobs WHERE ended_at_ms IS NULL ORDER BY rowid", [])?;
     jobs.sort_by_key(|job| job.submitted_at_ms);
-    Ok(SavedState { nodes: messages(db, "SELECT node FROM nodes", [])?, jobs })
+    let mut parts = db.prepare("SELECT part FROM job_parts WHERE job = ?1 ORDER BY key")?;
+    for job in &mut jobs {
+        for part in parts.query_map([job.id.clone()], |row| row.get::<_, Vec<u8>>(0))? {
+            job.merge(part?.as_slice())?;
+        }
+    }
+    let epoch = db.query_row("SELECT restores, writes, awaits_nodes FROM epoch", [], |row| {
+        let writes = row.get::<_, i64>(1)? as u64;
+        Ok(pb::StoredEpoch { restores: row.get(0)?, writes, awaits_nodes: row.get(2)? })
+    })?;
+    Ok(SavedState { epoch, nodes: messages(db, "SELECT node FROM nodes", [])?, jobs })
 }
 
 pub fn ended(
@@ -101,17 +121,12 @@ pub fn contains(db: &Connection, id: JobId) -> Result<bool, StoreError> {
     Ok(db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?1")?.exists([id.to_string()])?)
 }
 
-/// Inserts or updates a job's row. It fails on a constraint if another job has the same request id.
-pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<usize> {
+/// Stores a job. It fails on a constraint, and changes nothing, if another job has the same request id.
+pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<()> {
     match record {
-        Record::Live(job) => db
-            .prepare_cached(
-                "INSERT INTO jobs (id, user, request_id, live) VALUES (?1, ?2, ?3, ?4)
-                 ON CONFLICT (id) DO UPDATE SET live = ?4",
-            )?
-            .execute(params![job.id, job.user, job.request_id, job.encode_to_vec()]),
-        Record::Ended { request_id, status } => db
-            .prepare_cached(
+        Record::Live(change) => save_change(db, change),
+        Record::Ended { request_id, status } => {
+            db.prepare_cached(
                 "INSERT INTO jobs (id, user, request_id, ended_at_ms, summary, status) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                  ON CONFLICT (id) DO UPDATE SET live = NULL, ended_at_ms = ?4, summary = ?5, status = ?6",
             )?
@@ -122,8 +137,62 @@ pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<usize> {
                 status.ended_at_ms() as i64,
                 summary(status).encode_to_vec(),
                 status.encode_to_vec()
-            ]),
+            ])?;
+            delete_parts_from(db, &status.id, &Part::Spec)
+        }
     }
+}
+
+fn save_change(db: &Connection, change: &Change) -> rusqlite::Result<()> {
+    let head = &change.head;
+    db.prepare_cached(
+        "INSERT INTO jobs (id, user, request_id, live) VALUES (?1, ?2, ?3, ?4)
+         ON CONFLICT (id) DO UPDATE SET live = ?4",
+    )?
+    .execute(params![head.id, head.user, head.request_id, head.encode_to_vec()])?;
+    if change.replaces_attempt() {
+        delete_parts_from(db, &head.id, &Part::PLACEMENT)?;
+    }
+    for (part, value) in &change.parts {
+        match value {
+            Some(value) => db
+                .prepare_cached("INSERT OR REPLACE INTO job_parts VALUES (?1, ?2, ?3)")?
+                .execute(params![head.id, key_of(part), value.encode_to_vec()])?,
+            None => db
+                .prepare_cached("DELETE FROM job_parts WHERE job = ?1 AND key = ?2")?
+                .execute(params![head.id, key_of(part)])?,
+        };
+    }
+    Ok(())
+}
+
+/// Deletes a job's part, and all that sort after it.
+fn delete_parts_from(db: &Connection, job: &str, first: &Part) -> rusqlite::Result<()> {
+    let mut delete = db.prepare_cached("DELETE FROM job_parts WHERE job = ?1 AND key >= ?2")?;
+    delete.execute(params![job, key_of(first)]).map(drop)
+}
+
+/// Makes the bytes that name a part. They sort as the parts do.
+fn key_of(part: &Part) -> Vec<u8> {
+    match part {
+        Part::Spec => vec![10],
+        Part::Notice(index) => [&[20][..], &index.to_be_bytes()].concat(),
+        Part::World(number) => [&[30][..], &number.to_be_bytes()].concat(),
+        Part::Name(key) => [&[40][..], key].concat(),
+        Part::Answer(share, number) => {
+            [&[50][..], &share.to_be_bytes(), &number.to_be_bytes()].concat()
+        }
+    }
+}
+
+pub fn save_epoch(db: &Connection, epoch: &pb::StoredEpoch) -> rusqlite::Result<usize> {
+    db.prepare_cached("UPDATE epoch SET restores = ?1, awaits_nodes = ?2")?
+        .execute(params![epoch.restores, epoch.awaits_nodes])
+}
+
+/// Adds to the count of jobs' writes, which tells a backup from the state that it was copied from.
+pub fn count_writes(db: &Connection, writes: u32) -> rusqlite::Result<usize> {
+    db.prepare_cached("UPDATE epoch SET writes = writes + ?1")?.execute([writes])
 }
 
 pub fn save_node(db: &Connection, node: &pb::StoredNode) -> rusqlite::Result<usize> {
@@ -136,14 +205,15 @@ pub fn delete_node(db: &Connection, node: &NodeName) -> rusqlite::Result<usize> 
 }
 
 /// Deletes the oldest jobs that ended before `cutoff`, and returns their ids.
-pub fn expire(db: &Connection, cutoff: Time) -> Result<Vec<JobId>, StoreError> {
+pub fn expire(db: &Connection, cutoff: Time) -> rusqlite::Result<Vec<JobId>> {
     let mut delete = db.prepare_cached(
         "DELETE FROM jobs WHERE rowid IN (SELECT rowid FROM jobs WHERE ended_at_ms < ?1 ORDER BY ended_at_ms LIMIT ?2)
          RETURNING id",
     )?;
     let ids =
         delete.query_map(params![cutoff.0 as i64, EXPIRY_BATCH], |row| row.get::<_, String>(0))?;
-    ids.map(|id| Ok(id?.parse()?)).collect()
+    // A row with a damaged id has no output to delete.
+    ids.filter_map(|id| id.map(|id| id.parse().ok()).transpose()).collect()
 }
 
 /// Copies the summary of a status.

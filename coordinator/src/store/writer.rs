@@ -9,7 +9,8 @@ use mpictl_common::task;
 use mpictl_proto::v1 as pb;
 use rusqlite::{Connection, ErrorCode};
 
-use super::schema::{self, StoreError};
+use super::reserve::{Reserve, may_be_full};
+use super::schema;
 use crate::cluster::{Record, Time};
 
 /// The write-ahead log is emptied after this long without a write. An ended job's environment stays
@@ -18,11 +19,17 @@ const ERASE_WHEN_QUIET: Duration = Duration::from_millis(100);
 /// Under steady load, the write-ahead log is emptied this often.
 const ERASE_AT_LEAST: Duration = Duration::from_secs(5);
 
+/// Why new work is refused while the reserve is in use.
+const DISK_FULL: &str = "its disk is full";
+/// Why a job is refused whose request has made a job before.
+pub const REPEATED: &str = "an earlier job has this request id";
+
 /// One change to the database.
 pub enum Write {
     SaveJob(JobId, Record),
-    SaveNode(Box<pb::StoredNode>),
+    SaveNode(NodeName, Box<pb::StoredNode>),
     DeleteNode(NodeName),
+    SaveEpoch(pb::StoredEpoch),
     /// Delete jobs that ended before this.
     Expire(Time),
 }
@@ -30,19 +37,19 @@ pub enum Write {
 /// What the engine needs to know about a commit.
 pub enum WriteOutcome {
     Saved(JobId, Result<(), String>),
+    NodeSaved(NodeName, Result<(), String>),
     Expired(JobId),
 }
 
 /// Starts the writer's thread, and returns its queue. The thread ends when every sender is dropped.
 pub fn start(
     mut db: Connection,
+    mut reserve: Reserve,
     report: impl Fn(Vec<WriteOutcome>) + Send + 'static,
 ) -> std::io::Result<mpsc::Sender<Vec<Write>>> {
     let (sender, queue) = mpsc::channel::<Vec<Write>>();
     task::thread("store", move || {
         let mut unerased_since = Some(Instant::now());
-        // Nobody retries a node's record, so one that could not be written joins the next commit.
-        let mut batch = Vec::new();
         let mut failing = false;
         loop {
             let wait = if unerased_since.is_some() { ERASE_WHEN_QUIET } else { Duration::MAX };
@@ -50,16 +57,19 @@ pub fn start(
                 Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => true,
                 Ok(first) => {
-                    batch.extend(first.into_iter().chain(queue.try_iter().flatten()));
+                    let batch = Vec::from_iter(first.into_iter().chain(queue.try_iter().flatten()));
                     if batch.iter().any(|write| matches!(write, Write::SaveJob(..))) {
                         unerased_since.get_or_insert_with(Instant::now);
                     }
-                    report(commit_or_fail(&mut db, &mut batch, &mut failing));
+                    let outcomes = commit_what_fits(&mut db, &mut reserve, batch);
+                    log_failures(&outcomes, &mut failing);
+                    report(outcomes);
                     false
                 }
             };
             if unerased_since.take_if(|since| quiet || since.elapsed() > ERASE_AT_LEAST).is_some()
-                && let Err(error) = db.pragma_update(None, "wal_checkpoint", "TRUNCATE")
+                && let Err(error) =
+                    reserve.spend_on(|| db.pragma_update(None, "wal_checkpoint", "TRUNCATE"))
             {
                 tracing::debug!(%error, "cannot empty the write-ahead log");
             }
@@ -68,58 +78,88 @@ pub fn start(
     Ok(sender)
 }
 
-/// Makes the outcomes of a batch that could not be written.
-pub fn failed(batch: &[Write], cause: &str) -> Vec<WriteOutcome> {
-    let job = |write: &Write| match write {
-        Write::SaveJob(id, _) => Some(WriteOutcome::Saved(*id, Err(cause.to_owned()))),
-        Write::SaveNode(_) | Write::DeleteNode(_) | Write::Expire(_) => None,
-    };
-    batch.iter().filter_map(job).collect()
+impl Write {
+    /// Makes the outcome that the engine is owed for this write, if it is owed one.
+    pub fn outcome(&self, result: Result<(), String>) -> Option<WriteOutcome> {
+        match self {
+            Self::SaveJob(id, _) => Some(WriteOutcome::Saved(*id, result)),
+            Self::SaveNode(name, _) | Self::DeleteNode(name) => {
+                Some(WriteOutcome::NodeSaved(name.clone(), result))
+            }
+            Self::SaveEpoch(_) | Self::Expire(_) => None,
+        }
+    }
+
+    fn begins_work(&self) -> bool {
+        matches!(self, Self::SaveJob(_, record) if record.begins_work())
+    }
 }
 
-/// Commits a batch and empties it. After a failure, the changes to nodes stay in it for the next
-/// try.
-fn commit_or_fail(
+/// Makes the outcomes of a batch that could not be written.
+pub fn failed(batch: &[Write], cause: &str) -> Vec<WriteOutcome> {
+    batch.iter().filter_map(|write| write.outcome(Err(cause.to_owned()))).collect()
+}
+
+/// Commits a batch. On a full disk, the writes that begin work are refused and the others use the reserve.
+fn commit_what_fits(
     db: &mut Connection,
-    batch: &mut Vec<Write>,
-    failing: &mut bool,
+    reserve: &mut Reserve,
+    batch: Vec<Write>,
 ) -> Vec<WriteOutcome> {
-    let result = commit(db, batch);
-    match (&result, std::mem::replace(failing, result.is_err())) {
-        (Err(error), false) => {
-            tracing::error!(%error, "cannot write the state directory; new jobs are refused")
+    let mut cause = DISK_FULL.to_owned();
+    if reserve.refill() {
+        match commit(db, &batch) {
+            Ok(outcomes) => return outcomes,
+            Err(error) if may_be_full(&error) => cause = error.to_string(),
+            Err(error) => return failed(&batch, &error.to_string()),
         }
-        (Ok(_), true) => tracing::info!("the state directory can be written again"),
-        _ => {}
     }
-    let outcomes = result.unwrap_or_else(|error| failed(batch, &error.to_string()));
-    batch.retain(|write| *failing && matches!(write, Write::SaveNode(_) | Write::DeleteNode(_)));
+    let (refused, others): (Vec<_>, Vec<_>) = batch.into_iter().partition(Write::begins_work);
+    let committed = reserve.spend_on(|| commit(db, &others));
+    let mut outcomes = committed.unwrap_or_else(|error| failed(&others, &error.to_string()));
+    outcomes.extend(failed(&refused, &cause));
     outcomes
 }
 
-fn commit(db: &mut Connection, batch: &[Write]) -> Result<Vec<WriteOutcome>, StoreError> {
+/// Logs when writes begin to fail, and when they stop failing.
+fn log_failures(outcomes: &[WriteOutcome], failing: &mut bool) {
+    let results = outcomes.iter().filter_map(|outcome| match outcome {
+        WriteOutcome::Saved(_, result) | WriteOutcome::NodeSaved(_, result) => Some(result),
+        WriteOutcome::Expired(_) => None,
+    });
+    let mut results = results.filter(|it| !it.as_ref().is_err_and(|cause| cause == REPEATED));
+    let Some(result) = results.clone().find(|it| it.is_err()).or(results.next()) else { return };
+    match (result, std::mem::replace(failing, result.is_err())) {
+        (Err(error), false) => tracing::error!(%error, "cannot write the state directory"),
+        (Ok(()), true) => tracing::info!("a write to the state directory has succeeded again"),
+        _ => {}
+    }
+}
+
+fn commit(db: &mut Connection, batch: &[Write]) -> rusqlite::Result<Vec<WriteOutcome>> {
     let transaction = db.transaction()?;
-    let mut outcomes = Vec::new();
+    let (mut outcomes, mut job_writes) = (Vec::new(), 0);
     for write in batch {
+        let mut result = Ok(());
         match write {
-            Write::SaveJob(id, record) => outcomes.push(WriteOutcome::Saved(
-                *id,
-                match schema::save_job(&transaction, record) {
-                    Ok(_) => Ok(()),
-                    Err(error)
-                        if error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation) =>
-                    {
-                        Err(error.to_string())
-                    }
-                    Err(error) => return Err(error.into()),
-                },
-            )),
-            Write::SaveNode(node) => drop(schema::save_node(&transaction, node)?),
+            Write::SaveJob(_, record) => match schema::save_job(&transaction, record) {
+                Ok(()) => job_writes += 1,
+                Err(error) if error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation) => {
+                    result = Err(REPEATED.to_owned());
+                }
+                Err(error) => return Err(error),
+            },
+            Write::SaveNode(_, node) => drop(schema::save_node(&transaction, node)?),
             Write::DeleteNode(node) => drop(schema::delete_node(&transaction, node)?),
+            Write::SaveEpoch(epoch) => drop(schema::save_epoch(&transaction, epoch)?),
             Write::Expire(cutoff) => outcomes.extend(
                 schema::expire(&transaction, *cutoff)?.into_iter().map(WriteOutcome::Expired),
             ),
         }
+        outcomes.extend(write.outcome(result));
+    }
+    if job_writes > 0 {
+        schema::count_writes(&transaction, job_writes)?;
     }
     transaction.commit()?;
     Ok(outcomes)

@@ -45,6 +45,8 @@ struct State {
 enum ClientState {
     /// The job has no client, so output is acknowledged as soon as it is stored.
     Detached,
+    /// The job had a client, which was silent for too long. Output is treated as if it were detached.
+    GivenUp,
     /// The job has a client that is not connected now, so output waits.
     Awaited,
     Present(AttachedClient),
@@ -135,7 +137,7 @@ impl Relay {
     }
 
     pub fn detach(&self) {
-        self.set_client_state(&mut self.state(), ClientState::Detached);
+        self.set_client_state(&mut self.state(), ClientState::GivenUp);
     }
 
     /// Ends every upload and the client's call, because the job is over.
@@ -183,7 +185,7 @@ impl Relay {
                 let attempt = attempt.as_mut().ok_or_else(no_such_share)?;
                 let upload = attempt.upload(from).ok_or_else(send_again)?;
                 match client_state {
-                    ClientState::Detached => {
+                    ClientState::Detached | ClientState::GivenUp => {
                         upload.acknowledge(sequence);
                         return Ok(());
                     }
@@ -222,8 +224,8 @@ impl Relay {
     /// Connects a client, and ends the last one's call.
     pub fn open_client(&self) -> Result<ClientChannels, Status> {
         let mut state = self.state();
-        if matches!(state.client_state, ClientState::Detached) {
-            return Err(detached());
+        if let Some(refusal) = state.client_state.refusal() {
+            return Err(refusal);
         }
         let serial = state.next_serial();
         let (output, output_port) = mpsc::channel(OUTPUT_QUEUE);
@@ -286,10 +288,8 @@ impl Relay {
     /// Replaces the client. Uploads whose batches the old one has not acknowledged are ended, so
     /// that those batches are sent again.
     fn set_client_state(&self, state: &mut State, client_state: ClientState) {
-        let status = match client_state {
-            ClientState::Detached => detached(),
-            _ => Status::aborted("a newer terminal has replaced this one"),
-        };
+        let replaced = || Status::aborted("a newer terminal has replaced this one");
+        let status = client_state.refusal().unwrap_or_else(replaced);
         if let ClientState::Present(old) = std::mem::replace(&mut state.client_state, client_state)
         {
             let _ = old.end.send(status);
@@ -306,8 +306,18 @@ impl Relay {
     }
 }
 
-fn detached() -> Status {
-    Status::failed_precondition("the job is detached; `mpictl logs --follow` shows its output")
+impl ClientState {
+    /// Says why no client may connect, if none may.
+    fn refusal(&self) -> Option<Status> {
+        Some(Status::failed_precondition(match self {
+            Self::Detached => "the job is detached; `mpictl logs --follow` shows its output",
+            Self::GivenUp => {
+                "the job was ended because this `mpictl run` was silent for too long; `mpictl logs` \
+                 shows the rest"
+            }
+            Self::Awaited | Self::Present(_) => return None,
+        }))
+    }
 }
 
 impl State {

@@ -36,7 +36,7 @@ pub async fn provide(
     let mut awaited = allocation.members.iter().map(|host| host.name.clone()).collect();
     let work = async {
         match start_agents(&allocation, &spec, link.clone(), &mut processes, &mut awaited).await {
-            Ok(()) => report_losses(&spec, &link, &mut processes).await,
+            Ok(()) => report_losses(&link, &mut processes).await,
             Err(verdict) => link.tell(ProviderMessage::Failed(verdict)).await,
         }
         std::future::pending().await
@@ -93,16 +93,11 @@ async fn start_agents(
 }
 
 /// Tells the coordinator of each launcher that ends while the job runs.
-async fn report_losses(spec: &Spec, link: &ProviderLink, processes: &mut Processes) {
-    // Ranks may outlive their launcher, so a new attempt has to wait for their lease to run out.
-    let may_restart = spec.message().restart.as_ref().is_some_and(|policy| policy.restarts > 0);
+async fn report_losses(link: &ProviderLink, processes: &mut Processes) {
     loop {
         let (host, cause) = processes.next_end().await;
-        link.tell(match may_restart {
-            true => ProviderMessage::Notice(format!("node {host}: {cause}")),
-            false => ProviderMessage::Lost(host, cause),
-        })
-        .await;
+        // Ranks may outlive their launcher.
+        link.tell(ProviderMessage::Abandoned(host, cause)).await;
     }
 }
 

@@ -261,6 +261,9 @@ impl Framework {
         for (node, cause) in effects.lost {
             link.tell(ProviderMessage::Lost(node, cause)).await;
         }
+        for (node, cause) in effects.abandoned {
+            link.tell(ProviderMessage::Abandoned(node, cause)).await;
+        }
         let token_life = self.plan.spec.start_timeout().min(MAX_TOKEN_LIFE);
         for call in effects.calls {
             let mut infos = Vec::new();

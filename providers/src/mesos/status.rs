@@ -54,6 +54,12 @@ impl Status {
         }
     }
 
+    /// Whether Mesos has given the task up without having seen it end.
+    pub fn may_still_run(&self) -> bool {
+        let state = self.state.trim_start_matches("TASK_");
+        matches!(state, "LOST" | "GONE_BY_OPERATOR" | "UNREACHABLE" | "UNKNOWN")
+    }
+
     /// Describes the task's end in Mesos's own words, with a remedy if we know one.
     pub fn cause(&self) -> String {
         let mut cause = format!("Mesos reports {}", excerpt(&self.state));

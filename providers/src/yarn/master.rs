@@ -254,7 +254,9 @@ impl Allocator<'_> {
         if fatal && !wanted.nodes.contains_key(&node) {
             return Err(verdict::node_lost(&node, format!("before its agent started, {cause}")));
         }
-        link.tell(ProviderMessage::Lost(node, cause)).await;
+        // The ResourceManager reports a container that it takes away before any NodeManager has stopped it.
+        let loss = if fatal { ProviderMessage::Lost } else { ProviderMessage::Abandoned };
+        link.tell(loss(node, cause)).await;
         Ok(())
     }
 

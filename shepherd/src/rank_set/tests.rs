@@ -96,7 +96,7 @@ fn stop(grace_ms: u64) -> Event {
 }
 
 fn release() -> Event {
-    Event::Order(order::Kind::Release(pb::Release {}))
+    Event::Order(order::Kind::Release(pb::Release::default()))
 }
 
 fn offers(effects: &[Effect]) -> Vec<&pb::CollectiveChunk> {

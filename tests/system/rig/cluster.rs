@@ -66,6 +66,11 @@ impl<'a> Cluster<'a> {
         self.head = self.head.clone().with_binary(binary);
     }
 
+    /// Chooses the options that the coordinator is next started with.
+    pub fn set_options(&mut self, options: &'a str) {
+        self.options = options;
+    }
+
     /// Starts the coordinator, and waits until it answers.
     #[track_caller]
     pub fn start_coordinator(&mut self) {

@@ -31,9 +31,9 @@ use self::requests::Requests;
 use self::results::{Results, ShareResults};
 pub use self::spawn::PendingSpawn;
 use self::world::World;
-use super::Time;
 use super::nodes::{LinkState, Nodes};
 use super::scheduler::JobPlacement;
+use super::{Part, Time};
 
 /// Shares are known by their number, which is their index in the attempt. A method that is given an
 /// unknown number does nothing.
@@ -54,6 +54,8 @@ pub struct Attempt {
     requests: Requests,
     spawns: Vec<PendingSpawn>,
     sent: SentOrders,
+    /// The worlds that have changed since the job's last write began.
+    changed_worlds: BTreeSet<Part>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -120,22 +122,28 @@ impl Attempt {
             requests: Requests::default(),
             spawns: Vec::new(),
             sent: SentOrders::default(),
+            changed_worlds: BTreeSet::new(),
         };
         attempt.add_world(World::new(plan, None));
         attempt
     }
 
-    /// Books a new or a restored attempt on its nodes. `safe_at` is when the ranks of a node that was
-    /// lost by now are surely dead. Returns the shares whose node has been lost since they were stored.
-    pub fn book(&mut self, job: JobId, nodes: &mut Nodes, safe_at: Time) -> Vec<(u32, NodeName)> {
+    /// Books a new or a restored attempt on its nodes, and grants `lease` to the shares that have none.
+    /// Returns the shares whose node has been lost since they were stored.
+    pub fn book(
+        &mut self,
+        job: JobId,
+        nodes: &mut Nodes,
+        lease: Option<pb::Lease>,
+    ) -> Vec<(u32, NodeName)> {
         let mut missing = Vec::new();
         for (number, share) in (0..).zip(&mut self.shares) {
             let node = nodes.get(&share.node);
             let link = node.map_or(LinkState::Lost, |node| node.link());
             share.enforcement = node.map_or(share.enforcement, |node| node.facts().enforcement());
             nodes.book(&share.node, share.booking);
+            share.lease = share.lease.or(lease);
             if share.is_lost() {
-                self.fence = Some(safe_at);
                 continue;
             }
             nodes.add_share(&share.node, job, number);
@@ -188,7 +196,11 @@ impl Attempt {
     }
 
     /// Adds a world's ranks to their shares. A share that had ended runs again if it is given ranks.
-    fn add_world(&mut self, world: World) {
+    fn add_world(&mut self, mut world: World) {
+        let first_new = self.worlds.last().map_or(0, |last| last.added_shares.end);
+        let end = plan::runs(&world.plan).map(|(number, _)| number as usize + 1).max();
+        world.added_shares = first_new..end.unwrap_or_default().max(first_new);
+        self.changed_worlds.insert(Part::World(world.plan.world));
         for (number, ranks) in plan::runs(&world.plan) {
             let Some(share) = self.shares.get_mut(number as usize) else { continue };
             share.ranks.extend(ranks.map(|rank| {
@@ -233,6 +245,21 @@ impl Attempt {
     /// The earliest time for the next attempt, if a lost node may still run ranks of this one.
     pub fn fence(&self) -> Option<Time> {
         self.fence
+    }
+
+    pub fn lease_of(&self, number: u32) -> Option<pb::Lease> {
+        self.share(number)?.lease
+    }
+
+    /// Whether a share may have been started, and is not known to be over.
+    pub fn may_have_ranks(&self, number: u32) -> bool {
+        self.share(number).is_some_and(Placement::takes_orders)
+    }
+
+    /// The node of a share whose report speaks of more worlds than the attempt has.
+    pub fn node_with_unknown_world(&self, number: u32, report: &pb::Report) -> Option<NodeName> {
+        let share = self.share(number)?;
+        (report.spawned_worlds as usize >= self.worlds.len()).then(|| share.node.clone())
     }
 
     /// The node of each share, in order.

@@ -30,12 +30,14 @@ pub struct Instructions<'a> {
     pub spec: &'a Spec,
     /// The Unix user to run as, if that is not the agent's own.
     pub user: Option<&'a str>,
-    pub lease: Option<pb::Lease>,
+    pub epoch: pb::Epoch,
     pub stop: Option<pb::Stop>,
     pub suspended: bool,
-    /// The job is stored as it is now. Until then no node is given a share or a world, since a
-    /// restarted coordinator would not know of it.
+    /// The job is stored as it is now. Until then no node is given a share, a world or an answer,
+    /// since a restarted coordinator would not know of it.
     pub is_stored: bool,
+    /// No share may be assigned yet, in case the job was read from a backup and has moved on since.
+    pub awaits_roll_call: bool,
 }
 
 /// What the shares have been sent.
@@ -118,7 +120,7 @@ impl Attempt {
             }
             let (node, mut orders) = (share.node.clone(), Vec::new());
             if !share.assigned {
-                if !job.is_stored {
+                if !job.is_stored || job.awaits_roll_call {
                     self.sent.to_revisit.insert(number);
                     continue;
                 }
@@ -130,7 +132,7 @@ impl Attempt {
             effects.extend(orders.into_iter().map(|order| Effect::order(&node, job.id, order)));
         }
         // An answer that meets a broken link is sent again when its request is.
-        for (number, answer) in self.requests.take_unsent() {
+        for (number, answer) in self.requests.take_unsent(job.is_stored) {
             let share = self.shares.get(number as usize);
             effects.extend(share.map(|it| Effect::order(&it.node, job.id, Kind::Answer(answer))));
         }
@@ -220,7 +222,8 @@ impl Attempt {
             spec: Some(job.spec.message().clone()),
             plan: self.worlds.first().map(|world| world.plan.clone()),
             user: job.user.map(str::to_owned),
-            lease: job.lease,
+            lease: self.lease_of(number),
+            epoch: Some(job.epoch),
             output_window_bytes: (JOB_OUTPUT_WINDOW / self.shares.len() as u32).clamp(least, most),
             ranks_on_host,
             tolerated: failure::TOLERATED.map(Into::into).into(),

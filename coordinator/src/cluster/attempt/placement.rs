@@ -16,6 +16,8 @@ pub struct Placement {
     pub incarnation: String,
     /// What the ranks of world 0 have booked on the node.
     pub booking: Resources,
+    /// The lease that the share was granted. It holds even if the coordinator's timeouts change.
+    pub lease: Option<pb::Lease>,
     pub enforcement: pb::Enforcement,
     pub state: ShareState,
     pub reporting: Reporting,
@@ -53,6 +55,7 @@ impl Placement {
             node,
             incarnation,
             booking,
+            lease: None,
             enforcement: pb::Enforcement::default(),
             state: ShareState::Assigned,
             reporting: Reporting::Open,
@@ -91,7 +94,8 @@ impl Placement {
             cores: self.booking.cores as u32,
             memory_bytes: self.booking.memory,
             gpus: self.booking.gpus as u32,
-            lost: self.is_lost(),
+            lost: false,
+            lease: self.lease,
         }
     }
 
@@ -100,6 +104,6 @@ impl Placement {
         let (cores, gpus) = (stored.cores.into(), stored.gpus.into());
         let booking = Resources { cores, memory: stored.memory_bytes, gpus };
         let share = Self::on(stored.node.parse()?, stored.incarnation.clone(), booking);
-        Ok(Self { assigned: true, ..share })
+        Ok(Self { assigned: true, lease: stored.lease, ..share })
     }
 }

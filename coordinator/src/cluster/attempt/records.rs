@@ -8,26 +8,45 @@ use super::requests::Requests;
 use super::world::{Spawned, World};
 use super::{Attempt, Progress, RequestId};
 use crate::cluster::resources::Resources;
+use crate::cluster::{Part, Time};
 
 impl Attempt {
-    pub fn write_to(&self, stored: &mut pb::StoredJob) {
-        let spawned = self.worlds.iter().filter_map(|world| world.spawned.as_ref());
-        stored.plan = self.worlds.first().map(|world| world.plan.clone());
-        stored.shares = self.shares.iter().map(Placement::stored).collect();
-        stored.fenced = self.fence.is_some();
-        stored.running = self.has_run();
-        stored.set_cleared(self.results.cleared);
-        stored.spawned = spawned.map(Spawned::stored).collect();
-        stored.names = self.requests.stored_names();
-        stored.answers = self.requests.stored_answers();
+    /// Fills in the attempt's fields of the job's head.
+    pub fn write_to(&self, head: &mut pb::StoredJob) {
+        let lost = (0..).zip(&self.shares).filter(|(_, share)| share.is_lost());
+        head.lost_shares = lost.map(|(number, _)| number).take(self.tally.lost).collect();
+        head.running = self.has_run();
+        head.set_cleared(self.results.cleared);
+    }
+
+    /// Takes the names of the parts that have changed since the last call.
+    pub fn take_changed_parts(&mut self) -> impl Iterator<Item = Part> {
+        std::mem::take(&mut self.changed_worlds).into_iter().chain(self.requests.take_changed())
+    }
+
+    /// The present value of a part. `None` if the attempt has no such part.
+    pub fn part(&self, part: &Part) -> Option<pb::StoredJob> {
+        let Part::World(number) = part else { return self.requests.part(part) };
+        let world = self.worlds.get(*number as usize)?;
+        let shares = self.shares.get(world.added_shares.clone()).unwrap_or_default();
+        Some(pb::StoredJob {
+            plan: world.spawned.is_none().then(|| world.plan.clone()),
+            spawned: world.spawned.iter().map(Spawned::stored).collect(),
+            shares: shares.iter().map(Placement::stored).collect(),
+            ..Default::default()
+        })
     }
 
     /// Takes the attempt out of a stored job. `None` if the job was waiting for nodes.
-    pub fn restore(stored: &mut pb::StoredJob) -> Result<Option<Self>, NameError> {
+    pub fn restore(
+        stored: &mut pb::StoredJob,
+        fence: Option<Time>,
+    ) -> Result<Option<Self>, NameError> {
         let Some(plan) = stored.plan.take() else { return Ok(None) };
         let shares = stored.shares.iter().map(Placement::restore).collect::<Result<_, _>>()?;
         let mut attempt = Self::with_shares(shares, plan);
         attempt.results.cleared = stored.cleared();
+        attempt.fence = fence;
         if stored.running {
             attempt.progress = Progress::Running;
         }
@@ -38,7 +57,8 @@ impl Attempt {
         let open = attempt.worlds.iter().filter_map(|world| world.spawned.as_ref()?.request);
         let (names, answers) = (&mut stored.names, &mut stored.answers);
         attempt.requests = Requests::restore(std::mem::take(names), std::mem::take(answers), open);
-        for (number, _) in (0..).zip(&stored.shares).filter(|(_, share)| share.lost) {
+        let flagged = (0..).zip(&stored.shares).filter(|(_, share)| share.lost);
+        for number in flagged.map(|(number, _)| number).chain(stored.lost_shares.drain(..)) {
             attempt.mark_lost(number);
         }
         Ok(Some(attempt))

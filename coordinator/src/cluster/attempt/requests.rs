@@ -8,8 +8,9 @@ use mpictl_common::ids::ProcessId;
 use mpictl_proto::v1::{self as pb, answer::Result as Reply};
 use prost::Message;
 
-/// The most that an attempt's published names may take. They are all stored again with each change
-/// of the job.
+use crate::cluster::Part;
+
+/// The most that an attempt's published names may take. Past this, a publish is refused.
 const MAX_NAME_BYTES: usize = 4 << 20;
 /// The most requests of one attempt that may be waiting or answered. A rank has one at a time, or one
 /// for each peer that it fetches from.
@@ -25,6 +26,10 @@ pub struct RequestId {
 }
 
 impl RequestId {
+    fn part(self) -> Part {
+        Part::Answer(self.share, self.number)
+    }
+
     fn below(share: u32, number: u64) -> std::ops::Range<Self> {
         Self { share, number: 0 }..Self { share, number }
     }
@@ -34,6 +39,8 @@ impl RequestId {
 #[derive(Default)]
 pub struct Requests {
     names: BTreeMap<Bytes, pb::Name>,
+    /// The encoded size of `names`.
+    name_bytes: usize,
     answers: BTreeMap<RequestId, Option<Reply>>,
     /// Requests that are being worked on, so that a repeat is not taken for a new one.
     open: BTreeSet<RequestId>,
@@ -48,6 +55,8 @@ pub struct Requests {
     fetches: BTreeMap<u32, BTreeMap<ProcessId, Vec<RequestId>>>,
     /// Counts the answers that must be stored before they are sent.
     revision: u64,
+    /// The names and answers that have changed since the job's last write began.
+    changed: BTreeSet<Part>,
 }
 
 impl Requests {
@@ -57,12 +66,14 @@ impl Requests {
         answers: Vec<pb::StoredAnswer>,
         open: impl Iterator<Item = RequestId>,
     ) -> Self {
-        Self {
-            names: names.into_iter().map(|name| (name.key.clone(), name)).collect(),
+        let mut requests = Self {
             answers: answers.into_iter().map(RequestId::restore).collect(),
             open: open.collect(),
             ..Self::default()
-        }
+        };
+        requests.changed.extend(requests.answers.keys().map(|request| request.part()));
+        names.into_iter().for_each(|name| requests.add_name(name));
+        requests
     }
 
     /// A number that grows whenever something that must be stored changes.
@@ -70,8 +81,23 @@ impl Requests {
         self.revision
     }
 
-    pub fn stored_names(&self) -> Vec<pb::Name> {
-        self.names.values().cloned().collect()
+    pub fn take_changed(&mut self) -> BTreeSet<Part> {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// The present value of a stored name or answer. `None` if there is no such part.
+    pub fn part(&self, part: &Part) -> Option<pb::StoredJob> {
+        let mut stored = pb::StoredJob::default();
+        match *part {
+            Part::Name(ref key) => stored.names.push(self.names.get(key)?.clone()),
+            Part::Answer(share, number) => {
+                let request = RequestId { share, number };
+                let reply = self.answers.get(&request).filter(|reply| is_stored(reply))?;
+                stored.answers.push(request.stored(reply.clone()));
+            }
+            Part::Spec | Part::Notice(_) | Part::World(_) => return None,
+        }
+        Some(stored)
     }
 
     /// Registers a request, and returns whether it is new and must be acted on. A repeat is sent its
@@ -79,9 +105,8 @@ impl Requests {
     pub fn admit(&mut self, request: RequestId, settled_below: u64) -> bool {
         let settled = self.settled_below.entry(request.share).or_default();
         *settled = settled_below.max(*settled);
-        self.answers
-            .extract_if(RequestId::below(request.share, *settled), |_, _| true)
-            .for_each(drop);
+        let had = self.answers.extract_if(RequestId::below(request.share, *settled), |_, _| true);
+        self.changed.extend(had.map(|(request, _)| request.part()));
         if request.number < *settled {
             return false;
         }
@@ -97,7 +122,10 @@ impl Requests {
     }
 
     pub fn answer(&mut self, request: RequestId, reply: Option<Reply>) {
-        self.revision += u64::from(is_stored(&reply));
+        if is_stored(&reply) {
+            self.revision += 1;
+            self.changed.insert(request.part());
+        }
         self.open.remove(&request);
         self.answers.insert(request, reply);
         self.unsent.insert(request);
@@ -107,20 +135,20 @@ impl Requests {
         self.answer(request, Some(Reply::Error(cause.into())));
     }
 
-    /// Takes the answers that are to be sent now, each with its share.
-    pub fn take_unsent(&mut self) -> impl Iterator<Item = (u32, pb::Answer)> {
-        std::mem::take(&mut self.unsent).into_iter().filter_map(|request| {
+    /// Takes the answers that may be sent now, each with its share. Most must wait until the job is
+    /// stored.
+    pub fn take_unsent(&mut self, job_is_stored: bool) -> Vec<(u32, pb::Answer)> {
+        let may_send =
+            |it: &RequestId| job_is_stored || !self.answers.get(it).is_some_and(is_stored);
+        let due: Vec<_> = self.unsent.extract_if(.., may_send).collect();
+        let answers = due.into_iter().filter_map(|request| {
             let result = self.answers.get(&request)?.clone();
             if !is_stored(&result) {
                 self.answers.remove(&request);
             }
             Some((request.share, pb::Answer { number: request.number, result }))
-        })
-    }
-
-    pub fn stored_answers(&self) -> Vec<pb::StoredAnswer> {
-        let kept = self.answers.iter().filter(|(_, reply)| is_stored(reply));
-        kept.map(|(request, reply)| request.stored(reply.clone())).collect()
+        });
+        answers.collect()
     }
 
     pub fn publish(&mut self, request: RequestId, names: Vec<pb::Name>) {
@@ -128,12 +156,11 @@ impl Requests {
             return self
                 .refuse(request, format!("\"{}\" is already published", name.key.escape_ascii()));
         }
-        if self.names.values().chain(&names).map(Message::encoded_len).sum::<usize>()
-            > MAX_NAME_BYTES
+        if self.name_bytes + names.iter().map(Message::encoded_len).sum::<usize>() > MAX_NAME_BYTES
         {
             return self.refuse(request, "a job's published names may take at most 4 MiB");
         }
-        self.names.extend(names.into_iter().map(|name| (name.key.clone(), name)));
+        names.into_iter().for_each(|name| self.add_name(name));
         self.answer(request, None);
         self.lookup_bytes = 0;
         for (waiter, keys) in std::mem::take(&mut self.lookups) {
@@ -153,13 +180,12 @@ impl Requests {
             self.lookups.insert(request, keys);
             return;
         }
-        names.iter().filter(|name| name.once).for_each(|name| drop(self.names.remove(&name.key)));
+        names.iter().filter(|name| name.once).for_each(|name| _ = self.remove_name(&name.key));
         self.answer(request, Some(Reply::Found(pb::Names { names })));
     }
 
     pub fn unpublish(&mut self, request: RequestId, names: &[pb::Name]) {
-        let missing: Vec<_> =
-            names.iter().filter(|name| self.names.remove(&name.key).is_none()).collect();
+        let missing: Vec<_> = names.iter().filter(|name| !self.remove_name(&name.key)).collect();
         match missing.first() {
             Some(name) => {
                 self.refuse(request, format!("\"{}\" is not published", name.key.escape_ascii()))
@@ -184,6 +210,21 @@ impl Requests {
         let missing = || Reply::Error(format!("rank {process} has posted nothing"));
         let reply = data.map_or_else(missing, Reply::Fetched);
         waiting.into_iter().flatten().for_each(|request| self.answer(request, Some(reply.clone())));
+    }
+
+    fn add_name(&mut self, name: pb::Name) {
+        self.remove_name(&name.key);
+        self.name_bytes += name.encoded_len();
+        self.changed.insert(Part::Name(name.key.clone()));
+        self.names.insert(name.key.clone(), name);
+    }
+
+    /// Unpublishes a name, and returns whether it was published.
+    fn remove_name(&mut self, key: &Bytes) -> bool {
+        let Some(name) = self.names.remove(key) else { return false };
+        self.name_bytes -= name.encoded_len();
+        self.changed.insert(Part::Name(name.key));
+        true
     }
 }
 

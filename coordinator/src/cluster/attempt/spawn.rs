@@ -10,11 +10,11 @@ use prost::Message;
 use super::placement::Placement;
 use super::world::{Spawned, World};
 use super::{Attempt, RequestId};
-use crate::cluster::Time;
 use crate::cluster::caps::apps_overhead;
 use crate::cluster::nodes::Nodes;
 use crate::cluster::resources::Resources;
 use crate::cluster::scheduler::SpawnRun;
+use crate::cluster::{Part, Time};
 
 /// The most that the programs, arguments and variables of an attempt's spawns may take together. Each
 /// world is kept until the attempt ends.
@@ -101,6 +101,7 @@ impl Attempt {
         job: JobId,
         request: RequestId,
         runs: Vec<SpawnRun>,
+        lease: Option<pb::Lease>,
         nodes: &mut Nodes,
     ) {
         let Some(index) = self.spawns.iter().position(|it| it.request == request) else { return };
@@ -109,7 +110,7 @@ impl Attempt {
         for run in runs {
             let Some(node) = nodes.get(&run.node) else { continue };
             let number = node.share_of(job).unwrap_or_else(|| {
-                self.shares.push(Placement::new(node, Resources::default()));
+                self.shares.push(Placement { lease, ..Placement::new(node, Resources::default()) });
                 self.shares.len() as u32 - 1
             });
             nodes.add_share(&run.node, job, number);
@@ -130,6 +131,7 @@ impl Attempt {
         let spawned = self.worlds.get_mut(world as usize)?.spawned.as_mut()?;
         let request = spawned.request.take()?;
         spawned.announcement.cancelled = true;
+        self.changed_worlds.insert(Part::World(world));
         Some(request)
     }
 
@@ -147,8 +149,10 @@ impl Attempt {
                 spawned.request.take_if(|_| plan::runs(&world.plan).all(has_started))
             {
                 self.requests.answer(request, Some(Reply::SpawnedWorld(world.plan.world)));
+                self.changed_worlds.insert(Part::World(world.plan.world));
             }
-            if has_ended {
+            if has_ended && !spawned.bookings.is_empty() {
+                self.changed_worlds.insert(Part::World(world.plan.world));
                 for (number, booking) in spawned.bookings.drain(..) {
                     if let Some(share) = share(number) {
                         nodes.unbook(&share.node, booking);

@@ -1,5 +1,7 @@
 //! One world of an attempt: where its ranks are, how far they have got, and what a spawned one holds.
 
+use std::ops::Range;
+
 use mpictl_common::ids::ProcessId;
 use mpictl_common::plan;
 use mpictl_common::states::State;
@@ -16,6 +18,8 @@ pub struct World {
     pub spawned: Option<Spawned>,
     /// The memory that its announcement holds.
     memory: usize,
+    /// The numbers of the shares that no earlier world has ranks in.
+    pub added_shares: Range<usize>,
     /// How many ranks are not known to have ended.
     alive: u32,
     /// The most barriers that any rank has entered.
@@ -39,7 +43,8 @@ impl World {
     pub fn new(plan: pb::WorldPlan, spawned: Option<Spawned>) -> Self {
         let announcement = spawned.as_ref().map(|spawned| &spawned.announcement);
         let memory = announcement.map_or(0, |it| it.encoded_len() + apps_overhead(&it.apps));
-        Self { alive: plan::size(&plan), plan, spawned, memory, most_barriers: 0, first_out: None }
+        let (alive, added_shares) = (plan::size(&plan), 0..0);
+        Self { alive, plan, spawned, memory, added_shares, most_barriers: 0, first_out: None }
     }
 
     pub fn memory(&self) -> usize {

@@ -18,8 +18,8 @@ pub(super) enum Deadline {
     /// The job's `--timeout`.
     Timeout(Duration),
     ClientLost,
-    /// The last attempt's ranks are surely dead.
-    Fence,
+    /// The delay before a restart is over.
+    Delay,
     /// The job has waited this long for nodes.
     Queue(Duration),
     /// The job's `--start-timeout`.
@@ -39,8 +39,8 @@ impl Job {
         settings: Settings,
     ) -> impl Iterator<Item = (Time, Deadline)> + use<> {
         let (of_phase, has_work_left) = match &self.phase {
-            Phase::Queued(Waiting { fenced: true, .. }) => {
-                (Some((self.since, Deadline::Fence)), true)
+            Phase::Queued(Waiting { delay: Some(_), .. }) => {
+                (Some((self.since, Deadline::Delay)), true)
             }
             Phase::Queued(waiting) => {
                 let limit = settings.queue_limit(&self.spec);
@@ -74,7 +74,7 @@ impl Job {
     /// Converts the stored times that the job's limits count from to this coordinator's clock.
     pub fn correct_times(&mut self, correct: impl Fn(Time) -> Time) {
         self.corrected_start = self.started_at.map(&correct);
-        if let Phase::Queued(waiting @ Waiting { fenced: false, .. }) = &mut self.phase {
+        if let Phase::Queued(waiting @ Waiting { delay: None, .. }) = &mut self.phase {
             waiting.corrected_since = Some(correct(self.since));
         }
     }
@@ -110,9 +110,9 @@ impl Job {
                     self.client.give_up();
                     context.effects.push(Effect::Detach(self.id));
                 }
-                Deadline::Fence => {
+                Deadline::Delay => {
                     if let Phase::Queued(waiting) = &mut self.phase {
-                        waiting.fenced = false;
+                        waiting.delay = None;
                     }
                     context.queue.deadline_passed();
                     advance = Advance::Again;

@@ -5,32 +5,34 @@ use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::millis;
 use mpictl_proto::v1::{self as pb, Reason, order::Kind};
 
-use super::saving::Revision;
 use super::{Job, Phase, Shown};
 use crate::cluster::attempt::Instructions;
 use crate::cluster::failure::Fault;
 use crate::cluster::nodes::Nodes;
 use crate::cluster::time::Alarm;
-use crate::cluster::{Context, Effect, LeaseRule, Record, Settings};
+use crate::cluster::{Context, Effect, LeaseRule, Settings};
 
 impl Job {
     /// Stores what has changed, sends what is due, shows the result and sets the job's next alarm.
     pub fn follow_up(&mut self, context: &mut Context) {
         if self.saving.begin(self.revision(), context.now) {
-            context.effects.push(Effect::Save(self.id, self.record()));
+            let record = self.take_record(context.now);
+            context.effects.push(Effect::Save(self.id, record));
         }
-        // Answers and stops wait for the store, unless it is failing: a full disk must not keep a job
-        // from being killed or from ending.
-        let may_act = self.is_stored() || self.saving.is_failing();
-        if may_act {
+        let is_stored = self.is_stored();
+        if is_stored {
             context.effects.push(Effect::Acknowledge(self.id));
+        } else if let Some(cause) = self.saving.failure(self.revision()) {
+            context.effects.push(Effect::Unstored(self.id, cause.to_owned()));
+        }
+        // A broken disk must not keep ranks from being stopped. Only their end is kept from users.
+        if is_stored || self.saving.is_failing() {
             self.send_orders(context);
         }
-        // A job that has left its nodes is shown as ended once they are clean. They are not told to
-        // clean up while the store is failing, so the job is then shown as ended at once.
+        // A job that has left its nodes is shown as ended once they are clean.
         let has_left_nodes = matches!(self.phase, Phase::Ended(_));
-        let is_over = may_act && has_left_nodes && (self.teardowns.are_done() || !self.is_stored());
-        if is_over || (may_act && self.has_ended() && !has_left_nodes) {
+        let is_over = is_stored && has_left_nodes && self.teardowns.are_done();
+        if is_over || (is_stored && self.has_ended() && !has_left_nodes) {
             self.shown = self.shown.max(Shown::Verdict);
         }
         context.effects.push(Effect::Publish(self.id, Box::new(self.summary())));
@@ -46,6 +48,11 @@ impl Job {
         self.saving.has_stored(self.revision())
     }
 
+    /// Whether the job's submission is stored.
+    pub fn is_accepted(&self) -> bool {
+        !self.saving.is_new()
+    }
+
     /// Whether the job has ended, that is stored, and no node holds any of it.
     pub fn can_be_forgotten(&self) -> bool {
         self.shown == Shown::Over && self.is_stored() && self.teardowns.are_done()
@@ -58,8 +65,9 @@ impl Job {
         result: Result<(), String>,
         context: &mut Context,
     ) -> Result<(), String> {
-        let was_submission = self.saving.is_writing_first();
-        self.saving.finish(result.is_ok(), context.now);
+        let was_submission = !self.is_accepted();
+        self.unwritten.finish_write(result.is_ok());
+        self.saving.finish(result.clone(), context.now);
         let rejection = result.err().filter(|_| was_submission);
         if let Some(cause) = &rejection {
             // No node has heard of the job, so failing it frees at once all that it holds.
@@ -67,7 +75,7 @@ impl Job {
             self.advance(context);
         }
         if rejection.is_some() || self.is_stored() {
-            for node in self.saving.take_waiting_nodes() {
+            for node in self.nodes_awaiting_save.drain(..) {
                 context.nodes.job_saved(&node, self.id);
             }
         }
@@ -80,28 +88,13 @@ impl Job {
         self.teardowns.add(node, attempt);
     }
 
-    pub(super) fn revision(&self) -> Revision {
-        Revision {
-            outcome: self.outcome.revision(),
-            attempt: self.phase.attempt().map(|attempt| attempt.revision()),
-            has_left_nodes: matches!(self.phase, Phase::Ended(_)),
-            client: self.client.revision(),
-        }
-    }
-
-    fn record(&self) -> Record {
-        let Phase::Ended(shares) = &self.phase else { return Record::Live(self.stored().into()) };
-        let status = pb::JobStatus { shares: shares.clone(), ..self.final_summary() };
-        Record::Ended { request_id: self.request_id.clone(), status: status.into() }
-    }
-
     fn send_orders(&mut self, context: &mut Context) {
         let has_run = self.phase.attempt().is_some_and(|attempt| attempt.has_run());
         let instructions = Instructions {
             id: self.attempt_id(),
             spec: &self.spec,
             user: context.settings.policy.runs_as_submitter.then(|| self.owner.as_str()),
-            lease: self.lease(context.settings),
+            epoch: context.epoch.current(),
             stop: self.outcome.stop().map(|stop| pb::Stop {
                 signal: stop.signal.number(),
                 grace_ms: if stop.skip_grace { 0 } else { millis(self.spec.grace()) },
@@ -110,6 +103,7 @@ impl Job {
             }),
             suspended: self.client.is_suspended(),
             is_stored: self.is_stored(),
+            awaits_roll_call: self.awaits_roll_call(),
         };
         if let Some(attempt) = self.phase.attempt_mut() {
             attempt.send_orders(&instructions, &context.nodes, &mut context.effects);
@@ -118,14 +112,15 @@ impl Job {
         if instructions.is_stored {
             for (node, attempt) in self.teardowns.take_unordered() {
                 let id = AttemptId { job: self.id, attempt };
-                context.effects.push(Effect::order(&node, id, Kind::Release(pb::Release {})));
+                let release = pb::Release { epoch: Some(instructions.epoch) };
+                context.effects.push(Effect::order(&node, id, Kind::Release(release)));
             }
         }
     }
 
-    /// The lease that the present attempt's shares are given.
-    fn lease(&self, Settings { timeouts, policy }: Settings) -> Option<pb::Lease> {
-        let may_restart = self.outcome.attempt() <= self.spec.restarts();
+    /// The lease that the present attempt's new shares are granted.
+    pub(super) fn lease(&self, Settings { timeouts, policy }: Settings) -> Option<pb::Lease> {
+        let may_restart = self.outcome.restarts_left(&self.spec) > 0;
         let without_coordinator = match policy.leases {
             LeaseRule::None => return None,
             LeaseRule::OrphanTimeout if !may_restart => timeouts.orphaned_after(),

@@ -4,13 +4,22 @@
 //! Queued -> Placed   the scheduler has found room for all ranks
 //! Placed -> Queued   every share is done, and the failure is one to restart on
 //! Placed -> Ended    every share is done
+//! Queued -> Queued   a node holds an attempt that a restored coordinator does not know
 //! Queued -> Ended    killed, timed out, or it cannot fit
 //! ```
 
-use super::{Job, Phase, Waiting};
+use std::time::Duration;
+
+use super::{Delay, Job, Phase, Waiting};
 use crate::cluster::attempt::Attempt;
 use crate::cluster::scheduler::JobPlacement;
-use crate::cluster::{Context, Effect, Time};
+use crate::cluster::{Context, Effect};
+
+/// An attempt that ends sooner than this after it was placed has failed quickly.
+const QUICK_FAILURE: Duration = Duration::from_secs(60);
+/// The pause after the second quick failure in a row. It doubles with each further one.
+const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 
 /// Whether a job may have further moves to make without any new event.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,20 +32,22 @@ pub enum Advance {
 impl Job {
     /// Puts a new or a restored job in the queue, or on its nodes.
     pub fn enter(&mut self, context: &mut Context) {
+        let lease = self.lease(context.settings);
         let Some(attempt) = self.phase.attempt_mut() else {
             return context.queue.add(self.arrival, self.id);
         };
-        let safe_at = context.now + context.settings.timeouts.lease_margin();
-        let missing = attempt.book(self.id, &mut context.nodes, safe_at);
+        let missing = attempt.book(self.id, &mut context.nodes, lease);
         self.announce_nodes(context);
         for (share, node) in missing {
-            self.lose_share(share, &node, "it was gone before the coordinator restarted", context);
+            let cause = "it was gone before the coordinator restarted";
+            self.lose_share(share, &node, cause, Some(context.now), context);
         }
     }
 
     /// Moves a queued job to the nodes that the scheduler chose.
     pub fn start(&mut self, placement: JobPlacement, context: &mut Context) {
         context.queue.remove_placed(self.arrival);
+        self.take_unused_number(&context.epoch);
         self.phase = Phase::Placed(Attempt::new(placement, &context.nodes).into());
         self.since = context.now;
         self.enter(context);
@@ -51,6 +62,7 @@ impl Job {
         // A deadline that stops the job can end shares that never started.
         self.note_progress(context);
         match &mut self.phase {
+            Phase::Queued(_) if self.outcome.will_restart(&self.spec) => self.restart(context),
             Phase::Queued(_) if self.outcome.verdict().is_some() => self.end(context),
             Phase::Placed(attempt) => {
                 attempt.note_worlds(&mut context.nodes);
@@ -86,16 +98,19 @@ impl Job {
         if !self.is_stored() {
             for node in unconfirmed {
                 context.nodes.await_save(&node, self.id);
-                self.saving.add_waiting_node(node);
+                self.nodes_awaiting_save.push(node);
             }
         }
     }
 
     fn restart(&mut self, context: &mut Context) {
-        let fence = self.phase.attempt().and_then(Attempt::fence);
-        self.since = fence.unwrap_or(Time(0)).max(context.now);
-        let waiting = Waiting { fenced: self.since > context.now, ..Waiting::default() };
-        self.leave_phase(Phase::Queued(waiting), context);
+        let now = context.now;
+        let failed_quickly = now < self.since + QUICK_FAILURE;
+        self.quick_failures = if failed_quickly { self.quick_failures + 1 } else { 1 };
+        let fence = self.phase.attempt().and_then(Attempt::fence).filter(|end| *end > now);
+        self.since = fence.unwrap_or(now).max(now + back_off(self.quick_failures));
+        let delay = fence.map(|_| Delay::Fence).or((self.since > now).then_some(Delay::BackOff));
+        self.leave_phase(Phase::Queued(Waiting { delay, ..Waiting::default() }), context);
         let cause = self.outcome.restart().message;
         self.notice_restart(&cause);
         self.enter(context);
@@ -111,10 +126,17 @@ impl Job {
     fn leave_phase(&mut self, next: Phase, context: &mut Context) {
         context.queue.withdraw(self.arrival);
         if let Phase::Placed(attempt) = std::mem::replace(&mut self.phase, next) {
+            self.unwritten.drop_attempt();
             for node in attempt.leave_nodes(self.id, &mut context.nodes) {
                 self.tear_down(&node, self.outcome.attempt(), &mut context.nodes);
             }
             context.effects.push(Effect::AttemptOver(self.attempt_id()));
         }
     }
+}
+
+/// The pause before the next attempt, after this many quick failures in a row.
+fn back_off(quick_failures: u32) -> Duration {
+    let Some(doublings) = quick_failures.checked_sub(2) else { return Duration::ZERO };
+    FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(doublings)).min(LONGEST_BACK_OFF)
 }

@@ -6,11 +6,11 @@
 mod client;
 mod deadlines;
 mod follow_up;
+mod inheritance;
 mod lifecycle;
 mod news;
 mod records;
 mod results;
-mod saving;
 mod status;
 mod teardowns;
 mod traces;
@@ -23,15 +23,17 @@ use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
 
 use self::client::ClientState;
+use self::inheritance::Origin;
 pub use self::lifecycle::Advance;
 pub use self::records::RestoreError;
-use self::saving::Saving;
+use self::records::{Revision, UnwrittenParts};
 use self::teardowns::Teardowns;
 use self::traces::Traces;
 use super::Time;
 use super::attempt::Attempt;
 use super::failure::{self, Fault, Outcome};
 use super::queue::Arrival;
+use super::saving::Saving;
 
 /// The most notices that a job collects. Later ones are dropped, except those of restarts.
 const MAX_NOTICES: usize = 32;
@@ -44,14 +46,19 @@ pub struct Job {
     request_id: String,
     spec: Spec,
     arrival: Arrival,
+    origin: Origin,
+    /// The cluster's count of restores when the job was submitted.
+    restores_at_submission: u32,
     submitted_at: Time,
     /// When the job was first `RUNNING`, in any attempt.
     started_at: Option<Time>,
     /// What `started_at` is by this coordinator's clock, if an earlier one stored it.
     corrected_start: Option<Time>,
     phase: Phase,
-    /// When the present phase began. For a fenced job it is when the fence ends.
+    /// When the present phase began. For a delayed job it is when the delay ends.
     since: Time,
+    /// How many attempts in a row have failed soon after they were placed.
+    quick_failures: u32,
     outcome: Outcome,
     shown: Shown,
     client: ClientState,
@@ -60,7 +67,10 @@ pub struct Job {
     /// What the job's provider says that it is waiting for.
     provider_progress: Option<String>,
     traces: Traces,
-    saving: Saving,
+    saving: Saving<Revision>,
+    unwritten: UnwrittenParts,
+    /// Nodes that take no new job until this one is stored.
+    nodes_awaiting_save: Vec<NodeName>,
     teardowns: Teardowns,
 }
 
@@ -73,11 +83,19 @@ enum Phase {
 
 #[derive(Default)]
 struct Waiting {
-    /// Ranks of the previous attempt may be alive until `since`.
-    fenced: bool,
+    delay: Option<Delay>,
     /// What `since` is by this coordinator's clock, if an earlier one stored it.
     corrected_since: Option<Time>,
     obstacle: Obstacle,
+}
+
+/// Why a job that restarts may not be placed before `since`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Delay {
+    /// Ranks of the previous attempt may be alive.
+    Fence,
+    /// Its attempts keep failing quickly.
+    BackOff,
 }
 
 /// What a queued job waits for. Each text says what it lacks, as in "needs 8 cores, with 4 free".
@@ -107,6 +125,7 @@ impl Job {
         request_id: String,
         spec: Spec,
         arrival: Arrival,
+        restores_at_submission: u32,
         now: Time,
     ) -> Self {
         Self {
@@ -115,11 +134,14 @@ impl Job {
             request_id,
             spec,
             arrival,
+            origin: Origin::Submitted,
+            restores_at_submission,
             submitted_at: now,
             started_at: None,
             corrected_start: None,
             phase: Phase::Queued(Waiting::default()),
             since: now,
+            quick_failures: 0,
             outcome: Outcome::default(),
             shown: Shown::Nothing,
             client: ClientState::new(false, now),
@@ -127,6 +149,8 @@ impl Job {
             provider_progress: None,
             traces: Traces::default(),
             saving: Saving::default(),
+            unwritten: UnwrittenParts::default(),
+            nodes_awaiting_save: Vec::new(),
             teardowns: Teardowns::default(),
         }
     }
@@ -142,6 +166,21 @@ impl Job {
 
     pub fn owner(&self) -> &UserName {
         &self.owner
+    }
+
+    /// The owner and id of the request that made the job.
+    pub fn request(&self) -> (UserName, String) {
+        (self.owner.clone(), self.request_id.clone())
+    }
+
+    /// Whether ranks of a further attempt may yet start.
+    pub fn may_run_again(&self) -> bool {
+        matches!(self.phase, Phase::Queued(_)) || self.outcome.will_restart(&self.spec)
+    }
+
+    /// The lease that a share of the present attempt was granted.
+    pub fn lease_of(&self, share: u32) -> Option<pb::Lease> {
+        self.phase.attempt()?.lease_of(share)
     }
 
     pub fn spec(&self) -> &Spec {
@@ -193,9 +232,10 @@ impl Job {
 
     /// Tells the user that the present attempt is a restart, for this cause.
     fn notice_restart(&mut self, cause: &str) {
-        let (attempt, attempts) = (self.outcome.attempt(), self.spec.restarts() + 1);
+        let attempt = self.outcome.attempt();
+        let attempts = attempt + self.outcome.restarts_left(&self.spec);
         let text = format!("{cause}; starting attempt {attempt} of {attempts}");
-        match (attempt - 1).cmp(&(MAX_NOTICED_RESTARTS + 1)) {
+        match (self.outcome.place_in_series(&self.spec) - 1).cmp(&(MAX_NOTICED_RESTARTS + 1)) {
             Ordering::Less => self.notices.push(text),
             Ordering::Equal => self.notices.push(format!(
                 "{text}; later restarts get no notice, but `mpictl status` shows the attempt"

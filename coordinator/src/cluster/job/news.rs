@@ -1,5 +1,7 @@
 //! Takes in what happens to a job's shares, and hands each fault to the failure policy.
 
+use std::time::Duration;
+
 use mpictl_common::ids::NodeName;
 use mpictl_common::signal::Signal;
 use mpictl_common::verdict;
@@ -8,7 +10,7 @@ use mpictl_proto::v1::{self as pb, FailureKind};
 use super::Job;
 use crate::cluster::failure::{self, Fault};
 use crate::cluster::nodes::Nodes;
-use crate::cluster::{Context, Effect, ProviderNews};
+use crate::cluster::{Context, Effect, ProviderNews, Time};
 
 impl Job {
     pub fn hear_report(&mut self, share: u32, report: &pb::Report) {
@@ -19,10 +21,14 @@ impl Job {
         }
         let Some(attempt) = self.phase.attempt_mut() else { return };
         attempt.update(share, report);
+        let knows_later_world = attempt.node_with_unknown_world(share, report);
         let faults: Vec<Fault> = failure::reported_in(report).collect();
         let (missed, warning) = (attempt.missed_barrier(), attempt.take_unwired_warning());
         if self.outcome.verdict().is_none() && (!faults.is_empty() || missed.is_some()) {
             attempt.note_first_failure();
+        }
+        if let Some(node) = knows_later_world {
+            self.fail_for_restore("the job's last MPI_Comm_spawn", &node);
         }
         faults.into_iter().for_each(|fault| self.judge(fault));
         // Ranks that a stop has ended report no failure. They must not pass for a success.
@@ -58,6 +64,8 @@ impl Job {
                     self.judge(Fault::Preempted(verdict::node_lost(name, cause)));
                 }
             }
+            // The cluster loses the node.
+            ProviderNews::Abandoned(..) => {}
             ProviderNews::Failed(verdict) => self.judge(Fault::ProviderFailed(verdict.clone())),
         }
     }
@@ -105,12 +113,29 @@ impl Job {
         self.phase.attempt_mut().is_some_and(|it| it.relink(share, incarnation, held, stopping))
     }
 
-    /// Fails the attempt, because a node has lost its share for this cause.
-    pub fn lose_share(&mut self, share: u32, node: &NodeName, cause: &str, context: &mut Context) {
+    /// Fails the attempt, because a node has lost its share for this cause. `renewed_at` is the last time
+    /// that the share's lease may have been renewed, or `None` if its ranks are known to be dead.
+    pub fn lose_share(
+        &mut self,
+        share: u32,
+        node: &NodeName,
+        cause: &str,
+        renewed_at: Option<Time>,
+        context: &mut Context,
+    ) {
         context.nodes.remove_share(node, self.id);
         let Some(attempt) = self.phase.attempt_mut() else { return };
-        let safe_at = context.now + context.settings.timeouts.lease_margin();
+        let dead_at = match renewed_at.filter(|_| attempt.may_have_ranks(share)) {
+            None => Some(context.now),
+            Some(renewed_at) => attempt
+                .lease_of(share)
+                .map(|lease| renewed_at + Duration::from_millis(lease.coordinator_ms)),
+        };
+        let safe_at = dead_at.unwrap_or(context.now) + context.settings.timeouts.lease_margin();
         let was_silent_first = attempt.lose_share(share, safe_at);
         self.judge(Fault::NodeLost { verdict: verdict::node_lost(node, cause), was_silent_first });
+        if dead_at.is_none() {
+            self.judge(Fault::RanksUnreachable);
+        }
     }
 }

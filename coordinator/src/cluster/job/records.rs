@@ -1,18 +1,26 @@
-//! Stores a live job, and takes it up again. Only decisions are stored. The states of shares and
-//! ranks come back from the shepherds.
+//! Stores a job, and takes it up again. Only decisions are stored. The states of shares and ranks come
+//! back from the shepherds.
+//!
+//! Nothing marks a job as unsaved: its [`Revision`] is worked out from its state. A write then holds the
+//! job's head, and only those parts that have changed.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use mpictl_common::ids::NameError;
 use mpictl_common::signal::SignalError;
 use mpictl_common::spec::SpecError;
+use mpictl_common::units::millis;
 use mpictl_proto::v1 as pb;
 
 use super::client::ClientState;
-use super::saving::Saving;
-use super::{Job, Phase, Shown, Waiting};
-use crate::cluster::Time;
-use crate::cluster::attempt::Attempt;
-use crate::cluster::failure::Outcome;
+use super::inheritance::Origin;
+use super::{Delay, Job, Phase, Shown, Waiting};
+use crate::cluster::attempt::{self, Attempt};
+use crate::cluster::failure::{self, Outcome};
 use crate::cluster::queue::Arrival;
+use crate::cluster::saving::Saving;
+use crate::cluster::{Change, Part, Record, Time};
 
 /// A stored record that this version would not have written.
 #[derive(Debug, thiserror::Error)]
@@ -25,27 +33,64 @@ pub enum RestoreError {
     Signal(#[from] SignalError),
 }
 
-impl Job {
-    pub(super) fn stored(&self) -> pb::StoredJob {
-        let mut stored = pb::StoredJob {
-            id: self.id.to_string(),
-            user: self.owner.to_string(),
-            request_id: self.request_id.clone(),
-            spec: Some(self.spec.message().clone()),
-            submitted_at_ms: self.submitted_at.0,
-            started_at_ms: self.started_at.map(|time| time.0),
-            since_ms: self.since.0,
-            suspended: self.client.is_suspended(),
-            notices: self.notices.clone(),
-            ..Default::default()
-        };
-        self.outcome.write_to(&mut stored);
-        match &self.phase {
-            Phase::Queued(waiting) => stored.fenced = waiting.fenced,
-            Phase::Placed(attempt) => attempt.write_to(&mut stored),
-            Phase::Ended(_) => {}
+/// A value that is different after each decision that must be stored before anyone acts on it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Revision {
+    outcome: failure::Revision,
+    /// Absent unless the job is placed.
+    attempt: Option<attempt::Revision>,
+    has_left_nodes: bool,
+    client: u32,
+}
+
+/// The parts of a job that the store may lack. The present attempt lists its own until a write begins.
+pub struct UnwrittenParts {
+    changed: BTreeSet<Part>,
+    in_progress: BTreeSet<Part>,
+    /// The job's notices when the last write began.
+    notices: Vec<String>,
+}
+
+impl Default for UnwrittenParts {
+    fn default() -> Self {
+        Self { changed: [Part::Spec].into(), in_progress: BTreeSet::new(), notices: Vec::new() }
+    }
+}
+
+impl UnwrittenParts {
+    /// Notes that the stored attempt is over.
+    pub fn drop_attempt(&mut self) {
+        self.changed.insert(Part::PLACEMENT);
+    }
+
+    /// Ends the write in progress. If it failed, its parts go into the next.
+    pub fn finish_write(&mut self, succeeded: bool) {
+        let mut parts = std::mem::take(&mut self.in_progress);
+        if !succeeded {
+            self.changed.append(&mut parts);
         }
-        stored
+    }
+}
+
+impl Job {
+    pub(super) fn revision(&self) -> Revision {
+        Revision {
+            outcome: self.outcome.revision(),
+            attempt: self.phase.attempt().map(|attempt| attempt.revision()),
+            has_left_nodes: matches!(self.phase, Phase::Ended(_)),
+            client: self.client.revision(),
+        }
+    }
+
+    /// Makes the record for a write that begins now.
+    pub(super) fn take_record(&mut self, now: Time) -> Record {
+        if let Phase::Ended(shares) = &self.phase {
+            let status = pb::JobStatus { shares: shares.clone(), ..self.final_summary() };
+            return Record::Ended { request_id: self.request_id.clone(), status: status.into() };
+        }
+        self.unwritten.in_progress = self.take_changed_parts();
+        let parts = self.unwritten.in_progress.iter().map(|it| (it.clone(), self.part(it)));
+        Record::Live(Change { head: self.head(now), parts: parts.collect() }.into())
     }
 
     pub fn restore(
@@ -54,28 +99,87 @@ impl Job {
         now: Time,
     ) -> Result<Self, RestoreError> {
         let outcome = Outcome::restore(&stored)?;
-        let (phase, since) = match Attempt::restore(&mut stored)? {
+        // Version 1 did not store the length of a fence, which was at most ten seconds.
+        let fence_ms = if stored.in_parts { stored.fence_ms } else { 10_000 };
+        let fence = stored.fenced.then(|| now + Duration::from_millis(fence_ms));
+        let (phase, since) = match Attempt::restore(&mut stored, fence)? {
             // The time that no coordinator ran must not count against the job's start.
             Some(attempt) => (Phase::Placed(attempt.into()), now),
             None => {
-                let waiting = Waiting { fenced: stored.fenced, ..Waiting::default() };
-                (Phase::Queued(waiting), Time(stored.since_ms))
+                let waiting = Waiting { delay: fence.map(|_| Delay::Fence), ..Waiting::default() };
+                (Phase::Queued(waiting), fence.unwrap_or(Time(stored.since_ms)))
             }
         };
         let (id, owner) = (stored.id.parse()?, stored.user.parse()?);
         let spec = stored.spec.unwrap_or_default().try_into()?;
+        let restores = stored.restores_at_submission;
         let mut job = Self {
+            origin: Origin::AwaitingRollCall,
             submitted_at: Time(stored.submitted_at_ms),
             started_at: stored.started_at_ms.map(Time),
             phase,
             since,
+            quick_failures: stored.quick_failures,
             shown: if outcome.ended_at().is_some() { Shown::Verdict } else { Shown::Nothing },
             outcome,
             client: ClientState::new(stored.suspended, now),
             notices: stored.notices,
-            ..Self::new(id, owner, stored.request_id, spec, arrival, now)
+            ..Self::new(id, owner, stored.request_id, spec, arrival, restores, now)
         };
         job.saving = Saving::stored(job.revision());
+        // A whole record is replaced by the head at its next write, which must then bring every part.
+        if stored.in_parts {
+            job.take_changed_parts();
+        }
         Ok(job)
+    }
+
+    fn take_changed_parts(&mut self) -> BTreeSet<Part> {
+        let mut parts = std::mem::take(&mut self.unwritten.changed);
+        parts.extend(self.phase.attempt_mut().into_iter().flat_map(Attempt::take_changed_parts));
+        let before = std::mem::replace(&mut self.unwritten.notices, self.notices.clone());
+        let indices = 0..before.len().max(self.notices.len());
+        let changed = indices.filter(|index| before.get(*index) != self.notices.get(*index));
+        parts.extend(changed.map(|index| Part::Notice(index as u32)));
+        parts
+    }
+
+    fn head(&self, now: Time) -> pb::StoredJob {
+        let fence = match &self.phase {
+            Phase::Queued(waiting) => (waiting.delay == Some(Delay::Fence)).then_some(self.since),
+            Phase::Placed(attempt) => attempt.fence(),
+            Phase::Ended(_) => None,
+        };
+        let mut head = pb::StoredJob {
+            id: self.id.to_string(),
+            user: self.owner.to_string(),
+            request_id: self.request_id.clone(),
+            in_parts: true,
+            submitted_at_ms: self.submitted_at.0,
+            started_at_ms: self.started_at.map(|time| time.0),
+            since_ms: self.since.0,
+            suspended: self.client.is_suspended(),
+            fenced: fence.is_some(),
+            fence_ms: fence.map_or(0, |end| millis(end.since(now))),
+            quick_failures: self.quick_failures,
+            restores_at_submission: self.restores_at_submission,
+            ..Default::default()
+        };
+        self.outcome.write_to(&mut head);
+        if let Some(attempt) = self.phase.attempt() {
+            attempt.write_to(&mut head);
+        }
+        head
+    }
+
+    /// The present value of a part. `None` if the job has no such part.
+    fn part(&self, part: &Part) -> Option<pb::StoredJob> {
+        let mut stored = pb::StoredJob::default();
+        match part {
+            Part::Spec => stored.spec = Some(self.spec.message().clone()),
+            Part::Notice(index) => stored.notices.push(self.notices.get(*index as usize)?.clone()),
+            _ => return self.phase.attempt()?.part(part),
+        }
+        Some(stored)
     }
 }

@@ -5,7 +5,7 @@ use mpictl_common::units::Size;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, JobState};
 
-use super::{Job, Obstacle, Phase, Shown, Waiting};
+use super::{Delay, Job, Obstacle, Phase, Shown, Waiting};
 use crate::cluster::attempt::Attempt;
 use crate::cluster::nodes::{Node, Nodes};
 
@@ -105,7 +105,16 @@ impl Job {
 
     fn describe_wait(&self, waiting: &Waiting) -> String {
         match (&self.provider_progress, &waiting.obstacle) {
-            _ if waiting.fenced => "waiting for the lost node's lease to run out".to_owned(),
+            _ if waiting.delay == Some(Delay::Fence) => {
+                "waiting for the lost node's lease to run out".to_owned()
+            }
+            _ if waiting.delay == Some(Delay::BackOff) => {
+                "pausing before the next attempt, since the last ones failed quickly".to_owned()
+            }
+            _ if self.awaits_roll_call() => {
+                "waiting for the nodes to say what they ran before the coordinator started"
+                    .to_owned()
+            }
             (Some(progress), _) => format!("waiting for nodes: {progress}"),
             (None, Obstacle::BusyNodes(lacks) | Obstacle::MissingNodes(lacks)) => {
                 format!("waiting for nodes: it {lacks}")

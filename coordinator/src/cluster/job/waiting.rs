@@ -17,11 +17,12 @@ impl Job {
     /// The job as one that holds a place in line. `None` if it is not queued, is about to end, or
     /// could not start on the enrolled nodes.
     pub fn as_waiting(&self) -> Option<WaitingJob<'_>> {
-        let Phase::Queued(Waiting { fenced, obstacle, .. }) = &self.phase else { return None };
+        let Phase::Queued(Waiting { delay, obstacle, .. }) = &self.phase else { return None };
         let in_line =
             self.outcome.verdict().is_none() && !matches!(obstacle, Obstacle::MissingNodes(_));
         let (id, spec, owner) = (self.id, &self.spec, &self.owner);
-        in_line.then_some(WaitingJob { id, spec, owner, is_fenced: *fenced })
+        let is_delayed = delay.is_some() || self.awaits_roll_call();
+        in_line.then_some(WaitingJob { id, spec, owner, is_delayed })
     }
 
     pub fn is_spawning(&self) -> bool {
@@ -100,8 +101,9 @@ impl Job {
 
     /// Starts a spawned world on the nodes that the scheduler chose.
     pub fn spawn(&mut self, request: RequestId, runs: Vec<SpawnRun>, context: &mut Context) {
+        let lease = self.lease(context.settings);
         if let Some(attempt) = self.phase.attempt_mut() {
-            attempt.spawn(self.id, request, runs, &mut context.nodes);
+            attempt.spawn(self.id, request, runs, lease, &mut context.nodes);
             self.announce_nodes(context);
         }
     }

@@ -1,6 +1,7 @@
 //! Holds the enrolled nodes and their bookings, and remembers what has changed for the scheduler.
 
 mod node;
+mod records;
 mod roster;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,6 +11,7 @@ use mpictl_common::ids::{AttemptId, JobId, NameError, NodeName};
 use mpictl_proto::v1 as pb;
 
 pub use self::node::{LinkState, Node};
+use self::records::Unsaved;
 use self::roster::RosterState;
 use super::resources::Resources;
 use super::{Hello, Time};
@@ -32,6 +34,7 @@ pub struct Nodes {
     /// Present only if the agents are a fixed set.
     roster: Option<RosterState>,
     change: NodeChange,
+    unsaved: BTreeMap<NodeName, Unsaved>,
 }
 
 /// Reading.
@@ -87,13 +90,8 @@ impl Nodes {
         Ok(name)
     }
 
-    /// Takes in the Hello of a new link. Returns the node's record if it must be stored again.
-    pub fn link_up(
-        &mut self,
-        name: &NodeName,
-        hello: &Hello,
-        now: Time,
-    ) -> Option<Box<pb::StoredNode>> {
+    /// Takes in the Hello of a new link.
+    pub fn link_up(&mut self, name: &NodeName, hello: &Hello, now: Time) {
         let new = || Node::restore(name.clone(), pb::StoredNode::default(), now);
         let node = self.by_name.entry(name.clone()).or_insert_with(new);
         let before = node.stored();
@@ -104,10 +102,12 @@ impl Nodes {
         if let Some(cores) = self.roster.as_ref().and_then(|roster| roster.cores_of(name)) {
             node.facts.cores = cores;
         }
-        let record = Some(node.stored()).filter(|after| *after != before);
-        self.note(if record.is_some() { NodeChange::Membership } else { NodeChange::Availability });
+        if node.stored() != before {
+            self.record_changed(name);
+            self.note(NodeChange::Membership);
+        }
+        self.note(NodeChange::Availability);
         self.check_roster();
-        record
     }
 
     pub fn link_down(&mut self, name: &NodeName) {
@@ -116,6 +116,7 @@ impl Nodes {
 
     pub fn lose(&mut self, name: &NodeName) {
         self.edit(name, NodeChange::Membership, |node| node.link = LinkState::Lost);
+        self.record_changed(name);
     }
 
     /// Notes a sign of life. Returns false if the node has no link that it could have come by.
@@ -134,15 +135,18 @@ impl Nodes {
 
     pub fn set_draining(&mut self, name: &NodeName, draining: bool) {
         self.edit(name, NodeChange::Membership, |node| node.draining = draining);
+        self.record_changed(name);
     }
 
     /// Makes a lost node due to be forgotten at once, even if its agent has state.
     pub fn expire(&mut self, name: &NodeName) {
         self.edit(name, NodeChange::None, |node| (node.stateful, node.heard_at) = (false, Time(0)));
+        self.record_changed(name);
     }
 
     pub fn forget(&mut self, name: &NodeName) {
         self.by_name.remove(name);
+        self.record_changed(name);
     }
 
     /// Declares that the agents are this fixed set.

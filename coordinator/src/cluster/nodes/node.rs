@@ -26,6 +26,8 @@ pub struct Node {
     pub(super) stateful: bool,
     pub(super) link: LinkState,
     pub(super) draining: bool,
+    /// Whether the store says that it is draining. This is what users are shown.
+    pub(super) stored_draining: bool,
     pub(super) heard_at: Time,
     /// When its last Hello was sent, by its own clock.
     pub(super) greeted_at_ms: u64,
@@ -51,6 +53,7 @@ impl Node {
             stateful: stored.stateful,
             link: if stored.lost { LinkState::Lost } else { LinkState::Down },
             draining: stored.draining,
+            stored_draining: stored.draining,
             heard_at: now,
             greeted_at_ms: 0,
             booked: Resources::default(),
@@ -88,7 +91,7 @@ impl Node {
 
     pub fn state(&self) -> pb::NodeState {
         match self.link {
-            LinkState::Up if self.draining => pb::NodeState::Draining,
+            LinkState::Up if self.stored_draining => pb::NodeState::Draining,
             LinkState::Up => pb::NodeState::Initialized,
             LinkState::Down => pb::NodeState::Suspect,
             LinkState::Lost => pb::NodeState::Lost,
@@ -145,9 +148,14 @@ impl Node {
         self.shares.iter().map(|(job, share)| (*job, *share)).collect()
     }
 
+    /// Whether it has yet to tear down a share that was over when its last Hello named it.
+    pub fn has_stale_shares(&self) -> bool {
+        !self.stale.is_empty()
+    }
+
     /// Whether what counts as free may still be in use by an earlier job.
     pub fn is_clearing_up(&self) -> bool {
-        !self.stale.is_empty() || !self.awaited_saves.is_empty()
+        self.has_stale_shares() || !self.awaited_saves.is_empty()
     }
 
     /// Whether a host that a user wrote means this node. It may be the node's name, its address, or

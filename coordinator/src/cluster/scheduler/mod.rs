@@ -43,8 +43,8 @@ pub struct WaitingJob<'a> {
     pub id: JobId,
     pub spec: &'a Spec,
     pub owner: &'a UserName,
-    /// Ranks of its last attempt may still be alive, so it may not start yet.
-    pub is_fenced: bool,
+    /// It may not start yet, but later jobs must leave it room.
+    pub is_delayed: bool,
 }
 
 /// Where the ranks of world 0 go.
@@ -92,15 +92,16 @@ impl<'a> Snapshot<'a> {
         if self.nodes.is_gathering() {
             return decisions;
         }
-        // A job that is about to restart keeps its place, and so the cores that it gave back.
-        for job in waiting.take_while(|job| !job.is_fenced) {
+        for job in waiting {
             match self.place(job.spec, job.owner, Basis::Now) {
                 Ok(placement) => {
                     placement
                         .shares
                         .iter()
                         .for_each(|(node, booking)| self.promise(node, *booking));
-                    decisions.push((job.id, Decision::Start(placement)));
+                    if !job.is_delayed {
+                        decisions.push((job.id, Decision::Start(placement)));
+                    }
                 }
                 Err(shortfall) => {
                     decisions.push((job.id, Decision::Wait(shortfall)));

@@ -20,7 +20,7 @@ fn nodes(facts: impl IntoIterator<Item = pb::NodeFacts>) -> Nodes {
 
 fn schedule(nodes: &Nodes, specs: &[Spec]) -> Vec<(JobId, Decision)> {
     let owner = &"user".parse().unwrap();
-    let job = |(id, spec)| WaitingJob { id: JobId::from_bits(id), spec, owner, is_fenced: false };
+    let job = |(id, spec)| WaitingJob { id: JobId::from_bits(id), spec, owner, is_delayed: false };
     let snapshot = Snapshot::new(nodes, Policy::STANDING, Time(0));
     snapshot.schedule(std::iter::empty(), (0..).zip(specs).map(job))
 }

@@ -24,11 +24,6 @@ impl Rig {
             report.drained = true;
         });
     }
-
-    fn kill_job(&mut self, id: AttemptId) {
-        let by = "user".parse().unwrap();
-        self.send(Event::Kill { job: id.job, signal: Signal::TERM, now: false, by });
-    }
 }
 
 #[test]
@@ -40,7 +35,7 @@ fn results_are_final_only_once_that_is_stored_and_then_nothing_fails_the_job() {
     rig.disk = Ok(());
     rig.wait(2, &[1, 2, 3]);
     assert_eq!(rig.orders(), ["n1 Cleared", "n2 Cleared", "n3 Cleared"]);
-    rig.kill_job(id);
+    rig.kill(id, "");
     rig.send(Event::NodeGone(name(1), "it broke".into()));
     (2..=3).for_each(|node| rig.report(node, id, ShareState::Finished, |_| ()));
     assert_eq!(rig.verdict(id), (Reason::None, 0));
@@ -50,7 +45,7 @@ fn results_are_final_only_once_that_is_stored_and_then_nothing_fails_the_job() {
 fn one_share_undoes_once_none_writes_and_another_takes_over_if_it_dies() {
     let (mut rig, id) = Rig::committing();
     rig.reach(1, id, Milestone::Committed);
-    rig.kill_job(id);
+    rig.kill(id, "");
     for node in 1..=3 {
         assert!(rig.orders().iter().all(|order| order.ends_with("Stop")));
         rig.report(node, id, ShareState::Running, |report| report.set_undo(UndoState::Waiting));

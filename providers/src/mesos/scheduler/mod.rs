@@ -83,6 +83,8 @@ pub struct TaskLaunch {
 pub struct Effects {
     pub failure: Option<Verdict>,
     pub lost: Vec<(NodeName, String)>,
+    /// Tasks that Mesos has lost touch with, which may still be running.
+    pub abandoned: Vec<(NodeName, String)>,
     pub calls: Vec<Call>,
 }
 
@@ -307,7 +309,10 @@ impl Scheduler {
                 self.unfit.insert(task.machine.id.clone(), Unfit::Losses(cause.clone()));
             }
         }
-        self.effects.lost.push((node, cause));
+        match status.may_still_run() {
+            true => self.effects.abandoned.push((node, cause)),
+            false => self.effects.lost.push((node, cause)),
+        }
     }
 
     /// Accepts or declines each of these offers.

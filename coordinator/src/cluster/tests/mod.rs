@@ -1,13 +1,17 @@
 //! The cluster driven by hand, with a store that answers at once unless a test holds it back.
 
+mod restarts;
 mod results;
+mod storing;
 
 use std::collections::HashMap;
 
 use mpictl_common::collective;
 use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::signal::Signal;
-use mpictl_proto::v1::{JobState, RankState, Reason, ShareState, news, order, to_node};
+use mpictl_proto::v1::{self as pb, JobState, RankState, Reason, ShareState, news, order, to_node};
+
+use prost::Message;
 
 use super::*;
 
@@ -34,6 +38,9 @@ struct Rig {
     ended: HashMap<JobId, pb::JobStatus>,
     rejected: Vec<JobId>,
     jobs: u64,
+    /// The size of every change of a live job so far.
+    bytes_written: usize,
+    node_answers: Vec<Result<(), String>>,
 }
 
 impl Rig {
@@ -43,9 +50,10 @@ impl Rig {
             Settings { timeouts: Timeouts::default(), policy: Policy::STANDING },
             Time(0),
         );
-        let (orders, ended, rejected) = Default::default();
+        let (orders, ended, rejected, jobs, bytes_written, node_answers) = Default::default();
+        let (now, disk) = (Time(0), Ok(()));
         let mut rig =
-            Self { cluster, now: Time(0), disk: Ok(()), orders, ended, rejected, jobs: 0 };
+            Self { cluster, now, disk, orders, ended, rejected, jobs, bytes_written, node_answers };
         (1..=nodes).for_each(|node| rig.hello(node, &[]));
         rig
     }
@@ -59,6 +67,10 @@ impl Rig {
         for effect in self.cluster.drain_effects(self.now) {
             match effect {
                 Effect::Save(job, record) => {
+                    if let Record::Live(change) = &record {
+                        let parts = change.parts.values().flatten().chain([&change.head]);
+                        self.bytes_written += parts.map(Message::encoded_len).sum::<usize>();
+                    }
                     if let (Record::Ended { status, .. }, Ok(())) = (record, &self.disk) {
                         self.ended.insert(job, *status);
                     }
@@ -68,6 +80,10 @@ impl Rig {
                     let to_node::Message::Order(order) = *message else { continue };
                     self.orders.push((node.to_string(), order.order.unwrap().kind.unwrap()));
                 }
+                Effect::SaveNode(node, _) | Effect::ForgetNode(node) => {
+                    self.send(Event::NodeSaved(node, self.disk.clone()));
+                }
+                Effect::AnswerNode(_, result) => self.node_answers.push(result),
                 Effect::Reject(job, _) => self.rejected.push(job),
                 _ => {}
             }
@@ -93,6 +109,7 @@ impl Rig {
             stateful: true,
             shares: shares.iter().copied().collect(),
             sent_at_ms: self.now.0,
+            last_epoch: None,
         };
         self.send(Event::LinkUp(name(node), Box::new(hello)));
     }
@@ -107,6 +124,16 @@ impl Rig {
             spec,
         });
         AttemptId { job, attempt: 1 }
+    }
+
+    fn kill(&mut self, id: AttemptId, request_id: &str) {
+        let (by, request_id) = ("user".parse().unwrap(), request_id.to_owned());
+        self.send(Event::Kill { job: id.job, signal: Signal::TERM, now: false, by, request_id });
+    }
+
+    fn request(&mut self, node: u32, id: AttemptId, number: u64, kind: pb::request::Kind) {
+        let request = pb::Request { number, settled_below: number, kind: Some(kind) };
+        self.send(Event::News(name(node), id, news::Kind::Request(request)));
     }
 
     fn report(
@@ -289,32 +316,6 @@ fn a_new_link_gets_again_only_what_it_lacks() {
 }
 
 #[test]
-fn a_full_disk_refuses_new_jobs_and_still_kills_old_ones() {
-    let mut rig = Rig::new(2);
-    let old = rig.submit(spec(1, |_| ()));
-    rig.orders();
-    rig.disk = Err("disk full".into());
-    let new = rig.submit(spec(1, |_| ()));
-    assert_eq!(rig.rejected, [new.job]);
-    assert_eq!(rig.cluster.node_statuses()[1].free_cores, 1);
-    rig.send(Event::Kill {
-        job: old.job,
-        signal: Signal::TERM,
-        now: false,
-        by: "user".parse().unwrap(),
-    });
-    rig.report(1, old, ShareState::ErrorFinished, |_| ());
-    assert_eq!(rig.orders(), ["n1 Stop"]);
-    assert_eq!(rig.cluster.summary(old.job).unwrap().state(), JobState::Killed);
-    rig.disk = Ok(());
-    rig.wait(1, &[1, 2]);
-    assert_eq!(
-        (rig.orders(), rig.verdict(old)),
-        (vec!["n1 Release".to_owned()], (Reason::Killed, 143))
-    );
-}
-
-#[test]
 fn a_lost_node_that_comes_back_gets_no_job_until_its_old_ranks_are_gone() {
     let mut rig = Rig::new(1);
     let old = rig.submit(spec(1, |_| ()));
@@ -342,7 +343,7 @@ fn a_world_cancelled_while_the_disk_is_full_is_stopped_once_it_has_room() {
     rig.orders();
     rig.disk = Ok(());
     rig.wait(1, &[1, 2]);
-    assert_eq!(rig.orders(), ["n1 World", "n2 World"]);
+    assert_eq!(rig.orders(), ["n1 World", "n2 World", "n1 Answer"]);
 }
 
 #[test]

@@ -1,0 +1,79 @@
+//! When the next attempt starts.
+
+use super::*;
+
+/// Counts the seconds until some node is assigned a share.
+fn seconds_until_assigned(rig: &mut Rig, alive: &[u32]) -> u32 {
+    for seconds in 0..1000 {
+        if rig.orders().iter().any(|order| order.ends_with("Assign")) {
+            return seconds;
+        }
+        rig.wait(1, alive);
+    }
+    panic!("no share was assigned");
+}
+
+fn restarts_on_any_failure(spec: &mut pb::JobSpec) {
+    let policy = pb::RestartPolicy { restarts: 1000, on_any_failure: true, ..Default::default() };
+    spec.restart = Some(policy);
+}
+
+#[test]
+fn only_the_word_that_its_ranks_are_dead_cuts_a_lost_shares_lease_short() {
+    let forgetful = Hello::try_from(pb::Hello::default()).unwrap();
+    // The lease is 37.5 s from the last ping, and the margin 3.75 s.
+    for (loss, seconds) in [
+        (Event::Remove(name(1)), 32),
+        (Event::LinkUp(name(1), forgetful.into()), 32),
+        (Event::Provider(ProviderNews::Abandoned(name(1), "unreachable".into())), 32),
+        (Event::NodeGone(name(1), "it died".into()), 4),
+        (Event::Goodbye(name(1)), 4),
+    ] {
+        let mut rig = Rig::new(2);
+        let id = rig.submit(spec(1, restartable));
+        rig.report(1, id, ShareState::Running, |_| ());
+        rig.orders();
+        rig.wait(10, &[2]);
+        rig.send(loss.clone());
+        assert_eq!(seconds_until_assigned(&mut rig, &[2]), seconds, "{loss:?}");
+    }
+}
+
+#[test]
+fn ranks_with_no_lease_on_a_silent_node_are_never_followed_by_another_attempt() {
+    let mut rig = Rig::new(0);
+    let settings = Settings { timeouts: Timeouts::default(), policy: Policy::ONE_MACHINE };
+    rig.cluster = Cluster::new(settings, rig.now);
+    [1, 2].into_iter().for_each(|node| rig.hello(node, &[]));
+    let id = rig.submit(spec(1, restartable));
+    rig.wait(38, &[2]);
+    assert_eq!(rig.verdict(id), (Reason::NodeLost, 125));
+}
+
+#[test]
+fn quick_failures_back_off_and_a_long_attempt_starts_the_count_again() {
+    let mut rig = Rig::new(1);
+    let mut id = rig.submit(spec(1, restarts_on_any_failure));
+    rig.orders();
+    let mut pause_after = |seconds_run| {
+        rig.wait(seconds_run, &[1]);
+        rig.fail(1, id, 1);
+        id.attempt += 1;
+        seconds_until_assigned(&mut rig, &[1])
+    };
+    let pauses = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 60, 0].map(&mut pause_after);
+    assert_eq!(pauses, [0, 1, 1, 1, 2, 4, 8, 16, 30, 30, 0, 1]);
+}
+
+#[test]
+fn a_job_that_backs_off_keeps_its_cores_and_no_others() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(1, restarts_on_any_failure));
+    [1, 2].into_iter().for_each(|attempt| rig.fail(1, AttemptId { attempt, ..id }, 1));
+    rig.orders();
+    rig.submit(spec(1, |_| ()));
+    rig.submit(spec(1, |_| ()));
+    assert_eq!(rig.orders(), ["n2 Assign"]);
+    rig.wait(1, &[1, 2]);
+    assert_eq!(rig.cluster.summary(id.job).unwrap().state(), JobState::Starting);
+}

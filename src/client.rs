@@ -242,3 +242,36 @@ pub fn explain(route: &Route, status: &Status) -> Failure {
         _ => Failure::refused(message),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mpictl_common::identity::Identity;
+    use mpictl_coordinator::Coordinator;
+    use mpictl_proto::v1 as pb;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_status_of_a_huge_job_comes_in_pages_and_is_joined_whole() {
+        let share = |node: u32| pb::ShareStatus {
+            node: format!("n{node}"),
+            ranks: vec![pb::RankStatus { pid: Some(100_000 + node), ..Default::default() }; 256],
+            ..Default::default()
+        };
+        let job = JobId::from_bits(1);
+        let status = JobStatus {
+            id: job.to_string(),
+            command: vec!["app".into()],
+            shares: (0..1000).map(share).collect(),
+            ..Default::default()
+        };
+        let remains = pb::Remains { status: Some(status.clone()), ..Default::default() };
+        let coordinator = Coordinator::from_exported_job(job, remains).await.unwrap();
+        let transport = coordinator.transport(Identity::Admin("root".parse().unwrap()));
+        let client = Client::connect(Route::InProcess(transport)).await.unwrap();
+
+        let pages = client.jobs().get_pages(GetRequest { job: job.to_string() }).await.unwrap();
+        assert_eq!(futures_util::StreamExt::count(pages.into_inner()).await, 6);
+        assert!(client.try_get(job).await.unwrap() == status);
+    }
+}

@@ -230,7 +230,8 @@ impl LinkCall {
                     }
                     unanswered += 1;
                     main_silent_for += heartbeat;
-                    self.send(from_node(from_node::Message::Ping(pb::Heartbeat { sent_at_ms: boot_clock_ms() })))?;
+                    let ping = pb::Heartbeat { sent_at_ms: boot_clock_ms(), epoch: None };
+                    self.send(from_node(from_node::Message::Ping(ping)))?;
                     continue;
                 }
                 id = shares.next_released() => {
@@ -258,6 +259,7 @@ impl LinkCall {
                     // Each pong comes by both lanes, and the main lane may be far behind.
                     if pong.sent_at_ms > *link_watch.renewed_at_ms.borrow() {
                         link_watch.renewed_at_ms.send_replace(pong.sent_at_ms.min(boot_clock_ms()));
+                        shares.note_epoch(pong.epoch);
                     }
                 }
                 Some(to_node::Message::Order(order)) => {

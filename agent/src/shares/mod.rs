@@ -90,7 +90,13 @@ impl ShareSet {
 
     /// Remembers the epoch in a message. A coordinator of protocol 1 sends none.
     pub fn note_epoch(&mut self, epoch: Option<pb::Epoch>) {
-        let Some(epoch) = epoch.filter(|epoch| self.last_epoch != Some(*epoch)) else { return };
+        // An Assign may arrive after a later message of the same coordinator.
+        let is_known = |new: &pb::Epoch| {
+            self.last_epoch.is_some_and(|last| {
+                last.id == new.id && (last.restores, last.writes) >= (new.restores, new.writes)
+            })
+        };
+        let Some(epoch) = epoch.filter(|epoch| !is_known(epoch)) else { return };
         self.last_epoch = Some(epoch);
         if let Some(Err(error)) = self.context.store.as_ref().map(|store| store.save_epoch(epoch)) {
             tracing::debug!(%error, "cannot save the coordinator's epoch");

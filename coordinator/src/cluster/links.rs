@@ -16,6 +16,9 @@ use super::nodes::Node;
 use super::time::Alarm;
 use super::{Cluster, Effect, Hello};
 
+const GONE_SINCE_BACKUP: &str =
+    "it no longer has the job that the coordinator's backup shows on it";
+
 /// What is known of the ranks of a node that is lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Loss {
@@ -57,7 +60,7 @@ impl Cluster {
                 let held = unclaimed.contains(&attempt);
                 // A share from a backup is never assigned again, since it may have run already.
                 let cause = if !held && job.predates_restore(&context.epoch) {
-                    "it no longer has the job that the coordinator's backup shows on it"
+                    GONE_SINCE_BACKUP
                 } else if !job.relink(share, &hello.incarnation, held) {
                     "its agent started again without the job"
                 } else {
@@ -103,7 +106,8 @@ impl Cluster {
 
     pub(super) fn answer_ping(&mut self, name: NodeName, heartbeat: pb::Heartbeat) {
         if self.context.nodes.hear(&name, self.context.now) {
-            self.context.effects.push(Effect::Send(name, Message::Pong(heartbeat).into()));
+            let pong = pb::Heartbeat { epoch: Some(self.context.epoch.current()), ..heartbeat };
+            self.context.effects.push(Effect::Send(name, Message::Pong(pong).into()));
         }
     }
 
@@ -115,7 +119,13 @@ impl Cluster {
         let share = self.context.nodes.get(name).and_then(|node| node.share_of(id.job));
         let is_present = self.jobs.get(id.job).is_some_and(|job| job.attempt_id() == id);
         match (news, share.filter(|_| is_present)) {
-            (Kind::Released(_), _) => {
+            // The node was already tearing the share down, on an order that the backup does not know.
+            (Kind::Released(_), Some(share)) => {
+                self.edit(id.job, |job, context| {
+                    job.lose_share(share, name, GONE_SINCE_BACKUP, None, context);
+                });
+            }
+            (Kind::Released(_), None) => {
                 let job = self.jobs.edit(id.job);
                 let still_waits = job.is_some_and(|job| job.teardowns().confirm(name, id.attempt));
                 self.context.nodes.torn_down(name, id, still_waits);

@@ -34,6 +34,20 @@ situations! {
     JobRestarted,
     WorldSpawned,
     WorldCancelled,
+    SubmissionRepeated,
+    ClientLost,
+    StartedOnFullDisk,
+    TimeoutsChanged,
+    Restored,
+    RestoreFound,
+    RanksForgotten,
+    FrozenPastLease,
+    ResultsCommitted,
+    CommitUndone,
+    NodeGone,
+    NodePreempted,
+    ProviderFailed,
+    AgentDismissed,
 }
 
 /// An agent's cores, which a new incarnation does not share with the last.
@@ -46,12 +60,18 @@ pub struct Cores {
 #[derive(Default)]
 pub struct Checker {
     started: BTreeSet<(AttemptId, ProcessId)>,
-    alive: BTreeMap<(AttemptId, ProcessId), Cores>,
+    /// The ranks that run, each with the cores that it was booked on, if an agent knows of it.
+    alive: BTreeMap<(AttemptId, ProcessId), Option<Cores>>,
     succeeded: BTreeSet<(AttemptId, ProcessId)>,
+    /// The client that each job was submitted by, and the job of each client that has run.
+    clients: BTreeMap<JobId, u64>,
+    jobs_run: BTreeMap<u64, JobId>,
     latest_attempt: BTreeMap<JobId, u32>,
     /// For each world and barrier: the shares that have left it, and which coordinator ran when
     /// the first did.
     left: BTreeMap<(AttemptId, u32, u32), (usize, u32)>,
+    /// The jobs that may run twice, because of a restore that nothing could reveal.
+    pub excused: BTreeSet<JobId>,
     pub coordinator_restarts: u32,
     pub seen: BTreeSet<Situation>,
 }
@@ -61,7 +81,18 @@ impl Checker {
         self.seen.insert(situation);
     }
 
-    pub fn rank_started(&mut self, id: AttemptId, process: ProcessId, cores: &Cores) {
+    pub fn submitted(&mut self, job: JobId, client: u64) {
+        self.clients.insert(job, client);
+    }
+
+    pub fn rank_started(&mut self, id: AttemptId, process: ProcessId, cores: Option<&Cores>) {
+        if let Some(client) = self.clients.get(&id.job) {
+            let first = *self.jobs_run.entry(*client).or_insert(id.job);
+            assert_eq!(first, id.job, "one request ran as two jobs");
+        }
+        if self.excused.contains(&id.job) {
+            return;
+        }
         assert!(self.started.insert((id, process)), "rank {process} of {id} started twice");
         assert!(process.world <= 1, "the one spawn of {id} made world {}", process.world);
 
@@ -71,13 +102,11 @@ impl Checker {
         let other = self.alive.keys().find(|(other, _)| other.job == id.job && *other != id);
         assert!(other.is_none(), "attempts overlap: {id} started while {other:?} was alive");
 
-        self.alive.insert((id, process), cores.clone());
-        let users = || self.alive.iter().filter(|(_, used)| *used == cores).map(|(rank, _)| rank);
-        assert!(
-            users().count() <= cores.count as usize,
-            "a core is booked twice: {cores:?} run {:?}",
-            users().collect::<Vec<_>>()
-        );
+        self.alive.insert((id, process), cores.cloned());
+        let users = self.alive.iter().filter(|(_, used)| used.as_ref() == cores);
+        let users: Vec<_> = users.map(|(rank, _)| rank).collect();
+        let fits = cores.is_none_or(|cores| users.len() <= cores.count as usize);
+        assert!(fits, "a core is booked twice: {cores:?} run {users:?}");
         self.seen.extend((id.attempt > 1).then_some(Situation::JobRestarted));
         self.seen.extend((process.world > 0).then_some(Situation::WorldSpawned));
     }
@@ -85,6 +114,22 @@ impl Checker {
     pub fn rank_ended(&mut self, id: AttemptId, process: ProcessId, succeeded: bool) {
         self.alive.remove(&(id, process));
         self.succeeded.extend(succeeded.then_some((id, process)));
+    }
+
+    /// Stops counting a rank against its node's cores, because its agent has forgotten it.
+    pub fn rank_forgotten(&mut self, id: AttemptId, process: ProcessId) {
+        self.alive.entry((id, process)).and_modify(|cores| *cores = None);
+    }
+
+    /// Notes a restore from an older copy, after which a request may make a second job.
+    pub fn restore(&mut self) {
+        self.note(Situation::Restored);
+        self.clients.clear();
+        self.jobs_run.clear();
+    }
+
+    pub fn has_ranks(&self, job: JobId) -> bool {
+        self.alive.keys().any(|(id, _)| id.job == job)
     }
 
     pub fn share_left_barrier(&mut self, id: AttemptId, world: u32, barrier: u32) {

@@ -1,143 +1,186 @@
-//! A user with one detached job, who repeats each call until it is acknowledged, and who knows how
-//! the job should end.
+//! A user with one request, who repeats each call until it is answered, and who knows how the job
+//! should end. If a restore makes the coordinator forget the job, the user submits it again.
 
 use fastrand::Rng;
-use mpictl_common::ids::{AttemptId, JobId, UserName};
-use mpictl_common::signal::Signal;
-use mpictl_coordinator::cluster::Event;
-use mpictl_proto::v1::{self as pb, JobState, Reason};
+use mpictl_common::ids::{AttemptId, JobId};
+use mpictl_proto::v1::{self as pb, Reason};
 
+use crate::checker::Situation;
 use crate::coordinator::Coordinator;
-use crate::environment::{Environment, Ms};
+use crate::environment::{Environment, Ms, RETRY, earliest};
+use crate::kind::Kind;
 use crate::program::{Program, app};
 
-const RETRY: Ms = 400;
+/// The interval between the heartbeats of an attached client.
+const HEARTBEAT: Ms = 1250;
 
+/// What the user does to end the job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kill {
     Never,
-    After(Ms),
+    At(Ms),
     /// The job is killed as soon as it has nodes, which is before they know.
     OncePlaced,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Step {
-    Submit { at: Ms },
-    Watch,
-    Kill { at: Ms, sent: bool },
-    Done,
+    /// The attached client goes silent at this time.
+    ByLeaving(Ms),
 }
 
 pub struct Client {
-    pub job: JobId,
+    number: u64,
+    request: String,
     pub program: Program,
-    spec: pb::JobSpec,
+    pub spec: pb::JobSpec,
     pub kill: Kill,
-    step: Step,
+    /// When it sends its request again although it may have had an answer. The last comes first.
+    pub repeats: Vec<Ms>,
+    submissions: u64,
+    /// It makes its next call no sooner than this.
+    call_at: Ms,
+    heartbeat_at: Ms,
 }
 
 impl Client {
-    pub fn new(job: JobId, program: Program, ranks: u32, at: Ms) -> Self {
-        let timing = pb::Timing { grace_ms: 2000, start_timeout_ms: 300_000, ..Default::default() };
+    /// Makes a client that submits a detached job at this time.
+    pub fn new(number: u64, program: Program, ranks: u32, at: Ms) -> Self {
+        let timing = pb::Timing { grace_ms: 2000, start_timeout_ms: 120_000, ..Default::default() };
         let spec = pb::JobSpec {
             apps: vec![app(ranks)],
             timing: Some(timing),
             detached: true,
+            files: program.has_results.then(results),
             ..Default::default()
         };
-        Self { job, program, spec, kill: Kill::Never, step: Step::Submit { at } }
+        Self {
+            number,
+            request: format!("r{number}"),
+            program,
+            spec,
+            kill: Kill::Never,
+            repeats: Vec::new(),
+            submissions: 0,
+            call_at: at,
+            heartbeat_at: at,
+        }
     }
 
     /// Makes a client with a random job that fits a cluster of `cores`.
-    pub fn random(job: JobId, cores: u32, at: Ms, rng: &mut Rng) -> Self {
+    pub fn random(number: u64, kind: Kind, cores: u32, at: Ms, rng: &mut Rng) -> Self {
         let program = Program::random(rng);
         let fewest = if program.flaw.is_some() { 2 } else { 1 };
-        let mut client = Self::new(job, program, rng.u32(fewest..=cores.min(5)), at);
+        let mut client = Self::new(number, program, rng.u32(fewest..=cores.min(5)), at);
         client.spec.restart = Some(pb::RestartPolicy {
             restarts: rng.choice([0, 0, 1, 3]).unwrap(),
             on_any_failure: rng.bool(),
             ..Default::default()
         });
+        client.spec.detached = rng.u8(..4) > 0;
         let timing = client.spec.timing.as_mut().unwrap();
         timing.queue_timeout_ms = (rng.u8(..4) > 0).then(|| rng.u64(1000..40_000));
+        let is_watched = !client.spec.detached && kind.policy().watches_clients;
         match rng.u8(..if program.endless { 3 } else { 12 }) {
             0 => timing.timeout_ms = Some(rng.u64(1..20_000)),
-            1 => client.kill = Kill::After(rng.u64(..30_000)),
+            1 if is_watched => client.kill = Kill::ByLeaving(at + rng.u64(..20_000)),
+            1 => client.kill = Kill::At(at + rng.u64(..30_000)),
             2 => client.kill = Kill::OncePlaced,
             _ => {}
+        }
+        if rng.u8(..3) == 0 {
+            client.repeats = vec![at + rng.u64(50..30_000), at + rng.u64(..50)];
         }
         client
     }
 
-    pub fn due(&self, coordinator: &Coordinator) -> Option<Ms> {
-        match self.step {
-            Step::Submit { at } | Step::Kill { at, .. } => Some(at),
-            Step::Watch => {
-                let summary = coordinator.cluster.as_ref()?.summary(self.job);
-                summary.is_none_or(|it| it.state() != JobState::Pending).then_some(0)
-            }
-            Step::Done => None,
-        }
+    /// The job that its request was answered with.
+    pub fn job(&self, env: &Environment) -> Option<JobId> {
+        env.promises.job_of(&self.request)
+    }
+
+    /// The stored end of its job.
+    pub fn end<'a>(
+        &self,
+        coordinator: &'a Coordinator,
+        env: &Environment,
+    ) -> Option<&'a pb::JobStatus> {
+        coordinator.disk.contents.ended(self.job(env)?)
+    }
+
+    pub fn due(&self, coordinator: &Coordinator, env: &Environment) -> Option<Ms> {
+        let own = match self.job(env) {
+            None => Some(self.call_at),
+            Some(job) if coordinator.disk.contents.ended(job).is_some() => None,
+            Some(job) => earliest([self.kill_due(job, coordinator, env), self.heartbeat_due()]),
+        };
+        earliest([own, self.repeats.last().copied()])
     }
 
     pub fn step(&mut self, coordinator: &mut Coordinator, env: &mut Environment) {
-        let (job, at, owner) = (self.job, env.now + RETRY, "ada".parse::<UserName>().unwrap());
-        let acknowledged = coordinator.acknowledged.contains(&job);
-        let stored = coordinator.disk.record(job).is_some();
-        let ended = coordinator.disk.ended(job).is_some();
-        let live = coordinator.cluster.as_ref().is_some_and(|it| it.summary(job).is_some());
-        self.step = match (self.step, self.kill) {
-            (Step::Submit { .. }, Kill::After(wait)) if stored => {
-                Step::Kill { at: env.now + wait, sent: false }
+        let now = env.now;
+        let repeats = self.repeats.pop_if(|at| *at <= now).is_some();
+        match self.job(env).filter(|_| !repeats) {
+            None => {
+                self.submissions += 1;
+                let job = JobId::from_bits(self.number << 20 | self.submissions);
+                env.programs.insert(job, self.program);
+                env.checker.submitted(job, self.number);
+                coordinator.submit(job, &self.request, self.spec.clone().try_into().unwrap(), env);
+                self.call_at = now + RETRY;
             }
-            (Step::Submit { .. }, Kill::OncePlaced) if stored => Step::Watch,
-            (Step::Submit { .. }, Kill::Never) if stored => Step::Done,
-            (Step::Submit { .. }, _) => {
-                if !live {
-                    let (request_id, spec) =
-                        (job.to_string(), self.spec.clone().try_into().unwrap());
-                    coordinator.call(job, Event::Submit { job, owner, request_id, spec }, env);
-                }
-                Step::Submit { at }
+            Some(job) if self.kill_due(job, coordinator, env).is_some_and(|at| at <= now) => {
+                coordinator.kill(job, env);
+                (self.call_at, env.eventful) = (now + RETRY, true);
             }
-            (Step::Kill { sent, .. }, _) if ended || (sent && acknowledged) => Step::Done,
-            (Step::Watch | Step::Kill { .. }, _) => {
-                let kill = Event::Kill {
-                    job,
-                    signal: Signal::TERM,
-                    now: false,
-                    by: owner,
-                    request_id: String::new(),
-                };
-                coordinator.call(job, kill, env);
-                Step::Kill { at, sent: true }
+            Some(job) => {
+                coordinator.hear_client(job, env);
+                self.heartbeat_at = now + HEARTBEAT;
             }
-            (Step::Done, _) => Step::Done,
+        }
+    }
+
+    fn kill_due(&self, job: JobId, coordinator: &Coordinator, env: &Environment) -> Option<Ms> {
+        let at = match self.kill {
+            Kill::At(at) => Some(at),
+            Kill::OncePlaced => coordinator.placed.contains(&job).then_some(0),
+            Kill::Never | Kill::ByLeaving(_) => None,
         };
+        at.filter(|_| !env.promises.is_stopped(job)).map(|at| at.max(self.call_at))
+    }
+
+    fn heartbeat_due(&self) -> Option<Ms> {
+        let has_left = matches!(self.kill, Kill::ByLeaving(at) if at <= self.heartbeat_at);
+        (!self.spec.detached && !has_left).then_some(self.heartbeat_at)
     }
 
     /// Checks how the job ended. One that says it finished really did, and one that no fault should
     /// harm ended as it would have without any.
-    pub fn judge(&self, coordinator: &Coordinator, unharmed: bool, env: &Environment) {
-        let (job, status) = (self.job, coordinator.disk.ended(self.job).unwrap());
+    pub fn judge(&self, coordinator: &Coordinator, unharmed: bool, env: &mut Environment) {
+        let (job, status) = (self.job(env).unwrap(), self.end(coordinator, env).unwrap());
         let verdict = status.verdict.as_ref().unwrap();
-        assert_eq!(coordinator.announced.get(&job).unwrap_or(verdict), verdict, "of {job}");
+        env.promises.show_verdict(job, verdict);
         if verdict.reason() == Reason::None {
             let succeeded = env.checker.ranks_succeeded(AttemptId { job, attempt: status.attempt });
             assert_eq!(succeeded, status.size as usize, "{job} finished without all of its ranks");
         }
+        if self.program.has_results {
+            env.storage.judge(job, status);
+        }
         let policy = self.spec.restart.clone().unwrap_or_default();
-        let flaw = self.program.flaw.map(|flaw| flaw.reason());
+        let flaw = self.program.failure();
         let retried = flaw.is_some() && policy.restarts > 0 && policy.on_any_failure;
         let expected = match verdict.reason() {
-            Reason::Killed => self.kill != Kill::Never,
+            Reason::Killed => matches!(self.kill, Kill::At(_) | Kill::OncePlaced),
+            Reason::ClientLost => {
+                env.checker.note(Situation::ClientLost);
+                matches!(self.kill, Kill::ByLeaving(_))
+            }
             Reason::Timeout => self.spec.timing.unwrap().timeout_ms.is_some(),
             Reason::Unschedulable if verdict.message.contains("passed its --queue-timeout") => true,
             // Only a full disk and then a crash can do this.
             Reason::Internal if verdict.message.contains("the cause was lost") => {
-                coordinator.crashed_with_unsaved.contains(&job)
+                env.checker.seen.contains(&Situation::SaveFailed)
+                    || env.checker.seen.contains(&Situation::Restored)
             }
+            // The job may have run before, and made its results then.
+            Reason::Staging if env.storage.was_rolled_back(job) => true,
             Reason::NodeLost | Reason::Internal | Reason::Unschedulable => !unharmed,
             Reason::None => status.attempt > 1 || flaw.is_none(),
             reason => Some(reason) == flaw && !retried,
@@ -145,4 +188,10 @@ impl Client {
         assert!(expected, "{job} should not have ended with {verdict:?}");
         assert!(!unharmed || status.attempt <= 1 + u32::from(retried), "{job}: {status:?}");
     }
+}
+
+/// One result for each rank, in a storage that nodes write themselves.
+fn results() -> pb::JobFiles {
+    let output = pb::StagedOutput { name: "OUT".into(), uri: "hdfs://store/part-{rank}".into() };
+    pb::JobFiles { inputs: Vec::new(), outputs: vec![output] }
 }

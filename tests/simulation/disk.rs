@@ -1,10 +1,11 @@
-//! The coordinator's store: one commit at a time, of whatever arrived during the last.
+//! The coordinator's store: one commit at a time, of whatever arrived during the last. A coordinator
+//! in memory commits at once.
 
 use std::collections::BTreeMap;
 use std::mem;
 
 use mpictl_common::ids::{JobId, NodeName};
-use mpictl_coordinator::cluster::{Event, Part, Record, SavedState};
+use mpictl_coordinator::cluster::{Change, Event, Part, Record, SavedState};
 use mpictl_proto::v1 as pb;
 use prost::Message;
 
@@ -13,56 +14,132 @@ use crate::environment::{Environment, Ms, delay};
 
 pub enum Write {
     Job(JobId, Record),
-    Node(NodeName, Box<pb::StoredNode>),
+    /// `None` deletes the node.
+    Node(NodeName, Option<Box<pb::StoredNode>>),
     Epoch(pb::StoredEpoch),
-    NoNode(NodeName),
+}
+
+#[derive(Clone)]
+enum Job {
+    /// The head with its parts merged in, and those parts.
+    Live(Box<pb::StoredJob>, BTreeMap<Part, pb::StoredJob>),
+    Ended(Box<pb::JobStatus>),
+}
+
+/// What has been committed.
+#[derive(Default, Clone)]
+pub struct Contents {
+    pub epoch: pb::StoredEpoch,
+    pub nodes: BTreeMap<NodeName, pb::StoredNode>,
+    jobs: BTreeMap<JobId, Job>,
+    /// Each request with its job, in order of arrival.
+    requests: Vec<(String, JobId)>,
 }
 
 #[derive(Default)]
 pub struct Disk {
-    pub nodes: BTreeMap<String, pb::StoredNode>,
-    epoch: pb::StoredEpoch,
-    /// The last record of each job, in order of arrival.
-    jobs: Vec<(JobId, Record)>,
-    parts: BTreeMap<JobId, BTreeMap<Part, pb::StoredJob>>,
+    pub contents: Contents,
+    /// An older copy of the contents.
+    pub backup: Option<Contents>,
+    /// Until then, only the writes that may use the reserve succeed.
     pub full_until: Ms,
+    /// Until then, no write succeeds.
+    pub broken_until: Ms,
     committing: Vec<Write>,
     pub due: Option<Ms>,
     waiting: Vec<Write>,
 }
 
-impl Disk {
-    pub fn record(&self, id: JobId) -> Option<&Record> {
-        self.jobs.iter().find(|(job, _)| *job == id).map(|(_, record)| record)
+impl Contents {
+    pub fn saved_state(&self) -> SavedState {
+        let (nodes, jobs) = (self.nodes.values().cloned(), self.live_jobs());
+        let jobs = jobs.filter_map(|id| self.live(id)).cloned().collect();
+        SavedState { epoch: self.epoch, nodes: nodes.collect(), jobs }
+    }
+
+    pub fn has_job(&self, id: JobId) -> bool {
+        self.jobs.contains_key(&id)
+    }
+
+    pub fn job_of(&self, request: &str) -> Option<JobId> {
+        self.requests.iter().find(|(known, _)| known == request).map(|(_, job)| *job)
+    }
+
+    pub fn live(&self, id: JobId) -> Option<&pb::StoredJob> {
+        if let Job::Live(job, _) = self.jobs.get(&id)? { Some(job) } else { None }
     }
 
     pub fn ended(&self, id: JobId) -> Option<&pb::JobStatus> {
-        match self.record(id)? {
-            Record::Ended { status, .. } => Some(status),
-            Record::Live(_) => None,
+        if let Job::Ended(status) = self.jobs.get(&id)? { Some(status) } else { None }
+    }
+
+    pub fn live_jobs(&self) -> impl Iterator<Item = JobId> {
+        self.requests.iter().map(|(_, job)| *job).filter(|job| self.live(*job).is_some())
+    }
+
+    pub fn has_ended_job(&self) -> bool {
+        self.jobs.values().any(|job| matches!(job, Job::Ended(_)))
+    }
+
+    fn apply(&mut self, write: Write) -> Result<(), String> {
+        match write {
+            Write::Job(id, record) => return self.save_job(id, record),
+            Write::Node(name, Some(node)) => drop(self.nodes.insert(name, *node)),
+            Write::Node(name, None) => drop(self.nodes.remove(&name)),
+            Write::Epoch(it) => self.epoch = pb::StoredEpoch { writes: self.epoch.writes, ..it },
         }
+        Ok(())
     }
 
-    pub fn live_jobs(&self) -> Vec<pb::StoredJob> {
-        let live = |(id, record): &(JobId, Record)| {
-            let Record::Live(change) = record else { return None };
-            let mut job = change.head.clone();
-            self.parts[id].values().for_each(|part| job.merge(&*part.encode_to_vec()).unwrap());
-            Some(job)
+    fn save_job(&mut self, id: JobId, record: Record) -> Result<(), String> {
+        let request = match &record {
+            Record::Live(change) => &change.head.request_id,
+            Record::Ended { request_id, .. } => request_id,
         };
-        self.jobs.iter().filter_map(live).collect()
+        match self.job_of(request) {
+            Some(first) if first != id => return Err("the request has a job".into()),
+            Some(_) => {}
+            None => self.requests.push((request.clone(), id)),
+        }
+        let job = match (record, self.jobs.remove(&id)) {
+            (Record::Ended { status, .. }, _) => Job::Ended(status),
+            (Record::Live(change), None) => Job::changed(BTreeMap::new(), *change),
+            (Record::Live(change), Some(Job::Live(_, parts))) => Job::changed(parts, *change),
+            (Record::Live(_), Some(Job::Ended(_))) => panic!("{id} was stored again after its end"),
+        };
+        self.jobs.insert(id, job);
+        self.epoch.writes += 1;
+        Ok(())
     }
+}
 
-    pub fn saved_state(&self) -> SavedState {
-        let nodes = self.nodes.values().cloned().collect();
-        SavedState { epoch: self.epoch, nodes, jobs: self.live_jobs() }
+impl Job {
+    fn changed(mut parts: BTreeMap<Part, pb::StoredJob>, change: Change) -> Self {
+        if change.replaces_attempt() {
+            parts.split_off(&Part::PLACEMENT);
+        }
+        for (part, value) in change.parts {
+            match value {
+                Some(value) => parts.insert(part, value),
+                None => parts.remove(&part),
+            };
+        }
+        let mut whole = Box::new(change.head);
+        parts.values().for_each(|part| whole.merge(&*part.encode_to_vec()).unwrap());
+        Self::Live(whole, parts)
+    }
+}
+
+impl Disk {
+    pub fn has_room(&self, env: &Environment) -> bool {
+        env.now >= self.full_until.max(self.broken_until)
     }
 
     pub fn write(&mut self, writes: Vec<Write>, env: &mut Environment) {
         self.waiting.extend(writes);
         if self.due.is_none() && !self.waiting.is_empty() {
             self.committing.append(&mut self.waiting);
-            self.due = Some(env.now + delay(&mut env.rng));
+            self.due = Some(env.now + if env.kind.is_standing() { delay(&mut env.rng) } else { 0 });
         }
     }
 
@@ -71,23 +148,8 @@ impl Disk {
         if self.due.take_if(|due| *due <= env.now).is_none() {
             return Vec::new();
         }
-        env.eventful = true;
-        let full = env.now < self.full_until;
-        let result = if full { Err("the disk is full".to_owned()) } else { Ok(()) };
-        let outcome = |write: &Write| match write {
-            Write::Job(id, _) => Some(Event::Saved(*id, result.clone())),
-            Write::Node(name, _) | Write::NoNode(name) => {
-                Some(Event::NodeSaved(name.clone(), result.clone()))
-            }
-            Write::Epoch(_) => None,
-        };
-        let outcomes = self.committing.iter().filter_map(outcome).collect();
-        if full {
-            env.checker.note(Situation::SaveFailed);
-            self.committing.clear();
-        } else {
-            self.apply();
-        }
+        env.eventful |= self.has_room(env) || env.rng.u8(..4) == 0;
+        let outcomes = self.commit(env);
         // The next commit does not wait for what these outcomes lead to.
         self.write(Vec::new(), env);
         outcomes
@@ -95,44 +157,34 @@ impl Disk {
 
     /// Crashes the store. The commit in progress is kept whole or not at all.
     pub fn crash(&mut self, env: &mut Environment) {
-        if self.due.take().is_some() && env.now >= self.full_until && env.rng.bool() {
-            self.apply();
+        if self.due.take().is_some() && env.rng.bool() {
+            self.commit(env);
         }
         if self.committing.drain(..).chain(self.waiting.drain(..)).count() > 0 {
             env.checker.note(Situation::CrashLostAWrite);
         }
     }
 
-    fn apply(&mut self) {
+    fn commit(&mut self, env: &mut Environment) -> Vec<Event> {
+        let mut outcomes = Vec::new();
         for write in mem::take(&mut self.committing) {
-            match write {
-                Write::Epoch(epoch) => {
-                    self.epoch = pb::StoredEpoch { writes: self.epoch.writes, ..epoch }
+            outcomes.extend(match &write {
+                Write::Job(id, _) => Some(Event::Saved(*id, self.try_write(write, env))),
+                Write::Node(name, _) => {
+                    Some(Event::NodeSaved(name.clone(), self.try_write(write, env)))
                 }
-                Write::Node(_, node) => drop(self.nodes.insert(node.name.clone(), *node)),
-                Write::NoNode(name) => drop(self.nodes.remove(name.as_str())),
-                Write::Job(id, record) => self.save_job(id, record),
-            }
+                Write::Epoch(_) => self.try_write(write, env).ok().and(None),
+            });
         }
+        outcomes
     }
 
-    fn save_job(&mut self, id: JobId, record: Record) {
-        self.epoch.writes += 1;
-        if let Record::Live(change) = &record {
-            let parts = self.parts.entry(id).or_default();
-            if change.replaces_attempt() {
-                parts.split_off(&Part::PLACEMENT);
-            }
-            for (part, value) in change.parts.clone() {
-                match value {
-                    Some(value) => parts.insert(part, value),
-                    None => parts.remove(&part),
-                };
-            }
+    fn try_write(&mut self, write: Write, env: &mut Environment) -> Result<(), String> {
+        let begins_work = matches!(&write, Write::Job(_, record) if record.begins_work());
+        if env.now < self.broken_until || (begins_work && env.now < self.full_until) {
+            env.checker.note(Situation::SaveFailed);
+            return Err("the disk is full".into());
         }
-        match self.jobs.iter_mut().find(|(job, _)| *job == id) {
-            Some((_, stored)) => *stored = record,
-            None => self.jobs.push((id, record)),
-        }
+        self.contents.apply(write)
     }
 }

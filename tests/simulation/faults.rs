@@ -4,6 +4,7 @@
 use fastrand::Rng;
 
 use crate::environment::{Environment, Ms};
+use crate::kind::Kind;
 use crate::network::Ending;
 
 /// After this, the cluster is left in peace to finish its jobs.
@@ -14,19 +15,42 @@ const ROUND: Ms = 12_000;
 const BEGIN_BY: Ms = 3000;
 const OVER_BY: Ms = 6000;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
     ResetLink(Ending),
     StallLink,
     Partition,
+
     CrashCoordinator(Ending),
     FreezeCoordinator,
+    /// The store is left with its reserve.
     FillDisk,
+    /// No write succeeds.
+    BreakDisk,
+    /// The coordinator restarts with timeouts that are a third as long.
+    ShortenTimeouts,
+    /// The coordinator restarts with timeouts that are three times as long.
+    LengthenTimeouts,
+    /// The store is copied. If there is a copy already, the coordinator restarts from that.
+    BackUpOrRestore,
+
     KillAgent,
     StopAgent,
     FreezeAgent,
+    /// The agent is killed, and comes back with a new incarnation and no shares.
+    LoseAgentState,
+    /// The agent is killed, and comes back without one of its shares.
+    LoseShareRecord,
     KillShepherd,
+    FreezeShepherd,
     Reboot,
+
+    Drain,
+    Remove,
+    Preempt,
+    /// The node is cut off, and its provider gives it up without knowing of its ranks.
+    Abandon,
+    FailProvider,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,26 +70,14 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub fn new(mix: FaultMix, rng: &mut Rng) -> Self {
-        let mut kinds = vec![
-            Fault::ResetLink(Ending::Reset),
-            Fault::ResetLink(Ending::Silence),
-            Fault::StallLink,
-            Fault::Partition,
-            Fault::Partition,
-            Fault::CrashCoordinator(Ending::Reset),
-            Fault::CrashCoordinator(Ending::Silence),
-            Fault::FreezeCoordinator,
-            Fault::FillDisk,
-            Fault::KillAgent,
-            Fault::StopAgent,
-            Fault::FreezeAgent,
-        ];
+    pub fn new(kind: Kind, mix: FaultMix, rng: &mut Rng) -> Self {
+        let mut kinds = survivable(kind);
         if mix == FaultMix::Any {
-            kinds.extend([Fault::KillShepherd, Fault::Reboot]);
+            kinds.extend(harmful(kind));
         }
         rng.shuffle(&mut kinds);
-        kinds.truncate(rng.usize(2..=kinds.len()));
+        let most = if rng.bool() { kinds.len().min(6) } else { kinds.len() };
+        kinds.truncate(rng.usize(2..=most));
         Self { mix, kinds, odds: rng.choice([4, 10, 30]).unwrap() }
     }
 
@@ -83,4 +95,52 @@ impl Faults {
         };
         Some((*rng.choice(&self.kinds).unwrap(), now + rng.u64(..longest)))
     }
+}
+
+/// The faults that harm no job in this kind of cluster, as long as they are short.
+fn survivable(kind: Kind) -> Vec<Fault> {
+    let reset = Fault::ResetLink(Ending::Reset);
+    let mut faults =
+        vec![reset, Fault::FreezeCoordinator, Fault::FreezeAgent, Fault::FreezeShepherd];
+    if kind != Kind::OneMachine {
+        let silence = Fault::ResetLink(Ending::Silence);
+        faults.extend([silence, Fault::StallLink, Fault::Partition, Fault::Partition]);
+    }
+    if kind.is_standing() {
+        faults.extend([Ending::Reset, Ending::Silence].map(Fault::CrashCoordinator));
+        faults.extend([Fault::FillDisk, Fault::BreakDisk, Fault::LengthenTimeouts, Fault::Drain]);
+        faults.extend([Fault::KillAgent, Fault::StopAgent]);
+    }
+    faults
+}
+
+/// The faults that may cost a job an attempt.
+fn harmful(kind: Kind) -> Vec<Fault> {
+    let mut faults = vec![Fault::KillShepherd];
+    faults.extend(match kind {
+        Kind::Standing => &[
+            Fault::Reboot,
+            Fault::ShortenTimeouts,
+            Fault::BackUpOrRestore,
+            Fault::LoseAgentState,
+            Fault::LoseShareRecord,
+            Fault::Remove,
+        ][..],
+        Kind::OneMachine => &[Fault::KillAgent, Fault::StopAgent],
+        Kind::Roster => &[
+            Fault::KillAgent,
+            Fault::StopAgent,
+            Fault::Reboot,
+            Fault::Abandon,
+            Fault::FailProvider,
+        ],
+        Kind::OnDemand => &[
+            Fault::KillAgent,
+            Fault::StopAgent,
+            Fault::Preempt,
+            Fault::Abandon,
+            Fault::FailProvider,
+        ],
+    });
+    faults
 }

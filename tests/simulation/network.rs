@@ -1,12 +1,14 @@
 //! Connections between agents and the coordinator, with what TCP can do to them.
 //!
-//! Within a connection messages are late or repeated but keep their order, and those that are lost
-//! are the last ones. Between connections anything goes: an old one can deliver after a new one.
+//! Within a connection messages are late or repeated, and those that are lost are the last ones. They
+//! keep their order, except that others may overtake bulk data, as they do on the urgent lane. Between
+//! connections anything goes: an old one can deliver after a new one.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fastrand::Rng;
-use mpictl_proto::v1::{from_node, to_node};
+use mpictl_common::lanes::{Class, LinkMessage};
+use mpictl_proto::v1::{self as pb, from_node, order, to_node};
 
 use crate::environment::{Ms, delay};
 
@@ -23,6 +25,12 @@ impl<T> Pipe<T> {
 
     pub fn send(&mut self, at: Ms, message: T) {
         self.0.push_back((at, message));
+    }
+
+    /// Sends a message ahead of the last ones, as far as it may overtake them.
+    fn send_ahead(&mut self, at: Ms, message: T, overtakes: impl Fn(&T) -> bool) {
+        let last_ahead = self.0.iter().rposition(|(_, earlier)| !overtakes(earlier));
+        self.0.insert(last_ahead.map_or(0, |index| index + 1), (at, message));
     }
 
     pub fn due(&self) -> Option<Ms> {
@@ -64,6 +72,8 @@ pub struct Network {
     /// By node, for its latest connection, which is the only one that it reads.
     down: Vec<Pipe<Option<to_node::Message>>>,
     cut_until: Vec<Ms>,
+    /// By node, the last connection that was made with a key that is revoked.
+    banned: Vec<u64>,
     pub listening: bool,
     pub repeated: usize,
     pub dropped: usize,
@@ -78,6 +88,7 @@ impl Network {
             up: BTreeMap::new(),
             down: (0..nodes).map(|_| Pipe::new()).collect(),
             cut_until: vec![0; nodes],
+            banned: vec![0; nodes],
             listening: true,
             repeated: 0,
             dropped: 0,
@@ -104,13 +115,19 @@ impl Network {
 
     pub fn send_up(&mut self, connection: Connection, message: from_node::Message, now: Ms) {
         for at in self.arrivals(connection, matches!(message, from_node::Message::Hello(_)), now) {
-            self.up.get_mut(&connection).unwrap().send(at, Some(message.clone()));
+            let is_urgent = self.rng.bool() && !is_bulk_up(&message);
+            let overtakes = |it: &Option<_>| is_urgent && it.as_ref().is_some_and(is_bulk_up);
+            self.up.get_mut(&connection).unwrap().send_ahead(at, Some(message.clone()), overtakes);
         }
     }
 
     pub fn send_down(&mut self, connection: Connection, message: to_node::Message, now: Ms) {
         for at in self.arrivals(connection, matches!(message, to_node::Message::Welcome(_)), now) {
-            self.down[connection.node].send(at, Some(message.clone()));
+            let is_urgent = self.rng.bool() && !is_bulk_down(&message);
+            // An order that overtakes an Assign waits for it in the agent.
+            let is_passed = |it: &to_node::Message| is_bulk_down(it) && !is_assign(it);
+            let overtakes = |it: &Option<_>| is_urgent && it.as_ref().is_some_and(is_passed);
+            self.down[connection.node].send_ahead(at, Some(message.clone()), overtakes);
         }
     }
 
@@ -158,6 +175,16 @@ impl Network {
         self.up.retain(|connection, _| connection.node != node);
     }
 
+    /// Ends the node's connections so far, because its key is revoked.
+    pub fn ban(&mut self, node: usize, now: Ms) {
+        self.end_all_of(node, Ending::Reset, now);
+        self.banned[node] = self.serials;
+    }
+
+    pub fn is_banned(&self, connection: Connection) -> bool {
+        connection.serial <= self.banned[connection.node]
+    }
+
     /// Holds up what the node has sent, while a new connection would get through.
     pub fn stall(&mut self, node: usize, until: Ms) {
         for (_, pipe) in self.up.iter_mut().filter(|(connection, _)| connection.node == node) {
@@ -190,6 +217,21 @@ impl Network {
             now + delay(&mut self.rng)
         }
     }
+}
+
+fn is_bulk_up(message: &from_node::Message) -> bool {
+    pb::FromNode { message: Some(message.clone()), number: 0 }.class() == Class::Bulk
+}
+
+fn is_bulk_down(message: &to_node::Message) -> bool {
+    pb::ToNode { message: Some(message.clone()), number: 0 }.class() == Class::Bulk
+}
+
+fn is_assign(message: &to_node::Message) -> bool {
+    let to_node::Message::Order(pb::ShareOrder { order: Some(order), .. }) = message else {
+        return false;
+    };
+    matches!(order.kind, Some(order::Kind::Assign(_)))
 }
 
 /// Ends one direction of a connection. Returns how many messages were lost.

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use fastrand::Rng;
 use mpictl_common::ids::{AttemptId, ProcessId};
-use mpictl_proto::v1::{self as pb, Reason, request};
+use mpictl_proto::v1::{self as pb, Reason, StageStep, request};
 
 use crate::environment::Ms;
 
@@ -21,6 +21,10 @@ pub struct Program {
     pub endless: bool,
     pub flaw: Option<Flaw>,
     pub spawn: Option<Spawn>,
+    /// Each rank of world 0 has a result.
+    pub has_results: bool,
+    /// In the first attempt, the storage refuses this step for the result of rank 0.
+    pub refused: Option<StageStep>,
 }
 
 /// Rank 0 does this in place of its last barrier, in the first attempt.
@@ -51,7 +55,11 @@ pub enum Act {
 impl Program {
     pub fn random(rng: &mut Rng) -> Self {
         let flaws = [Flaw::Exits, Flaw::Aborts, Flaw::Leaves];
+        let has_results = rng.u8(..3) == 0;
+        let refused = rng.choice([StageStep::Upload, StageStep::Commit]);
         Self {
+            has_results,
+            refused: refused.filter(|_| has_results && rng.u8(..4) == 0),
             barriers: rng.u32(1..6),
             work: rng.choice([50, 500, 3000]).unwrap(),
             bulky: rng.u8(..5) == 0,
@@ -84,6 +92,11 @@ impl Program {
         }
     }
 
+    /// How its first attempt fails by itself, if it does.
+    pub fn failure(&self) -> Option<Reason> {
+        self.flaw.map(Flaw::reason).or(self.refused.map(|_| Reason::Staging))
+    }
+
     pub fn can_start(&self, process: ProcessId) -> bool {
         let fails = |spawn: Spawn| spawn.broken && process.rank + 1 == spawn.ranks;
         process.world == 0 || !self.spawn.is_some_and(fails)
@@ -97,7 +110,7 @@ impl Program {
 }
 
 impl Flaw {
-    pub fn reason(self) -> Reason {
+    fn reason(self) -> Reason {
         match self {
             Self::Exits => Reason::RankExit,
             Self::Aborts => Reason::Abort,

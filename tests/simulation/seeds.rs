@@ -4,6 +4,9 @@ use std::panic::{self, AssertUnwindSafe};
 
 use fastrand::Rng;
 
+use crate::checker::Situation;
+use crate::run::Outcome;
+
 const ONLY: &str = "SIMULATION_SEED";
 const MORE: &str = "SIMULATION_SEEDS";
 /// A test stops once this many seeds have failed.
@@ -37,6 +40,16 @@ pub fn each<T>(count: u64, test: impl Fn(Rng) -> T) -> Vec<T> {
     }
     assert!(failed.is_empty(), "seeds {failed:?} failed; set {ONLY} to see one step by step");
     passed
+}
+
+/// Checks that each of these situations came about in some run.
+#[track_caller]
+pub fn assert_reached(outcomes: &[Outcome], situations: &[Situation]) {
+    for situation in situations.iter().filter(|_| only().is_none()) {
+        let runs = outcomes.iter().filter(|outcome| outcome.seen.contains(situation)).count();
+        println!("{situation:?} in {runs} of {} runs", outcomes.len());
+        assert!(runs > 0, "no run reached {situation:?}");
+    }
 }
 
 fn number(variable: &str) -> Option<u64> {

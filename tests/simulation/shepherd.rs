@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpictl_common::ids::{AttemptId, ProcessId};
 use mpictl_common::signal::Signal;
+use mpictl_common::states::State;
 use mpictl_common::units::millis;
 use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, answer, news, order};
@@ -17,6 +18,7 @@ use crate::checker::{Cores, Situation};
 use crate::environment::{Environment, Ms, earliest, node_name};
 use crate::network::Pipe;
 use crate::program::{Act, Flaw, Program};
+use crate::stager::Stager;
 
 #[derive(Debug)]
 pub enum FromAgent {
@@ -56,15 +58,21 @@ pub struct Shepherd {
     effects: Vec<Effect>,
     id: AttemptId,
     number: u32,
-    cores: Cores,
+    /// Absent once its agent has forgotten it.
+    cores: Option<Cores>,
     program: Program,
     /// The ranks, by slot. A rank's pid is its slot.
     ranks: Vec<Rank>,
+    stager: Option<Stager>,
+    /// It has been released, or has given up on its lease.
+    is_leaving: bool,
     /// The shares of each world.
     members: BTreeMap<u32, BTreeSet<u32>>,
     /// It is getting ready, or is between two ranks' starts.
     busy_until: Option<Ms>,
     due: Option<Ms>,
+    /// It does nothing until then, and its ranks stay alive.
+    frozen_until: Ms,
 }
 
 impl Shepherd {
@@ -84,12 +92,15 @@ impl Shepherd {
             effects: Vec::new(),
             id,
             number: assign.share,
-            cores,
+            cores: Some(cores),
             program: env.programs[&id.job],
             ranks: Vec::new(),
+            stager: None,
+            is_leaving: false,
             members: BTreeMap::new(),
             busy_until: ready_at,
             due: ready_at,
+            frozen_until: 0,
         };
         shepherd.add_world(assign.plan.as_ref().unwrap());
         shepherd.handle(Event::Prepared, env);
@@ -97,7 +108,26 @@ impl Shepherd {
     }
 
     pub fn due(&self) -> Option<Ms> {
-        earliest([self.due, self.inbox.due()]).filter(|_| !self.exited)
+        let due = earliest([self.due, self.inbox.due()]).filter(|_| !self.exited);
+        due.map(|due| due.max(self.frozen_until))
+    }
+
+    pub fn freeze(&mut self, until: Ms) {
+        self.frozen_until = until.max(self.frozen_until);
+    }
+
+    pub fn is_frozen_at(&self, time: Ms) -> bool {
+        !self.exited && time < self.frozen_until
+    }
+
+    pub fn thaw(&mut self) {
+        self.frozen_until = 0;
+    }
+
+    /// Notes that its agent has forgotten it, and so may give its cores to others.
+    pub fn give_up_cores(&mut self, env: &mut Environment) {
+        self.cores = None;
+        self.ranks.iter().for_each(|rank| env.checker.rank_forgotten(self.id, rank.process));
     }
 
     pub fn has_ranks(&self) -> bool {
@@ -111,6 +141,10 @@ impl Shepherd {
         self.busy_until.take_if(|until| *until <= env.now);
         self.start_one(env);
         (0..self.ranks.len()).for_each(|slot| self.run(slot, env));
+        if let Some(end) = self.stager.as_mut().and_then(|stager| stager.step(env)) {
+            self.stager = None;
+            self.handle(Event::Files(end), env);
+        }
         loop {
             self.share.tick(clock(env), &mut self.effects);
             if self.effects.is_empty() {
@@ -122,7 +156,9 @@ impl Shepherd {
             Doing::Working { until: at } | Doing::Dying { at, .. } => Some(at),
             _ => None,
         });
-        self.due = earliest([self.share.deadline().map(millis), self.busy_until, ranks.min()]);
+        let stager = self.stager.as_ref().map(|stager| stager.due);
+        let deadline = self.share.deadline().map(millis);
+        self.due = earliest([deadline, self.busy_until, ranks.min(), stager]);
     }
 
     /// Ends the shepherd. Its ranks die with it.
@@ -149,6 +185,7 @@ impl Shepherd {
                     }
                     env.checker.seen.extend(world.cancelled.then_some(Situation::WorldCancelled));
                 }
+                self.is_leaving |= matches!(*order, order::Kind::Release(_));
                 Event::Order(*order)
             }
             FromAgent::Beat(beat) => Event::Beat(beat),
@@ -178,7 +215,7 @@ impl Shepherd {
             return self.handle(Event::Unstartable(slot, verdict::internal("no program")), env);
         }
         env.trace(format_args!("rank {process} of {} starts", self.id));
-        env.checker.rank_started(self.id, process, &self.cores);
+        env.checker.rank_started(self.id, process, self.cores.as_ref());
         self.handle(Event::Rank(slot, RankEvent::Started { pid: slot as u32 }), env);
         self.handle(Event::Rank(slot, RankEvent::Initialized), env);
         self.work(slot, env);
@@ -274,9 +311,28 @@ impl Shepherd {
         self.work(slot, env);
     }
 
+    fn note_report(&mut self, report: &pb::Report, env: &mut Environment) {
+        let verdicts = || report.failures.iter().filter_map(|failure| failure.verdict.as_ref());
+        self.is_leaving |= verdicts().any(|verdict| verdict.reason() == pb::Reason::NodeLost);
+        if report.state().is_final() && !self.is_leaving {
+            env.storage.share_ended_in_order(self.id);
+        }
+    }
+
     fn carry_out(&mut self, effect: Effect, env: &mut Environment) {
         match effect {
-            Effect::Send(news) => self.outbox.send(env.soon(), Some(news)),
+            Effect::Send(news) => {
+                if let news::Kind::Report(report) = &news {
+                    self.note_report(report, env);
+                }
+                self.outbox.send(env.soon(), Some(news));
+            }
+            Effect::Stage(step) => {
+                let own = self.slots_of(0).into_iter().map(|slot| self.ranks[slot].process.rank);
+                let ranks: Vec<_> = own.collect();
+                self.stager =
+                    step.map(|step| Stager::start(step, self.id, self.number, &ranks, env));
+            }
             Effect::Signal(signal) => {
                 (0..self.ranks.len()).for_each(|slot| self.signal(slot, signal, env));
             }

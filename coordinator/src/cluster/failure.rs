@@ -32,7 +32,7 @@ pub enum Fault {
         verdict: pb::Verdict,
         was_silent_first: bool,
     },
-    /// A lost share has no lease, so its ranks may never end and no other attempt is safe.
+    /// A lost share has no lease that runs out, so its ranks may never end and no other attempt is safe.
     RanksUnreachable,
     /// A provider is about to take away a node with a share of the attempt.
     Preempted(pb::Verdict),

@@ -9,6 +9,7 @@ mod placement;
 mod records;
 mod requests;
 mod results;
+mod silence;
 mod spawn;
 mod status;
 mod world;
@@ -49,6 +50,8 @@ pub struct Attempt {
     silent_first: BTreeSet<u32>,
     /// No next attempt may start before this, since a lost node has not confirmed its end.
     fence: Option<Time>,
+    /// When the shares were told to stop, or one was told again on a new link.
+    stop_sent_at: Option<Time>,
     wire_up: WireUp,
     collectives: Collectives,
     requests: Requests,
@@ -117,6 +120,7 @@ impl Attempt {
             unlinked: BTreeSet::new(),
             silent_first: BTreeSet::new(),
             fence: None,
+            stop_sent_at: None,
             wire_up: WireUp::NotYet(None),
             collectives: Collectives::default(),
             requests: Requests::default(),
@@ -359,6 +363,7 @@ impl Attempt {
         self.unlinked.remove(&number);
         self.silent_first.remove(&number);
         self.sent.forget(number);
+        self.stop_sent_at = None;
         if stopping && !held {
             self.cut_short(number);
         }

@@ -12,6 +12,9 @@ use crate::cluster::{Context, Effect, Settings, Time};
 
 /// How long the end of a stopped job is kept from watchers while a slow reader takes its output.
 const READER_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long after the grace a stopped job waits for a share that has never answered. An agent that works
+/// has by then killed such a share, cleaned up and said so.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Deadline {
@@ -26,6 +29,8 @@ pub(super) enum Deadline {
     Start,
     /// See [`READER_TIMEOUT`].
     Reader,
+    /// See [`ANSWER_TIMEOUT`].
+    Answer,
     /// A spawn has waited too long for cores.
     Spawn,
     /// Nodes have taken too long to send their stacks.
@@ -89,7 +94,9 @@ impl Job {
         let reader = attempt.ranks_gone_at().filter(|_| only_output_is_left);
         let reader = reader.map(|gone_at| (gone_at + READER_TIMEOUT, Deadline::Reader));
         let spawns = attempt.pending_spawns().iter().map(|it| (it.give_up_at, Deadline::Spawn));
-        start.into_iter().chain(reader).chain(spawns).min_by_key(|(at, _)| *at)
+        let answer_due = |since| (since + self.spec.grace() + ANSWER_TIMEOUT, Deadline::Answer);
+        let answer = attempt.unanswered_since().map(answer_due);
+        start.into_iter().chain(reader).chain(answer).chain(spawns).min_by_key(|(at, _)| *at)
     }
 
     /// Acts on the deadlines that have passed.
@@ -132,11 +139,23 @@ impl Job {
                 // The scheduler refuses the spawn.
                 Deadline::Spawn => context.queue.deadline_passed(),
                 Deadline::Reader => self.outcome.finalise(now),
+                Deadline::Answer => self.abandon_silent_shares(context),
                 // `finish_trace` has acted on it.
                 Deadline::Trace => {}
             }
         }
         advance
+    }
+
+    /// Ends the job without the shares that have never answered. Their nodes still renew their leases,
+    /// so no further attempt would be safe.
+    fn abandon_silent_shares(&mut self, context: &mut Context) {
+        let silent = self.phase.attempt().into_iter().flat_map(Attempt::silent_shares);
+        for (share, node) in silent.collect::<Vec<_>>() {
+            self.notice(&format!("node {node} never answered about the job; restart its agent"));
+            self.lose_share(share, &node, "it never answered about the job", None, context);
+            self.judge(Fault::RanksUnreachable);
+        }
     }
 
     /// Ends the job as unschedulable.

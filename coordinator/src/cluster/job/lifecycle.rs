@@ -94,6 +94,9 @@ impl Job {
         if attempt.has_run() {
             self.started_at.get_or_insert(context.now);
         }
+        if self.outcome.stop().is_some() {
+            attempt.note_stopping(context.now);
+        }
         let unconfirmed = attempt.note_ranks_gone(&mut context.nodes, context.now);
         if !self.is_stored() {
             for node in unconfirmed {

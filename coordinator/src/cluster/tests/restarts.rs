@@ -77,3 +77,27 @@ fn a_job_that_backs_off_keeps_its_cores_and_no_others() {
     rig.wait(1, &[1, 2]);
     assert_eq!(rig.cluster.summary(id.job).unwrap().state(), JobState::Starting);
 }
+
+#[test]
+fn a_killed_job_ends_and_frees_its_cores_though_a_share_never_answers() {
+    let mut rig = Rig::new(1);
+    let id = rig.submit(spec(1, |_| ()));
+    rig.submit(spec(1, |_| ()));
+    rig.kill(id, "kill");
+    rig.orders();
+    // The grace is 10 s.
+    assert_eq!(seconds_until_assigned(&mut rig, &[1]), 100);
+    assert_eq!(rig.verdict(id), (Reason::Killed, 143));
+    assert!(rig.ended[&id.job].notices[0].contains("node n1 never answered"));
+}
+
+#[test]
+fn a_share_that_never_answers_is_followed_by_no_other_attempt() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(2, restarts_on_any_failure));
+    rig.fail(2, id, 7);
+    rig.orders();
+    rig.wait(100, &[1, 2]);
+    assert_eq!(rig.verdict(id), (Reason::RankExit, 7));
+    assert_eq!(rig.orders(), ["n2 Release"]);
+}

@@ -8,12 +8,17 @@
  *   fill=KIB         put about that much, which the next barrier carries
  *   rounds=N         N times: put, barrier, get and check the next rank's value
  *   busy=FILE        rounds with numbered lines between them, until rank 0 finds the file
+ *   pace=MS          the pause after each round of a later busy; the default is 20
+ *   spawn=N,WORD...  start a world of N ranks that run these words
+ *   copy=FILE,DIR    write a line with the attempt, and then FILE, to DIR/RANK
+ *   notice           from now on, write "ATTEMPT RANK got SIGWINCH" to stderr for each such signal
  *   mapping          print PMI_process_mapping
  *   lines=N          print N numbered lines of 80 bytes, in writes that ignore their ends
  *   say=TEXT         print a line
  *   await=FILE       wait until the file exists
  *   exit=CODE  pause
  */
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,9 +27,9 @@
 
 enum { MAX_LINE = 2048, MAX_VALUE = 1000 };
 
-static int rank, size, server;
+static int rank, size, server, pace_ms = 20;
 static FILE *replies;
-static char kvs[MAX_LINE];
+static char kvs[MAX_LINE], signal_notice[MAX_LINE];
 
 static void fail(const char *what, const char *detail) {
     fprintf(stderr, "pmi_client: rank %d: %s: %s\n", rank, what, detail);
@@ -86,24 +91,62 @@ static void check(int owner, int round, int bytes) {
     if (strcmp(got, value_of(owner, round, bytes))) fail("wrong value", got);
 }
 
+/* Returns "ATTEMPT RANK". A spawned rank is written WORLD.RANK. */
+static const char *who(void) {
+    static char name[64];
+    int attempt = variable("MPICTL_ATTEMPT"), world = variable("MPICTL_WORLD");
+    if (world) sprintf(name, "%d %d.%d", attempt, world, rank);
+    else sprintf(name, "%d %d", attempt, rank);
+    return name;
+}
+
 /* Passes barriers and prints numbered lines until rank 0 finds the file. A line is "ATTEMPT RANK NUMBER
  * FILLER", and the last has "end" for its filler. A round's lines fit in one atomic write, so a rank
  * that is killed leaves no partial line. */
 static void keep_busy(const char *file, int *round) {
-    int attempt = variable("MPICTL_ATTEMPT"), line = 0;
-    for (int over = 0; !over; usleep(20000)) {
+    const char *me = who();
+    int line = 0;
+    for (int over = 0; !over; usleep(pace_ms * 1000)) {
         put(++*round, 0);
         if (rank == 0) ask("cmd=put kvsname=%s key=over%d value=%d\n", kvs, *round, !access(file, F_OK));
         barrier();
         check((rank + 1) % size, *round, 0);
         over = atoi(field(ask("cmd=get kvsname=%s key=over%d\n", kvs, *round), " value="));
-        for (int count = 0; count < 20; count++) printf("%d %d %d %060d\n", attempt, rank, line++, 0);
+        for (int count = 0; count < 20; count++) printf("%s %d %060d\n", me, line++, 0);
         fflush(stdout);
     }
-    printf("%d %d %d end\n", attempt, rank, line);
+    printf("%s %d end\n", me, line);
 }
 
-static void take(const char *name, const char *value) {
+static void spawn(char *words) {
+    const char *ranks = strsep(&words, ","), *program = strsep(&words, ",");
+    char *arguments;
+    size_t length;
+    FILE *list = open_memstream(&arguments, &length);
+    int count = 0;
+    while (words) fprintf(list, "arg%d=%s\n", ++count, strsep(&words, ","));
+    fclose(list);
+    ask("mcmd=spawn\nnprocs=%s\nexecname=%s\ntotspawns=1\nspawnssofar=1\nargcnt=%d\n%s"
+        "preput_num=0\ninfo_num=0\nendcmd\n", ranks, program, count, arguments);
+    free(arguments);
+}
+
+static void copy(char *words) {
+    const char *source = strsep(&words, ",");
+    char target[MAX_LINE], buffer[1 << 16];
+    snprintf(target, sizeof target, "%s/%d", words, rank);
+    FILE *from = fopen(source, "r"), *to = fopen(target, "wx");
+    if (!from || !to) fail("cannot open", from ? target : source);
+    fprintf(to, "%d\n", variable("MPICTL_ATTEMPT"));
+    for (size_t got; (got = fread(buffer, 1, sizeof buffer, from));) fwrite(buffer, 1, got, to);
+    if (ferror(from) || ferror(to) || fclose(from) || fclose(to)) fail("cannot copy", source);
+}
+
+static void write_signal_notice(int number) {
+    if (write(STDERR_FILENO, signal_notice, strlen(signal_notice)) < 0) _exit(128 + number);
+}
+
+static void take(const char *name, char *value) {
     static int round;
     int number = atoi(value);
     if (!strcmp(name, "init")) {
@@ -129,6 +172,15 @@ static void take(const char *name, const char *value) {
         }
     } else if (!strcmp(name, "busy")) {
         keep_busy(value, &round);
+    } else if (!strcmp(name, "pace")) {
+        pace_ms = number;
+    } else if (!strcmp(name, "spawn")) {
+        spawn(value);
+    } else if (!strcmp(name, "copy")) {
+        copy(value);
+    } else if (!strcmp(name, "notice")) {
+        sprintf(signal_notice, "%s got SIGWINCH\n", who());
+        signal(SIGWINCH, write_signal_notice);
     } else if (!strcmp(name, "mapping")) {
         puts(field(ask("cmd=get kvsname=%s key=PMI_process_mapping\n", kvs), " value="));
     } else if (!strcmp(name, "lines")) {

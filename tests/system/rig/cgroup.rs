@@ -1,6 +1,7 @@
 //! A cgroup of a test's own, beneath the test's, in which mpictl is started as a service manager
 //! would start it. Whatever mpictl makes is then found beneath that cgroup.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -62,12 +63,22 @@ impl<'a> TestCgroup<'a> {
         Ok(())
     }
 
+    /// Returns the words to put in front of a command so that it runs in the cgroup.
+    pub fn wrapper(&self) -> Vec<String> {
+        let groups: Vec<_> = self.groups.iter().map(|group| group.to_str().unwrap()).collect();
+        ["sh", "-c", ENTER, &groups.join(" ")].map(Into::into).into()
+    }
+
     /// Returns a client whose commands run in the cgroup.
     pub fn client(&self) -> Client<'a> {
-        let groups: Vec<_> = self.groups.iter().map(|group| group.to_str().unwrap()).collect();
-        self.sandbox
-            .client()
-            .entering(["sh", "-c", ENTER, &groups.join(" ")].map(Into::into).into())
+        self.sandbox.client().entering(self.wrapper())
+    }
+
+    /// Lists the processes in the cgroup and beneath it, in order of pid.
+    pub fn processes(&self) -> Vec<Pid> {
+        let groups = self.contents().into_iter().chain(self.groups.clone());
+        let pids: BTreeSet<Pid> = groups.flat_map(|group| members(&group)).collect();
+        pids.into_iter().collect()
     }
 
     /// Gives the cgroup CPU time ahead of everything else, the test included.
@@ -131,15 +142,22 @@ impl Drop for TestCgroup<'_> {
             if busy.is_empty() {
                 return;
             }
-            for group in busy {
-                let pids = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
-                for pid in pids.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 0) {
-                    let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
-                }
+            for pid in busy.iter().flat_map(|group| members(group)) {
+                let _ = kill(pid, Signal::SIGKILL);
             }
             std::thread::sleep(Duration::from_millis(10));
         }
     }
+}
+
+/// Lists the processes that are in this very group.
+fn members(group: &Path) -> Vec<Pid> {
+    let pids = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
+    pids.lines()
+        .filter_map(|pid| pid.parse().ok())
+        .filter(|pid| *pid > 0)
+        .map(Pid::from_raw)
+        .collect()
 }
 
 fn groups_beneath(group: &Path) -> Vec<PathBuf> {

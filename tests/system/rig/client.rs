@@ -21,7 +21,7 @@ pub struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub(super) fn new(sandbox: &'a Sandbox) -> Self {
-        let binary = env!("CARGO_BIN_EXE_mpictl").into();
+        let binary = super::binary();
         Self { sandbox, binary, entry: Vec::new(), profile: None, run_options: "" }
     }
 

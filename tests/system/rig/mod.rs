@@ -20,8 +20,10 @@ mod sandbox;
 mod small_disk;
 mod terminal;
 mod testbed;
+mod thread_disk;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use browser::Browser;
@@ -34,13 +36,15 @@ pub use half_commit::HalfCommit;
 pub use libraries::Library;
 pub use network::Network;
 pub use processes::{
-    blocked_signals, bytes_written, is_stopped, parent, peak_memory, real_uid, sockets,
+    blocked_signals, bytes_written, command_line, is_spare, is_stopped, parent, peak_memory,
+    real_uid, sockets,
 };
 pub use relay::{Direction, StallingRelay};
 pub use sandbox::Sandbox;
 pub use small_disk::SmallDisk;
 pub use terminal::Terminal;
 pub use testbed::Testbed;
+pub use thread_disk::ThreadDisk;
 
 /// How long a test waits for anything. Only a failing test reaches it, so it is far above what a loaded
 /// machine needs. Ranks that must not end by themselves, and graces that must not pass, last ten minutes.
@@ -50,6 +54,14 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 pub const HOLD: &str = "echo ready; exec sleep 600";
 /// A shell command that returns once the test has written the file `go`.
 pub const GATE: &str = "until [ -e go ]; do sleep 0.05; done";
+
+/// Returns the build of mpictl that clients and daemons run: the file that `MPICTL_TEST_BINARY` names, or else
+/// the one that was built with the tests.
+pub fn binary() -> PathBuf {
+    std::env::var_os("MPICTL_TEST_BINARY").map_or(env!("CARGO_BIN_EXE_mpictl").into(), |path| {
+        std::fs::canonicalize(path).expect("MPICTL_TEST_BINARY names a file")
+    })
+}
 
 /// Returns the first value that `probe` gives, or panics after [`WAIT_TIMEOUT`].
 #[track_caller]

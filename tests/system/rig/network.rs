@@ -2,8 +2,6 @@
 //! service and no server of any kind. They are joined by a bridge in one more namespace, so the
 //! machine's own network is never touched. No namespace has a name: each lasts as long as the
 //! process that holds it.
-//!
-//! `network.client(host).command("nft ...")` cuts a link, and `ss -K` resets one.
 
 use std::net::Ipv4Addr;
 
@@ -23,6 +21,13 @@ mount -t sysfs sysfs /sys
 mount --rbind "../$0/cgroup" /sys/fs/cgroup
 echo ready
 exec sleep infinity"#;
+
+/// Rules for nftables that drop all of a host's packets, so neither end is told anything.
+const CUT: &str = r#"table inet cut {
+    chain arriving { type filter hook input priority 0; iifname "eth0" drop; }
+    chain leaving { type filter hook postrouting priority 0; oifname "eth0" drop; }
+}
+"#;
 
 /// A set of hosts, numbered from 0.
 pub struct Network<'a> {
@@ -64,6 +69,25 @@ impl<'a> Network<'a> {
             network.client(host).command("ip -batch -").input(add_address).succeed();
         }
         Some(network)
+    }
+
+    /// Checks that [`Self::cut`] works here. If not, it skips the test and returns `None`.
+    pub fn can_cut(&self) -> Option<()> {
+        let trial = self.client(0).command("nft --check --file -").input(CUT).finish();
+        if trial.code != 0 {
+            skip(&format!("it needs nftables: {}", trial.stderr.trim()));
+        }
+        (trial.code == 0).then_some(())
+    }
+
+    /// Drops all packets to and from the host.
+    pub fn cut(&self, host: usize) {
+        self.client(host).command("nft --file -").input(CUT).succeed();
+    }
+
+    /// Undoes [`Self::cut`].
+    pub fn reconnect(&self, host: usize) {
+        self.client(host).command("nft delete table inet cut").succeed();
     }
 
     pub fn hosts(&self) -> usize {

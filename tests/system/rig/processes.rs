@@ -47,7 +47,8 @@ impl Mark {
     }
 }
 
-fn is_spare(pid: Pid) -> bool {
+/// Whether the process is a shepherd that its agent has not yet given a job.
+pub fn is_spare(pid: Pid) -> bool {
     field(pid, "status", "Name:").is_some_and(|name| name == "mpictl-spare")
         && parent(pid).is_some_and(|agent| command_line(agent).contains("mpictl"))
 }

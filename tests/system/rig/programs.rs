@@ -37,6 +37,12 @@ pub fn threads() -> &'static Path {
     PROGRAM.as_ref().expect("building mpictl needs cc too")
 }
 
+/// Builds tests/programs/witness.c, which records a rank's start and then runs the rank's program.
+pub fn witness() -> &'static Path {
+    static PROGRAM: Program = LazyLock::new(|| compile("cc", "tests/programs/witness.c"));
+    PROGRAM.as_ref().expect("building mpictl needs cc too")
+}
+
 /// Builds tests/programs/mpi.c with the distribution's MPICH.
 pub fn mpich() -> Option<&'static Path> {
     static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "tests/programs/mpi.c"));

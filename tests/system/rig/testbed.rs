@@ -8,15 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::processes::{command_line, parent};
-use super::{Client, Cluster, Network, Process, Sandbox, skip, wait_until};
-
-const BINARY: &str = env!("CARGO_BIN_EXE_mpictl");
-/// Rules for nftables that drop all of a host's packets, so neither end is told anything.
-const CUT: &str = r#"table inet cut {
-    chain arriving { type filter hook input priority 0; iifname "eth0" drop; }
-    chain leaving { type filter hook postrouting priority 0; oifname "eth0" drop; }
-}
-"#;
+use super::{Client, Cluster, Network, Process, Sandbox, wait_until};
 
 /// A cluster with a handle on each agent, so that a test can stop, freeze or cut off any part.
 pub struct Testbed<'a> {
@@ -33,7 +25,7 @@ pub struct Testbed<'a> {
 impl<'a> Testbed<'a> {
     /// Starts a cluster on this machine's loopback. `options` are the coordinator's.
     pub fn on_loopback(sandbox: &'a Sandbox, nodes: usize, options: &'a str) -> Self {
-        Self::on_loopback_with_binary(sandbox, nodes, options, BINARY.as_ref())
+        Self::on_loopback_with_binary(sandbox, nodes, options, &super::binary())
     }
 
     /// Does what [`Self::on_loopback`] does, with another build of mpictl.
@@ -52,14 +44,10 @@ impl<'a> Testbed<'a> {
     /// Skips the test and returns `None` where that is not possible.
     pub fn in_namespaces(sandbox: &'a Sandbox, nodes: usize, options: &'a str) -> Option<Self> {
         let network = Network::new(sandbox, nodes + 1)?;
-        let trial = network.client(0).command("nft --check --file -").input(CUT).finish();
-        if trial.code != 0 {
-            skip(&format!("it needs nftables: {}", trial.stderr.trim()));
-            return None;
-        }
+        network.can_cut()?;
         let address = (network.address(0), 7000).into();
         let cluster = Cluster::start(network.client(0), address, "state", options);
-        Some(Self::enrol(sandbox, BINARY.as_ref(), cluster, Some(network), nodes))
+        Some(Self::enrol(sandbox, &super::binary(), cluster, Some(network), nodes))
     }
 
     fn enrol(
@@ -158,20 +146,24 @@ impl<'a> Testbed<'a> {
         });
     }
 
-    /// Returns a client in a host's namespaces. It panics on loopback, so that no test can break this
-    /// machine's own network.
+    /// Returns the hosts. It panics on loopback, so that no test can break this machine's own network.
+    fn network(&self) -> &Network<'a> {
+        self.network.as_ref().expect("links are broken only in namespaces")
+    }
+
+    /// Returns a client in a host's namespaces.
     fn namespace(&self, host: usize) -> Client<'a> {
-        self.network.as_ref().expect("links are broken only in namespaces").client(host)
+        self.network().client(host)
     }
 
     /// Drops all packets to and from the host.
     pub fn cut(&self, host: usize) {
-        self.namespace(host).command("nft --file -").input(CUT).succeed();
+        self.network().cut(host);
     }
 
     /// Undoes [`Self::cut`].
     pub fn reconnect(&self, host: usize) {
-        self.namespace(host).command("nft delete table inet cut").succeed();
+        self.network().reconnect(host);
     }
 
     /// Resets the host's TCP connections, and returns how many there were.

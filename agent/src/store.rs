@@ -20,6 +20,7 @@ use crate::renewal_file::RenewalFile;
 
 const LAYOUT_VERSION: u32 = 1;
 const PAGE_BYTES: usize = 4096;
+const EPOCH_FILE: &str = "epoch";
 /// More than an encoded epoch takes.
 const EPOCH_BYTES: usize = 256;
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
@@ -80,28 +81,34 @@ pub fn short_path(dir: &File, name: &str) -> PathBuf {
     format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into()
 }
 
-/// Whether the records are too damaged to name every share that may be running. A shepherd's socket is
-/// made after its record and removed before it, so it is never alone in a sound directory.
-fn may_have_forgotten(shares: &Path) -> bool {
+/// Empties the epoch in a state directory, whose node has joined another cluster.
+pub fn forget_epoch(state_dir: &Path) -> Result<(), AgentError> {
+    let file = state_dir.join(EPOCH_FILE);
+    fs::write(&file, []).map_err(AgentError::file(file))
+}
+
+/// Lists the shepherds' sockets that have no sound record. A socket is made after its record and removed
+/// before it, so each is a share that may be running and that the agent has forgotten.
+fn unrecorded_sockets(shares: &Path) -> io::Result<Vec<PathBuf>> {
     let is_sound = |record: PathBuf| {
         let record = fs::read(record).ok().and_then(|bytes| ShareRecord::decode(&*bytes).ok());
         record.is_some_and(|record| !record.incarnation.is_empty())
     };
-    let Ok(entries) = fs::read_dir(shares) else { return true };
-    let mut paths = entries.flatten().map(|entry| entry.path());
-    paths.any(|path| {
-        path.extension() == Some("socket".as_ref()) && !is_sound(path.with_extension(""))
-    })
+    let paths = fs::read_dir(shares)?.flatten().map(|entry| entry.path());
+    let sockets = paths.filter(|path| path.extension() == Some("socket".as_ref()));
+    Ok(sockets.filter(|socket| !is_sound(socket.with_extension(""))).collect())
 }
 
 impl AgentStore {
     pub fn open(path: &Path) -> Result<Self, AgentError> {
         let dir = StateDir::open(path, "agent", LAYOUT_VERSION)?;
         let (id_file, shares) = (dir.path().join("id"), dir.path().join("shares"));
-        if !id_file.exists() || may_have_forgotten(&shares) {
+        let forgotten = unrecorded_sockets(&shares);
+        if !id_file.exists() || !forgotten.as_ref().is_ok_and(Vec::is_empty) {
             write_private(&id_file, random_incarnation().as_bytes())
                 .map_err(AgentError::file(&id_file))?;
         }
+        forgotten.iter().flatten().for_each(|socket| drop(fs::remove_file(socket)));
         let id = fs::read_to_string(&id_file).map_err(AgentError::file(id_file))?;
         let boot = procfs::sys::kernel::random::boot_id()
             .map_err(io::Error::other)
@@ -111,7 +118,7 @@ impl AgentStore {
             .map_err(AgentError::file(&shares))?;
         let renewal = dir.path().join("renewed");
         let renewal = RenewalFile::open(&renewal).map_err(AgentError::file(&renewal))?;
-        let epoch_file = dir.path().join("epoch");
+        let epoch_file = dir.path().join(EPOCH_FILE);
         let epoch =
             File::options().create(true).truncate(false).read(true).write(true).open(&epoch_file);
         let epoch = epoch.map_err(AgentError::file(epoch_file))?;
@@ -198,5 +205,17 @@ mod tests {
         assert_eq!(store.records().unwrap(), [(id, record)]);
         store.forget(id);
         assert_eq!(fs::read_dir(&store.shares).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_lost_record_changes_the_incarnation_once() {
+        let temp = tempfile::tempdir().unwrap();
+        let incarnation = || AgentStore::open(temp.path()).unwrap().incarnation;
+        let first = incarnation();
+        assert_eq!(incarnation(), first);
+        fs::write(temp.path().join("shares/lost.socket"), "").unwrap();
+        let second = incarnation();
+        assert_ne!(second, first);
+        assert_eq!(incarnation(), second);
     }
 }

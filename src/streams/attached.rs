@@ -124,7 +124,7 @@ impl AttachedStreams {
         self.printer.live(line);
     }
 
-    /// Stops waiting for stalled readers: from now on, one that takes nothing for 2 s gets no more.
+    /// Stops waiting for stalled readers: from now on, one that has stalled gets no more.
     pub fn abandon_if_stalled(&self) {
         self.printer.abandon_if_stalled();
     }

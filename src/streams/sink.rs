@@ -19,6 +19,9 @@ use super::Descriptor;
 
 /// A reader that takes nothing for this long has stalled.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The same for a regular file. It has no reader that could have stopped, and a busy disk often takes
+/// seconds over one write.
+const FILE_STALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The largest write, which is the size of a pipe. Progress shows only when a write returns.
 const WRITE_BYTES: usize = 64 << 10;
@@ -35,6 +38,7 @@ type Request = (Vec<Bytes>, oneshot::Sender<Result<(), Errno>>);
 /// The writing end of stdout or stderr.
 pub struct Sink {
     state: State,
+    stall_timeout: Duration,
     abandon_stalled: watch::Receiver<bool>,
 }
 
@@ -48,7 +52,10 @@ impl Sink {
     /// Makes a sink. Once `abandon_stalled` is true, it stops waiting for a reader that has
     /// stalled.
     pub fn new(descriptor: Descriptor, abandon_stalled: watch::Receiver<bool>) -> Self {
-        Self { state: State::Unused(descriptor), abandon_stalled }
+        let is_file = rustix::fs::fstat(descriptor.as_fd())
+            .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file());
+        let stall_timeout = if is_file { FILE_STALL_TIMEOUT } else { STALL_TIMEOUT };
+        Self { state: State::Unused(descriptor), stall_timeout, abandon_stalled }
     }
 
     /// Writes all of `data`. After an error or an abandoned stall, later calls discard their data
@@ -66,7 +73,7 @@ impl Sink {
         let _ = requests.send((data, done));
         let stalled = async {
             let _ = self.abandon_stalled.wait_for(|abandon_stalled| *abandon_stalled).await;
-            while let Ok(Ok(())) = timeout(STALL_TIMEOUT, progress.changed()).await {}
+            while let Ok(Ok(())) = timeout(self.stall_timeout, progress.changed()).await {}
         };
         tokio::select! {
             biased;

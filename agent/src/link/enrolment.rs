@@ -39,6 +39,9 @@ pub async fn credentials(
     // Keep the old key. The name stays bound to it, even once its certificate has expired.
     let old_key = saved.as_ref().map(|saved| saved.key().clone());
     let saved = saved.filter(|saved| saved.pin() == token.pin());
+    if let (None, Some(dir)) = (&saved, state_dir) {
+        crate::store::forget_epoch(dir)?;
+    }
     let saved = saved.map(|saved| saved.at(token.address().clone()));
 
     // The key is saved first, so that a crash after the token is spent does not lock us out.

@@ -58,7 +58,7 @@ impl ShareSet {
     ) -> Result<Self, AgentError> {
         let records = context.store.as_ref().map(|store| store.records()).transpose()?;
         let mut shares = Self {
-            last_epoch: context.store.as_ref().and_then(|store| store.last_epoch()),
+            last_epoch: None,
             context,
             link_watch,
             mailboxes: HashMap::new(),
@@ -85,7 +85,7 @@ impl ShareSet {
 
     /// The last epoch that a coordinator has told this node, for a Hello.
     pub fn last_epoch(&self) -> Option<pb::Epoch> {
-        self.last_epoch
+        self.last_epoch.or_else(|| self.context.store.as_ref()?.last_epoch())
     }
 
     /// Remembers the epoch in a message. A coordinator of protocol 1 sends none.

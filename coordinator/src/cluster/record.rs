@@ -33,6 +33,8 @@ pub struct Change {
     pub head: pb::StoredJob,
     /// The parts to replace. `None` deletes one.
     pub parts: BTreeMap<Part, Option<pb::StoredJob>>,
+    /// See [`Record::begins_work`].
+    pub begins_work: bool,
 }
 
 /// Names a part of a stored job. Parts are merged in the order of this type.
@@ -64,10 +66,6 @@ impl Record {
     /// Whether the write begins new work: a job, an attempt, a world or a published name. A store that
     /// is short of room refuses these, and keeps what room it has for the others.
     pub fn begins_work(&self) -> bool {
-        let Self::Live(change) = self else { return false };
-        let adds = |(part, value): (&Part, &Option<_>)| {
-            value.is_some() && matches!(part, Part::Spec | Part::World(_) | Part::Name(_))
-        };
-        change.head.verdict.is_none() && change.parts.iter().any(adds)
+        matches!(self, Self::Live(change) if change.begins_work)
     }
 }

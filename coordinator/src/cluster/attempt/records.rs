@@ -19,6 +19,11 @@ impl Attempt {
         head.set_cleared(self.results.cleared);
     }
 
+    /// How many worlds and published names the attempt has added to what is stored. It never falls.
+    pub fn additions(&self) -> usize {
+        self.worlds.len() + self.requests.names_added()
+    }
+
     /// Takes the names of the parts that have changed since the last call.
     pub fn take_changed_parts(&mut self) -> impl Iterator<Item = Part> {
         std::mem::take(&mut self.changed_worlds).into_iter().chain(self.requests.take_changed())

@@ -41,6 +41,7 @@ pub struct Requests {
     names: BTreeMap<Bytes, pb::Name>,
     /// The encoded size of `names`.
     name_bytes: usize,
+    names_added: usize,
     answers: BTreeMap<RequestId, Option<Reply>>,
     /// Requests that are being worked on, so that a repeat is not taken for a new one.
     open: BTreeSet<RequestId>,
@@ -79,6 +80,11 @@ impl Requests {
     /// A number that grows whenever something that must be stored changes.
     pub fn revision(&self) -> u64 {
         self.revision
+    }
+
+    /// How many names have been published, including those that are gone again.
+    pub fn names_added(&self) -> usize {
+        self.names_added
     }
 
     pub fn take_changed(&mut self) -> BTreeSet<Part> {
@@ -215,6 +221,7 @@ impl Requests {
     fn add_name(&mut self, name: pb::Name) {
         self.remove_name(&name.key);
         self.name_bytes += name.encoded_len();
+        self.names_added += 1;
         self.changed.insert(Part::Name(name.key.clone()));
         self.names.insert(name.key.clone(), name);
     }

@@ -87,7 +87,8 @@ impl Job {
     /// The earliest deadline of a placed attempt.
     fn deadline_of(&self, attempt: &Attempt) -> Option<(Time, Deadline)> {
         let stopping = self.outcome.stop().is_some();
-        let start = (!attempt.has_run() && !stopping)
+        // No node is given its share while that cannot be stored, so the job is as good as queued.
+        let start = (!attempt.has_run() && !stopping && !self.saving.is_failing())
             .then(|| (self.since + self.spec.start_timeout(), Deadline::Start));
         let only_output_is_left =
             stopping && !self.has_ended() && !self.outcome.will_restart(&self.spec);

@@ -66,6 +66,10 @@ impl Job {
         context: &mut Context,
     ) -> Result<(), String> {
         let was_submission = !self.is_accepted();
+        // The start timeout begins when the nodes can be told to start.
+        if self.saving.is_failing() && self.phase.attempt().is_some_and(|it| !it.has_run()) {
+            self.since = context.now;
+        }
         self.unwritten.finish_write(result.is_ok());
         self.saving.finish(result.clone(), context.now);
         let rejection = result.err().filter(|_| was_submission);

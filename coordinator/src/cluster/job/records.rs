@@ -41,6 +41,7 @@ pub struct Revision {
     attempt: Option<attempt::Revision>,
     has_left_nodes: bool,
     client: u32,
+    restores_at_submission: u32,
 }
 
 /// The parts of a job that the store may lack. The present attempt lists its own until a write begins.
@@ -49,11 +50,18 @@ pub struct UnwrittenParts {
     in_progress: BTreeSet<Part>,
     /// The job's notices when the last write began.
     notices: Vec<String>,
+    /// The job's work as it is stored, and as the write in progress has it.
+    stored_work: Option<Work>,
+    work_in_progress: Option<Work>,
 }
+
+/// What a placed job has begun: its attempt's number, and how many worlds and names that has added.
+type Work = (u32, usize);
 
 impl Default for UnwrittenParts {
     fn default() -> Self {
-        Self { changed: [Part::Spec].into(), in_progress: BTreeSet::new(), notices: Vec::new() }
+        let (in_progress, notices, stored_work, work_in_progress) = Default::default();
+        Self { changed: [Part::Spec].into(), in_progress, notices, stored_work, work_in_progress }
     }
 }
 
@@ -66,7 +74,9 @@ impl UnwrittenParts {
     /// Ends the write in progress. If it failed, its parts go into the next.
     pub fn finish_write(&mut self, succeeded: bool) {
         let mut parts = std::mem::take(&mut self.in_progress);
-        if !succeeded {
+        if succeeded {
+            self.stored_work = self.work_in_progress;
+        } else {
             self.changed.append(&mut parts);
         }
     }
@@ -79,6 +89,7 @@ impl Job {
             attempt: self.phase.attempt().map(|attempt| attempt.revision()),
             has_left_nodes: matches!(self.phase, Phase::Ended(_)),
             client: self.client.revision(),
+            restores_at_submission: self.restores_at_submission,
         }
     }
 
@@ -89,8 +100,11 @@ impl Job {
             return Record::Ended { request_id: self.request_id.clone(), status: status.into() };
         }
         self.unwritten.in_progress = self.take_changed_parts();
+        self.unwritten.work_in_progress = self.work();
+        let has_more_work = !self.is_accepted() || self.work() > self.unwritten.stored_work;
+        let begins_work = has_more_work && self.outcome.verdict().is_none();
         let parts = self.unwritten.in_progress.iter().map(|it| (it.clone(), self.part(it)));
-        Record::Live(Change { head: self.head(now), parts: parts.collect() }.into())
+        Record::Live(Change { head: self.head(now), parts: parts.collect(), begins_work }.into())
     }
 
     pub fn restore(
@@ -127,11 +141,16 @@ impl Job {
             ..Self::new(id, owner, stored.request_id, spec, arrival, restores, now)
         };
         job.saving = Saving::stored(job.revision());
+        job.unwritten.stored_work = job.work();
         // A whole record is replaced by the head at its next write, which must then bring every part.
         if stored.in_parts {
             job.take_changed_parts();
         }
         Ok(job)
+    }
+
+    fn work(&self) -> Option<Work> {
+        self.phase.attempt().map(|attempt| (self.outcome.attempt(), attempt.additions()))
     }
 
     fn take_changed_parts(&mut self) -> BTreeSet<Part> {

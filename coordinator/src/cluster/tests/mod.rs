@@ -34,6 +34,8 @@ struct Rig {
     cluster: Cluster,
     now: Time,
     disk: Result<(), String>,
+    /// The disk has only its reserve left.
+    is_full: bool,
     orders: Vec<(String, order::Kind)>,
     ended: HashMap<JobId, pb::JobStatus>,
     rejected: Vec<JobId>,
@@ -52,8 +54,19 @@ impl Rig {
         );
         let (orders, ended, rejected, jobs, bytes_written, node_answers) = Default::default();
         let (now, disk) = (Time(0), Ok(()));
-        let mut rig =
-            Self { cluster, now, disk, orders, ended, rejected, jobs, bytes_written, node_answers };
+        let is_full = false;
+        let mut rig = Self {
+            cluster,
+            now,
+            disk,
+            is_full,
+            orders,
+            ended,
+            rejected,
+            jobs,
+            bytes_written,
+            node_answers,
+        };
         (1..=nodes).for_each(|node| rig.hello(node, &[]));
         rig
     }
@@ -66,6 +79,9 @@ impl Rig {
     fn drain(&mut self) {
         for effect in self.cluster.drain_effects(self.now) {
             match effect {
+                Effect::Save(job, record) if self.is_full && record.begins_work() => {
+                    self.send(Event::Saved(job, Err("disk full".into())));
+                }
                 Effect::Save(job, record) => {
                     if let Record::Live(change) = &record {
                         let parts = change.parts.values().flatten().chain([&change.head]);

@@ -110,3 +110,33 @@ fn ten_times_the_restarts_spawns_or_names_write_about_ten_times_the_bytes() {
         assert!((1000..100_000).contains(&few) && many < 12 * few, "{few} and {many} bytes");
     }
 }
+
+#[test]
+fn a_queued_job_outwaits_a_full_disk_however_long_its_start_timeout() {
+    let mut rig = Rig::new(1);
+    let [first, second] = [1, 1].map(|ranks| rig.submit(spec(ranks, |_| ())));
+    rig.is_full = true;
+    rig.report(1, first, ShareState::Finished, |_| ());
+    assert_eq!(rig.verdict(first), (Reason::None, 0));
+    rig.orders();
+    rig.wait(400, &[1]);
+    assert_eq!(rig.orders(), [""; 0]);
+    rig.is_full = false;
+    rig.wait(2, &[1]);
+    assert_eq!(rig.orders(), ["n1 Assign"]);
+    assert!(!rig.ended.contains_key(&second.job));
+}
+
+#[test]
+fn a_full_disk_holds_up_a_new_world_or_name_but_no_change_of_an_old_one() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(1, |_| ()));
+    let apps = spec(1, |_| ()).message().apps.clone();
+    rig.request(1, id, 1, Kind::Spawn(pb::Spawn { apps, ..Default::default() }));
+    rig.orders();
+    rig.is_full = true;
+    rig.report(2, id, ShareState::Running, |report| report.spawned_worlds = 1);
+    assert_eq!(rig.orders(), ["n1 Answer"]);
+    rig.request(1, id, 2, publish(1));
+    assert_eq!(rig.orders(), [""; 0]);
+}

@@ -22,7 +22,7 @@ const THREE_SLOTS: [&str; 3] = ["0/3 a", "1/3 a", "2/3 b"];
 #[track_caller]
 fn lines(mut outcome: Outcome) -> Vec<String> {
     outcome.stderr =
-        outcome.stderr.lines().filter(|line| !line.contains("waiting for nodes")).collect();
+        outcome.stderr.lines().filter(|line| !line.starts_with("mpictl: job ")).collect();
     outcome.sorted_lines()
 }
 

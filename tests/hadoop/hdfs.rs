@@ -198,6 +198,7 @@ fn a_surviving_node_undoes_a_commit_and_the_next_attempt_starts_clean() {
     let (held, job) = (hdfs.half_commit(&bed, ""), bed.user().running_job());
     held.run.signal(Signal::SIGKILL);
     kill(held.shepherds[0], Signal::SIGKILL).unwrap();
+    HalfCommit::wait_until_stopping(&bed);
     assert_eq!(held.resume().code, 137);
     bed.user().wait_for_state(&job, "ERROR_FINISHED");
     assert_eq!(hdfs.listing(), "\n");

@@ -117,7 +117,10 @@ impl Attempt {
     /// Chooses the share that undoes the results of this failed attempt, or lets all shares end.
     pub fn direct_undo(&mut self) {
         let count = |state| self.shares.iter().filter(|it| it.results.undo == state).count();
-        let is_over = self.results.cleared == Milestone::None
+        // A coordinator that was restored from a backup may know less than its shares.
+        let has_written = self.results.cleared > Milestone::None
+            || self.shares.iter().any(|it| it.results.milestone >= Milestone::Uploaded);
+        let is_over = !has_written
             || count(UndoState::Done) > 0
             || count(UndoState::Failed) >= MAX_FAILED_UNDOS;
         let is_quiet = self.shares.iter().all(|it| !it.is_active() || it.waits_to_undo());

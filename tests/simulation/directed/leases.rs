@@ -1,5 +1,7 @@
 //! However a share is lost, the next attempt waits until its ranks are gone.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use mpictl_proto::v1::Reason;
 
@@ -51,6 +53,18 @@ fn the_coordinator_restarts_with_shorter_timeouts() {
     });
 }
 
+/// A new link would renew the lease, and the share could not be torn down yet.
+#[test]
+fn a_lost_node_comes_back_before_its_loss_is_stored() {
+    restarts_after(Kind::Standing, |run| {
+        run.inflict_for(Fault::Partition, 0, 6000);
+        run.inflict_for(Fault::ShortenTimeouts, 0, 0);
+        run.inflict_for(Fault::BreakDisk, 0, 20_000);
+        run.run_for(19_500);
+        run.inflict_for(Fault::Partition, 0, LONG);
+    });
+}
+
 #[test]
 fn an_agent_comes_back_with_a_new_incarnation() {
     restarts_after(Kind::Standing, |run| run.inflict_for(Fault::LoseAgentState, 0, 100));
@@ -78,7 +92,8 @@ fn much_longer_timeouts_cost_a_running_job_nothing() {
         let mut run = cluster(rng, Kind::Standing, 1, vec![long_job(0)]);
         run.inflict_for(Fault::ShortenTimeouts, 0, 0);
         run.run_until_stored(0, |job| job.running);
-        (0..2).for_each(|_| run.inflict_for(Fault::LengthenTimeouts, 0, 0));
+        run.coordinator.timeouts.node = Duration::from_secs(80);
+        run.restart_coordinator();
         assert_eq!(run.end_of(0), (Reason::None, 1));
     });
 }

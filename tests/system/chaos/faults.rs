@@ -15,7 +15,7 @@ use Action::*;
 const GROUP_SIZES: [usize; 7] = [1, 1, 2, 2, 2, 2, 3];
 /// A fault can affect a job that is submitted this long after its end. For example, a coordinator learns that its
 /// disk has room only when it next tries to write.
-const AFTERMATH: Duration = Duration::from_secs(2);
+pub const AFTERMATH: Duration = Duration::from_secs(2);
 
 /// What a fault does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

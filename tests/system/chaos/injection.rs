@@ -125,12 +125,15 @@ impl Run<'_> {
     /// Sees a node's removal through, and lets the node join again as docs/commands.md says.
     fn enrol_again(&mut self, node: usize) {
         let is_this = |request: &Request| matches!(request, Request::Remove(it) if *it == node);
-        if !self.finish_commands().iter().any(is_this) && !self.is_gone(node) {
-            self.wait_until("the removal to be acknowledged", |run| {
+        self.wait_until("the removal to be acknowledged", |run| {
+            // An answer can be lost, and the node is then unknown to the next command.
+            let is_done = run.finish_commands().iter().any(is_this)
+                || run.ask_for_nodes().is_some_and(|nodes| !nodes.contains_key(&node));
+            if !is_done {
                 run.type_command(Request::Remove(node));
-                run.finish_commands().iter().any(is_this) || run.is_gone(node)
-            });
-        }
+            }
+            is_done
+        });
         let what = format!("the agent of n{node} to exit, since it was removed");
         self.wait_until(&what, |run| run.hosts.daemons[node].has_exited());
         self.reap(node);

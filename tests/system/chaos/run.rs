@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::causes::explains_exit;
 use super::checks::{JobCheck, assert_nothing_undone, check_starts};
 use super::commands::{Command, Drain, Request};
-use super::faults::{Action, Fault, Plan, next_group};
+use super::faults::{AFTERMATH, Action, Fault, Plan, next_group};
 use super::hosts::{CLIENT, COORDINATOR, Hosts, NODE_TIMEOUT, NODES};
 use super::jobs::{Job, TURNS, Work, has_ended};
 use super::journal::Journal;
@@ -370,6 +370,9 @@ impl Run<'_> {
 
     /// Checks that the cluster still does each kind of work, that nothing is left, and that its daemons stop well.
     fn check_recovery(&mut self) {
+        self.wait_until("the last fault's aftermath to pass", |run| {
+            run.history.iter().all(|fault| fault.ended.is_some_and(|end| end.elapsed() > AFTERMATH))
+        });
         let first = self.jobs.len();
         for work in [Work::Pmix, Work::Staging, Work::Spawn] {
             self.submit(work);

@@ -11,7 +11,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::rig::{
-    Client, GATE, HOLD, Invocation, Library, Network, Outcome, Sandbox, assert_mentions, wait_until,
+    Client, GATE, HOLD, Invocation, Library, Network, Outcome, Sandbox, assert_mentions,
+    is_stopped, wait_until,
 };
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/batch/launcher");
@@ -307,4 +308,24 @@ fn ranks_see_their_own_hosts_gpus_and_a_dry_run_agrees_with_the_run() {
     assert_eq!(lines(script.run(&options).sh(WHERE).finish()), ["0/1 b"]);
     let planned = script.mpictl("run --dry-run").words(&options).arg("true").succeed();
     assert_mentions(&planned, &["\nb "]);
+}
+
+#[test]
+fn ctrl_z_pauses_every_lease_even_where_the_ranks_have_finished() {
+    let script = Script::lsf();
+    let rank = format!("echo ready; [ $MPICTL_NODE = b ] || {{ {GATE}; echo finished well; }}");
+    let mut run = script.run("--ppn 1 --set coordinator.node-timeout=8s").sh(&rank).start();
+    run.wait_for_output("ready", 2);
+    let (client, job) = (script.client(), script.client().running_job());
+    wait_until("b to finish", || client.status(&job)["nodes"][1]["state"] == "FINISHED");
+    let rank = client.rank_pids(&job)[0];
+    run.signal(Signal::SIGTSTP);
+    wait_until("the job to stop", || is_stopped(rank) && is_stopped(run.pid()));
+    // The sleep is the pause, which is longer than the lease of 10 s.
+    script.sandbox.command("sleep 13").succeed();
+    script.sandbox.write("go", "");
+    run.signal(Signal::SIGCONT);
+    let outcome = run.finish();
+    assert_eq!(outcome.code, 0, "{}", outcome.stderr);
+    assert_eq!(outcome.text(), "ready\nready\nfinished well\n");
 }

@@ -5,9 +5,7 @@ use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 use crate::rig::programs::freeze;
-use crate::rig::{
-    GATE, HOLD, Process, Sandbox, Terminal, Testbed, assert_mentions, is_stopped, root, wait_until,
-};
+use crate::rig::{GATE, HOLD, Process, Sandbox, Testbed, assert_mentions, root};
 use crate::survival::{SHORT_TIMEOUT, assert_usable};
 
 /// A script that fails in the second attempt if any process of the first is alive. Those of the first
@@ -143,24 +141,4 @@ fn the_children_of_an_adopted_shepherd_that_dies_are_dead_before_the_next_attemp
     let outcome = run.finish();
     assert_eq!(outcome.code, 0, "{}", outcome.stderr);
     bed.assert_clean();
-}
-
-#[test]
-fn ctrl_z_pauses_the_lease_where_the_coordinator_stops_with_the_job() {
-    let sandbox = Sandbox::new();
-    let client = sandbox.client();
-    let mut terminal = Terminal::open(&client);
-    let script = format!("echo ready; {GATE}; echo finished well");
-    terminal.press(&format!("$MPICTL run --local-agents 1 sh -c '{script}'\n"));
-    terminal.expect("ready");
-    let rank = client.rank_pids(&client.running_job())[0];
-    terminal.press("\x1a");
-    terminal.expect("Stopped");
-    wait_until("the rank to stop", || is_stopped(rank));
-    // The sleep is the pause, which is longer than the lease of 37.5 s.
-    sandbox.command("sleep 40").succeed();
-    sandbox.write("go", "");
-    terminal.press("fg; echo code $?\n");
-    terminal.expect("finished well");
-    terminal.expect("code 0");
 }

@@ -49,6 +49,11 @@ impl<'a> ShareLease<'a> {
         matches!(self.terms, LeaseTerms::Known(terms, _) if terms.coordinator_suspends)
     }
 
+    /// Whether the lease's length is only assumed, and may really be far longer.
+    pub fn is_assumed(&self) -> bool {
+        matches!(self.terms, LeaseTerms::Unrecorded)
+    }
+
     pub fn has_run_out(&mut self) -> bool {
         self.time_left().is_zero()
     }

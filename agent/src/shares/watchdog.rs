@@ -41,13 +41,18 @@ impl Watchdog {
     /// shepherd that answers is left to end its lease itself, since it knows that lease best.
     pub async fn outlived_lease(&self, mut lease: ShareLease<'_>, mailbox: &Mailbox) {
         let (mut ended, may_pause) = (self.ended.subscribe(), lease.pauses_with_ranks());
+        // A job that may be well within its real lease must not die of one slow answer.
+        let (probe_interval, answer_timeout) = match lease.is_assumed() {
+            true => (PROBE_INTERVAL, ANSWER_TIMEOUT),
+            false => (LEASE_PROBE_INTERVAL, LEASE_ANSWER_TIMEOUT),
+        };
         loop {
             tokio::select! {
                 () = lease.run_out() => {}
                 () = mailbox.wait_for_suspended(true), if may_pause => {}
             }
             let was_paused = may_pause && mailbox.is_suspended();
-            sleep(LEASE_PROBE_INTERVAL).await;
+            sleep(probe_interval).await;
             if *ended.borrow_and_update() {
                 // A spawn can give the share ranks again.
                 let _ = ended.changed().await;
@@ -56,7 +61,7 @@ impl Watchdog {
             self.probe_due.notify_one();
             let too_late = async {
                 lease.run_out().await;
-                sleep(LEASE_ANSWER_TIMEOUT).await;
+                sleep(answer_timeout).await;
             };
             let answered = tokio::select! {
                 biased;

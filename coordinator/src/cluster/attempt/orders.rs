@@ -253,17 +253,18 @@ impl Attempt {
         }
         let fetches = self.requests.wanted_from(number).filter(|it| sent.fetches.insert(*it));
         orders.extend(fetches.map(|process| Kind::Fetch(process.into())));
+        let OrdersForAll { stop, suspended, cleared, undoing, .. } = for_all;
+        // A share whose ranks have ended still has a lease, which must pause with the others.
+        if sent.suspended.replace(suspended) != Some(suspended) {
+            orders.push(Kind::Suspend(pb::Suspend { suspended }));
+        }
         if !self.shares[number as usize].is_open() {
             return;
         }
-        let OrdersForAll { stop, suspended, cleared, undoing, .. } = for_all;
         // A stop does not change the decision that the results stay.
         if (stop.is_none() || cleared == pb::Milestone::Committed) && sent.cleared < cleared {
             sent.cleared = cleared;
             orders.push(Kind::Cleared(cleared.into()));
-        }
-        if sent.suspended.replace(suspended) != Some(suspended) {
-            orders.push(Kind::Suspend(pb::Suspend { suspended }));
         }
         if let Some(stop) = stop
             && sent.stop.replace(stop) != Some(stop)

@@ -156,6 +156,7 @@ impl Job {
             self.notice(&format!("node {node} never answered about the job; restart its agent"));
             self.lose_share(share, &node, "it never answered about the job", None, context);
             self.judge(Fault::RanksUnreachable);
+            self.teardowns.add_unawaited(&node, self.outcome.attempt());
         }
     }
 

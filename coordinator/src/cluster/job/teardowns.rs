@@ -14,8 +14,13 @@ pub struct Teardowns {
 
 impl Teardowns {
     pub fn add(&mut self, node: &NodeName, attempt: u32) {
-        self.unordered.push((node.clone(), attempt));
+        self.add_unawaited(node, attempt);
         self.unconfirmed.insert((node.clone(), attempt));
+    }
+
+    /// Adds a share whose node is sent the order, and is not waited for.
+    pub fn add_unawaited(&mut self, node: &NodeName, attempt: u32) {
+        self.unordered.push((node.clone(), attempt));
     }
 
     /// Takes the shares whose node has not been sent the order.

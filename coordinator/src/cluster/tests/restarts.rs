@@ -99,5 +99,5 @@ fn a_share_that_never_answers_is_followed_by_no_other_attempt() {
     rig.orders();
     rig.wait(100, &[1, 2]);
     assert_eq!(rig.verdict(id), (Reason::RankExit, 7));
-    assert_eq!(rig.orders(), ["n2 Release"]);
+    assert_eq!(rig.orders(), ["n1 Release", "n2 Release"]);
 }

@@ -202,6 +202,24 @@ fn logs_leave_the_database_room_on_a_small_disk() {
 }
 
 #[test]
+fn a_gap_in_a_running_jobs_output_is_still_reported_after_a_restart() {
+    let sandbox = Sandbox::new();
+    let Some(disk) = SmallDisk::new(&sandbox, "8M") else { return };
+    let address = Cluster::free_address();
+    let mut cluster = Cluster::start(disk.client.clone(), address, "work/disk/state", "");
+    cluster.add_agent("n1", "");
+    let client = cluster.admin();
+    let job = client.detach("", &format!("echo dropped; {GATE}"));
+    let reports_gap = || client.mpictl(&format!("logs {job}")).finish().stderr.contains("8 bytes");
+    wait_until("the gap to be reported", reports_gap);
+    cluster.stop_coordinator(SIGKILL);
+    cluster.start_coordinator();
+    sandbox.write("go", "");
+    client.mpictl(&format!("wait {job}")).succeed();
+    assert!(reports_gap());
+}
+
+#[test]
 fn a_full_log_directory_is_reported_once_and_the_job_carries_on() {
     let sandbox = Sandbox::new();
     let Some(disk) = SmallDisk::new(&sandbox, "256K") else { return };

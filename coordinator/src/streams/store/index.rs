@@ -26,6 +26,11 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// The offset after the last byte that is stored.
+    pub fn stored_end(&self) -> u64 {
+        self.segments.back().map_or(0, |last| last.end)
+    }
+
     /// Counts the bytes that are stored.
     pub fn stored(&self) -> u64 {
         self.segments.iter().map(|segment| segment.end - segment.start).sum()

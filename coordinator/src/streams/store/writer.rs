@@ -72,7 +72,7 @@ impl Writer {
         if let Some(live) = self.live.remove(&job) {
             let index = live.index.borrow();
             for (stream, extent) in index.iter() {
-                if extent.segments.back().map_or(0, |last| last.end) < extent.end {
+                if extent.stored_end() < extent.end {
                     self.record_stream_end(job, stream, extent);
                 }
             }
@@ -105,7 +105,11 @@ impl Writer {
                 );
                 self.warn_on_error(written);
             }
+            let earlier_end = extent.end;
             extent.end = extent.end.max(piece.offset + piece.data.len() as u64);
+            if extent.stored_end().max(earlier_end) < extent.end {
+                self.record_gap(id.job, stream, &extent, earlier_end);
+            }
             extent.closed |= piece.closed;
             self.enforce_rank_cap(id.job, stream, extent);
         }
@@ -268,6 +272,15 @@ impl Writer {
             0,
             &[],
         ));
+    }
+
+    /// Records at once that a stream's newest bytes were dropped, since a later coordinator would not
+    /// know. This replaces the empty segment at `earlier_end`, if there is one.
+    fn record_gap(&mut self, job: JobId, stream: StreamKey, extent: &Extent, earlier_end: u64) {
+        let recorded = self.backend.append(SegmentId { job, stream, start: extent.end }, 0, &[]);
+        if self.warn_on_error(recorded).is_some() && extent.stored_end() < earlier_end {
+            self.warn_on_error(self.backend.remove(SegmentId { job, stream, start: earlier_end }));
+        }
     }
 
     fn load(&mut self, job: JobId) -> Index {

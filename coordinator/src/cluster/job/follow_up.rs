@@ -21,6 +21,7 @@ impl Job {
         }
         let is_stored = self.is_stored();
         if is_stored {
+            self.shown_attempt = None;
             context.effects.push(Effect::Acknowledge(self.id));
         } else if let Some(cause) = self.saving.failure(self.revision()) {
             context.effects.push(Effect::Unstored(self.id, cause.to_owned()));

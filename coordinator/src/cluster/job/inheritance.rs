@@ -52,6 +52,7 @@ impl Job {
     /// shares turn out to be gone.
     pub fn lose_unknown_attempt(&mut self, attempt: u32, node: &NodeName) {
         if matches!(self.phase, Phase::Queued(_)) && self.outcome.verdict().is_none() {
+            self.hold_shown_attempt();
             self.outcome.skip_to(attempt);
             self.fail_for_restore(&format!("attempt {attempt} on node {node}"), node);
         }
@@ -78,6 +79,7 @@ impl Job {
         if self.predates_restore(epoch) {
             let earlier_series = self.series_in(epoch) * (self.spec.restarts() + 1);
             let attempt = earlier_series + self.outcome.place_in_series(&self.spec);
+            self.hold_shown_attempt();
             self.outcome.skip_to(attempt);
             self.notice(&format!(
                 "the coordinator was restored from a backup, and the job may have run since that was \

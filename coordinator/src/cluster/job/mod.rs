@@ -61,6 +61,8 @@ pub struct Job {
     quick_failures: u32,
     outcome: Outcome,
     shown: Shown,
+    /// While a new attempt is not stored, the attempt and the count of notices that are shown instead.
+    shown_attempt: Option<(u32, usize)>,
     client: ClientState,
     /// Things to tell the user once.
     notices: Vec<String>,
@@ -144,6 +146,7 @@ impl Job {
             quick_failures: 0,
             outcome: Outcome::default(),
             shown: Shown::Nothing,
+            shown_attempt: None,
             client: ClientState::new(false, now),
             notices: Vec::new(),
             provider_progress: None,
@@ -228,6 +231,11 @@ impl Job {
         if self.notices.len() < MAX_NOTICES && !self.notices.contains(&text) {
             self.notices.push(text);
         }
+    }
+
+    /// Keeps showing the present attempt until the job is next stored. Call it before the number changes.
+    fn hold_shown_attempt(&mut self) {
+        self.shown_attempt.get_or_insert((self.outcome.attempt(), self.notices.len()));
     }
 
     /// Tells the user that the present attempt is a restart, for this cause.

@@ -20,7 +20,7 @@ impl Job {
         self.with_whole_command(pb::JobStatus { shares, ..self.summary() })
     }
 
-    /// The job's status without its shares, and with only the start of its command. It hides a verdict that may not be shown yet.
+    /// The job's status without its shares, and with only the start of its command. It hides a verdict or an attempt that may not be shown yet.
     pub fn summary(&self) -> pb::JobStatus {
         if self.shown >= Shown::Verdict {
             return self.ended_summary();
@@ -34,12 +34,17 @@ impl Job {
         };
         let transfer = self.transfer();
         let counted = transfer.map(with_counts);
+        let mut facts = self.facts();
+        if let Some((attempt, notices)) = self.shown_attempt {
+            facts.attempt = attempt;
+            facts.notices.truncate(notices);
+        }
         pb::JobStatus {
             state: state.into(),
             progress: self.progress_ending_with(counted.clone()),
             steady_progress: transfer.map(|(it, _)| self.progress_ending_with(Some(it.to_owned()))),
             transfer: counted.unwrap_or_default(),
-            ..self.facts()
+            ..facts
         }
     }
 

@@ -140,3 +140,16 @@ fn a_full_disk_holds_up_a_new_world_or_name_but_no_change_of_an_old_one() {
     rig.request(1, id, 2, publish(1));
     assert_eq!(rig.orders(), [""; 0]);
 }
+
+#[test]
+fn a_restart_is_shown_only_once_it_is_stored() {
+    let mut rig = Rig::new(2);
+    let id = rig.submit(spec(1, restartable));
+    let shown = |rig: &Rig| rig.cluster.summary(id.job).map(|it| (it.attempt, it.notices.len()));
+    rig.disk = Err("disk full".into());
+    rig.send(Event::NodeGone(name(1), "it died".into()));
+    assert_eq!(shown(&rig), Some((1, 0)));
+    rig.disk = Ok(());
+    rig.wait(1, &[2]);
+    assert_eq!(shown(&rig), Some((2, 1)));
+}

@@ -1,10 +1,16 @@
 //! Implements `mpictl mpiexec`, which also runs when the binary is called `mpiexec` or `mpirun`. It
-//! turns Hydra's command line into the same [`Launch`] that `mpictl run` makes.
+//! turns a command line of Hydra or Open MPI into the same [`Launch`] that `mpictl run` makes.
 
 mod arguments;
+mod dialect;
 mod hosts;
+mod mca;
+mod options;
+mod parser;
 pub mod singleton;
+mod values;
 mod variables;
+mod word_file;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -13,10 +19,11 @@ use std::time::Duration;
 
 use mpictl_common::hosts::Hosts;
 use mpictl_common::spec::Spec;
-use mpictl_common::units::{millis, parse_duration};
+use mpictl_common::units::millis;
 use mpictl_proto::v1 as pb;
 
 use self::arguments::{Arguments, Program, Request, Universe};
+use self::dialect::Dialect;
 use self::variables::Variables;
 use crate::console;
 use crate::failure::Failure;
@@ -29,7 +36,7 @@ use crate::run::place::Place;
 pub const HELP: &str = include_str!("help.txt");
 /// The default `--grace` of `mpictl run`. mpiexec has no option for it.
 const GRACE: Duration = Duration::from_secs(10);
-/// The default `--start-timeout` of `mpictl run`. mpiexec has no option for it.
+/// The default `--start-timeout` of `mpictl run`.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Returns whether a binary that was started under this name should act as mpiexec. The name may
@@ -40,7 +47,8 @@ pub fn is_called(argv0: &OsStr) -> bool {
 
 /// Runs mpiexec with these arguments, and returns the exit code.
 pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Failure> {
-    let (arguments, place, stdin_rank) = match arguments::parse(words).map_err(Failure::usage)? {
+    let dialect = Dialect::from_environment().map_err(Failure::usage)?;
+    let (arguments, place, stdin_rank) = match parser::parse(words, dialect).map_err(refusal)? {
         Request::Help => return console::print(HELP.trim_end()).map(|()| 0),
         Request::Version => {
             return console::print(concat!("mpiexec (mpictl) ", env!("CARGO_PKG_VERSION")))
@@ -67,36 +75,48 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
     Launch { place, spec, style, list_exit_codes, result_file: None }.run().await
 }
 
+/// Says each fault of a command line on a line of its own. The last becomes the command's failure.
+fn refusal(mut faults: Vec<String>) -> Failure {
+    let last = faults.pop().unwrap_or_default();
+    faults.iter().for_each(|fault| console::say(fault));
+    Failure::usage(last)
+}
+
 /// Builds the job's specification from the command line.
 fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
     let (layout, slots) = hosts::layout(arguments, place)?;
-    let app = |program| app(program, arguments, slots, place);
-    let mut apps: Vec<_> = arguments.programs.iter().map(app).collect();
-    let global = arguments.variables.of_program(&Variables::default(), place.is_this_machine());
+    let app = |(number, program)| app(number, program, arguments, slots, place);
+    let mut apps: Vec<_> = arguments.programs.iter().enumerate().map(app).collect();
+    let global = arguments.variables.of_program(0, &Variables::default(), place.is_this_machine());
+    let timeout = arguments.timeout.map_or_else(timeout_variable, Ok)?;
     Ok(pb::JobSpec {
         env: variables::take_common(global, &mut apps),
         apps,
         layout: Some(layout),
-        limits: Some(pb::RankLimits { rotation: arguments.binding, ..Default::default() }),
+        limits: Some(pb::RankLimits {
+            rotation: arguments.binding,
+            gpus: arguments.gpus,
+            ..Default::default()
+        }),
         timing: Some(pb::Timing {
-            timeout_ms: timeout()?.map(millis),
+            timeout_ms: timeout.map(millis),
             grace_ms: millis(GRACE),
             queue_timeout_ms: None,
-            start_timeout_ms: millis(START_TIMEOUT),
-            stacks_on_timeout: false,
+            start_timeout_ms: millis(arguments.start_timeout.unwrap_or(START_TIMEOUT)),
+            stacks_on_timeout: arguments.stacks_on_timeout && timeout.is_some(),
         }),
-        universe_size: match arguments.universe {
-            Universe::Infinite => None,
-            Universe::System => Some(slots),
-            Universe::Of(size) => Some(size),
+        universe_size: match (arguments.universe, arguments.dialect) {
+            (Some(Universe::Infinite), _) | (None, Dialect::Hydra) => None,
+            (Some(Universe::System), _) | (None, Dialect::OpenMpi) => Some(slots),
+            (Some(Universe::Of(size)), _) => Some(size),
         },
         ..Default::default()
     })
 }
 
 /// Builds the specification of one program. Without `-n` it has `slots` ranks.
-fn app(program: &Program, all: &Arguments, slots: u32, place: &Place) -> pb::App {
-    let mut env = all.variables.of_program(&program.variables, place.is_this_machine());
+fn app(number: usize, program: &Program, all: &Arguments, slots: u32, place: &Place) -> pb::App {
+    let mut env = all.variables.of_program(number, &program.variables, place.is_this_machine());
     // Programs are looked up on the nodes, so `-path` goes at the front of the ranks' PATH.
     if let Some(first) = &program.search_path {
         let rest = env.extract_if(.., |variable| variable.name == "PATH").next();
@@ -119,13 +139,9 @@ fn app(program: &Program, all: &Arguments, slots: u32, place: &Place) -> pb::App
     }
 }
 
-/// Reads `MPIEXEC_TIMEOUT`. As in Hydra, a number that is not positive means no limit.
-fn timeout() -> Result<Option<Duration>, Failure> {
+/// Reads `MPIEXEC_TIMEOUT`.
+fn timeout_variable() -> Result<Option<Duration>, Failure> {
     let text = std::env::var_os("MPIEXEC_TIMEOUT").unwrap_or_default();
-    match text.to_string_lossy().trim() {
-        text if text.is_empty() || text.parse().is_ok_and(|seconds: i64| seconds <= 0) => Ok(None),
-        text => parse_duration(text)
-            .map(Some)
-            .map_err(|error| Failure::usage(format!("MPIEXEC_TIMEOUT: {error}"))),
-    }
+    values::time_limit(text.to_string_lossy().trim())
+        .map_err(|cause| Failure::usage(format!("MPIEXEC_TIMEOUT: {cause}")))
 }

@@ -1,12 +1,13 @@
 //! Builds each program's environment. `-env` overrides `-genv` and `-x`, and those override what is
-//! inherited.
+//! inherited. `-x` and `--mca` apply to every program, but a program's own win over another's.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use mpictl_proto::v1::{App, Variable};
 
+use super::values::split_at_equals;
 use crate::run::environment::{Assignment, for_ranks, is_host_bound};
 
 /// What the options say about the environment, either of one program or of all.
@@ -14,9 +15,30 @@ use crate::run::environment::{Assignment, for_ranks, is_host_bound};
 pub struct Variables {
     /// Which variables are inherited. A program's own choice replaces the global one.
     pub inherit: Option<Inherit>,
-    pub assignments: Vec<Assignment>,
-    /// The names given to `-x`, which are inherited whatever `inherit` says.
-    exported: Vec<OsString>,
+    /// In the order in which they apply.
+    settings: Vec<Setting>,
+}
+
+/// What one option does to one variable.
+struct Setting {
+    name: OsString,
+    change: Change,
+    /// The program before which an `-x` or an `--mca` was written.
+    program: Option<usize>,
+}
+
+pub enum Change {
+    Set(OsString),
+    /// Inherits the variable, whatever `inherit` says. A name that ends in `*` is a prefix.
+    Export,
+    /// Removes the variable. A name that ends in `*` is a prefix.
+    Unset,
+    /// Adds a part to a list such as `PATH`.
+    Extend {
+        part: OsString,
+        separator: char,
+        in_front: bool,
+    },
 }
 
 /// Which of mpiexec's own variables the ranks inherit.
@@ -33,31 +55,85 @@ impl Inherit {
     }
 }
 
-impl Variables {
-    /// Applies `-x NAME` or `-x NAME=VALUE`.
-    pub fn export(&mut self, word: OsString) -> Result<(), &'static str> {
-        if word.as_bytes().contains(&b'=') {
-            self.assignments.push(Assignment::parse(word)?);
-        } else {
-            self.exported.push(word);
+impl Setting {
+    fn covers(&self, name: &OsStr) -> bool {
+        match self.name.as_bytes().strip_suffix(b"*") {
+            Some(prefix) => name.as_bytes().starts_with(prefix),
+            None => self.name == name,
         }
+    }
+}
+
+impl Variables {
+    pub fn change(&mut self, name: impl Into<OsString>, change: Change, program: Option<usize>) {
+        self.settings.push(Setting { name: name.into(), change, program });
+    }
+
+    pub fn assign(&mut self, name: impl Into<OsString>, value: impl Into<OsString>) {
+        self.change(name, Change::Set(value.into()), None);
+    }
+
+    /// Applies `-x NAME` or `-x NAME=VALUE`.
+    pub fn export(&mut self, word: &OsStr, program: Option<usize>) -> Result<(), String> {
+        let (name, value) = split_at_equals(word);
+        if name.is_empty() && value.is_some() {
+            return Err("write NAME=VALUE".into());
+        }
+        self.change(name, value.map_or(Change::Export, Change::Set), program);
         Ok(())
     }
 
-    /// Returns the whole environment of a program. `self` holds the global options, and `own` the
-    /// program's.
-    pub fn of_program(&self, own: &Self, same_host: bool) -> Vec<Variable> {
+    /// Adds settings that all others override.
+    pub fn put_first(&mut self, defaults: Self) {
+        self.settings.splice(..0, defaults.settings);
+    }
+
+    /// Returns whether an option names this variable.
+    pub fn mentions(&self, name: impl AsRef<OsStr>) -> bool {
+        self.settings.iter().any(|setting| setting.name == name.as_ref())
+    }
+
+    /// Returns the whole environment of the program with this number. `self` holds the global
+    /// options, and `own` the program's.
+    pub fn of_program(&self, number: usize, own: &Self, same_host: bool) -> Vec<Variable> {
+        let is_own = |setting: &&Setting| setting.program == Some(number);
+        let own_names: HashSet<_> =
+            self.settings.iter().filter(is_own).map(|it| &it.name).collect();
+        let applies =
+            |it: &&Setting| it.program.is_none() || is_own(it) || !own_names.contains(&it.name);
+        let settings: Vec<_> = self.settings.iter().filter(applies).chain(&own.settings).collect();
         let (all, listed) = match own.inherit.as_ref().or(self.inherit.as_ref()) {
             Some(Inherit::Only(names)) => (false, &names[..]),
             Some(Inherit::All) | None => (true, &[][..]),
         };
-        let inherited = std::env::vars_os().filter(|(name, _)| {
+        let mut inherited: BTreeMap<_, _> = std::env::vars_os().collect();
+        inherited.retain(|name, _| {
             // A variable that is asked for by name is forwarded even if it is bound to this host.
             listed.contains(name)
-                || self.exported.contains(name)
+                || settings.iter().any(|it| matches!(it.change, Change::Export) && it.covers(name))
                 || (all && (same_host || !is_host_bound(name.as_bytes())))
         });
-        for_ranks(inherited, true, &[&self.assignments[..], &own.assignments].concat())
+        let mut assigned: BTreeMap<OsString, OsString> = BTreeMap::new();
+        for setting @ Setting { name, change, .. } in settings {
+            match change {
+                Change::Export => {}
+                Change::Set(value) => drop(assigned.insert(name.clone(), value.clone())),
+                Change::Unset => {
+                    inherited.retain(|name, _| !setting.covers(name));
+                    assigned.retain(|name, _| !setting.covers(name));
+                }
+                Change::Extend { part, separator, in_front } => {
+                    let old = assigned.get(name).or(inherited.get(name));
+                    let mut parts: Vec<&OsStr> =
+                        old.iter().map(|old| old.as_os_str()).filter(|it| !it.is_empty()).collect();
+                    parts.insert(if *in_front { 0 } else { parts.len() }, part);
+                    let value = parts.join(OsStr::new(&separator.to_string()));
+                    assigned.insert(name.clone(), value);
+                }
+            }
+        }
+        let assigned = assigned.into_iter().map(|(name, value)| Assignment::new(name, value));
+        for_ranks(inherited, true, &assigned.collect::<Vec<_>>())
     }
 }
 

@@ -107,9 +107,9 @@ fn bad_input_is_named_and_starts_nothing() {
     let sandbox = Sandbox::new();
     sandbox.write("hosts", "a:2\r\nb slots=many\r\n");
     for (options, mentions) in [
-        ("--map-by core", &["--map-by", "-help"][..]),
+        ("--colour red", &["--colour", "-help"][..]),
         ("-disable-auto-cleanup", &["-disable-auto-cleanup"]),
-        ("-launcher slurm", &["-launcher", "slurm"]),
+        ("-launcher manual", &["-launcher", "manual"]),
         ("-f hosts", &["hosts:2", "many"]),
         ("-f missing", &["missing", "No such file"]),
         ("-iface none0", &["-iface", "none0"]),

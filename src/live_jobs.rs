@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
+use mpictl_common::temp_dir;
 use nix::unistd::geteuid;
 use tokio::net::{UnixListener, UnixStream};
 
@@ -31,7 +32,7 @@ impl Directory {
             .filter(|path| path.metadata().is_ok_and(|found| found.uid() == geteuid().as_raw()));
         Self::at(match runtime {
             Some(runtime) => runtime.join("mpictl"),
-            None => std::env::temp_dir().join(format!("mpictl-{}", geteuid())),
+            None => temp_dir::usable().join(format!("mpictl-{}", geteuid())),
         })
     }
 

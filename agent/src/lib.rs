@@ -27,6 +27,7 @@ mod devices;
 mod facts;
 mod lifecycle;
 mod link;
+mod ports;
 mod renewal_file;
 mod shares;
 mod store;

@@ -32,6 +32,7 @@ pub const ALL: &[Capability] = &[
         since: 1,
         is_used_by: |spec| spec.timing.is_some_and(|timing| timing.stacks_on_timeout),
     },
+    Capability { name: "torch", since: 2, is_used_by: |spec| spec.torch },
 ];
 
 /// The last protocol version whose peers do not state their capabilities.

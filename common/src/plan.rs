@@ -1,6 +1,7 @@
 //! Builds and reads plans, which say what share each rank of a world belongs to. A plan is kept in
 //! blocks, so its size depends on how irregular the placement is, and not on how many ranks it has.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use mpictl_proto::v1 as pb;
@@ -37,6 +38,12 @@ pub fn runs(plan: &pb::WorldPlan) -> impl Iterator<Item = (u32, Range<u32>)> {
 /// Lists the ranks of one share, in rising order.
 pub fn ranks_of(plan: &pb::WorldPlan, share: u32) -> impl Iterator<Item = u32> {
     runs(plan).filter(move |(owner, _)| *owner == share).flat_map(|(_, ranks)| ranks)
+}
+
+/// Lists each of the world's shares once, in order of their lowest rank.
+pub fn shares(plan: &pb::WorldPlan) -> Vec<u32> {
+    let mut seen = HashSet::new();
+    runs(plan).map(|(share, _)| share).filter(|share| seen.insert(*share)).collect()
 }
 
 /// Lists the shares that hold any of `ranks`, which must be in rising order. An empty `ranks` means

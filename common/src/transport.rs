@@ -56,6 +56,8 @@ pub struct Connection {
     pub transport: Transport,
     /// Our end of a TCP connection: the one address of this host that is known to work.
     pub local_address: Option<std::net::IpAddr>,
+    /// The coordinator's end of a TCP connection.
+    pub remote_address: Option<std::net::IpAddr>,
 }
 
 /// Why a connection or an enrolment failed.
@@ -129,7 +131,7 @@ impl Route {
                 boxed(channel)
             }
         };
-        Ok(Connection { transport, local_address: None })
+        Ok(Connection { transport, local_address: None, remote_address: None })
     }
 }
 

@@ -67,6 +67,13 @@ pub fn rank_signal(who: Culprit<'_>, signal: Signal) -> Verdict {
     new(Reason::RankSignal, signal.exit_code(), format!("{who} was killed by {signal}"))
 }
 
+/// The verdict on a rank that died of a signal, and left a core dump.
+pub fn rank_dumped_core(who: Culprit<'_>, signal: Signal) -> Verdict {
+    let mut verdict = rank_signal(who, signal);
+    verdict.message.push_str(" (core dumped)");
+    verdict
+}
+
 /// An exit status holds 8 bits, and an abort with 256 must not read as success.
 pub fn abort(who: Culprit<'_>, code: i32) -> Verdict {
     let status = if code as u8 == 0 && code != 0 { 1 } else { code as u8 };

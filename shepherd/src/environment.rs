@@ -15,8 +15,15 @@ use nix::unistd::{User, geteuid};
 use crate::spawn::PMI_FD;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-const RANK: [&str; 3] = ["MPICTL_RANK", "PMI_RANK", "PMIX_RANK"];
-const LOCAL_RANK: [&str; 2] = ["MPICTL_LOCAL_RANK", "MPI_LOCALRANKID"];
+// Wrapper scripts read these before MPI_Init, by the names that Hydra or Open MPI's launcher gives them.
+const RANK: [&str; 4] = ["MPICTL_RANK", "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"];
+const SIZE: [&str; 3] = ["MPICTL_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"];
+const LOCAL_RANK: [&str; 3] =
+    ["MPICTL_LOCAL_RANK", "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"];
+const LOCAL_SIZE: [&str; 3] =
+    ["MPICTL_LOCAL_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"];
+/// A rank's place among the node's ranks of all worlds. It is not the node's number.
+const SLOT: &str = "OMPI_COMM_WORLD_NODE_RANK";
 const GPUS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
 /// What the ranks of one world on one node have in common.
@@ -27,6 +34,12 @@ pub struct LocalWorld<'a> {
     pub world: u32,
     pub size: u32,
     pub local_size: usize,
+    /// This node's place among the world's nodes, which are in order of their lowest rank.
+    pub node_rank: usize,
+    pub nodes: usize,
+    /// Where the ranks can meet rank 0. Only world 0 has that.
+    pub leader: Option<&'a pb::Leader>,
+    pub job_dir: &'a Path,
 }
 
 /// The variables that all ranks of one program share.
@@ -45,11 +58,23 @@ impl Environment {
         env.set("MPICTL_JOB", local.id.job.to_string());
         env.set("MPICTL_ATTEMPT", local.id.attempt.to_string());
         env.set("MPICTL_WORLD", local.world.to_string());
-        env.set("MPICTL_SIZE", local.size.to_string());
+        SIZE.iter().for_each(|name| env.set(name, local.size.to_string()));
+        LOCAL_SIZE.iter().for_each(|name| env.set(name, local.local_size.to_string()));
         env.set("MPICTL_NODE", local.node.as_str());
         env.set("PMI_FD", PMI_FD.to_string());
-        env.set("PMI_SIZE", local.size.to_string());
-        env.set("MPI_LOCALNRANKS", local.local_size.to_string());
+        env.set("MPICTL_NODE_RANK", local.node_rank.to_string());
+        env.set("MPICTL_NODES", local.nodes.to_string());
+        env.set("MPICTL_JOB_DIR", local.job_dir.as_os_str().as_bytes());
+        if let Some(leader) = local.leader {
+            env.set("MPICTL_LEADER_ADDR", leader.address.as_str());
+            if leader.port != 0 {
+                env.set("MPICTL_LEADER_PORT", leader.port.to_string());
+            }
+        }
+        // Open MPI 4's own launcher refuses to start where this is set, so no value is made up.
+        if let Some(size) = spec.universe_size {
+            env.set("OMPI_UNIVERSE_SIZE", size.to_string());
+        }
         if local.world > 0 {
             env.set("PMI_SPAWNED", "1");
         }
@@ -58,17 +83,15 @@ impl Environment {
         }
         // A spawned rank may inherit its parent's paths, which may be those of another node.
         if spec.files.is_some() {
-            env.0.retain(|name, _| !name.starts_with(b"MPICTL_PATH_") && name != b"MPICTL_JOB_DIR");
+            env.0.retain(|name, _| !name.starts_with(b"MPICTL_PATH_"));
         }
-        for name in RANK.iter().chain(&LOCAL_RANK) {
-            env.0.remove(name.as_bytes());
-        }
+        RANK.iter().chain(&LOCAL_RANK).chain(&[SLOT]).for_each(|name| env.remove(name));
         env
     }
 
     /// Removes the variables that list GPUs. On a node that assigns GPUs, each rank gets its own.
     pub fn remove_gpu_lists(&mut self) {
-        GPUS.iter().for_each(|name| drop(self.0.remove(name.as_bytes())));
+        GPUS.iter().for_each(|name| self.remove(name));
     }
 
     pub fn search_path(&self) -> &[u8] {
@@ -101,26 +124,39 @@ impl Environment {
         self.0.insert(name.into(), value.into());
     }
 
+    pub fn remove(&mut self, name: &str) {
+        self.0.remove(name.as_bytes());
+    }
+
     pub fn set_default(&mut self, name: &str, value: impl Into<Vec<u8>>) {
         self.0.entry(name.into()).or_insert_with(|| value.into());
     }
 }
 
 /// Returns the entries that differ from one rank to the next.
-pub fn of_rank(rank: u32, local_rank: usize, gpus: Option<&str>) -> Result<Vec<CString>, NulError> {
+pub fn of_rank(
+    rank: u32,
+    local_rank: usize,
+    slot: usize,
+    gpus: Option<&str>,
+) -> Result<Vec<CString>, NulError> {
     let rank = RANK.map(|name| format!("{name}={rank}"));
     let local_rank = LOCAL_RANK.map(|name| format!("{name}={local_rank}"));
     let gpus = gpus.into_iter().flat_map(|gpus| GPUS.map(|name| format!("{name}={gpus}")));
-    rank.into_iter().chain(local_rank).chain(gpus).map(CString::new).collect()
+    rank.into_iter()
+        .chain(local_rank)
+        .chain([format!("{SLOT}={slot}")])
+        .chain(gpus)
+        .map(CString::new)
+        .collect()
 }
 
 /// Returns the entries that tell a rank where the job's files are.
-pub fn of_files(job_dir: &Path, named: &[(Bytes, PathBuf)]) -> Result<Vec<CString>, NulError> {
-    let entry = |name: &[u8], path: &Path| {
-        CString::new([b"MPICTL_", name, b"=", path.as_os_str().as_bytes()].concat())
+pub fn of_files(named: &[(Bytes, PathBuf)]) -> Result<Vec<CString>, NulError> {
+    let entry = |(name, path): &(Bytes, PathBuf)| {
+        CString::new([b"MPICTL_PATH_", &name[..], b"=", path.as_os_str().as_bytes()].concat())
     };
-    let paths = named.iter().map(|(name, path)| entry(&[b"PATH_", &name[..]].concat(), path));
-    paths.chain([entry(b"JOB_DIR", job_dir)]).collect()
+    named.iter().map(entry).collect()
 }
 
 /// Returns the name of a world's PMI key-value space. MPICH hashes it into its world id, so no two
@@ -161,10 +197,20 @@ mod tests {
         let app = pb::App { env, ..Default::default() };
         let (id, node) =
             (AttemptId { job: JobId::from_bits(1), attempt: 1 }, "n1".parse().unwrap());
-        let local = LocalWorld { id, node: &node, world: 0, size: 4, local_size: 2 };
+        let local = LocalWorld {
+            id,
+            node: &node,
+            world: 0,
+            size: 4,
+            local_size: 2,
+            node_rank: 1,
+            nodes: 2,
+            leader: None,
+            job_dir: Path::new("/job"),
+        };
         let env = Environment::new(&spec, &app, Path::new("/usr"), local);
         let mut entries = env.entries().unwrap();
-        entries.extend(of_rank(3, 1, None).unwrap());
+        entries.extend(of_rank(3, 1, 1, None).unwrap());
         for expected in ["A=app", "PMI_RANK=3", "PMI_SIZE=4", "PWD=/usr", "MPI_LOCALRANKID=1"] {
             let name = expected.split_inclusive('=').next().unwrap();
             let found = entries.iter().map(|e| e.to_str().unwrap()).filter(|e| e.starts_with(name));

@@ -142,6 +142,11 @@ pub fn remove_noted(dir: &Path, job_dir: &Path, uid: u32) {
 pub fn shared_memory_dir(job_dir: &Path) -> Option<PathBuf> {
     let name =
         job_dir.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"mpictl-"))?;
+    let mut name = name.to_owned();
+    // The job directory itself has that name, if the node has no better place for it.
+    if job_dir.parent() == Some(Path::new(DIRECTORY)) {
+        name.push(".shm");
+    }
     Some(Path::new(DIRECTORY).join(name))
 }
 

@@ -18,6 +18,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use mpictl_common::hosts::Hosts;
+use mpictl_common::process_settings;
 use mpictl_common::spec::Spec;
 use mpictl_common::units::millis;
 use mpictl_proto::v1 as pb;
@@ -68,7 +69,11 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
             (*arguments, place, Some(0))
         }
     };
-    let mut spec = pb::JobSpec { stdin_rank, ..spec(&arguments, &place)? };
+    let mut spec = pb::JobSpec {
+        stdin_rank,
+        submitter: Some(process_settings::own()),
+        ..spec(&arguments, &place)?
+    };
     files::Options::default().apply(&mut spec, &place)?;
     let spec = Spec::try_from(spec).map_err(Failure::usage)?;
     let Arguments { style, list_exit_codes, .. } = arguments;

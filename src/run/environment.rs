@@ -17,6 +17,8 @@ const LAUNCHER_VARIABLES: &[&str] = &[
     "HYDI_*",
     "MPI_LOCAL*",
     "OMPI_COMM_WORLD_*",
+    "OMPI_UNIVERSE_SIZE",
+    "OMPI_MCA_orte_hnp_uri",
     "MPIR_CVAR_CH3_INTERFACE_HOSTNAME",
 ];
 
@@ -89,7 +91,7 @@ pub fn for_ranks(
     let variables: BTreeMap<_, _> = inherited
         .into_iter()
         .map(|(name, value)| (name.into_vec(), value.into_vec()))
-        .filter(|(name, _)| forwarded(name))
+        .filter(|(name, value)| forwarded(name) && !leads_to_outer_job(name, value))
         .chain(
             assignments
                 .iter()
@@ -99,6 +101,19 @@ pub fn for_ranks(
     let variable =
         |(name, value): (Vec<u8>, Vec<u8>)| Variable { name: name.into(), value: value.into() };
     variables.into_iter().map(variable).collect()
+}
+
+/// Sets a variable in what [`for_ranks`] returned, unless the user has set it.
+pub fn set_default(variables: &mut Vec<Variable>, name: &'static str, value: String) {
+    if let Err(at) = variables.binary_search_by_key(&name.as_bytes(), |it| &it.name[..]) {
+        variables.insert(at, Variable { name: name.into(), value: value.into() });
+    }
+}
+
+/// Returns whether this is the address that JAX was given for the job of which we are a rank.
+fn leads_to_outer_job(name: &[u8], value: &[u8]) -> bool {
+    let is_its_port = |port: String| value.ends_with(format!(":{port}").as_bytes());
+    name == b"JAX_COORDINATOR_ADDRESS" && std::env::var("MPICTL_LEADER_PORT").is_ok_and(is_its_port)
 }
 
 /// Returns whether a variable is true only on the submitting host.

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
+use mpictl_common::process_settings;
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::{MAX_RANKS, Spec};
 use mpictl_common::units::{Size, millis, parse_duration};
@@ -98,6 +99,9 @@ struct Surroundings {
     /// Do not forward this shell's environment
     #[arg(long)]
     no_inherit_env: bool,
+    /// Set what torchrun sets, for PyTorch's distributed training
+    #[arg(long)]
+    torch: bool,
     /// Where ranks start [default: the current directory]
     #[arg(long, value_name = "DIR")]
     wdir: Option<PathBuf>,
@@ -142,8 +146,9 @@ struct Timing {
     /// How many more attempts may follow the first
     #[arg(long, value_name = "N", default_value_t = 0)]
     restarts: u32,
-    /// Which failures lead to another attempt
+    /// Which failures lead to another attempt; --torch makes the default any
     #[arg(long, value_name = "CAUSE", ignore_case = true, default_value = "node-loss")]
+    #[arg(default_value_if("torch", "true", "any"))]
     restart_on: RestartOn,
     /// Send this instead of SIGTERM when the timeout passes
     #[arg(long, value_name = "SIG")]
@@ -159,7 +164,7 @@ struct Limits {
     /// Memory, such as 512M or 4G
     #[arg(long, value_name = "SIZE")]
     mem_per_rank: Option<Size>,
-    /// Logical CPUs
+    /// Logical CPUs, and the default of OMP_NUM_THREADS
     #[arg(long, value_name = "N")]
     cpus_per_rank: Option<u32>,
     /// Processes and threads
@@ -244,8 +249,14 @@ impl Options {
         let (ranks, layout) = layout.resolve(place, limits.cpus_per_rank.unwrap_or(1));
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
+        let mut env = environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env);
+        if let Some(cpus) = limits.cpus_per_rank {
+            environment::set_default(&mut env, "OMP_NUM_THREADS", cpus.to_string());
+        }
         Ok(pb::JobSpec {
             needs: Vec::new(),
+            torch: surroundings.torch,
+            submitter: Some(process_settings::own()),
             universe_size: self.layout.universe_size,
             name: surroundings.name.clone().unwrap_or_default(),
             apps: vec![pb::App {
@@ -260,7 +271,7 @@ impl Options {
                     .into(),
                 env: Vec::new(),
             }],
-            env: environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env),
+            env,
             layout: Some(layout),
             limits: Some(limits.message()),
             timing: Some(pb::Timing {

@@ -1,6 +1,6 @@
 //! The coordinator of a job on this machine. It keeps its state in memory and has no leases.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use mpictl_agent::{Config, Join};
@@ -63,7 +63,13 @@ impl LocalCoordinator for Local {
         };
         let listener =
             Trust::listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).map_err(no_port)?;
-        let address = listener.local_addr().map_err(no_port)?.to_string().parse::<Address>();
+        let bound = listener.local_addr().map_err(no_port)?;
+        check_route(bound).map_err(|error| {
+            ProviderError::internal(format!(
+                "local agents cannot reach loopback: {error}; bring it up with `ip link set lo up`"
+            ))
+        })?;
+        let address = bound.to_string().parse::<Address>();
         let address = address.map_err(ProviderError::internal)?;
         let trust = Trust::ephemeral(address).map_err(ProviderError::internal)?;
         let token = trust.create_token(None, agents, ttl).await.map_err(ProviderError::internal)?;
@@ -81,4 +87,10 @@ impl LocalCoordinator for Local {
     fn node_gone(&self, node: NodeName, cause: String) {
         self.coordinator.node_gone(node, cause);
     }
+}
+
+/// Checks that the kernel has a route to an address, and sends nothing. A port can be bound on an
+/// interface that is down, and agents would then dial it until the start timeout.
+fn check_route(address: SocketAddr) -> std::io::Result<()> {
+    UdpSocket::bind((address.ip(), 0))?.connect(address)
 }

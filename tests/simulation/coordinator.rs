@@ -115,6 +115,7 @@ impl Coordinator {
             None => return self.unlink(connection.node, env),
             Some(Message::UrgentLaneOf(_)) => unreachable!("a simulated link has one lane"),
             Some(Message::Ping(heartbeat)) => Event::Ping(name, heartbeat),
+            Some(Message::FreePort(port)) => Event::FreePort(name, port),
             Some(Message::Goodbye(_)) => Event::NodeGone(name, "its agent was stopped".into()),
             Some(Message::News(pb::ShareNews { id, news })) => {
                 Event::News(name, (&id.unwrap()).try_into().unwrap(), news.unwrap().kind.unwrap())

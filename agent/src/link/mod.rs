@@ -11,6 +11,7 @@ mod tests;
 mod urgent;
 mod watch;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,8 +31,8 @@ use self::redial::Redial;
 use self::urgent::{EarlyOrders, UrgentInbound};
 use self::watch::{FASTEST_HEARTBEAT, share_news};
 pub use self::watch::{LinkWatch, OpenLink, on_each_link};
-use crate::AgentError;
 use crate::shares::ShareSet;
+use crate::{AgentError, ports};
 
 /// The link counts as broken after this many heartbeats with no message from the coordinator.
 const SILENT_HEARTBEATS: u32 = 3;
@@ -142,8 +143,14 @@ impl ControlLink {
         let (held, last_epoch) = (shares.held(), shares.last_epoch());
         let mut hello = pb::Hello { shares: held, last_epoch, sent_at_ms, ..self.hello.clone() };
         self.link_watch.address.send_replace(connection.local_address);
-        let address = connection.local_address.map(|address| address.to_string());
-        hello.facts.get_or_insert_default().address = address.unwrap_or_default();
+        let facts = hello.facts.get_or_insert_default();
+        let shown = |address: Option<IpAddr>| address.map(|it| it.to_string()).unwrap_or_default();
+        facts.address = shown(connection.local_address);
+        facts.coordinator_address = shown(connection.remote_address);
+        // A coordinator in our own process has no other node to tell of a port.
+        if !matches!(self.route, Route::InProcess(_)) {
+            hello.free_ports = (0..ports::OFFERED).map(|_| shares.ports.offer()).collect();
+        }
         let link_name = fastrand::u64(..);
         hello.link = Some(link_name);
         let (outbox, lanes) = Outbox::open();
@@ -267,6 +274,9 @@ impl LinkCall {
                     } else {
                         self.handle_order(node, order, shares)?;
                     }
+                }
+                Some(to_node::Message::PortWanted(_)) => {
+                    self.send(from_node(from_node::Message::FreePort(shares.ports.offer())))?;
                 }
                 Some(to_node::Message::Dismissal(_)) => return Ok(()),
                 Some(to_node::Message::Welcome(_)) => {}

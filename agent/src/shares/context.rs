@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use mpictl_common::task;
 use mpictl_common::units::Size;
+use mpictl_common::{task, temp_dir};
 use mpictl_proto::v1 as pb;
 use mpictl_shepherd::shared_memory;
 
@@ -36,7 +36,7 @@ impl NodeContext {
     pub fn sweep_in_background(self: Arc<Self>) {
         let sweep = move || {
             self.cgroups.sweep();
-            job_dir::sweep(&job_dir::temp_dir(), |job_dir, marks| {
+            job_dir::sweep(&temp_dir::usable(), |job_dir, marks| {
                 strays::kill(&marks, None);
                 shared_memory::remove_noted(shared_memory::DIRECTORY.as_ref(), job_dir, marks.uid);
             });

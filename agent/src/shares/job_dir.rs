@@ -1,5 +1,5 @@
 //! Makes and removes job directories. Each is private to the job's user, and lies directly under
-//! the temporary directory, where that user can reach it. Once the user has it, the agent trusts
+//! a temporary directory, where that user can reach it. Once the user has it, the agent trusts
 //! nothing inside it.
 //!
 //! A stateful agent finds its directories again through its records. A stateless one leaves only
@@ -23,8 +23,8 @@ use super::strays::ShareMarks;
 const CREATE_TRIES: usize = 4;
 
 /// Chooses an unguessable path for the job directory of a stateful agent. No sweep touches it.
-pub fn recorded_path(id: AttemptId) -> io::Result<PathBuf> {
-    under_temp(format!("mpictl-job-{id}-{:012x}", random()?))
+pub fn recorded_path(temp: &Path, id: AttemptId) -> io::Result<PathBuf> {
+    std::path::absolute(temp.join(format!("mpictl-job-{id}-{:012x}", random()?)))
 }
 
 /// Makes the directory, which must not exist, and opens it.
@@ -34,10 +34,10 @@ pub fn create(path: &Path) -> io::Result<File> {
 }
 
 /// Makes a directory that is swept once the returned file has been closed.
-pub fn create_locked(id: AttemptId, node: &NodeName) -> io::Result<(PathBuf, File)> {
+pub fn create_locked(temp: &Path, id: AttemptId, node: &NodeName) -> io::Result<(PathBuf, File)> {
     for _ in 0..CREATE_TRIES {
         let name = format!("mpictl-{}-{id}-{:012x}-{node:.128}", Uid::effective(), random()?);
-        let path = under_temp(name)?;
+        let path = std::path::absolute(temp.join(name))?;
         DirBuilder::new().mode(0o700).create(&path)?;
         let dir = match open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
@@ -91,15 +91,6 @@ fn open(path: &Path) -> io::Result<File> {
     Ok(openat(CWD, path, DIRECTORY, Mode::empty())?.into())
 }
 
-fn under_temp(name: String) -> io::Result<PathBuf> {
-    std::path::absolute(temp_dir().join(name))
-}
-
-/// Returns `TMPDIR`, or `/tmp` if that is empty or unset.
-pub fn temp_dir() -> PathBuf {
-    Some(std::env::temp_dir()).filter(|dir| dir != Path::new("")).unwrap_or_else(|| "/tmp".into())
-}
-
 fn random() -> io::Result<u64> {
     Ok(getrandom::u64()? >> 16)
 }
@@ -133,13 +124,13 @@ mod tests {
         let temp = tempfile::tempdir().unwrap();
         let id = AttemptId { job: JobId::random().unwrap(), attempt: 2 };
         let node: NodeName = "rack-1".parse().unwrap();
-        let (made, _lock) = create_locked(id, &node).unwrap();
+        let (made, _lock) = create_locked(temp.path(), id, &node).unwrap();
         let name = made.file_name().unwrap().to_str().unwrap();
         remove(&made).unwrap();
         let [abandoned, held, recorded] = [
             temp.path().join(name),
             temp.path().join(format!("{name}0")),
-            temp.path().join(recorded_path(id).unwrap().file_name().unwrap()),
+            recorded_path(temp.path(), id).unwrap(),
         ];
         let dirs = [&abandoned, &held, &recorded].map(|path| create(path).unwrap());
         dirs[1].try_lock_shared().unwrap();

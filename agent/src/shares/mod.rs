@@ -30,6 +30,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::plan;
 use mpictl_proto::v1 as pb;
 use tokio::task::JoinSet;
 
@@ -39,6 +40,7 @@ pub use self::spare::SpareSlot;
 use self::supervisor::{Origin, ShareSupervisor};
 use crate::AgentError;
 use crate::link::LinkWatch;
+use crate::ports::{PortClaim, Ports};
 
 /// All the shares of one agent. Because it remembers each share, a repeated Assign starts nothing.
 /// Dropping it ends the supervisors' tasks and leaves the shepherds running.
@@ -48,6 +50,9 @@ pub struct ShareSet {
     mailboxes: HashMap<AttemptId, Mailbox>,
     tasks: JoinSet<AttemptId>,
     last_epoch: Option<pb::Epoch>,
+    pub ports: Ports,
+    /// The port of each share that has rank 0.
+    port_claims: HashMap<AttemptId, PortClaim>,
 }
 
 impl ShareSet {
@@ -63,6 +68,8 @@ impl ShareSet {
             link_watch,
             mailboxes: HashMap::new(),
             tasks: JoinSet::new(),
+            ports: Ports::default(),
+            port_claims: HashMap::new(),
         };
         for (id, record) in records.into_iter().flatten() {
             if record.shepherd_pid.is_some() {
@@ -98,9 +105,11 @@ impl ShareSet {
     }
 
     /// Starts a share, unless the agent already holds it.
-    pub fn assign(&mut self, id: AttemptId, node: &NodeName, assign: pb::Assign) {
+    pub fn assign(&mut self, id: AttemptId, node: &NodeName, mut assign: pb::Assign) {
         self.note_epoch(assign.epoch);
         if !self.mailboxes.contains_key(&id) {
+            let claim = self.hand_over_port(&mut assign);
+            self.port_claims.extend(claim.map(|claim| (id, claim)));
             self.start_supervisor(id, Origin::Assigned(node.clone(), Box::new(assign)));
         }
     }
@@ -131,6 +140,7 @@ impl ShareSet {
         while let Some(ended) = self.tasks.join_next().await {
             if let Ok(id) = ended {
                 self.mailboxes.remove(&id);
+                self.port_claims.remove(&id);
                 return id;
             }
         }
@@ -141,6 +151,19 @@ impl ShareSet {
     pub async fn release_all(mut self) {
         self.mailboxes.values().for_each(Mailbox::release);
         while self.tasks.join_next().await.is_some() {}
+    }
+
+    /// Frees the leader's port, if this share has rank 0. A share that has all ranks is first given one.
+    fn hand_over_port(&mut self, assign: &mut pb::Assign) -> Option<PortClaim> {
+        let shares = plan::shares(assign.plan.as_ref()?);
+        if shares.first() != Some(&assign.share) {
+            return None;
+        }
+        let leader = assign.leader.as_mut()?;
+        if shares.len() == 1 {
+            leader.port = self.ports.offer();
+        }
+        self.ports.hand_over(leader.port)
     }
 
     fn start_supervisor(&mut self, id: AttemptId, origin: Origin) {

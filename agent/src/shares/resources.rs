@@ -8,13 +8,12 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use mpictl_common::ids::{AttemptId, NodeName};
-use mpictl_common::plan;
-use mpictl_common::task;
+use mpictl_common::{plan, task, temp_dir};
 use mpictl_proto::v1::{Account, Assign, Cgroup, Lease, RankDevices};
 use mpictl_shepherd::process_tree::Process;
 use mpictl_shepherd::shared_memory;
@@ -62,34 +61,24 @@ impl Resources {
         }
     }
 
-    /// Binds the shepherd's socket and makes the job directory.
+    /// Binds the shepherd's socket and makes the job directory. Unless `holds_files`, any temporary
+    /// directory will do for that.
     pub fn acquire(
         &mut self,
         node: &NodeName,
         account: Option<&Account>,
         listener: &Socket,
+        holds_files: bool,
     ) -> Result<(ShepherdSocket, PathBuf), StartError> {
-        let no_dir = |error| StartError::JobDir(job_dir::temp_dir(), error);
         let uid = account.map_or(Uid::current().as_raw(), |account| account.uid);
-        let (path, dir, socket) = match &self.context.store {
-            Some(store) => {
-                let path = job_dir::recorded_path(self.id).map_err(no_dir)?;
-                self.record = ShareRecord {
-                    incarnation: store.incarnation.clone(),
-                    node: node.to_string(),
-                    uid,
-                    job_dir: path.as_os_str().as_bytes().to_vec(),
-                    ..ShareRecord::default()
-                };
-                store.save(self.id, &self.record).map_err(StartError::Record)?;
-                let dir = job_dir::create(&path).map_err(no_dir)?;
-                (path, dir, store.socket(self.id))
-            }
-            None => {
-                let (path, dir) = job_dir::create_locked(self.id, node).map_err(no_dir)?;
-                let socket = short_path(&dir, "socket");
-                (path, dir, socket)
-            }
+        let made = self.make_job_dir(&temp_dir::preferred(), node, uid);
+        let (path, dir) = made.or_else(|error| {
+            let mut others = temp_dir::candidates().skip(1).filter(|_| !holds_files);
+            others.find_map(|temp| self.make_job_dir(&temp, node, uid).ok()).ok_or(error)
+        })?;
+        let socket = match &self.context.store {
+            Some(store) => store.socket(self.id),
+            None => short_path(&dir, "socket"),
         };
         self.job_dir = Some(path.clone());
         let dir = self.job_dir_lock.insert(dir);
@@ -98,10 +87,35 @@ impl Resources {
             fs::remove_file(socket)?;
         }
         if let Some(account) = account {
-            std::os::unix::fs::fchown(dir, Some(uid), Some(account.gid)).map_err(no_dir)?;
+            std::os::unix::fs::fchown(dir, Some(uid), Some(account.gid))
+                .map_err(|error| StartError::JobDir(temp_dir::preferred(), error))?;
         }
         self.marks = Some(ShareMarks { id: self.id, node: node.clone(), uid });
         Ok((shepherd_socket, path))
+    }
+
+    /// Makes the job directory in `temp`, and opens it.
+    fn make_job_dir(
+        &mut self,
+        temp: &Path,
+        node: &NodeName,
+        uid: u32,
+    ) -> Result<(PathBuf, File), StartError> {
+        let no_dir = |error| StartError::JobDir(temp.to_owned(), error);
+        let Some(store) = &self.context.store else {
+            return job_dir::create_locked(temp, self.id, node).map_err(no_dir);
+        };
+        let path = job_dir::recorded_path(temp, self.id).map_err(no_dir)?;
+        self.record = ShareRecord {
+            incarnation: store.incarnation.clone(),
+            node: node.to_string(),
+            uid,
+            job_dir: path.as_os_str().as_bytes().to_vec(),
+            ..ShareRecord::default()
+        };
+        store.save(self.id, &self.record).map_err(StartError::Record)?;
+        let dir = job_dir::create(&path).map_err(no_dir)?;
+        Ok((path, dir))
     }
 
     /// Chooses the CPUs and GPUs of each rank. `record_shepherd` saves the claim, before any rank

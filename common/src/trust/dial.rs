@@ -206,6 +206,7 @@ fn explain(error: io::Error) -> Failure {
 
 async fn speak_http2(stream: TlsStream<TcpStream>) -> io::Result<Connection> {
     let local_address = Some(stream.get_ref().0.local_addr()?.ip().to_canonical());
+    let remote_address = Some(stream.get_ref().0.peer_addr()?.ip().to_canonical());
     let (sender, driver) = http2::Builder::new(TokioExecutor::new())
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
@@ -215,7 +216,7 @@ async fn speak_http2(stream: TlsStream<TcpStream>) -> io::Result<Connection> {
     // If the connection fails, each of its calls gets the error.
     task::spawn(async { drop(driver.await) });
     let transport = boxed(tower::service_fn(move |request| call(sender.clone(), request)));
-    Ok(Connection { transport, local_address })
+    Ok(Connection { transport, local_address, remote_address })
 }
 
 async fn call(

@@ -18,6 +18,8 @@ pub enum Event {
     LinkUp(NodeName, Box<Hello>),
     LinkDown(NodeName),
     Ping(NodeName, pb::Heartbeat),
+    /// A node offers one more free port, in place of one that an attempt has taken.
+    FreePort(NodeName, u32),
     /// A node says something about its share of an attempt.
     News(NodeName, AttemptId, pb::news::Kind),
     /// The node is known to have ended, with its ranks, for this cause.
@@ -118,6 +120,7 @@ pub struct Hello {
     pub shares: BTreeSet<AttemptId>,
     pub sent_at_ms: u64,
     pub last_epoch: Option<pb::Epoch>,
+    pub free_ports: Vec<u32>,
 }
 
 impl TryFrom<pb::Hello> for Hello {
@@ -131,6 +134,7 @@ impl TryFrom<pb::Hello> for Hello {
             stateful: hello.stateful,
             sent_at_ms: hello.sent_at_ms,
             last_epoch: hello.last_epoch,
+            free_ports: hello.free_ports,
         })
     }
 }

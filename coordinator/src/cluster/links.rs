@@ -107,6 +107,15 @@ impl Cluster {
         }
     }
 
+    /// Takes in a node's offer of a port, which one of its jobs may be waiting for.
+    pub(super) fn hear_free_port(&mut self, name: &NodeName, port: u32) {
+        let had_none = self.context.nodes.add_free_port(name, port);
+        let node = self.context.nodes.get(name).filter(|_| had_none);
+        for (job, _) in node.map(Node::shares).unwrap_or_default() {
+            self.edit(job, |_, _| ());
+        }
+    }
+
     pub(super) fn hear_news(&mut self, name: &NodeName, id: AttemptId, news: Kind) {
         if !self.context.nodes.hear(name, self.context.now) {
             return;

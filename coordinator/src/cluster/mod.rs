@@ -137,6 +137,7 @@ impl Cluster {
             Event::LinkUp(node, hello) => self.link_up(node, *hello),
             Event::LinkDown(node) => self.link_down(&node),
             Event::Ping(node, heartbeat) => self.answer_ping(node, heartbeat),
+            Event::FreePort(node, port) => self.hear_free_port(&node, port),
             Event::News(node, id, news) => self.hear_news(&node, id, news),
             Event::NodeGone(node, cause) => self.lose_node(&node, &cause, Loss::RanksGone),
             Event::Drain(node, draining) => self.context.nodes.set_draining(&node, draining),

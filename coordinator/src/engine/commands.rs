@@ -44,6 +44,7 @@ pub struct Kill {
 /// What a node can say on its control link after its Hello.
 pub enum NodeMessage {
     Ping(pb::Heartbeat),
+    FreePort(u32),
     News(AttemptId, Box<pb::news::Kind>),
     Goodbye,
 }
@@ -219,6 +220,7 @@ impl Engine {
             self.apply(match message {
                 NodeMessage::Ping(heartbeat) => Event::Ping(node, heartbeat),
                 NodeMessage::News(attempt, news) => Event::News(node, attempt, *news),
+                NodeMessage::FreePort(port) => Event::FreePort(node, port),
                 NodeMessage::Goodbye => Event::Goodbye(node),
             });
         }

@@ -167,6 +167,7 @@ fn parse(message: pb::FromNode) -> Result<NodeMessage, MessageFault> {
     match message.message.ok_or(MessageFault::UnknownKind)? {
         Message::Hello(_) | Message::UrgentLaneOf(_) => Err(MessageFault::Malformed),
         Message::Ping(heartbeat) => Ok(NodeMessage::Ping(heartbeat)),
+        Message::FreePort(port) => Ok(NodeMessage::FreePort(port)),
         Message::Goodbye(_) => Ok(NodeMessage::Goodbye),
         Message::News(pb::ShareNews { id, news }) => {
             let id = id.and_then(|id| AttemptId::try_from(&id).ok());

@@ -12,6 +12,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
 use self::network::Network;
+pub use self::network::interface_with;
 pub use self::topology::Topology;
 use super::environment::Environment;
 

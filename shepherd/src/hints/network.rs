@@ -104,15 +104,22 @@ fn set_interface(interface: &str, env: &mut Environment) {
     }
 }
 
+/// Returns an interface's IP address and name.
+fn addressed(entry: InterfaceAddress) -> Option<(IpAddr, String)> {
+    let socket = entry.address?;
+    let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+    let ip = v4.or_else(|| socket.as_sockaddr_in6().map(|it| it.ip().into()))?;
+    // A second address of an interface may be labelled eth0:1.
+    Some((ip, entry.interface_name.split(':').next()?.to_owned()))
+}
+
+/// Returns the interface that has `address`.
+pub fn interface_with(address: IpAddr) -> Option<String> {
+    getifaddrs().ok()?.filter_map(addressed).find(|(ip, _)| *ip == address).map(|(_, name)| name)
+}
+
 /// Returns the interface that has `address`, but only if another interface is up and has an address too.
 fn interface_among_several(address: IpAddr) -> Option<String> {
-    let addressed = |entry: InterfaceAddress| {
-        let socket = entry.address?;
-        let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
-        let ip = v4.or_else(|| socket.as_sockaddr_in6().map(|it| it.ip().into()))?;
-        // A second address of an interface may be labelled eth0:1.
-        Some((ip, entry.interface_name.split(':').next()?.to_owned()))
-    };
     let all: Vec<_> =
         getifaddrs().ok()?.filter(is_up_and_not_loopback).filter_map(addressed).collect();
     let (_, name) = all.iter().find(|(ip, _)| *ip == address)?;

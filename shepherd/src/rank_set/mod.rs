@@ -72,6 +72,8 @@ pub enum Event {
     Notice(String),
     /// A warning that holds only if no other share wires up either.
     Unwired(String),
+    /// The ranks made files that will be deleted with the job directory. This names one.
+    Discarding(String),
     Rank(usize, RankEvent),
     /// Every local rank of this world is in its barrier, having put this data.
     Contributed {
@@ -93,8 +95,8 @@ pub enum RankEvent {
         pid: u32,
     },
     Initialized,
-    /// It has connected through PMIx, where no single rank is seen to enter a barrier. The first
-    /// connection counts as one, since `MPI_Init` goes on to wait for the whole world.
+    /// It has connected through PMIx, where no single rank is seen to enter a barrier. Each
+    /// connection counts as one, since every `MPI_Init` goes on to wait for the whole world.
     Joined,
     EnteredBarrier,
     Finalized,
@@ -304,6 +306,7 @@ impl RankSet {
             Event::Failed(verdict) => self.fail(FailureKind::Share, verdict),
             Event::Unstartable(slot, verdict) => self.cannot_start(slot, verdict),
             Event::Unwired(warning) => self.summary.unwired_warning = warning,
+            Event::Discarding(file) => self.summary.discarded_file = file,
             Event::Notice(notice) => self.notice(notice),
             Event::Rank(slot, event) => {
                 let stopped = self.stopping != Stopping::No;

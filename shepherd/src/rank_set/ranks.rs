@@ -149,7 +149,7 @@ impl Ranks {
             }
             RankEvent::Joined => {
                 status.set_state(RankState::WiringUp);
-                status.barriers = status.barriers.max(1);
+                status.barriers += 1;
                 None
             }
             RankEvent::EnteredBarrier => {
@@ -181,7 +181,7 @@ impl Ranks {
                 });
                 status.exit_code = Some(match exit.ending {
                     Ending::Code(code) => code.into(),
-                    Ending::Signal(signal) => signal.exit_code(),
+                    Ending::Signal(signal) | Ending::DumpedCore(signal) => signal.exit_code(),
                 });
                 status.cpu_ms = Some(millis(exit.cpu));
                 status.peak_memory_bytes = Some(exit.peak_memory_bytes);
@@ -208,5 +208,6 @@ fn describe_exit(who: Culprit<'_>, state: RankState, ending: Ending) -> Option<p
         Ending::Code(0) => (state == RankState::WiringUp).then(|| verdict::no_finalize(who)),
         Ending::Code(code) => Some(verdict::rank_exit(who, code)),
         Ending::Signal(signal) => Some(verdict::rank_signal(who, signal)),
+        Ending::DumpedCore(signal) => Some(verdict::rank_dumped_core(who, signal)),
     }
 }

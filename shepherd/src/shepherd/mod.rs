@@ -27,6 +27,7 @@ mod input;
 mod launch;
 mod lease_guard;
 mod limits;
+mod new_files;
 mod output;
 mod own_process;
 mod pmi_host;

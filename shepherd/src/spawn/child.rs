@@ -8,10 +8,12 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{mem, ptr};
 
 use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
 use nix::sched::sched_setaffinity;
-use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::resource::setrlimit;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, sigprocmask};
-use nix::unistd::{Pid, getppid, setpgid, write};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Pid, getppid, read, setpgid, write};
 
 use super::program::{PMI_FD, RankContext, StartStep};
 
@@ -76,10 +78,10 @@ fn set_up_process(plan: &ExecPlan<'_>) -> Result<(), (StartStep, Errno)> {
     Errno::result(entered).map(drop).map_err(|errno| (StartStep::Directory, errno))
 }
 
-/// Gives the child its own process group, descriptors, limit and signal mask, and makes it die with
+/// Gives the child its own process group, descriptors, limits, umask and signal mask, and makes it die with
 /// its parent.
 fn detach_from_parent(plan: &ExecPlan<'_>) -> Result<(), Errno> {
-    let RankContext { stdin, stdout, stderr, pmi, descriptor_limit: limit, .. } = *plan.context;
+    let RankContext { stdin, stdout, stderr, pmi, inherited, .. } = *plan.context;
     setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     if getppid() != plan.parent {
@@ -92,7 +94,12 @@ fn detach_from_parent(plan: &ExecPlan<'_>) -> Result<(), Errno> {
     for (source, target) in [(stdin, 0), (stdout, 1), (stderr, 2), (pmi, PMI_FD)] {
         install_descriptor(source, target)?;
     }
-    setrlimit(Resource::RLIMIT_NOFILE, limit.soft, limit.hard)?;
+    for limit in &inherited.limits {
+        setrlimit(limit.resource, limit.soft, limit.hard)?;
+    }
+    if let Some(mask) = inherited.umask {
+        umask(mask);
+    }
     sigprocmask(SigmaskHow::SIG_SETMASK, Some(&SigSet::empty()), None)
 }
 
@@ -109,7 +116,17 @@ fn install_descriptor(source: BorrowedFd<'_>, target: c_int) -> Result<(), Errno
     Errno::result(result).map(drop)
 }
 
-/// Searches as `execvp` does, and returns only if nothing could be run.
+/// Whether a file that the kernel cannot execute is text with no `#!` line, and so is meant for the shell.
+fn is_plain_script(path: &CStr) -> bool {
+    let mut start = [0; 128];
+    let file = open(path, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty());
+    let Ok(length) = file.and_then(|file| read(file, &mut start)) else { return false };
+    let mut first_line = start.iter().take(length).take_while(|byte| **byte != b'\n');
+    let names_interpreter = start.starts_with(b"#!") && !start.starts_with(b"#!\n");
+    !(names_interpreter || start.starts_with(b"\x7fELF") || first_line.any(|byte| *byte == 0))
+}
+
+/// Searches as a shell does, and returns only if nothing could be run.
 fn exec(plan: &mut ExecPlan<'_>) -> Errno {
     let mut outcome = Errno::ENOENT;
     let (shell_argv, envp) = (plan.shell_argv.as_mut_ptr(), plan.envp.as_ptr());
@@ -119,7 +136,7 @@ fn exec(plan: &mut ExecPlan<'_>) -> Errno {
         // entries before its null.
         unsafe { libc::execve(path.as_ptr(), shell_argv.add(1), envp) };
         match Errno::last() {
-            Errno::ENOEXEC => {
+            Errno::ENOEXEC if is_plain_script(path) => {
                 // SAFETY: as above; the entry that is replaced is the program's name.
                 unsafe {
                     shell_argv.add(1).write(path.as_ptr());

@@ -1,19 +1,54 @@
-//! Clears the state that this process inherited and would otherwise hand on to its children.
+//! Clears the state that this process inherited and would otherwise hand on to its children, and holds
+//! what ranks get in its place.
 
 use std::ffi::c_int;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{fs, io, ptr};
 
+use mpictl_common::process_settings::{self, Limit};
+use mpictl_proto::v1 as pb;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::stat::{Mode, umask};
 
-/// The limit on open files as it was before [`prepare`] raised it. Ranks get it back, because
-/// programs that use `select` break on descriptors above 1023.
+/// The limit on open files as it was before [`prepare`] raised it. Ranks do not get the raised one,
+/// because programs that use `select` break on descriptors above 1023.
 #[derive(Debug, Clone, Copy)]
 pub struct DescriptorLimit {
     pub soft: u64,
     pub hard: u64,
+}
+
+/// The umask and the limits that a rank is given just before `exec`.
+pub struct Inherited {
+    pub(super) umask: Option<Mode>,
+    /// They are set in order, so a later one replaces an earlier one of the same resource.
+    pub(super) limits: Vec<Limit>,
+}
+
+impl Inherited {
+    /// Takes the submitter's settings. Without them, ranks get those that the agent was started with.
+    pub fn new(open_files: DescriptorLimit, submitter: Option<&pb::ProcessSettings>) -> Self {
+        let DescriptorLimit { soft, hard } = open_files;
+        let mut limits = vec![Limit { resource: Resource::RLIMIT_NOFILE, soft, hard }];
+        // A limit that this process has already would cost each rank a call for nothing.
+        let differs = |limit: &Limit| {
+            limit.resource == Resource::RLIMIT_NOFILE
+                || getrlimit(limit.resource) != Ok((limit.soft, limit.hard))
+        };
+        limits
+            .extend(submitter.into_iter().flat_map(process_settings::limits_here).filter(differs));
+        Self { umask: submitter.map(|it| Mode::from_bits_truncate(it.umask)), limits }
+    }
+
+    /// Gives this process the ranks' umask, for the logs and directories that it makes for them. The
+    /// owner keeps all rights, since the shepherd must be able to use what it makes.
+    pub fn share_umask(&self) {
+        if let Some(mask) = self.umask {
+            umask(mask - Mode::S_IRWXU);
+        }
+    }
 }
 
 /// Starts a session, gives every signal its default action, marks inherited descriptors

@@ -12,7 +12,7 @@ mod program;
 mod wait;
 
 pub use inheritance::{
-    DescriptorLimit, prepare, set_up_helper_signals, start_unblocked, unblock_signals,
+    DescriptorLimit, Inherited, prepare, set_up_helper_signals, start_unblocked, unblock_signals,
 };
 pub use output_file::output_file;
 pub use pmi_socket::inherited_pmi_socket;

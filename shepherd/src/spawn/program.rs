@@ -11,7 +11,7 @@ use nix::sched::CpuSet;
 use nix::sys::wait::waitpid;
 use nix::unistd::getpid;
 
-use super::DescriptorLimit;
+use super::Inherited;
 use super::child::{self, ExecPlan, SHELL};
 
 /// Where a rank finds its PMI socket: a single digit, which any shell can name, and not one of
@@ -27,7 +27,7 @@ pub struct RankContext<'a> {
     pub pmi: BorrowedFd<'a>,
     /// `NAME=value` entries, whose names the program's own environment must not hold.
     pub env: &'a [CString],
-    pub descriptor_limit: DescriptorLimit,
+    pub inherited: &'a Inherited,
     /// Open `cgroup.procs` or `tasks` files, through which the rank joins its cgroups. A process
     /// moves itself far faster than another can move it.
     pub cgroups: &'a [BorrowedFd<'a>],
@@ -153,6 +153,7 @@ mod tests {
     use nix::unistd::Pid;
 
     use super::*;
+    use crate::spawn::DescriptorLimit;
 
     fn run(dir: &Path, name: &str, arguments: &[&str]) -> Result<String, StartError> {
         let env = vec![c"SHARED=a b".to_owned()];
@@ -166,7 +167,7 @@ mod tests {
             stderr: writer.as_fd(),
             pmi: writer.as_fd(),
             env: &[c"OWN=1".to_owned()],
-            descriptor_limit: DescriptorLimit { soft: 100, hard: 200 },
+            inherited: &Inherited::new(DescriptorLimit { soft: 100, hard: 200 }, None),
             cgroups: &[],
             cpus: None,
         })?;

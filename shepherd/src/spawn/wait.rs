@@ -10,6 +10,8 @@ use mpictl_common::signal::Signal;
 pub enum Ending {
     Code(u8),
     Signal(Signal),
+    /// It died of this signal, and left a core dump.
+    DumpedCore(Signal),
 }
 
 /// How a process ended, and what it used. The figures include the children that it waited for.
@@ -29,8 +31,11 @@ pub fn reap() -> Option<(u32, Exit)> {
         (libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage), usage)
     };
     let pid = u32::try_from(pid).ok().filter(|pid| *pid != 0)?;
-    let ending = Signal::try_from(libc::WTERMSIG(status))
-        .map_or(Ending::Code(libc::WEXITSTATUS(status) as u8), Ending::Signal);
+    let ending = match Signal::try_from(libc::WTERMSIG(status)) {
+        Ok(signal) if libc::WCOREDUMP(status) => Ending::DumpedCore(signal),
+        Ok(signal) => Ending::Signal(signal),
+        Err(_) => Ending::Code(libc::WEXITSTATUS(status) as u8),
+    };
     let span = |time: libc::timeval| {
         Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64)
     };

@@ -3,6 +3,7 @@
 mod archives;
 mod caches;
 mod commits;
+mod discarded;
 mod inputs;
 mod results;
 mod transfers;

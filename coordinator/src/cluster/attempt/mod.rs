@@ -4,6 +4,7 @@
 
 mod barrier_data;
 mod collectives;
+mod leader;
 mod orders;
 mod placement;
 mod records;
@@ -41,6 +42,8 @@ pub struct Attempt {
     shares: Vec<Placement>,
     worlds: Vec<World>,
     progress: Progress,
+    /// Where the ranks can meet rank 0. It is absent until that is chosen.
+    leader: Option<pb::Leader>,
     tally: Tally,
     results: Results,
     /// Shares whose node's link is down.
@@ -50,6 +53,8 @@ pub struct Attempt {
     /// No next attempt may start before this, since a lost node has not confirmed its end.
     fence: Option<Time>,
     wire_up: WireUp,
+    /// Whether a share has said that it deletes files which its ranks made.
+    discards_files: bool,
     collectives: Collectives,
     requests: Requests,
     spawns: Vec<PendingSpawn>,
@@ -93,6 +98,7 @@ enum WireUp {
 pub struct Revision {
     has_run: bool,
     lost_shares: usize,
+    has_leader: bool,
     worlds: usize,
     requests: u64,
     cleared: Milestone,
@@ -112,12 +118,14 @@ impl Attempt {
             shares,
             worlds: Vec::new(),
             progress: Progress::Starting,
+            leader: None,
             tally: Tally::default(),
             results: Results::default(),
             unlinked: BTreeSet::new(),
             silent_first: BTreeSet::new(),
             fence: None,
             wire_up: WireUp::NotYet(None),
+            discards_files: false,
             collectives: Collectives::default(),
             requests: Requests::default(),
             spawns: Vec::new(),
@@ -271,6 +279,7 @@ impl Attempt {
         Revision {
             has_run: self.has_run(),
             lost_shares: self.tally.lost,
+            has_leader: self.leader.is_some(),
             worlds: self.worlds.len(),
             requests: self.requests.revision(),
             cleared: self.results.cleared,
@@ -334,6 +343,19 @@ impl Attempt {
             WireUp::NotYet(warning) if self.tally.ended == self.shares.len() => warning.take(),
             WireUp::NotYet(_) | WireUp::Seen => None,
         }
+    }
+
+    /// Returns a warning if this report is the attempt's first to speak of files that are discarded.
+    pub fn warn_of_discarded_files(&mut self, number: u32, report: &pb::Report) -> Option<String> {
+        let file = &report.discarded_file;
+        if file.is_empty() || std::mem::replace(&mut self.discards_files, true) {
+            return None;
+        }
+        Some(format!(
+            "warning: files that the job made in its job directory, such as {file:?} on node {}, \
+             are deleted with it; to keep them, write them in the {{NAME}} of --stage-out NAME=URI",
+            self.share(number)?.node
+        ))
     }
 
     /// Remembers which links are down at the moment of the attempt's first failure.

@@ -120,7 +120,7 @@ impl Attempt {
             }
             let (node, mut orders) = (share.node.clone(), Vec::new());
             if !share.assigned {
-                if !job.is_stored || job.awaits_roll_call {
+                if !job.is_stored || job.awaits_roll_call || self.leader.is_none() {
                     self.sent.to_revisit.insert(number);
                     continue;
                 }
@@ -226,6 +226,7 @@ impl Attempt {
             epoch: Some(job.epoch),
             output_window_bytes: (JOB_OUTPUT_WINDOW / self.shares.len() as u32).clamp(least, most),
             ranks_on_host,
+            leader: self.leader.clone(),
             tolerated: failure::TOLERATED.map(Into::into).into(),
         })
     }

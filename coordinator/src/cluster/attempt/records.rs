@@ -16,6 +16,7 @@ impl Attempt {
         let lost = (0..).zip(&self.shares).filter(|(_, share)| share.is_lost());
         head.lost_shares = lost.map(|(number, _)| number).take(self.tally.lost).collect();
         head.running = self.has_run();
+        head.leader.clone_from(&self.leader);
         head.set_cleared(self.results.cleared);
     }
 
@@ -47,6 +48,8 @@ impl Attempt {
         let mut attempt = Self::with_shares(shares, plan);
         attempt.results.cleared = stored.cleared();
         attempt.fence = fence;
+        // A running job of version 1 has no leader, and no share is left that needs one.
+        attempt.leader = stored.leader.take().or_else(|| stored.running.then(Default::default));
         if stored.running {
             attempt.progress = Progress::Running;
         }

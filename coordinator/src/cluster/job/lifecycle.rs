@@ -48,7 +48,9 @@ impl Job {
     pub fn start(&mut self, placement: JobPlacement, context: &mut Context) {
         context.queue.remove_placed(self.arrival);
         self.take_unused_number(&context.epoch);
-        self.phase = Phase::Placed(Attempt::new(placement, &context.nodes).into());
+        let mut attempt = Attempt::new(placement, &context.nodes);
+        attempt.choose_leader(&mut context.nodes, &mut context.effects);
+        self.phase = Phase::Placed(attempt.into());
         self.since = context.now;
         self.enter(context);
     }
@@ -65,6 +67,7 @@ impl Job {
             Phase::Queued(_) if self.outcome.will_restart(&self.spec) => self.restart(context),
             Phase::Queued(_) if self.outcome.verdict().is_some() => self.end(context),
             Phase::Placed(attempt) => {
+                attempt.choose_leader(&mut context.nodes, &mut context.effects);
                 attempt.note_worlds(&mut context.nodes);
                 match (attempt.is_over(), self.outcome.will_restart(&self.spec)) {
                     (true, true) => self.restart(context),

@@ -24,6 +24,7 @@ impl Job {
         let knows_later_world = attempt.node_with_unknown_world(share, report);
         let faults: Vec<Fault> = failure::reported_in(report).collect();
         let (missed, warning) = (attempt.missed_barrier(), attempt.take_unwired_warning());
+        let discarded = attempt.warn_of_discarded_files(share, report);
         if self.outcome.verdict().is_none() && (!faults.is_empty() || missed.is_some()) {
             attempt.note_first_failure();
         }
@@ -38,7 +39,12 @@ impl Job {
         if let Some(missed) = missed {
             self.judge(Fault::CannotProceed(missed));
         }
-        report.notices.iter().chain(&warning).for_each(|notice| self.notice(notice));
+        report
+            .notices
+            .iter()
+            .chain(&warning)
+            .chain(&discarded)
+            .for_each(|notice| self.notice(notice));
     }
 
     /// Takes in that a share has no shepherd.

@@ -1,6 +1,7 @@
 //! Holds the enrolled nodes and their bookings, and remembers what has changed for the scheduler.
 
 mod node;
+mod ports;
 mod records;
 mod roster;
 
@@ -11,6 +12,7 @@ use mpictl_common::ids::{AttemptId, JobId, NameError, NodeName};
 use mpictl_proto::v1 as pb;
 
 pub use self::node::{LinkState, Node};
+pub use self::ports::PortOffer;
 use self::records::Unsaved;
 use self::roster::RosterState;
 use super::resources::Resources;
@@ -98,6 +100,7 @@ impl Nodes {
         node.facts = hello.facts.clone();
         node.incarnation = hello.incarnation.clone();
         node.stateful = hello.stateful;
+        node.free_ports = ports::offered(&hello.free_ports);
         (node.link, node.heard_at, node.greeted_at_ms) = (LinkState::Up, now, hello.sent_at_ms);
         if let Some(cores) = self.roster.as_ref().and_then(|roster| roster.cores_of(name)) {
             node.facts.cores = cores;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_proto::v1 as pb;
 
+use super::ports::FreePorts;
 use crate::cluster::Time;
 use crate::cluster::resources::Resources;
 
@@ -32,6 +33,7 @@ pub struct Node {
     /// When its last Hello was sent, by its own clock.
     pub(super) greeted_at_ms: u64,
     pub(super) booked: Resources,
+    pub(super) free_ports: FreePorts,
     /// The jobs whose present attempt has a share here, with the share's number.
     pub(super) shares: BTreeMap<JobId, u32>,
     /// The jobs that wait for this node to tear a share down.
@@ -57,6 +59,7 @@ impl Node {
             heard_at: now,
             greeted_at_ms: 0,
             booked: Resources::default(),
+            free_ports: None,
             shares: BTreeMap::new(),
             tearing_down: BTreeSet::new(),
             stale: BTreeSet::new(),

@@ -110,6 +110,7 @@ impl Rig {
             shares: shares.iter().copied().collect(),
             sent_at_ms: self.now.0,
             last_epoch: None,
+            free_ports: Vec::new(),
         };
         self.send(Event::LinkUp(name(node), Box::new(hello)));
     }

@@ -10,6 +10,7 @@ use std::str::FromStr;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use mpictl_common::task;
+use mpictl_common::temp_dir;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::{mpsc, oneshot};
@@ -53,7 +54,10 @@ impl Bridge {
     /// shown, and only if the JVM dies.
     pub fn start(java: &Java, jar: &Path, verbose: bool) -> Result<Self, Error> {
         let failed = |cause| Error::Setup(format!("cannot run {:?}: {cause}", java.program));
-        let log = (!verbose).then(tempfile::NamedTempFile::new).transpose().map_err(failed)?;
+        let log = (!verbose)
+            .then(|| tempfile::NamedTempFile::new_in(temp_dir::usable()))
+            .transpose()
+            .map_err(failed)?;
         let stderr = log.as_ref().map_or(Ok(Stdio::inherit()), |log| log.reopen().map(Stdio::from));
         let mut command = Command::new(&java.program);
         command.args(JVM_OPTIONS).args(&java.options).arg("-cp");

@@ -115,6 +115,11 @@ impl Driver {
         {
             self.handle(Event::Unwired(warning));
         }
+        if let (Some(first), Some(dir)) = (&self.first_files, &self.job_dir)
+            && let Some(file) = first.find_new_file(dir)
+        {
+            self.handle(Event::Discarding(file));
+        }
         self.output.finish();
         self.pump_output()?;
         self.handle(Event::Swept);

@@ -27,6 +27,7 @@ use crate::shepherd::agent_link::{AgentEvent, AgentLink};
 use crate::shepherd::input::RankInput;
 use crate::shepherd::launch::{PendingDirectories, RankLauncher};
 use crate::shepherd::lease_guard::LeaseGuard;
+use crate::shepherd::new_files::Listing;
 use crate::shepherd::output::RankOutput;
 use crate::shepherd::own_process::{OwnProcess, now};
 use crate::shepherd::pmi_host::PmiHost;
@@ -72,6 +73,8 @@ struct Driver {
     requesters: BTreeMap<u64, Requester>,
     shared_memory: SharedMemory,
     job_dir: Option<PathBuf>,
+    /// What the job directory held when the first rank started.
+    first_files: Option<Listing>,
     id: AttemptId,
     node: NodeName,
     poller: Rc<Poller>,
@@ -145,6 +148,10 @@ impl Driver {
         for _ in 0..START_BATCH {
             let Some(slot) = self.rank_set.next_to_start(now()) else { break };
             self.lease_guard.set_end(self.rank_set.lease_end())?;
+            if let (None, Some(dir)) = (&self.first_files, &self.job_dir) {
+                let list = if self.stager.is_some() { Listing::read } else { Listing::empty };
+                self.first_files = Some(list(dir));
+            }
             let mut stdin = None;
             if self.launcher.reads_input(slot) {
                 let (reader, writer) = io::pipe()?;

@@ -74,6 +74,7 @@ pub fn run() -> io::Result<()> {
             path(&setup.job_dir),
         ),
         job_dir: path(&setup.job_dir).map(PathBuf::from),
+        first_files: None,
         id,
         node,
         poller,

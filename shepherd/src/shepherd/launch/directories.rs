@@ -15,6 +15,9 @@ use crate::environment::{self, path};
 use crate::shepherd::output::{LogDir, LogError};
 use crate::shepherd::poller::{Poller, Waker};
 
+/// The mode of flat logs, whatever the submitter's umask. A log collector reads them through the group.
+const FLAT_LOG_MODE: u32 = 0o640;
+
 /// The directories that one share needs.
 pub struct Directories {
     id: AttemptId,
@@ -67,7 +70,11 @@ impl Directories {
     }
 
     fn make(self) -> Result<Vec<LogDir>, String> {
-        let flat = |path| LogDir { path, prefix: format!("{}-", self.id.attempt) };
+        let flat = |path| LogDir {
+            path,
+            prefix: format!("{}-", self.id.attempt),
+            mode: Some(FLAT_LOG_MODE),
+        };
         let mut logs = Vec::from_iter(self.flat_logs.map(flat));
         for (root, mode) in self.log_roots {
             let dir = root.join(self.id.job.to_string()).join(self.id.attempt.to_string());
@@ -75,7 +82,7 @@ impl Directories {
                 .and_then(|()| DirBuilder::new().recursive(true).mode(mode).create(&dir))
                 .and_then(|()| dir.canonicalize())
                 .map_err(|cause| LogError { dir, cause }.to_string())?;
-            let dir = LogDir { path, prefix: String::new() };
+            let dir = LogDir { path, prefix: String::new(), mode: None };
             if !logs.contains(&dir) {
                 logs.push(dir);
             }

@@ -1,5 +1,6 @@
 //! Puts into words why a rank did not start, or why it may not have run as part of the job.
 
+use std::env::consts::ARCH;
 use std::fmt::Display;
 
 use mpictl_common::ids::ProcessId;
@@ -39,13 +40,16 @@ impl RankLauncher {
                 let found = program.candidates().find(|candidate| candidate.exists());
                 let cause = match (missing, found) {
                     (true, Some(file)) => format!(
-                        "the interpreter or loader that {file:?} names is missing; \
+                        "{cause}: the interpreter or loader that {file:?} names is missing; \
                          check its #! line, which must not end in CRLF"
                     ),
                     (true, None) if !name.as_encoded_bytes().contains(&b'/') => {
                         "it is not in the job's PATH; write its path, such as ./NAME".to_owned()
                     }
-                    (false, Some(file)) if file.is_dir() => "it is a directory".to_owned(),
+                    (false, Some(file)) if file.is_dir() => format!("{cause}: it is a directory"),
+                    _ if errno == Errno::ENOEXEC => {
+                        format!("{cause}; check that it is a whole program, built for {ARCH}")
+                    }
                     _ => cause.to_owned(),
                 };
                 verdict(format!("cannot run {name:?} on node {node}: {cause}"))

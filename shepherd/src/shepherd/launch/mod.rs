@@ -22,7 +22,6 @@ use nix::sched::CpuSet;
 
 pub use self::directories::{Directories, PendingDirectories};
 pub use self::prepare::become_user;
-use crate::environment;
 use crate::hints::Hints;
 use crate::shepherd::limits::LimitEnforcer;
 use crate::shepherd::output::RankOutput;
@@ -30,8 +29,9 @@ use crate::shepherd::own_process::now;
 use crate::shepherd::pmi_host::PmiHost;
 use crate::shepherd::pmi_requests::RequestingRank;
 use crate::shepherd::pmix_proxy::PmixVariables;
-use crate::spawn::{DescriptorLimit, Program, RankContext};
+use crate::spawn::{DescriptorLimit, Inherited, Program, RankContext};
 use crate::stager::layout::{Layout, substitute};
+use crate::{environment, frameworks};
 
 /// One local rank.
 struct Slot {
@@ -53,10 +53,15 @@ pub struct RankLauncher {
     id: AttemptId,
     node: NodeName,
     limit: DescriptorLimit,
+    /// The umask and limits that every rank gets.
+    inherited: Inherited,
     null: File,
     spec: pb::JobSpec,
     share: u32,
     job_dir: PathBuf,
+    /// The address from which this node reached the coordinator. It is empty if that took no network.
+    address: String,
+    leader: Option<pb::Leader>,
     programs: Vec<PreparedApp>,
     slots: Vec<Slot>,
     /// The CPUs and GPUs of each slot. It is empty if the agent assigned none.
@@ -79,10 +84,13 @@ impl RankLauncher {
             id,
             node,
             limit,
+            inherited: Inherited::new(limit, None),
             null,
             spec,
             share,
             job_dir,
+            address: String::new(),
+            leader: None,
             programs,
             slots,
             devices,
@@ -142,6 +150,9 @@ impl RankLauncher {
         let asked = self.spec.limits.is_some_and(|limits| limits.gpus > 0);
         let shown = devices.or(self.devices.first().filter(|_| !asked));
         let gpus = shown.map_or(self.assigns_gpus.then_some(""), |devices| devices.gpus.as_deref());
+        let for_torch = self.spec.torch && process.world == 0;
+        let all_gpus = (for_torch && asked).then(|| frameworks::torch_gpus(&self.devices));
+        let gpus = all_gpus.as_deref().or(gpus);
         let mut open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
             let stdout = output.open(process, StreamKind::Stdout)?;
             let stderr = output.open(process, StreamKind::Stderr)?;
@@ -149,12 +160,16 @@ impl RankLauncher {
                 stdout,
                 stderr,
                 pmi.connect(slot)?,
-                environment::of_rank(process.rank, local_rank, gpus)?,
+                environment::of_rank(process.rank, local_rank, slot, gpus)?,
             ))
         };
         let (stdout, stderr, socket, mut env) = open_rank_io().map_err(|error| {
             self.internal_error(format!("cannot start rank {process}: {error}"))
         })?;
+        if for_torch {
+            let own = frameworks::of_torch_rank(process.rank, local_rank);
+            env.extend(own.map_err(|error| self.internal_error(error))?);
+        }
         if self.spec.files.is_some() {
             env.extend(
                 self.fill_in_paths(process, program).map_err(|error| self.internal_error(error))?,
@@ -167,7 +182,7 @@ impl RankLauncher {
             stderr: stderr.as_fd(),
             pmi: socket.as_fd(),
             env: &env,
-            descriptor_limit: self.limit,
+            inherited: &self.inherited,
             cgroups: &cgroups.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
             cpus: cpus.as_ref(),
         });
@@ -193,7 +208,7 @@ impl RankLauncher {
         if let PreparedApp { app, program: Ok(program), .. } = &mut self.programs[program] {
             program.set_arguments(app.argv.iter().skip(1).map(|word| substitute(word, &named)))?;
         }
-        environment::of_files(&self.job_dir, &named)
+        environment::of_files(&named)
     }
 }
 

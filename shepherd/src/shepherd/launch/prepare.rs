@@ -15,6 +15,7 @@ use super::{Directories, RankLauncher};
 use crate::environment::path;
 use crate::hints::{Hints, Topology};
 use crate::shepherd::pmi_host::PmiHost;
+use crate::spawn::Inherited;
 
 /// Descriptors kept for the shepherd's own sockets and pollers, and for the rank being started.
 const SPARE_DESCRIPTORS: usize = 40;
@@ -32,12 +33,18 @@ impl RankLauncher {
         let spec =
             Spec::try_from(assign.spec.unwrap_or_default()).map_err(|e| self.internal_error(e))?;
         let spec = spec.message();
+        self.inherited = Inherited::new(self.limit, spec.submitter.as_ref());
+        self.inherited.share_umask();
         let directories = Directories::of(self.id, setup, spec);
         pmi.topology = Topology::new(spec);
         let stdin_rank = spec.stdin_rank.filter(|_| !spec.detached);
         self.stdin_rank = stdin_rank.map(|rank| ProcessId { world: 0, rank });
         self.devices.clone_from(&setup.devices);
         self.assigns_gpus = setup.has_gpus;
+        (self.address, self.leader) = (setup.address.clone(), assign.leader);
+        if spec.torch && self.leader.as_ref().is_none_or(|leader| leader.port == 0) {
+            return Err(self.internal_error("rank 0's node has no free port for --torch"));
+        }
         let plan = assign.plan.unwrap_or_default();
         if plan::size(&plan) != spec.apps.iter().map(|app| app.ranks).sum::<u32>() {
             return Err(self.internal_error("the job's plan does not match its size"));

@@ -10,6 +10,7 @@ use mpictl_storage::tree::within;
 
 use super::{PreparedApp, RankLauncher, Slot};
 use crate::environment::{Environment, LocalWorld, kvs_name, path};
+use crate::frameworks;
 use crate::shepherd::pmi_host::PmiHost;
 use crate::spawn::Program;
 use crate::stager::layout::substitute;
@@ -21,8 +22,18 @@ impl RankLauncher {
         let Some(plan) = &spawned.plan else { return };
         let ranks: Vec<u32> = plan::ranks_of(plan, self.share).collect();
         let (world, size) = (plan.world, plan::size(plan));
-        let local_world =
-            LocalWorld { id: self.id, node: &self.node, world, size, local_size: ranks.len() };
+        let shares = plan::shares(plan);
+        let local_world = LocalWorld {
+            id: self.id,
+            node: &self.node,
+            world,
+            size,
+            local_size: ranks.len(),
+            node_rank: shares.iter().position(|share| *share == self.share).unwrap_or_default(),
+            nodes: shares.len(),
+            leader: self.leader.as_ref().filter(|_| world == 0),
+            job_dir: &self.job_dir,
+        };
         let (mut local, mut end) = (Vec::new(), 0);
         for (appnum, app) in (0..).zip(&spawned.apps) {
             end += app.ranks;
@@ -39,6 +50,7 @@ impl RankLauncher {
             let name = &substitute(name, &self.named_paths(None));
             let mut env = Environment::new(&self.spec, app, directory, local_world);
             self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
+            frameworks::add_to(&mut env, &self.spec, local_world, &self.address);
             if let Some(variables) = &self.pmix {
                 variables.add_to(&mut env, world);
             }

@@ -5,8 +5,9 @@
 //! reader does, until the thread catches up or its directory is given up.
 
 use std::collections::{HashMap, VecDeque};
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -41,6 +42,8 @@ pub struct LogDir {
     pub path: PathBuf,
     /// What the name of each file starts with.
     pub prefix: String,
+    /// The mode of the files. Without it they follow the umask.
+    pub mode: Option<u32>,
 }
 
 /// One step of writing a stream's file. The number is the stream's.
@@ -106,9 +109,12 @@ impl LogWriter {
     fn carry_out(&self, task: &Task, files: &mut HashMap<usize, File>) -> io::Result<()> {
         match task {
             Task::Open(stream, ProcessId { world, rank }, kind) => {
-                let LogDir { path, prefix } = &self.dir;
+                let LogDir { path, prefix, mode } = &self.dir;
                 let suffix = if *kind == StreamKind::Stdout { "stdout" } else { "stderr" };
                 let file = File::create(path.join(format!("{prefix}{world}.{rank}.{suffix}")))?;
+                if let Some(mode) = mode {
+                    file.set_permissions(Permissions::from_mode(*mode))?;
+                }
                 files.insert(*stream, file);
             }
             // A file that fails is given up, so that it has no hole in the middle.

@@ -105,7 +105,9 @@ impl SidecarProcess {
                 Some(signal.map_or(Ending::Code(status.code().unwrap_or(0) as u8), Ending::Signal));
         }
         let how = match self.ending {
-            Some(Ending::Signal(signal)) => format!("was killed by {signal}"),
+            Some(Ending::Signal(signal) | Ending::DumpedCore(signal)) => {
+                format!("was killed by {signal}")
+            }
             Some(Ending::Code(code)) => format!("exited with code {code}"),
             None => "died".to_owned(),
         };

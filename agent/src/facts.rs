@@ -5,14 +5,14 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 
 use mpictl_common::ids::NodeName;
-use mpictl_proto::v1::NodeFacts;
+use mpictl_proto::v1::{CpuUnit, NodeFacts, UnitCount};
 use nix::unistd::{Uid, User};
 
 use crate::cgroup::Membership;
 use crate::{AgentError, Config};
 
-/// Returns the node's facts. It leaves out `address`, which each link fills in, and `enforcement`
-/// and `only_user`, which the agent adds when it joins.
+/// Returns the node's facts. It leaves out `address`, which each link fills in, and `enforcement`,
+/// `only_user` and `units`, which the agent adds when it joins.
 pub fn gather(config: &Config) -> NodeFacts {
     NodeFacts {
         host: config.host.clone().unwrap_or_else(host),
@@ -39,6 +39,13 @@ pub fn only_user() -> Option<String> {
     let uid = Uid::effective();
     let name = || User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
     (!uid.is_root()).then(name)
+}
+
+/// Counts the node's threads, cores, NUMA nodes and sockets, which mpiexec maps ranks by. The list is
+/// empty where the kernel does not show them.
+pub fn units() -> Vec<UnitCount> {
+    let kinds = [CpuUnit::Thread, CpuUnit::Core, CpuUnit::Numa, CpuUnit::Socket];
+    crate::count_units(&kinds).unwrap_or_default()
 }
 
 fn host() -> String {

@@ -123,9 +123,10 @@ async fn prepare_link(
     };
     let mut facts = facts::gather(config);
     facts.set_enforcement(context.cgroups.enforcement());
-    // A coordinator in our own process runs jobs as whoever we are.
+    // A coordinator in our own process runs jobs as whoever we are, and its client sees our CPUs.
     if !matches!(route, Route::InProcess(_)) {
         facts.only_user = facts::only_user();
+        facts.units = facts::units();
     }
     let hello = Hello {
         protocol_version: mpictl_proto::PROTOCOL_VERSION,

@@ -27,6 +27,7 @@ pub const ALL: &[Capability] = &[
         is_used_by: |spec| spec.limits.is_some_and(|limits| limits.gpus > 0),
     },
     Capability { name: "log-dir", since: 1, is_used_by: |spec| !spec.log_dir.is_empty() },
+    Capability { name: "map-by", since: 2, is_used_by: crate::cpu_map::is_asked_for },
     Capability {
         name: "stacks-on-timeout",
         since: 1,

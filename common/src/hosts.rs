@@ -64,11 +64,25 @@ impl Hosts {
 
     /// Reads a host file.
     pub fn read(path: &Path) -> Result<Self, FileError> {
+        Self::read_lines(path, |_, _| ())
+    }
+
+    /// Reads a host file. For each line whose host has a slot, `note` is given that host and whether
+    /// the line says how many.
+    pub fn read_lines(
+        path: &Path,
+        mut note: impl FnMut(&NodeName, bool),
+    ) -> Result<Self, FileError> {
         let mut list = Self(Vec::new());
         for (number, line) in (1..).zip(text_file::read(path)?.lines()) {
             let line = line.split('#').next().unwrap_or_default().trim();
             if !line.is_empty() {
-                let added = parse_host(line).and_then(|host| list.push(host));
+                let added = parse_line(line).and_then(|(name, slots)| {
+                    if slots != Some(0) {
+                        note(&name, slots.is_some());
+                    }
+                    list.push(Host { name, slots: slots.unwrap_or(1) })
+                });
                 added.map_err(|error| FileError::at(path, number, error))?;
             }
         }
@@ -123,6 +137,10 @@ pub fn deal(runs: &[pb::HostRun], ranks: u32) -> impl Iterator<Item = (usize, u3
 }
 
 fn parse_host(line: &str) -> Result<Host, HostError> {
+    parse_line(line).map(|(name, slots)| Host { name, slots: slots.unwrap_or(1) })
+}
+
+fn parse_line(line: &str) -> Result<(NodeName, Option<u32>), HostError> {
     let joined = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
     let mut words = joined.split_whitespace();
     let (name, mut slots) = parse_name(words.next().unwrap_or_default())?;
@@ -136,7 +154,7 @@ fn parse_host(line: &str) -> Result<Host, HostError> {
         };
         *field = Some(parse_slots(value)?);
     }
-    Ok(Host { name, slots: slots.or(most).unwrap_or(1) })
+    Ok((name, slots.or(most)))
 }
 
 fn parse_name(word: &str) -> Result<(NodeName, Option<u32>), HostError> {

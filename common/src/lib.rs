@@ -4,6 +4,7 @@ pub mod backoff;
 pub mod capability;
 pub mod collective;
 pub mod constraint;
+pub mod cpu_map;
 pub mod demand;
 pub mod descriptors;
 pub mod files;

@@ -22,6 +22,25 @@ pub fn from_runs(world: u32, runs: impl IntoIterator<Item = (u32, u32)>) -> pb::
     pb::WorldPlan { world, blocks }
 }
 
+/// Lets the shares take `turn` ranks each, round after round, until each has its count. Returns runs
+/// of `(share, ranks)` in rank order.
+pub fn in_turns(counts: &[u32], turn: u32) -> Vec<(u32, u32)> {
+    let mut left: Vec<(u32, u32)> = (0..).zip(counts.iter().copied()).collect();
+    let mut runs = Vec::new();
+    loop {
+        left.retain(|(_, count)| *count > 0);
+        if left.len() < 2 || turn == 0 {
+            runs.extend(left);
+            return runs;
+        }
+        for (share, count) in &mut left {
+            let taken = turn.min(*count);
+            runs.push((*share, taken));
+            *count -= taken;
+        }
+    }
+}
+
 /// Lists each run of consecutive ranks with its share, in rank order. A share may have several
 /// runs.
 pub fn runs(plan: &pb::WorldPlan) -> impl Iterator<Item = (u32, Range<u32>)> {
@@ -64,6 +83,13 @@ pub fn size(plan: &pb::WorldPlan) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn shares_take_turns_until_each_has_its_count() {
+        assert_eq!(in_turns(&[1, 0, 4], 1), [(0, 1), (2, 1), (2, 3)]);
+        assert_eq!(in_turns(&[3, 4], 2), [(0, 2), (1, 2), (0, 1), (1, 2)]);
+        assert_eq!(in_turns(&[3, 4], 0), [(0, 3), (1, 4)]);
+    }
 
     #[test]
     fn equal_neighbours_fold_and_unfold() {

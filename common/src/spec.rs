@@ -75,6 +75,7 @@ impl TryFrom<pb::JobSpec> for Spec {
         check_layout(&message, size)?;
         message.layout.iter().try_for_each(|layout| check_hosts(layout, size))?;
         check_bounds(&message)?;
+        crate::cpu_map::check(&message, size).map_err(SpecError)?;
         if let Some(files) = &message.files {
             let checkpoints =
                 message.restart.as_ref().map_or(&[][..], |policy| &policy.checkpoint_dir);

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mpictl_common::hosts::Hosts;
-use mpictl_proto::v1::Rotation;
 
 use super::dialect::Dialect;
+use super::placement::Placement;
 use super::variables::Variables;
 use crate::streams::Style;
 
@@ -31,8 +31,9 @@ pub struct Arguments {
     pub ppn: Option<u32>,
     /// Whether `-launcher fork` was given, which starts a local agent for each host.
     pub fork: bool,
+    /// Whether ranks may outnumber free cores. It is set when the placement is resolved.
     pub oversubscribe: bool,
-    pub binding: Option<Rotation>,
+    pub placement: Placement,
     pub interface: Option<String>,
     pub universe: Option<Universe>,
     /// The value of `--timeout`, if it was given. That value may itself be "no limit".

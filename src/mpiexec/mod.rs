@@ -7,6 +7,7 @@ mod hosts;
 mod mca;
 mod options;
 mod parser;
+mod placement;
 pub mod singleton;
 mod values;
 mod variables;
@@ -49,7 +50,7 @@ pub fn is_called(argv0: &OsStr) -> bool {
 /// Runs mpiexec with these arguments, and returns the exit code.
 pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Failure> {
     let dialect = Dialect::from_environment().map_err(Failure::usage)?;
-    let (arguments, place, stdin_rank) = match parser::parse(words, dialect).map_err(refusal)? {
+    let (mut arguments, place, stdin_rank) = match parser::parse(words, dialect).map_err(refusal)? {
         Request::Help => return console::print(HELP.trim_end()).map(|()| 0),
         Request::Version => {
             return console::print(concat!("mpiexec (mpictl) ", env!("CARGO_PKG_VERSION")))
@@ -58,6 +59,7 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
         // A program that was started alone keeps its own input, and only this machine can reach it.
         Request::Singleton(port) => (singleton::job(port), Place::local(), None),
         Request::Run(mut arguments) => {
+            placement::name_hosts(&mut arguments)?;
             if let (None, Some(file)) = (&arguments.hosts, path_variable("HYDRA_HOST_FILE")) {
                 let named = |error| Failure::usage(format!("HYDRA_HOST_FILE: {error}"));
                 arguments.hosts = Some(Hosts::read(&file).map_err(named)?);
@@ -69,11 +71,13 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
             (*arguments, place, Some(0))
         }
     };
+    let placed = placement::resolve(&mut arguments, &place).await?;
     let mut spec = pb::JobSpec {
         stdin_rank,
         submitter: Some(process_settings::own()),
         ..spec(&arguments, &place)?
     };
+    placed.apply(&mut spec);
     files::Options::default().apply(&mut spec, &place)?;
     let spec = Spec::try_from(spec).map_err(Failure::usage)?;
     let Arguments { style, list_exit_codes, .. } = arguments;
@@ -98,11 +102,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
         env: variables::take_common(global, &mut apps),
         apps,
         layout: Some(layout),
-        limits: Some(pb::RankLimits {
-            rotation: arguments.binding,
-            gpus: arguments.gpus,
-            ..Default::default()
-        }),
+        limits: Some(pb::RankLimits { gpus: arguments.gpus, ..Default::default() }),
         timing: Some(pb::Timing {
             timeout_ms: timeout.map(millis),
             grace_ms: millis(GRACE),

@@ -180,6 +180,9 @@ impl Line {
             let usage = "a program is missing: write mpiexec [OPTIONS] PROGRAM [ARGS...]";
             self.faults.push(usage.into());
         }
+        if self.all.placement.suggests_open_mpi() {
+            self.all.dialect = Dialect::OpenMpi;
+        }
         if dialect.unwrap_or(self.all.dialect) == Dialect::OpenMpi
             && let Err(fault) = mca::read_environment(self)
         {
@@ -193,6 +196,7 @@ impl Line {
             }
         }
         self.all.dialect = dialect.unwrap_or(self.all.dialect);
+        self.faults.extend(self.all.placement.check().err());
         if let Err(fault) = self.assign_hosts() {
             self.faults.push(fault);
         }

@@ -254,6 +254,7 @@ impl Options {
             environment::set_default(&mut env, "OMP_NUM_THREADS", cpus.to_string());
         }
         Ok(pb::JobSpec {
+            cpu_map: None,
             needs: Vec::new(),
             torch: surroundings.torch,
             submitter: Some(process_settings::own()),
@@ -310,6 +311,8 @@ impl Layout {
         let ranks = self.ranks.or_else(of_provider).unwrap_or(product);
         let all_agents = agents.filter(|_| self.ppn.is_none() && self.constraint.is_empty());
         let layout = pb::Layout {
+            ranks_per_turn: 0,
+            reserved_cpus: None,
             ranks_per_node: self.ppn,
             hosts: Vec::new(),
             constraints: self.constraint.clone(),

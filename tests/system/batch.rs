@@ -85,6 +85,14 @@ impl Script {
 }
 
 #[test]
+fn open_mpis_mappings_use_the_allocations_hosts_and_slots() {
+    let script = Script::pbs();
+    let placed = |options| lines(script.mpictl("mpiexec").words(options).sh(WHERE).finish());
+    assert_eq!(placed("--map-by node"), ["0/3 a", "1/3 b", "2/3 a"]);
+    assert_eq!(placed("-N 1"), ["0/2 a", "1/2 b"]);
+}
+
+#[test]
 fn each_system_fills_its_slots_through_its_own_launcher() {
     let load_leveler = |variables| Script::new("bin/llspawn.stdio", variables);
     let grid_engine = &[("PE_HOSTFILE", "pe"), ("SGE_ROOT", "sge"), ("ARC", "lx-amd64")];

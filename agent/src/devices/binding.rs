@@ -24,6 +24,20 @@ pub struct CpuChoice {
     pub masks: Vec<Vec<u32>>,
 }
 
+impl CpuChoice {
+    /// Makes a choice from the ranks' masks. Each rank claims one CPU, which is what it has booked.
+    /// Ranks with the same mask claim different ones.
+    pub fn of_masks(masks: Vec<Vec<u32>>) -> Self {
+        let mut claims = BTreeMap::<u32, usize>::new();
+        let mut claim = |mask: &Vec<u32>| {
+            let least_used = *mask.iter().min_by_key(|cpu| claims.get(*cpu).copied())?;
+            *claims.entry(least_used).or_default() += 1;
+            Some(least_used)
+        };
+        Self { claimed: masks.iter().filter_map(&mut claim).collect(), masks }
+    }
+}
+
 /// Chooses `each` CPUs for each rank, and avoids those that `others` use. With more ranks than
 /// CPUs, the least used are shared.
 pub fn choose(

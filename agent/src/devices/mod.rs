@@ -2,21 +2,27 @@
 //! coordinator only counts them; which ones a rank gets is decided here.
 
 mod binding;
+mod headings;
+mod lists;
 mod rotation;
 #[cfg(test)]
 mod tests;
 mod topology;
+mod unit_map;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use mpictl_common::ids::AttemptId;
+use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::count;
+use mpictl_common::{cpu_map, plan};
+use mpictl_proto::v1::cpu_map::Rule;
 use mpictl_proto::v1::{self as pb, Binding};
 
-use self::binding::CpuUse;
+use self::binding::{CpuChoice, CpuUse};
 use self::topology::Cpu;
+pub use self::topology::count_units;
 
 /// Why a share cannot have the devices that it asks for.
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +31,45 @@ pub enum DeviceError {
     Topology(#[from] io::Error),
     #[error("it needs {}, with {free} free", count(*needed, "GPU"))]
     Gpus { needed: usize, free: usize },
+    /// The job's mapping does not fit this node's CPUs. The text says how.
+    #[error("{0}")]
+    Mapping(String),
+}
+
+/// What one share asks of the node's devices.
+#[derive(Default)]
+struct DeviceRequest<'a> {
+    limits: pb::RankLimits,
+    rule: Option<&'a Rule>,
+    /// The share's ranks of world 0.
+    ranks: Vec<u32>,
+    /// Other agents on this host have ranks of the job too.
+    shares_host: bool,
+}
+
+impl DeviceRequest<'_> {
+    /// Chooses the CPUs of each rank, by the rule that the job has.
+    fn choose_cpus(
+        &self,
+        cpus: &[Cpu],
+        others: &BTreeMap<u32, CpuUse>,
+    ) -> Result<CpuChoice, String> {
+        let (limits, ranks) = (self.limits, self.ranks.len());
+        match (self.rule, limits.rotation) {
+            // Agents know nothing of each other, and would all take the same CPUs.
+            (Some(Rule::Units(map)), _) if map.is_default && self.shares_host => {
+                Ok(CpuChoice::default())
+            }
+            (Some(Rule::Units(map)), _) => unit_map::choose(cpus, others, map, ranks),
+            (Some(Rule::Lists(lists)), _) => lists::choose(cpus, lists, &self.ranks),
+            (None, Some(rotation)) => Ok(rotation::choose(cpus, rotation, ranks)),
+            (None, None) if limits.binding() == Binding::None => Ok(CpuChoice::default()),
+            (None, None) => {
+                let reserved = limits.cpus.unwrap_or(1) as usize;
+                Ok(binding::choose(cpus, others, limits.binding(), ranks, reserved))
+            }
+        }
+    }
 }
 
 /// The devices that one share holds. An agent with a state directory records it.
@@ -70,15 +115,35 @@ impl Devices {
     pub fn allocate(
         &self,
         id: AttemptId,
-        limits: pb::RankLimits,
-        ranks: usize,
+        node: &NodeName,
+        assign: &pb::Assign,
     ) -> Result<(DeviceClaim, Vec<pb::RankDevices>), DeviceError> {
-        let unbound = limits.binding() == Binding::None && limits.rotation.is_none();
+        let Some(spec) = &assign.spec else { return Ok(Default::default()) };
+        let limits = spec.limits.unwrap_or_default();
+        let unbound = limits.binding() == Binding::None
+            && limits.rotation.is_none()
+            && spec.cpu_map.is_none();
         if unbound && limits.gpus == 0 && self.gpus.is_empty() {
             return Ok(Default::default());
         }
-        let cpus = if unbound { Vec::new() } else { topology::allowed()? };
-        self.allocate_from(&cpus, id, limits, ranks)
+        let cpus = match (!unbound).then(|| topology::allowed(cpu_map::names_caches(spec))) {
+            // A binding that nobody asked for must not fail the job.
+            Some(Err(_)) if cpu_map::is_default(spec) => Vec::new(),
+            read => read.transpose()?.unwrap_or_default(),
+        };
+        let ranks: Vec<u32> =
+            assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).collect();
+        let request = DeviceRequest {
+            limits,
+            rule: spec.cpu_map.as_ref().and_then(|map| map.rule.as_ref()),
+            shares_host: assign.ranks_on_host as usize > ranks.len(),
+            ranks,
+        };
+        let (claim, mut allocated) = self.allocate_from(&cpus, id, &request)?;
+        if let Some(map) = &spec.cpu_map {
+            headings::add(&mut allocated, map, node, &request.ranks, &cpus);
+        }
+        Ok((claim, allocated))
     }
 
     /// Takes back a claim that an earlier agent made.
@@ -96,9 +161,9 @@ impl Devices {
         &self,
         cpus: &[Cpu],
         id: AttemptId,
-        limits: pb::RankLimits,
-        ranks: usize,
+        request: &DeviceRequest<'_>,
     ) -> Result<(DeviceClaim, Vec<pb::RankDevices>), DeviceError> {
+        let (limits, ranks) = (request.limits, request.ranks.len());
         let mut claims = self.claims();
         let mut others = BTreeMap::<u32, CpuUse>::new();
         for claim in claims.values() {
@@ -109,11 +174,7 @@ impl Devices {
                 others.entry(*cpu).or_default().masks += 1;
             }
         }
-        let reserved = limits.cpus.unwrap_or(1) as usize;
-        let choice = match limits.rotation {
-            Some(rotation) => rotation::choose(cpus, rotation, ranks),
-            None => binding::choose(cpus, &others, limits.binding(), ranks, reserved),
-        };
+        let choice = request.choose_cpus(cpus, &others).map_err(DeviceError::Mapping)?;
 
         let each = limits.gpus as usize;
         let taken = |gpu: &String| claims.values().any(|claim| claim.gpus.contains(gpu));
@@ -131,6 +192,7 @@ impl Devices {
                     gpus.iter().skip(rank * each).take(each).cloned().collect::<Vec<_>>().join(",")
                 }
             }),
+            ..Default::default()
         };
         // A share that a spawn added has no ranks yet, and still needs to know of the GPUs.
         let allocated = (0..ranks.max(1)).map(of_rank).collect();

@@ -35,6 +35,10 @@ fn share(number: u64) -> AttemptId {
     AttemptId { job: JobId::from_bits(number), attempt: 1 }
 }
 
+fn request(limits: pb::RankLimits, ranks: usize) -> DeviceRequest<'static> {
+    DeviceRequest { limits, ranks: (0..ranks as u32).collect(), ..Default::default() }
+}
+
 fn bind(
     devices: &Devices,
     cpus: &[Cpu],
@@ -45,7 +49,7 @@ fn bind(
 ) -> Vec<Vec<u32>> {
     let limits = pb::RankLimits { binding: binding.into(), cpus: Some(each), ..Default::default() };
     devices
-        .allocate_from(cpus, share(job), limits, ranks)
+        .allocate_from(cpus, share(job), &request(limits, ranks))
         .unwrap()
         .1
         .into_iter()
@@ -102,8 +106,8 @@ fn a_job_avoids_the_cpus_of_others_until_they_are_given_back() {
 fn no_gpu_is_dealt_twice() {
     let devices = Devices::new(3, "4, 5,GPU-ab,7");
     let allocate = |job, gpus, ranks| {
-        let allocated =
-            devices.allocate(share(job), pb::RankLimits { gpus, ..Default::default() }, ranks)?.1;
+        let request = request(pb::RankLimits { gpus, ..Default::default() }, ranks);
+        let allocated = devices.allocate_from(&[], share(job), &request)?.1;
         Ok::<Vec<String>, DeviceError>(allocated.into_iter().filter_map(|rank| rank.gpus).collect())
     };
     assert_eq!(allocate(1, 1, 1).unwrap(), ["4"]);

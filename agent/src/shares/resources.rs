@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mpictl_common::ids::{AttemptId, NodeName};
-use mpictl_common::{plan, task, temp_dir};
+use mpictl_common::{task, temp_dir};
 use mpictl_proto::v1::{Account, Assign, Cgroup, Lease, RankDevices};
 use mpictl_shepherd::process_tree::Process;
 use mpictl_shepherd::shared_memory;
@@ -120,10 +120,12 @@ impl Resources {
 
     /// Chooses the CPUs and GPUs of each rank. `record_shepherd` saves the claim, before any rank
     /// can use it.
-    pub fn allocate_devices(&mut self, assign: &Assign) -> Result<Vec<RankDevices>, StartError> {
-        let limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
-        let ranks = assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).count();
-        let (claim, allocated) = self.context.devices.allocate(self.id, limits, ranks)?;
+    pub fn allocate_devices(
+        &mut self,
+        node: &NodeName,
+        assign: &Assign,
+    ) -> Result<Vec<RankDevices>, StartError> {
+        let (claim, allocated) = self.context.devices.allocate(self.id, node, assign)?;
         self.record.devices = Some(claim);
         Ok(allocated)
     }

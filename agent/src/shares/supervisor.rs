@@ -175,7 +175,7 @@ impl ShareSupervisor {
         let has_files = assign.spec.as_ref().is_some_and(|spec| spec.files.is_some());
         let (shepherd_socket, job_dir) =
             resources.acquire(node, account.as_ref(), &spare.socket, has_files)?;
-        let devices = resources.allocate_devices(&assign)?;
+        let devices = resources.allocate_devices(node, &assign)?;
         let cgroups = resources.make_cgroups(planned)?;
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec().into();
         let stages_as_agent = has_files && assign.user.is_none();

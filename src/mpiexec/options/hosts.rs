@@ -25,11 +25,12 @@ pub const ROWS: &[Row] = &[
     applied("host hosts hostlist machine machines machinelist", 1, Both, list),
     applied("H", 1, OpenMpi, list),
     applied("f hostfile machinefile", 1, Both, |line, values| {
-        let hosts = file(values)?;
+        let hosts = line.all.placement.read_host_file(Path::new(&values.word()?))?;
         set_once(&mut line.own_hosts().file, hosts)
     }),
     applied("default-hostfile", 1, OpenMpi, |line, values| {
-        set_once(&mut line.default_hosts, file(values)?)
+        let hosts = line.all.placement.read_host_file(Path::new(&values.word()?))?;
+        set_once(&mut line.default_hosts, hosts)
     }),
     refused("add-host add-hostfile", 1, OpenMpi, "name every host with --host or --hostfile"),
     applied("launcher bootstrap", 1, Hydra, |line, values| {
@@ -70,8 +71,4 @@ fn list(line: &mut Line, values: &mut Values) -> Result<(), String> {
     let hosts = Hosts::parse_list(&values.text()?).map_err(|error| error.to_string())?;
     line.own_hosts().listed.extend_from_slice(hosts.as_slice());
     Ok(())
-}
-
-fn file(values: &mut Values) -> Result<Hosts, String> {
-    Hosts::read(Path::new(&values.word()?)).map_err(|error| error.to_string())
 }

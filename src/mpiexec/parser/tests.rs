@@ -27,7 +27,7 @@ fn a_refusal_names_the_option() {
         ("-n 1 -np 2 a", "-np: an earlier option"),
         ("-genv A", "-genv: a value is missing"),
         ("-l=1 a", "-l takes no value"),
-        ("-bind-to l3cache a", "-bind-to: \"l3cache\" is not one of none, "),
+        ("-bind-to l9cache a", "-bind-to: \"l9cache\" is not one of none, "),
         ("-bind-to core:0 a", "-bind-to: \"0\" is not a number"),
         ("-l", "a program is missing"),
         ("a : : b", "a program is missing"),

@@ -1,7 +1,9 @@
 //! Tests mpictl as `mpiexec`. [`hydra`] compares it with Hydra, and the tests here cover the rest.
 
 mod callers;
+mod comparison;
 mod hydra;
+mod mapping;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -12,6 +12,7 @@ mod fake_clock;
 mod half_commit;
 mod isolated;
 mod libraries;
+mod machine;
 mod network;
 mod processes;
 pub mod programs;
@@ -32,6 +33,7 @@ pub use command::{Invocation, Outcome, Process};
 pub use fake_clock::FakeClock;
 pub use half_commit::HalfCommit;
 pub use libraries::Library;
+pub use machine::{FakeCpus, Machine};
 pub use network::Network;
 pub use processes::{
     blocked_signals, bytes_written, is_stopped, parent, peak_memory, real_uid, sockets,

@@ -27,6 +27,16 @@ pub fn old_kernel() -> &'static Path {
     PROGRAM.as_ref().expect("building mpictl needs cc too")
 }
 
+/// Builds tests/programs/fake_cpus.c, a library that shows a process another machine's CPUs.
+pub fn fake_cpus() -> &'static Path {
+    static LIBRARY: Program = LazyLock::new(|| {
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-Wl,--no-as-needed", "-ldl"]);
+        build(compiler, "cc", "tests/programs/fake_cpus.c")
+    });
+    LIBRARY.as_ref().expect("building mpictl needs cc too")
+}
+
 /// Builds tests/programs/threads.c, which waits with several threads.
 pub fn threads() -> &'static Path {
     static PROGRAM: Program = LazyLock::new(|| {

@@ -1,6 +1,7 @@
 //! Finds the nodes that a job may use, what they offer it, and why the others are left out.
 
 use mpictl_common::ids::UserName;
+use mpictl_common::plan;
 use mpictl_common::spec::Spec;
 use mpictl_common::units::count;
 use mpictl_proto::v1::Enforcement;
@@ -69,7 +70,8 @@ impl Candidates<'_> {
         let demand = Demand::of(self.spec);
         let portions =
             arrange(&demand, &self.labelled_offers()).ok_or_else(|| self.shortfall(&demand))?;
-        let runs = (0..).zip(portions.iter().map(|portion| portion.ranks)).collect();
+        let counts: Vec<u32> = portions.iter().map(|portion| portion.ranks).collect();
+        let runs = plan::in_turns(&counts, self.spec.layout().ranks_per_turn);
         Ok(Allotment { portions, runs })
     }
 

@@ -39,7 +39,7 @@ impl Demand {
         let (ranks, limits, layout) = (spec.size(), spec.limits(), spec.layout());
         let shape = spec.fixed_shares().map_or(Shape::Fill, Shape::Fixed);
         let each = Resources {
-            cores: limits.cpus.unwrap_or(1).into(),
+            cores: limits.cpus.or(layout.reserved_cpus).unwrap_or(1).into(),
             memory: limits.memory_bytes(),
             gpus: limits.gpus.into(),
         };

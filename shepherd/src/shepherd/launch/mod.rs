@@ -156,6 +156,10 @@ impl RankLauncher {
         let mut open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
             let stdout = output.open(process, StreamKind::Stdout)?;
             let stderr = output.open(process, StreamKind::Stderr)?;
+            if let Some(devices) = devices {
+                write_heading(&stdout, &devices.stdout_heading)?;
+                write_heading(&stderr, &devices.stderr_heading)?;
+            }
             Ok((
                 stdout,
                 stderr,
@@ -210,6 +214,14 @@ impl RankLauncher {
         }
         environment::of_files(&named)
     }
+}
+
+/// Writes the line that a rank's stream starts with, if it has one. The stream is new, so the line fits.
+fn write_heading(stream: impl AsFd, line: &str) -> io::Result<()> {
+    if !line.is_empty() {
+        nix::unistd::write(stream, line.as_bytes())?;
+    }
+    Ok(())
 }
 
 /// Builds an affinity mask. The numbers came from such a mask, so each of them fits.

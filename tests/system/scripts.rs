@@ -1,12 +1,14 @@
 //! Ranks that are scripts, and run one MPI program after another.
 
+use std::path::PathBuf;
+
 use crate::rig::{Client, Library, everywhere};
 
 /// Runs a program twice in each rank. Then does it again with a rank that leaves in between.
-fn run_twice(client: &Client, library: Library, name: &str, arguments: &str) {
-    let Some(program) = library.program(name) else { return };
+fn run_twice(client: &Client, program: Option<PathBuf>) {
+    let Some(program) = program else { return };
     let run = |between: &str| {
-        let script = format!(r#""$0" {arguments}; {between}; "$0" {arguments}"#);
+        let script = format!(r#""$0" hello; {between}; "$0" hello"#);
         client.run("-n 2").sh(&script).arg(&program).finish()
     };
     let lines = run(":").sorted_lines();
@@ -19,18 +21,18 @@ fn run_twice(client: &Client, library: Library, name: &str, arguments: &str) {
 
 everywhere! {
     fn a_rank_that_leaves_between_two_pmi_1_programs_ends_the_job(client) {
-        run_twice(client, Library::Mpich5, "mpi", "hello");
+        run_twice(client, Library::Mpich5.program("mpi"));
     }
 
     fn a_rank_that_leaves_between_two_pmi_2_programs_ends_the_job(client) {
-        run_twice(client, Library::SlurmPmi2, "slurm_pmi2", "-nl");
+        run_twice(client, Some(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/pmi2_hello").into()));
     }
 
     fn a_rank_that_leaves_between_two_open_mpi_4_programs_ends_the_job(client) {
-        run_twice(client, Library::SystemOpenMpi, "mpi", "hello");
+        run_twice(client, Library::SystemOpenMpi.program("mpi"));
     }
 
     fn a_rank_that_leaves_between_two_open_mpi_5_programs_ends_the_job(client) {
-        run_twice(client, Library::OpenMpi5, "mpi", "hello");
+        run_twice(client, Library::OpenMpi5.program("mpi"));
     }
 }

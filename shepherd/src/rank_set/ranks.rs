@@ -144,6 +144,9 @@ impl Ranks {
                 return None;
             }
             RankEvent::Initialized => {
+                // A script's next MPI program needs the same peers. MPICH waits for them in shared
+                // memory before it enters any barrier, so its start counts as one.
+                status.barriers += u64::from(state == RankState::Finalized && status.barriers > 0);
                 status.set_state(RankState::WiringUp);
                 None
             }

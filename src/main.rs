@@ -19,7 +19,6 @@ mod systemd;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use mpictl_common::verdict::EXIT_USAGE;
 
 fn main() -> ExitCode {
@@ -47,7 +46,7 @@ fn main() -> ExitCode {
     {
         return exit_code(commands::execute_for_provider(provider, word, &words[2..]));
     }
-    let cli = match commands::Cli::try_parse_from(words) {
+    let cli = match run::options::parse_allowing_np::<commands::Cli>(words) {
         Ok(cli) => cli,
         Err(help) if !help.use_stderr() => help.exit(),
         // It quotes the user's words, so it is written as plain text.

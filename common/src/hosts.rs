@@ -3,8 +3,8 @@
 //!
 //! A host is `NAME[:SLOTS]`; an IPv6 address takes brackets when slots follow. A list joins hosts
 //! with commas. A file has one on each line, where Open MPI's `slots=N` and `max_slots=N` may follow
-//! and `#` starts a comment. A host has one slot unless it says otherwise, and one with none is
-//! left out. Neighbours of the same name add up; a name that comes back later is a further turn.
+//! and `#` or `//` starts a comment. A host has one slot unless it says otherwise, and one with none
+//! is left out. Neighbours of the same name add up; a name that comes back later is a further turn.
 
 use std::net::Ipv6Addr;
 use std::path::Path;
@@ -75,7 +75,8 @@ impl Hosts {
     ) -> Result<Self, FileError> {
         let mut list = Self(Vec::new());
         for (number, line) in (1..).zip(text_file::read(path)?.lines()) {
-            let line = line.split('#').next().unwrap_or_default().trim();
+            let line = line.split('#').next().unwrap_or_default();
+            let line = line.split("//").next().unwrap_or_default().trim();
             if !line.is_empty() {
                 let added = parse_line(line).and_then(|(name, slots)| {
                     if slots != Some(0) {
@@ -126,6 +127,22 @@ impl Hosts {
     }
 }
 
+/// Joins the hosts of several programs into those of one job, which go round exactly once. Each item
+/// is a program's hosts and its number of ranks.
+pub fn in_sequence(
+    programs: impl IntoIterator<Item = (Vec<pb::HostRun>, u32)>,
+) -> Result<Vec<pb::HostRun>, HostError> {
+    let mut all = Vec::new();
+    for (runs, ranks) in programs {
+        let dealt = deal(&runs, ranks).take(MAX_HOSTS + 1);
+        all.extend(dealt.map(|(index, ranks)| pb::HostRun { ranks, ..runs[index].clone() }));
+        if all.len() > MAX_HOSTS {
+            return Err(HostError::TooMany);
+        }
+    }
+    Ok(all)
+}
+
 /// Distributes `ranks` ranks over `runs` in order, starting again from the first when they run out.
 /// Each item is an index into `runs`, and how many of the next ranks go there.
 pub fn deal(runs: &[pb::HostRun], ranks: u32) -> impl Iterator<Item = (usize, u32)> {
@@ -148,13 +165,23 @@ fn parse_line(line: &str) -> Result<(NodeName, Option<u32>), HostError> {
     for word in words {
         let (key, value) = word.split_once('=').unwrap_or_default();
         let field = match key.to_ascii_lowercase().as_str() {
-            "slots" if slots.is_none() => &mut slots,
-            "max_slots" | "max-slots" if most.is_none() => &mut most,
+            "slots" | "cpu" | "count" if slots.is_none() => &mut slots,
+            key if most.is_none() && is_maximum(key) => &mut most,
+            // The port is ssh's, which is not used.
+            "port" if value.parse::<u16>().is_ok() => continue,
             _ => return Err(HostError::Word(excerpt(word))),
         };
         *field = Some(parse_slots(value)?);
     }
     Ok((name, slots.or(most)))
+}
+
+/// Returns whether a key is one of Open MPI's spellings of `max_slots`.
+fn is_maximum(key: &str) -> bool {
+    matches!(
+        key.split_once(['_', '-']),
+        Some(("max", "slots" | "cpu" | "count") | ("slots" | "cpu" | "count", "max"))
+    )
 }
 
 fn parse_name(word: &str) -> Result<(NodeName, Option<u32>), HostError> {
@@ -206,6 +233,8 @@ mod tests {
         let file = b"# caf\xe9\n a:2 # note\nA slots = 3\n\nb\tmax-slots=4\nhead slots=0\na\n\
             0:0::1\n[fe80::1]:2\nfe80::2 SLOTS=2 max_slots=8";
         assert_eq!(shown(read(file).unwrap()), "a*5 b*4 a*1 ::1*1 fe80::1*2 fe80::2*2 ");
+        let rare = "// note\na cpu=2 port=2222 // note\nb count=3 slots-max=4\nc max_cpu=4";
+        assert_eq!(shown(read(rare).unwrap()), "a*2 b*3 c*4 ");
         assert_eq!(shown(Hosts::parse_list("a:2, a,[::1]:3,").unwrap()), "a*3 ::1*3 ");
     }
 

@@ -9,6 +9,7 @@ pub mod demand;
 pub mod descriptors;
 pub mod files;
 pub mod fold;
+pub mod host_names;
 pub mod hosts;
 pub mod identity;
 pub mod ids;

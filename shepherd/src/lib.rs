@@ -47,7 +47,7 @@ mod finalize_hang;
 pub mod frame;
 mod frameworks;
 mod hints;
-mod linkage;
+pub mod linkage;
 mod memory_maps;
 pub mod process_tree;
 pub mod rank_set;

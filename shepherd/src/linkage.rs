@@ -21,6 +21,11 @@ pub fn mpi_library(program: &Path) -> Option<String> {
     needed_libraries(&ReadCache::new(file))?.into_iter().find(|name| is_mpi(name))
 }
 
+/// Whether the program is linked with Open MPI 3 or later, whose libraries all have version 40.
+pub fn is_open_mpi(program: &Path) -> bool {
+    mpi_library(program).is_some_and(|name| name.ends_with(".so.40"))
+}
+
 /// Whether this file name is an MPI library's. Not every `libmpi*` is: libmpir does arithmetic.
 fn is_mpi(name: &str) -> bool {
     let stem = name.rsplit('/').next().and_then(|file| file.split(['.', '_']).next());

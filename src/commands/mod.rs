@@ -49,7 +49,7 @@ enum Command {
   mpictl run --local-agents 3 --ppn 2 --label hostname
   mpictl run --profile cluster.toml -n 512 --timeout 2h --detach ./solver input.dat")]
     Run(Box<run::options::Options>),
-    /// Run a job from Hydra's command line, as when called as mpiexec or mpirun
+    /// Run a job from Hydra's or Open MPI's options, as when called as mpiexec or mpirun
     #[command(
         disable_help_flag = true,
         after_help = "Examples:\n  mpictl mpiexec -n 4 ./pi\n  mpictl mpiexec -help"

@@ -7,9 +7,9 @@ use std::time::Duration;
 use mpictl_common::hosts::Hosts;
 
 use super::dialect::Dialect;
+use super::output::Output;
 use super::placement::Placement;
 use super::variables::Variables;
-use crate::streams::Style;
 
 /// What the command line asks for.
 pub enum Request {
@@ -42,7 +42,9 @@ pub struct Arguments {
     pub stacks_on_timeout: bool,
     /// GPUs for each rank.
     pub gpus: u32,
-    pub style: Style,
+    pub output: Output,
+    /// The value of `--stdin`, if it was given. That value may itself be "no rank".
+    pub stdin_rank: Option<Option<u32>>,
     pub list_exit_codes: bool,
     pub profile: Option<PathBuf>,
 }
@@ -58,6 +60,14 @@ pub struct Program {
     pub variables: Variables,
     pub directory: Option<PathBuf>,
     pub search_path: Option<OsString>,
+}
+
+impl Program {
+    /// Counts the slots of the program's own hosts, if it has any. With `ppn`, each has that many.
+    pub fn slots(&self, ppn: Option<u32>) -> Option<u32> {
+        let hosts = self.hosts.as_ref()?.as_slice().iter();
+        Some(hosts.map(|host| ppn.unwrap_or(host.slots)).fold(0, u32::saturating_add))
+    }
 }
 
 /// The value of `-usize`, which sets `MPI_UNIVERSE_SIZE`.

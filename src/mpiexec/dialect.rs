@@ -11,6 +11,18 @@ pub enum Dialect {
 }
 
 impl Dialect {
+    /// Returns the text of `--version`. Tools such as Horovod look in it for `Open MPI` or `HYDRA`
+    /// to learn which options to pass, so it leaves out a launcher that `chosen` rules out.
+    pub fn version(chosen: Option<Self>) -> String {
+        let (open_mpi, hydra) = ("Open MPI's mpirun (4.1 and 5)", "MPICH's HYDRA (4 and 5)");
+        let whose = match chosen {
+            None => format!("{open_mpi} and of {hydra}"),
+            Some(Self::OpenMpi) => open_mpi.into(),
+            Some(Self::Hydra) => hydra.into(),
+        };
+        format!("mpiexec (mpictl) {}\nIt takes the options of {whose}.", env!("CARGO_PKG_VERSION"))
+    }
+
     /// Reads `MPICTL_DIALECT`, which overrides what the options suggest.
     pub fn from_environment() -> Result<Option<Self>, String> {
         let text = std::env::var_os("MPICTL_DIALECT").unwrap_or_default();

@@ -2,17 +2,15 @@
 //! allocation, or names for this machine. Under `-launcher fork`, each becomes a local agent. No
 //! name is looked up in DNS.
 
-use std::net::IpAddr;
-
-use mpictl_common::hosts::{Host, Hosts};
+use mpictl_common::hosts::{self, Host, Hosts};
 use mpictl_common::ids::NodeName;
 use mpictl_proto::v1 as pb;
 use mpictl_providers::{NodeKind, Submitter};
-use nix::ifaddrs::getifaddrs;
 
-use super::arguments::Arguments;
+use super::arguments::{Arguments, Program};
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::run::named_hosts;
 use crate::run::options::MAX_LOCAL_AGENTS;
 use crate::run::place::Place;
 
@@ -43,27 +41,25 @@ pub fn layout(arguments: &Arguments, place: &Place) -> Result<(pb::Layout, u32),
         };
         return Ok((layout, ppn.unwrap_or(1)));
     };
-    let hosts = match ppn {
-        Some(slots) => hosts.with_slots(*slots).map_err(Failure::usage)?,
-        None => hosts,
+    let with_ppn = |hosts: &Hosts| match ppn {
+        Some(slots) => hosts.clone().with_slots(*slots).map_err(Failure::usage),
+        None => Ok(hosts.clone()),
     };
+    let hosts = with_ppn(&hosts)?;
     let slots = hosts.slots().try_into().unwrap_or(u32::MAX);
-    let runs = match place.node_kind() {
-        NodeKind::ThisProcess => require_this_machine(&hosts).map(|()| Vec::new())?,
-        NodeKind::ThisMachine => hosts.runs(),
-        NodeKind::Containers => {
-            return Err(Failure::usage(
-                "hosts cannot be named for containers: use `mpictl run --constraint host=A,B`",
-            ));
-        }
-        NodeKind::Hosts => {
-            let named = |run: pb::HostRun| pb::HostRun {
-                host: if is_loopback(&run.host) { own_name() } else { run.host },
-                ..run
-            };
-            hosts.runs().into_iter().map(named).collect()
-        }
-    };
+    let mut runs = hosts.runs();
+    if arguments.programs.iter().any(|program| program.hosts.is_some()) {
+        let of_program = |program: &Program| {
+            let own = with_ppn(program.hosts.as_ref().unwrap_or(&hosts))?;
+            Ok((own.runs(), program.ranks.or(program.slots(*ppn)).unwrap_or(slots)))
+        };
+        let each: Result<Vec<_>, Failure> = arguments.programs.iter().map(of_program).collect();
+        runs = hosts::in_sequence(each?).map_err(Failure::usage)?;
+    }
+    // Under `-launcher fork`, each host is the name of its own agent.
+    if place.node_kind() != NodeKind::ThisMachine {
+        runs = named_hosts::resolve(runs, place)?;
+    }
     // Free cores are not checked, because the slots say how many ranks each host can take.
     Ok((pb::Layout { hosts: runs, oversubscribe: true, ..Default::default() }, slots))
 }
@@ -84,50 +80,11 @@ fn agents(hosts: &Hosts) -> Result<Vec<NodeName>, Failure> {
     Ok(names)
 }
 
-/// Fails unless every host is a name or an address of this machine.
-fn require_this_machine(hosts: &Hosts) -> Result<(), Failure> {
-    let own = own_name();
-    let is_local = |host: &str| is_loopback(host) || same_host(host, &own) || is_own_address(host);
-    match hosts.as_slice().iter().find(|host| !is_local(host.name.as_str())) {
-        None => Ok(()),
-        Some(Host { name, .. }) => Err(Failure::launcher(format!(
-            "host {name} is not this machine, and no cluster is chosen: set MPICTL_PROFILE to \
-             reach it, or give -launcher fork to stand in for it here"
-        ))),
-    }
-}
-
 /// Fails unless this machine has a network interface of this name.
 pub fn require_interface(name: &str) -> Result<(), Failure> {
     nix::net::if_::if_nametoindex(name).map(drop).map_err(|_| {
         Failure::usage(format!(
             "-iface: this machine has no interface {name:?}; `ip link` lists them"
         ))
-    })
-}
-
-fn own_name() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
-}
-
-fn is_loopback(host: &str) -> bool {
-    same_host(host, "localhost.localdomain")
-        || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-}
-
-/// Returns whether two names mean the same host. Either may leave out the domain.
-fn same_host(a: &str, b: &str) -> bool {
-    let shortens = |short: &str, long: &str| {
-        long.split('.').next().is_some_and(|first| first.eq_ignore_ascii_case(short))
-    };
-    a.eq_ignore_ascii_case(b) || shortens(a, b) || shortens(b, a)
-}
-
-fn is_own_address(host: &str) -> bool {
-    host.parse().is_ok_and(|wanted: IpAddr| {
-        getifaddrs().into_iter().flatten().filter_map(|interface| interface.address).any(|own| {
-            own.as_sockaddr_in().is_some_and(|own| own.ip() == wanted)
-                || own.as_sockaddr_in6().is_some_and(|own| own.ip() == wanted)
-        })
     })
 }

@@ -4,8 +4,10 @@
 mod arguments;
 mod dialect;
 mod hosts;
+mod lookup;
 mod mca;
 mod options;
+mod output;
 mod parser;
 mod placement;
 pub mod singleton;
@@ -52,10 +54,7 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
     let dialect = Dialect::from_environment().map_err(Failure::usage)?;
     let (mut arguments, place, stdin_rank) = match parser::parse(words, dialect).map_err(refusal)? {
         Request::Help => return console::print(HELP.trim_end()).map(|()| 0),
-        Request::Version => {
-            return console::print(concat!("mpiexec (mpictl) ", env!("CARGO_PKG_VERSION")))
-                .map(|()| 0);
-        }
+        Request::Version => return console::print(&Dialect::version(dialect)).map(|()| 0),
         // A program that was started alone keeps its own input, and only this machine can reach it.
         Request::Singleton(port) => (singleton::job(port), Place::local(), None),
         Request::Run(mut arguments) => {
@@ -68,7 +67,8 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
             if let Some(name) = arguments.interface.as_ref().filter(|_| place.is_this_machine()) {
                 hosts::require_interface(name)?;
             }
-            (*arguments, place, Some(0))
+            let stdin_rank = arguments.stdin_rank.unwrap_or(Some(0));
+            (*arguments, place, stdin_rank)
         }
     };
     let placed = placement::resolve(&mut arguments, &place).await?;
@@ -80,7 +80,8 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
     placed.apply(&mut spec);
     files::Options::default().apply(&mut spec, &place)?;
     let spec = Spec::try_from(spec).map_err(Failure::usage)?;
-    let Arguments { style, list_exit_codes, .. } = arguments;
+    let Arguments { output, list_exit_codes, .. } = arguments;
+    let style = output.into_style(spec.size());
     Launch { place, spec, style, list_exit_codes, result_file: None }.run().await
 }
 
@@ -96,6 +97,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
     let (layout, slots) = hosts::layout(arguments, place)?;
     let app = |(number, program)| app(number, program, arguments, slots, place);
     let mut apps: Vec<_> = arguments.programs.iter().enumerate().map(app).collect();
+    apps.iter_mut().for_each(|app| lookup::try_working_directory(app, arguments.dialect));
     let global = arguments.variables.of_program(0, &Variables::default(), place.is_this_machine());
     let timeout = arguments.timeout.map_or_else(timeout_variable, Ok)?;
     Ok(pb::JobSpec {
@@ -132,7 +134,7 @@ fn app(number: usize, program: &Program, all: &Arguments, slots: u32, place: &Pl
     }
     pb::App {
         argv: program.command.iter().map(|word| word.clone().into_vec().into()).collect(),
-        ranks: program.ranks.unwrap_or(slots),
+        ranks: program.ranks.or(program.slots(all.ppn)).unwrap_or(slots),
         working_dir: program
             .directory
             .clone()

@@ -7,6 +7,7 @@ mod attend;
 mod dry_run;
 pub mod environment;
 pub mod files;
+pub mod named_hosts;
 pub mod options;
 mod outcome;
 pub mod place;

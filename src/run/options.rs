@@ -1,6 +1,7 @@
 //! The options of `mpictl run`, and how they become a checked [`Launch`].
 
 mod locales;
+mod programs;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, ValueEnum, value_parser};
+use clap::{Args, Parser, ValueEnum, value_parser};
 use mpictl_common::process_settings;
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::{MAX_RANKS, Spec};
@@ -18,6 +19,7 @@ use mpictl_common::units::{Size, millis, parse_duration};
 use mpictl_proto::v1 as pb;
 use mpictl_providers::Submitter;
 
+use self::programs::NamedHosts;
 use super::Launch;
 use super::environment::{self, Assignment};
 use super::place::{self, Place};
@@ -58,6 +60,11 @@ struct Layout {
     /// Spread the ranks evenly over this many nodes
     #[arg(long, value_name = "K", value_parser = rank_count())]
     nodes: Option<u32>,
+    #[command(flatten)]
+    hosts: NamedHosts,
+    /// Run several programs as one world: PROGRAM [ARGS...] : [-n N] PROGRAM [ARGS...]
+    #[arg(long)]
+    programs: bool,
     /// Let ranks outnumber a cluster's free cores
     #[arg(long)]
     oversubscribe: bool,
@@ -215,6 +222,17 @@ pub fn rank_count() -> impl TypedValueParser<Value = u32> {
     value_parser!(u32).range(1..=i64::from(MAX_RANKS))
 }
 
+/// Parses a command line in which `-np` may stand for `-n`, as it does for mpiexec.
+pub fn parse_allowing_np<T: Parser>(mut words: Vec<OsString>) -> Result<T, clap::Error> {
+    T::try_parse_from(&words).or_else(|error| {
+        // As an option, `-np` is an error, since clap reads it as `-n p`. If the first one is a
+        // program's argument instead, the same error comes again.
+        let at = words.iter().position(|word| word == "-np").ok_or(error)?;
+        words[at] = "-n".into();
+        T::try_parse_from(words)
+    })
+}
+
 impl Options {
     pub fn is_dry_run(&self) -> bool {
         self.layout.dry_run
@@ -245,8 +263,8 @@ impl Options {
     }
 
     fn spec(&self, place: &Place) -> Result<pb::JobSpec, Failure> {
-        let Self { command, layout, surroundings, timing, limits, .. } = self;
-        let (ranks, layout) = layout.resolve(place, limits.cpus_per_rank.unwrap_or(1));
+        let Self { surroundings, timing, limits, .. } = self;
+        let (apps, layout) = self.programs(place)?;
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
         let mut env = environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env);
@@ -260,18 +278,7 @@ impl Options {
             submitter: Some(process_settings::own()),
             universe_size: self.layout.universe_size,
             name: surroundings.name.clone().unwrap_or_default(),
-            apps: vec![pb::App {
-                argv: command.iter().map(|word| word.clone().into_vec().into()).collect(),
-                ranks,
-                working_dir: surroundings
-                    .wdir
-                    .clone()
-                    .unwrap_or_default()
-                    .into_os_string()
-                    .into_vec()
-                    .into(),
-                env: Vec::new(),
-            }],
+            apps,
             env,
             layout: Some(layout),
             limits: Some(limits.message()),
@@ -301,16 +308,19 @@ impl Options {
 }
 
 impl Layout {
-    /// Returns the number of ranks, and how they are dealt to nodes.
-    fn resolve(&self, place: &Place, cpus_per_rank: u32) -> (u32, pb::Layout) {
-        let agents = place.deployer().and_then(|deployer| deployer.agent_count());
-        let nodes = self.nodes.or(agents);
+    /// Returns the number of ranks of a job that gives neither `-n` nor hosts.
+    fn default_ranks(&self, place: &Place, cpus_per_rank: u32) -> u32 {
+        let nodes = self.nodes.or_else(|| place.deployer()?.agent_count());
         let of_provider =
             || place.deployer().filter(|_| nodes.is_none())?.default_ranks(self.ppn, cpus_per_rank);
-        let product = nodes.unwrap_or(1).saturating_mul(self.ppn.unwrap_or(1));
-        let ranks = self.ranks.or_else(of_provider).unwrap_or(product);
+        of_provider().unwrap_or(nodes.unwrap_or(1).saturating_mul(self.ppn.unwrap_or(1)))
+    }
+
+    /// Says how this many ranks are dealt to nodes, if no hosts are named.
+    fn message(&self, place: &Place, ranks: u32) -> pb::Layout {
+        let agents = place.deployer().and_then(|deployer| deployer.agent_count());
         let all_agents = agents.filter(|_| self.ppn.is_none() && self.constraint.is_empty());
-        let layout = pb::Layout {
+        pb::Layout {
             ranks_per_turn: 0,
             reserved_cpus: None,
             ranks_per_node: self.ppn,
@@ -322,8 +332,7 @@ impl Layout {
             nodes: self.nodes.or(all_agents.map(|agents| agents.min(ranks))),
             oversubscribe: (self.oversubscribe && !place.has_containers())
                 || place.is_this_machine(),
-        };
-        (ranks, layout)
+        }
     }
 }
 
@@ -371,8 +380,6 @@ pub fn absolute(path: Option<&Path>) -> Result<Bytes, Failure> {
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
-
     use super::*;
 
     #[derive(Parser)]

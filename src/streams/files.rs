@@ -1,4 +1,5 @@
-//! Writes output to files that are named by patterns, for `mpiexec -outfile-pattern`.
+//! Writes output to files that are named by patterns, for `mpiexec -outfile-pattern` and
+//! `--output-filename`.
 //!
 //! A file is emptied at its first output, and streams that share a file keep their lines whole.
 //! Writing may block.
@@ -83,6 +84,9 @@ impl OutputFiles {
         }
         let own = console::own_stream(path);
         let is_new = own.is_none() && self.emptied.insert(path.into());
+        if let Some(parent) = path.parent().filter(|_| is_new && self.style.make_directories) {
+            std::fs::create_dir_all(parent)?;
+        }
         let mut file =
             own.map_or_else(|| File::options().create(true).append(true).open(path), Ok)?;
         if is_new && file.metadata()?.is_file() {

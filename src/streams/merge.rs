@@ -43,6 +43,7 @@ pub enum Source {
 }
 
 /// Consecutive bytes from one source.
+#[derive(Clone)]
 pub struct Chunk {
     pub source: Source,
     pub origin: Origin,

@@ -25,7 +25,7 @@ mod tests;
 
 pub use attached::{AttachedStreams, Options};
 pub use logs::print_logs;
-pub use pattern::{Pattern, Style};
+pub use pattern::{Field, Pattern, Style};
 
 /// Anything that holds a file descriptor: a standard stream, or a pipe in tests.
 type Descriptor = Box<dyn std::os::fd::AsFd + Send>;

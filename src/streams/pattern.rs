@@ -18,6 +18,12 @@ pub struct Style {
     pub label: Option<Pattern>,
     pub stdout_file: Option<Pattern>,
     pub stderr_file: Option<Pattern>,
+    /// Output that goes to files is printed as well.
+    pub copy_files: bool,
+    /// The directories of those files are made if they are missing.
+    pub make_directories: bool,
+    /// The ranks' stderr is printed on stdout.
+    pub merged: bool,
 }
 
 impl Style {
@@ -29,7 +35,10 @@ impl Style {
     /// Puts the time before each line, and before its label.
     pub fn with_timestamps(self) -> Self {
         let rest = self.label.into_iter().flat_map(|label| label.0);
-        Self { label: Some(Pattern([Part::Received].into_iter().chain(rest).collect())), ..self }
+        Self {
+            label: Some(Pattern([Part::Field(Field::Received)].into_iter().chain(rest).collect())),
+            ..self
+        }
     }
 
     /// Returns the pattern that names this stream's files, or `None` if it does not go to files.
@@ -49,17 +58,29 @@ pub struct Origin {
 }
 
 /// A template, which is filled in for each stream.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Pattern(Vec<Part>);
 
 #[derive(Debug, Clone)]
 enum Part {
     Text(Vec<u8>),
+    Field(Field),
+}
+
+/// Something about a stream that a pattern can show.
+#[derive(Debug, Clone, Copy)]
+pub enum Field {
     /// Gives `RANK`, or `WORLD.RANK` in a spawned world.
     Process,
-    /// Gives Open MPI's `[JOB,RANK]<STREAM>:`, which counts worlds from 1.
-    Tag,
     Rank,
+    /// Gives the rank with zeros before it, up to this many digits.
+    PaddedRank(usize),
+    /// Gives the world as Open MPI counts its jobs.
+    WorldFromOne,
+    /// Gives `stdout` or `stderr`.
+    Stream,
+    /// Gives the time in UTC, as in `Tue Dec 29 03:37:55 2026`.
+    Now,
     World,
     Share,
     Node,
@@ -78,11 +99,11 @@ impl Pattern {
         while let Some(at) = memchr::memchr(b'%', rest) {
             parts.push(Part::Text(rest[..at].into()));
             parts.push(match rest.get(at + 1) {
-                Some(b'r') => Part::Rank,
-                Some(b'g') => Part::World,
-                Some(b'p') => Part::Share,
-                Some(b'h') => Part::Node,
-                Some(b't') => Part::SecondsSince(Instant::now()),
+                Some(b'r') => Part::Field(Field::Rank),
+                Some(b'g') => Part::Field(Field::World),
+                Some(b'p') => Part::Field(Field::Share),
+                Some(b'h') => Part::Field(Field::Node),
+                Some(b't') => Part::Field(Field::SecondsSince(Instant::now())),
                 Some(b'%') => Part::Text(b"%".into()),
                 _ => return Err("a pattern knows only %r, %g, %p, %h, %t and %%".into()),
             });
@@ -95,7 +116,9 @@ impl Pattern {
     /// Parses a pattern that names files. It refuses `%t`, which would keep making new files.
     pub fn parse_file_name(text: &[u8]) -> Result<Self, String> {
         let pattern = Self::parse(text)?;
-        if text.is_empty() || pattern.0.iter().any(|part| matches!(part, Part::SecondsSince(_))) {
+        if text.is_empty()
+            || pattern.0.iter().any(|part| matches!(part, Part::Field(Field::SecondsSince(_))))
+        {
             return Err("a file's name cannot be empty or hold %t".into());
         }
         Ok(pattern)
@@ -103,12 +126,19 @@ impl Pattern {
 
     /// Returns the pattern of `--label`, such as `[3] `.
     pub fn process_label() -> Self {
-        Self(vec![Part::Text(b"[".into()), Part::Process, Part::Text(b"] ".into())])
+        Self::default().text("[").field(Field::Process).text("] ")
     }
 
-    /// Returns the pattern of `--tag-output`, such as `[1,3]<stdout>:`.
-    pub fn open_mpi_tag() -> Self {
-        Self(vec![Part::Tag])
+    /// Adds fixed text to the end.
+    pub fn text(mut self, text: impl AsRef<[u8]>) -> Self {
+        self.0.push(Part::Text(text.as_ref().into()));
+        self
+    }
+
+    /// Adds a field to the end.
+    pub fn field(mut self, field: Field) -> Self {
+        self.0.push(Part::Field(field));
+        self
     }
 
     /// Fills in the pattern for one stream.
@@ -117,20 +147,23 @@ impl Pattern {
         RankStream { process, kind, .. }: RankStream,
         origin: &Origin,
     ) -> Vec<u8> {
+        let show = |field: Field| match field {
+            Field::Process => process.to_string(),
+            Field::Rank => process.rank.to_string(),
+            Field::PaddedRank(width) => format!("{:0width$}", process.rank),
+            Field::World => process.world.to_string(),
+            Field::WorldFromOne => (u64::from(process.world) + 1).to_string(),
+            Field::Stream => if kind == StreamKind::Stdout { "stdout" } else { "stderr" }.into(),
+            Field::Share => origin.share.to_string(),
+            // A name that came over the network must not lead a file into another directory.
+            Field::Node => origin.node.trim_start_matches('.').replace('/', "_"),
+            Field::Now => jiff::Timestamp::now().strftime("%a %b %e %H:%M:%S %Y").to_string(),
+            Field::Received => origin.received.map_or("- ".into(), |at| format!("{at:.3} ")),
+            Field::SecondsSince(start) => start.elapsed().as_secs().to_string(),
+        };
         let render = |part: &Part| match part {
             Part::Text(text) => text.clone(),
-            Part::Process => process.to_string().into(),
-            Part::Tag => {
-                let stream = if kind == StreamKind::Stdout { "stdout" } else { "stderr" };
-                format!("[{},{}]<{stream}>:", u64::from(process.world) + 1, process.rank).into()
-            }
-            Part::Rank => process.rank.to_string().into(),
-            Part::World => process.world.to_string().into(),
-            Part::Share => origin.share.to_string().into(),
-            // A name that came over the network must not lead a file into another directory.
-            Part::Node => origin.node.trim_start_matches('.').replace('/', "_").into(),
-            Part::Received => origin.received.map_or("- ".into(), |at| format!("{at:.3} ").into()),
-            Part::SecondsSince(start) => start.elapsed().as_secs().to_string().into(),
+            Part::Field(field) => show(*field).into(),
         };
         self.0.iter().flat_map(render).collect()
     }
@@ -150,7 +183,11 @@ mod tests {
             pattern.render(stream, &Origin { share: 2, node: "n3".into(), received: None })
         };
         assert_eq!(render(Pattern::parse(b"%g.%r@%h/%p%%r\xff").unwrap()), b"1.7@n3/2%r\xff");
-        assert_eq!(render(Pattern::open_mpi_tag()), b"[2,7]<stderr>:");
+        let fields = [Field::WorldFromOne, Field::Stream, Field::PaddedRank(3)];
+        assert_eq!(
+            render(fields.into_iter().fold(Pattern::default(), Pattern::field)),
+            b"2stderr007"
+        );
         let time = String::from_utf8(render(Pattern::parse(b"%t").unwrap())).unwrap();
         assert!(time.parse::<u64>().is_ok(), "{time}");
         for bad in [&b"%"[..], b"a%q", b"%t", b"", &[b'a'; MAX_BYTES + 1]] {

@@ -38,6 +38,8 @@ pub struct Printer {
     /// The writers of the descriptors. The last one takes stderr.
     writers: Arc<[mpsc::UnboundedSender<WriterMessage>]>,
     files: Option<(mpsc::UnboundedSender<WriterMessage>, Arc<Style>)>,
+    /// Whether the ranks' stderr goes to stdout.
+    merged: bool,
     /// Holds a permit for each free byte of the queue.
     room: Arc<Semaphore>,
     notice_room: Arc<Semaphore>,
@@ -93,6 +95,7 @@ impl Printer {
         let mut printer = Self {
             writers: writers.collect(),
             files: None,
+            merged: style.merged,
             room: Arc::new(Semaphore::new(QUEUE_BYTES)),
             notice_room: Arc::new(Semaphore::new(MAX_NOTICES)),
             abandon_stalled,
@@ -122,14 +125,16 @@ impl Printer {
         let room = Arc::clone(&self.room).acquire_many_owned(cost).await.ok();
         let receipt = Arc::new(Receipt { _room: room, on_done: Some(Box::new(on_done)) });
         if let Some((writer, style)) = &self.files {
-            let own = chunks.extract_if(.., |chunk| {
-                matches!(chunk.source, Source::Rank(stream) if style.file(stream.kind).is_some())
-            });
-            let _ = writer.send(WriterMessage::Print(own.collect(), Arc::clone(&receipt)));
+            let is_filed = |chunk: &Chunk| matches!(chunk.source, Source::Rank(stream) if style.file(stream.kind).is_some());
+            let own = match style.copy_files {
+                true => chunks.iter().filter(|chunk| is_filed(chunk)).cloned().collect(),
+                false => chunks.extract_if(.., |chunk| is_filed(chunk)).collect(),
+            };
+            let _ = writer.send(WriterMessage::Print(own, Arc::clone(&receipt)));
         }
         if let [stdout, _] = &*self.writers {
             let own = chunks.extract_if(.., |chunk| {
-                matches!(chunk.source, Source::Rank(stream) if stream.kind == StreamKind::Stdout)
+                matches!(chunk.source, Source::Rank(stream) if self.merged || stream.kind == StreamKind::Stdout)
             });
             let _ = stdout.send(WriterMessage::Print(own.collect(), Arc::clone(&receipt)));
         }

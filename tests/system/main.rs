@@ -33,6 +33,7 @@ mod output;
 mod packaging;
 mod placement;
 mod pmix;
+mod programs_and_hosts;
 mod queueing;
 mod rendezvous;
 mod restarts;

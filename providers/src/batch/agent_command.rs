@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Parser;
+use mpictl_common::host_names;
 use mpictl_common::ids::NodeName;
 use mpictl_common::trust::read_token;
 use mpictl_common::units::parse_duration;
@@ -45,7 +46,8 @@ pub async fn run(arguments: &[OsString], runtime: &dyn Runtime) -> Result<(), Pr
     let token =
         token.ok_or_else(|| ProviderError::usage("give --token-file, or set MPICTL_TOKEN"))?;
     let options = AgentOptions {
-        host: Some(name.to_string()),
+        // A name such as `localhost` does not say which host this is, so the agent finds that out.
+        host: (!host_names::is_loopback(name.as_str())).then(|| name.to_string()),
         name: Some(name),
         gpus: allocated_gpus(),
         open_gpus: true,

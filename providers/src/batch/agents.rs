@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 
+use mpictl_common::host_names;
 use mpictl_common::ids::NodeName;
 use mpictl_common::spec::Spec;
 use mpictl_common::units::{count, show_duration};
@@ -126,10 +127,9 @@ fn commands(allocation: &Allocation, file: Option<&Path>) -> Vec<(Vec<NodeName>,
             return vec![(hosts, command, file.is_none())];
         }
     };
-    let own = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
     let on_host = |host: NodeName| {
         // Grid Engine has counted the job's script as a task here, and might refuse another.
-        if is_this_host(host.as_str(), &own) {
+        if host_names::is_this_machine(host.as_str()) {
             let mut command = Command::new(&allocation.binary);
             command.args(&agent(Some(&host), None)[1..]);
             return (vec![host], command, true);
@@ -138,13 +138,6 @@ fn commands(allocation: &Allocation, file: Option<&Path>) -> Vec<(Vec<NodeName>,
         (vec![host], command, file.is_none())
     };
     hosts.into_iter().map(on_host).collect()
-}
-
-/// Says whether `host` names this host, whose name is `own`. Either name may leave out the domain.
-fn is_this_host(host: &str, own: &str) -> bool {
-    let same = |a: &str, b: &str| a.eq_ignore_ascii_case(b);
-    let shortens = |short, long: &str| long.split_once('.').is_some_and(|(it, _)| same(it, short));
-    same(host, "localhost") || same(host, own) || shortens(host, own) || shortens(own, host)
 }
 
 /// Writes the token to a file in `dir`. Only its owner can read the file, and dropping it removes

@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use bytes::Bytes;
+use mpictl_common::hosts::Hosts;
 use mpictl_common::ids::{AttemptId, ProcessId};
 use mpictl_pmi::{Answer, Request, SpawnCommand};
 use mpictl_proto::v1::{self as pb, answer, request::Kind};
@@ -85,20 +86,13 @@ pub fn spawned_app(command: SpawnCommand, parent: RequestingRank<'_>) -> (pb::Ap
         .or(hint("hosts"))
         .map(|hosts| String::from_utf8_lossy(hosts))
         .unwrap_or_default();
-    // A count may follow a name, as in a host file. An IPv6 address has more than one colon.
-    let name = |host: &str| {
-        host.split_once(':')
-            .filter(|(_, count)| !count.contains(':'))
-            .map_or(host, |(name, _)| name)
-            .trim()
-            .to_owned()
+    let hosts = match Hosts::parse_list(&hosts) {
+        Ok(list) => list.as_slice().iter().map(|host| host.name.to_string()).collect(),
+        Err(_) if hosts.trim_matches([' ', ',']).is_empty() => Vec::new(),
+        // No node has this name, so the spawn is refused with it.
+        Err(_) => vec![hosts.into_owned()],
     };
-    (
-        app,
-        pb::HostList {
-            hosts: hosts.split(',').map(name).filter(|host| !host.is_empty()).collect(),
-        },
-    )
+    (app, pb::HostList { hosts })
 }
 
 fn join(base: &[u8], tail: &[u8]) -> Bytes {

@@ -64,6 +64,8 @@ pub const ROWS: &[Row] = &[
         Hydra,
         "write -iface NAME to choose the network that MPI uses",
     ),
+    refused("rankmap", 1, Hydra, "list the hosts in the order of the ranks, as in -hosts a,b:2,a"),
+    refused("order-nodes", 1, Hydra, "list the hosts in the order that you want"),
     refused("max-vm-size", 1, OpenMpi, "name only the hosts that the job may use, with --host"),
 ];
 

@@ -39,6 +39,14 @@ fn a_refusal_names_the_option() {
 }
 
 #[test]
+fn no_name_has_two_rows() {
+    let mut names = std::collections::HashSet::new();
+    for name in options::rows().flat_map(|row| row.names.split(' ')) {
+        assert!(names.insert(name), "{name}");
+    }
+}
+
+#[test]
 fn a_configuration_file_has_a_program_on_each_line() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let line = format!("-configfile {}", file.path().display());

@@ -35,6 +35,9 @@ impl Options {
                 "--locales places the job: leave out -n, --ppn and --nodes",
             ));
         }
+        if self.layout.programs {
+            return Err(Failure::usage("a Chapel job has one program: leave out --programs"));
+        }
         self.layout.nodes = Some(locales);
         if self.place(profiles)?.node_kind() == NodeKind::ThisProcess {
             if i64::from(locales) > MAX_LOCAL_AGENTS {

@@ -4,6 +4,7 @@ mod callers;
 mod comparison;
 mod hydra;
 mod mapping;
+mod options;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};

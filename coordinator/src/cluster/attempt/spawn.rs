@@ -1,6 +1,7 @@
 //! Serves ranks' requests, and above all `MPI_Comm_spawn`. A spawn waits here until the scheduler
 //! finds cores for it. Its caller is answered when every new rank has passed exec, or with an error.
 
+use mpictl_common::host_names;
 use mpictl_common::ids::JobId;
 use mpictl_common::plan;
 use mpictl_common::spec::Spec;
@@ -51,7 +52,9 @@ impl Attempt {
             return None;
         }
         match message.kind {
-            Some(Kind::Spawn(spawn)) => return Some((request, spawn)),
+            Some(Kind::Spawn(spawn)) => {
+                return Some((request, self.without_loopback(spawn, share)));
+            }
             Some(Kind::Publish(names)) => self.requests.publish(request, names.names),
             Some(Kind::Lookup(lookup)) => self.requests.lookup(request, lookup),
             Some(Kind::Unpublish(names)) => self.requests.unpublish(request, &names.names),
@@ -59,6 +62,22 @@ impl Attempt {
             None => self.requests.refuse(request, "this coordinator does not know that request"),
         }
         None
+    }
+
+    /// Replaces each host such as `localhost` with the node of the share that wrote it, unless a node
+    /// of the attempt has that very name.
+    fn without_loopback(&self, mut spawn: pb::Spawn, share: u32) -> pb::Spawn {
+        let is_node = |host: &str| {
+            self.shares.iter().any(|share| share.node.as_str().eq_ignore_ascii_case(host))
+        };
+        if let Some(parent) = self.shares.get(share as usize) {
+            for host in spawn.hosts.iter_mut().flat_map(|list| &mut list.hosts) {
+                if host_names::is_loopback(host) && !is_node(host) {
+                    *host = parent.node.to_string();
+                }
+            }
+        }
+        spawn
     }
 
     /// Queues a spawn for the scheduler. Fails with the cause if the attempt holds too much already.

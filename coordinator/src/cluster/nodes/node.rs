@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use mpictl_common::host_names::NodeNames;
 use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_proto::v1 as pb;
 
@@ -161,15 +162,9 @@ impl Node {
         self.has_stale_shares() || !self.awaited_saves.is_empty()
     }
 
-    /// Whether a host that a user wrote means this node. It may be the node's name, its address, or
-    /// its host's name with or without the domain, in any letter case.
-    pub fn answers_to(&self, host: &str) -> bool {
-        let short = self.facts.host.split('.').next().unwrap_or_default();
-        let adds_domain = |(first, _): (&str, _)| first.eq_ignore_ascii_case(&self.facts.host);
-        [self.name.as_str(), &self.facts.host, short, &self.facts.address]
-            .iter()
-            .any(|known| known.eq_ignore_ascii_case(host))
-            || host.split_once('.').is_some_and(adds_domain)
+    /// Returns the names by which a user can mean this node.
+    pub fn names(&self) -> NodeNames<'_> {
+        NodeNames { name: self.name.as_str(), host: &self.facts.host, address: &self.facts.address }
     }
 
     /// Looks up an attribute that the agent declared, or else one that every node has.

@@ -1,5 +1,6 @@
 //! Finds the nodes that a job may use, what they offer it, and why the others are left out.
 
+use mpictl_common::host_names;
 use mpictl_common::ids::UserName;
 use mpictl_common::plan;
 use mpictl_common::spec::Spec;
@@ -61,6 +62,11 @@ pub struct Allotment {
 }
 
 impl Candidates<'_> {
+    /// Returns the positions of the nodes that a user means by this host.
+    pub fn meant_by(&self, host: &str) -> Vec<usize> {
+        host_names::meant_by(host, self.nodes.iter().map(|node| node.names()))
+    }
+
     /// Places world 0. The error is what it lacks, as in "needs 8 cores, with 4 free".
     pub fn place(&self) -> Result<Allotment, String> {
         if !self.spec.layout().hosts.is_empty() {

@@ -20,7 +20,7 @@ pub fn allot(spec: &Spec, candidates: &Candidates<'_>, basis: Basis) -> Result<A
     let (mut shares, mut totals, mut runs) = (HashMap::new(), Vec::new(), Vec::new());
     for (index, ranks) in hosts::deal(written, spec.size()) {
         let host = written[index].host.as_str();
-        let find = || candidates.nodes.iter().position(|node| node.answers_to(host));
+        let find = || candidates.meant_by(host).first().copied();
         let offer = offers.get(host).copied().or_else(find);
         let offer = offer.ok_or_else(|| format!("needs host {host}, which is no usable node"))?;
         offers.insert(host, offer);

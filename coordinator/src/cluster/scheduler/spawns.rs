@@ -81,10 +81,12 @@ impl Snapshot<'_> {
         for (index, app) in spawn.apps.iter().enumerate() {
             let hinted = spawn.hosts.get(index).filter(|list| !list.hosts.is_empty());
             let hosts = hinted.map_or(&named, |list| &list.hosts);
-            let is_allowed = |node: &usize| {
-                hosts.is_empty() || hosts.iter().any(|it| candidates.nodes[*node].answers_to(it))
+            let mut usable: Vec<usize> = match hosts[..] {
+                [] => (0..candidates.nodes.len()).collect(),
+                _ => hosts.iter().flat_map(|host| candidates.meant_by(host)).collect(),
             };
-            let usable: Vec<usize> = (0..candidates.nodes.len()).filter(is_allowed).collect();
+            usable.sort_unstable();
+            usable.dedup();
             let offers: Vec<_> = usable.iter().map(|&node| candidates.offers[node]).collect();
             let demand = Demand::of(job.spec).part(app.ranks);
             let Some(portions) = demand.place(&offers) else {

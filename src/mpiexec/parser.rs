@@ -9,6 +9,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use mpictl_common::host_names::same_host;
 use mpictl_common::hosts::{Host, Hosts};
 use mpictl_common::text_file::FileError;
 
@@ -229,9 +230,8 @@ impl NamedHosts {
             Some(file) if self.listed.is_empty() => return Ok(file),
             Some(file) => {
                 for host in &mut self.listed {
-                    let is_same = |other: &&Host| {
-                        other.name.as_str().eq_ignore_ascii_case(host.name.as_str())
-                    };
+                    let is_same =
+                        |other: &&Host| same_host(other.name.as_str(), host.name.as_str());
                     let Some(found) = file.as_slice().iter().find(is_same) else {
                         return Err(format!("host {} is not in the host file", host.name));
                     };

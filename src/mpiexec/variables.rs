@@ -33,7 +33,7 @@ pub enum Change {
     Export,
     /// Removes the variable. A name that ends in `*` is a prefix.
     Unset,
-    /// Adds a part to a list such as `PATH`.
+    /// Adds a part to a list such as `PATH`, which is inherited whatever `inherit` says.
     Extend {
         part: OsString,
         separator: char,
@@ -56,6 +56,10 @@ impl Inherit {
 }
 
 impl Setting {
+    fn inherits(&self) -> bool {
+        matches!(self.change, Change::Export | Change::Extend { .. })
+    }
+
     fn covers(&self, name: &OsStr) -> bool {
         match self.name.as_bytes().strip_suffix(b"*") {
             Some(prefix) => name.as_bytes().starts_with(prefix),
@@ -110,7 +114,7 @@ impl Variables {
         inherited.retain(|name, _| {
             // A variable that is asked for by name is forwarded even if it is bound to this host.
             listed.contains(name)
-                || settings.iter().any(|it| matches!(it.change, Change::Export) && it.covers(name))
+                || settings.iter().any(|it| it.inherits() && it.covers(name))
                 || (all && (same_host || !is_host_bound(name.as_bytes())))
         });
         let mut assigned: BTreeMap<OsString, OsString> = BTreeMap::new();

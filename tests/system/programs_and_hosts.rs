@@ -27,7 +27,7 @@ fn programs_on_their_own_hosts_can_be_detached_named_and_limited() {
         "--detach --name pair --mem-per-rank 64M --programs --hosts n3 {WHERE} \
          : -n 3 --hostfile hosts {WHERE}"
     );
-    let job = admin.run(&line).succeed();
+    let job = admin.mpictl("run").words(&line).succeed();
     admin.mpictl("wait").words(&job).succeed();
     assert_eq!(admin.status(job.trim())["name"], "pair");
     let logs = admin.mpictl("logs --label").words(&job).finish();

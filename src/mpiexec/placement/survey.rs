@@ -1,6 +1,7 @@
 //! Finds out how many cores, sockets and other units the job's nodes have, before the job is submitted.
 
 use mpictl_common::cpu_map::{is_cache, unit_name};
+use mpictl_common::host_names::{self, NodeNames};
 use mpictl_common::ids::NodeName;
 use mpictl_proto::v1::{self as pb, CpuUnit, NodeState};
 
@@ -23,6 +24,7 @@ pub enum Survey {
 pub struct Node {
     pub name: String,
     host: String,
+    address: String,
     pub shape: Shape,
 }
 
@@ -43,8 +45,8 @@ impl Survey {
             let in_service =
                 listed.into_iter().filter(|it| it.state == NodeState::Initialized as i32);
             let node = |pb::NodeStatus { name, facts, .. }| {
-                let pb::NodeFacts { host, cores, units, .. } = facts.unwrap_or_default();
-                Node { name, host, shape: Shape { offered: cores, units } }
+                let pb::NodeFacts { host, address, cores, units, .. } = facts.unwrap_or_default();
+                Node { name, host, address, shape: Shape { offered: cores, units } }
             };
             return Ok(Self::Cluster(in_service.map(node).collect()));
         }
@@ -68,8 +70,14 @@ impl Survey {
         match self {
             Self::Alike(shape) => shape,
             Self::Cluster(nodes) => {
-                let is = |name: &str| name.eq_ignore_ascii_case(host.as_str());
-                let named = nodes.iter().find(|node| is(&node.name) || is(&node.host));
+                let own = host_names::is_loopback(host.as_str()).then(host_names::own_name);
+                let names = nodes.iter().map(|Node { name, host, address, .. }| NodeNames {
+                    name,
+                    host,
+                    address,
+                });
+                let meant = host_names::meant_by(own.as_deref().unwrap_or(host.as_str()), names);
+                let named = meant.first().map(|&index| &nodes[index]);
                 named.or(nodes.first()).map_or(&ONE_CPU, |node| &node.shape)
             }
             Self::Unknown => &ONE_CPU,

@@ -1,6 +1,7 @@
 //! Tests mpictl as `mpiexec`. [`hydra`] compares it with Hydra, and the tests here cover the rest.
 
 mod callers;
+mod compared_options;
 mod comparison;
 mod hydra;
 mod mapping;

@@ -21,8 +21,8 @@ const THREE_SLOTS: [&str; 3] = ["0/3 a", "1/3 a", "2/3 b"];
 /// The sorted output of a run that went well. On a busy machine it may have shown its progress.
 #[track_caller]
 fn lines(mut outcome: Outcome) -> Vec<String> {
-    outcome.stderr =
-        outcome.stderr.lines().filter(|line| !line.contains("waiting for nodes")).collect();
+    let is_progress = |line: &str| line.contains("waiting for nodes") || line.ends_with(" ready");
+    outcome.stderr = outcome.stderr.lines().filter(|line| !is_progress(line)).collect();
     outcome.sorted_lines()
 }
 

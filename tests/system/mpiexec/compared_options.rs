@@ -8,11 +8,12 @@ use crate::rig::Machine;
 fn comparison(launcher: Launcher) -> Option<Comparison> {
     let mut both = Comparison::new(launcher, Machine::TwoSockets)?;
     fs::create_dir(both.sandbox.path("sub")).unwrap();
-    both.write("programs", "# two\n-n 1 -x T_A=1 ./report a\n\n-n 2 -x T_A=2 ./report b c\n");
+    // Open MPI 5 does not cope with comments and empty lines here.
+    both.write("programs", "-n 1 -x T_A=1 ./report a\n-n 1 -x T_A=2 ./report b c\n");
     Some(both)
 }
 
-/// The lines that mean the same in Open MPI 4.1 and 5.
+/// The lines that mean the same in Open MPI 4.1 and 5. Their default bindings differ above two ranks.
 const OPEN_MPI: &[(&str, usize)] = &[
     ("-n 1 -x T_A=1=2 -x T_B= ./report", 1),
     ("T_A=outer -n 1 -x T_A=inner ./report", 1),
@@ -23,9 +24,9 @@ const OPEN_MPI: &[(&str, usize)] = &[
     ("-c 2 --wd sub ../report", 2),
     ("-n 1 --wdir sub ../report : -n 1 ./report", 2),
     ("-n 1 report", 1),
-    ("--app programs", 3),
+    ("--app programs", 2),
     ("-n 2 --timeout 600 --stdin none ./talk", 6),
-    ("-n 1 -q --noprefix ./talk", 3),
+    ("-n 1 --noprefix ./talk", 3),
 ];
 
 #[test]

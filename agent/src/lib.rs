@@ -27,11 +27,13 @@ mod devices;
 mod facts;
 mod lifecycle;
 mod link;
+mod ports;
 mod renewal_file;
 mod shares;
 mod store;
 
 pub use cgroup::Cgroups;
 pub use config::{AgentError, Config, Join};
+pub use devices::count_units;
 pub use facts::gather as own_facts;
 pub use lifecycle::run;

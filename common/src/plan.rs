@@ -1,6 +1,7 @@
 //! Builds and reads plans, which say what share each rank of a world belongs to. A plan is kept in
 //! blocks, so its size depends on how irregular the placement is, and not on how many ranks it has.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use mpictl_proto::v1 as pb;
@@ -21,6 +22,25 @@ pub fn from_runs(world: u32, runs: impl IntoIterator<Item = (u32, u32)>) -> pb::
     pb::WorldPlan { world, blocks }
 }
 
+/// Lets the shares take `turn` ranks each, round after round, until each has its count. Returns runs
+/// of `(share, ranks)` in rank order.
+pub fn in_turns(counts: &[u32], turn: u32) -> Vec<(u32, u32)> {
+    let mut left: Vec<(u32, u32)> = (0..).zip(counts.iter().copied()).collect();
+    let mut runs = Vec::new();
+    loop {
+        left.retain(|(_, count)| *count > 0);
+        if left.len() < 2 || turn == 0 {
+            runs.extend(left);
+            return runs;
+        }
+        for (share, count) in &mut left {
+            let taken = turn.min(*count);
+            runs.push((*share, taken));
+            *count -= taken;
+        }
+    }
+}
+
 /// Lists each run of consecutive ranks with its share, in rank order. A share may have several
 /// runs.
 pub fn runs(plan: &pb::WorldPlan) -> impl Iterator<Item = (u32, Range<u32>)> {
@@ -37,6 +57,12 @@ pub fn runs(plan: &pb::WorldPlan) -> impl Iterator<Item = (u32, Range<u32>)> {
 /// Lists the ranks of one share, in rising order.
 pub fn ranks_of(plan: &pb::WorldPlan, share: u32) -> impl Iterator<Item = u32> {
     runs(plan).filter(move |(owner, _)| *owner == share).flat_map(|(_, ranks)| ranks)
+}
+
+/// Lists each of the world's shares once, in order of their lowest rank.
+pub fn shares(plan: &pb::WorldPlan) -> Vec<u32> {
+    let mut seen = HashSet::new();
+    runs(plan).map(|(share, _)| share).filter(|share| seen.insert(*share)).collect()
 }
 
 /// Lists the shares that hold any of `ranks`, which must be in rising order. An empty `ranks` means
@@ -57,6 +83,13 @@ pub fn size(plan: &pb::WorldPlan) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn shares_take_turns_until_each_has_its_count() {
+        assert_eq!(in_turns(&[1, 0, 4], 1), [(0, 1), (2, 1), (2, 3)]);
+        assert_eq!(in_turns(&[3, 4], 2), [(0, 2), (1, 2), (0, 1), (1, 2)]);
+        assert_eq!(in_turns(&[3, 4], 0), [(0, 3), (1, 4)]);
+    }
 
     #[test]
     fn equal_neighbours_fold_and_unfold() {

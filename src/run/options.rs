@@ -1,6 +1,7 @@
 //! The options of `mpictl run`, and how they become a checked [`Launch`].
 
 mod locales;
+mod programs;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -10,13 +11,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, ValueEnum, value_parser};
+use clap::{Args, Parser, ValueEnum, value_parser};
+use mpictl_common::process_settings;
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::{MAX_RANKS, Spec};
 use mpictl_common::units::{Size, millis, parse_duration};
 use mpictl_proto::v1 as pb;
 use mpictl_providers::Submitter;
 
+use self::programs::NamedHosts;
 use super::Launch;
 use super::environment::{self, Assignment};
 use super::place::{self, Place};
@@ -57,6 +60,11 @@ struct Layout {
     /// Spread the ranks evenly over this many nodes
     #[arg(long, value_name = "K", value_parser = rank_count())]
     nodes: Option<u32>,
+    #[command(flatten)]
+    hosts: NamedHosts,
+    /// Run several programs as one world: PROGRAM [ARGS...] : [-n N] PROGRAM [ARGS...]
+    #[arg(long)]
+    programs: bool,
     /// Let ranks outnumber a cluster's free cores
     #[arg(long)]
     oversubscribe: bool,
@@ -98,6 +106,9 @@ struct Surroundings {
     /// Do not forward this shell's environment
     #[arg(long)]
     no_inherit_env: bool,
+    /// Set what torchrun sets, for PyTorch's distributed training
+    #[arg(long)]
+    torch: bool,
     /// Where ranks start [default: the current directory]
     #[arg(long, value_name = "DIR")]
     wdir: Option<PathBuf>,
@@ -142,8 +153,9 @@ struct Timing {
     /// How many more attempts may follow the first
     #[arg(long, value_name = "N", default_value_t = 0)]
     restarts: u32,
-    /// Which failures lead to another attempt
+    /// Which failures lead to another attempt; --torch makes the default any
     #[arg(long, value_name = "CAUSE", ignore_case = true, default_value = "node-loss")]
+    #[arg(default_value_if("torch", "true", "any"))]
     restart_on: RestartOn,
     /// Send this instead of SIGTERM when the timeout passes
     #[arg(long, value_name = "SIG")]
@@ -159,7 +171,7 @@ struct Limits {
     /// Memory, such as 512M or 4G
     #[arg(long, value_name = "SIZE")]
     mem_per_rank: Option<Size>,
-    /// Logical CPUs
+    /// Logical CPUs, and the default of OMP_NUM_THREADS
     #[arg(long, value_name = "N")]
     cpus_per_rank: Option<u32>,
     /// Processes and threads
@@ -210,6 +222,17 @@ pub fn rank_count() -> impl TypedValueParser<Value = u32> {
     value_parser!(u32).range(1..=i64::from(MAX_RANKS))
 }
 
+/// Parses a command line in which `-np` may stand for `-n`, as it does for mpiexec.
+pub fn parse_allowing_np<T: Parser>(mut words: Vec<OsString>) -> Result<T, clap::Error> {
+    T::try_parse_from(&words).or_else(|error| {
+        // As an option, `-np` is an error, since clap reads it as `-n p`. If the first one is a
+        // program's argument instead, the same error comes again.
+        let at = words.iter().position(|word| word == "-np").ok_or(error)?;
+        words[at] = "-n".into();
+        T::try_parse_from(words)
+    })
+}
+
 impl Options {
     pub fn is_dry_run(&self) -> bool {
         self.layout.dry_run
@@ -240,27 +263,23 @@ impl Options {
     }
 
     fn spec(&self, place: &Place) -> Result<pb::JobSpec, Failure> {
-        let Self { command, layout, surroundings, timing, limits, .. } = self;
-        let (ranks, layout) = layout.resolve(place, limits.cpus_per_rank.unwrap_or(1));
+        let Self { surroundings, timing, limits, .. } = self;
+        let (apps, layout) = self.programs(place)?;
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
+        let mut env = environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env);
+        if let Some(cpus) = limits.cpus_per_rank {
+            environment::set_default(&mut env, "OMP_NUM_THREADS", cpus.to_string());
+        }
         Ok(pb::JobSpec {
+            cpu_map: None,
             needs: Vec::new(),
+            torch: surroundings.torch,
+            submitter: Some(process_settings::own()),
             universe_size: self.layout.universe_size,
             name: surroundings.name.clone().unwrap_or_default(),
-            apps: vec![pb::App {
-                argv: command.iter().map(|word| word.clone().into_vec().into()).collect(),
-                ranks,
-                working_dir: surroundings
-                    .wdir
-                    .clone()
-                    .unwrap_or_default()
-                    .into_os_string()
-                    .into_vec()
-                    .into(),
-                env: Vec::new(),
-            }],
-            env: environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env),
+            apps,
+            env,
             layout: Some(layout),
             limits: Some(limits.message()),
             timing: Some(pb::Timing {
@@ -289,16 +308,21 @@ impl Options {
 }
 
 impl Layout {
-    /// Returns the number of ranks, and how they are dealt to nodes.
-    fn resolve(&self, place: &Place, cpus_per_rank: u32) -> (u32, pb::Layout) {
-        let agents = place.deployer().and_then(|deployer| deployer.agent_count());
-        let nodes = self.nodes.or(agents);
+    /// Returns the number of ranks of a job that gives neither `-n` nor hosts.
+    fn default_ranks(&self, place: &Place, cpus_per_rank: u32) -> u32 {
+        let nodes = self.nodes.or_else(|| place.deployer()?.agent_count());
         let of_provider =
             || place.deployer().filter(|_| nodes.is_none())?.default_ranks(self.ppn, cpus_per_rank);
-        let product = nodes.unwrap_or(1).saturating_mul(self.ppn.unwrap_or(1));
-        let ranks = self.ranks.or_else(of_provider).unwrap_or(product);
+        of_provider().unwrap_or(nodes.unwrap_or(1).saturating_mul(self.ppn.unwrap_or(1)))
+    }
+
+    /// Says how this many ranks are dealt to nodes, if no hosts are named.
+    fn message(&self, place: &Place, ranks: u32) -> pb::Layout {
+        let agents = place.deployer().and_then(|deployer| deployer.agent_count());
         let all_agents = agents.filter(|_| self.ppn.is_none() && self.constraint.is_empty());
-        let layout = pb::Layout {
+        pb::Layout {
+            ranks_per_turn: 0,
+            reserved_cpus: None,
             ranks_per_node: self.ppn,
             hosts: Vec::new(),
             constraints: self.constraint.clone(),
@@ -308,8 +332,7 @@ impl Layout {
             nodes: self.nodes.or(all_agents.map(|agents| agents.min(ranks))),
             oversubscribe: (self.oversubscribe && !place.has_containers())
                 || place.is_this_machine(),
-        };
-        (ranks, layout)
+        }
     }
 }
 
@@ -357,8 +380,6 @@ pub fn absolute(path: Option<&Path>) -> Result<Bytes, Failure> {
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
-
     use super::*;
 
     #[derive(Parser)]

@@ -22,8 +22,8 @@ const THREE_SLOTS: [&str; 3] = ["0/3 a", "1/3 a", "2/3 b"];
 /// The sorted output of a run that went well. On a busy machine it may have shown its progress.
 #[track_caller]
 fn lines(mut outcome: Outcome) -> Vec<String> {
-    outcome.stderr =
-        outcome.stderr.lines().filter(|line| !line.starts_with("mpictl: job ")).collect();
+    let is_progress = |line: &str| line.contains("waiting for nodes") || line.ends_with(" ready");
+    outcome.stderr = outcome.stderr.lines().filter(|line| !is_progress(line)).collect();
     outcome.sorted_lines()
 }
 
@@ -83,6 +83,14 @@ impl Script {
         };
         self.sandbox.mpictl_processes().into_iter().find(is_it).unwrap()
     }
+}
+
+#[test]
+fn open_mpis_mappings_use_the_allocations_hosts_and_slots() {
+    let script = Script::pbs();
+    let placed = |options| lines(script.mpictl("mpiexec").words(options).sh(WHERE).finish());
+    assert_eq!(placed("--map-by node"), ["0/3 a", "1/3 b", "2/3 a"]);
+    assert_eq!(placed("-N 1"), ["0/2 a", "1/2 b"]);
 }
 
 #[test]

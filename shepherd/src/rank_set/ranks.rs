@@ -144,12 +144,15 @@ impl Ranks {
                 return None;
             }
             RankEvent::Initialized => {
+                // A script's next MPI program needs the same peers. MPICH waits for them in shared
+                // memory before it enters any barrier, so its start counts as one.
+                status.barriers += u64::from(state == RankState::Finalized && status.barriers > 0);
                 status.set_state(RankState::WiringUp);
                 None
             }
             RankEvent::Joined => {
                 status.set_state(RankState::WiringUp);
-                status.barriers = status.barriers.max(1);
+                status.barriers += 1;
                 None
             }
             RankEvent::EnteredBarrier => {
@@ -181,7 +184,7 @@ impl Ranks {
                 });
                 status.exit_code = Some(match exit.ending {
                     Ending::Code(code) => code.into(),
-                    Ending::Signal(signal) => signal.exit_code(),
+                    Ending::Signal(signal) | Ending::DumpedCore(signal) => signal.exit_code(),
                 });
                 status.cpu_ms = Some(millis(exit.cpu));
                 status.peak_memory_bytes = Some(exit.peak_memory_bytes);
@@ -208,5 +211,6 @@ fn describe_exit(who: Culprit<'_>, state: RankState, ending: Ending) -> Option<p
         Ending::Code(0) => (state == RankState::WiringUp).then(|| verdict::no_finalize(who)),
         Ending::Code(code) => Some(verdict::rank_exit(who, code)),
         Ending::Signal(signal) => Some(verdict::rank_signal(who, signal)),
+        Ending::DumpedCore(signal) => Some(verdict::rank_dumped_core(who, signal)),
     }
 }

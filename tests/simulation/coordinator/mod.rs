@@ -146,6 +146,7 @@ impl Coordinator {
             None => return self.unlink(connection.node, env),
             Some(Message::UrgentLaneOf(_)) => unreachable!("the network stands for both lanes"),
             Some(Message::Ping(heartbeat)) => Event::Ping(name, heartbeat),
+            Some(Message::FreePort(port)) => Event::FreePort(name, port),
             Some(Message::Goodbye(_)) => Event::Goodbye(name),
             Some(Message::News(pb::ShareNews { id, news })) => {
                 Event::News(name, (&id.unwrap()).try_into().unwrap(), news.unwrap().kind.unwrap())

@@ -196,13 +196,14 @@ async fn a_closed_or_stalled_reader_stops_neither_the_job_nor_the_verdict() {
 }
 
 #[tokio::test]
-async fn input_arrives_whole_through_cuts_and_an_unreadable_one_is_empty() {
+async fn input_arrives_whole_through_cuts_and_a_write_only_one_is_empty() {
     let (text, (stdin, mut writer)) = (lines(300_000), io::pipe().unwrap());
     fcntl(&stdin, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
     let copy = text.clone();
     spawn_blocking(move || writer.write_all(copy.as_bytes()).unwrap());
-    let directory = std::fs::File::open("/").unwrap();
-    let cases: [(Descriptor, &str); 2] = [(Box::new(stdin), &text), (Box::new(directory), "")];
+    // This is the input that `nohup` leaves.
+    let write_only = std::fs::File::options().write(true).open("/dev/null").unwrap();
+    let cases: [(Descriptor, &str); 2] = [(Box::new(stdin), &text), (Box::new(write_only), "")];
     for (stdin, expected) in cases {
         let (rig, (printer, ..)) = (Rig::new(true), printer(false, OFlag::empty()));
         let _attached = rig.attach(printer, Some(stdin));

@@ -44,7 +44,7 @@ enum SidecarError {
     Library(#[from] LibraryError),
     #[error(transparent)]
     Parts(#[from] parts::PartsError),
-    #[error("cannot find the PMIx library's port: {0}")]
+    #[error("cannot use the PMIx library's port: {0}")]
     Port(io::Error),
     #[error("the PMIx sidecar cannot follow its shepherd: {0}")]
     Link(#[from] io::Error),
@@ -83,6 +83,7 @@ fn serve(mut reader: ShepherdReader, shepherd: &Arc<ShepherdWriter>) -> Result<(
     let for_library = Arc::clone(&handler);
     library.serve(&worlds.server_settings(), Box::new(move |upcall| for_library.handle(upcall)))?;
     let port = ffi::port_guard::port().map_err(SidecarError::Port)?;
+    ffi::port_guard::check_accepts(port).map_err(SidecarError::Port)?;
     while let Some(message) = reader.next()? {
         match message {
             Setup(_) => {}

@@ -43,7 +43,7 @@ pub struct WaitingJob<'a> {
     pub id: JobId,
     pub spec: &'a Spec,
     pub owner: &'a UserName,
-    /// It may not start yet, but later jobs must leave it room.
+    /// It may not start yet, and keeps its place meanwhile.
     pub is_delayed: bool,
 }
 
@@ -92,16 +92,15 @@ impl<'a> Snapshot<'a> {
         if self.nodes.is_gathering() {
             return decisions;
         }
-        for job in waiting {
+        // No later job passes a delayed one, since its spawns could take the cores left for that.
+        for job in waiting.take_while(|job| !job.is_delayed) {
             match self.place(job.spec, job.owner, Basis::Now) {
                 Ok(placement) => {
                     placement
                         .shares
                         .iter()
                         .for_each(|(node, booking)| self.promise(node, *booking));
-                    if !job.is_delayed {
-                        decisions.push((job.id, Decision::Start(placement)));
-                    }
+                    decisions.push((job.id, Decision::Start(placement)));
                 }
                 Err(shortfall) => {
                     decisions.push((job.id, Decision::Wait(shortfall)));

@@ -66,14 +66,14 @@ fn quick_failures_back_off_and_a_long_attempt_starts_the_count_again() {
 }
 
 #[test]
-fn a_job_that_backs_off_keeps_its_cores_and_no_others() {
+fn a_job_that_backs_off_keeps_its_place() {
     let mut rig = Rig::new(2);
     let id = rig.submit(spec(1, restarts_on_any_failure));
     [1, 2].into_iter().for_each(|attempt| rig.fail(1, AttemptId { attempt, ..id }, 1));
     rig.orders();
     rig.submit(spec(1, |_| ()));
     rig.submit(spec(1, |_| ()));
-    assert_eq!(rig.orders(), ["n2 Assign"]);
+    assert_eq!(rig.orders(), [""; 0]);
     rig.wait(1, &[1, 2]);
     assert_eq!(rig.cluster.summary(id.job).unwrap().state(), JobState::Starting);
 }

@@ -5,10 +5,12 @@
 //! calls `accept4`, and outside the sidecar the guard is never armed.
 
 use std::ffi::c_int;
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, TcpStream};
 use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::time::Duration;
 use std::{fs, io};
 
 use nix::errno::Errno;
@@ -16,8 +18,13 @@ use socket2::Socket;
 
 use crate::sidecar::socket_owner;
 
+/// How long the library has to take the connection that tests its port.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
+
 static ARMED: AtomicBool = AtomicBool::new(false);
 static ADMITTED: AtomicBool = AtomicBool::new(false);
+/// Told of the next connection, which the library is then not given.
+static PROBE: Mutex<Option<mpsc::Sender<()>>> = Mutex::new(None);
 
 /// Makes `accept` refuse other users from now on.
 pub(super) fn arm() {
@@ -43,7 +50,9 @@ unsafe extern "C" fn accept(
     }
     // SAFETY: the descriptor is new, and nobody else has it yet.
     let stream = unsafe { TcpStream::from_raw_fd(accepted) };
-    if socket_owner::peer_is_our_user(&stream).unwrap_or(false) {
+    if let Some(probe) = PROBE.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        let _ = probe.send(());
+    } else if socket_owner::peer_is_our_user(&stream).unwrap_or(false) {
         ADMITTED.store(true, SeqCst);
         return stream.into_raw_fd();
     }
@@ -51,6 +60,16 @@ unsafe extern "C" fn accept(
     // After any other error, some version of the library stops listening.
     Errno::EAGAIN.set();
     -1
+}
+
+/// Checks that the library takes connections. Some versions carry on when the thread for that could not
+/// be started, and every rank would then wait for ever.
+pub fn check_accepts(port: u16) -> io::Result<()> {
+    let (probe, accepted) = mpsc::channel();
+    *PROBE.lock().unwrap_or_else(PoisonError::into_inner) = Some(probe);
+    let _connection = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+    let cause = "it takes no connections, as when it cannot start a thread";
+    accepted.recv_timeout(PROBE_TIMEOUT).map_err(|_| io::Error::other(cause))
 }
 
 /// Finds the library's port on the IPv4 loopback among this process's descriptors.

@@ -113,7 +113,7 @@ fn ranks_get_slurms_signals_and_scancel_leaves_nothing_running() {
     sandbox.write("rank", rank);
     sandbox.write("lock", "");
     let script = r#"set -e
-        seen() { until [ "$(grep -sc $1 out)" = 3 ]; do sleep 0.1; done; }
+        seen() { until [ "$(grep -scx $1 out)" = 3 ]; do sleep 0.1; done; }
         job=$(sbatch --parsable --nodes 3 --output out --wrap 'mpictl run sh rank')
         seen ready
         scancel --signal USR1 $job

@@ -33,6 +33,11 @@ pub const ALL: &[Capability] = &[
         since: 1,
         is_used_by: |spec| spec.timing.is_some_and(|timing| timing.stacks_on_timeout),
     },
+    Capability {
+        name: "stdout-pty",
+        since: 2,
+        is_used_by: |spec| spec.stdout() == pb::StdoutChoice::Pty,
+    },
     Capability { name: "torch", since: 2, is_used_by: |spec| spec.torch },
 ];
 

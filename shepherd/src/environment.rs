@@ -105,8 +105,6 @@ impl Environment {
 
     fn add_defaults(&mut self) {
         self.set_default("PATH", DEFAULT_PATH);
-        // gfortran otherwise holds back output that goes to a pipe.
-        self.set_default("GFORTRAN_UNBUFFERED_PRECONNECTED", "y");
         // The lookup may go to a directory server, so it is made only when needed.
         if (self.get("HOME").is_none() || self.get("USER").is_none())
             && let Ok(Some(user)) = User::from_uid(geteuid())
@@ -193,7 +191,7 @@ mod tests {
         };
         let env = variables(&[("A", "job"), ("PMI_RANK", "9"), ("PMI_SIZE", "9"), ("PWD", "/")]);
         let spec = pb::JobSpec { env, ..Default::default() };
-        let env = variables(&[("A", "app"), ("GFORTRAN_UNBUFFERED_PRECONNECTED", "n")]);
+        let env = variables(&[("A", "app"), ("USER", "chosen")]);
         let app = pb::App { env, ..Default::default() };
         let (id, node) =
             (AttemptId { job: JobId::from_bits(1), attempt: 1 }, "n1".parse().unwrap());
@@ -216,7 +214,7 @@ mod tests {
             let found = entries.iter().map(|e| e.to_str().unwrap()).filter(|e| e.starts_with(name));
             assert_eq!(found.collect::<Vec<_>>(), [expected]);
         }
-        assert_eq!(env.get("GFORTRAN_UNBUFFERED_PRECONNECTED"), Some(&b"n"[..]));
+        assert_eq!(env.get("USER"), Some(&b"chosen"[..]));
         assert_eq!(env.search_path(), DEFAULT_PATH.as_bytes());
         assert_eq!(env.get("CARGO"), None);
     }

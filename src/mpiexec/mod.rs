@@ -32,9 +32,8 @@ use self::variables::Variables;
 use crate::console;
 use crate::failure::Failure;
 use crate::profile::{Profiles, path_variable};
-use crate::run::Launch;
-use crate::run::files;
 use crate::run::place::Place;
+use crate::run::{Launch, files, stdout};
 
 /// The text of `mpiexec -help`.
 pub const HELP: &str = include_str!("help.txt");
@@ -74,6 +73,9 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
     let placed = placement::resolve(&mut arguments, &place).await?;
     let mut spec = pb::JobSpec {
         stdin_rank,
+        stdout: stdout::choice(arguments.output.stdout).into(),
+        submitter_terminal: stdout::own_terminal()
+            .filter(|_| !arguments.output.writes_stdout_to_files()),
         submitter: Some(process_settings::own()),
         ..spec(&arguments, &place)?
     };

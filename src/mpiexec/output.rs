@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use crate::run::stdout::Stdout;
 use crate::streams::{Field, Pattern, Style};
 
 /// What the options say about the ranks' output.
@@ -18,6 +19,8 @@ pub struct Output {
     pub files: Option<Files>,
     /// Whether output that goes to [`Self::files`] goes nowhere else.
     pub no_copy: bool,
+    /// The value of `--stdout`, if it was given.
+    pub stdout: Option<Stdout>,
 }
 
 /// What a line's label says about its rank.
@@ -38,6 +41,11 @@ pub enum Files {
 }
 
 impl Output {
+    /// Returns whether the ranks' stdout is written to files, whether or not it is also printed.
+    pub fn writes_stdout_to_files(&self) -> bool {
+        self.files.is_some() || self.style.stdout_file.is_some()
+    }
+
     /// Returns the style for a job of this many ranks.
     pub fn into_style(self, ranks: u32) -> Style {
         let mut style = Style { merged: self.merge, ..self.style.clone() };

@@ -14,6 +14,7 @@ pub mod place;
 mod progress;
 mod result_file;
 mod run_environment;
+pub mod stdout;
 
 use std::path::PathBuf;
 use std::time::Duration;

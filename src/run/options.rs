@@ -23,6 +23,7 @@ use self::programs::NamedHosts;
 use super::Launch;
 use super::environment::{self, Assignment};
 use super::place::{self, Place};
+use super::stdout::{self, Stdout};
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::streams::Style;
@@ -127,6 +128,9 @@ struct Surroundings {
     /// The rank that reads standard input; the others read end of file [default: 0]
     #[arg(long, value_name = "RANK|none")]
     stdin: Option<Stdin>,
+    /// What ranks print to [default: pty if we print to a terminal or the program is Open MPI's]
+    #[arg(long, value_name = "KIND", ignore_case = true)]
+    stdout: Option<Stdout>,
     /// Print the job's id and leave it running on the cluster
     #[arg(long)]
     detach: bool,
@@ -300,6 +304,8 @@ impl Options {
                 checkpoint_dir: absolute(timing.checkpoint_dir.as_deref())?,
             }),
             stdin_rank: surroundings.stdin_rank()?,
+            stdout: stdout::choice(surroundings.stdout).into(),
+            submitter_terminal: stdout::own_terminal(),
             log_dir: absolute(surroundings.log_dir.as_deref())?,
             detached: surroundings.detach,
             files: None,

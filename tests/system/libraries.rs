@@ -53,6 +53,17 @@ impl Subject {
         assert_mentions(&outcome.stderr, &["rank 1 of 2 gives up"]);
     }
 
+    /// A line that was not flushed arrives while the rank runs, also behind a wrapper, and after a crash.
+    fn output(self) {
+        let Some(program) = self.0.program("unflushed") else { return };
+        let sandbox = Sandbox::new();
+        let run = || sandbox.client().run("--local-agents 2 -n 2").words(self.1);
+        let mut wrapped = run().arg("env").arg(&program).start();
+        wrapped.wait_for_output(" of 2\n", 2);
+        wrapped.terminate();
+        assert_mentions(&run().arg(program).arg("crash").finish().text(), &["rank 0 of 2\n", "rank 1 of 2\n"]);
+    }
+
     /// The parents fill n1 and n2, so the children must go to n3 and n4.
     fn spawn(self) {
         let sandbox = Sandbox::new();
@@ -127,14 +138,14 @@ macro_rules! matrix {
 
 matrix! {
     // Debian builds MPICH on UCX, where it never sends a spawn request.
-    system_mpich = SystemMpich: hello allreduce abort names universe session;
-    mpich_5 = Mpich5: hello allreduce abort spawn names universe session;
-    mvapich = Mvapich: hello allreduce abort spawn failed_spawn names universe session;
-    mvapich_pmi_2 = Mvapich "--env MPIR_CVAR_PMI_VERSION=2": hello allreduce abort spawn failed_spawn names universe session;
-    intel_mpi = IntelMpi: hello allreduce abort spawn failed_spawn names universe session;
+    system_mpich = SystemMpich: hello allreduce output abort names universe session;
+    mpich_5 = Mpich5: hello allreduce output abort spawn names universe session;
+    mvapich = Mvapich: hello allreduce output abort spawn failed_spawn names universe session;
+    mvapich_pmi_2 = Mvapich "--env MPIR_CVAR_PMI_VERSION=2": hello allreduce output abort spawn failed_spawn names universe session;
+    intel_mpi = IntelMpi: hello allreduce output abort spawn failed_spawn names universe session;
     // Sessions came with version 5.
-    system_open_mpi = SystemOpenMpi: hello allreduce abort spawn names universe;
-    open_mpi_5 = OpenMpi5: hello allreduce abort spawn names universe session;
+    system_open_mpi = SystemOpenMpi: hello allreduce output abort spawn names universe;
+    open_mpi_5 = OpenMpi5: hello allreduce output abort spawn names universe session;
 }
 
 #[test]

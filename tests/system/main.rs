@@ -8,6 +8,7 @@ mod rig;
 
 mod attributes;
 mod batch;
+mod buffering;
 mod bulk_data;
 mod chaos;
 mod chapel;

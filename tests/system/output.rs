@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 
 use crate::rig::programs::pmi_client;
 use crate::rig::{
-    Client, GATE, Process, Sandbox, Terminal, bytes_written, everywhere, noise, peak_memory,
+    Client, GATE, Process, Sandbox, bytes_written, everywhere, noise, peak_memory,
     wait_until,
 };
 
@@ -158,12 +158,4 @@ fn a_label_starts_every_line_with_its_rank() {
         rest
     });
     assert_whole_lines(unlabelled, 4, 5000);
-}
-
-#[test]
-fn ranks_write_to_pipes_even_from_a_terminal() {
-    let sandbox = Sandbox::new();
-    let mut terminal = Terminal::open(&sandbox.client());
-    terminal.press("$MPICTL run sh -c '[ -p /dev/stdout ] && [ -p /dev/stderr ] && echo pipes'\n");
-    terminal.expect("pipes");
 }

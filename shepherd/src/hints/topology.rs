@@ -77,8 +77,7 @@ impl Topology {
     /// Sets hwloc's variables if the program links Debian's MPICH, which never asks for the file over
     /// PMI. Other programs do not get them, because they affect every user of hwloc in a rank.
     pub fn add_to(&mut self, mut program: Program) -> Result<Program, NulError> {
-        let found = || program.candidates().find(|path| path.is_file());
-        let library = self.dir.as_ref().and_then(|_| mpi_library(&found()?));
+        let library = self.dir.as_ref().and_then(|_| mpi_library(&program.file()?));
         if library.is_some_and(|name| name.starts_with("libmpich"))
             && let Some(file) = self.find()
         {

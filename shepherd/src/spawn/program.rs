@@ -111,6 +111,11 @@ impl Program {
         self.candidates.iter().map(|path| self.directory().join(OsStr::from_bytes(path.as_bytes())))
     }
 
+    /// Returns the first of those paths that is a file.
+    pub fn file(&self) -> Option<PathBuf> {
+        self.candidates().find(|path| path.is_file())
+    }
+
     /// Starts the program as the leader of a new process group, to be killed if this thread dies,
     /// and returns its pid once it has passed `exec`. A failure leaves no child behind.
     pub fn start(&mut self, context: &RankContext<'_>) -> Result<u32, StartError> {

@@ -3,11 +3,14 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use super::Owner::{Hydra, OpenMpi};
+use clap::ValueEnum;
+
+use super::Owner::{Both, Hydra, OpenMpi};
 use super::{Row, applied, refused};
 use crate::mpiexec::output::{Files, Output, Tag};
 use crate::mpiexec::parser::Line;
 use crate::mpiexec::values::{Values, set, split_at_equals};
+use crate::run::stdout::Stdout;
 use crate::streams::Pattern;
 
 const NO_XML: &str = "write --tag-output, or `mpictl run --result-file FILE` for a result in JSON";
@@ -50,6 +53,11 @@ pub const ROWS: &[Row] = &[
             })?),
         };
         set(&mut line.all.stdin_rank, Some(rank))
+    }),
+    applied("stdout", 1, Both, |line, values| {
+        let text = values.text()?;
+        let kind = Stdout::from_str(&text, true).map_err(|_| format!("{text:?} is not pipe or pty"));
+        set(&mut line.all.output.stdout, Some(kind?))
     }),
     refused("xml", 0, OpenMpi, NO_XML),
     refused("xml-file", 1, OpenMpi, NO_XML),

@@ -53,6 +53,12 @@ pub fn witness() -> &'static Path {
     PROGRAM.as_ref().expect("building mpictl needs cc too")
 }
 
+/// Builds tests/programs/unflushed.f90.
+pub fn fortran() -> Option<&'static Path> {
+    static PROGRAM: Program = LazyLock::new(|| compile("gfortran", "tests/programs/unflushed.f90"));
+    or_skip(&PROGRAM, "gfortran")
+}
+
 /// Builds tests/programs/mpi.c with the distribution's MPICH.
 pub fn mpich() -> Option<&'static Path> {
     static PROGRAM: Program = LazyLock::new(|| compile("mpicc.mpich", "tests/programs/mpi.c"));

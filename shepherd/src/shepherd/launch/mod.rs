@@ -3,11 +3,13 @@
 //! Call [`RankLauncher::prepare`] once, [`RankLauncher::add_world`] for each spawned world, and
 //! [`RankLauncher::start`] for each slot.
 
+mod buffering;
 mod directories;
 mod explain;
 mod prepare;
 mod worlds;
 
+use std::cell::OnceCell;
 use std::ffi::{CString, NulError};
 use std::fs::File;
 use std::io::{self, PipeReader};
@@ -46,6 +48,9 @@ struct PreparedApp {
     app: pb::App,
     search_path: Vec<u8>,
     program: Result<Program, Verdict>,
+    /// The pseudo-terminal that its ranks print to, if any. It is chosen when the first of them starts,
+    /// since a shipped program arrives only just before.
+    terminal: OnceCell<Option<pb::TerminalSize>>,
 }
 
 /// Knows which program each local rank runs, and starts it.
@@ -153,9 +158,12 @@ impl RankLauncher {
         let for_torch = self.spec.torch && process.world == 0;
         let all_gpus = (for_torch && asked).then(|| frameworks::torch_gpus(&self.devices));
         let gpus = all_gpus.as_deref().or(gpus);
+        let ready = self.programs[program].program.as_ref().map_err(Clone::clone)?;
+        let choose = || buffering::terminal_for(&self.spec, ready);
+        let terminal = *self.programs[program].terminal.get_or_init(choose);
         let mut open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
-            let stdout = output.open(process, StreamKind::Stdout)?;
-            let stderr = output.open(process, StreamKind::Stderr)?;
+            let stdout = output.open(process, StreamKind::Stdout, terminal)?;
+            let stderr = output.open(process, StreamKind::Stderr, None)?;
             if let Some(devices) = devices {
                 write_heading(&stdout, &devices.stdout_heading)?;
                 write_heading(&stderr, &devices.stderr_heading)?;

@@ -1,5 +1,6 @@
 //! Adds a world: gives its local ranks their slots, and prepares their programs and PMI server.
 
+use std::cell::OnceCell;
 use std::path::Path;
 
 use mpictl_common::ids::ProcessId;
@@ -8,7 +9,7 @@ use mpictl_pmi::{LocalRank, World, process_mapping};
 use mpictl_proto::v1 as pb;
 use mpictl_storage::tree::within;
 
-use super::{PreparedApp, RankLauncher, Slot};
+use super::{PreparedApp, RankLauncher, Slot, buffering};
 use crate::environment::{Environment, LocalWorld, kvs_name, path};
 use crate::frameworks;
 use crate::shepherd::pmi_host::PmiHost;
@@ -49,6 +50,7 @@ impl RankLauncher {
             let directory = &within(&self.job_dir, path(&app.working_dir).unwrap_or(Path::new("")));
             let name = &substitute(name, &self.named_paths(None));
             let mut env = Environment::new(&self.spec, app, directory, local_world);
+            buffering::add_to(&mut env, &self.spec);
             self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
             frameworks::add_to(&mut env, &self.spec, local_world, &self.address);
             if let Some(variables) = &self.pmix {
@@ -66,6 +68,7 @@ impl RankLauncher {
                 app: app.clone(),
                 search_path: env.search_path().to_vec(),
                 program,
+                terminal: OnceCell::new(),
             });
         }
         if local.is_empty() {

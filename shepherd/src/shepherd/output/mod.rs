@@ -1,32 +1,32 @@
-//! Reads the ranks' pipes in turn, for as long as the window and the logs have room.
+//! Reads the ranks' streams in turn, for as long as the window and the logs have room.
 //!
-//! The pipes have a poller of their own, so that back-pressure turns them all off with one call
+//! The streams have a poller of their own, so that back-pressure turns them all off with one call
 //! and a flood never stands between the shepherd and an order.
 
+mod channel;
 mod lines;
 mod logs;
 mod window;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::fs::File;
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use mpictl_common::ids::ProcessId;
-use mpictl_proto::v1::StreamKind;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use mpictl_proto::v1::{StreamKind, TerminalSize};
 use nix::sys::epoll::EpollFlags;
 
+use self::channel::Channel;
 use self::lines::{LineSplitter, MAX_LINE_BYTES, STDIO_BLOCK};
 pub use self::logs::{LogDir, LogError, Logs};
 use self::window::SendWindow;
 use crate::shepherd::poller::{PollToken, Poller, READ};
 
-/// The size to which a full pipe is grown. It is the most that Linux allows by default.
-const GROWN_PIPE_BYTES: i32 = 1 << 20;
+/// The most pseudo-terminals that a share has open. Further streams are pipes. By default Linux has 4,096
+/// for the whole machine, and logins need some.
+const MAX_TERMINALS: usize = 1024;
 /// How long the end of a job that has failed or was stopped waits for its logs.
 const STOPPED_LOGS_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long an exiting shepherd waits for its logs to be written. It is less than the agent waits
@@ -42,8 +42,8 @@ enum LogWait {
 }
 
 /// The stdout or stderr of one rank.
-struct PipeStream {
-    pipe: PipeReader,
+struct RankStream {
+    channel: Channel,
     lines: LineSplitter,
     /// Whether it is in the read queue.
     queued: bool,
@@ -54,12 +54,14 @@ struct PipeStream {
 
 /// The output of all local ranks, on its way to the logs and the agent.
 pub struct RankOutput {
-    /// The shepherd's main poller, which watches `pipes`.
+    /// The shepherd's main poller, which watches `channels`.
     outer: Rc<Poller>,
-    pipes: Poller,
+    channels: Poller,
     /// Every stream that was opened. A closed one leaves its place empty.
-    streams: Vec<Option<PipeStream>>,
+    streams: Vec<Option<RankStream>>,
     open: usize,
+    /// How many of the open streams are pseudo-terminals.
+    terminals: usize,
     /// The streams to read, in turn. Any that are left after a pump are waiting for room.
     read_queue: VecDeque<usize>,
     paused: bool,
@@ -75,14 +77,15 @@ pub struct RankOutput {
 impl RankOutput {
     /// Starts with no streams. `has_other_ranks` says that the job has more than one rank.
     pub fn new(window_bytes: usize, has_other_ranks: bool, outer: &Rc<Poller>) -> io::Result<Self> {
-        let pipes = Poller::new()?;
-        outer.add(&pipes, PollToken::Wake, READ)?;
+        let channels = Poller::new()?;
+        outer.add(&channels, PollToken::Wake, READ)?;
         let blocks = (window_bytes / 2).clamp(STDIO_BLOCK, MAX_LINE_BYTES) / STDIO_BLOCK;
         Ok(Self {
             outer: Rc::clone(outer),
-            pipes,
+            channels,
             streams: Vec::new(),
             open: 0,
+            terminals: 0,
             read_queue: VecDeque::new(),
             paused: false,
             timers: BTreeSet::new(),
@@ -94,31 +97,32 @@ impl RankOutput {
         })
     }
 
-    /// Adds a stream, and returns the rank's end of it.
-    pub fn open(&mut self, process: ProcessId, kind: StreamKind) -> io::Result<PipeWriter> {
-        let (pipe, writer) = io::pipe()?;
-        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        self.pipes.add(&pipe, PollToken::Pipe(self.streams.len()), READ)?;
+    /// Adds a stream, and returns the rank's end of it. With `terminal` that is a pseudo-terminal of this
+    /// size, if one can be had, and otherwise it is a pipe.
+    pub fn open(
+        &mut self,
+        process: ProcessId,
+        kind: StreamKind,
+        terminal: Option<TerminalSize>,
+    ) -> io::Result<OwnedFd> {
+        let terminal = terminal.filter(|_| self.terminals < MAX_TERMINALS);
+        let terminal = terminal.and_then(|size| Channel::terminal(size).ok());
+        let (channel, writer) = terminal.map_or_else(Channel::pipe, Ok)?;
+        self.channels.add(&channel, PollToken::Pipe(self.streams.len()), READ)?;
         let lines = LineSplitter::new(process, kind, self.has_other_ranks);
         self.logs.open(self.streams.len(), process, kind);
-        self.streams.push(Some(PipeStream { pipe, lines, queued: false, bytes_left: None }));
+        self.terminals += usize::from(matches!(channel, Channel::Terminal(_)));
+        self.streams.push(Some(RankStream { channel, lines, queued: false, bytes_left: None }));
         self.open += 1;
         Ok(writer)
     }
 
     /// Adds text to a rank's stderr. It goes through the rank's own pipe, to keep its place among
-    /// what the rank wrote. A full pipe is grown once, and what does not fit then is dropped.
+    /// what the rank wrote.
     pub fn add_to_stderr(&mut self, process: ProcessId, text: &[u8]) {
         let mut open = self.streams.iter().flatten();
-        let Some(stream) = open.find(|it| it.lines.is_of(process, StreamKind::Stderr)) else {
-            return;
-        };
-        let path = format!("/proc/self/fd/{}", stream.pipe.as_raw_fd());
-        if let Ok(mut pipe) = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path)
-            && let Some(rest @ [_, ..]) = text.get(pipe.write(text).unwrap_or(0)..)
-        {
-            let _ = fcntl(&pipe, FcntlArg::F_SETPIPE_SZ(GROWN_PIPE_BYTES));
-            let _ = pipe.write_all(rest);
+        if let Some(stream) = open.find(|it| it.lines.is_of(process, StreamKind::Stderr)) {
+            stream.channel.append(text);
         }
     }
 
@@ -156,10 +160,10 @@ impl RankOutput {
         self.open == 0 && self.window.is_empty() && is_logged()
     }
 
-    /// Moves what it can from the pipes to the window.
+    /// Moves what it can from the streams to the window.
     pub fn pump(&mut self, now: Duration) -> io::Result<()> {
         if self.open > 0 && self.read_queue.front().is_none_or(|index| self.has_room(*index)) {
-            for token in self.pipes.ready(false)? {
+            for token in self.channels.ready(false)? {
                 if let PollToken::Pipe(index) = token {
                     self.enqueue(index);
                 }
@@ -181,28 +185,27 @@ impl RankOutput {
         if self.paused == self.read_queue.is_empty() {
             self.paused = !self.paused;
             let interest = if self.paused { EpollFlags::empty() } else { READ };
-            self.outer.change(&self.pipes, PollToken::Wake, interest)?;
+            self.outer.change(&self.channels, PollToken::Wake, interest)?;
         }
         Ok(())
     }
 
-    /// Makes an empty pipe count as closed from now on. Call it when the job's processes are dead.
+    /// Makes an empty stream count as closed from now on. Call it when the job's processes are dead.
     pub fn finish(&mut self) {
         for index in 0..self.streams.len() {
             if let Some(stream) = &mut self.streams[index] {
-                let capacity = fcntl(&stream.pipe, FcntlArg::F_GETPIPE_SZ);
-                stream.bytes_left = Some(capacity.map_or(0, |bytes| bytes as usize));
+                stream.bytes_left = Some(stream.channel.capacity());
                 self.enqueue(index);
             }
         }
     }
 
-    /// Copies what is left in the pipes to the log files, although nobody will receive it, and blocks
+    /// Copies what is left in the streams to the log files, although nobody will receive it, and blocks
     /// for a short time until they are written. Call it after `finish`.
     pub fn write_rest_to_logs(&mut self) {
         for (index, stream) in self.streams.drain(..).enumerate() {
             let Some(stream) = stream else { continue };
-            let mut rest = stream.pipe.take(stream.bytes_left.unwrap_or(0) as u64);
+            let mut rest = stream.channel.take(stream.bytes_left.unwrap_or(0) as u64);
             while let Ok(count @ 1..) = rest.read(&mut self.buffer) {
                 self.logs.write(index, &self.buffer[..count]);
             }
@@ -232,7 +235,7 @@ impl RankOutput {
         }
         let result = match stream.bytes_left {
             Some(0) => Ok(0),
-            _ => stream.pipe.read(&mut self.buffer),
+            _ => stream.channel.read(&mut self.buffer),
         };
         let mut again = false;
         let piece = match result {
@@ -262,7 +265,8 @@ impl RankOutput {
             if let Some(piece) = stream.lines.close() {
                 self.window.push(piece);
             }
-            self.pipes.remove(stream.pipe);
+            self.terminals -= usize::from(matches!(stream.channel, Channel::Terminal(_)));
+            self.channels.remove(stream.channel);
             self.logs.close(index);
             self.open -= 1;
         }
@@ -271,14 +275,17 @@ impl RankOutput {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
+    use std::io::{IsTerminal, Write};
+
     use super::*;
 
     fn output(window_bytes: usize) -> RankOutput {
         RankOutput::new(window_bytes, true, &Rc::new(Poller::new().unwrap())).unwrap()
     }
 
-    fn open(output: &mut RankOutput, rank: u32) -> PipeWriter {
-        output.open(ProcessId { world: 0, rank }, StreamKind::Stdout).unwrap()
+    fn open(output: &mut RankOutput, rank: u32) -> File {
+        output.open(ProcessId { world: 0, rank }, StreamKind::Stdout, None).unwrap().into()
     }
 
     /// Pumps once and acknowledges the pieces, each given with its rank.
@@ -309,6 +316,20 @@ mod tests {
         assert_eq!(exchange(&mut output, Duration::ZERO), []);
         pipe.write_all(b" a line\n").unwrap();
         assert_eq!(exchange(&mut output, Duration::from_secs(9)), [(0, b"half a line\n".into())]);
+    }
+
+    #[test]
+    fn finishing_reads_all_that_a_terminal_holds_and_changes_no_byte() {
+        let mut output = output(1 << 20);
+        let size = Some(TerminalSize::default());
+        let mut rank = File::from(output.open(ProcessId::default(), StreamKind::Stdout, size).unwrap());
+        assert!(rank.is_terminal());
+        let bytes: Vec<u8> = (0..=255).cycle().take(6000).collect();
+        rank.write_all(&bytes).unwrap();
+        output.finish();
+        let pieces = exchange(&mut output, Duration::ZERO);
+        assert_eq!(pieces.into_iter().flat_map(|(_, data)| data).collect::<Vec<_>>(), bytes);
+        assert!(output.is_drained() && output.terminals == 0);
     }
 
     #[test]

@@ -45,7 +45,7 @@ pub fn only_user() -> Option<String> {
 /// empty where the kernel does not show them.
 pub fn units() -> Vec<UnitCount> {
     let kinds = [CpuUnit::Thread, CpuUnit::Core, CpuUnit::Numa, CpuUnit::Socket];
-    crate::count_units(&kinds).unwrap_or_default()
+    mpictl_common::topology::count_units(&kinds).unwrap_or_default()
 }
 
 fn host() -> String {

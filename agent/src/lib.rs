@@ -34,6 +34,5 @@ mod store;
 
 pub use cgroup::Cgroups;
 pub use config::{AgentError, Config, Join};
-pub use devices::count_units;
 pub use facts::gather as own_facts;
 pub use lifecycle::run;

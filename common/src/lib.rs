@@ -25,6 +25,7 @@ pub mod states;
 pub mod task;
 pub mod temp_dir;
 pub mod text_file;
+pub mod topology;
 pub mod transport;
 pub mod trust;
 pub mod units;

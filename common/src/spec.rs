@@ -15,6 +15,8 @@ use crate::signal::{Signal, SignalError};
 use crate::units::{MAX_DURATION, Size, millis};
 
 pub const MAX_RANKS: u32 = 1 << 20;
+/// The most worlds that one attempt may have. A further spawn is refused.
+pub const MAX_WORLDS: usize = 10_000;
 /// Arguments and environment together; Linux's usual limit for one exec.
 pub const MAX_BYTES: usize = 2 << 20;
 pub const MAX_NAME_BYTES: usize = 256;

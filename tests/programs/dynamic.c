@@ -7,6 +7,8 @@
  *   spawn=N        one more command, and then MPI_Comm_spawn or MPI_Comm_spawn_multiple
  *   publish=NAME   by the first rank, as is unpublish=NAME
  *   lookup=NAME    by the last rank
+ *   accept=FILE    opens a port, makes FILE a symbolic link to its name, and accepts one connection
+ *   connect=FILE   waits for FILE, and connects to the port that it names
  *   wait=FILE      says "waiting", and waits for FILE to exist
  *   universe       prints MPI_UNIVERSE_SIZE
  *   session        alone: reduces over mpi://WORLD, without MPI_Init
@@ -90,6 +92,26 @@ static void spawn(void) {
     while (commands) MPI_Info_free(&hints[--commands]);
 }
 
+static void accept_one(const char *file) {
+    char port[MPI_MAX_PORT_NAME];
+    MPI_Comm other;
+    MPI_Open_port(MPI_INFO_NULL, port);
+    if (symlink(port, file)) exit(1);
+    int failed = MPI_Comm_accept(port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
+    printf("accepted %d together\n", failed ? 0 : meet(other, 0));
+}
+
+static void connect_to(const char *file) {
+    char port[MPI_MAX_PORT_NAME] = {0};
+    MPI_Comm other;
+    while (readlink(file, port, sizeof port - 1) < 0) usleep(10000);
+    if (MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other)) {
+        printf("connect failed\n");
+    } else {
+        printf("connected %d together\n", meet(other, 1));
+    }
+}
+
 static void take(const char *step, char *value) {
     if (!strcmp(step, "program")) {
         programs[commands] = value;
@@ -111,6 +133,10 @@ static void take(const char *step, char *value) {
     } else if (!strcmp(step, "lookup")) {
         if (rank == size - 1) lookup(value);
         MPI_Barrier(MPI_COMM_WORLD);
+    } else if (!strcmp(step, "accept")) {
+        accept_one(value);
+    } else if (!strcmp(step, "connect")) {
+        connect_to(value);
     } else if (!strcmp(step, "wait")) {
         if (rank == 0) printf("waiting\n");
         await(value);

@@ -75,7 +75,9 @@ fn ranks_get_a_terminal_of_the_users_size_unless_their_output_goes_to_files() {
 #[test]
 fn an_open_mpi_program_gets_a_terminal_even_when_it_is_shipped() {
     let Some(program) = Library::SystemOpenMpi.program("unflushed") else { return };
-    for (options, device) in [("", "/dev/pts/"), ("--file app", "/dev/pts/"), ("--stdout pipe", "pipe:")] {
+    for (options, device) in
+        [("", "/dev/pts/"), ("--file app", "/dev/pts/"), ("--stdout pipe", "pipe:")]
+    {
         let sandbox = Sandbox::new();
         let client = sandbox.client();
         std::os::unix::fs::symlink(&program, sandbox.path("app")).unwrap();

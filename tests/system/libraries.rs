@@ -61,7 +61,10 @@ impl Subject {
         let mut wrapped = run().arg("env").arg(&program).start();
         wrapped.wait_for_output(" of 2\n", 2);
         wrapped.terminate();
-        assert_mentions(&run().arg(program).arg("crash").finish().text(), &["rank 0 of 2\n", "rank 1 of 2\n"]);
+        assert_mentions(
+            &run().arg(program).arg("crash").finish().text(),
+            &["rank 0 of 2\n", "rank 1 of 2\n"],
+        );
     }
 
     /// The parents fill n1 and n2, so the children must go to n3 and n4.
@@ -145,7 +148,9 @@ matrix! {
     intel_mpi = IntelMpi: hello allreduce output abort spawn failed_spawn names universe session;
     // Sessions came with version 5.
     system_open_mpi = SystemOpenMpi: hello allreduce output abort spawn names universe;
+    open_mpi_4 = OpenMpi4: hello allreduce output abort spawn names universe;
     open_mpi_5 = OpenMpi5: hello allreduce output abort spawn names universe session;
+    open_mpi_5_with_pmix_6 = OpenMpi5WithPmix6: hello allreduce output abort spawn names universe session;
 }
 
 #[test]

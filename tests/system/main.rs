@@ -30,6 +30,7 @@ mod logs;
 mod mpi;
 mod mpiexec;
 mod old_kernel;
+mod open_mpi;
 mod output;
 mod packaging;
 mod placement;

@@ -8,8 +8,7 @@ use nix::unistd::Pid;
 
 use crate::rig::programs::pmi_client;
 use crate::rig::{
-    Client, GATE, Process, Sandbox, bytes_written, everywhere, noise, peak_memory,
-    wait_until,
+    Client, GATE, Process, Sandbox, bytes_written, everywhere, noise, peak_memory, wait_until,
 };
 
 /// Checks what `pmi_client lines=COUNT` wrote: every line whole, in order, and none missing.

@@ -89,7 +89,7 @@ with_open_mpi_4_and_5! {
         let files = mapped_files(client.rank_pids(&job)[0]);
         let library = files.iter().find(|file| file.to_string_lossy().contains("/libpmix.so"));
         assert!(mapped_files(server).contains(library.unwrap()));
-        assert!(files.iter().any(|file| file.ends_with(".pmix/hwloc.sm")), "no shared topology");
+        assert!(files.iter().any(|file| file.ends_with("hwloc.sm")), "no shared topology");
         let [directory] = in_shared_memory(&job).try_into().unwrap();
         let mut segments = files.iter().filter(|file| file.starts_with("/dev/shm")).peekable();
         assert!(segments.peek().is_some() && segments.all(|file| file.starts_with(&directory)));

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use mpictl_proto::v1::Binding;
 
-use super::topology::Cpu;
+use mpictl_common::topology::Cpu;
 
 /// How many claims and masks of other jobs include one CPU. The lesser value is the better choice.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,7 +3,7 @@
 use mpictl_common::ids::NodeName;
 use mpictl_proto::v1::{CpuMap, CpuUnit, RankDevices};
 
-use super::topology::{Cpu, units};
+use mpictl_common::topology::{Cpu, units};
 
 /// A longer description is cut short, so that its line can be written to a new stream at once.
 const MAX_DESCRIPTION_BYTES: usize = 3500;

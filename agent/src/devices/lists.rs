@@ -5,7 +5,7 @@ use mpictl_common::cpu_map::unit_name;
 use mpictl_proto::v1::{CpuList, CpuLists, CpuUnit, UnitRange};
 
 use super::binding::CpuChoice;
-use super::topology::{Cpu, ids, units};
+use mpictl_common::topology::{Cpu, ids, units};
 
 /// Gives each of `ranks` the CPUs of its list.
 pub fn choose(cpus: &[Cpu], lists: &CpuLists, ranks: &[u32]) -> Result<CpuChoice, String> {

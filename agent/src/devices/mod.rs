@@ -7,7 +7,6 @@ mod lists;
 mod rotation;
 #[cfg(test)]
 mod tests;
-mod topology;
 mod unit_map;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -15,14 +14,13 @@ use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use mpictl_common::ids::{AttemptId, NodeName};
+use mpictl_common::topology::{self, Cpu};
 use mpictl_common::units::count;
 use mpictl_common::{cpu_map, plan};
 use mpictl_proto::v1::cpu_map::Rule;
 use mpictl_proto::v1::{self as pb, Binding};
 
 use self::binding::{CpuChoice, CpuUse};
-use self::topology::Cpu;
-pub use self::topology::count_units;
 
 /// Why a share cannot have the devices that it asks for.
 #[derive(Debug, thiserror::Error)]

@@ -4,7 +4,7 @@
 use mpictl_proto::v1::Rotation;
 
 use super::binding::CpuChoice;
-use super::topology::{Cpu, ids, units};
+use mpictl_common::topology::{Cpu, ids, units};
 
 /// Gives each rank its turn of the units. `cpus` must be sorted.
 pub fn choose(cpus: &[Cpu], rotation: Rotation, ranks: usize) -> CpuChoice {

@@ -12,7 +12,7 @@ use mpictl_proto::v1::{CpuUnit, Overload, UnitMap};
 
 use super::binding::{CpuChoice, CpuUse};
 use super::lists;
-use super::topology::{Cpu, ids, units};
+use mpictl_common::topology::{Cpu, ids, units};
 
 /// Chooses CPUs for a node's ranks. It keeps off the cores that `others` have claimed, if the rest
 /// hold the ranks. An error says why the ranks do not fit.

@@ -15,11 +15,13 @@ use super::ffi::{
     port_guard,
 };
 use super::parts::{Joined, PartCodec, PartsError};
-use super::{ShepherdWriter, names, spawn, worlds};
+use super::{ShepherdWriter, names, ports, spawn, worlds};
 
 /// The largest request, or posted data of one rank. Each crosses the control link as one message.
 const MAX_MESSAGE_BYTES: usize = 2 << 20;
 const ENDPOINTS: &str = "pmix.grp.endpt";
+const OTHER_JOB: &str = "MPI_Comm_connect failed: the port is another job's, and Open MPI can connect only within \
+                         one; start both programs as one job, with `run --programs` or MPI_Comm_spawn";
 
 /// The reply that is owed when a collective completes.
 enum PendingCollective {
@@ -125,6 +127,12 @@ impl UpcallHandler {
             }
             Upcall::Fetch(proc, reply) => {
                 self.ask(request::Kind::Fetch(process(proc)?.into()), PendingRequest::Fetch(reply))?
+            }
+            Upcall::Publish(_, infos, _)
+                if infos.iter().any(|(key, _)| ports::leads_to_another_job(self.id, key)) =>
+            {
+                self.shepherd.send(FromSidecar::Refusal(OTHER_JOB.into()));
+                return Err(Status::UNSUPPORTED);
             }
             Upcall::Publish(proc, infos, reply) => {
                 let names = names::publish(process(proc)?, &infos)?;

@@ -8,8 +8,10 @@
 #[allow(unsafe_code)]
 mod ffi;
 mod handler;
+mod locality;
 mod names;
 mod parts;
+mod ports;
 pub(crate) mod socket_owner;
 mod spawn;
 mod worlds;

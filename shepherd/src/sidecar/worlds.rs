@@ -8,11 +8,12 @@ use std::path::Path;
 
 use bytes::Bytes;
 use mpictl_common::ids::{AttemptId, ProcessId};
-use mpictl_common::plan;
+use mpictl_common::{plan, topology};
 use mpictl_proto::v1 as pb;
 
 use super::ffi::Value::{Bool, Infos, Rank, Text, U16, U32};
 use super::ffi::{Info, Library, LibraryError, Proc, Status, Value};
+use super::locality::Localities;
 
 /// The namespace of the servers, in which each has its share's number.
 pub const SERVER: &str = "mpictl-server";
@@ -123,13 +124,15 @@ impl WorldRegistry {
             }
             facts.push(("pmix.app.arr".into(), Infos(app_facts)));
         }
-        // For a single program the library works all this out from the maps, in a fifth of the
-        // memory.
-        if world.apps.len() > 1 {
+        let mut bindings =
+            if plan.world == 0 { self.binding_facts() } else { Vec::new() }.into_iter();
+        // The library can work out the rest from the maps, in a fifth of the memory. It does that for no
+        // rank once it is told about one.
+        if world.apps.len() > 1 || bindings.len() > 0 {
             for (node, (share, ranks)) in (0..).zip(&nodes) {
                 facts.extend(ranks.iter().zip(0..=u16::MAX).map(|(&rank, local)| {
                     let app = firsts.partition_point(|first| *first <= rank).saturating_sub(1);
-                    let rank_facts = infos([
+                    let mut rank_facts = infos([
                         ("pmix.rank", Rank(rank)),
                         ("pmix.grank", Rank(rank)),
                         ("pmix.apprank", Rank(rank - firsts[app])),
@@ -139,11 +142,30 @@ impl WorldRegistry {
                         ("pmix.nrank", U16(local)),
                         ("pmix.hname", Text(self.host_name(*share).into())),
                     ]);
+                    if *share == self.setup.share {
+                        rank_facts.extend(bindings.next().unwrap_or_default());
+                    }
                     ("pmix.pdata".into(), Infos(rank_facts))
                 }));
             }
         }
         library.register(&name, nodes.get(&self.setup.share).map_or(&[], Vec::as_slice), &facts)
+    }
+
+    /// Describes where each local rank of world 0 is bound. The list is empty if none is.
+    fn binding_facts(&self) -> Vec<Vec<Info>> {
+        let bindings = &self.setup.bindings;
+        let cpus = (!bindings.is_empty()).then(|| topology::allowed(true));
+        let Some(Ok(cpus)) = cpus else { return Vec::new() };
+        let localities = Localities::new(&cpus);
+        let facts = |pb::BoundCpus { cpus }: &pb::BoundCpus| match localities.of(cpus) {
+            locality if locality.is_empty() => Vec::new(),
+            locality => infos([
+                ("pmix.cpuset", Text(join(cpus, ",").into())),
+                ("pmix.locstr", Text(locality.into())),
+            ]),
+        };
+        bindings.iter().map(facts).collect()
     }
 
     /// Returns the host name that the library is told for a share. Other nodes get made-up names:

@@ -56,7 +56,8 @@ pub const ROWS: &[Row] = &[
     }),
     applied("stdout", 1, Both, |line, values| {
         let text = values.text()?;
-        let kind = Stdout::from_str(&text, true).map_err(|_| format!("{text:?} is not pipe or pty"));
+        let kind =
+            Stdout::from_str(&text, true).map_err(|_| format!("{text:?} is not pipe or pty"));
         set(&mut line.all.output.stdout, Some(kind?))
     }),
     refused("xml", 0, OpenMpi, NO_XML),

@@ -3,6 +3,7 @@
 use mpictl_common::cpu_map::{is_cache, unit_name};
 use mpictl_common::host_names::{self, NodeNames};
 use mpictl_common::ids::NodeName;
+use mpictl_common::topology;
 use mpictl_proto::v1::{self as pb, CpuUnit, NodeState};
 
 use super::{Placement, RankBy};
@@ -58,7 +59,7 @@ impl Survey {
         if let Some(RankBy::Unit { unit, .. }) = placement.rank_by {
             kinds.extend(unit);
         }
-        let units = mpictl_agent::count_units(&kinds).unwrap_or_default();
+        let units = topology::count_units(&kinds).unwrap_or_default();
         let usable = || std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
         let offered = units.first().map_or_else(usable, |threads| threads.count);
         Ok(Self::Alike(Shape { offered, units }))

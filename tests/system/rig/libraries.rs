@@ -17,7 +17,11 @@ pub enum Library {
     /// The distribution's Open MPI, which is 4.1 in Debian 12.
     SystemOpenMpi,
     Mpich5,
+    /// It has PMIx 3.2 built in, as Open MPI 4.1 has by default.
+    OpenMpi4,
     OpenMpi5,
+    /// Open MPI 5, made to load libpmix 6 in place of 5.
+    OpenMpi5WithPmix6,
     Mvapich,
     IntelMpi,
     /// Slurm's PMI-2 client, which is not an MPI library.
@@ -52,18 +56,17 @@ impl Library {
     pub fn prefix(self) -> Option<PathBuf> {
         let name = match self {
             Self::Mpich5 => "mpich-5",
-            Self::OpenMpi5 => "openmpi-5",
+            Self::OpenMpi4 => "openmpi-4.1.6",
+            Self::OpenMpi5 | Self::OpenMpi5WithPmix6 => "openmpi-5",
             Self::Mvapich => "mvapich-4",
             Self::IntelMpi => "impi_rt-2021",
             Self::SystemMpich | Self::SystemOpenMpi | Self::SlurmPmi2 => return None,
         };
-        let cache = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty());
-        let cache = cache.map_or_else(|| std::env::home_dir().unwrap().join(".cache"), Into::into);
-        Some(cache.join("mpictl-tests/mpi").join(name))
+        Some(package_prefix(name))
     }
 
     fn installed_prefix(self) -> Option<PathBuf> {
-        self.prefix().filter(|prefix| prefix.join("installed").exists())
+        self.prefix().filter(|prefix| is_installed(prefix))
     }
 
     fn compiler(self) -> Option<Command> {
@@ -79,8 +82,17 @@ impl Library {
             Self::SlurmPmi2 => {
                 return Path::new("/usr/include/slurm/pmi2.h").exists().then(|| linking("-lpmi2"));
             }
-            Self::Mpich5 | Self::OpenMpi5 | Self::Mvapich => {
+            Self::Mpich5 | Self::OpenMpi4 | Self::OpenMpi5 | Self::Mvapich => {
                 Command::new(self.installed_prefix()?.join("bin/mpicc"))
+            }
+            // Both versions have one name, so the program's own choice is the one that Open MPI gets.
+            Self::OpenMpi5WithPmix6 => {
+                let lib =
+                    Some(package_prefix("libpmix-6")).filter(|it| is_installed(it))?.join("lib");
+                let mut command = Command::new(self.installed_prefix()?.join("bin/mpicc"));
+                command.arg("-Wl,--no-as-needed").arg(lib.join("libpmix.so.2"));
+                command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(lib);
+                command
             }
             // Intel's runtime comes without a header, and has MPICH's binary interface.
             Self::IntelMpi => {
@@ -95,4 +107,15 @@ impl Library {
         command.env("MPICH_CC", "gcc").env("OMPI_CC", "gcc");
         Some(command)
     }
+}
+
+/// Returns where scripts/install-mpi puts a package of conda-forge.
+fn package_prefix(name: &str) -> PathBuf {
+    let cache = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty());
+    let cache = cache.map_or_else(|| std::env::home_dir().unwrap().join(".cache"), Into::into);
+    cache.join("mpictl-tests/mpi").join(name)
+}
+
+fn is_installed(prefix: &Path) -> bool {
+    prefix.join("installed").exists()
 }

@@ -29,11 +29,13 @@ pub fn old_kernel() -> &'static Path {
 
 /// Builds tests/programs/fake_cpus.c, a library that shows a process another machine's CPUs.
 pub fn fake_cpus() -> &'static Path {
-    static LIBRARY: Program = LazyLock::new(|| {
-        let mut compiler = Command::new("cc");
-        compiler.args(["-shared", "-fPIC", "-Wl,--no-as-needed", "-ldl"]);
-        build(compiler, "cc", "tests/programs/fake_cpus.c")
-    });
+    static LIBRARY: Program = LazyLock::new(|| compile_library("tests/programs/fake_cpus.c"));
+    LIBRARY.as_ref().expect("building mpictl needs cc too")
+}
+
+/// Builds tests/programs/future_pmix.c, a libpmix of an unknown version.
+pub fn future_pmix() -> &'static Path {
+    static LIBRARY: Program = LazyLock::new(|| compile_library("tests/programs/future_pmix.c"));
     LIBRARY.as_ref().expect("building mpictl needs cc too")
 }
 
@@ -93,6 +95,13 @@ fn or_skip(program: &'static Program, library: &str) -> Option<&'static Path> {
 /// Compiles a file of the repository. Returns `None` if there is no such compiler.
 fn compile(compiler: &str, source: &str) -> Option<PathBuf> {
     build(Command::new(compiler), compiler, source)
+}
+
+/// Compiles a file of the repository into a shared library.
+fn compile_library(source: &str) -> Option<PathBuf> {
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-Wl,--no-as-needed", "-ldl"]);
+    build(compiler, "cc", source)
 }
 
 /// Runs a compiler, and returns the program. `flavour` goes into the program's name, which keeps

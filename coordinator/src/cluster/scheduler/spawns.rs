@@ -1,7 +1,7 @@
 //! Finds cores for the worlds that `MPI_Comm_spawn` asks for.
 
 use mpictl_common::ids::{JobId, NodeName, UserName};
-use mpictl_common::spec::{MAX_RANKS, Spec};
+use mpictl_common::spec::{MAX_RANKS, MAX_WORLDS, Spec};
 use mpictl_proto::v1 as pb;
 
 use super::candidates::Basis;
@@ -9,9 +9,6 @@ use super::demand::Demand;
 use super::{Decision, Snapshot};
 use crate::cluster::attempt::PendingSpawn;
 use crate::cluster::resources::Resources;
-
-/// The most worlds that one attempt may have. A further spawn is refused.
-const MAX_WORLDS: usize = 10_000;
 
 /// A running job with spawns that wait for cores.
 pub struct SpawningJob<'a> {

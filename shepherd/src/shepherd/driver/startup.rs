@@ -82,12 +82,12 @@ pub fn run() -> io::Result<()> {
         agent,
         agent_events,
     };
-    driver.launcher.pmix = driver.pmix.variables(id);
     let limited = driver.launcher.limits.prepare(&driver.node, &setup, &assign);
     // This comes before any failure is handled, because the loop cleans up in the user's paths.
     if let Some(account) = &setup.account {
         become_user(account)?;
     }
+    driver.launcher.pmix = driver.pmix.variables(id);
     if let Err(verdict) = limited.and_then(|()| driver.prepare(&setup, assign)) {
         driver.handle(Event::Failed(verdict));
     }

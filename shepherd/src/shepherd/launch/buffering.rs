@@ -29,7 +29,8 @@ pub fn add_to(env: &mut Environment, spec: &pb::JobSpec) {
     env.set_default("GFORTRAN_UNBUFFERED_PRECONNECTED", "y");
     env.set_default("PYTHONUNBUFFERED", "1");
     // An Open MPI program behind a wrapper is not recognised, and so may get a pipe.
-    let may_get_a_pipe = spec.stdout() == StdoutChoice::Automatic && spec.submitter_terminal.is_none();
+    let may_get_a_pipe =
+        spec.stdout() == StdoutChoice::Automatic && spec.submitter_terminal.is_none();
     if may_get_a_pipe && OPEN_MPI_BUFFERING.iter().all(|name| env.get(name).is_none()) {
         OPEN_MPI_BUFFERING.iter().for_each(|name| env.set(name, "1"));
     }

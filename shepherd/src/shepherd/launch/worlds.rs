@@ -11,10 +11,10 @@ use mpictl_storage::tree::within;
 
 use super::{PreparedApp, RankLauncher, Slot, buffering};
 use crate::environment::{Environment, LocalWorld, kvs_name, path};
-use crate::frameworks;
 use crate::shepherd::pmi_host::PmiHost;
 use crate::spawn::Program;
 use crate::stager::layout::substitute;
+use crate::{frameworks, open_mpi};
 
 impl RankLauncher {
     /// Adds a world, whose ranks in this share take the next slots. A program that cannot be
@@ -52,6 +52,7 @@ impl RankLauncher {
             let mut env = Environment::new(&self.spec, app, directory, local_world);
             buffering::add_to(&mut env, &self.spec);
             self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
+            open_mpi::add_to(&mut env, self.id, &spawned.apps, app, directory);
             frameworks::add_to(&mut env, &self.spec, local_world, &self.address);
             if let Some(variables) = &self.pmix {
                 variables.add_to(&mut env, world);

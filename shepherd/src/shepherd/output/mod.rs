@@ -322,7 +322,8 @@ mod tests {
     fn finishing_reads_all_that_a_terminal_holds_and_changes_no_byte() {
         let mut output = output(1 << 20);
         let size = Some(TerminalSize::default());
-        let mut rank = File::from(output.open(ProcessId::default(), StreamKind::Stdout, size).unwrap());
+        let mut rank =
+            File::from(output.open(ProcessId::default(), StreamKind::Stdout, size).unwrap());
         assert!(rank.is_terminal());
         let bytes: Vec<u8> = (0..=255).cycle().take(6000).collect();
         rank.write_all(&bytes).unwrap();

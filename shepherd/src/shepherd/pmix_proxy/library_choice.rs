@@ -14,6 +14,8 @@ use crate::process_tree::{self, environment_of};
 const LIBRARY_VARIABLE: &str = "MPICTL_PMIX_LIBRARY";
 /// The library that is used when the ranks' own is linked statically, or lies in a container.
 const SYSTEM_LIBRARY: &str = "libpmix.so.2";
+/// The plugin of Open MPI 4 that holds the whole of PMIx 3, unless it was built with an external one.
+const BUNDLED_LIBRARY: &str = "mca_pmix_pmix3x.so";
 /// The prefixes of the variables that help to load and set up the library.
 const PASSED_ON: [&str; 7] = [
     LIBRARY_VARIABLE,
@@ -48,12 +50,15 @@ impl LibraryChoice {
     }
 }
 
-/// Returns the path of libpmix among these files. Python wheels put a hash in its name.
+/// Returns the path of the PMIx library among these files.
 fn find_libpmix(files: Vec<MappedFile>) -> Option<OsString> {
-    files.into_iter().find_map(|file| {
-        let rest = file.path.file_name()?.as_bytes().strip_prefix(b"libpmix")?;
-        (rest.starts_with(b".so") || rest.starts_with(b"-")).then(|| file.path.into())
-    })
+    // Python wheels put a hash in the name.
+    let names = ["libpmix.so", "libpmix-", BUNDLED_LIBRARY];
+    let is_named = |file: &&MappedFile, start: &str| {
+        file.path.file_name().is_some_and(|name| name.as_bytes().starts_with(start.as_bytes()))
+    };
+    let found = names.iter().find_map(|start| files.iter().find(|file| is_named(file, start)));
+    found.map(|file| file.path.clone().into())
 }
 
 /// Keeps the variables that the sidecar inherits from a rank.

@@ -21,7 +21,7 @@ use std::io::{self, ErrorKind};
 use std::mem;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ use socket2::{Domain, Socket, Type};
 
 use self::library_choice::LibraryChoice;
 use self::relay::Relays;
-use self::scratch::{Scratch, ScratchGuard};
+use self::scratch::Scratch;
 use self::sidecar_process::SidecarProcess;
 pub use self::variables::PmixVariables;
 use crate::shepherd::own_process::now;
@@ -54,7 +54,7 @@ struct RunningSidecar {
     /// How many of the worlds the library knows. It would turn away a rank of any other.
     registered: usize,
     give_up_at: Duration,
-    _files: ScratchGuard,
+    _files: Scratch,
 }
 
 /// Stands between the ranks and the sidecar, and starts the sidecar when it is first needed.
@@ -64,7 +64,7 @@ pub struct PmixProxy {
     /// must not stop jobs that need none.
     port: Option<TcpListener>,
     setup: pb::SidecarSetup,
-    scratch: Scratch,
+    job_dir: PathBuf,
     worlds: Vec<pb::SpawnedWorld>,
     /// Local processes whose posted data another share is waiting for.
     wanted: BTreeSet<ProcessId>,
@@ -86,7 +86,8 @@ impl PmixProxy {
         assign: &pb::Assign,
         job_dir: &Path,
     ) -> Self {
-        let scratch = Scratch { job_dir: job_dir.into() };
+        let binding = |rank: &pb::RankDevices| pb::BoundCpus { cpus: rank.cpus.clone() };
+        let is_bound = setup.devices.iter().any(|rank| !rank.cpus.is_empty());
         let apps = assign.spec.iter().flat_map(|spec| spec.apps.iter().cloned()).collect();
         Self {
             poller: Rc::clone(poller),
@@ -95,11 +96,11 @@ impl PmixProxy {
                 id: Some(id.into()),
                 share: assign.share,
                 node: setup.node.clone(),
-                directory: Bytes::copy_from_slice(scratch.directory().as_os_str().as_bytes()),
+                bindings: setup.devices.iter().filter(|_| is_bound).map(binding).collect(),
                 universe_size: assign.spec.as_ref().and_then(|spec| spec.universe_size),
                 ..Default::default()
             },
-            scratch,
+            job_dir: job_dir.into(),
             worlds: vec![pb::SpawnedWorld {
                 plan: assign.plan.clone(),
                 apps,
@@ -114,14 +115,14 @@ impl PmixProxy {
         }
     }
 
-    /// Returns what ranks need in their environment to find the port.
+    /// Returns what ranks need in their environment to find the port. Call it as the job's user.
     pub fn variables(&self, id: AttemptId) -> Option<PmixVariables> {
         let port = self.port.as_ref()?.local_addr().ok()?.port();
         Some(PmixVariables {
             id,
             share: self.setup.share,
             port,
-            shared_memory: self.scratch.shared_memory(),
+            shared_memory: scratch::directory(&self.job_dir),
         })
     }
 
@@ -259,8 +260,10 @@ impl PmixProxy {
     }
 
     fn start(&mut self, ranks: &[u32]) -> io::Result<()> {
+        let directory = scratch::directory(&self.job_dir);
+        self.setup.directory = Bytes::copy_from_slice(directory.as_os_str().as_bytes());
         let (files, relays, library) =
-            (self.scratch.make()?, Relays::new(&self.poller), LibraryChoice::of_job(ranks));
+            (Scratch::make(&directory)?, Relays::new(&self.poller), LibraryChoice::of_job(ranks));
         let mut sidecar = SidecarProcess::start(&library, &self.poller)?;
         self.setup.library = Bytes::copy_from_slice(library.name.as_bytes());
         sidecar.send(ToSidecar::Setup(self.setup.clone()))?;

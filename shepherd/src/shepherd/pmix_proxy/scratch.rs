@@ -1,50 +1,39 @@
-//! Where the PMIx library and Open MPI keep their files. Nothing is made until a rank connects.
+//! The directory where the PMIx library and Open MPI keep their files. It is not made until a rank connects.
 
 use std::fs::DirBuilder;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, symlink};
-use std::path::PathBuf;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
 
 use mpictl_storage::remove_tree;
+use nix::unistd::{AccessFlags, access};
 
-use crate::shared_memory::shared_memory_dir;
+use crate::shared_memory::{self, shared_memory_dir};
 
-pub struct Scratch {
-    pub job_dir: PathBuf,
+/// Returns the share's directory. Call it as the job's user.
+///
+/// It lies under `/dev/shm` if that can be written. Ranks map files there, and ranks in containers share
+/// `/dev/shm` even where each has a `/tmp` of its own.
+pub fn directory(job_dir: &Path) -> PathBuf {
+    let is_usable = access(shared_memory::DIRECTORY, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
+    shared_memory_dir(job_dir).filter(|_| is_usable).unwrap_or_else(|| job_dir.join(".pmix"))
 }
+
+/// The directory once it exists. It is removed when this is dropped.
+pub struct Scratch(PathBuf);
 
 impl Scratch {
-    pub fn directory(&self) -> PathBuf {
-        self.job_dir.join(".pmix")
-    }
-
-    /// Returns this share's own directory for Open MPI's shared memory. Open MPI names those files
-    /// so that two agents on one host would otherwise share them.
-    pub fn shared_memory(&self) -> PathBuf {
-        self.directory().join("shm")
-    }
-
-    /// Makes the directories. Shared memory goes under `/dev/shm`, or into the job directory if
-    /// `/dev/shm` is missing or someone has taken the name.
-    pub fn make(&self) -> io::Result<ScratchGuard> {
-        let mut private = DirBuilder::new();
-        private.mode(0o700).create(self.directory())?;
-        let twin = shared_memory_dir(&self.job_dir).filter(|twin| private.create(twin).is_ok());
-        let made = ScratchGuard([Some(self.directory()), twin.clone()]);
-        match twin {
-            Some(twin) => symlink(twin, self.shared_memory())?,
-            None => private.create(self.shared_memory())?,
-        }
-        Ok(made)
+    /// Makes the directory. One that is already there may be another user's, so that is an error.
+    pub fn make(directory: &Path) -> io::Result<Self> {
+        let explain = |error| io::Error::other(format!("cannot make {directory:?}: {error}"));
+        DirBuilder::new().mode(0o700).create(directory).map_err(explain)?;
+        Ok(Self(directory.into()))
     }
 }
 
-/// Removes the directories when it is dropped.
-pub struct ScratchGuard([Option<PathBuf>; 2]);
-
-impl Drop for ScratchGuard {
+impl Drop for Scratch {
     fn drop(&mut self) {
         // The agent removes whatever this cannot.
-        self.0.iter().flatten().for_each(|directory| _ = remove_tree(directory));
+        let _ = remove_tree(&self.0);
     }
 }

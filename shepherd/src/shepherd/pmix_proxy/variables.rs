@@ -20,11 +20,18 @@ const SHARED_MEMORY: [&str; 3] = [
     "OMPI_MCA_osc_rdma_backing_directory",
 ];
 
+/// The version that clients are told the server has, which is not known until one of them connects.
+/// Clients from 4.1 on assume this one from `PMIX_SERVER_URI41`. Those of 3.2 would assume 3.0, and then
+/// ask for a spawned world's facts in a way that no later server answers.
+const SERVER_VERSION: &str = "4.1.0";
+
 /// The values from which a rank's PMIx variables are made.
 pub struct PmixVariables {
     pub id: AttemptId,
     pub share: u32,
     pub port: u16,
+    /// This share's own directory. Open MPI names its files so that two agents on one host would otherwise
+    /// share them.
     pub shared_memory: PathBuf,
 }
 
@@ -33,6 +40,7 @@ impl PmixVariables {
         let address = format!("{SERVER}.{};tcp4://127.0.0.1:{}", self.share, self.port);
         ADDRESSES.iter().for_each(|name| env.set(name, address.as_str()));
         env.set("PMIX_NAMESPACE", namespace(self.id, world));
+        env.set("PMIX_VERSION", SERVER_VERSION);
         env.set("PMIX_GDS_MODULE", "hash");
         env.set("PMIX_SECURITY_MODE", "native");
         // Open MPI 4 otherwise ignores the server, and runs each rank as a world of one.

@@ -10,7 +10,8 @@ mod replies;
 mod upcalls;
 
 use std::error::Error;
-use std::ffi::{OsStr, c_char, c_int, c_void};
+use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
+use std::ops::RangeInclusive;
 use std::{mem, ptr};
 
 use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
@@ -20,6 +21,9 @@ use self::layout::{Arena, RawInfo};
 pub use self::layout::{Info, Proc, Value};
 pub use self::replies::{DataFn, DoneFn, FoundFn, InfosFn, Reply, SpawnedFn};
 pub use self::upcalls::{App, Handler, Upcall};
+
+/// The major versions whose structures are those of `layout`. Any other could be misread in silence.
+const KNOWN_VERSIONS: RangeInclusive<u32> = 3..=6;
 
 /// A PMIx status code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +46,12 @@ pub enum LibraryError {
         "cannot load the PMIx library: {0}; install libpmix, or set MPICTL_PMIX_LIBRARY to its path"
     )]
     Load(String),
+    #[error(
+        "{name:?} is PMIx {version:?}, and mpictl knows versions {} to {}; set MPICTL_PMIX_LIBRARY to the path of one of those",
+        KNOWN_VERSIONS.start(),
+        KNOWN_VERSIONS.end()
+    )]
+    UnknownVersion { name: OsString, version: String },
     #[error("{call} failed with PMIx status {status}")]
     Call { call: &'static str, status: c_int },
 }
@@ -73,6 +83,7 @@ pub struct Library {
 }
 
 impl Library {
+    /// Loads a library, and checks its version.
     pub fn load(name: &OsStr) -> Result<Self, LibraryError> {
         // SAFETY: the library is the job's own choice and runs as the job's user. The types are
         // those of pmix_server.h, and the functions stay mapped because it is never closed.
@@ -81,24 +92,37 @@ impl Library {
             let library =
                 mem::ManuallyDrop::new(unix::Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL)?);
             Ok(Self {
-                version: *library.get(c"PMIx_Get_version")?,
-                init: *library.get(c"PMIx_server_init")?,
-                register_namespace: *library.get(c"PMIx_server_register_nspace")?,
-                register_client: *library.get(c"PMIx_server_register_client")?,
-                fetch: *library.get(c"PMIx_server_dmodex_request")?,
+                version: function(&library, "PMIx_Get_version")?,
+                init: function(&library, "PMIx_server_init")?,
+                register_namespace: function(&library, "PMIx_server_register_nspace")?,
+                register_client: function(&library, "PMIx_server_register_client")?,
+                fetch: function(&library, "PMIx_server_dmodex_request")?,
             })
         };
-        open().map_err(|error: libloading::Error| {
+        let library = open().map_err(|error: libloading::Error| {
             LibraryError::Load(error.source().unwrap_or(&error).to_string())
-        })
+        })?;
+        if !KNOWN_VERSIONS.contains(&library.major_version()) {
+            return Err(LibraryError::UnknownVersion {
+                name: name.into(),
+                version: library.version(),
+            });
+        }
+        Ok(library)
     }
 
-    /// Returns the first number in a text such as "OpenPMIx 4.2.2 (PMIx Standard: 4.2, ...)".
-    pub fn major_version(&self) -> u32 {
+    /// Returns a text such as "OpenPMIx 4.2.2 (PMIx Standard: 4.2, ...)".
+    fn version(&self) -> String {
         // SAFETY: it returns a static string.
-        let version = unsafe { layout::text((self.version)()) };
-        let version = String::from_utf8_lossy(&version);
-        version.split(|c: char| !c.is_ascii_digit()).find_map(|n| n.parse().ok()).unwrap_or(0)
+        String::from_utf8_lossy(&unsafe { layout::text((self.version)()) }).into_owned()
+    }
+
+    /// Returns the first number of the version.
+    pub fn major_version(&self) -> u32 {
+        self.version()
+            .split(|c: char| !c.is_ascii_digit())
+            .find_map(|n| n.parse().ok())
+            .unwrap_or(0)
     }
 
     /// Starts the library's server, which calls `handler` from a thread of its own.
@@ -147,6 +171,16 @@ impl Library {
             (self.fetch)(&proc, upcalls::posted, context)
         })
     }
+}
+
+/// Finds a function by its standard name, or by the name that Open MPI 4.0 gives it in its own copy of PMIx.
+///
+/// # Safety
+/// `F` is the function's type.
+unsafe fn function<F: Copy>(library: &unix::Library, name: &str) -> Result<F, libloading::Error> {
+    // SAFETY: as the caller promises.
+    let find = |name: &str| unsafe { library.get::<F>(name) }.map(|found| *found);
+    find(name).or_else(|error| find(&format!("OPAL_MCA_PMIX3X_{name}")).or(Err(error)))
 }
 
 fn check(call: &'static str, status: c_int) -> Result<(), LibraryError> {

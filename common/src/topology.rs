@@ -1,14 +1,16 @@
 //! Finds the CPUs that this process may use, and the socket, NUMA node, core and caches of each.
+//! The agent binds ranks by these units, and the PMIx sidecar names the same units to Open MPI.
 
 use std::collections::HashMap;
 use std::fs;
 use std::io;
 use std::path::Path;
 
-use mpictl_common::cpu_map::is_cache;
 use mpictl_proto::v1::{CpuUnit, UnitCount};
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
+
+use crate::cpu_map::is_cache;
 
 const SYSFS: &str = "/sys/devices/system/cpu";
 

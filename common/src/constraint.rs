@@ -1,12 +1,15 @@
 //! Parses and evaluates the expressions of `--constraint`.
 //!
 //! An attribute's value is text, and is read as Mesos reads it: `[1-5,9-9]` is ranges, anything
-//! numeric is a number, and the rest is a word. Names and words are case-sensitive.
+//! numeric is a number, and the rest is a word. Names and words are case-sensitive, but a host's name is
+//! compared as it is everywhere else.
 
 use std::fmt;
 use std::str::FromStr;
 
 use regex_lite::{Regex, RegexBuilder};
+
+use crate::host_names::same_host;
 
 /// The most constraints that one job may have.
 pub const MAX_CONSTRAINTS: usize = 64;
@@ -88,7 +91,9 @@ impl Constraint {
     /// Whether an attribute with this value passes the test. A missing attribute passes only `!=`.
     pub fn holds(&self, value: Option<&str>) -> bool {
         let Some(value) = value else { return matches!(self.test, Test::NoneOf(_)) };
-        let any = |wanted: &[String]| wanted.iter().any(|wanted| equals(value, wanted));
+        let is_host = ["host", "hostname"].contains(&self.key());
+        let is = |wanted: &String| equals(value, wanted) || is_host && same_host(value, wanted);
+        let any = |wanted: &[String]| wanted.iter().any(is);
         match (&self.test, number(value)) {
             (Test::Present, _) => true,
             (Test::Satisfies(wanted), Some(have)) => {

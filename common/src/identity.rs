@@ -3,6 +3,7 @@
 
 use std::fmt;
 
+use mpictl_proto::v1::NodeFacts;
 use tonic::{Request, Status};
 
 use crate::ids::{NodeName, UserName};
@@ -32,6 +33,15 @@ impl Caller {
 impl fmt::Display for Caller {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} {}", if self.admin { "admin" } else { "user" }, self.name)
+    }
+}
+
+/// Says why a node of a standing cluster cannot run ranks as this user, if it cannot.
+pub fn why_not_for(user: &UserName, node: &NodeFacts) -> Option<&'static str> {
+    match &node.only_user {
+        Some(only) => (only != user.as_str()).then_some("the agent runs as another user"),
+        None => (user.as_str() == "root" && !node.allow_root)
+            .then_some("jobs of root need an agent started with --allow-root"),
     }
 }
 

@@ -100,10 +100,11 @@ pub fn set_for_launcher(line: &mut Line, name: &str, value: &OsStr) -> Result<()
 
 /// Acts on the launcher's parameters in mpiexec's own environment, unless the line sets them.
 pub fn read_environment(line: &mut Line) -> Result<(), String> {
-    for name in LAUNCHER_PARAMETERS.iter().map(|(name, _)| *name).chain([VARIABLE_LIST]) {
+    let on_line: Vec<_> = line.implied.iter().map(|implied| implied.option).collect();
+    for (name, option) in LAUNCHER_PARAMETERS.iter().copied().chain([(VARIABLE_LIST, "x")]) {
         let inherited = |project| std::env::var_os(format!("{project}_MCA_{name}"));
-        let is_set = line.all.variables.mentions(format!("OMPI_MCA_{name}"))
-            || line.implied.iter().any(|implied| implied.parameter == name);
+        let is_set =
+            line.all.variables.mentions(format!("OMPI_MCA_{name}")) || on_line.contains(&option);
         if let Some(value) = inherited("PRTE").or_else(|| inherited("OMPI")).filter(|_| !is_set) {
             set_for_launcher(line, name, &value)?;
         }
@@ -112,7 +113,8 @@ pub fn read_environment(line: &mut Line) -> Result<(), String> {
 }
 
 /// Reads a `--tune` file. A line is `NAME = VALUE`, or any number of `--mca NAME VALUE` and
-/// `-x NAME[=VALUE]`. What the command line sets wins over the file, wherever it stands.
+/// `-x NAME[=VALUE]`. The environment wins over the file, and so does the command line, wherever
+/// the file stands on it.
 pub fn read_file(line: &mut Line, path: &Path) -> Result<(), String> {
     let mut file = Line::default();
     for (number, text) in word_file::read(path).map_err(|error| error.to_string())? {
@@ -126,15 +128,19 @@ pub fn read_file(line: &mut Line, path: &Path) -> Result<(), String> {
 
 fn read_line(file: &mut Line, text: &str) -> Result<(), String> {
     const FORMS: &str = "write NAME = VALUE, --mca NAME VALUE or -x NAME[=VALUE]";
+    let set = |file: &mut Line, name: &str, value| match std::env::var_os(variable("OMPI", name)?) {
+        Some(_) => Ok(()),
+        None => set(file, name, value, None),
+    };
     if !text.starts_with('-') {
         let (name, value) = text.split_once('=').ok_or(FORMS)?;
-        return set(file, name.trim(), word_file::split(value)?.join(" ").into(), None);
+        return set(file, name.trim(), word_file::split(value)?.join(" ").into());
     }
     let mut words = word_file::split(text)?.into_iter();
     while let Some(option) = words.next() {
         let mut value = || words.next().ok_or(FORMS);
         match option.trim_start_matches('-') {
-            "mca" => set(file, &value()?, value()?.into(), None)?,
+            "mca" => set(file, &value()?, value()?.into())?,
             "x" => file.all.variables.export(value()?.as_ref(), None)?,
             _ => return Err(format!("{option}: {FORMS}")),
         }

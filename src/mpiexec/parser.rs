@@ -6,10 +6,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use mpictl_common::host_names::same_host;
+use mpictl_common::host_names::{is_this_machine, same_host};
 use mpictl_common::hosts::{Host, Hosts};
 use mpictl_common::text_file::FileError;
 
@@ -43,8 +44,8 @@ pub struct Line {
     pub all: Arguments,
     /// Set by an option such as `-help`, which ends the reading.
     pub request: Option<Request>,
-    /// The hosts to use if no other option names any.
-    pub default_hosts: Option<Hosts>,
+    /// The file of hosts to use if no other option names any.
+    pub default_host_file: Option<PathBuf>,
     /// Options that MCA parameters stand for, each with its value. The line's own options win.
     pub implied: Vec<mca::Implied>,
     /// Collects the options of the program that comes next.
@@ -133,10 +134,11 @@ impl Line {
         let (written, joined) = split_at_equals(word);
         let written = written.to_string_lossy();
         let Some(row) = options::find(&written) else {
-            // A plain word between this option and a known one is more likely its value than a
+            // A plain word between this option and a known or long one is more likely its value than a
             // program.
             let is_known = |word: &OsString| {
-                is_option(word) && options::find(&word.to_string_lossy()).is_some()
+                word.as_bytes().starts_with(b"--")
+                    || is_option(word) && options::find(&word.to_string_lossy()).is_some()
             };
             let is_plain = |word: &OsString| !is_option(word) && !word.as_bytes().contains(&b'/');
             if joined.is_none()
@@ -189,8 +191,10 @@ impl Line {
         {
             self.faults.push(fault);
         }
+        let decided = self.all.placement.decided_options();
         for mca::Implied { parameter, option, value } in std::mem::take(&mut self.implied) {
             if let Some(row) = options::find(option).filter(|row| !self.given.contains(&row.names))
+                && !decided.contains(&option)
                 && let Err(cause) = self.apply(row, Values([value].into()))
             {
                 self.faults.push(format!("the MCA parameter {parameter}: {cause}"));
@@ -203,22 +207,40 @@ impl Line {
         }
     }
 
-    /// Gives the job and its programs their hosts. Hosts that are named only once are for all.
+    /// Gives the job and its programs their hosts. Hosts that are named only once, or alike wherever they
+    /// are named, are for all.
     fn assign_hosts(&mut self) -> Result<(), String> {
-        let several = self.hosts.len() > 1;
-        let mut all = Vec::new();
-        for (number, named) in std::mem::take(&mut self.hosts) {
-            let hosts = named.chosen()?;
+        let named = std::mem::take(&mut self.hosts).into_iter();
+        let chosen = named.map(|(number, named)| Ok((number, named.chosen()?)));
+        let mut chosen: Vec<(usize, Hosts)> = chosen.collect::<Result<_, String>>()?;
+        if chosen.iter().all(|(_, hosts)| *hosts == chosen[0].1) {
+            chosen.truncate(1);
+        }
+        let (several, mut all) = (chosen.len() > 1, Vec::new());
+        for (number, hosts) in chosen {
             all.extend_from_slice(hosts.as_slice());
             if let Some(program) = self.all.programs.get_mut(number).filter(|_| several) {
                 program.hosts = Some(hosts);
             }
         }
         self.all.hosts = match all[..] {
-            [] => self.default_hosts.take(),
+            [] => self.read_default_hosts()?,
             _ => Some(Hosts::new(all).map_err(|error| error.to_string())?),
         };
         Ok(())
+    }
+
+    /// Reads the default host file. As in Open MPI, it may be `none` or name no host.
+    fn read_default_hosts(&mut self) -> Result<Option<Hosts>, String> {
+        let Some(path) = self.default_host_file.take().filter(|path| path != Path::new("none"))
+        else {
+            return Ok(None);
+        };
+        let named = |cause: &dyn Display| format!("the default host file: {cause}");
+        if word_file::read(&path).map_err(|error| named(&error))?.is_empty() {
+            return Ok(None);
+        }
+        self.all.placement.read_host_file(&path).map(Some).map_err(|cause| named(&cause))
     }
 }
 
@@ -230,9 +252,11 @@ impl NamedHosts {
             Some(file) if self.listed.is_empty() => return Ok(file),
             Some(file) => {
                 for host in &mut self.listed {
-                    let is_same =
-                        |other: &&Host| same_host(other.name.as_str(), host.name.as_str());
-                    let Some(found) = file.as_slice().iter().find(is_same) else {
+                    let (name, lines) = (host.name.as_str(), || file.as_slice().iter());
+                    let found = lines().find(|line| same_host(line.name.as_str(), name));
+                    let here = || lines().find(|line| is_this_machine(line.name.as_str()));
+                    let Some(found) = found.or_else(|| here().filter(|_| is_this_machine(name)))
+                    else {
                         return Err(format!("host {} is not in the host file", host.name));
                     };
                     if host.slots == 1 {

@@ -55,6 +55,17 @@ pub fn time_limit(text: &str) -> Result<Option<Duration>, String> {
     parse_duration(text).map(Some).map_err(|error| error.to_string())
 }
 
+/// Stores a part of the mapping. That holds for all programs, so an earlier value must be the same.
+pub fn set_for_all<T: PartialEq>(slot: &mut Option<T>, value: T) -> Result<(), String> {
+    if slot.as_ref().is_some_and(|earlier| *earlier != value) {
+        return Err(
+            "an earlier option gives another mapping; for ranks that differ, write a rank file"
+                .into(),
+        );
+    }
+    set(slot, Some(value))
+}
+
 /// Stores an option's value, and fails if the option was already given.
 pub fn set_once<T>(slot: &mut Option<T>, value: T) -> Result<(), String> {
     slot.replace(value).map_or(Ok(()), |_| Err("an earlier option has already set this".into()))

@@ -25,9 +25,9 @@ fn beside_slurm<'a>(sandbox: &'a Sandbox, script: &str) -> Option<Invocation<'a>
     Some(command.arg(with_slurm).sh(script))
 }
 
-/// Returns the lines that are not progress, which a busy machine brings about.
+/// Returns the lines that are not progress, sorted.
 fn results(output: &str) -> Vec<&str> {
-    let mut lines: Vec<_> = output.lines().filter(|line| !line.contains("waiting for")).collect();
+    let mut lines: Vec<_> = output.lines().filter(|line| !rig::is_progress(line)).collect();
     lines.sort_unstable();
     lines
 }

@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 
 use crate::rig::{
     Client, GATE, HOLD, Invocation, Library, Network, Outcome, Sandbox, assert_mentions,
-    is_stopped, wait_until,
+    is_progress, is_stopped, wait_until,
 };
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/batch/launcher");
@@ -22,7 +22,6 @@ const THREE_SLOTS: [&str; 3] = ["0/3 a", "1/3 a", "2/3 b"];
 /// The sorted output of a run that went well. On a busy machine it may have shown its progress.
 #[track_caller]
 fn lines(mut outcome: Outcome) -> Vec<String> {
-    let is_progress = |line: &str| line.contains("waiting for nodes") || line.ends_with(" ready");
     outcome.stderr = outcome.stderr.lines().filter(|line| !is_progress(line)).collect();
     outcome.sorted_lines()
 }

@@ -31,7 +31,7 @@ impl Address {
     /// Reads an address whose hosts take `port` unless they name their own.
     pub fn with_default_port(text: &str, port: u16) -> Result<Self, AddressError> {
         text.split(',')
-            .map(|host| Host::parse(host.trim(), port))
+            .map(|host| Host::parse(host.trim(), port).filter(|host| host.port != 0))
             .collect::<Option<Vec<_>>>()
             .filter(|hosts| hosts.len() <= MAX_HOSTS)
             .map(Self)
@@ -66,7 +66,7 @@ impl Host {
             return Some(Self { name, port: default_port });
         }
         let (name, port) = match text.rsplit_once(':') {
-            Some((name, port)) => (name, port.parse().ok().filter(|port| *port != 0)?),
+            Some((name, port)) => (name, port.parse().ok()?),
             None => (text, default_port),
         };
         let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);

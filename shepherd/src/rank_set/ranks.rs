@@ -138,21 +138,22 @@ impl Ranks {
             RankEvent::Started { pid } => {
                 self.started += 1;
                 self.live.insert(pid, slot);
-                status.pid = Some(pid);
+                (status.pid, status.later_programs) = (Some(pid), Some(0));
                 status.set_state(RankState::Started);
                 self.pass_cancelled();
                 return None;
             }
             RankEvent::Initialized => {
-                // A script's next MPI program needs the same peers. MPICH waits for them in shared
-                // memory before it enters any barrier, so its start counts as one.
-                status.barriers += u64::from(state == RankState::Finalized && status.barriers > 0);
+                // MPICH waits for its peers in shared memory before it enters any barrier.
+                let is_later = state == RankState::Finalized && status.barriers > 0;
+                *status.later_programs.get_or_insert(0) += u64::from(is_later);
                 status.set_state(RankState::WiringUp);
                 None
             }
             RankEvent::Joined => {
+                *status.later_programs.get_or_insert(0) += u64::from(status.barriers > 0);
+                status.barriers = status.barriers.max(1);
                 status.set_state(RankState::WiringUp);
-                status.barriers += 1;
                 None
             }
             RankEvent::EnteredBarrier => {

@@ -145,6 +145,7 @@ fn exec(plan: &mut ExecPlan<'_>) -> Errno {
                 return Errno::ENOEXEC;
             }
             Errno::EACCES => outcome = Errno::EACCES,
+            only if plan.candidates.len() == 1 => return only,
             Errno::ENOENT | Errno::ENOTDIR | Errno::ESTALE | Errno::ENODEV | Errno::ETIMEDOUT => {}
             other => return other,
         }

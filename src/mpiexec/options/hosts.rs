@@ -29,8 +29,7 @@ pub const ROWS: &[Row] = &[
         set_once(&mut line.own_hosts().file, hosts)
     }),
     applied("default-hostfile", 1, OpenMpi, |line, values| {
-        let hosts = line.all.placement.read_host_file(Path::new(&values.word()?))?;
-        set_once(&mut line.default_hosts, hosts)
+        set_once(&mut line.default_host_file, values.word()?.into())
     }),
     refused("add-host add-hostfile", 1, OpenMpi, "name every host with --host or --hostfile"),
     applied("launcher bootstrap", 1, Hydra, |line, values| {

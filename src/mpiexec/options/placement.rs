@@ -9,7 +9,7 @@ use super::{Row, applied, refused};
 use crate::mpiexec::parser::Line;
 use crate::mpiexec::placement::MapBy;
 use crate::mpiexec::placement::rank_file::RankFile;
-use crate::mpiexec::values::{Values, choose, set, set_once};
+use crate::mpiexec::values::{Values, choose, set, set_for_all, set_once};
 
 const OTHER_HOSTS: &str = "name only the other hosts, with -host or a host file";
 const TOPOLOGY: &str = "hwloc's `lstopo` shows a node's topology";
@@ -17,9 +17,9 @@ const TOPOLOGY: &str = "hwloc's `lstopo` shows a node's topology";
 pub const ROWS: &[Row] = &[
     applied("ppn", 1, Hydra, |line, values| set_once(&mut line.all.ppn, values.count()?)),
     applied("N npernode", 1, OpenMpi, |line, values| {
-        set_once(&mut line.all.placement.per_node, values.count()?)
+        set_for_all(&mut line.all.placement.per_node, values.count()?)
     }),
-    applied("pernode", 0, OpenMpi, |line, _| set_once(&mut line.all.placement.per_node, 1)),
+    applied("pernode", 0, OpenMpi, |line, _| set_for_all(&mut line.all.placement.per_node, 1)),
     applied("npersocket", 1, OpenMpi, |line, values| {
         line.all.placement.map(MapBy::PerUnit(values.count()?, CpuUnit::Socket))
     }),
@@ -48,7 +48,7 @@ pub const ROWS: &[Row] = &[
     applied("bind-to-core", 0, OpenMpi, |line, _| line.all.placement.read_bind_to("core")),
     applied("bind-to-socket", 0, OpenMpi, |line, _| line.all.placement.read_bind_to("socket")),
     applied("cpus-per-proc cpus-per-rank", 1, OpenMpi, |line, values| {
-        set(&mut line.all.placement.width, Some(values.count()?))
+        set_for_all(&mut line.all.placement.width, values.count()?)
     }),
     applied("use-hwthread-cpus", 0, OpenMpi, |line, _| {
         set(&mut line.all.placement.threads_are_cpus, true)

@@ -1,13 +1,15 @@
-//! Decides how many ranks a job has under Open MPI's rules, and how many each node takes. It does no I/O.
+//! Decides how many ranks a job has under Open MPI's rules, and how many each node takes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
+use mpictl_common::host_names::is_this_machine;
 use mpictl_common::hosts::{Host, Hosts};
 use mpictl_common::ids::NodeName;
 use mpictl_common::plan;
 use mpictl_common::spec::MAX_RANKS;
 use mpictl_common::units::count;
 use mpictl_proto::v1::{self as pb, CpuUnit};
+use mpictl_providers::NodeKind;
 
 use super::survey::{Shape, Survey};
 use super::{MapBy, Placement, RankBy, one_slot_each};
@@ -32,7 +34,7 @@ pub fn divide(
     place: &Place,
     survey: &Survey,
 ) -> Result<Division, String> {
-    let rules = Rules { placement, survey, ppn: arguments.ppn };
+    let rules = Rules { placement, survey, place, ppn: arguments.ppn };
     let mut division = Division::default();
     let hosts = arguments.hosts.clone().or_else(|| place.allocated_hosts().cloned());
     let (hosts, are_counted) = match (hosts, survey) {
@@ -55,12 +57,23 @@ pub fn divide(
         division.is_crowded |= is_crowded;
         Ok::<_, String>(dealt)
     };
+    // A count for each node or unit holds for each program.
+    let is_fixed =
+        placement.per_node.is_some() || matches!(placement.map_by, Some(MapBy::PerUnit(..)));
+    if is_fixed && arguments.programs.len() > 1 {
+        arguments
+            .programs
+            .iter_mut()
+            .for_each(|it| _ = it.hosts.get_or_insert_with(|| hosts.clone()));
+        arguments.hosts = Some(hosts.clone());
+    }
     let programs = arguments.programs.iter_mut();
     let (own, mut rest): (Vec<_>, Vec<_>) =
         programs.partition(|program| program.hosts.is_some() && placement.rank_file.is_none());
     for program in own {
         if let Some(hosts) = program.hosts.take() {
-            program.hosts = Some(deal(&hosts, &rules.slots(&hosts, true), &mut [&mut *program])?);
+            program.hosts =
+                Some(deal(&hosts, &rules.slots(&hosts, are_counted), &mut [&mut *program])?);
         }
     }
     if !rest.is_empty() {
@@ -74,6 +87,7 @@ pub fn divide(
 struct Rules<'a> {
     placement: &'a Placement,
     survey: &'a Survey,
+    place: &'a Place,
     /// Hydra's `-ppn`, which replaces every host's slots.
     ppn: Option<u32>,
 }
@@ -82,7 +96,20 @@ impl Rules<'_> {
     /// Lists each host once, with all its slots. A host has a slot for each core if the list has no
     /// counts, or if a host file names it on one line that gives none.
     fn slots(&self, hosts: &Hosts, are_counted: bool) -> Vec<(NodeName, u32)> {
-        let key = |name: &NodeName| name.as_str().to_ascii_lowercase();
+        let allocated = self.place.allocated_hosts().map_or(&[][..], Hosts::as_slice);
+        let allocated: HashSet<_> = allocated.iter().map(|host| host.name.as_str()).collect();
+        // Several names may mean one node. Under `-launcher fork`, each is an agent of its own.
+        let key = |name: &NodeName| match self.survey.node_named(name) {
+            Some(node) => node.name.clone(),
+            None if self.place.node_kind() != NodeKind::ThisMachine
+                && !allocated.contains(name.as_str())
+                && is_this_machine(name.as_str()) =>
+            {
+                let here = allocated.iter().filter(|name| is_this_machine(name)).min();
+                here.unwrap_or(&"localhost").to_ascii_lowercase()
+            }
+            None => name.as_str().to_ascii_lowercase(),
+        };
         let mut is_bare = HashMap::new();
         for (name, has_slots) in &self.placement.host_lines {
             is_bare.entry(key(name)).and_modify(|it| *it = false).or_insert(!has_slots);
@@ -180,14 +207,13 @@ impl Rules<'_> {
         let shapes: Vec<_> = nodes.iter().map(|(name, _)| self.survey.shape_of(name)).collect();
         let room = nodes.iter().zip(&shapes).map(|((_, slots), shape)| self.room(shape, *slots));
         let room: Vec<u32> = room.collect::<Result<_, _>>()?;
-        let has_counts = programs.iter().all(|program| program.ranks.is_some());
         let (total, ranks) = (sum(&room), fill_in_counts(programs, sum(&room))?);
         self.require_room(ranks, total, self.fixed_count(shapes[0])?.is_some())?;
         let is_crowded = ranks > total;
         // Without an option for it, ranks take the slots as they do under Hydra.
         let is_narrowed = placement.width.is_some() || placement.cpu_set.is_some();
         let has_same_slots = hosts.slots() == u64::from(total) || self.ppn.is_some();
-        if !placement.divides_ranks() && !is_narrowed && (has_counts || has_same_slots) {
+        if !placement.divides_ranks() && !is_narrowed && has_same_slots {
             let as_written = self.ppn.map_or(Ok(hosts.clone()), |it| hosts.clone().with_slots(it));
             return Ok((as_written.map_err(|error| error.to_string())?, is_crowded));
         }

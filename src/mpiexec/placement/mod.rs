@@ -10,6 +10,9 @@ pub mod rank_file;
 mod survey;
 mod syntax;
 
+use std::collections::HashSet;
+use std::path::PathBuf;
+
 use mpictl_common::hosts::{Host, Hosts};
 use mpictl_common::ids::NodeName;
 use mpictl_proto::v1::{self as pb, CpuUnit};
@@ -45,6 +48,8 @@ pub struct Placement {
     pub rank_file: Option<RankFile>,
     /// The host of each line of the host files, and whether that line gives its slots.
     pub host_lines: Vec<(NodeName, bool)>,
+    /// The files that those lines are from.
+    host_files: HashSet<PathBuf>,
     pub report_bindings: bool,
     pub display_map: bool,
     pub display_allocation: bool,
@@ -96,6 +101,29 @@ impl Placement {
         self.has_open_mpi_value || maps_alone
     }
 
+    /// Lists the options whose subject has been decided, under whatever name.
+    pub fn decided_options(&self) -> Vec<&'static str> {
+        let is_mapped = self.map_by.is_some() || self.rank_file.is_some();
+        let options = [
+            ("map-by", is_mapped),
+            ("rank-by", self.rank_by.is_some()),
+            ("bind-to", self.bind_to.is_some()),
+            ("cpu-set", self.cpu_set.is_some()),
+            ("oversubscribe", self.oversubscribe.is_some()),
+            ("nooversubscribe", self.oversubscribe.is_some()),
+        ];
+        options.into_iter().filter_map(|(name, is_decided)| is_decided.then_some(name)).collect()
+    }
+
+    /// Whether only Open MPI's rules can give what the options ask for.
+    fn needs_open_mpi_rules(&self) -> bool {
+        self.has_open_mpi_value
+            || self.needs_open_mpi_steps()
+            || self.rank_by.is_some()
+            || self.oversubscribe == Some(false)
+            || !matches!(self.map_by, None | Some(MapBy::Unit(_) | MapBy::Groups(..)))
+    }
+
     /// Fails if the options contradict each other.
     pub fn check(&self) -> Result<(), String> {
         if self.has_hydra_value() && self.needs_open_mpi_steps() {
@@ -137,6 +165,11 @@ impl Placement {
             || self.width.is_some()
             || self.cpu_set.is_some()
             || self.overload.is_some()
+    }
+
+    /// Whether the options rule out agents that lack the capability `map-by`.
+    fn needs_mapping_agents(&self) -> bool {
+        self.needs_open_mpi_steps() || self.mapped_unit().is_some() || self.rank_file.is_some()
     }
 
     /// Whether an option says how the ranks are divided among the nodes or numbered over them.
@@ -206,13 +239,16 @@ pub async fn resolve(arguments: &mut Arguments, place: &Place) -> Result<Resolve
     if placement.do_not_launch {
         arguments.programs.iter_mut().for_each(|program| program.command = vec!["true".into()]);
     }
-    let is_open_mpi = arguments.dialect == Dialect::OpenMpi || placement.has_open_mpi_value;
+    let is_open_mpi = arguments.dialect == Dialect::OpenMpi || placement.needs_open_mpi_rules();
     let mut resolved = Resolved::default();
     let mut is_crowded = false;
     if is_open_mpi || placement.per_node.is_some() || placement.rank_file.is_some() {
         let survey = Survey::of(place, &placement).await?;
         let division = counts::divide(arguments, &placement, place, &survey);
         let division = division.map_err(Failure::usage)?;
+        if placement.ordered && division.is_crowded {
+            return Err(Failure::usage("an ordered binding needs CPUs for every rank: list more"));
+        }
         if placement.display_allocation {
             let row = |(name, slots): &(String, u32)| format!("\t{name}: slots={slots}\n");
             let rows: String = division.nodes.iter().map(row).collect();

@@ -1,22 +1,27 @@
 //! Finds out how many cores, sockets and other units the job's nodes have, before the job is submitted.
 
+use std::sync::Arc;
+
+use mpictl_common::capability;
 use mpictl_common::cpu_map::{is_cache, unit_name};
 use mpictl_common::host_names::{self, NodeNames};
+use mpictl_common::identity::{Identity, why_not_for};
 use mpictl_common::ids::NodeName;
 use mpictl_common::topology;
+use mpictl_common::transport::Route;
+use mpictl_common::trust::Credentials;
 use mpictl_proto::v1::{self as pb, CpuUnit, NodeState};
 
 use super::{Placement, RankBy};
 use crate::client::Client;
 use crate::failure::Failure;
-use crate::profile;
 use crate::run::place::Place;
 
 /// What is known of the nodes.
 pub enum Survey {
     /// Every node is this machine, or a host of its allocation that is taken to be like it.
     Alike(Shape),
-    /// The nodes of a standing cluster that are in service.
+    /// The nodes of a standing cluster that are in service, and can run this user's job.
     Cluster(Vec<Node>),
     /// A provider makes the nodes later.
     Unknown,
@@ -42,9 +47,22 @@ static ONE_CPU: Shape = Shape { offered: 1, units: Vec::new() };
 impl Survey {
     pub async fn of(place: &Place, placement: &Placement) -> Result<Self, Failure> {
         if let Place::Cluster(profile) = place {
-            let listed = Client::connect(profile::route(profile)?).await?.list_nodes().await?.nodes;
-            let in_service =
-                listed.into_iter().filter(|it| it.state == NodeState::Initialized as i32);
+            let credentials = Arc::new(Credentials::load(profile).map_err(Failure::usage)?);
+            let (Identity::Admin(user) | Identity::User(user)) = credentials.identity() else {
+                return Err(Failure::usage("the profile is a node's: use one from `mpictl login`"));
+            };
+            let listed = Client::connect(Route::Tls(credentials)).await?.list_nodes().await?.nodes;
+            let is_usable = |facts: &pb::NodeFacts| {
+                let has = |name| {
+                    capability::named(name).is_some_and(|it| it.is_in(facts.capabilities.as_ref()))
+                };
+                why_not_for(&user, facts).is_none()
+                    && (has("map-by") || !placement.needs_mapping_agents())
+            };
+            let in_service = listed.into_iter().filter(|it| {
+                it.state == NodeState::Initialized as i32
+                    && it.facts.as_ref().is_some_and(is_usable)
+            });
             let node = |pb::NodeStatus { name, facts, .. }| {
                 let pb::NodeFacts { host, address, cores, units, .. } = facts.unwrap_or_default();
                 Node { name, host, address, shape: Shape { offered: cores, units } }
@@ -65,21 +83,23 @@ impl Survey {
         Ok(Self::Alike(Shape { offered, units }))
     }
 
+    /// Returns the node of a standing cluster that a host's name means.
+    pub fn node_named(&self, host: &NodeName) -> Option<&Node> {
+        let Self::Cluster(nodes) = self else { return None };
+        let own = host_names::is_loopback(host.as_str()).then(host_names::own_name);
+        let names =
+            nodes.iter().map(|Node { name, host, address, .. }| NodeNames { name, host, address });
+        let meant = host_names::meant_by(own.as_deref().unwrap_or(host.as_str()), names);
+        meant.first().map(|&index| &nodes[index])
+    }
+
     /// Returns the shape of the node that a host's name means. A name that no node has gets the first
     /// node's, and it is left to the scheduler to find that node or to refuse the name.
     pub fn shape_of(&self, host: &NodeName) -> &Shape {
         match self {
             Self::Alike(shape) => shape,
             Self::Cluster(nodes) => {
-                let own = host_names::is_loopback(host.as_str()).then(host_names::own_name);
-                let names = nodes.iter().map(|Node { name, host, address, .. }| NodeNames {
-                    name,
-                    host,
-                    address,
-                });
-                let meant = host_names::meant_by(own.as_deref().unwrap_or(host.as_str()), names);
-                let named = meant.first().map(|&index| &nodes[index]);
-                named.or(nodes.first()).map_or(&ONE_CPU, |node| &node.shape)
+                self.node_named(host).or(nodes.first()).map_or(&ONE_CPU, |node| &node.shape)
             }
             Self::Unknown => &ONE_CPU,
         }

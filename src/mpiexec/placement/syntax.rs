@@ -9,7 +9,7 @@ use mpictl_proto::v1::{self as pb, CpuUnit, Overload};
 
 use super::rank_file::RankFile;
 use super::{BindTo, MapBy, Placement, RankBy};
-use crate::mpiexec::values::count;
+use crate::mpiexec::values::{count, set_for_all};
 
 /// The names of the units, and whether only Open MPI has each.
 const UNITS: &[(&str, (CpuUnit, bool))] = &[
@@ -105,13 +105,7 @@ impl Placement {
 
     /// Sets the mapping. It holds for all programs, so a second one must be the same.
     pub fn map(&mut self, map_by: MapBy) -> Result<(), String> {
-        match self.map_by.replace(map_by) {
-            Some(earlier) if earlier != map_by => Err(
-                "an earlier option gives another mapping; for ranks that differ, write a rank file"
-                    .into(),
-            ),
-            _ => Ok(()),
-        }
+        set_for_all(&mut self.map_by, map_by)
     }
 
     fn read_map_file(&mut self, path: &Path) -> Result<(), String> {
@@ -120,19 +114,23 @@ impl Placement {
             return Ok(());
         }
         self.host_lines.clear();
+        self.host_files.clear();
         self.read_host_file(path).map(drop)
     }
 
     /// Reads a host file, and notes what Open MPI's rules need to know of its lines.
     pub fn read_host_file(&mut self, path: &Path) -> Result<Hosts, String> {
-        let note = |name: &_, has_slots| self.host_lines.push((Clone::clone(name), has_slots));
+        // Each program of a line may name the same file.
+        let is_new = self.host_files.insert(path.into());
+        let note = |name: &_, has_slots| {
+            self.host_lines.extend(is_new.then(|| (Clone::clone(name), has_slots)))
+        };
         Hosts::read_lines(path, note).map_err(|error| error.to_string())
     }
 
     fn read_map_modifier(&mut self, word: &str) -> Result<(), String> {
         if let Some(width) = value_of(word, "pe") {
-            self.width = Some(count(width)?);
-            return Ok(());
+            return set_for_all(&mut self.width, count(width)?);
         }
         match word {
             _ if means(word, "span") => self.span = true,
@@ -238,8 +236,7 @@ impl Placement {
                 return Err(format!("a set holds at most {MAX_DEVICES_PER_RANK} CPUs"));
             }
         }
-        self.cpu_set = Some(set);
-        Ok(())
+        set_for_all(&mut self.cpu_set, set)
     }
 
     /// Reads the name of a unit. `others` lists the other words that the option takes.

@@ -80,7 +80,7 @@ impl Options {
 
         let size = apps.iter().fold(0, |sum, app| app.ranks.saturating_add(sum));
         let mut dealt = layout.message(place, size);
-        let has_own_hosts = own_hosts.iter().any(Option::is_some);
+        let has_own_hosts = own_hosts.iter().flatten().any(|own| Some(own) != shared.as_ref());
         let runs = match shared {
             None if !has_own_hosts => return Ok((apps, dealt)),
             None => {

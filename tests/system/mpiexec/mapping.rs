@@ -3,7 +3,7 @@
 
 use super::comparison::{Comparison, Launcher};
 use super::nodes_of_ranks;
-use crate::rig::{Cluster, FakeCpus, GATE, Invocation, Machine, Sandbox, assert_mentions};
+use crate::rig::{Cluster, FakeCpus, GATE, Invocation, Machine, Sandbox, assert_mentions, root};
 
 /// Lines on which Open MPI 4.1 and 5 agree.
 const OPEN_MPI: &[(&str, usize)] = &[
@@ -65,6 +65,11 @@ const OPEN_MPI_HOSTS: &[(&str, usize)] = &[
     ("-H @1:4,@2:4 --map-by ppr:2:socket --rank-by node --bind-to core ./report", 8),
     ("-H @1:4,@2:4 --map-by ppr:2:socket --rank-by socket:span --bind-to core ./report", 8),
     ("--hostfile bare --bind-to none ./report", 10),
+    ("--hostfile bare -np 9 --bind-to none ./report", 9),
+    ("--bind-to none -np 2 -H @1:2,@2:2 ./report a : -np 2 -H @1:2,@2:2 ./report b", 4),
+    ("--bind-to none -H @1:2,@2:2 -N 1 ./report a : ./report b", 4),
+    ("--default-hostfile none -np 1 --bind-to none ./report", 1),
+    ("--default-hostfile comments -np 1 --bind-to none ./report", 1),
     ("--hostfile turns -np 3 --map-by seq --bind-to none ./report", 3),
     ("-H @1,@2:2 -rf spread ./report", 3),
 ];
@@ -107,6 +112,7 @@ fn compare(launcher: Launcher, machine: Machine, table: &[(&str, usize)]) {
     both.write("pair", "rank 0=localhost slot=5\nrank 1=localhost slot=0:1-2\n");
     both.write("spread", "rank 0=@2 slot=3\nrank 1=@1 slot=1:0\nrank 2=@2 slot=0-1\n");
     both.write("bare", "@1\n@2 slots=2\n");
+    both.write("comments", "# no host\n");
     both.write("turns", "@1\n@2\n@1\n");
     both.assert_all_same(table);
 }
@@ -204,6 +210,68 @@ fn a_rank_file_names_its_own_hosts_and_cpus() {
 }
 
 #[test]
+fn the_line_wins_over_the_environment_which_wins_over_a_file() {
+    let sandbox = Sandbox::new();
+    let cpus = FakeCpus::new(&sandbox, Machine::TwoSockets);
+    for (name, value, options, expected) in [
+        ("MPICTL_DIALECT", "hydra", "-H a:2,b:2 --rank-by node", "a:all b:all a:all b:all"),
+        ("OMPI_MCA_hwloc_base_binding_policy", "none", "-H a:2 --bind-to-core", "a:0,1 a:2,3"),
+        (
+            "OMPI_MCA_rmaps_base_mapping_policy",
+            "core",
+            "-H a --bind-to core -npersocket 1",
+            "a:0,1 a:8,9",
+        ),
+        ("OMPI_MCA_orte_default_hostfile", "/absent", "-H a --bind-to none", "a:all"),
+        (
+            "PRTE_MCA_rmaps_default_mapping_policy",
+            ":oversubscribe",
+            "-H a:2,b --mca rmaps_base_mapping_policy node",
+            "a:all b:all a:all",
+        ),
+    ] {
+        let run = sandbox.client().mpictl("mpiexec -launcher fork").words(options).env(name, value);
+        assert_eq!(places(&cpus, cpus.show_to(run)), expected, "{name}");
+    }
+    sandbox.write("tuned", "pml = ob1\nbtl = self\n");
+    let run =
+        sandbox.client().mpictl("mpiexec -np 1 --tune tuned printenv OMPI_MCA_pml OMPI_MCA_btl");
+    assert_eq!(run.env("OMPI_MCA_pml", "cm").succeed(), "cm\nself\n");
+}
+
+#[test]
+fn two_names_of_one_node_count_once() {
+    let (sandbox, own) = (Sandbox::new(), mpictl_common::host_names::own_name());
+    sandbox.write("hosts", format!("{own} slots=2\n"));
+    for (options, ranks) in
+        [(format!("-H localhost,{own} -N 1"), 1), ("-H localhost --hostfile hosts".into(), 2)]
+    {
+        let run = sandbox.client().mpictl("mpiexec").words(&options).words("echo");
+        assert_eq!(run.succeed().lines().count(), ranks, "{options}");
+    }
+}
+
+#[test]
+fn a_node_that_the_job_cannot_use_is_not_counted_and_has_no_stand_in() {
+    let Some(()) = root() else { return };
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 2);
+    // Its name is also that of the other agents' host, and it runs no jobs of root.
+    let own = mpictl_common::host_names::own_name();
+    let agent = sandbox.client().mpictl("agent --token-file - --name").arg(&own);
+    cluster.adopt(&own, agent.input(cluster.token("")).start_resident());
+    let admin = cluster.admin();
+    assert_eq!(nodes_of_ranks(&admin, "-N 1"), "n1 n2");
+    assert_eq!(nodes_of_ranks(&admin, "-np 3 --map-by node"), "n1 n2 n1");
+    assert_mentions(
+        admin.mpictl("mpiexec -host").arg(&own).arg("true").finish().refusal(125),
+        &["--allow-root"],
+    );
+    let constraint = format!("--constraint host={} printenv MPICTL_NODE", own.to_uppercase());
+    assert_eq!(admin.run(&constraint).succeed(), "n1\n");
+}
+
+#[test]
 fn the_map_is_shown_without_running_the_program() {
     let sandbox = Sandbox::new();
     let cpus = FakeCpus::new(&sandbox, Machine::FourSockets);
@@ -230,6 +298,9 @@ fn a_mapping_that_cannot_be_served_says_what_to_write() {
         ("--map-by slot:PE=2 -bind-to rr", 2, &["cannot be mixed"]),
         ("-np 5 --map-by ppr:2:socket", 2, &["5 ranks", "allows 4"]),
         ("-np 9 --nooversubscribe", 2, &["9 ranks", "8 slots"]),
+        ("--map-by slot:PE=2 true : --map-by slot:PE=1", 2, &["another mapping"]),
+        ("-np 3 --cpu-list 1 --bind-to cpu-list:ordered", 2, &["CPUs for every rank"]),
+        ("--foo 3 --bar 4 --xml", 2, &["--foo", "--bar", "--xml"]),
         ("-rf gap", 2, &["gap", "rank 1 has no line"]),
         ("-rf far -np 2", 2, &["2 ranks", "1 line"]),
         ("-rf far", 125, &["rank 0 asks for socket 2, and the last is 1"]),

@@ -114,6 +114,11 @@ pub fn assert_mentions(text: &str, parts: &[&str]) {
     }
 }
 
+/// Returns whether a line is one with which `run` shows a wait. A busy machine brings those about.
+pub fn is_progress(line: &str) -> bool {
+    line.starts_with("mpictl: job ") && (line.contains("waiting for") || line.contains(" ready"))
+}
+
 /// Returns random-looking bytes, which are the same on every call.
 pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];

@@ -22,11 +22,33 @@ pub struct World {
     pub added_shares: Range<usize>,
     /// How many ranks are not known to have ended.
     alive: u32,
-    /// The most barriers that any rank has entered.
-    most_barriers: u64,
-    /// Of the ranks that have exited, the one that entered the fewest barriers: that count, the rank
-    /// and its share.
+    barriers: Meetings,
+    later_programs: Meetings,
+}
+
+/// Follows a series of meetings that every rank of a world must come to.
+#[derive(Default)]
+struct Meetings {
+    /// The most that any rank has come to.
+    most: u64,
+    /// Of the ranks that have exited, the one that came to the fewest: that count, the rank and its share.
     first_out: Option<(u64, ProcessId, u32)>,
+}
+
+impl Meetings {
+    /// Takes in that a rank has come to `count` of them.
+    fn note(&mut self, count: u64, rank: &pb::RankStatus, share: u32) {
+        self.most = self.most.max(count);
+        if rank.state().is_final() {
+            let out = (count, rank.process.into(), share);
+            self.first_out = Some(self.first_out.map_or(out, |first| first.min(out)));
+        }
+    }
+
+    fn absentee(&self) -> Option<(ProcessId, u32)> {
+        let (count, process, share) = self.first_out?;
+        (count < self.most).then_some((process, share))
+    }
 }
 
 /// What only a spawned world has.
@@ -44,7 +66,8 @@ impl World {
         let announcement = spawned.as_ref().map(|spawned| &spawned.announcement);
         let memory = announcement.map_or(0, |it| it.encoded_len() + apps_overhead(&it.apps));
         let (alive, added_shares) = (plan::size(&plan), 0..0);
-        Self { alive, plan, spawned, memory, added_shares, most_barriers: 0, first_out: None }
+        let (barriers, later_programs) = Default::default();
+        Self { alive, plan, spawned, memory, added_shares, barriers, later_programs }
     }
 
     pub fn memory(&self) -> usize {
@@ -53,10 +76,11 @@ impl World {
 
     /// Takes in the news of a rank that had not ended.
     pub fn note(&mut self, rank: &pb::RankStatus, share: u32) {
-        self.most_barriers = self.most_barriers.max(rank.barriers);
+        self.barriers.note(rank.barriers, rank, share);
+        if let Some(count) = rank.later_programs {
+            self.later_programs.note(count, rank, share);
+        }
         if rank.state().is_final() {
-            let out = (rank.barriers, rank.process.into(), share);
-            self.first_out = Some(self.first_out.map_or(out, |first| first.min(out)));
             self.alive = self.alive.saturating_sub(1);
         }
     }
@@ -77,14 +101,35 @@ impl World {
         self.spawned.as_ref().map_or(&[], |spawned| &spawned.bookings)
     }
 
-    /// Finds a rank that has exited while others wait in a barrier that it never entered. Returns it
-    /// with its share.
+    /// Finds a rank that has exited while others wait in a barrier that it never entered, or in a program
+    /// that it never started. Returns it with its share.
     pub fn absentee(&self) -> Option<(ProcessId, u32)> {
-        let (barriers, process, share) = self.first_out.filter(|_| !self.is_cancelled())?;
-        (barriers < self.most_barriers).then_some((process, share))
+        self.barriers.absentee().or(self.later_programs.absentee()).filter(|_| !self.is_cancelled())
     }
 
     pub fn share_of(&self, rank: u32) -> Option<u32> {
         plan::runs(&self.plan).find(|(_, ranks)| ranks.contains(&rank)).map(|(share, _)| share)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_whose_shepherd_counts_no_programs_has_missed_none() {
+        for (counted, is_absent) in [(None, false), (Some(1), false), (Some(0), true)] {
+            let mut world = World::new(plan::from_runs(0, [(0, 1), (1, 1)]), None);
+            let ended = |rank, later_programs| pb::RankStatus {
+                process: Some(pb::Process { world: 0, rank }),
+                state: pb::RankState::Finished.into(),
+                barriers: 1,
+                later_programs,
+                ..Default::default()
+            };
+            world.note(&ended(0, Some(1)), 0);
+            world.note(&ended(1, counted), 1);
+            assert_eq!(world.absentee().is_some(), is_absent, "{counted:?}");
+        }
     }
 }

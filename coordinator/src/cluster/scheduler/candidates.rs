@@ -1,6 +1,7 @@
 //! Finds the nodes that a job may use, what they offer it, and why the others are left out.
 
 use mpictl_common::host_names;
+use mpictl_common::identity::why_not_for;
 use mpictl_common::ids::UserName;
 use mpictl_common::plan;
 use mpictl_common::spec::Spec;
@@ -51,6 +52,7 @@ pub struct Candidates<'a> {
     basis: Basis,
     /// Each objection, with the number of nodes that it keeps out.
     left_out: Vec<(Objection<'a>, usize)>,
+    names_left_out: Vec<&'a str>,
 }
 
 /// The offers that world 0 takes.
@@ -64,6 +66,10 @@ pub struct Allotment {
 impl Candidates<'_> {
     /// Returns the positions of the nodes that a user means by this host.
     pub fn meant_by(&self, host: &str) -> Vec<usize> {
+        // A node's own name never stands for its neighbours, even while it is left out.
+        if self.names_left_out.iter().any(|name| name.eq_ignore_ascii_case(host)) {
+            return Vec::new();
+        }
         host_names::meant_by(host, self.nodes.iter().map(|node| node.names()))
     }
 
@@ -134,8 +140,8 @@ impl Snapshot<'_> {
         owner: &UserName,
         basis: Basis,
     ) -> Candidates<'a> {
-        let (nodes, offers, left_out) = Default::default();
-        let mut candidates = Candidates { nodes, offers, spec, basis, left_out };
+        let (nodes, offers, left_out, names_left_out) = Default::default();
+        let mut candidates = Candidates { nodes, offers, spec, basis, left_out, names_left_out };
         let needs: Vec<_> = spec.needs().collect();
         for node in self.nodes.iter() {
             let lacked = || needs.iter().find(|it| !it.is_in(node.facts().capabilities.as_ref()));
@@ -147,6 +153,7 @@ impl Snapshot<'_> {
                 candidates.offers.push(self.offer(node, basis));
                 continue;
             };
+            candidates.names_left_out.push(node.name().as_str());
             match candidates.left_out.iter_mut().find(|(known, _)| *known == objection) {
                 Some((_, nodes)) => *nodes += 1,
                 None => candidates.left_out.push((objection, 1)),
@@ -170,19 +177,17 @@ impl Snapshot<'_> {
         node: &Node,
         basis: Basis,
     ) -> Option<&'static str> {
-        let (facts, owner, is_now) = (node.facts(), owner.as_str(), basis == Basis::Now);
-        let as_owner = self.policy.runs_as_submitter;
-        match (node.link(), &facts.only_user) {
-            (LinkState::Lost, _) => Some("LOST"),
+        let is_now = basis == Basis::Now;
+        let not_as_owner =
+            why_not_for(owner, node.facts()).filter(|_| self.policy.runs_as_submitter);
+        match node.link() {
+            LinkState::Lost => Some("LOST"),
             _ if node.is_draining() && (is_now || !self.policy.drained_nodes_return) => {
                 Some("DRAINING")
             }
-            (LinkState::Down, _) if is_now => Some("SUSPECT"),
+            LinkState::Down if is_now => Some("SUSPECT"),
             _ if is_now && node.is_clearing_up() => Some("clearing up after an earlier job"),
-            (_, Some(user)) if as_owner && user != owner => Some("the agent runs as another user"),
-            (_, None) if as_owner && owner == "root" && !facts.allow_root => {
-                Some("jobs of root need an agent started with --allow-root")
-            }
+            _ if not_as_owner.is_some() => not_as_owner,
             _ if lacks_cgroups(spec, node) => Some("no cgroups for --require-limits"),
             _ => None,
         }

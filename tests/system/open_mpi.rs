@@ -44,9 +44,9 @@ with_each_open_mpi! {
         for line in [
             "--bind-to hwthread --map-by hwthread --use-hwthread-cpus -n 2 ./facts a b",
             "--bind-to socket:overload-allowed --oversubscribe -n 2 ./facts a",
-            "--bind-to none --oversubscribe -n 1 ./facts a : -n 2 ./facts b c",
+            "--bind-to none --oversubscribe -n 3 ./facts a",
         ] {
-            let line = format!("--allow-run-as-root {line}");
+            let line = format!("--allow-run-as-root --mca pml ob1 --mca btl self,vader {line}");
             let theirs = sandbox.command("").arg(&real).words(&line).finish();
             assert_eq!(theirs.code, 0, "{line}: {}", theirs.stderr);
             let mut theirs: Vec<_> = theirs.text().lines().map(str::to_owned).collect();
@@ -55,6 +55,16 @@ with_each_open_mpi! {
             let ours = sandbox.client().mpictl("mpiexec").words(&line).finish().sorted_lines();
             assert_eq!(ours, theirs, "{line}");
         }
+    }
+
+    // Each of Open MPI's launchers gets some of these wrong.
+    fn each_program_learns_its_own_place(sandbox, library) {
+        let Some(program) = library.program("facts") else { return };
+        let run = sandbox.client().run("--programs -n 1").arg(&program).words("a : -n 2").arg(&program);
+        let lines = run.words("b c").finish().sorted_lines();
+        let whole = "ompi_num_apps=[2] ompi_first_rank=[0 1] ompi_np=[1 2]";
+        assert_mentions(&lines[0], &["rank 0 of 3:", " app=0 ", " argv=[a] ", whole]);
+        assert_mentions(&lines[2], &["rank 2 of 3:", " app=1 ", " argv=[b c] ", whole]);
     }
 
     fn bound_ranks_on_two_agents_know_their_neighbours(sandbox, library) {
@@ -125,7 +135,7 @@ fn a_pmix_of_an_unknown_version_is_refused() {
     let outcome =
         client.run("-n 2").arg(program).env("MPICTL_PMIX_LIBRARY", future_pmix()).finish();
     let ended = client.assert_failed(&outcome, 125, "internal");
-    assert_mentions(ended.message(), &["OpenPMIx 7.0.1", "knows versions 3 to 6"]);
+    assert_mentions(ended.message(), &["OpenPMIx 7.0.1", "knows versions 3.2 to 6"]);
 }
 
 #[test]

@@ -34,7 +34,7 @@ use tokio_util::codec::{Decoder, Encoder};
 use self::ffi::{Library, LibraryError};
 use self::handler::UpcallHandler;
 use self::worlds::WorldRegistry;
-pub use self::worlds::{SERVER, namespace};
+pub use self::worlds::{SERVER, namespace, own_host_name};
 use crate::frame;
 
 /// The framing of `pmix.proto`.
@@ -79,7 +79,7 @@ fn serve(mut reader: ShepherdReader, shepherd: &Arc<ShepherdWriter>) -> Result<(
     let id =
         AttemptId::try_from(&setup.id.clone().unwrap_or_default()).map_err(io::Error::other)?;
     let library = Library::load(OsStr::from_bytes(&setup.library))?;
-    let codec = parts::PartCodec::new(&setup, library.major_version());
+    let codec = parts::PartCodec::new(&setup, library.version_numbers().0);
     let worlds = WorldRegistry { id, setup };
     let handler = Arc::new(UpcallHandler::new(id, codec, Arc::clone(shepherd)));
     let for_library = Arc::clone(&handler);

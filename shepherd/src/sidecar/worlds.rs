@@ -24,6 +24,12 @@ pub fn namespace(id: AttemptId, world: u32) -> String {
     format!("mpictl-{}-{}@{}", id.job, id.attempt, world + 1)
 }
 
+/// Returns the host name that the library is told for this node. Dots are replaced, since the library takes
+/// one for the start of a domain.
+pub fn own_host_name(setup: &pb::SidecarSetup) -> String {
+    setup.node.replace('.', "-")
+}
+
 /// Converts our name for a process into PMIx's.
 pub fn proc(id: AttemptId, process: ProcessId) -> Proc {
     Proc::new(&namespace(id, process.world), process.rank)
@@ -170,10 +176,10 @@ impl WorldRegistry {
 
     /// Returns the host name that the library is told for a share. Other nodes get made-up names:
     /// they only have to differ, and sending every node's to every node would grow as the square of
-    /// their number. Dots are replaced, since the library takes one for the start of a domain.
+    /// their number.
     fn host_name(&self, share: u32) -> String {
         if share == self.setup.share {
-            self.setup.node.replace('.', "-")
+            own_host_name(&self.setup)
         } else {
             format!("remote+{share}")
         }

@@ -14,8 +14,10 @@ use crate::process_tree::{self, environment_of};
 const LIBRARY_VARIABLE: &str = "MPICTL_PMIX_LIBRARY";
 /// The library that is used when the ranks' own is linked statically, or lies in a container.
 const SYSTEM_LIBRARY: &str = "libpmix.so.2";
-/// The plugin of Open MPI 4 that holds the whole of PMIx 3, unless it was built with an external one.
+/// The plugin of Open MPI 4 that holds the whole of PMIx, unless it was built with an external one.
 const BUNDLED_LIBRARY: &str = "mca_pmix_pmix3x.so";
+/// The library that shows Open MPI to be 4.1. The PMIx in 4.0 is too old to be the server.
+const OPEN_MPI_4_1: &str = "libopen-pal.so.40.30.";
 /// The prefixes of the variables that help to load and set up the library.
 const PASSED_ON: [&str; 7] = [
     LIBRARY_VARIABLE,
@@ -52,12 +54,13 @@ impl LibraryChoice {
 
 /// Returns the path of the PMIx library among these files.
 fn find_libpmix(files: Vec<MappedFile>) -> Option<OsString> {
-    // Python wheels put a hash in the name.
-    let names = ["libpmix.so", "libpmix-", BUNDLED_LIBRARY];
-    let is_named = |file: &&MappedFile, start: &str| {
-        file.path.file_name().is_some_and(|name| name.as_bytes().starts_with(start.as_bytes()))
+    let named = |start: &str| {
+        let has_start = |name: &OsStr| name.as_bytes().starts_with(start.as_bytes());
+        files.iter().find(|file| file.path.file_name().is_some_and(has_start))
     };
-    let found = names.iter().find_map(|start| files.iter().find(|file| is_named(file, start)));
+    let bundled = || named(OPEN_MPI_4_1).and(named(BUNDLED_LIBRARY));
+    // Python wheels put a hash in the name.
+    let found = named("libpmix.so").or_else(|| named("libpmix-")).or_else(bundled);
     found.map(|file| file.path.clone().into())
 }
 

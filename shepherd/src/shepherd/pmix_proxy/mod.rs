@@ -39,7 +39,7 @@ use self::sidecar_process::SidecarProcess;
 pub use self::variables::PmixVariables;
 use crate::shepherd::own_process::now;
 use crate::shepherd::poller::{PollToken, Poller, READ};
-use crate::sidecar::socket_owner;
+use crate::sidecar::{own_host_name, socket_owner};
 use crate::spawn::Ending;
 
 /// How long the sidecar may take to register a world before the job fails.
@@ -121,6 +121,7 @@ impl PmixProxy {
         Some(PmixVariables {
             id,
             share: self.setup.share,
+            host: own_host_name(&self.setup),
             port,
             shared_memory: scratch::directory(&self.job_dir),
         })

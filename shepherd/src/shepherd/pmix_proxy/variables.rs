@@ -29,6 +29,8 @@ const SERVER_VERSION: &str = "4.1.0";
 pub struct PmixVariables {
     pub id: AttemptId,
     pub share: u32,
+    /// The name by which the server knows this node.
+    pub host: String,
     pub port: u16,
     /// This share's own directory. Open MPI names its files so that two agents on one host would otherwise
     /// share them.
@@ -41,6 +43,8 @@ impl PmixVariables {
         ADDRESSES.iter().for_each(|name| env.set(name, address.as_str()));
         env.set("PMIX_NAMESPACE", namespace(self.id, world));
         env.set("PMIX_VERSION", SERVER_VERSION);
+        // By this, a client of 3.2 finds which ranks share its node.
+        env.set("PMIX_HOSTNAME", self.host.as_str());
         env.set("PMIX_GDS_MODULE", "hash");
         env.set("PMIX_SECURITY_MODE", "native");
         // Open MPI 4 otherwise ignores the server, and runs each rank as a world of one.

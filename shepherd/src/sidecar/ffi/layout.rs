@@ -1,4 +1,4 @@
-//! The library's structures, which are the same from 3.1 to 6.1, and their owned counterparts.
+//! The library's structures, which are the same from 3.2 to 6.1, and their owned counterparts.
 
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_int, c_void};

@@ -11,7 +11,7 @@ mod upcalls;
 
 use std::error::Error;
 use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
-use std::ops::RangeInclusive;
+use std::ops::Range;
 use std::{mem, ptr};
 
 use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
@@ -22,8 +22,9 @@ pub use self::layout::{Info, Proc, Value};
 pub use self::replies::{DataFn, DoneFn, FoundFn, InfosFn, Reply, SpawnedFn};
 pub use self::upcalls::{App, Handler, Upcall};
 
-/// The major versions whose structures are those of `layout`. Any other could be misread in silence.
-const KNOWN_VERSIONS: RangeInclusive<u32> = 3..=6;
+/// The major and minor versions whose structures are those of `layout`. Any later one could be misread in
+/// silence, and 3.1 cannot read our maps of ranks.
+const KNOWN_VERSIONS: Range<(u32, u32)> = (3, 2)..(7, 0);
 
 /// A PMIx status code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,9 +48,7 @@ pub enum LibraryError {
     )]
     Load(String),
     #[error(
-        "{name:?} is PMIx {version:?}, and mpictl knows versions {} to {}; set MPICTL_PMIX_LIBRARY to the path of one of those",
-        KNOWN_VERSIONS.start(),
-        KNOWN_VERSIONS.end()
+        "{name:?} is {version:?}, and mpictl knows versions 3.2 to 6 of PMIx; set MPICTL_PMIX_LIBRARY to the path of one of those"
     )]
     UnknownVersion { name: OsString, version: String },
     #[error("{call} failed with PMIx status {status}")]
@@ -92,17 +91,17 @@ impl Library {
             let library =
                 mem::ManuallyDrop::new(unix::Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL)?);
             Ok(Self {
-                version: function(&library, "PMIx_Get_version")?,
-                init: function(&library, "PMIx_server_init")?,
-                register_namespace: function(&library, "PMIx_server_register_nspace")?,
-                register_client: function(&library, "PMIx_server_register_client")?,
-                fetch: function(&library, "PMIx_server_dmodex_request")?,
+                version: *library.get(c"PMIx_Get_version")?,
+                init: *library.get(c"PMIx_server_init")?,
+                register_namespace: *library.get(c"PMIx_server_register_nspace")?,
+                register_client: *library.get(c"PMIx_server_register_client")?,
+                fetch: *library.get(c"PMIx_server_dmodex_request")?,
             })
         };
         let library = open().map_err(|error: libloading::Error| {
             LibraryError::Load(error.source().unwrap_or(&error).to_string())
         })?;
-        if !KNOWN_VERSIONS.contains(&library.major_version()) {
+        if !KNOWN_VERSIONS.contains(&library.version_numbers()) {
             return Err(LibraryError::UnknownVersion {
                 name: name.into(),
                 version: library.version(),
@@ -117,12 +116,11 @@ impl Library {
         String::from_utf8_lossy(&unsafe { layout::text((self.version)()) }).into_owned()
     }
 
-    /// Returns the first number of the version.
-    pub fn major_version(&self) -> u32 {
-        self.version()
-            .split(|c: char| !c.is_ascii_digit())
-            .find_map(|n| n.parse().ok())
-            .unwrap_or(0)
+    /// Returns the major and the minor version.
+    pub fn version_numbers(&self) -> (u32, u32) {
+        let text = self.version();
+        let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|n| n.parse().ok());
+        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
     }
 
     /// Starts the library's server, which calls `handler` from a thread of its own.
@@ -171,16 +169,6 @@ impl Library {
             (self.fetch)(&proc, upcalls::posted, context)
         })
     }
-}
-
-/// Finds a function by its standard name, or by the name that Open MPI 4.0 gives it in its own copy of PMIx.
-///
-/// # Safety
-/// `F` is the function's type.
-unsafe fn function<F: Copy>(library: &unix::Library, name: &str) -> Result<F, libloading::Error> {
-    // SAFETY: as the caller promises.
-    let find = |name: &str| unsafe { library.get::<F>(name) }.map(|found| *found);
-    find(name).or_else(|error| find(&format!("OPAL_MCA_PMIX3X_{name}")).or(Err(error)))
 }
 
 fn check(call: &'static str, status: c_int) -> Result<(), LibraryError> {

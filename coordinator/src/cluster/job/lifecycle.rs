@@ -116,8 +116,8 @@ impl Job {
         let fence = self.phase.attempt().and_then(Attempt::fence).filter(|end| *end > now);
         self.since = fence.unwrap_or(now).max(now + back_off(self.quick_failures));
         let delay = fence.map(|_| Delay::Fence).or((self.since > now).then_some(Delay::BackOff));
-        self.leave_phase(Phase::Queued(Waiting { delay, ..Waiting::default() }), context);
         self.hold_shown_attempt();
+        self.leave_phase(Phase::Queued(Waiting { delay, ..Waiting::default() }), context);
         let cause = self.outcome.restart().message;
         self.notice_restart(&cause);
         self.enter(context);

@@ -27,6 +27,7 @@ use self::inheritance::Origin;
 pub use self::lifecycle::Advance;
 pub use self::records::RestoreError;
 use self::records::{Revision, UnwrittenParts};
+use self::status::ShownAttempt;
 use self::teardowns::Teardowns;
 use self::traces::Traces;
 use super::Time;
@@ -61,8 +62,8 @@ pub struct Job {
     quick_failures: u32,
     outcome: Outcome,
     shown: Shown,
-    /// While a new attempt is not stored, the attempt and the count of notices that are shown instead.
-    shown_attempt: Option<(u32, usize)>,
+    /// What is shown instead while a new attempt is not stored.
+    shown_attempt: Option<ShownAttempt>,
     client: ClientState,
     /// Things to tell the user once.
     notices: Vec<String>,
@@ -231,11 +232,6 @@ impl Job {
         if self.notices.len() < MAX_NOTICES && !self.notices.contains(&text) {
             self.notices.push(text);
         }
-    }
-
-    /// Keeps showing the present attempt until the job is next stored. Call it before the number changes.
-    fn hold_shown_attempt(&mut self) {
-        self.shown_attempt.get_or_insert((self.outcome.attempt(), self.notices.len()));
     }
 
     /// Tells the user that the present attempt is a restart, for this cause.

@@ -9,6 +9,15 @@ use super::{Delay, Job, Obstacle, Phase, Shown, Waiting};
 use crate::cluster::attempt::Attempt;
 use crate::cluster::nodes::{Node, Nodes};
 
+/// The parts of a job's status that a new attempt changes together.
+#[derive(Clone, Copy)]
+pub struct ShownAttempt {
+    number: u32,
+    state: JobState,
+    /// How many notices the job had.
+    notices: usize,
+}
+
 impl Job {
     /// The job's status with its shares and ranks.
     pub fn status(&self, nodes: &Nodes) -> pb::JobStatus {
@@ -25,6 +34,28 @@ impl Job {
         if self.shown >= Shown::Verdict {
             return self.ended_summary();
         }
+        let transfer = self.transfer();
+        let counted = transfer.map(with_counts);
+        let mut facts = self.facts();
+        let ShownAttempt { number, state, notices } = self.attempt_to_show();
+        facts.notices.truncate(notices);
+        pb::JobStatus {
+            attempt: number,
+            state: state.into(),
+            progress: self.progress_ending_with(counted.clone()),
+            steady_progress: transfer.map(|(it, _)| self.progress_ending_with(Some(it.to_owned()))),
+            transfer: counted.unwrap_or_default(),
+            ..facts
+        }
+    }
+
+    /// Keeps showing the present attempt until the job is next stored. Call it before the number or the
+    /// phase changes.
+    pub(super) fn hold_shown_attempt(&mut self) {
+        self.shown_attempt = Some(self.attempt_to_show());
+    }
+
+    fn attempt_to_show(&self) -> ShownAttempt {
         let state = match &self.phase {
             Phase::Queued(_) => JobState::Pending,
             Phase::Ended(shares) if shares.is_empty() => JobState::Pending,
@@ -32,20 +63,8 @@ impl Job {
             Phase::Ended(_) if self.started_at.is_some() => JobState::Running,
             Phase::Placed(_) | Phase::Ended(_) => JobState::Starting,
         };
-        let transfer = self.transfer();
-        let counted = transfer.map(with_counts);
-        let mut facts = self.facts();
-        if let Some((attempt, notices)) = self.shown_attempt {
-            facts.attempt = attempt;
-            facts.notices.truncate(notices);
-        }
-        pb::JobStatus {
-            state: state.into(),
-            progress: self.progress_ending_with(counted.clone()),
-            steady_progress: transfer.map(|(it, _)| self.progress_ending_with(Some(it.to_owned()))),
-            transfer: counted.unwrap_or_default(),
-            ..facts
-        }
+        let (number, notices) = (self.outcome.attempt(), self.notices.len());
+        self.shown_attempt.unwrap_or(ShownAttempt { number, state, notices })
     }
 
     /// The status to store for a job that has ended, without its shares.

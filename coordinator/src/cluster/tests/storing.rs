@@ -146,9 +146,11 @@ fn a_restart_is_shown_only_once_it_is_stored() {
     let mut rig = Rig::new(2);
     let id = rig.submit(spec(1, restartable));
     let shown = |rig: &Rig| rig.cluster.summary(id.job).map(|it| (it.attempt, it.notices.len()));
+    let state = |rig: &Rig| rig.cluster.summary(id.job).map(|it| it.state());
+    let before = state(&rig);
     rig.disk = Err("disk full".into());
     rig.send(Event::NodeGone(name(1), "it died".into()));
-    assert_eq!(shown(&rig), Some((1, 0)));
+    assert_eq!((shown(&rig), state(&rig)), (Some((1, 0)), before));
     rig.disk = Ok(());
     rig.wait(1, &[2]);
     assert_eq!(shown(&rig), Some((2, 1)));

@@ -15,6 +15,7 @@
 //! stopped on an order, or when the share is abandoned because its lease has run out.
 
 mod barriers;
+mod events;
 mod files;
 mod lease;
 mod ranks;
@@ -25,16 +26,15 @@ mod worlds;
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use mpictl_common::ids::{NodeName, ProcessId};
 use mpictl_common::signal::Signal;
 use mpictl_common::states::State;
-use mpictl_common::units::Size;
 use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, FailureKind, ShareState, news, order, request};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use self::barriers::Barriers;
+pub use self::events::{Effect, Event, RankEvent};
 pub use self::files::FileEvent;
 use self::files::Files;
 use self::lease::Lease;
@@ -48,104 +48,6 @@ const REPORT_DELAY: Duration = Duration::from_millis(100);
 const MAX_NOTICES: usize = 32;
 /// Why a node is lost to a job whose ranks had to be killed for its shepherd.
 pub const STUCK_SHEPHERD: &str = "the job's shepherd was stopped or stuck until its lease ran out";
-
-/// Something that has happened to the share.
-#[derive(Debug, Clone, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "events are handled as they are made")]
-pub enum Event {
-    Order(order::Kind),
-    Beat(pb::Beat),
-    /// The agent has connected anew, or asked to hear everything again.
-    Repeat,
-    /// The agent's control connection has closed.
-    AgentGone,
-    /// Kill the ranks, report the node as lost for this cause, and exit.
-    Abandon(String),
-    /// Limits are in place.
-    Prepared,
-    /// News from the step that [`Effect::Stage`] last began.
-    Files(FileEvent),
-    /// The job cannot go on, through no act of a rank.
-    Failed(pb::Verdict),
-    /// The rank in this slot could not be started.
-    Unstartable(usize, pb::Verdict),
-    Notice(String),
-    /// A warning that holds only if no other share wires up either.
-    Unwired(String),
-    /// The ranks made files that will be deleted with the job directory. This names one.
-    Discarding(String),
-    Rank(usize, RankEvent),
-    /// Every local rank of this world is in its barrier, having put this data.
-    Contributed {
-        world: u32,
-        data: Bytes,
-    },
-    /// Every local participant is in this PMIx collective.
-    Collective(pb::Collective),
-    /// The sweep that [`Effect::Sweep`] asked for is done.
-    Swept,
-    /// All output has been acknowledged. This comes only after `Swept`.
-    Drained,
-}
-
-/// Something that one rank has done.
-#[derive(Debug, Clone, PartialEq)]
-pub enum RankEvent {
-    Started {
-        pid: u32,
-    },
-    Initialized,
-    /// It has connected through PMIx, where no single rank is seen to enter a barrier. Each
-    /// connection counts as one, since every `MPI_Init` goes on to wait for the whole world.
-    Joined,
-    EnteredBarrier,
-    Finalized,
-    Aborted {
-        code: i32,
-    },
-    /// It sent something that is not PMI.
-    Violated(String),
-    /// It has used this much CPU time so far, and this many bytes at its peak.
-    Used {
-        cpu: Duration,
-        peak: u64,
-    },
-    /// It passed its limit, and it or one of its processes has been killed for that.
-    OutOfMemory {
-        limit: Size,
-        peak: Size,
-    },
-    Exited(Exit),
-}
-
-/// Something that the driver must do.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Effect {
-    /// Send this to the agent. It may be dropped while there is no connection.
-    Send(news::Kind),
-    /// Signal the process group of every live rank.
-    Signal(Signal),
-    /// Signal the process group of the rank with this pid.
-    SignalRank(u32, Signal),
-    /// Pass on the answer to a [`RankSet::ask`]. Each request gets one.
-    Answered(pb::Answer),
-    /// Another share wants what this process has posted: send `Fetched`.
-    Fetch(ProcessId),
-    /// The ranks are about to be killed: note what they would leave behind.
-    Inspect,
-    /// Let this world's local ranks out of their barrier.
-    ReleaseBarrier { world: u32, data: Bytes },
-    /// Ends the oldest [`Event::Collective`] with this id.
-    ReleaseCollective(pb::Collective),
-    /// End the present step of moving files, and begin this one.
-    Stage(Option<pb::StageStep>),
-    /// Move the outputs out of the job directory.
-    KeepResults,
-    /// No rank is left: kill their descendants and read what their pipes hold.
-    Sweep,
-    /// Exit. This is the last effect. An abandoned share cannot count on its agent to clean up.
-    Exit { abandoned: bool },
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stopping {

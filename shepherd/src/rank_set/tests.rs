@@ -310,7 +310,7 @@ fn a_contribution_is_kept_until_the_next_release() {
         let effects = rig.step(Event::Contributed { world: 0, data: "a".into() });
         let expected = [(sequence - 1, true), (sequence, false)];
         assert_eq!(kept(&mut rig), expected[usize::from(sequence == 1)..]);
-        let (id, data) = (offers(&effects)[0].id.clone().unwrap(), Bytes::from("ab"));
+        let (id, data) = (offers(&effects)[0].id.clone().unwrap(), bytes::Bytes::from("ab"));
         let chunk = collective::chunks(&id, &data).next().unwrap();
         let order = Event::Order(order::Kind::ReleaseChunk(chunk));
         assert_eq!(rig.step(order.clone()), [Effect::ReleaseBarrier { world: 0, data }]);

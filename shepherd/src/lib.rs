@@ -65,5 +65,4 @@ pub use mpictl_storage::remove_tree;
 pub use self::environment::kvs_name;
 pub use self::finalize_hang::can_hang_in_finalize;
 pub use self::linkage::mpi_library;
-pub use self::shared_memory::shared_memory_dir;
 pub use self::shepherd::main;

@@ -8,7 +8,7 @@
 //! keeps a note in the job directory for whichever agent cleans up if it is killed itself.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -137,17 +137,28 @@ pub fn remove_noted(dir: &Path, job_dir: &Path, uid: u32) {
     remove_unused(left.collect(), every_process);
 }
 
-/// Returns the directory in `/dev/shm` that goes with a job directory. Whoever removes one removes
-/// the other.
-pub fn shared_memory_dir(job_dir: &Path) -> Option<PathBuf> {
-    let name =
-        job_dir.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"mpictl-"))?;
-    let mut name = name.to_owned();
-    // The job directory itself has that name, if the node has no better place for it.
-    if job_dir.parent() == Some(Path::new(DIRECTORY)) {
-        name.push(".shm");
-    }
+/// Chooses a path for a directory in `/dev/shm` that goes with a job directory. Other users can see the job
+/// directory's name, so a random part keeps them from taking this one first.
+pub fn new_directory(job_dir: &Path) -> Option<PathBuf> {
+    let mut name = name_start(job_dir)?;
+    name.push(format!("{:016x}", getrandom::u64().ok()?));
     Some(Path::new(DIRECTORY).join(name))
+}
+
+/// Lists the directories in `/dev/shm` that go with a job directory. Whoever removes that removes them.
+pub fn directories_of(job_dir: &Path) -> Vec<PathBuf> {
+    let Some(start) = name_start(job_dir) else { return Vec::new() };
+    // A shepherd of release 0.1 used the job directory's own name.
+    let is_its = |name: &OsStr| {
+        name.as_bytes().starts_with(start.as_bytes()) || Some(name) == job_dir.file_name()
+    };
+    let paths = entries(DIRECTORY).filter(|entry| is_its(&entry.file_name())).map(|it| it.path());
+    paths.filter(|path| path != job_dir).collect()
+}
+
+fn name_start(job_dir: &Path) -> Option<OsString> {
+    let name = job_dir.file_name().filter(|name| name.as_bytes().starts_with(b"mpictl-"))?;
+    Some([name, "+".as_ref()].into_iter().collect())
 }
 
 /// Lists the pid of every process that we can see.

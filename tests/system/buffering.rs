@@ -47,7 +47,7 @@ fn the_users_own_choice_of_buffering_is_kept() {
     let sandbox = Sandbox::new();
     let script = "echo [$PYTHONUNBUFFERED] $GFORTRAN_UNBUFFERED_PRECONNECTED \
                   [$OMPI_MCA_ess_base_stream_buffering] $OMPI_MCA_ompi_stream_buffering";
-    assert_eq!(sandbox.client().run("").sh(script).succeed(), "[1] y [1] 1\n");
+    assert_eq!(sandbox.client().run("").sh(script).succeed(), "[1] y [0] 0\n");
     let run = sandbox.client().run("--env OMPI_MCA_ompi_stream_buffering=2").sh(script);
     let run = run.env("PYTHONUNBUFFERED", "").env("GFORTRAN_UNBUFFERED_PRECONNECTED", "n");
     assert_eq!(run.succeed(), "[] n [] 2\n");
@@ -65,6 +65,7 @@ fn ranks_get_a_terminal_of_the_users_size_unless_their_output_goes_to_files() {
         ("$MPICTL mpiexec --stdout pipe -n 1 sh kinds", "pipe pipe "),
         ("$MPICTL run sh kinds | cat", "pipe pipe "),
         ("$MPICTL mpiexec -n 1 -outfile-pattern out sh kinds; cat out", "pipe pipe "),
+        ("PAGER=more $MPICTL run sh -c 'seq 200 | $PAGER'", "199\r\n200"),
         ("stty rows 31 cols 117; $MPICTL run sh -c 'stty size <&1'", "31 117"),
     ] {
         terminal.press(&format!("{line}\n"));

@@ -59,12 +59,14 @@ impl Subject {
         let sandbox = Sandbox::new();
         let run = || sandbox.client().run("--local-agents 2 -n 2").words(self.1);
         let mut wrapped = run().arg("env").arg(&program).start();
-        wrapped.wait_for_output(" of 2\n", 2);
+        wrapped.wait_for_output("a plain line\n", 2);
         wrapped.terminate();
-        assert_mentions(
-            &run().arg(program).arg("crash").finish().text(),
-            &["rank 0 of 2\n", "rank 1 of 2\n"],
-        );
+        for wrapper in ["", "env"] {
+            let outcome = run().words(wrapper).arg(&program).arg("crash").finish();
+            assert_mentions(&outcome.text(), &["2 arguments\n", "rank 0 of 2\n", "rank 1 of 2\n"]);
+            assert_eq!(outcome.text().matches("a plain line\n").count(), 2);
+            assert_eq!(outcome.stderr.matches("unfinished").count(), 2);
+        }
     }
 
     /// The parents fill n1 and n2, so the children must go to n3 and n4.

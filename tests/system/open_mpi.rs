@@ -93,8 +93,8 @@ with_each_open_mpi! {
 
         let server = client.run("-n 1").arg(&program).arg("accept=theirs").start();
         let outcome = client.run("-n 1").arg(&program).arg("connect=theirs").finish();
-        assert_eq!((outcome.code, &*outcome.text()), (0, "connect failed\n"), "{}", outcome.stderr);
-        assert_mentions(&outcome.stderr, &["MPI_Comm_connect failed: the port is another job's"]);
+        let ended = client.assert_failed(&outcome, 125, "internal");
+        assert_mentions(ended.message(), &["MPI_Comm_connect with another job's port", "--programs"]);
         server.terminate();
         sandbox.assert_nothing_left();
     }
@@ -136,6 +136,16 @@ fn a_pmix_of_an_unknown_version_is_refused() {
         client.run("-n 2").arg(program).env("MPICTL_PMIX_LIBRARY", future_pmix()).finish();
     let ended = client.assert_failed(&outcome, 125, "internal");
     assert_mentions(ended.message(), &["OpenPMIx 7.0.1", "knows versions 3.2 to 6"]);
+}
+
+#[test]
+fn taking_the_job_directorys_name_in_shared_memory_does_no_harm() {
+    let Some(program) = Library::SystemOpenMpi.program("mpi") else { return };
+    let sandbox = Sandbox::new();
+    let script =
+        r#"taken=/dev/shm/${MPICTL_JOB_DIR##*/}; mkdir -p "$taken" "$taken+"; exec "$0" allreduce"#;
+    let output = sandbox.client().run("-n 2").sh(script).arg(program).succeed();
+    assert_eq!(output.matches("of 2: sum 3, node of 2").count(), 2);
 }
 
 #[test]

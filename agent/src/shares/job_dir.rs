@@ -12,7 +12,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use mpictl_common::ids::{AttemptId, NodeName};
-use mpictl_shepherd::{remove_tree, shared_memory_dir};
+use mpictl_shepherd::{remove_tree, shared_memory};
 use nix::unistd::Uid;
 use rustix::fs::{CWD, Mode, OFlags, openat};
 
@@ -79,9 +79,10 @@ pub fn sweep(temp: &Path, before: impl Fn(&Path, ShareMarks)) {
 /// Removes a job directory and its shared memory without following links, whatever permissions the
 /// job left on them.
 pub fn remove(path: &Path) -> io::Result<()> {
-    // Errors are ignored for the shared memory. Most jobs have none, and on a read-only /dev/shm
-    // even the removal of a missing file is an error.
-    let _: Option<io::Result<()>> = shared_memory_dir(path).as_deref().map(remove_tree);
+    for directory in shared_memory::directories_of(path) {
+        // A failure here must not keep the job directory.
+        let _ = remove_tree(&directory);
+    }
     remove_tree(path)
 }
 

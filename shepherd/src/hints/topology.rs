@@ -82,8 +82,8 @@ impl Topology {
             && let Some(file) = self.find()
         {
             program
-                .add_env(CString::new([b"HWLOC_XMLFILE=", file.as_os_str().as_bytes()].concat())?);
-            program.add_env(c"HWLOC_THISSYSTEM=1".into());
+                .set_env(CString::new([b"HWLOC_XMLFILE=", file.as_os_str().as_bytes()].concat())?);
+            program.set_env(c"HWLOC_THISSYSTEM=1".into());
         }
         Ok(program)
     }

@@ -20,7 +20,7 @@ use super::{ShepherdWriter, names, ports, spawn, worlds};
 /// The largest request, or posted data of one rank. Each crosses the control link as one message.
 const MAX_MESSAGE_BYTES: usize = 2 << 20;
 const ENDPOINTS: &str = "pmix.grp.endpt";
-const OTHER_JOB: &str = "MPI_Comm_connect failed: the port is another job's, and Open MPI can connect only within \
+const OTHER_JOB: &str = "a rank called MPI_Comm_connect with another job's port, and Open MPI can connect only within \
                          one; start both programs as one job, with `run --programs` or MPI_Comm_spawn";
 
 /// The reply that is owed when a collective completes.
@@ -128,11 +128,11 @@ impl UpcallHandler {
             Upcall::Fetch(proc, reply) => {
                 self.ask(request::Kind::Fetch(process(proc)?.into()), PendingRequest::Fetch(reply))?
             }
+            // An error would reach only the root of the call, and the other ranks would go on waiting.
             Upcall::Publish(_, infos, _)
                 if infos.iter().any(|(key, _)| ports::leads_to_another_job(self.id, key)) =>
             {
-                self.shepherd.send(FromSidecar::Refusal(OTHER_JOB.into()));
-                return Err(Status::UNSUPPORTED);
+                FromSidecar::Failure(OTHER_JOB.into())
             }
             Upcall::Publish(proc, infos, reply) => {
                 let names = names::publish(process(proc)?, &infos)?;

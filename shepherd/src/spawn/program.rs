@@ -1,6 +1,6 @@
 //! A program made ready once and started many times.
 
-use std::ffi::{CString, NulError, OsStr};
+use std::ffi::{CStr, CString, NulError, OsStr};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -89,9 +89,15 @@ impl Program {
         Ok(())
     }
 
-    /// Adds a `NAME=value` entry, whose name must be new.
-    pub fn add_env(&mut self, entry: CString) {
+    /// Adds a `NAME=value` entry, in place of any with that name.
+    pub fn set_env(&mut self, entry: CString) {
+        self.env.retain(|own| name_of(own) != name_of(&entry));
         self.env.push(entry);
+    }
+
+    /// Whether it has the variable that a `NAME=value` entry names, with whatever value.
+    pub fn has_variable_of(&self, entry: &CStr) -> bool {
+        self.env.iter().any(|own| name_of(own) == name_of(entry))
     }
 
     pub fn name(&self) -> &OsStr {
@@ -146,6 +152,11 @@ impl Program {
         self.candidates.drain(..misses);
         Ok(pid.as_raw().unsigned_abs())
     }
+}
+
+/// Returns the name in a `NAME=value` entry.
+fn name_of(entry: &CStr) -> Option<&[u8]> {
+    entry.to_bytes().split(|byte| *byte == b'=').next()
 }
 
 #[cfg(test)]

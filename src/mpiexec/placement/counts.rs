@@ -207,13 +207,14 @@ impl Rules<'_> {
         let shapes: Vec<_> = nodes.iter().map(|(name, _)| self.survey.shape_of(name)).collect();
         let room = nodes.iter().zip(&shapes).map(|((_, slots), shape)| self.room(shape, *slots));
         let room: Vec<u32> = room.collect::<Result<_, _>>()?;
+        let has_counts = programs.iter().all(|program| program.ranks.is_some());
         let (total, ranks) = (sum(&room), fill_in_counts(programs, sum(&room))?);
         self.require_room(ranks, total, self.fixed_count(shapes[0])?.is_some())?;
         let is_crowded = ranks > total;
         // Without an option for it, ranks take the slots as they do under Hydra.
         let is_narrowed = placement.width.is_some() || placement.cpu_set.is_some();
         let has_same_slots = hosts.slots() == u64::from(total) || self.ppn.is_some();
-        if !placement.divides_ranks() && !is_narrowed && has_same_slots {
+        if !placement.divides_ranks() && !is_narrowed && (has_counts || has_same_slots) {
             let as_written = self.ppn.map_or(Ok(hosts.clone()), |it| hosts.clone().with_slots(it));
             return Ok((as_written.map_err(|error| error.to_string())?, is_crowded));
         }

@@ -65,7 +65,7 @@ const OPEN_MPI_HOSTS: &[(&str, usize)] = &[
     ("-H @1:4,@2:4 --map-by ppr:2:socket --rank-by node --bind-to core ./report", 8),
     ("-H @1:4,@2:4 --map-by ppr:2:socket --rank-by socket:span --bind-to core ./report", 8),
     ("--hostfile bare --bind-to none ./report", 10),
-    ("--hostfile bare -np 9 --bind-to none ./report", 9),
+    ("--hostfile bare -np 9 --map-by slot --bind-to none ./report", 9),
     ("--bind-to none -np 2 -H @1:2,@2:2 ./report a : -np 2 -H @1:2,@2:2 ./report b", 4),
     ("--bind-to none -H @1:2,@2:2 -N 1 ./report a : ./report b", 4),
     ("--default-hostfile none -np 1 --bind-to none ./report", 1),
@@ -206,6 +206,8 @@ fn a_rank_file_names_its_own_hosts_and_cpus() {
     assert_eq!(places(&cpus, run("-H a,b -rf numbered")), "b:6,7 a:0,1");
     assert_eq!(places(&cpus, run("-H a:2 --cpu-set 2-5 --bind-to core")), "a:4,5 a:6,7");
     assert_eq!(places(&cpus, run("-H a,b")), "a:all b:all", "agents on one host get no default");
+    sandbox.write("bare", "a\nb\n");
+    assert_eq!(nodes_of_ranks(&sandbox.client(), "-launcher fork -x A=1 -f bare -n 3"), "a b a");
     assert_eq!(nodes_of_ranks(&sandbox.client(), "-launcher fork -N 2 -H a,b"), "a a b b");
 }
 

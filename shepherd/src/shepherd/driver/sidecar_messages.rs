@@ -55,7 +55,6 @@ impl Driver {
             FromSidecar::Ready(_) => {}
             FromSidecar::Failure(cause) => self
                 .handle(Event::Failed(verdict::internal(format!("node {}: {cause}", self.node)))),
-            FromSidecar::Refusal(cause) => self.handle(Event::Notice(cause)),
             FromSidecar::Connected(process) => {
                 self.handle(Event::Rank(slot_of(Some(process))?, RankEvent::Joined))
             }

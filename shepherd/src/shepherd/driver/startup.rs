@@ -64,7 +64,7 @@ pub fn run() -> io::Result<()> {
         input: None,
         stager: StagerProcess::new(id, &setup, &assign, &poller),
         pmi: PmiHost::new(&poller),
-        pmix: PmixProxy::new(&poller, id, &setup, &assign, job_dir),
+        pmix: PmixProxy::new(&poller, id, &setup, &assign),
         tracer: TracerProcess::default(),
         finalize_watch: FinalizeWatch::default(),
         aborts: Vec::new(),
@@ -87,7 +87,7 @@ pub fn run() -> io::Result<()> {
     if let Some(account) = &setup.account {
         become_user(account)?;
     }
-    driver.launcher.pmix = driver.pmix.variables(id);
+    driver.launcher.pmix = driver.pmix.offer(id, job_dir);
     if let Err(verdict) = limited.and_then(|()| driver.prepare(&setup, assign)) {
         driver.handle(Event::Failed(verdict));
     }

@@ -158,9 +158,9 @@ impl RankLauncher {
         let for_torch = self.spec.torch && process.world == 0;
         let all_gpus = (for_torch && asked).then(|| frameworks::torch_gpus(&self.devices));
         let gpus = all_gpus.as_deref().or(gpus);
-        let ready = self.programs[program].program.as_ref().map_err(Clone::clone)?;
-        let choose = || buffering::terminal_for(&self.spec, ready);
-        let terminal = *self.programs[program].terminal.get_or_init(choose);
+        let PreparedApp { program: ready, terminal, .. } = &mut self.programs[program];
+        let ready = ready.as_mut().map_err(|verdict| verdict.clone())?;
+        let terminal = *terminal.get_or_init(|| buffering::choose_stdout(&self.spec, ready));
         let mut open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
             let stdout = output.open(process, StreamKind::Stdout, terminal)?;
             let stderr = output.open(process, StreamKind::Stderr, None)?;

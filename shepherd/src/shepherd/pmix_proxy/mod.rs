@@ -21,7 +21,7 @@ use std::io::{self, ErrorKind};
 use std::mem;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -54,7 +54,6 @@ struct RunningSidecar {
     /// How many of the worlds the library knows. It would turn away a rank of any other.
     registered: usize,
     give_up_at: Duration,
-    _files: Scratch,
 }
 
 /// Stands between the ranks and the sidecar, and starts the sidecar when it is first needed.
@@ -64,11 +63,11 @@ pub struct PmixProxy {
     /// must not stop jobs that need none.
     port: Option<TcpListener>,
     setup: pb::SidecarSetup,
-    job_dir: PathBuf,
     worlds: Vec<pb::SpawnedWorld>,
     /// Local processes whose posted data another share is waiting for.
     wanted: BTreeSet<ProcessId>,
     running: Option<RunningSidecar>,
+    scratch: Scratch,
     /// Connections that are accepted and not yet relayed. The limit on open files bounds them.
     waiting: Vec<TcpStream>,
     ready: Vec<PollToken>,
@@ -79,13 +78,7 @@ pub struct PmixProxy {
 }
 
 impl PmixProxy {
-    pub fn new(
-        poller: &Rc<Poller>,
-        id: AttemptId,
-        setup: &pb::Setup,
-        assign: &pb::Assign,
-        job_dir: &Path,
-    ) -> Self {
+    pub fn new(poller: &Rc<Poller>, id: AttemptId, setup: &pb::Setup, assign: &pb::Assign) -> Self {
         let binding = |rank: &pb::RankDevices| pb::BoundCpus { cpus: rank.cpus.clone() };
         let is_bound = setup.devices.iter().any(|rank| !rank.cpus.is_empty());
         let apps = assign.spec.iter().flat_map(|spec| spec.apps.iter().cloned()).collect();
@@ -100,7 +93,7 @@ impl PmixProxy {
                 universe_size: assign.spec.as_ref().and_then(|spec| spec.universe_size),
                 ..Default::default()
             },
-            job_dir: job_dir.into(),
+            scratch: Scratch::default(),
             worlds: vec![pb::SpawnedWorld {
                 plan: assign.plan.clone(),
                 apps,
@@ -115,15 +108,18 @@ impl PmixProxy {
         }
     }
 
-    /// Returns what ranks need in their environment to find the port. Call it as the job's user.
-    pub fn variables(&self, id: AttemptId) -> Option<PmixVariables> {
+    /// Chooses the share's directory, and returns what ranks need in their environment to find it and the
+    /// port. Call it once, as the job's user.
+    pub fn offer(&mut self, id: AttemptId, job_dir: &Path) -> Option<PmixVariables> {
+        self.scratch = Scratch::choose(job_dir);
+        self.setup.directory = Bytes::copy_from_slice(self.scratch.path.as_os_str().as_bytes());
         let port = self.port.as_ref()?.local_addr().ok()?.port();
         Some(PmixVariables {
             id,
             share: self.setup.share,
             host: own_host_name(&self.setup),
             port,
-            shared_memory: scratch::directory(&self.job_dir),
+            shared_memory: self.scratch.path.clone(),
         })
     }
 
@@ -184,6 +180,7 @@ impl PmixProxy {
     /// gets a new sidecar.
     pub fn stop(&mut self) {
         self.running = None;
+        self.scratch.empty();
         self.waiting.clear();
         let nothing = |process: ProcessId| {
             FromSidecar::Fetched(pb::Fetched { process: Some(process.into()), data: None })
@@ -261,10 +258,8 @@ impl PmixProxy {
     }
 
     fn start(&mut self, ranks: &[u32]) -> io::Result<()> {
-        let directory = scratch::directory(&self.job_dir);
-        self.setup.directory = Bytes::copy_from_slice(directory.as_os_str().as_bytes());
-        let (files, relays, library) =
-            (Scratch::make(&directory)?, Relays::new(&self.poller), LibraryChoice::of_job(ranks));
+        self.scratch.make()?;
+        let (relays, library) = (Relays::new(&self.poller), LibraryChoice::of_job(ranks));
         let mut sidecar = SidecarProcess::start(&library, &self.poller)?;
         self.setup.library = Bytes::copy_from_slice(library.name.as_bytes());
         sidecar.send(ToSidecar::Setup(self.setup.clone()))?;
@@ -273,14 +268,8 @@ impl PmixProxy {
         let fetches = self.wanted.iter().map(|process| ToSidecar::Fetch((*process).into()));
         worlds.chain(fetches).try_for_each(|message| sidecar.send(message))?;
         let give_up_at = now() + REGISTER_TIMEOUT;
-        self.running = Some(RunningSidecar {
-            sidecar,
-            relays,
-            library_port: 0,
-            registered: 0,
-            give_up_at,
-            _files: files,
-        });
+        self.running =
+            Some(RunningSidecar { sidecar, relays, library_port: 0, registered: 0, give_up_at });
         Ok(())
     }
 

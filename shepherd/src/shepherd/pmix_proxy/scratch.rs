@@ -1,6 +1,6 @@
 //! The directory where the PMIx library and Open MPI keep their files. It is not made until a rank connects.
 
-use std::fs::DirBuilder;
+use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -8,32 +8,48 @@ use std::path::{Path, PathBuf};
 use mpictl_storage::remove_tree;
 use nix::unistd::{AccessFlags, access};
 
-use crate::shared_memory::{self, shared_memory_dir};
+use crate::shared_memory;
 
-/// Returns the share's directory. Call it as the job's user.
-///
-/// It lies under `/dev/shm` if that can be written. Ranks map files there, and ranks in containers share
-/// `/dev/shm` even where each has a `/tmp` of its own.
-pub fn directory(job_dir: &Path) -> PathBuf {
-    let is_usable = access(shared_memory::DIRECTORY, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
-    shared_memory_dir(job_dir).filter(|_| is_usable).unwrap_or_else(|| job_dir.join(".pmix"))
+/// One share's directory. It is removed when this is dropped, and the agent removes whatever is left.
+#[derive(Default)]
+pub struct Scratch {
+    pub path: PathBuf,
+    is_made: bool,
 }
 
-/// The directory once it exists. It is removed when this is dropped.
-pub struct Scratch(PathBuf);
-
 impl Scratch {
-    /// Makes the directory. One that is already there may be another user's, so that is an error.
-    pub fn make(directory: &Path) -> io::Result<Self> {
-        let explain = |error| io::Error::other(format!("cannot make {directory:?}: {error}"));
-        DirBuilder::new().mode(0o700).create(directory).map_err(explain)?;
-        Ok(Self(directory.into()))
+    /// Chooses the path. Call it as the job's user.
+    ///
+    /// It lies under `/dev/shm` if that can be written. Ranks map files there, and ranks in containers share
+    /// `/dev/shm` even where each has a `/tmp` of its own.
+    pub fn choose(job_dir: &Path) -> Self {
+        let is_usable =
+            access(shared_memory::DIRECTORY, AccessFlags::W_OK | AccessFlags::X_OK).is_ok();
+        let shared = shared_memory::new_directory(job_dir).filter(|_| is_usable);
+        Self { path: shared.unwrap_or_else(|| job_dir.join(".pmix")), is_made: false }
+    }
+
+    /// Makes the directory, unless an earlier call has.
+    pub fn make(&mut self) -> io::Result<()> {
+        if !self.is_made {
+            let explain = |error| io::Error::other(format!("cannot make {:?}: {error}", self.path));
+            DirBuilder::new().mode(0o700).create(&self.path).map_err(explain)?;
+            self.is_made = true;
+        }
+        Ok(())
+    }
+
+    /// Removes the files. The directory stays, since other users have seen its name by now.
+    pub fn empty(&self) {
+        let entries = self.is_made.then(|| fs::read_dir(&self.path).ok()).flatten();
+        entries.into_iter().flatten().flatten().for_each(|entry| _ = remove_tree(&entry.path()));
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // The agent removes whatever this cannot.
-        let _ = remove_tree(&self.0);
+        if self.is_made {
+            let _ = remove_tree(&self.path);
+        }
     }
 }

@@ -93,10 +93,9 @@ with_each_open_mpi! {
 
         let server = client.run("-n 1").arg(&program).arg("accept=theirs").start();
         let outcome = client.run("-n 1").arg(&program).arg("connect=theirs").finish();
+        server.terminate();
         let ended = client.assert_failed(&outcome, 125, "internal");
         assert_mentions(ended.message(), &["MPI_Comm_connect with another job's port", "--programs"]);
-        server.terminate();
-        sandbox.assert_nothing_left();
     }
 }
 

@@ -16,7 +16,14 @@ const STICKY: u32 = 0o1000;
 #[derive(Debug)]
 pub struct StateDir {
     path: PathBuf,
-    _lock: File,
+    lock: File,
+}
+
+impl Drop for StateDir {
+    /// Unlocks the directory. Closing the file would not, while a child that is being started shares it.
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+    }
 }
 
 /// A state directory that cannot be used, with the reason.
@@ -86,7 +93,7 @@ impl StateDir {
             }
             _ => write_private(&file, toml::to_string(ours).map_err(io::Error::other)?.as_bytes())?,
         }
-        Ok(Self { path, _lock: lock })
+        Ok(Self { path, lock })
     }
 }
 
@@ -133,6 +140,17 @@ pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_closed_directory_opens_again_while_a_child_still_has_its_descriptor() {
+        let temp = tempfile::tempdir().unwrap();
+        let open = || StateDir::open(&temp.path().join("state"), "agent", 1);
+        let first = open().unwrap();
+        let _inherited = first.lock.try_clone().unwrap();
+        assert!(open().is_err());
+        drop(first);
+        open().unwrap();
+    }
 
     #[test]
     fn a_directory_has_one_holder_one_role_and_no_way_back() {

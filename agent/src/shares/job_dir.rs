@@ -8,7 +8,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use mpictl_common::ids::{AttemptId, NodeName};
@@ -21,6 +21,9 @@ use super::strays::ShareMarks;
 /// How often to try to make a directory. A try fails only if a sweep finds the directory in the
 /// instant before it is locked.
 const CREATE_TRIES: usize = 4;
+/// The bit of its mode that a directory has until it is locked. No rank has used such a directory, and
+/// its share may be alive in another.
+const UNUSED: u32 = 0o1000;
 
 /// Chooses an unguessable path for the job directory of a stateful agent. No sweep touches it.
 pub fn recorded_path(temp: &Path, id: AttemptId) -> io::Result<PathBuf> {
@@ -38,7 +41,7 @@ pub fn create_locked(temp: &Path, id: AttemptId, node: &NodeName) -> io::Result<
     for _ in 0..CREATE_TRIES {
         let name = format!("mpictl-{}-{id}-{:012x}-{node:.128}", Uid::effective(), random()?);
         let path = std::path::absolute(temp.join(name))?;
-        DirBuilder::new().mode(0o700).create(&path)?;
+        DirBuilder::new().mode(0o700 | UNUSED).create(&path)?;
         let dir = match open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             opened => opened?,
@@ -46,8 +49,11 @@ pub fn create_locked(temp: &Path, id: AttemptId, node: &NodeName) -> io::Result<
         // A file system without locks keeps sweeps out too.
         let taken = matches!(dir.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
         if !taken && path.exists() {
+            dir.set_permissions(fs::Permissions::from_mode(0o700))?;
             return Ok((path, dir));
         }
+        // The process may exit before the sweep has removed it.
+        let _ = fs::remove_dir(path);
     }
     Err(io::Error::other("another process keeps removing it"))
 }
@@ -68,8 +74,10 @@ pub fn sweep(temp: &Path, before: impl Fn(&Path, ShareMarks)) {
         (ours && dir.try_lock().is_ok()).then_some((dir, ShareMarks { id, node, uid }))
     };
     for entry in fs::read_dir(temp).into_iter().flatten().flatten() {
-        if let Some((_lock, marks)) = abandoned(&entry) {
-            before(&entry.path(), marks);
+        if let Some((lock, marks)) = abandoned(&entry) {
+            if lock.metadata().is_ok_and(|found| found.mode() & UNUSED == 0) {
+                before(&entry.path(), marks);
+            }
             // What cannot be removed now is tried again at the next start.
             let _ = remove(&entry.path());
         }
@@ -99,7 +107,8 @@ fn random() -> io::Result<u64> {
 #[cfg(test)]
 mod tests {
     use std::cell::RefCell;
-    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::os::unix::fs::symlink;
+    use std::sync::mpsc::channel;
 
     use mpictl_common::ids::JobId;
 
@@ -118,6 +127,29 @@ mod tests {
         remove(&job).unwrap();
         remove(&job).unwrap();
         assert!(!job.exists() && other.join("kept").exists());
+    }
+
+    #[test]
+    fn a_sweep_that_meets_a_directory_being_made_leaves_its_share_alone() {
+        let temp = tempfile::tempdir().unwrap();
+        let (id, node) =
+            (AttemptId { job: JobId::from_bits(1), attempt: 1 }, "n1".parse().unwrap());
+        let (dir, (stop, stopped), (taken, seen)) = (temp.path().to_owned(), channel(), channel());
+        mpictl_common::task::thread("sweep", move || {
+            while stopped.try_recv().is_err() {
+                // A directory that its maker has removed is unlocked too.
+                sweep(&dir, |path, _| taken.send(path.exists()).unwrap());
+            }
+        })
+        .unwrap();
+        for _ in 0..2000 {
+            if let Ok((path, _lock)) = create_locked(temp.path(), id, &node) {
+                fs::remove_dir(path).unwrap();
+            }
+        }
+        stop.send(()).unwrap();
+        assert!(!seen.iter().any(|was_there| was_there));
+        assert_eq!(fs::read_dir(temp.path()).unwrap().count(), 0);
     }
 
     #[test]

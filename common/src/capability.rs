@@ -7,6 +7,8 @@
 
 use mpictl_proto::v1 as pb;
 
+use crate::files;
+
 /// A feature that the coordinator and all of a job's agents must have.
 #[derive(Debug)]
 pub struct Capability {
@@ -20,6 +22,11 @@ pub struct Capability {
 /// Every capability of this release. Add a row for each new field of `JobSpec` that a peer must not
 /// ignore, and name it after its option.
 pub const ALL: &[Capability] = &[
+    Capability {
+        name: "checkpoint-uri",
+        since: 2,
+        is_used_by: |spec| spec.files.iter().any(|files| !files.checkpoints.is_empty()),
+    },
     Capability { name: "files", since: 1, is_used_by: |spec| spec.files.is_some() },
     Capability {
         name: "gpus-per-rank",
@@ -28,10 +35,21 @@ pub const ALL: &[Capability] = &[
     },
     Capability { name: "log-dir", since: 1, is_used_by: |spec| !spec.log_dir.is_empty() },
     Capability { name: "map-by", since: 2, is_used_by: crate::cpu_map::is_asked_for },
+    Capability { name: "s3", since: 2, is_used_by: |spec| files::uris(spec).any(is_s3) },
     Capability {
         name: "stacks-on-timeout",
         since: 1,
         is_used_by: |spec| spec.timing.is_some_and(|timing| timing.stacks_on_timeout),
+    },
+    Capability {
+        name: "stage-cut",
+        since: 2,
+        is_used_by: |spec| files::entries(spec).any(|entry| entry.piece.is_some()),
+    },
+    Capability {
+        name: "stage-out-on",
+        since: 2,
+        is_used_by: |spec| spec.files.iter().any(|files| files.always_stage_out),
     },
     Capability {
         name: "stdout-pty",
@@ -57,6 +75,11 @@ pub fn named(name: &str) -> Option<&'static Capability> {
 /// The capabilities that a job's options use.
 pub fn used_by(spec: &pb::JobSpec) -> impl Iterator<Item = &'static Capability> {
     ALL.iter().filter(|it| (it.is_used_by)(spec))
+}
+
+fn is_s3(uri: &str) -> bool {
+    let scheme = uri.split_once(":/").map_or("", |(scheme, _)| scheme);
+    ["s3", "s3a"].iter().any(|known| known.eq_ignore_ascii_case(scheme))
 }
 
 impl Capability {

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::str::FromStr;
@@ -27,6 +28,10 @@ pub const OWN_DIR: &str = ".mpictl";
 /// The message for a file that two nodes wrote in a result that they share.
 pub const COLLISION: &str =
     "more than one node wrote it; give each rank's file its own name, or put {rank} in the URI";
+/// The file that marks a result of a job that has not finished well.
+pub const PARTIAL_MARKER: &str = "_PARTIAL";
+/// The file that marks a whole result, as Hadoop and Spark write it.
+pub const SUCCESS_MARKER: &str = "_SUCCESS";
 const MAX_FILE_SIZE: Size = Size(1 << 47);
 const MAX_NAME_BYTES: usize = 64;
 /// In an output's URI, this stands for the number of a rank.
@@ -97,8 +102,27 @@ impl Hasher {
 
 /// Lists the digests of the content that a job's nodes fetch from the coordinator.
 pub fn digests(spec: &pb::JobSpec) -> impl Iterator<Item = Digest> {
-    let entries = spec.files.iter().flat_map(|files| &files.inputs).flat_map(|it| &it.entries);
-    entries.filter_map(|entry| Digest::from_bytes(&entry.sha256))
+    entries(spec).filter_map(|entry| Digest::from_bytes(&entry.sha256))
+}
+
+/// Lists the files and directories of all of a job's inputs.
+pub fn entries(spec: &pb::JobSpec) -> impl Iterator<Item = &pb::FileEntry> {
+    spec.files.iter().flat_map(|files| &files.inputs).flat_map(|input| &input.entries)
+}
+
+/// Lists the URIs of a job's inputs, outputs and checkpoints.
+pub fn uris(spec: &pb::JobSpec) -> impl Iterator<Item = &str> {
+    spec.files.iter().flat_map(|files| {
+        let inputs = files.inputs.iter().map(|input| input.uri.as_str());
+        let outputs = files.outputs.iter().map(|output| output.uri.as_str());
+        inputs.chain(outputs).chain(Some(files.checkpoints.as_str()).filter(|it| !it.is_empty()))
+    })
+}
+
+/// Returns the bytes of its file that an entry holds, and the size of that whole file.
+pub fn extent(entry: &pb::FileEntry) -> (Range<u64>, u64) {
+    let (offset, file_size) = entry.piece.map_or((0, entry.size), |it| (it.offset, it.file_size));
+    (offset..offset.saturating_add(entry.size), file_size)
 }
 
 /// Tells whether a URI starts with `SCHEME:/`.
@@ -187,7 +211,9 @@ pub(crate) fn check(
         let valid = |entry: &pb::FileEntry| {
             // Only content that travels through the coordinator needs a digest.
             let fetchable = entry.sha256.len() == 32 || entry.directory || has_scheme(&input.uri);
-            let bounded = entry.rank < ranks && entry.size < MAX_FILE_SIZE.0;
+            let (range, file_size) = extent(entry);
+            let bounded =
+                entry.rank < ranks && range.end <= file_size && file_size < MAX_FILE_SIZE.0;
             fetchable && bounded && relative(&entry.path).is_some()
         };
         if !input.entries.iter().all(valid) {
@@ -205,11 +231,14 @@ pub(crate) fn check(
             InputKind::File | InputKind::Archive => {}
         }
     }
+    if !files.checkpoints.is_empty() && !has_scheme(&files.checkpoints) {
+        return Err(format!("nodes cannot save checkpoints to {}", files.checkpoints));
+    }
     for pb::StagedOutput { name, uri } in &files.outputs {
         check_name(name.as_bytes(), &mut names)?;
         if detached && !has_scheme(uri) {
             return Err(format!(
-                "a detached job cannot deliver to {uri}: stage out to HDFS, or leave out --detach"
+                "a detached job cannot deliver to {uri}: stage out to HDFS or S3, or leave out --detach"
             ));
         }
         let path = Path::new(uri);
@@ -220,9 +249,18 @@ pub(crate) fn check(
             let shared = path.min(other).display();
             return Err(format!("two outputs would go to {shared}: give each its own"));
         }
-        if own_dirs.iter().any(|dir| Path::new(OsStr::from_bytes(dir)).starts_with(path)) {
+        if own_dirs
+            .iter()
+            .chain([&files.checkpoints.as_bytes()])
+            .any(|dir| Path::new(OsStr::from_bytes(dir)).starts_with(path))
+        {
             return Err(format!(
                 "{uri} appears only at the end: put --log-dir and --checkpoint-dir outside it"
+            ));
+        }
+        if !files.checkpoints.is_empty() && path.starts_with(&files.checkpoints) {
+            return Err(format!(
+                "{uri} would be restored as a checkpoint: put it outside --checkpoint-dir"
             ));
         }
         destinations.push(path);
@@ -277,8 +315,8 @@ mod tests {
             let output = pb::StagedOutput { name: "OUT".into(), uri: uri.clone() };
             let input = pb::StagedInput { name: "a".into(), uri, entries, ..Default::default() };
             for files in [
-                pb::JobFiles { inputs: vec![input], outputs: Vec::new() },
-                pb::JobFiles { inputs: Vec::new(), outputs: vec![output] },
+                pb::JobFiles { inputs: vec![input], ..Default::default() },
+                pb::JobFiles { outputs: vec![output], ..Default::default() },
             ] {
                 assert_eq!(check(&files, 1, true, &[]).is_ok(), reached_by_nodes, "{files:?}");
             }
@@ -297,7 +335,7 @@ mod tests {
             let entry = pb::FileEntry { path: path.into(), directory: true, ..Default::default() };
             let input =
                 pb::StagedInput { name: name.into(), entries: vec![entry], ..Default::default() };
-            let files = pb::JobFiles { inputs: vec![input], outputs: Vec::new() };
+            let files = pb::JobFiles { inputs: vec![input], ..Default::default() };
             assert_eq!(check(&files, 1, false, &[]).is_ok(), sound, "{name} {path}");
         }
     }

@@ -14,6 +14,7 @@ pub mod hosts;
 pub mod identity;
 pub mod ids;
 pub mod lanes;
+pub mod local_path;
 pub mod output;
 pub mod plan;
 pub mod process_settings;

@@ -123,7 +123,8 @@ fn check_text(spec: &pb::JobSpec) -> Result<(), SpecError> {
         require!(app.argv.iter().all(|word| !word.contains(&0)), "an argument holds a NUL byte");
         require!(!app.working_dir.contains(&0), "the working directory holds a NUL byte");
     }
-    for pb::Variable { name, value } in spec.apps.iter().flat_map(|app| &app.env).chain(&spec.env) {
+    let of_apps = spec.apps.iter().flat_map(|app| &app.env);
+    for pb::Variable { name, value } in of_apps.chain(&spec.env).chain(&spec.storage_env) {
         require!(
             !(name.is_empty() || name.contains(&b'=') || name.contains(&0) || value.contains(&0)),
             "the variable \"{}\" has an empty name, a = in its name, or a NUL byte",

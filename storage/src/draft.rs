@@ -1,9 +1,12 @@
 //! Names a result that is not yet final, and what lies beside its destination until then.
 
-use mpictl_common::files;
-use mpictl_common::ids::AttemptId;
+use std::ffi::OsStr;
+use std::path::Path;
 
-use crate::Uri;
+use mpictl_common::files;
+use mpictl_common::ids::{AttemptId, JobId};
+
+use crate::{Error, Uri};
 
 /// One attempt's result for one destination, from its beginning until it is discarded.
 ///
@@ -51,6 +54,24 @@ impl Hidden {
 }
 
 impl Draft {
+    /// Tells whether a name is one that some draft has beside its destination.
+    pub fn is_hidden_name(name: &OsStr) -> bool {
+        name.to_str().and_then(Hidden::parse).is_some()
+    }
+
+    /// Tells whether a file's path is one that an interrupted [`crate::Storage::replace`] can leave.
+    pub fn is_left_by_replace(path: &Path) -> bool {
+        let mut hidden = path.iter().map(|name| name.to_str().and_then(Hidden::parse));
+        matches!(hidden.next_back(), Some(Some((.., Hidden::Content))))
+            && hidden.all(|it| it.is_none())
+    }
+
+    /// Makes a draft that no other process works on.
+    pub(crate) fn of_no_job(destination: &Uri) -> Result<Self, Error> {
+        let attempt = AttemptId { job: JobId::random().map_err(Error::other)?, attempt: 1 };
+        Ok(Self { destination: destination.clone(), attempt })
+    }
+
     /// Returns where the result lies after it was withdrawn, until it is discarded.
     pub fn withdrawn_to(&self) -> Uri {
         self.beside(Hidden::Undone)

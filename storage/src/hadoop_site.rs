@@ -86,9 +86,34 @@ pub fn mounted(settings: &Settings, table: &str, path: &str) -> Option<String> {
     links.min_by_key(|(rest, _)| rest.len()).map(|(rest, target)| format!("{target}/{rest}"))
 }
 
+/// Parses a umask as Hadoop writes it: in octal, or as what stays allowed, as in `u=rwx,g=rx,o=`.
+pub fn parse_umask(text: &str) -> Option<u32> {
+    if let Ok(octal) = u32::from_str_radix(text, 8) {
+        return (octal <= 0o777).then_some(octal);
+    }
+    let bits = |letters: &str, table: &[(char, u32)]| {
+        let of = |letter| Some(table.iter().find(|(known, _)| *known == letter)?.1);
+        letters.chars().try_fold(0, |all, letter| Some(all | of(letter)?))
+    };
+    let allowed = text.split(',').try_fold(0, |allowed, clause| {
+        let (who, what) = clause.trim().split_once(['=', '+', '-'])?;
+        let classes = [('u', 0o700), ('g', 0o070), ('o', 0o007), ('a', 0o777)];
+        let who = bits(if who.is_empty() { "a" } else { who }, &classes)?;
+        let what = bits(what, &[('r', 0o444), ('w', 0o222), ('x', 0o111)])?;
+        Some(if clause.contains('-') { allowed } else { allowed | (who & what) })
+    });
+    Some(0o777 & !allowed?)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_umask_is_octal_or_says_what_is_allowed() {
+        let read = ["027", "77", "u=rwx,g=rx,o=", "a+r, u+wx", "1000", "u=z", ""].map(parse_umask);
+        assert_eq!(read, [Some(0o27), Some(0o77), Some(0o27), Some(0o33), None, None, None]);
+    }
 
     #[test]
     fn a_site_may_include_files_and_refer_to_its_own_settings() {

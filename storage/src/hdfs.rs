@@ -8,21 +8,23 @@ use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::future::ready;
-use std::io::{self, Read};
+use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
 use hdfs_native::client::FileStatus;
 use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
 use mpictl_common::files::CHUNK_BYTES;
-use tokio::runtime::{Builder, Runtime};
 
 use crate::hadoop_site::{self, Settings};
 use crate::renaming::{self, Renaming, Seal};
-use crate::{Draft, Entry, Error, ErrorKind, ListError, Scheme, Sink, Source, Storage, Uri};
+use crate::{
+    Draft, Entry, Error, ErrorKind, ListError, Scheme, Sink, Source, Storage, Uri, Variables,
+    remote,
+};
 
 pub const SCHEME: Scheme = Scheme {
     names: &["hdfs", "viewfs"],
@@ -32,14 +34,10 @@ pub const SCHEME: Scheme = Scheme {
 
 /// How much is asked of a DataNode at once, which bounds what is read ahead.
 const READ_BYTES: u64 = 8 << 20;
-/// How long to wait for any one answer. Passing it is a temporary failure.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const DEFAULT_PORT: u16 = 8020;
-
-/// Runs the client library. It has a thread, to renew leases while the caller is busy with a disk.
-static RUNTIME: LazyLock<io::Result<Runtime>> =
-    LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build());
+const UMASK_KEY: &str = "fs.permissions.umask-mode";
+/// Gives nodes the submitter's value of [`UMASK_KEY`].
+const UMASK_VARIABLE: &str = "MPICTL_HDFS_UMASK";
 
 /// Every name service that this process can reach.
 struct Hdfs {
@@ -49,11 +47,17 @@ struct Hdfs {
     settings: LazyLock<Result<Settings, String>>,
     /// A client for each authority that has been used.
     clients: RefCell<HashMap<String, Client>>,
-    /// The directories that `check_destination` has found writable, so that it tries each once.
+    /// The directories that `check_writable` has found writable, so that it tries each once.
     writable: RefCell<HashSet<Uri>>,
 }
 
 impl Storage for Hdfs {
+    fn variables_for_nodes(&self) -> Result<Variables, Error> {
+        self.umask()?;
+        let umask = self.settings.iter().filter_map(|settings| settings.get(UMASK_KEY));
+        Ok(umask.map(|text| (UMASK_VARIABLE.to_owned(), text.clone())).collect())
+    }
+
     fn stat(&self, uri: &Uri) -> Result<Entry, Error> {
         let (client, path) = self.resolve(uri)?;
         self.retry(|| wait(client.get_file_info(&path))).map(|status| entry("", &status))
@@ -77,7 +81,7 @@ impl Storage for Hdfs {
         &self,
         file: &Uri,
         range: Range<u64>,
-        expected_size: Option<u64>,
+        mut expected_size: Option<u64>,
         sink: &mut Sink,
     ) -> Result<(), Error> {
         let (client, path) = self.resolve(file)?;
@@ -87,7 +91,7 @@ impl Storage for Hdfs {
         let mut read_stretch = || {
             let file = open.take().map_or_else(|| wait(client.read(&path)), Ok)?;
             let size = file.file_length() as u64;
-            if expected_size.is_some_and(|expected| expected != size) {
+            if *expected_size.get_or_insert(size) != size {
                 return Err(Error::size_changed());
             }
             let end = range.end.min(size);
@@ -110,11 +114,8 @@ impl Storage for Hdfs {
         Ok(())
     }
 
-    fn check_destination(&self, destination: &Uri) -> Result<(), Error> {
-        if self.exists(destination)? {
-            return Err(Error::destination_exists());
-        }
-        for dir in std::iter::successors(destination.parent(), Uri::parent) {
+    fn check_writable(&self, uri: &Uri) -> Result<(), Error> {
+        for dir in std::iter::successors(uri.parent(), Uri::parent) {
             if self.writable.borrow().contains(&dir) {
                 break;
             }
@@ -131,6 +132,28 @@ impl Storage for Hdfs {
         Ok(())
     }
 
+    fn check_destination(&self, destination: &Uri) -> Result<(), Error> {
+        if self.exists(destination)? {
+            return Err(Error::destination_exists());
+        }
+        self.check_writable(destination)
+    }
+
+    fn replace(&self, uri: &Uri, file: &Entry, source: &Source) -> Result<(), Error> {
+        let draft = Draft::of_no_job(uri)?;
+        let hidden = draft.hidden();
+        let ((client, from), (_, to)) = (self.resolve(&hidden)?, self.resolve(uri)?);
+        self.begin(&draft)?;
+        let written = self.create(&hidden, file.mode, true, source);
+        let renamed = written.and_then(|()| self.retry(|| wait(client.rename(&from, &to, true))));
+        renamed.inspect_err(|_| drop(wait(client.delete(&from, false))))
+    }
+
+    fn remove(&self, uri: &Uri) -> Result<(), Error> {
+        let (client, path) = self.resolve(uri)?;
+        self.retry(|| wait(client.delete(&path, false))).map(drop)
+    }
+
     fn begin(&self, draft: &Draft) -> Result<(), Error> {
         // The first write makes the hidden name, because the result may be a single file.
         draft.destination.parent().map_or(Ok(()), |parent| self.mkdirs(&parent))
@@ -141,23 +164,7 @@ impl Storage for Hdfs {
     }
 
     fn write(&self, draft: &Draft, file: &Entry, source: &Source) -> Result<(), Error> {
-        let (client, path) = self.resolve(&draft.hidden().join(&file.path))?;
-        // A retry may overwrite the file only if an earlier try of ours created it.
-        let mut created = false;
-        self.retry(|| {
-            let mut content = source().map_err(Error::other)?;
-            let options = WriteOptions::default().permission(file.mode).overwrite(created);
-            let mut writer = wait(client.create(&path, options))?;
-            created = true;
-            loop {
-                let mut data = Vec::with_capacity(CHUNK_BYTES);
-                let read = content.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data);
-                if read.map_err(Error::other)? == 0 {
-                    return wait(writer.close());
-                }
-                wait(writer.write_bytes(data.into()))?;
-            }
-        })
+        self.create(&draft.hidden().join(&file.path), file.mode, false, source)
     }
 
     fn commit(&self, draft: &Draft) -> Result<(), Error> {
@@ -193,7 +200,8 @@ impl Renaming for Hdfs {
 
     fn mkdirs(&self, uri: &Uri) -> Result<(), Error> {
         let (client, path) = self.resolve(uri)?;
-        self.retry(|| wait(client.mkdirs(&path, 0o755, true)))
+        let mode = 0o777 & !self.umask()?;
+        self.retry(|| wait(client.mkdirs(&path, mode, true)))
     }
 
     fn delete(&self, uri: &Uri) -> Result<(), Error> {
@@ -251,20 +259,47 @@ impl Hdfs {
     }
 
     /// Repeats `work` while it fails temporarily, for `retry_for` from its first failure.
-    fn retry<T>(&self, mut work: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-        let mut failing_since = None;
-        loop {
-            match work() {
-                Err(error)
-                    if error.kind() == ErrorKind::Temporary
-                        && failing_since.get_or_insert_with(Instant::now).elapsed()
-                            < self.retry_for =>
-                {
-                    std::thread::sleep(RETRY_PAUSE);
+    fn retry<T>(&self, work: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+        remote::retry(self.retry_for, work)
+    }
+
+    /// Returns the permission bits that nothing new may have.
+    fn umask(&self) -> Result<u32, Error> {
+        let settings = self.settings.as_ref().map_err(Error::other)?;
+        let text = std::env::var(UMASK_VARIABLE).ok().or_else(|| settings.get(UMASK_KEY).cloned());
+        let text = text.unwrap_or_else(|| "022".to_owned());
+        hadoop_site::parse_umask(&text).ok_or_else(|| {
+            Error::other(format!("{UMASK_KEY} is {text:?}; write it as 027 or u=rwx,g=rx,o="))
+        })
+    }
+
+    /// Writes a whole file. It fails if the file exists, unless `overwrite` is set.
+    fn create(
+        &self,
+        uri: &Uri,
+        mode: u32,
+        mut overwrite: bool,
+        source: &Source,
+    ) -> Result<(), Error> {
+        let (client, path) = self.resolve(uri)?;
+        // Those who may read the file on the node may also write it, if the umask allows that.
+        let writers = if mode & 0o200 == 0 { 0 } else { (mode & 0o044) >> 1 };
+        let mode = (mode | writers) & !self.umask()?;
+        self.retry(|| {
+            let mut content = source().map_err(Error::other)?;
+            let options = WriteOptions::default().permission(mode).overwrite(overwrite);
+            let mut writer = wait(client.create(&path, options))?;
+            // The file is ours now, so a retry may overwrite it.
+            overwrite = true;
+            loop {
+                let mut data = Vec::with_capacity(CHUNK_BYTES);
+                let read = content.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut data);
+                if read.map_err(Error::other)? == 0 {
+                    return wait(writer.close());
                 }
-                outcome => return outcome,
+                wait(writer.write_bytes(data.into()))?;
             }
-        }
+        })
     }
 }
 
@@ -304,13 +339,9 @@ fn path_of(uri: &Uri) -> Result<&str, Error> {
     uri.path().to_str().ok_or_else(|| Error::other("names in HDFS must be UTF-8"))
 }
 
-/// Blocks until a call of the client library has ended, or [`ANSWER_TIMEOUT`] has passed.
+/// Blocks until a call of the client library has ended.
 fn wait<T>(call: impl Future<Output = Result<T, HdfsError>>) -> Result<T, Error> {
-    let runtime = RUNTIME
-        .as_ref()
-        .map_err(|error| Error::other(format!("cannot start a thread: {error}")))?;
-    let answer = runtime.block_on(async { tokio::time::timeout(ANSWER_TIMEOUT, call).await });
-    answer.unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into())).map_err(explain)
+    remote::wait(async { call.await.map_err(explain) })
 }
 
 /// Turns an error of the client library into a short cause, with a remedy where one is known.
@@ -347,5 +378,7 @@ fn explain(error: HdfsError) -> Error {
 
 fn entry(name: &str, status: &FileStatus) -> Entry {
     let (directory, size) = (status.isdir, status.length as u64);
-    Entry { path: name.into(), directory, size, mode: u32::from(status.permission) & 0o777 }
+    let (mode, version) =
+        (u32::from(status.permission) & 0o777, status.modification_time.to_string());
+    Entry { path: name.into(), directory, size, mode, version }
 }

@@ -11,11 +11,14 @@ mod cached_file;
 mod claim;
 mod draft;
 mod error;
+pub mod glob;
 mod hadoop_site;
 mod hdfs;
 mod local;
+mod remote;
 mod removal;
 mod renaming;
+mod s3;
 pub mod tree;
 mod undo;
 mod uri;
@@ -36,7 +39,7 @@ pub use self::undo::UndoError;
 pub use self::uri::{Uri, UriError};
 
 /// Every kind of storage that nodes reach themselves. A URI with no scheme is a local path.
-const SCHEMES: &[Scheme] = &[hdfs::SCHEME];
+const SCHEMES: &[Scheme] = &[hdfs::SCHEME, s3::SCHEME];
 
 /// Describes one kind of storage: how its URIs are written, and how to open it.
 struct Scheme {
@@ -72,6 +75,9 @@ impl Storages {
     }
 }
 
+/// The names and values of environment variables.
+pub type Variables = Vec<(String, String)>;
+
 /// Takes a piece of a file with its offset in the file. An error ends the read.
 pub type Sink<'a> = dyn FnMut(u64, &[u8]) -> Result<(), String> + 'a;
 
@@ -81,7 +87,8 @@ pub type Source<'a> = dyn Fn() -> io::Result<Box<dyn Read + 'a>> + 'a;
 /// A place that holds a job's inputs and results.
 ///
 /// Every call blocks, so async code must make it on a blocking thread. An implementation retries
-/// temporary failures itself, and never overwrites anything outside a draft.
+/// temporary failures itself, and overwrites nothing outside a draft, except in
+/// [`Storage::replace`].
 ///
 /// # Making a result
 ///
@@ -99,6 +106,12 @@ pub type Source<'a> = dyn Fn() -> io::Result<Box<dyn Read + 'a>> + 'a;
 /// It keeps that under the hidden names of `draft.rs`, where [`Storages::recover`] looks for it. So
 /// after a crash, any process can repeat or undo what another began.
 pub trait Storage: Send {
+    /// Returns variables with which a process on another host, which lacks this user's files of
+    /// settings, uses the storage as this one does. They may hold secrets.
+    fn variables_for_nodes(&self) -> Result<Variables, Error> {
+        Ok(Vec::new())
+    }
+
     /// Describes a file or a directory, in an entry with an empty path. Links are followed.
     fn stat(&self, uri: &Uri) -> Result<Entry, Error>;
 
@@ -122,9 +135,19 @@ pub trait Storage: Send {
         sink: &mut Sink,
     ) -> Result<(), Error>;
 
-    /// Checks that nothing is at `destination`, and that this user could make a result there. The
-    /// check leaves nothing behind.
+    /// Checks that this user could make a file or a directory at `uri`. The check leaves nothing behind.
+    fn check_writable(&self, uri: &Uri) -> Result<(), Error>;
+
+    /// Checks that nothing is at `destination`, and that this user could make a result there.
     fn check_destination(&self, destination: &Uri) -> Result<(), Error>;
+
+    /// Writes a file at `uri`, with its missing parents, in place of any file that is
+    /// there. A reader finds the old content or the new, and never a part. `file` gives the size and
+    /// the mode. If `source` fails at any point, the old content stays.
+    fn replace(&self, uri: &Uri, file: &Entry, source: &Source) -> Result<(), Error>;
+
+    /// Removes a file or an empty directory. It is no error if nothing is there.
+    fn remove(&self, uri: &Uri) -> Result<(), Error>;
 
     /// Prepares for writing a draft. It keeps what has been written to the draft already.
     fn begin(&self, draft: &Draft) -> Result<(), Error>;

@@ -74,19 +74,39 @@ impl Storage for Local {
         Ok(())
     }
 
-    fn check_destination(&self, destination: &Uri) -> Result<(), Error> {
-        let Some(nearest) = destination.path().ancestors().find(|path| exists(path)) else {
+    fn check_writable(&self, uri: &Uri) -> Result<(), Error> {
+        let Some(nearest) = uri.path().ancestors().skip(1).find(|path| exists(path)) else {
             return Ok(());
         };
-        if nearest == destination.path() {
-            return Err(Error::destination_exists());
-        }
         if !nearest.is_dir() {
             return Err(Error::other(format!("{} is not a directory", nearest.display())));
         }
         access(nearest, AccessFlags::W_OK | AccessFlags::X_OK).map_err(|errno| {
             Error::other(format!("cannot write to {}: {}", nearest.display(), errno.desc()))
         })
+    }
+
+    fn check_destination(&self, destination: &Uri) -> Result<(), Error> {
+        if exists(destination.path()) {
+            return Err(Error::destination_exists());
+        }
+        self.check_writable(destination)
+    }
+
+    fn replace(&self, uri: &Uri, file: &Entry, source: &Source) -> Result<(), Error> {
+        let draft = Draft::of_no_job(uri)?;
+        let hidden = draft.hidden();
+        let written = self.write(&draft, &Entry { path: PathBuf::new(), ..file.clone() }, source);
+        let renamed = written.and_then(|()| Ok(fs::rename(hidden.path(), uri.path())?));
+        renamed.or_else(|error| self.delete(&hidden).and(Err(error)))
+    }
+
+    fn remove(&self, uri: &Uri) -> Result<(), Error> {
+        let path = uri.path();
+        match if path.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) } {
+            Err(error) if !is_absent(&error) => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 
     fn begin(&self, draft: &Draft) -> Result<(), Error> {
@@ -200,7 +220,9 @@ fn describe(path: &Path, name: PathBuf) -> Result<Entry, Error> {
     if !directory && !metadata.is_file() {
         return Err(Error::other("it is neither a regular file nor a directory"));
     }
-    Ok(Entry { path: name, directory, size: if directory { 0 } else { metadata.len() }, mode })
+    let size = if directory { 0 } else { metadata.len() };
+    let version = format!("{}.{}", metadata.mtime(), metadata.mtime_nsec());
+    Ok(Entry { path: name, directory, size, mode, version })
 }
 
 /// Opens a file of a draft for writing, after making its parents. Whatever `mode` says, the owner

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Storage, Uri};
 
 /// Describes a file or a directory.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Entry {
     /// The path within what was listed, which itself has an empty path.
     pub path: PathBuf,
@@ -16,6 +16,8 @@ pub struct Entry {
     pub size: u64,
     /// The nine permission bits.
     pub mode: u32,
+    /// A text that is different after the file's content has been replaced.
+    pub version: String,
 }
 
 /// Says which entry could not be listed, and why.
@@ -40,6 +42,12 @@ pub enum Names {
     Data,
 }
 
+impl Names {
+    pub fn hold(self, name: &OsStr) -> bool {
+        self == Self::All || !matches!(name.as_bytes().first(), Some(b'_' | b'.'))
+    }
+}
+
 /// Joins `path` to `root`. Unlike [`Path::join`], it adds no slash if `path` is empty.
 pub fn within(root: &Path, path: &Path) -> PathBuf {
     if path.as_os_str().is_empty() { root.to_owned() } else { root.join(path) }
@@ -55,8 +63,7 @@ pub fn list(
     limit: usize,
     names: Names,
 ) -> Result<Vec<Entry>, ListError> {
-    let wanted =
-        |name: &OsStr| names == Names::All || !matches!(name.as_bytes().first(), Some(b'_' | b'.'));
+    let wanted = |name: &OsStr| names.hold(name);
     let (mut all, mut next) = (vec![storage.stat(root)?], 0);
     while next < all.len() && all.len() <= limit {
         if all[next].directory {

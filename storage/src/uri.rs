@@ -79,12 +79,12 @@ impl Uri {
     }
 
     /// Returns the scheme in lower case. It is empty for a local path.
-    pub(crate) fn scheme(&self) -> &'static str {
+    pub fn scheme(&self) -> &'static str {
         self.service.as_ref().map_or("", |service| service.scheme)
     }
 
     /// Returns what stands between `//` and the path, which may be nothing.
-    pub(crate) fn authority(&self) -> &str {
+    pub fn authority(&self) -> &str {
         self.service.as_ref().map_or("", |service| &service.authority)
     }
 
@@ -117,9 +117,16 @@ impl Uri {
             None => ("", rest),
         };
         let names: Vec<&str> = path.split('/').filter(|name| !name.is_empty()).collect();
-        if names.iter().any(|name| matches!(*name, "." | "..")) {
+        let refuse = |fault| {
             let forms = SCHEMES[index].forms.join(" or ");
-            return Some(Err(UriError(format!("write {forms}, with no . or .."))));
+            Some(Err(UriError(format!("write {forms}, with no {fault}"))))
+        };
+        if names.iter().any(|name| matches!(*name, "." | "..")) {
+            return refuse(". or ..");
+        }
+        // A URI is shown in messages and stored with the job.
+        if authority.contains('@') {
+            return refuse("user or key in it");
         }
         let service = Some(Service { index, scheme, authority: authority.to_owned() });
         let path = format!("/{}", names.join("/")).into();
@@ -180,7 +187,11 @@ mod tests {
     fn what_is_no_uri_is_refused_with_the_way_to_write_one() {
         for (text, message) in [
             ("hdfs:///a/../b", "write hdfs:///PATH or hdfs://NAMESERVICE/PATH, with no . or .."),
-            ("ftp://host/a", "a URI is a path on this host, hdfs://... or viewfs://..."),
+            (
+                "ftp://host/a",
+                "a URI is a path on this host, hdfs://..., viewfs://..., s3://... or s3a://...",
+            ),
+            ("s3a://key:secret@bucket/a", "write s3://BUCKET/PATH, with no user or key in it"),
             ("", "the URI is empty"),
         ] {
             assert_eq!(text.parse::<Uri>().unwrap_err().to_string(), message);

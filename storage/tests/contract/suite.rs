@@ -3,11 +3,13 @@
 //! To run them on a storage, include this file as a module and define a function `fixture` in the
 //! parent module. It returns a [`Fixture`] for each test, or `None` to skip the test.
 
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
 use mpictl_common::ids::{AttemptId, JobId};
+use mpictl_storage::glob::Glob;
 use mpictl_storage::tree::{self, Names};
 use mpictl_storage::{Draft, Entry, Error, ErrorKind, Storage, Storages, Uri};
 
@@ -47,7 +49,7 @@ impl Fixture {
 
     fn write(&self, draft: &Draft, path: &str, content: &[u8]) -> Result<(), Error> {
         let size = content.len() as u64;
-        let file = Entry { path: path.into(), directory: false, size, mode: 0o600 };
+        let file = Entry { path: path.into(), size, mode: 0o600, ..Entry::default() };
         self.storage().write(draft, &file, &|| Ok(Box::new(content)))
     }
 
@@ -96,13 +98,16 @@ impl Fixture {
         Ok(content)
     }
 
-    /// Lists the files at all depths beneath `path`, but not a storage's marker of a whole result.
+    /// Lists the files at all depths beneath `path`, but not a storage's marker of a whole result or its
+    /// record of a commit.
     fn files(&self, path: &str, names: Names) -> Vec<String> {
         let all = match tree::list(self.storage(), &self.uri(path), 100, names) {
             Err(error) if error.cause.kind() == ErrorKind::NotFound => Vec::new(),
             listed => listed.unwrap(),
         };
-        let files = all.into_iter().filter(|it| !it.directory && !it.path.ends_with("_SUCCESS"));
+        let is_own =
+            |path: &Path| path.ends_with("_SUCCESS") || path.extension() == Some("commit".as_ref());
+        let files = all.into_iter().filter(|it| !it.directory && !is_own(&it.path));
         files.map(|file| file.path.to_str().unwrap().to_owned()).collect()
     }
 }
@@ -327,4 +332,57 @@ fn pieces_come_in_any_order_unless_nodes_reach_the_storage() {
         }
         Err(error) => assert!(fixture.root.is_reached_by_nodes(), "{error}"),
     }
+}
+
+#[test]
+fn a_file_is_replaced_whole_or_not_at_all() {
+    struct Failing;
+    impl Read for Failing {
+        fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+            Err(io::Error::other("it is being written"))
+        }
+    }
+    let Some(fixture) = fixture() else { return };
+    let (storage, uri) = (fixture.storage(), fixture.uri("new/f"));
+    let mut versions = Vec::new();
+    // The second is more than any storage writes at once.
+    for content in [b"old".to_vec(), vec![7; 9 << 20]] {
+        let file = Entry { size: content.len() as u64, mode: 0o600, ..Entry::default() };
+        storage.replace(&uri, &file, &|| Ok(Box::new(&content[..]))).unwrap();
+        let other = vec![8; content.len()];
+        storage.replace(&uri, &file, &|| Ok(Box::new(other.chain(Failing)))).unwrap_err();
+        assert!(fixture.read("new/f", 0..u64::MAX, None).unwrap() == content);
+        assert_eq!(fixture.files("", Names::All), ["new/f"]);
+        versions.push(storage.stat(&uri).unwrap().version);
+    }
+    assert_ne!(versions[0], versions[1]);
+    ["new/f", "new/f", "new"].iter().for_each(|path| storage.remove(&fixture.uri(path)).unwrap());
+    assert!(fixture.names().is_empty());
+}
+
+#[test]
+fn a_pattern_matches_names_at_each_depth() {
+    let Some(fixture) = fixture() else { return };
+    fixture
+        .commit_with("in", &["a1/x.txt", "a1/.y.txt", "a1/_z.txt", "a2/d/w.txt", "b/x.csv", "a3"]);
+    let matches = |pattern: &str, names| {
+        let glob = Glob::of(&fixture.uri(pattern)).unwrap();
+        let found = glob.matches(fixture.storage(), 9, names).unwrap();
+        found.iter().map(|it| it.path.to_str().unwrap()).collect::<Vec<_>>().join(" ")
+    };
+    for (pattern, expected) in [
+        ("in/a?", "a1 a2 a3"),
+        ("in/*/x.{txt,csv}", "a1/x.txt b/x.csv"),
+        ("in/**/*.txt", "a1/x.txt a2/d/w.txt"),
+        ("in/a[2-9]/**", "a2/d"),
+        ("in/a1/_*", "_z.txt"),
+        ("absent/*", ""),
+    ] {
+        assert_eq!(matches(pattern, Names::Data), expected, "{pattern}");
+    }
+    assert_eq!(matches("in/a1/*", Names::All), "_z.txt x.txt");
+    assert!(Glob::of(&fixture.uri("in/a1")).is_none());
+    assert!(
+        Glob::of(&fixture.uri("in/*")).unwrap().matches(fixture.storage(), 2, Names::Data).is_err()
+    );
 }

@@ -2,10 +2,12 @@
 //! coordinator that need no certificate: direct calls, a Unix socket, and methods for a provider.
 
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::identity::Identity;
+use mpictl_common::ids::JobId;
 use mpictl_common::ids::NodeName;
 use mpictl_common::task;
 use mpictl_common::transport::{self, CONNECTION_WINDOW, STREAM_WINDOW, Transport};
@@ -72,6 +74,8 @@ pub struct Coordinator {
     pub(crate) unopened_lanes: UnopenedLanes,
     /// The CA and the audit log. Only a standing coordinator has them here.
     pub(crate) trust: Option<Trust>,
+    /// The id for the next job, if a provider has chosen it.
+    pub(crate) next_job: Arc<Mutex<Option<JobId>>>,
 }
 
 impl Coordinator {
@@ -88,6 +92,17 @@ impl Coordinator {
     pub fn for_one_job(node_timeout: Duration) -> Self {
         let timeouts = Timeouts { node: node_timeout, orphan: node_timeout };
         Self::unstored(Settings { timeouts, policy: Policy::ONE_JOB })
+    }
+
+    /// Gives the next job this id in place of a random one.
+    pub fn name_next_job(&self, job: JobId) {
+        *self.next_job.lock().unwrap_or_else(PoisonError::into_inner) = Some(job);
+    }
+
+    /// Returns the id for a job that is being submitted.
+    pub(crate) fn new_job_id(&self) -> Result<JobId, getrandom::Error> {
+        let chosen = self.next_job.lock().unwrap_or_else(PoisonError::into_inner).take();
+        chosen.map_or_else(JobId::random, Ok)
     }
 
     fn unstored(settings: Settings) -> Self {
@@ -108,6 +123,7 @@ impl Coordinator {
             results,
             unopened_lanes,
             trust: None,
+            next_job: Arc::default(),
         }
     }
 
@@ -150,6 +166,7 @@ impl Coordinator {
             results: ResultRelay::default(),
             unopened_lanes: UnopenedLanes::default(),
             trust: Some(trust),
+            next_job: Arc::default(),
         })
     }
 

@@ -43,6 +43,8 @@ situations! {
     RanksForgotten,
     FrozenPastLease,
     ResultsCommitted,
+    ResultsSalvaged,
+    LastCheckpointsSaved,
     CommitUndone,
     NodeGone,
     NodePreempted,

@@ -47,7 +47,7 @@ impl Client {
             apps: vec![app(ranks)],
             timing: Some(timing),
             detached: true,
-            files: program.has_results.then(results),
+            files: files_of(&program),
             ..Default::default()
         };
         Self {
@@ -163,6 +163,13 @@ impl Client {
         if self.program.has_results {
             env.storage.judge(job, status);
         }
+        if status.has_partial_results {
+            assert!(
+                self.program.always_stages_out && verdict.reason() != Reason::None,
+                "{status:?}"
+            );
+            env.checker.note(Situation::ResultsSalvaged);
+        }
         let policy = self.spec.restart.clone().unwrap_or_default();
         let flaw = self.program.failure();
         let retried = flaw.is_some() && policy.restarts > 0 && policy.on_any_failure;
@@ -190,8 +197,13 @@ impl Client {
     }
 }
 
-/// One result for each rank, in a storage that nodes write themselves.
-fn results() -> pb::JobFiles {
+/// One result for each rank, and checkpoints, in a storage that nodes write themselves.
+fn files_of(program: &Program) -> Option<pb::JobFiles> {
     let output = pb::StagedOutput { name: "OUT".into(), uri: "hdfs://store/part-{rank}".into() };
-    pb::JobFiles { inputs: Vec::new(), outputs: vec![output] }
+    (program.has_results || program.has_checkpoints).then(|| pb::JobFiles {
+        inputs: Vec::new(),
+        outputs: program.has_results.then_some(output).into_iter().collect(),
+        checkpoints: if program.has_checkpoints { "hdfs://store/saved" } else { "" }.into(),
+        always_stage_out: program.always_stages_out,
+    })
 }

@@ -23,6 +23,10 @@ pub struct Program {
     pub spawn: Option<Spawn>,
     /// Each rank of world 0 has a result.
     pub has_results: bool,
+    /// They are uploaded even if the job fails.
+    pub always_stages_out: bool,
+    /// The job keeps checkpoints in the storage.
+    pub has_checkpoints: bool,
     /// In the first attempt, the storage refuses this step for the result of rank 0.
     pub refused: Option<StageStep>,
 }
@@ -68,6 +72,8 @@ impl Program {
             flaw: rng.choice(flaws).filter(|_| rng.u8(..5) == 0),
             spawn: (rng.u8(..3) == 0)
                 .then(|| Spawn { ranks: rng.u32(1..4), broken: rng.u8(..3) == 0 }),
+            always_stages_out: has_results && rng.bool(),
+            has_checkpoints: rng.u8(..4) == 0,
         }
     }
 

@@ -64,6 +64,8 @@ pub struct Shepherd {
     /// The ranks, by slot. A rank's pid is its slot.
     ranks: Vec<Rank>,
     stager: Option<Stager>,
+    /// The share that commits what all shares write to.
+    committer: u32,
     /// It has been released, or has given up on its lease.
     is_leaving: bool,
     /// The shares of each world.
@@ -96,6 +98,7 @@ impl Shepherd {
             program: env.programs[&id.job],
             ranks: Vec::new(),
             stager: None,
+            committer: 0,
             is_leaving: false,
             members: BTreeMap::new(),
             busy_until: ready_at,
@@ -141,9 +144,9 @@ impl Shepherd {
         self.busy_until.take_if(|until| *until <= env.now);
         self.start_one(env);
         (0..self.ranks.len()).for_each(|slot| self.run(slot, env));
-        if let Some(end) = self.stager.as_mut().and_then(|stager| stager.step(env)) {
-            self.stager = None;
-            self.handle(Event::Files(end), env);
+        if let Some(news) = self.stager.as_mut().and_then(|stager| stager.step(env)) {
+            self.stager.take_if(|stager| !stager.is_watching());
+            self.handle(Event::Files(news), env);
         }
         loop {
             self.share.tick(clock(env), &mut self.effects);
@@ -209,6 +212,12 @@ impl Shepherd {
     fn start_one(&mut self, env: &mut Environment) {
         let next = self.share.next_to_start(clock(env)).filter(|_| self.busy_until.is_none());
         let Some(slot) = next else { return };
+        let is_watched = self.stager.as_ref().is_some_and(Stager::is_watching);
+        assert_eq!(
+            is_watched, env.programs[&self.id.job].has_checkpoints,
+            "{} starts a rank",
+            self.id
+        );
         self.busy_until = Some(env.soon());
         let process = self.ranks[slot].process;
         if !self.program.can_start(process) {
@@ -330,9 +339,12 @@ impl Shepherd {
             Effect::Stage(step) => {
                 let own = self.slots_of(0).into_iter().map(|slot| self.ranks[slot].process.rank);
                 let ranks: Vec<_> = own.collect();
-                self.stager =
-                    step.map(|step| Stager::start(step, self.id, self.number, &ranks, env));
+                self.stager = step.map(|step| {
+                    Stager::start(step, self.id, self.number == self.committer, &ranks, env)
+                });
             }
+            Effect::SaveLast => self.stager.as_mut().unwrap().save_last(env),
+            Effect::Salvage(salvage) => self.committer = salvage.committer,
             Effect::Signal(signal) => {
                 (0..self.ranks.len()).for_each(|slot| self.signal(slot, signal, env));
             }

@@ -83,7 +83,8 @@ impl Storage {
         self.rolled_back.contains(&job)
     }
 
-    /// Checks that a job's results agree with its verdict: all of its last attempt's, or none.
+    /// Checks that a job's results agree with its verdict: all of its last attempt's, or none, or some that
+    /// it says are partial.
     ///
     /// An attempt that loses every share has nobody left to undo it. Its results are then never final,
     /// so that the next run can tell.
@@ -91,6 +92,8 @@ impl Storage {
         let (verdict, named) = (status.verdict.as_ref().unwrap(), || self.named_of(job));
         let agrees = if verdict.reason() == Reason::None {
             named().filter(|named| named.attempt == status.attempt).count() == status.size as usize
+        } else if status.has_partial_results {
+            self.was_rolled_back(job) || named().all(|named| named.attempt == status.attempt)
         } else {
             let had_help = |attempt| self.ended_in_order.contains(&AttemptId { job, attempt });
             self.was_rolled_back(job) || named().all(|it| !it.is_final && !had_help(it.attempt))

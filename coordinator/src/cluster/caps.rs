@@ -103,7 +103,9 @@ impl QueueUsage {
 fn spec_memory(spec: &Spec) -> u64 {
     let spec = spec.message();
     let inputs = spec.files.iter().flat_map(|files| &files.inputs);
-    let items = spec.env.len() + inputs.map(|input| input.entries.len()).sum::<usize>();
+    let items = spec.env.len()
+        + spec.storage_env.len()
+        + inputs.map(|input| input.entries.len()).sum::<usize>();
     (spec.encoded_len() + items * ITEM_OVERHEAD + apps_overhead(&spec.apps)) as u64
 }
 

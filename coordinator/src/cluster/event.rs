@@ -21,7 +21,7 @@ pub enum Event {
     /// A node offers one more free port, in place of one that an attempt has taken.
     FreePort(NodeName, u32),
     /// A node says something about its share of an attempt.
-    News(NodeName, AttemptId, pb::news::Kind),
+    News(NodeName, AttemptId, Box<pb::news::Kind>),
     /// The node is known to have ended, with its ranks, for this cause.
     NodeGone(NodeName, String),
     /// An admin takes the node out of service (true) or puts it back (false).

@@ -36,12 +36,15 @@ impl Cluster {
     ///
     /// A lost node may come back with a share whose loss is not stored yet. That share cannot be torn
     /// down yet, and a link would renew the lease that the job's next attempt is waiting out.
+    ///
+    /// An agent may outlive its provider's word by seconds. A job that was placed on it would be lost.
     pub fn turns_away(&self, name: &NodeName, hello: &Hello) -> bool {
         let loss_is_unstored = |id: &AttemptId| {
             self.jobs.get(id.job).is_some_and(|job| !job.is_stored() && job.may_run_again())
         };
         let is_lost = self.context.nodes.get(name).is_some_and(Node::is_lost);
         self.context.nodes.is_overtaken(name, hello)
+            || self.context.nodes.is_given_up(name, hello)
             || (is_lost && hello.shares.iter().any(loss_is_unstored))
     }
 
@@ -209,6 +212,12 @@ impl Cluster {
             self.edit(job, |job, context| job.lose_share(share, name, cause, renewed_at, context));
         }
         self.forget_when_due(name);
+    }
+
+    /// Loses a node on its provider's word, for as long as its present agent lives.
+    pub(super) fn give_up_node(&mut self, name: &NodeName, cause: &str, loss: Loss) {
+        self.context.nodes.give_up(name);
+        self.lose_node(name, cause, loss);
     }
 
     pub(super) fn remove_node(&mut self, name: &NodeName) {

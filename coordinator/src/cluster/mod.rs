@@ -138,8 +138,8 @@ impl Cluster {
             Event::LinkDown(node) => self.link_down(&node),
             Event::Ping(node, heartbeat) => self.answer_ping(node, heartbeat),
             Event::FreePort(node, port) => self.hear_free_port(&node, port),
-            Event::News(node, id, news) => self.hear_news(&node, id, news),
-            Event::NodeGone(node, cause) => self.lose_node(&node, &cause, Loss::RanksGone),
+            Event::News(node, id, news) => self.hear_news(&node, id, *news),
+            Event::NodeGone(node, cause) => self.give_up_node(&node, &cause, Loss::RanksGone),
             Event::Drain(node, draining) => self.context.nodes.set_draining(&node, draining),
             Event::Remove(node) => self.remove_node(&node),
             Event::Goodbye(node) => self.hear_goodbye(&node),
@@ -230,7 +230,9 @@ impl Cluster {
     fn hear_provider(&mut self, news: &ProviderNews) {
         match news {
             ProviderNews::Preempting(name, _) => self.context.nodes.set_draining(name, true),
-            ProviderNews::Abandoned(name, cause) => self.lose_node(name, cause, Loss::Unconfirmed),
+            ProviderNews::Abandoned(name, cause) => {
+                self.give_up_node(name, cause, Loss::Unconfirmed)
+            }
             _ => {}
         }
         self.jobs.edit_all().for_each(|job| job.hear_provider(news, &self.context.nodes));

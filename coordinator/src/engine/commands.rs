@@ -219,7 +219,7 @@ impl Engine {
         if self.links.is_current(&node, id) {
             self.apply(match message {
                 NodeMessage::Ping(heartbeat) => Event::Ping(node, heartbeat),
-                NodeMessage::News(attempt, news) => Event::News(node, attempt, *news),
+                NodeMessage::News(attempt, news) => Event::News(node, attempt, news),
                 NodeMessage::FreePort(port) => Event::FreePort(node, port),
                 NodeMessage::Goodbye => Event::Goodbye(node),
             });

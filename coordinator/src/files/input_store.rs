@@ -8,6 +8,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -151,10 +152,11 @@ impl InputStore {
     }
 
     /// Serves a file from where it lies. This does nothing if there is a state directory.
-    pub fn lend(&self, user: &UserName, digest: Digest, path: PathBuf, size: u64) {
+    pub fn lend(&self, user: &UserName, digest: Digest, path: PathBuf, range: Range<u64>) {
         let mut inner = self.lock();
         if inner.directory.is_none() {
-            inner.insert(user, StoredFile::new(digest, size, Location::Lent(path)));
+            let location = Location::Lent(path, range.start);
+            inner.insert(user, StoredFile::new(digest, range.end - range.start, location));
         }
     }
 
@@ -361,7 +363,7 @@ mod tests {
     fn a_lent_file_that_has_changed_is_blamed_and_never_deleted() {
         let (file, ada) = (NamedTempFile::new().unwrap(), "ada".parse().unwrap());
         let inputs = InputStore::default();
-        inputs.lend(&ada, digest(b"one"), file.path().into(), 3);
+        inputs.lend(&ada, digest(b"one"), file.path().into(), 0..3);
         assert!(matches!(inputs.read(&ada, digest(b"one"), 3, 0), Err(InputError::Changed)));
         assert!(file.path().exists());
     }

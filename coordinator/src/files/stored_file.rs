@@ -24,8 +24,8 @@ pub struct StoredFile {
 pub enum Location {
     /// A file in the state directory.
     Own(PathBuf),
-    /// The user's own file, which is never deleted.
-    Lent(PathBuf),
+    /// The user's own file, from this offset on. It is never deleted.
+    Lent(PathBuf, u64),
     /// A part of the pack, which starts at this offset.
     Packed(Arc<File>, u64),
 }
@@ -46,13 +46,14 @@ impl StoredFile {
     }
 
     pub fn is_lent(&self) -> bool {
-        matches!(self.location, Location::Lent(_))
+        matches!(self.location, Location::Lent(..))
     }
 
     pub fn read_at(&self, data: &mut [u8], offset: u64) -> io::Result<()> {
         match &self.location {
-            Location::Own(path) | Location::Lent(path) => {
-                File::open(path)?.read_exact_at(data, offset)
+            Location::Own(path) => File::open(path)?.read_exact_at(data, offset),
+            Location::Lent(path, start) => {
+                File::open(path)?.read_exact_at(data, start.saturating_add(offset))
             }
             Location::Packed(file, start) => file.read_exact_at(data, start.saturating_add(offset)),
         }
@@ -102,7 +103,7 @@ impl StoredFile {
     }
 
     fn stamp(&self) -> Stamp {
-        let (Location::Own(path) | Location::Lent(path)) = &self.location else { return None };
+        let (Location::Own(path) | Location::Lent(path, _)) = &self.location else { return None };
         fs::metadata(path).ok().map(|found| (found.len(), found.mtime(), found.mtime_nsec()))
     }
 }

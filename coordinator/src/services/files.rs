@@ -2,6 +2,7 @@
 //! `crate::files`.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -36,8 +37,8 @@ impl From<InputError> for Status {
 impl Coordinator {
     /// Serves a file of this process's own user to nodes from where it lies, so that it needs no
     /// upload. A coordinator with a state directory ignores this.
-    pub fn lend(&self, user: &UserName, digest: Digest, path: PathBuf, size: u64) {
-        self.inputs.lend(user, digest, path, size);
+    pub fn lend(&self, user: &UserName, digest: Digest, path: PathBuf, range: Range<u64>) {
+        self.inputs.lend(user, digest, path, range);
     }
 
     /// Reads one chunk of a file that the job's specification lists. If the copy is gone, the job's

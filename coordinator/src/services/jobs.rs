@@ -1,7 +1,6 @@
 //! The `Jobs` service: submitting, reading, watching and signalling jobs.
 
 use mpictl_common::identity::{Caller, Identity};
-use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_common::states::State;
@@ -63,7 +62,7 @@ impl Jobs for Coordinator {
         check_request_id(&request_id, 1)?;
         let spec = Spec::try_from(spec.unwrap_or_default())?;
         let _submitting = self.inputs.submitting(&user, &spec);
-        let job = JobId::random().map_err(|error| Status::internal(error.to_string()))?;
+        let job = self.new_job_id().map_err(|error| Status::internal(error.to_string()))?;
         let submission =
             Submission { job, owner: user.clone(), request_id: request_id.clone(), spec };
         let outcome = match self.engine.submit(submission).await? {

@@ -104,10 +104,11 @@ impl Trust {
     pub async fn expect_user(
         &self,
         user: UserName,
+        uses: u32,
         secret: Secret,
         ttl: Duration,
     ) -> Result<(), TrustError> {
-        let terms = TokenTerms { creator: None, user: Some(user), uses: 1, ttl };
+        let terms = TokenTerms { creator: None, user: Some(user), uses, ttl };
         self.with_ledger(move |ledger| ledger.add_token(&secret, &terms)).await
     }
 

@@ -110,7 +110,11 @@ impl Machine {
 
     fn greet(&mut self, env: &mut Environment) {
         let hello = pb::Hello {
-            facts: Some(pb::NodeFacts { cores: self.cores.count, ..Default::default() }),
+            facts: Some(pb::NodeFacts {
+                cores: self.cores.count,
+                capabilities: Some(mpictl_common::capability::own()),
+                ..Default::default()
+            }),
             incarnation: self.cores.incarnation.clone(),
             stateful: self.stateful,
             shares: self.held().map(Into::into).collect(),

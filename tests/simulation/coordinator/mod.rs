@@ -148,9 +148,11 @@ impl Coordinator {
             Some(Message::Ping(heartbeat)) => Event::Ping(name, heartbeat),
             Some(Message::FreePort(port)) => Event::FreePort(name, port),
             Some(Message::Goodbye(_)) => Event::Goodbye(name),
-            Some(Message::News(pb::ShareNews { id, news })) => {
-                Event::News(name, (&id.unwrap()).try_into().unwrap(), news.unwrap().kind.unwrap())
-            }
+            Some(Message::News(pb::ShareNews { id, news })) => Event::News(
+                name,
+                (&id.unwrap()).try_into().unwrap(),
+                Box::new(news.unwrap().kind.unwrap()),
+            ),
         };
         self.handle(event, env);
     }

@@ -262,16 +262,21 @@ impl Attempt {
         if !self.shares[number as usize].is_open() {
             return;
         }
+        let is_salvaged = stop.is_some_and(|stop| stop.salvage.is_some());
         // A stop does not change the decision that the results stay.
-        if (stop.is_none() || cleared == pb::Milestone::Committed) && sent.cleared < cleared {
+        let goes_on = stop.is_none() || is_salvaged || cleared == pb::Milestone::Committed;
+        let mut go_on = (goes_on && sent.cleared < cleared).then(|| {
             sent.cleared = cleared;
-            orders.push(Kind::Cleared(cleared.into()));
-        }
+            Kind::Cleared(cleared.into())
+        });
+        // A share must know of a salvage before it takes a step in it.
+        orders.extend(go_on.take_if(|_| !is_salvaged));
         if let Some(stop) = stop
             && sent.stop.replace(stop) != Some(stop)
         {
             orders.push(Kind::Stop(stop));
         }
+        orders.extend(go_on);
         if let Some(undo) = undoing.order_for(number, &self.shares[number as usize])
             && sent.undo.replace(undo) != Some(undo)
         {

@@ -8,6 +8,9 @@
 //! A failure before the last step undoes every result. The client does that for those on its host.
 //! For the others, the shares stop writing and wait, and one of them is told to remove the results of
 //! all. If it dies, the next one is. Nothing of that is stored, since the shares report it again.
+//!
+//! Under `--stage-out-on always`, a failed attempt is *salvaged* instead: the shares that remain take the
+//! same steps. If one of them drops out after the uploads have begun, every result is undone.
 
 use mpictl_common::states::State;
 use mpictl_proto::v1::{self as pb, Milestone, UndoState};
@@ -25,6 +28,21 @@ pub struct Results {
     /// The last cleared milestone that is known to be stored.
     stored: Milestone,
     pub undoing: Undoing,
+    salvage: Salvage,
+    /// How many shares had ended when the uploads began. A restored attempt takes that to be none.
+    ended_before_upload: usize,
+}
+
+/// Whether the results of a failed attempt are uploaded all the same.
+#[derive(Default, Clone, Copy, PartialEq, Eq)]
+enum Salvage {
+    #[default]
+    NotAsked,
+    UnderWay,
+    /// The job does not want it. This is for good, since shares may have let their results go.
+    Unwanted,
+    /// A share has dropped out of it.
+    Failed,
 }
 
 /// How far the undoing of a failed attempt's results has got.
@@ -108,10 +126,40 @@ impl Attempt {
 
     /// Lets the shares go on from the last milestone that all of them have reached.
     pub fn clear_milestone(&mut self) {
-        let reached = self.shares.iter().map(|share| share.results.reached());
-        if reached.clone().all(|milestone| milestone > self.results.cleared) {
-            self.results.cleared = reached.min().unwrap_or(self.results.cleared);
+        let is_salvaged = self.results.salvage == Salvage::UnderWay;
+        let shares = self.shares.iter().filter(|share| share.is_active() || !is_salvaged);
+        let reached = shares.map(|share| share.results.reached()).min().unwrap_or_default();
+        if self.results.cleared == Milestone::None {
+            self.results.ended_before_upload = self.tally.ended;
         }
+        self.results.cleared = self.results.cleared.max(reached);
+    }
+
+    /// Begins or ends the salvage of this failed attempt, and tells whether it goes on.
+    pub fn direct_salvage(&mut self, is_wanted: bool) -> bool {
+        let has_begun = self.results.cleared > Milestone::None;
+        let has_dropout = self.shares.iter().any(|it| it.results.undo != UndoState::None)
+            || (has_begun && self.tally.ended > self.results.ended_before_upload);
+        self.results.salvage = match self.results.salvage {
+            over @ (Salvage::Unwanted | Salvage::Failed) => over,
+            _ if !is_wanted => Salvage::Unwanted,
+            _ if has_dropout => Salvage::Failed,
+            _ => Salvage::UnderWay,
+        };
+        self.results.salvage == Salvage::UnderWay
+    }
+
+    /// Returns what the shares must know of a salvage that is under way.
+    pub fn salvage(&self) -> Option<pb::Salvage> {
+        if self.results.salvage != Salvage::UnderWay {
+            return None;
+        }
+        let committer = self.shares.iter().position(Placement::is_active).unwrap_or_default();
+        Some(pb::Salvage { committer: committer as u32 })
+    }
+
+    pub fn has_salvage_failed(&self) -> bool {
+        self.results.salvage == Salvage::Failed
     }
 
     /// Chooses the share that undoes the results of this failed attempt, or lets all shares end.

@@ -46,6 +46,10 @@ impl ClientState {
         self.gone_for_good = true;
     }
 
+    pub fn is_given_up(&self) -> bool {
+        self.gone_for_good
+    }
+
     /// Whether the client has asked for the ranks to be stopped.
     pub fn is_suspended(&self) -> bool {
         self.presence != Presence::Active

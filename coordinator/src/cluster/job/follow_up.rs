@@ -6,7 +6,7 @@ use mpictl_common::units::millis;
 use mpictl_proto::v1::{self as pb, Reason, order::Kind};
 
 use super::{Job, Phase, Shown};
-use crate::cluster::attempt::Instructions;
+use crate::cluster::attempt::{Attempt, Instructions};
 use crate::cluster::failure::Fault;
 use crate::cluster::nodes::Nodes;
 use crate::cluster::time::Alarm;
@@ -94,7 +94,13 @@ impl Job {
     }
 
     fn send_orders(&mut self, context: &mut Context) {
-        let has_run = self.phase.attempt().is_some_and(|attempt| attempt.has_run());
+        let attempt = self.phase.attempt();
+        let salvage = attempt.and_then(Attempt::salvage);
+        // Staging that fails after the ranks have run is a failed upload.
+        let upload_failed = attempt.is_some_and(|it| {
+            it.has_salvage_failed()
+                || (it.has_run() && self.outcome.reason() == Some(Reason::Staging))
+        });
         let instructions = Instructions {
             id: self.attempt_id(),
             spec: &self.spec,
@@ -103,8 +109,9 @@ impl Job {
             stop: self.outcome.stop().map(|stop| pb::Stop {
                 signal: stop.signal.number(),
                 grace_ms: if stop.skip_grace { 0 } else { millis(self.spec.grace()) },
-                // Staging that fails after the ranks have run is a failed upload.
-                keep_results: has_run && self.outcome.reason() == Some(Reason::Staging),
+                keep_results: upload_failed && salvage.is_none(),
+                hurried: stop.skip_grace,
+                salvage,
             }),
             suspended: self.client.is_suspended(),
             is_stored: self.is_stored(),

@@ -69,6 +69,10 @@ pub struct Job {
     notices: Vec<String>,
     /// What the job's provider says that it is waiting for.
     provider_progress: Option<String>,
+    /// The job has failed, and its results are final all the same.
+    has_partial_results: bool,
+    /// When a node last saved a checkpoint, in any attempt that this coordinator has heard from.
+    checkpoint_saved_at_ms: Option<u64>,
     traces: Traces,
     saving: Saving<Revision>,
     unwritten: UnwrittenParts,
@@ -151,6 +155,8 @@ impl Job {
             client: ClientState::new(false, now),
             notices: Vec::new(),
             provider_progress: None,
+            has_partial_results: false,
+            checkpoint_saved_at_ms: None,
             traces: Traces::default(),
             saving: Saving::default(),
             unwritten: UnwrittenParts::default(),

@@ -19,6 +19,8 @@ impl Job {
                 self.refuse_spawn(request, &failure::shortened(cause));
             }
         }
+        self.checkpoint_saved_at_ms =
+            self.checkpoint_saved_at_ms.max(report.checkpoint_saved_at_ms);
         let Some(attempt) = self.phase.attempt_mut() else { return };
         attempt.update(share, report);
         let knows_later_world = attempt.node_with_unknown_world(share, report);

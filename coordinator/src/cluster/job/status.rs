@@ -85,6 +85,7 @@ impl Job {
         pb::JobStatus {
             state: verdict::final_state(&verdict).into(),
             verdict: Some(verdict),
+            has_partial_results: self.has_partial_results,
             ended_at_ms: self.outcome.ended_at().map(|time| time.0),
             ..self.facts()
         }
@@ -110,6 +111,7 @@ impl Job {
             notices: self.notices.clone(),
             submitted_at_ms: self.submitted_at.0,
             started_at_ms: self.started_at.map(|time| time.0),
+            checkpoint_saved_at_ms: self.checkpoint_saved_at_ms,
             ..Default::default()
         }
     }
@@ -162,8 +164,9 @@ impl Job {
 
     /// Which way the job's files are moving and how far they have got, while they move.
     fn transfer(&self) -> Option<(&'static str, pb::Transfer)> {
-        let may_move = self.spec.message().files.is_some() && self.outcome.verdict().is_none();
-        self.phase.attempt().filter(|_| may_move)?.transfer()
+        let attempt = self.phase.attempt().filter(|_| self.spec.message().files.is_some())?;
+        let may_move = self.outcome.verdict().is_none() || attempt.salvage().is_some();
+        may_move.then(|| attempt.transfer())?
     }
 }
 

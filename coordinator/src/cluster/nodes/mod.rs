@@ -99,6 +99,7 @@ impl Nodes {
         let before = node.stored();
         node.facts = hello.facts.clone();
         node.incarnation = hello.incarnation.clone();
+        node.given_up = false;
         node.stateful = hello.stateful;
         node.free_ports = ports::offered(&hello.free_ports);
         (node.link, node.heard_at, node.greeted_at_ms) = (LinkState::Up, now, hello.sent_at_ms);
@@ -120,6 +121,16 @@ impl Nodes {
     pub fn lose(&mut self, name: &NodeName) {
         self.edit(name, NodeChange::Membership, |node| node.link = LinkState::Lost);
         self.record_changed(name);
+    }
+
+    /// Notes that the provider has ended a node's agent, or is about to.
+    pub fn give_up(&mut self, name: &NodeName) {
+        self.edit(name, NodeChange::None, |node| node.given_up = true);
+    }
+
+    /// Whether a Hello comes from an agent that its provider has given up.
+    pub fn is_given_up(&self, name: &NodeName, hello: &Hello) -> bool {
+        self.get(name).is_some_and(|node| node.given_up && node.incarnation == hello.incarnation)
     }
 
     /// Notes a sign of life. Returns false if the node has no link that it could have come by.

@@ -30,6 +30,8 @@ pub struct Node {
     pub(super) draining: bool,
     /// Whether the store says that it is draining. This is what users are shown.
     pub(super) stored_draining: bool,
+    /// Its provider has ended this incarnation of its agent, or is about to.
+    pub(super) given_up: bool,
     pub(super) heard_at: Time,
     /// When its last Hello was sent, by its own clock.
     pub(super) greeted_at_ms: u64,
@@ -57,6 +59,7 @@ impl Node {
             link: if stored.lost { LinkState::Lost } else { LinkState::Down },
             draining: stored.draining,
             stored_draining: stored.draining,
+            given_up: false,
             heard_at: now,
             greeted_at_ms: 0,
             booked: Resources::default(),

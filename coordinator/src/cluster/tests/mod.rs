@@ -150,7 +150,7 @@ impl Rig {
 
     fn request(&mut self, node: u32, id: AttemptId, number: u64, kind: pb::request::Kind) {
         let request = pb::Request { number, settled_below: number, kind: Some(kind) };
-        self.send(Event::News(name(node), id, news::Kind::Request(request)));
+        self.send(Event::News(name(node), id, Box::new(news::Kind::Request(request))));
     }
 
     fn report(
@@ -166,7 +166,7 @@ impl Rig {
             ..Default::default()
         };
         change(&mut report);
-        self.send(Event::News(name(node), id, news::Kind::Report(report)));
+        self.send(Event::News(name(node), id, Box::new(news::Kind::Report(report))));
     }
 
     fn fail(&mut self, node: u32, id: AttemptId, exit_code: u32) {
@@ -187,7 +187,7 @@ impl Rig {
             self.send(Event::News(
                 name(node),
                 id,
-                news::Kind::Contribution(pb::CollectiveChunk { has_release, ..chunk }),
+                Box::new(news::Kind::Contribution(pb::CollectiveChunk { has_release, ..chunk })),
             ));
         }
     }
@@ -238,7 +238,7 @@ fn the_first_failure_decides_and_stops_the_rest() {
         "the end is shown only once the nodes are clean"
     );
     [1, 2].into_iter().for_each(|node| {
-        rig.send(Event::News(name(node), id, news::Kind::Released(pb::Released {})))
+        rig.send(Event::News(name(node), id, Box::new(news::Kind::Released(pb::Released {}))))
     });
     assert_eq!(rig.cluster.job_count(), 0);
 }
@@ -341,7 +341,7 @@ fn a_lost_node_that_comes_back_gets_no_job_until_its_old_ranks_are_gone() {
     rig.orders();
     rig.submit(spec(1, |_| ()));
     assert_eq!(rig.orders(), [""; 0]);
-    rig.send(Event::News(name(1), old, news::Kind::Released(pb::Released {})));
+    rig.send(Event::News(name(1), old, Box::new(news::Kind::Released(pb::Released {}))));
     assert_eq!(rig.orders(), ["n1 Assign"]);
 }
 
@@ -352,7 +352,7 @@ fn a_world_cancelled_while_the_disk_is_full_is_stopped_once_it_has_room() {
     let apps = spec(1, |_| ()).message().apps.clone();
     let kind = Some(pb::request::Kind::Spawn(pb::Spawn { apps, ..Default::default() }));
     let request = pb::Request { number: 1, settled_below: 1, kind };
-    rig.send(Event::News(name(1), id, news::Kind::Request(request)));
+    rig.send(Event::News(name(1), id, Box::new(news::Kind::Request(request))));
     rig.disk = Err("disk full".into());
     rig.report(2, id, ShareState::Running, |report| {
         report.failed_worlds.insert(1, "no program".into());
@@ -411,8 +411,10 @@ fn a_large_result_is_left_for_another_thread_to_pack() {
     let barrier = pb::CollectiveId { participants, sequence: 1, ..Default::default() };
     for node in [2, 1] {
         for chunk in collective::chunks(&barrier, &vec![node as u8; 600_000].into()) {
-            rig.cluster
-                .handle(Event::News(name(node), id, news::Kind::Contribution(chunk)), rig.now);
+            rig.cluster.handle(
+                Event::News(name(node), id, Box::new(news::Kind::Contribution(chunk))),
+                rig.now,
+            );
         }
     }
     let effects = rig.cluster.drain_effects(rig.now);
@@ -436,7 +438,7 @@ fn waiting_lookups_and_spawns_are_refused_past_their_caps() {
         rig.orders();
         for number in 1..=cap {
             let request = pb::Request { number, settled_below: 1, kind: Some(kind.clone()) };
-            rig.send(Event::News(name(1), id, news::Kind::Request(request)));
+            rig.send(Event::News(name(1), id, Box::new(news::Kind::Request(request))));
         }
         let [(_, order::Kind::Answer(answer))] = &rig.orders[..] else {
             panic!("{}", rig.orders.len())

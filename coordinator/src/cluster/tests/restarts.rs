@@ -40,6 +40,26 @@ fn only_the_word_that_its_ranks_are_dead_cuts_a_lost_shares_lease_short() {
 }
 
 #[test]
+fn an_agent_that_its_provider_gave_up_cannot_come_back_but_a_new_one_can() {
+    let hello = |incarnation: &'static str, sent_at_ms| {
+        let hello = pb::Hello { incarnation: incarnation.into(), sent_at_ms, ..Default::default() };
+        Hello::try_from(hello).unwrap()
+    };
+    for loss in [
+        Event::Provider(ProviderNews::Abandoned(name(1), "preempted".into())),
+        Event::NodeGone(name(1), "given back".into()),
+    ] {
+        let mut rig = Rig::new(0);
+        rig.send(Event::LinkUp(name(1), hello("old", 1).into()));
+        let refused =
+            |rig: &Rig| ["old", "new"].map(|it| rig.cluster.turns_away(&name(1), &hello(it, 2)));
+        assert_eq!(refused(&rig), [false, false]);
+        rig.send(loss);
+        assert_eq!(refused(&rig), [true, false]);
+    }
+}
+
+#[test]
 fn ranks_with_no_lease_on_a_silent_node_are_never_followed_by_another_attempt() {
     let mut rig = Rig::new(0);
     let settings = Settings { timeouts: Timeouts::default(), policy: Policy::ONE_MACHINE };

@@ -5,7 +5,8 @@
  *
  * A lost node gives no warning, so rank 0 saves the sum every ten steps. A timeout does, and then it
  * saves at once. Either way the next attempt or job starts from the last save. The directory must be
- * one that every node sees. An argument sets the milliseconds that a step takes (default 300).
+ * one that every node sees, or a URI in HDFS or S3. An argument sets the milliseconds that a step
+ * takes (default 300).
  */
 #include <mpi.h>
 #include <signal.h>

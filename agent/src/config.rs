@@ -11,7 +11,7 @@ use mpictl_common::state_dir::StateDirError;
 use mpictl_common::transport::{DialError, Route};
 use mpictl_common::trust::{CredentialsError, JoinToken};
 use mpictl_common::units::{Size, show_duration};
-use mpictl_proto::v1::Variable;
+use mpictl_proto::v1::{Container, Variable};
 
 const DEFAULT_CACHE_SIZE: Size = Size(10 << 30);
 
@@ -59,6 +59,8 @@ pub struct Config {
     /// Variables that hold this agent's own storage credentials. They are used to stage the files
     /// of jobs that run as the agent's user, and are never given to ranks.
     pub staging_env: Vec<Variable>,
+    /// What the provider's container offers to jobs that run as the agent's user.
+    pub container: Option<Container>,
 }
 
 impl Config {

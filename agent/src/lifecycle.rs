@@ -59,6 +59,7 @@ pub async fn run(
         cgroups,
         spare: SpareSlot::default(),
         staging_env: config.staging_env.clone(),
+        container: config.container.clone(),
         cache: config.cache(),
     });
 

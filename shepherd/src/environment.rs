@@ -13,6 +13,7 @@ use mpictl_proto::v1 as pb;
 use nix::unistd::{User, geteuid};
 
 use crate::spawn::PMI_FD;
+use crate::stager::layout::Layout;
 
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 // Wrapper scripts read these before MPI_Init, by the names that Hydra or Open MPI's launcher gives them.
@@ -78,7 +79,8 @@ impl Environment {
         if local.world > 0 {
             env.set("PMI_SPAWNED", "1");
         }
-        if let Some(dir) = checkpoint_dir(spec) {
+        let saved = spec.files.as_ref().and_then(|files| Layout(local.job_dir).checkpoints(files));
+        if let Some(dir) = saved.as_deref().or(checkpoint_dir(spec)) {
             env.set("MPICTL_CHECKPOINT_DIR", dir.as_os_str().as_bytes());
         }
         // A spawned rank may inherit its parent's paths, which may be those of another node.
@@ -87,6 +89,14 @@ impl Environment {
         }
         RANK.iter().chain(&LOCAL_RANK).chain(&[SLOT]).for_each(|name| env.remove(name));
         env
+    }
+
+    /// Adds the variables of the provider's container.
+    pub fn add_container(&mut self, container: &pb::Container) {
+        for pb::Variable { name, value } in &container.default_env {
+            self.0.entry(name.to_vec()).or_insert_with(|| value.to_vec());
+        }
+        self.0.extend(container.env.iter().map(|each| (each.name.to_vec(), each.value.to_vec())));
     }
 
     /// Removes the variables that list GPUs. On a node that assigns GPUs, each rank gets its own.

@@ -49,6 +49,7 @@ mod frameworks;
 mod hints;
 pub mod linkage;
 mod memory_maps;
+mod open_files;
 mod open_mpi;
 pub mod process_tree;
 pub mod rank_set;

@@ -58,6 +58,7 @@ impl FakeCoordinator {
             log_dir: None,
             flat_logs: false,
             staging_env: Vec::new(),
+            container: None,
             allow_root: false,
             open_files: None,
             devices: Devices::new(0, ""),

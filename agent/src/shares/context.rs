@@ -20,6 +20,7 @@ pub struct NodeContext {
     pub log_dir: Option<PathBuf>,
     pub flat_logs: bool,
     pub staging_env: Vec<pb::Variable>,
+    pub container: Option<pb::Container>,
     pub allow_root: bool,
     /// The soft limit on open files that the agent was started with.
     pub open_files: Option<u64>,

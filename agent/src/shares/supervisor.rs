@@ -179,6 +179,7 @@ impl ShareSupervisor {
         let cgroups = resources.make_cgroups(planned)?;
         let bytes = |path: &Path| path.as_os_str().as_bytes().to_vec().into();
         let stages_as_agent = has_files && assign.user.is_none();
+        let container = self.context.container.clone().filter(|_| assign.user.is_none());
         let lease = assign.lease;
         let cache = self.context.cache.as_ref();
         let setup = pb::Setup {
@@ -200,6 +201,7 @@ impl ShareSupervisor {
             } else {
                 Vec::new()
             },
+            container,
             cache_dir: cache.map(|(dir, _)| bytes(dir)).unwrap_or_default(),
             cache_bytes: cache.map_or(0, |(_, size)| size.0),
         };

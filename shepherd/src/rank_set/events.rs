@@ -102,6 +102,10 @@ pub enum Effect {
     ReleaseCollective(pb::Collective),
     /// End the present step of moving files, and begin this one.
     Stage(Option<pb::StageStep>),
+    /// Tell the stager that no rank is left, so that it saves the last checkpoints and ends.
+    SaveLast,
+    /// The attempt has failed, so the steps that follow make partial results.
+    Salvage(pb::Salvage),
     /// Move the outputs out of the job directory.
     KeepResults,
     /// No rank is left: kill their descendants and read what their pipes hold.

@@ -165,7 +165,8 @@ impl RankSet {
             Stopping::No | Stopping::Killed => None,
         };
         let lease = self.lease.as_ref().filter(|_| self.leaving.is_none()).map(Lease::end);
-        let next = [kill_at, lease, self.report_at].into_iter().flatten().min();
+        let next =
+            [kill_at, lease, self.report_at, self.files.deadline()].into_iter().flatten().min();
         next.filter(|_| self.phase != Phase::Exited)
     }
 
@@ -244,7 +245,7 @@ impl RankSet {
         if matches!(self.stopping, Stopping::Grace { kill_at } if kill_at <= now) {
             self.kill(effects);
         }
-        self.move_files(effects);
+        self.move_files(now, effects);
         let more_to_start = self.ranks.next_unstarted().is_some() && !self.is_ending();
         if matches!(self.phase, Phase::Preparing | Phase::Live)
             && !more_to_start
@@ -274,7 +275,7 @@ impl RankSet {
         match order {
             order::Kind::Assign(_) | order::Kind::Trace(_) => {}
             order::Kind::Stop(stop) => {
-                self.files.keep_results |= stop.keep_results;
+                self.files.hear_stop(stop, effects);
                 self.stop(stop, now, effects);
             }
             order::Kind::Cleared(milestone) => {

@@ -92,6 +92,7 @@ fn stop(grace_ms: u64) -> Event {
         signal: Signal::TERM.number(),
         grace_ms,
         keep_results: false,
+        ..Default::default()
     }))
 }
 

@@ -23,6 +23,7 @@
 
 mod agent_link;
 mod driver;
+mod half_written;
 mod input;
 mod launch;
 mod lease_guard;

@@ -11,6 +11,7 @@ use nix::sys::time::TimeSpec;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 
+use crate::process_tree::Process;
 use crate::shepherd::poller::{PollToken, Poller, READ};
 use crate::spawn::{self, Exit};
 use crate::{frame, process_tree};
@@ -83,14 +84,18 @@ impl OwnProcess {
         Ok(exits)
     }
 
-    /// Kills every process below the shepherd. Returns the pids of any that could not be killed.
-    pub fn kill_descendants(&mut self) -> io::Result<Vec<u32>> {
+    /// Kills every process below the shepherd but `spared`. Returns the pids of any that could not be killed.
+    pub fn kill_descendants(&mut self, spared: Option<Process>) -> io::Result<Vec<u32>> {
         // A subreaper with no child has no descendant, which spares a search of every process.
         let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         if waitid(Id::All, peek) == Err(Errno::ECHILD) {
             return Ok(Vec::new());
         }
-        let survivors = process_tree::kill_descendants(std::process::id(), KILL_TIMEOUT);
+        let find = || {
+            let all = process_tree::descendants(std::process::id()).into_iter();
+            all.filter(|process| Some(*process) != spared).collect()
+        };
+        let survivors = process_tree::kill_all(find, KILL_TIMEOUT);
         self.reap()?;
         Ok(survivors.iter().map(|process| process.pid).collect())
     }

@@ -70,7 +70,9 @@ impl StagerProcess {
         let (spec, plan) = (assign.spec.as_ref()?, assign.plan.as_ref()?);
         let files = spec.files.clone()?;
         let uid = setup.account.as_ref().map_or(geteuid().as_raw(), |account| account.uid);
-        let cache = path(&setup.cache_dir).filter(|_| files::digests(spec).next().is_some());
+        let has_archive = files.inputs.iter().any(|input| input.kind() == pb::InputKind::Archive);
+        let cache =
+            path(&setup.cache_dir).filter(|_| has_archive || files::digests(spec).next().is_some());
         let cache = cache.and_then(|dir| cache::open_for(dir, uid).ok());
         let layout = Layout(path(&setup.job_dir).unwrap_or(Path::new("/")));
         // The stager is our own binary, so it must not load the job's libraries.
@@ -86,8 +88,10 @@ impl StagerProcess {
                 cache_bytes: cache.as_ref().map_or(0, |_| setup.cache_bytes),
                 shares: plan::runs(plan).map(|(share, _)| share + 1).max().unwrap_or(1),
                 size: plan::runs(plan).map(|(_, ranks)| ranks.end).max().unwrap_or(0),
+                salvage: None,
+                unpacked_archives: setup.container.clone().unwrap_or_default().unpacked_archives,
             },
-            env: env.chain(&setup.staging_env).cloned().collect(),
+            env: spec.storage_env.iter().chain(env).chain(&setup.staging_env).cloned().collect(),
             node: setup.node.clone(),
             cache,
             outputs: layout.outputs(),
@@ -103,6 +107,22 @@ impl StagerProcess {
         (self.step, self.child) = (step, None);
     }
 
+    /// Has the steps that follow make partial results.
+    pub fn salvage(&mut self, salvage: pb::Salvage) {
+        self.task.salvage = Some(salvage);
+    }
+
+    /// Tells the stager that saves checkpoints to finish. Call `pump` before the next wait.
+    pub fn save_last(&mut self, last: pb::LastSave) -> io::Result<()> {
+        let Some(child) = &mut self.child else { return Ok(()) };
+        Codec::<_>::default().encode(last, &mut child.connection.unsent)
+    }
+
+    /// Returns the process of the present step.
+    pub fn process(&self) -> Option<Process> {
+        self.child.as_ref()?.process
+    }
+
     /// Moves the outputs to where they outlast the job. An error is a notice for the user.
     pub fn keep_results(&self) -> Result<(), String> {
         std::fs::rename(&self.outputs, &self.kept).map_err(|error| {
@@ -116,22 +136,24 @@ impl StagerProcess {
         let mut events = Vec::new();
         while let Some(step) = self.step {
             let news = self.next_news(step, agent);
-            let last =
-                match news.unwrap_or_else(|error| Some(Kind::Failed(format!("files: {error}")))) {
-                    None => break,
-                    Some(Kind::Progress(transfer)) => {
-                        events.push(FileEvent::Progress(transfer));
-                        continue;
-                    }
-                    Some(Kind::CutOff(_)) => {
-                        self.child = None;
-                        continue;
-                    }
-                    Some(Kind::Done(_)) => FileEvent::Done,
-                    Some(Kind::Failed(cause)) => FileEvent::Failed(self.verdict(step, &cause)),
-                };
-            events.push(last);
-            self.begin(None);
+            let news = news.unwrap_or_else(|error| Some(Kind::Failed(format!("files: {error}"))));
+            let event = match news {
+                None => break,
+                Some(Kind::CutOff(_)) => {
+                    self.child = None;
+                    continue;
+                }
+                Some(Kind::Progress(transfer)) => FileEvent::Progress(transfer),
+                Some(Kind::Restored(_)) => FileEvent::Restored,
+                Some(Kind::SavedAtMs(at_ms)) => FileEvent::Saved { at_ms },
+                Some(Kind::Notice(text)) => FileEvent::Notice(format!("node {} {text}", self.node)),
+                Some(Kind::Done(_)) => FileEvent::Done,
+                Some(Kind::Failed(cause)) => FileEvent::Failed(self.verdict(step, &cause)),
+            };
+            if matches!(event, FileEvent::Done | FileEvent::Failed(_)) {
+                self.begin(None);
+            }
+            events.push(event);
         }
         events
     }
@@ -144,7 +166,9 @@ impl StagerProcess {
     ) -> io::Result<Option<Kind>> {
         let child = match (&mut self.child, step) {
             (Some(child), _) => child,
-            (None, StageStep::Discard | StageStep::Confirm) => self.start(step, Stdio::null())?,
+            (None, StageStep::Discard | StageStep::Confirm | StageStep::Checkpoint) => {
+                self.start(step, Stdio::null())?
+            }
             (None, _) => match agent.take() {
                 Some(agent) => self.start(step, OwnedFd::from(agent).into())?,
                 None => return Ok(None),
@@ -189,6 +213,7 @@ impl StagerProcess {
             if self.task.shares > 1 { ", and likewise on the job's other nodes" } else { "" };
         verdict::staging(match step {
             StageStep::Fetch => format!("node {node} cannot stage in {cause}"),
+            StageStep::Checkpoint => format!("node {node} cannot transfer the checkpoint {cause}"),
             StageStep::Discard => format!(
                 "node {node} cannot remove {cause}; the next run to that place removes a part that is left"
             ),

@@ -88,7 +88,7 @@ fn unzip(source: BufReader<File>, dir: &Path) -> io::Result<()> {
 }
 
 /// Makes the parents of an entry, and returns its path. Fails if a parent lies outside `dir`.
-fn prepare_path(dir: &Path, name: &Path) -> io::Result<PathBuf> {
+pub fn prepare_path(dir: &Path, name: &Path) -> io::Result<PathBuf> {
     let outside = || io::Error::other("it would land outside the archive's directory");
     let mut path = dir.to_owned();
     for part in name.components() {

@@ -1,14 +1,14 @@
 //! Puts a share's inputs in its job directory, and makes the directories for its outputs.
 //!
-//! Archives are unpacked after everything else is in place, so that nothing of ours is ever written
-//! through a link that one of them brought.
+//! Archives come after everything else is in place, and no file is opened through a link. So nothing of
+//! ours is written through a link that one of them brought.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -17,7 +17,8 @@ use mpictl_common::units::Size;
 use mpictl_proto::v1::{self as pb, InputKind, file_request};
 use mpictl_storage::Uri;
 
-use super::cache::{self, Cache};
+use super::cache::{self, Cache, Lookup};
+use super::unpacked::{self, Origin};
 use super::{StepError, StepRunner, archive, parse_uri};
 
 /// How often a file is downloaded before a wrong checksum fails the job.
@@ -45,15 +46,22 @@ impl InputFile<'_> {
         Digest::from_bytes(&self.entry.sha256)
     }
 
+    fn open(&self) -> Result<File, String> {
+        let file = OpenOptions::new().write(true).custom_flags(libc::O_NOFOLLOW).open(&self.path);
+        file.map_err(|error| unwritable(&self.path, &error))
+    }
+
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), String> {
-        let file = OpenOptions::new().write(true).open(&self.path);
-        let written = file.and_then(|file| file.write_all_at(data, self.start + offset));
-        written.map_err(|error| unwritable(&self.path, &error))
+        self.write_to(&self.open()?, offset, data)
+    }
+
+    fn write_to(&self, file: &File, offset: u64, data: &[u8]) -> Result<(), String> {
+        file.write_all_at(data, self.start + offset).map_err(|error| unwritable(&self.path, &error))
     }
 }
 
 /// Describes a failed write, with a remedy if the disk is full.
-fn unwritable(path: &Path, error: &io::Error) -> String {
+pub(super) fn unwritable(path: &Path, error: &io::Error) -> String {
     let full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
     let remedy = if full { format!("; {DISK_FULL_REMEDY}") } else { String::new() };
     format!("cannot write {}: {error}{remedy}", path.display())
@@ -64,7 +72,7 @@ impl StepRunner<'_> {
     pub(super) fn fetch(&self) -> Result<(), StepError> {
         // Refuse now a destination that this node could not write to after the ranks have run.
         self.files.outputs.iter().try_for_each(|output| parse_uri(&output.uri).map(drop))?;
-        let files = self.create_empty_files()?;
+        let mut files = self.create_empty_files()?;
         let total = files.iter().map(|file| file.entry.size).sum();
         self.check_room(&files, total)?;
         self.progress.start(total);
@@ -72,11 +80,16 @@ impl StepRunner<'_> {
         // The shepherd starts us in the directory of the user's cache.
         let limit = self.task.cache_bytes;
         let cache = (limit > 0).then_some(Cache { dir: Path::new("."), limit });
-        let downloaded = self.fill_by_digest(&files, cache.as_ref())?;
-        for file in files.iter().filter(|file| file.digest().is_none()) {
-            self.fill_from_storage(file)?;
+        let is_archive =
+            |index: u32| self.files.inputs[index as usize].kind() == InputKind::Archive;
+        let archives: Vec<_> =
+            files.extract_if(.., |file| is_archive(file.request.input)).collect();
+        let mut downloaded = self.fill(&files, cache.as_ref())?;
+        for index in (0..self.files.inputs.len() as u32).filter(|index| is_archive(*index)) {
+            // An empty archive has no file to fill.
+            let file = archives.iter().find(|file| file.request.input == index);
+            downloaded.extend(self.place_archive(index, file, cache.as_ref())?);
         }
-        self.unpack()?;
         if let Some(cache) = cache {
             let _ = cache.keep(downloaded.iter().filter_map(|file| {
                 let InputFile { path, start, entry, .. } = file;
@@ -90,6 +103,20 @@ impl StepRunner<'_> {
         }
         let _ = mpictl_storage::remove_tree(&self.layout.archives());
         Ok(())
+    }
+
+    /// Fills files from wherever their content is. Returns those that the cache could keep.
+    fn fill<'a>(
+        &self,
+        files: &'a [InputFile<'a>],
+        cache: Option<&Cache>,
+    ) -> Result<Vec<&'a InputFile<'a>>, StepError> {
+        let downloaded = self.fill_by_digest(files, cache)?;
+        files
+            .iter()
+            .filter(|file| file.digest().is_none())
+            .try_for_each(|it| self.fill_from_storage(it))?;
+        Ok(downloaded)
     }
 
     /// Fills the files that have a digest, from the cache or else from the coordinator. Content that
@@ -132,12 +159,13 @@ impl StepRunner<'_> {
         if !uri.is_reached_by_nodes() {
             return Err(StepError::at(&uri, "it is on the submitting host, but has no checksum"));
         }
+        let (range, size) = files::extent(file.entry);
+        let (open, first) = (file.open().map_err(|cause| StepError::at(&uri, cause))?, range.start);
         let mut sink = |offset, data: &[u8]| {
             self.progress.add(data.len() as u64);
-            file.write(offset, data)
+            file.write_to(&open, offset - first, data)
         };
-        let size = file.entry.size;
-        let read = self.storages.of(&uri).read(&uri, 0..size, Some(size), &mut sink);
+        let read = self.storages.of(&uri).read(&uri, range, Some(size), &mut sink);
         read.map_err(|error| StepError::at(&uri, error))
     }
 
@@ -267,22 +295,75 @@ impl StepRunner<'_> {
         Ok(wrong)
     }
 
-    /// Unpacks the archives, in the order of their options.
-    fn unpack(&self) -> Result<(), StepError> {
-        let inputs = self.files.inputs.iter().enumerate();
-        for (index, input) in inputs.filter(|(_, input)| input.kind() == InputKind::Archive) {
-            let (file, into) = (self.layout.input(index, input, 0), self.layout.unpacked(input));
-            archive::unpack(&file, &into).map_err(|error| match error.kind() {
-                io::ErrorKind::StorageFull => StepError::at(&input.uri, unwritable(&into, &error)),
-                _ => StepError::at(&input.uri, error),
-            })?;
+    /// Puts what an archive holds in the job directory. It copies that from where this host has it
+    /// unpacked, or else fetches and unpacks the archive. Returns the archive if the cache could keep it.
+    fn place_archive<'a>(
+        &self,
+        index: u32,
+        file: Option<&'a InputFile<'a>>,
+        cache: Option<&Cache>,
+    ) -> Result<Vec<&'a InputFile<'a>>, StepError> {
+        let input = &self.files.inputs[index as usize];
+        let into = self.layout.unpacked(input);
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::StorageFull => StepError::at(&input.uri, unwritable(&into, &error)),
+            _ => StepError::at(&input.uri, error),
+        };
+        let target = into.canonicalize().map_err(failed)?;
+        let provided =
+            self.task.unpacked_archives.get(&index).map(|it| Path::new(OsStr::from_bytes(it)));
+        // No cache is depended on, so any failure of one leads to the archive itself.
+        let lookup = match provided.map(|tree| unpacked::copy(tree, Origin::Provider, &target)) {
+            Some(Ok(())) => Some(Lookup::Copied),
+            _ => cache
+                .zip(file)
+                .and_then(|(it, file)| it.copy_unpacked(self.cache_key(file)?, &target).ok()),
+        };
+        let vacancy = match lookup {
+            Some(Lookup::Copied) => {
+                self.progress.add(file.map_or(0, |file| file.entry.size));
+                return Ok(Vec::new());
+            }
+            Some(Lookup::Missing(vacancy)) => Some(vacancy),
+            None => None,
+        };
+        let downloaded = self.fill(file.map_or(&[], std::slice::from_ref), cache)?;
+        let archive = self.layout.input(index as usize, input, 0);
+        if let Some((cache, vacancy)) = cache.zip(vacancy) {
+            let (scratch, tree) =
+                (archive.with_extension("d"), archive.with_extension("d").join("files"));
+            let kept = fs::create_dir(&scratch)
+                .and_then(|()| fs::create_dir(&tree))
+                .and_then(|()| archive::unpack(&archive, &tree))
+                // This changes the directory around the tree, after which the tree can be copied.
+                .and_then(|()| fs::create_dir(scratch.join("unpacked")))
+                .and_then(|()| match cache.keep_unpacked(vacancy, &tree, &target) {
+                    Ok(()) => Ok(Vec::new()),
+                    Err(_) => {
+                        unpacked::copy(&tree, Origin::Own, &target).map(|()| downloaded.clone())
+                    }
+                });
+            let _ = mpictl_storage::remove_tree(&scratch);
+            if let Ok(to_cache) = kept {
+                return Ok(to_cache);
+            }
         }
-        Ok(())
+        archive::unpack(&archive, &into).map_err(failed)?;
+        Ok(downloaded)
+    }
+
+    /// Names an archive's content: by its checksum, or else by its URI and its version there.
+    fn cache_key(&self, archive: &InputFile) -> Option<Digest> {
+        archive.digest().or_else(|| {
+            let found = self.storages.of(&archive.source).stat(&archive.source).ok()?;
+            let name = format!("{}\0{}\0{}", archive.source, found.size, found.version);
+            Digest::of(name.as_bytes(), drop).ok().filter(|_| found.size == archive.entry.size)
+        })
     }
 }
 
 /// Makes a new, empty file with `file_mode`, or a directory if there is no mode.
-fn make(path: &Path, file_mode: Option<u32>, uri: &str) -> Result<(), StepError> {
+pub(super) fn make(path: &Path, file_mode: Option<u32>, uri: &str) -> Result<(), StepError> {
     let made = match file_mode {
         None => fs::create_dir_all(path),
         Some(mode) => fs::create_dir_all(path.with_file_name("")).and_then(|()| {

@@ -6,6 +6,8 @@
 //! | `.mpictl/in/NAME`, `.mpictl/out/NAME` | what the node's ranks share |
 //! | `.mpictl/in/NAME/RANK`, `.mpictl/out/NAME/RANK` | what each has of its own |
 //! | `.mpictl/archives/INDEX` | an archive until it is unpacked |
+//! | `.mpictl/checkpoints` | the node's copy of a `--checkpoint-dir` that is in a storage |
+//! | `.mpictl/unsaved/NUMBER` | a link to a checkpoint, until it is saved |
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -60,6 +62,16 @@ impl Layout<'_> {
             InputKind::Split if entry.path.is_empty() => root.join(base_name(&input.uri)),
             _ => within(&root, path(&entry.path)),
         }
+    }
+
+    /// Returns the directory that ranks keep checkpoints in, if the job saves them to a storage.
+    pub fn checkpoints(self, files: &pb::JobFiles) -> Option<PathBuf> {
+        (!files.checkpoints.is_empty()).then(|| self.0.join(OWN_DIR).join("checkpoints"))
+    }
+
+    /// Returns the directory that keeps checkpoints from being freed before they are saved.
+    pub fn unsaved(self) -> PathBuf {
+        self.0.join(OWN_DIR).join("unsaved")
     }
 
     /// Returns the directory that holds all outputs.

@@ -1,15 +1,17 @@
 //! Moves the files of one share. This is `mpictl stage`, a child that the shepherd starts as the
-//! job's user for each step: fetch, upload, commit, and then confirm or discard.
+//! job's user for each step: fetch, checkpoint, upload, commit, and then confirm or discard.
 //!
 //! Because it is a process of its own, no disk or file server can block the shepherd, and a job
 //! without files pays nothing. `files.proto` describes the messages that it takes and sends.
 
 mod archive;
 pub(crate) mod cache;
+mod checkpoints;
 mod exchange;
 mod fetch;
 pub(crate) mod layout;
 mod results;
+mod unpacked;
 
 use std::cell::Cell;
 use std::ffi::OsStr;
@@ -20,6 +22,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use mpictl_common::files;
@@ -96,9 +99,12 @@ impl ProgressReporter<'_> {
 
     fn report(&self) {
         self.reported_at.set(Instant::now());
-        let kind = Some(stage_news::Kind::Progress(self.transfer.get()));
+        self.tell(stage_news::Kind::Progress(self.transfer.get()));
+    }
+
+    fn tell(&self, news: stage_news::Kind) {
         // If the shepherd has gone, we are about to exit.
-        let _ = send(self.shepherd, &pb::StageNews { kind });
+        let _ = send(self.shepherd, &pb::StageNews { kind: Some(news) });
     }
 }
 
@@ -126,10 +132,16 @@ fn run_task() -> io::Result<()> {
         TIDY_TIMEOUT + TIDY_TIMEOUT_PER_RESULT * results as u32
     });
     // Exit when the shepherd closes its socket. A step with a time limit must outlive that.
+    let ((wake, woken), socket) = (mpsc::channel(), shepherd.try_clone()?);
+    let orders = wake.clone();
     let watch = task::thread("exit", move || {
         match time_limit {
             Some(limit) => std::thread::sleep(limit),
-            None => drop(io::copy(&mut io::stdin(), &mut io::sink())),
+            None => {
+                while let Ok(last) = receive(&socket) {
+                    let _ = orders.send(checkpoints::Wake::Last(last));
+                }
+            }
         }
         std::process::exit(EXIT_LAUNCHER.into())
     });
@@ -153,6 +165,7 @@ fn run_task() -> io::Result<()> {
     };
     let outcome = match step {
         StageStep::Fetch => runner.fetch(),
+        StageStep::Checkpoint => runner.keep_checkpoints(wake, woken),
         StageStep::Upload => runner.upload(),
         StageStep::Commit => runner.commit(),
         StageStep::Discard => runner.discard(),

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use mpictl_common::files::{self, CHUNK_BYTES};
@@ -80,7 +80,7 @@ impl StepRunner<'_> {
     /// Writes this share's outputs to the drafts of their results.
     pub(super) fn upload(&self) -> Result<(), StepError> {
         // An earlier attempt may have had no node left to undo it.
-        if self.task.share == 0 && self.id.attempt > 1 {
+        if self.is_committer() && self.id.attempt > 1 {
             self.undo_up_to(self.id.attempt - 1)?;
         }
         let parts = self.parts()?;
@@ -103,6 +103,9 @@ impl StepRunner<'_> {
     /// Gives this share's results their names.
     pub(super) fn commit(&self) -> Result<(), StepError> {
         for part in self.own_parts()? {
+            if self.task.salvage.is_some() {
+                self.mark_as_partial(&part)?;
+            }
             let destination = part.destination();
             if destination.is_reached_by_nodes() {
                 let committed = self.storages.of(destination).commit(&part.draft);
@@ -136,10 +139,32 @@ impl StepRunner<'_> {
         Ok(self.storages.undo(&self.storages.unfinished(&all, is_undone)?)?)
     }
 
-    /// Lists the results that this share commits: those of its ranks, and for the first share also
+    /// Lists the results that this share commits: those of its ranks, and for the committer also
     /// those that all shares have written to.
     fn own_parts(&self) -> Result<impl Iterator<Item = ResultPart>, StepError> {
-        Ok(self.parts()?.into_iter().filter(|part| part.rank.is_some() || self.task.share == 0))
+        Ok(self.parts()?.into_iter().filter(|part| part.rank.is_some() || self.is_committer()))
+    }
+
+    /// Tells whether this share commits the results that all shares write to.
+    fn is_committer(&self) -> bool {
+        self.task.share == self.task.salvage.map_or(0, |salvage| salvage.committer)
+    }
+
+    /// Adds the file that marks a result as partial, unless the result has one.
+    fn mark_as_partial(&self, part: &ResultPart) -> Result<(), StepError> {
+        let marker = Entry { path: files::PARTIAL_MARKER.into(), mode: 0o644, ..Entry::default() };
+        if !part.destination().is_reached_by_nodes() {
+            let (path, mode) = (files::PARTIAL_MARKER.into(), marker.mode);
+            let parcel = pb::Parcel { path, mode, ..part.parcel(ParcelKind::Data) };
+            return self.send_to_client(std::iter::once(Ok((part.uri(&marker), parcel))));
+        }
+        let storage = self.storages.of(part.destination());
+        match storage.write(&part.draft, &marker, &|| Ok(Box::new(io::empty()))) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                Err(StepError::at(part.uri(&marker), error))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Lists this share's parts of all results. Those for the submitting host come first, because
@@ -162,11 +187,14 @@ impl StepRunner<'_> {
     fn list(&self, part: &ResultPart) -> Result<Vec<Entry>, StepError> {
         let dir = Uri::local(&part.dir);
         let listed = tree::list(self.storages.of(&dir), &dir, MAX_RESULT_ENTRIES, Names::All);
-        let entries = listed.map_err(|error| {
+        let mut entries = listed.map_err(|error| {
             let cause =
                 format!("cannot read {:?}: {}", within(&part.dir, &error.path), error.cause);
             StepError::at(part.destination(), cause)
         })?;
+        entries.retain(|entry| {
+            self.task.salvage.is_none() || entry.path != Path::new(files::SUCCESS_MARKER)
+        });
         if entries.len() > MAX_RESULT_ENTRIES {
             let cause = format!("a node may write at most {MAX_RESULT_ENTRIES} files to it");
             return Err(StepError::at(part.destination(), cause));

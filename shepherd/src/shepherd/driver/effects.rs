@@ -49,7 +49,10 @@ impl Driver {
                     Effect::ReleaseCollective(release) => {
                         self.send_to_sidecar(to_sidecar::Message::Release(release))
                     }
-                    Effect::Inspect => self.shared_memory.mark_used_for_removal(descendants),
+                    Effect::Inspect => {
+                        self.shared_memory.mark_used_for_removal(descendants);
+                        self.note_open_checkpoints();
+                    }
                     Effect::ReleaseBarrier { world, data } => {
                         self.finalize_watch.barrier_released();
                         self.pmi.release(world, data)?;
@@ -58,6 +61,18 @@ impl Driver {
                     Effect::Stage(step) => {
                         if let Some(stager) = &mut self.stager {
                             stager.begin(step);
+                        }
+                    }
+                    Effect::SaveLast => {
+                        if let (Some(stager), Some(half_written)) =
+                            (&mut self.stager, &mut self.half_written)
+                        {
+                            stager.save_last(half_written.take())?;
+                        }
+                    }
+                    Effect::Salvage(salvage) => {
+                        if let Some(stager) = &mut self.stager {
+                            stager.salvage(salvage);
                         }
                     }
                     Effect::KeepResults => {
@@ -101,10 +116,18 @@ impl Driver {
         Ok(())
     }
 
+    fn note_open_checkpoints(&mut self) {
+        if let Some(half_written) = &mut self.half_written {
+            half_written.inspect();
+        }
+    }
+
     /// Kills what the ranks left running, removes their shared memory, and reads their last output.
     fn sweep(&mut self) -> io::Result<()> {
         self.stop_pmix();
-        for pid in self.own_process.kill_descendants()? {
+        self.note_open_checkpoints();
+        let stager = self.stager.as_ref().and_then(StagerProcess::process);
+        for pid in self.own_process.kill_descendants(stager)? {
             let notice =
                 format!("node {}: process {pid} of the job could not be killed", self.node);
             self.handle(Event::Notice(notice));

@@ -24,6 +24,7 @@ use crate::process_tree;
 use crate::rank_set::{Effect, Event, RankEvent, RankSet};
 use crate::shared_memory::SharedMemory;
 use crate::shepherd::agent_link::{AgentEvent, AgentLink};
+use crate::shepherd::half_written::HalfWritten;
 use crate::shepherd::input::RankInput;
 use crate::shepherd::launch::{PendingDirectories, RankLauncher};
 use crate::shepherd::lease_guard::LeaseGuard;
@@ -63,6 +64,8 @@ struct Driver {
     /// The client's input, with the slot of the rank that reads it.
     input: Option<(usize, RankInput)>,
     stager: Option<StagerProcess>,
+    /// There is none unless the job saves checkpoints to a storage.
+    half_written: Option<HalfWritten>,
     pmi: PmiHost,
     pmix: PmixProxy,
     tracer: TracerProcess,
@@ -141,6 +144,9 @@ impl Driver {
     /// Gives the rank set an event, and queues its effects.
     fn handle(&mut self, event: Event) {
         self.finalize_watch.observe(&event, now());
+        if let Some(half_written) = &mut self.half_written {
+            half_written.observe(&event);
+        }
         self.rank_set.handle(event, now(), &mut self.effects);
     }
 

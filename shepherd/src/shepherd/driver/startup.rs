@@ -17,6 +17,7 @@ use crate::finalize_hang::FinalizeWatch;
 use crate::rank_set::{Event, RankSet};
 use crate::shared_memory::{self, SharedMemory};
 use crate::shepherd::agent_link::{AgentEvent, AgentLink};
+use crate::shepherd::half_written::HalfWritten;
 use crate::shepherd::launch::{RankLauncher, become_user};
 use crate::shepherd::lease_guard::LeaseGuard;
 use crate::shepherd::output::RankOutput;
@@ -27,6 +28,7 @@ use crate::shepherd::poller::{PollToken, Poller};
 use crate::shepherd::stager_process::StagerProcess;
 use crate::shepherd::tracer_process::TracerProcess;
 use crate::spawn;
+use crate::stager::layout::Layout;
 
 /// How long to wait for `Setup`. An agent that has not sent it by then has died.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -53,6 +55,7 @@ pub fn run() -> io::Result<()> {
     let assign = setup.assign.take().unwrap_or_default();
     let has_other_ranks = assign.plan.as_ref().is_some_and(|plan| plan::size(plan) > 1);
     let job_dir = path(&setup.job_dir).unwrap_or(Path::new("/"));
+    let files = assign.spec.as_ref().and_then(|spec| spec.files.as_ref());
     let mut driver = Driver {
         rank_set: RankSet::new(node.clone(), &assign, setup.beat.unwrap_or_default(), now()),
         effects: Vec::new(),
@@ -63,6 +66,7 @@ pub fn run() -> io::Result<()> {
         is_remote: !setup.address.is_empty(),
         input: None,
         stager: StagerProcess::new(id, &setup, &assign, &poller),
+        half_written: files.and_then(|it| Layout(job_dir).checkpoints(it)).map(HalfWritten::new),
         pmi: PmiHost::new(&poller),
         pmix: PmixProxy::new(&poller, id, &setup, &assign),
         tracer: TracerProcess::default(),

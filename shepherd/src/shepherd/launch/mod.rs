@@ -67,6 +67,7 @@ pub struct RankLauncher {
     /// The address from which this node reached the coordinator. It is empty if that took no network.
     address: String,
     leader: Option<pb::Leader>,
+    container: pb::Container,
     programs: Vec<PreparedApp>,
     slots: Vec<Slot>,
     /// The CPUs and GPUs of each slot. It is empty if the agent assigned none.
@@ -96,6 +97,7 @@ impl RankLauncher {
             job_dir,
             address: String::new(),
             leader: None,
+            container: pb::Container::default(),
             programs,
             slots,
             devices,

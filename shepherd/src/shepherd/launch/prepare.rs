@@ -40,6 +40,7 @@ impl RankLauncher {
         let stdin_rank = spec.stdin_rank.filter(|_| !spec.detached);
         self.stdin_rank = stdin_rank.map(|rank| ProcessId { world: 0, rank });
         self.devices.clone_from(&setup.devices);
+        self.container = setup.container.clone().unwrap_or_default();
         self.assigns_gpus = setup.has_gpus;
         (self.address, self.leader) = (setup.address.clone(), assign.leader);
         if spec.torch && self.leader.as_ref().is_none_or(|leader| leader.port == 0) {

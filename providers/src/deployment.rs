@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::Route;
-use mpictl_proto::v1::{JobStatus, Verdict};
+use mpictl_proto::v1::{Application, JobStatus, Verdict};
+use mpictl_storage::Uri;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -21,6 +22,8 @@ pub struct Deployment {
     tasks: JoinSet<()>,
     stopping: watch::Sender<()>,
     remote: Option<Box<dyn RemoteCoordinator>>,
+    /// Inputs of the submitting host that the provider has copied to a storage, each by its index.
+    pub input_copies: Vec<(usize, Uri)>,
 }
 
 impl Deployment {
@@ -64,6 +67,11 @@ impl Deployment {
         runtime: &dyn Runtime,
     ) -> Result<(), ProviderError> {
         self.remote.as_mut().map_or(Ok(()), |remote| remote.publish(job, route, runtime))
+    }
+
+    /// Returns the job as the provider's cluster knows it, if its coordinator is there.
+    pub fn application(&self) -> Option<Application> {
+        self.remote.as_ref().map(|remote| remote.application())
     }
 
     /// Waits until a remote coordinator is known to have ended. Without one, it waits for ever.

@@ -29,9 +29,6 @@ mod yarn;
 
 use std::sync::Arc;
 
-use mpictl_common::ids::JobId;
-use mpictl_common::transport::Route;
-
 pub use self::agent_host::AgentHost;
 pub use self::deployment::Deployment;
 pub use self::error::ProviderError;
@@ -39,7 +36,7 @@ pub use self::provider::{
     Deployer, Diagnosis, DryRun, NodeKind, PlannedContainer, Provider, Submitter, Variables,
     variable,
 };
-pub use self::remote::{RemoteCoordinator, RemoteJob};
+pub use self::remote::{RemoteCoordinator, RemoteJob, RemoteJobs};
 pub use self::runtime::Runtime;
 
 /// Every provider, in the order in which the help lists them.
@@ -76,11 +73,6 @@ pub fn setting_keys() -> impl Iterator<Item = &'static str> {
 /// provider's id for it.
 pub fn find_job(id: &str, runtime: &Arc<dyn Runtime>) -> Option<Arc<dyn RemoteJob>> {
     PROVIDERS.iter().find_map(|provider| provider.find_job(id, runtime))
-}
-
-/// Lists the user's jobs that providers keep in their clusters and that are not known to have ended.
-pub fn live_jobs(runtime: &dyn Runtime) -> Vec<(JobId, Route)> {
-    PROVIDERS.iter().flat_map(|provider| provider.live_jobs(runtime)).collect()
 }
 
 /// Describes the provider's container that this process is in, or else an ordinary host.

@@ -8,13 +8,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use mpictl_common::demand::Roster;
 use mpictl_common::hosts::Hosts;
-use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::transport::Route;
 use mpictl_common::units::Size;
 
 use crate::settings::Settings;
-use crate::{AgentHost, Deployment, ProviderError, RemoteJob, Runtime};
+use crate::{AgentHost, Deployment, ProviderError, RemoteJob, RemoteJobs, Runtime};
 
 /// One way of getting agents started. A value of it holds no state.
 #[async_trait(?Send)]
@@ -47,7 +46,7 @@ pub trait Provider: Debug + Sync {
     ) -> Result<Arc<dyn Deployer>, ProviderError>;
 
     /// Says whether a job can outlive its `run`, as `--detach` needs. Such a provider keeps the
-    /// coordinator in its cluster, and implements [`Self::find_job`] and [`Self::live_jobs`].
+    /// coordinator in its cluster, and implements [`Self::find_job`] and [`Self::jobs`].
     fn can_detach(&self) -> bool {
         false
     }
@@ -58,9 +57,9 @@ pub trait Provider: Debug + Sync {
         None
     }
 
-    /// Lists the user's jobs that are not known to have ended, each with a route to its coordinator.
-    fn live_jobs(&self, _runtime: &dyn Runtime) -> Vec<(JobId, Route)> {
-        Vec::new()
+    /// Returns a way to list the user's jobs, if this host shows a sign that they may have any.
+    fn jobs(&self, _runtime: &Arc<dyn Runtime>) -> Option<Box<dyn RemoteJobs>> {
+        None
     }
 
     /// Lists the hidden `mpictl` commands that the provider runs on other hosts. Each starts with
@@ -123,6 +122,8 @@ pub trait Deployer: Debug + Send + Sync {
     async fn dry_run(&self, spec: &Spec, runtime: &dyn Runtime) -> Result<DryRun, ProviderError>;
 
     /// Gets a coordinator running, and returns the route by which the job is submitted to it.
+    ///
+    /// The inputs of `spec` list their entries.
     ///
     /// A signal may cancel this call at any await. So whatever must be undone goes into
     /// `deployment` at once. The caller closes that, however this call ends.

@@ -1,9 +1,11 @@
 //! The traits of a provider that keeps a job's coordinator in its cluster, and not in `run`.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::Route;
-use mpictl_proto::v1::{JobStatus, Verdict};
+use mpictl_proto::v1::{Application, JobStatus, Verdict};
 
 use crate::{ProviderError, Runtime};
 
@@ -11,6 +13,9 @@ use crate::{ProviderError, Runtime};
 /// [`Self::close`] leaves the coordinator running, which is how a job is detached.
 #[async_trait(?Send)]
 pub trait RemoteCoordinator {
+    /// Returns the job as the cluster knows it.
+    fn application(&self) -> Application;
+
     /// Saves what [`crate::Provider::find_job`] needs. `route` is the one that `deploy` returned.
     fn publish(
         &mut self,
@@ -27,9 +32,36 @@ pub trait RemoteCoordinator {
     async fn close(self: Box<Self>, status: JobStatus, runtime: &dyn Runtime);
 }
 
+/// The user's jobs in a provider's cluster, under whatever home directory they were submitted.
+#[async_trait]
+pub trait RemoteJobs {
+    /// Lists the live jobs, and the last `ended_limit` to end. If the cluster cannot be asked, it returns
+    /// those that this account knows of, and the first time also the error. Unless `is_wanted`, it asks
+    /// only while this account has a job there that is not known to have ended.
+    async fn list(
+        &self,
+        ended_limit: usize,
+        is_wanted: bool,
+    ) -> (Vec<Arc<dyn RemoteJob>>, Option<ProviderError>);
+
+    /// Asks the cluster for a job that [`crate::Provider::find_job`] does not know.
+    async fn search(&self, job: JobId) -> Result<Option<Arc<dyn RemoteJob>>, ProviderError>;
+}
+
 /// A job in the cluster, as a later command finds it. The job may have ended.
 #[async_trait]
 pub trait RemoteJob: Send + Sync {
+    /// Returns the job as the cluster knows it.
+    fn application(&self) -> Application;
+
+    /// Returns what is known of the job without its coordinator, and asks nobody. It is `None` if the
+    /// job's state is not known.
+    fn summary(&self) -> Option<JobStatus>;
+
+    /// Gets a certificate for a live job that was submitted under another home directory, if the job
+    /// is the user's own. If that fails, the job stays foreign.
+    async fn adopt(&self);
+
     /// Returns the route to the job's coordinator. Fails if the job is known to have ended, or if
     /// this account has no certificate for it.
     fn live_route(&self) -> Result<(Route, JobId), ProviderError>;
@@ -38,7 +70,7 @@ pub trait RemoteJob: Send + Sync {
     /// `None` if the cluster still shows the job as live, after it has had time to learn otherwise.
     async fn ended_route(&self) -> Result<Option<(Route, JobId)>, ProviderError>;
 
-    /// Says whether the job was submitted under another home directory. Its coordinator cannot then
+    /// Says whether this account has never had a certificate for the job. Its coordinator cannot then
     /// be reached, and only the cluster can be asked.
     fn is_foreign(&self) -> bool;
 

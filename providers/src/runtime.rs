@@ -13,7 +13,7 @@ use mpictl_common::ids::{JobId, NodeName, UserName};
 use mpictl_common::transport::Route;
 use mpictl_common::trust::{Address, JoinToken, Key, Secret};
 use mpictl_common::units::Size;
-use mpictl_proto::v1::{JobStatus, Remains};
+use mpictl_proto::v1::{Container, JobStatus, Remains};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tracing::level_filters::LevelFilter;
@@ -108,6 +108,9 @@ pub trait HostedCoordinator: Send + Sync {
     /// Returns the route by which a `run` in this process submits its job.
     fn user_route(&self) -> Result<Route, ProviderError>;
 
+    /// Chooses the job's id, before it is submitted.
+    fn name_job(&self, job: JobId);
+
     /// Returns the agents that the job lacks. Each receiver counts the job's submission as its
     /// first change, even one that is made later.
     fn wanted(&self) -> watch::Receiver<Wanted>;
@@ -126,10 +129,11 @@ pub trait HostedCoordinator: Send + Sync {
         ttl: Duration,
     ) -> Result<(), ProviderError>;
 
-    /// Lets `user` enrol once within `ttl`, with a secret that was made beforehand.
+    /// Lets `user` enrol `uses` times within `ttl`, with a secret that was made beforehand.
     async fn admit_user(
         &self,
         user: UserName,
+        uses: u32,
         secret: Secret,
         ttl: Duration,
     ) -> Result<(), ProviderError>;
@@ -178,4 +182,6 @@ pub struct AgentOptions {
     pub reconnect_timeout: Option<Duration>,
     /// The agent stops when its standard input closes.
     pub stop_at_end_of_input: bool,
+    /// What the provider's container offers to the job.
+    pub container: Option<Container>,
 }

@@ -1,23 +1,22 @@
-//! The edge node's side: plan, stage, submit, ask after and kill an application.
+//! The edge node's connection to the cluster: it plans a job, lists applications, and sweeps up.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use mpictl_common::files::Digest;
 use mpictl_common::spec::Spec;
 use mpictl_common::units::{count, show_duration};
-use mpictl_storage::Uri;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::bridge::{self, Bridge, Raw, Row};
-use super::container::MASTER_COMMAND;
+use super::application::{Application, Prepared};
+use super::bridge::{self, Bridge, Row};
 use super::java::Java;
-use super::master::{self, Brief, MasterSecret};
-use super::plan::{Host, Limits, Plan};
+use super::plan::{Host, Limits, Plan, QueueShare, QueueShares};
+use super::record::{JobRecord, RECORD_LIFE};
 use super::report::{ApplicationId, Report};
 use super::{Config, Error};
-use crate::hosting::Hosting;
 
 /// How long the ResourceManager has for its first answer. Hadoop's client would go on trying for a
 /// quarter of an hour.
@@ -25,47 +24,57 @@ const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// A staging directory that YARN knows nothing of is removed at this age. A younger one may be
 /// about to be submitted.
 const STRAY_AGE: Duration = Duration::from_secs(86_400);
-/// A detached job's result is removed at this age.
-const RESULT_AGE: Duration = Duration::from_secs(7 * 86_400);
-/// One sweep looks at no more staging directories than this, and removes no more results.
+/// One sweep looks at no more staging directories than this, and removes no more from each other one.
 const MAX_SWEPT: usize = 32;
+
+/// A directory of things that outlast their application.
+#[derive(Clone, Copy)]
+pub enum Kept {
+    /// What detached jobs leave.
+    Results,
+    Descriptions,
+    Archives,
+}
+
+impl Kept {
+    const ALL: [Self; 3] = [Self::Results, Self::Descriptions, Self::Archives];
+
+    /// Returns the age at which an entry is removed. An archive's counts from its last use.
+    fn life(self) -> Duration {
+        match self {
+            Self::Results => Duration::from_secs(7 * 86_400),
+            Self::Descriptions => RECORD_LIFE,
+            Self::Archives => Duration::from_secs(14 * 86_400),
+        }
+    }
+}
 
 /// All that is needed to start a bridge. It is saved with a job, so that later commands reach the
 /// same Hadoop.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BridgeSetup {
     java: Java,
-    jar: PathBuf,
+    pub jar: PathBuf,
+    /// Which version of the bridge the jar holds.
+    #[serde(default)]
+    sources_key: u64,
     staging_dir: Option<String>,
 }
 
 /// A connection to the ResourceManager and to Hadoop's file systems.
 #[derive(Clone)]
 pub struct YarnClient {
-    setup: BridgeSetup,
-    bridge: Bridge,
-    user: String,
+    pub setup: BridgeSetup,
+    pub bridge: Bridge,
+    pub user: String,
     /// The staging root, which holds a directory for each live application.
-    root: String,
+    pub root: String,
     resource_managers: String,
     /// Containers are multiples of this many MiB.
     step: u64,
-    ports_in_names: bool,
+    pub ports_in_names: bool,
     /// Says whether the cluster uses Kerberos.
     pub secure: bool,
-}
-
-/// An application that has an id and a plan that the cluster can hold. Nothing needs undoing yet.
-pub struct Prepared {
-    pub application: Application,
-    pub plan: Plan,
-}
-
-/// One application, whether or not it has been submitted.
-#[derive(Clone)]
-pub struct Application {
-    pub id: ApplicationId,
-    yarn: YarnClient,
 }
 
 impl BridgeSetup {
@@ -73,16 +82,28 @@ impl BridgeSetup {
     /// bridge is kept.
     pub async fn find(config: &Config, cache: &Path) -> Result<Self, Error> {
         let java = Java::find(config.classpath.as_deref()).await?;
-        let jar = match &config.bridge_jar {
-            Some(jar) => jar.clone(),
-            None => bridge::compiled(&java, cache).await?,
-        };
-        Ok(Self { java, jar, staging_dir: config.staging_dir.clone() })
+        Self::with_jar(java, config.staging_dir.clone(), config, cache).await
     }
 
-    /// Says whether the bridge's jar still exists.
-    pub fn is_usable(&self) -> bool {
-        self.jar.is_file()
+    /// Returns a setup for the same Hadoop, with a new jar if this one's is gone or another version's.
+    pub async fn renewed(self, config: &Config, cache: &Path) -> Result<Self, Error> {
+        if self.sources_key == bridge::sources_key() && self.jar.is_file() {
+            return Ok(self);
+        }
+        Self::with_jar(self.java, self.staging_dir, config, cache).await
+    }
+
+    async fn with_jar(
+        java: Java,
+        staging_dir: Option<String>,
+        config: &Config,
+        cache: &Path,
+    ) -> Result<Self, Error> {
+        let jar = match &config.bridge_jar {
+            Some(jar) => jar.clone(),
+            None => bridge::jar_in(cache, &java).await?,
+        };
+        Ok(Self { java, jar, sources_key: bridge::sources_key(), staging_dir })
     }
 }
 
@@ -101,6 +122,21 @@ impl YarnClient {
 
     pub fn application(&self, id: ApplicationId) -> Application {
         Application { id, yarn: self.clone() }
+    }
+
+    /// Returns a directory's URI. Several users may share a staging root.
+    pub fn dir_of(&self, kept: Kept) -> String {
+        let Self { root, user, .. } = self;
+        match kept {
+            Kept::Results => format!("{root}-results"),
+            Kept::Descriptions => format!("{root}/jobs-{user}"),
+            Kept::Archives => format!("{root}/archives-{user}"),
+        }
+    }
+
+    /// Tells whether a recorded job was submitted with the same settings of Hadoop's.
+    pub fn is_cluster_of(&self, record: &JobRecord) -> bool {
+        record.bridge_setup().is_some_and(|its| its.java.classpath == self.setup.java.classpath)
     }
 
     /// Says in one line what the cluster has, for `mpictl doctor`.
@@ -124,58 +160,124 @@ impl YarnClient {
             .into_iter()
             .map(host)
             .collect::<Result<_, _>>()?;
-        // A queue that is not there yet may be made by a placement rule, so only submission refuses one.
-        let shares = self.bridge.call("queue", &[&config.queue]).await.unwrap_or_default();
-        let queue_shares = shares
-            .into_iter()
-            .filter_map(|mut row| Some((row.text(), row.parse().ok()?)))
-            .collect();
+        let queue_shares = self.queue_shares(config.queue()).await;
         let (largest_memory, most_vcores, most_gpus) =
             (created.parse()?, created.parse()?, created.parse()?);
         let limits =
             Limits { hosts, step: self.step, largest_memory, most_vcores, most_gpus, queue_shares };
-        Ok(Prepared { application, plan: Plan::new(spec, config, &limits)? })
+        let plan = Plan::new(spec, config, &limits)?;
+        if let Some(queue) = &config.queue {
+            self.check_user_limit(spec, &plan, queue).await?;
+        }
+        Ok(Prepared { application, plan })
+    }
+
+    /// Fails if one user can never have the job's containers in this queue, unless the job may wait.
+    pub async fn check_user_limit(
+        &self,
+        spec: &Spec,
+        plan: &Plan,
+        queue: &str,
+    ) -> Result<(), Error> {
+        if spec.queue_timeout().is_some() {
+            return Ok(());
+        }
+        match self.user_limit_factor(queue).await {
+            Some(factor) => {
+                plan.check_user_limit(&self.queue_shares(queue).await, factor, self.step)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Returns a queue's part of each partition. A queue that is not there yet may be made by a placement
+    /// rule, so only submission refuses one.
+    async fn queue_shares(&self, queue: &str) -> QueueShares {
+        let share = |mut row: Row| {
+            Some((
+                row.text(),
+                QueueShare { guaranteed: row.parse().ok()?, most: row.parse().ok()? },
+            ))
+        };
+        self.bridge
+            .call("queue", &[&queue])
+            .await
+            .unwrap_or_default()
+            .into_iter()
+            .filter_map(share)
+            .collect()
+    }
+
+    /// Returns a queue's `user-limit-factor`, if it has one and the ResourceManager's web service shows it.
+    async fn user_limit_factor(&self, queue: &str) -> Option<f64> {
+        let rows = self.bridge.call("scheduler-page", &[]).await.ok()?;
+        let page: Vec<u8> = rows.into_iter().flat_map(|mut row| row.bytes()).collect();
+        super::scheduler_page::user_limit_factor(&serde_json::from_slice(&page).ok()?, queue)
+    }
+
+    /// Lists the user's applications that the ResourceManager remembers.
+    pub async fn reports(&self) -> Result<Vec<Report>, Error> {
+        self.first_call(self.bridge.call("reports", &[]))
+            .await?
+            .into_iter()
+            .map(Report::read)
+            .collect()
     }
 
     /// Returns the earlier of this host's time and the time at which the file system made a new
     /// application's directory. Ages count up to it, so that one wrong clock makes nothing look old.
     pub async fn agreed_time(&self, new: &ApplicationId) -> Result<Option<SystemTime>, Error> {
-        let made = self.entries(&self.root).await?.into_iter().find(|(id, _)| id == new);
+        let made =
+            self.entries(&self.root).await?.into_iter().find(|(name, _)| *name == new.to_string());
         Ok(made.map(|(_, modified)| modified.min(SystemTime::now())))
     }
 
-    /// Removes old results, and what applications left whose master and client both died.
+    /// Removes what has been kept long enough, and what applications left whose master and client both died.
     pub async fn sweep(&self, spare: &ApplicationId, now: SystemTime) -> Result<(), Error> {
         let age = |modified| now.duration_since(modified).unwrap_or_default();
-        let staged = self.entries(&self.root).await?;
-        for (id, modified) in staged.into_iter().filter(|(id, _)| id != spare).take(MAX_SWEPT) {
+        let staged = self.entries(&self.root).await?.into_iter();
+        let staged = staged.filter_map(|(name, modified)| Some((name.parse().ok()?, modified)));
+        for (id, modified) in staged.filter(|(id, _)| id != spare).take(MAX_SWEPT) {
             let application = self.application(id);
             let stale = match application.report().await {
-                Ok(report) => matches!(report, Report::Ended(_)),
+                Ok(report) => report.has_ended(),
                 Err(error) => error.is_unknown_application() && age(modified) > STRAY_AGE,
             };
             if stale {
                 application.unstage().await?;
             }
         }
-        let results = self.entries(&format!("{}-results", self.root)).await?;
-        for (id, _) in results.into_iter().filter(|(_, at)| age(*at) > RESULT_AGE).take(MAX_SWEPT) {
-            self.bridge.call("fs.delete", &[&self.application(id).result_uri()]).await?;
+        for kept in Kept::ALL {
+            let (dir, life) = (self.dir_of(kept), kept.life());
+            let is_ours = |name: &str| {
+                name.parse::<ApplicationId>().is_ok() || name.parse::<Digest>().is_ok()
+            };
+            let old = self
+                .entries(&dir)
+                .await?
+                .into_iter()
+                .filter(|(name, at)| is_ours(name) && age(*at) > life);
+            for (name, _) in old.take(MAX_SWEPT) {
+                self.bridge.call("fs.delete", &[&format!("{dir}/{name}")]).await?;
+            }
         }
         Ok(())
     }
 
-    /// Lists the applications that have an entry in `dir`, each with when the entry last changed.
-    async fn entries(&self, dir: &str) -> Result<Vec<(ApplicationId, SystemTime)>, Error> {
+    /// Lists the names in `dir`, which may be missing, each with when it last changed.
+    async fn entries(&self, dir: &str) -> Result<Vec<(String, SystemTime)>, Error> {
         let entry = |mut row: Row| {
-            Some((row.parse().ok()?, UNIX_EPOCH + Duration::from_millis(row.parse().ok()?)))
+            Some((row.text(), UNIX_EPOCH + Duration::from_millis(row.parse().ok()?)))
         };
-        Ok(self.bridge.call("fs.list", &[&dir]).await?.into_iter().filter_map(entry).collect())
+        match self.bridge.call("fs.list", &[&dir]).await {
+            Err(error) if error.is("FileNotFoundException") => Ok(Vec::new()),
+            listed => Ok(listed?.into_iter().filter_map(entry).collect()),
+        }
     }
 
     /// Makes a call that may be the first to the ResourceManager, and explains a failure to reach
     /// it.
-    async fn first_call<T>(
+    pub async fn first_call<T>(
         &self,
         call: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
@@ -195,36 +297,6 @@ impl YarnClient {
     }
 }
 
-/// Returns the roots of the Hadoop file systems that the job reads or writes. A delegation token
-/// depends only on the root.
-fn file_systems(spec: &Spec) -> BTreeSet<String> {
-    let uris = spec.message().files.iter().flat_map(|all| {
-        all.inputs.iter().map(|it| &it.uri).chain(all.outputs.iter().map(|it| &it.uri))
-    });
-    let root = |uri: &String| {
-        uri.parse::<Uri>().ok().filter(Uri::is_reached_by_nodes)?;
-        let (scheme, rest) = uri.split_once(':')?;
-        let authority = rest.strip_prefix("//").and_then(|rest| rest.split('/').next());
-        Some(format!("{}://{}/", scheme.to_ascii_lowercase(), authority.unwrap_or_default()))
-    };
-    uris.filter_map(root).collect()
-}
-
-/// Returns the application's name. Every user of the cluster can read it, so it holds no argument.
-fn name(spec: &Spec) -> String {
-    let spec = spec.message();
-    let program = spec
-        .apps
-        .iter()
-        .flat_map(|app| &app.argv)
-        .next()
-        .and_then(|path| path.rsplit(|byte| *byte == b'/').next());
-    match spec.name.as_str() {
-        "" => String::from_utf8_lossy(program.unwrap_or_default()).into_owned(),
-        name => name.to_owned(),
-    }
-}
-
 fn host(mut row: Row) -> Result<Host, Error> {
     let (name, port, memory, used) = (row.text(), row.parse()?, row.parse()?, row.parse()?);
     let mut attributes =
@@ -234,129 +306,4 @@ fn host(mut row: Row) -> Result<Host, Error> {
         attributes.entry(row.text()).or_insert(row.text());
     }
     Ok(Host { name, port, memory, used, attributes })
-}
-
-impl Prepared {
-    /// Stages the master's files and submits the application. Whatever comes of this,
-    /// [`Application::unstage`] undoes the staging.
-    pub async fn submit(
-        self,
-        spec: &Spec,
-        config: &Config,
-        hosting: Hosting,
-        secret: &MasterSecret,
-    ) -> Result<(), Error> {
-        let Self { application, plan } = self;
-        let YarnClient { bridge, setup, user, .. } = &application.yarn;
-        let staging = application.staging_uri();
-        let unstaged = |error| {
-            Error::Setup(format!(
-                "{user} cannot stage in {staging}: {error}; set yarn.staging-dir to a directory that they can write"
-            ))
-        };
-        let dir = bridge.ask("fs.mkdir", &[&staging]).await.map_err(unstaged)?.text();
-        let [jar, copy, brief_uri] =
-            [master::JAR, master::BINARY, master::BRIEF].map(|name| format!("{dir}/{name}"));
-        let binary = match &config.binary {
-            Some(uri) if uri.contains("://") => uri.clone(),
-            local => {
-                let path =
-                    local.clone().unwrap_or_else(|| format!("/proc/{}/exe", std::process::id()));
-                std::fs::File::open(&path)
-                    .map_err(|error| Error::Setup(format!("yarn.binary: {path}: {error}")))?;
-                bridge.call("fs.put", &[&copy, &path]).await.map_err(unstaged)?;
-                copy
-            }
-        };
-        let (label, memory) = (plan.label.clone().unwrap_or_default(), plan.master_memory);
-        let result = application.result_uri();
-        let systems = [&dir, &binary, &result]
-            .into_iter()
-            .cloned()
-            .chain(file_systems(spec))
-            .collect::<Vec<_>>()
-            .join("\n");
-        let brief = Brief {
-            plan,
-            hosting,
-            detached: spec.message().detached,
-            binary: binary.clone(),
-            staging: dir,
-            result,
-            ports_in_names: application.yarn.ports_in_names,
-        };
-        bridge.call("fs.put", &[&jar, &setup.jar.display()]).await.map_err(unstaged)?;
-        bridge
-            .call("fs.write", &[&brief_uri, &Raw(&master::json(&brief))])
-            .await
-            .map_err(unstaged)?;
-        let (name, command) =
-            (config.name.clone().unwrap_or_else(|| name(spec)), master::command(MASTER_COMMAND));
-        let fields: [&(dyn bridge::Field + Sync); _] = [
-            &name,
-            &config.queue,
-            &config.priority,
-            &label,
-            &config.tags.join("\n"),
-            &memory,
-            &systems,
-            &command,
-            &Raw(&master::json(secret)),
-            &master::BINARY,
-            &binary,
-            &master::JAR,
-            &jar,
-            &master::BRIEF,
-            &brief_uri,
-        ];
-        bridge.call("submit", &fields).await.map(drop)
-    }
-}
-
-impl Application {
-    pub fn bridge_setup(&self) -> &BridgeSetup {
-        &self.yarn.setup
-    }
-
-    /// Asks for the application's state. This waits out a failover of the ResourceManager.
-    pub async fn report(&self) -> Result<Report, Error> {
-        Report::read(&self.id, self.yarn.bridge.ask("report", &[&self.id]).await?)
-    }
-
-    /// Asks for the application's state, with a time limit. It is for a command that has not heard
-    /// from the ResourceManager yet.
-    pub async fn first_report(&self) -> Result<Report, Error> {
-        self.yarn.first_call(self.report()).await
-    }
-
-    pub async fn kill(&self, why: &str) -> Result<(), Error> {
-        self.yarn.bridge.call("kill", &[&self.id, &why]).await.map(drop)
-    }
-
-    /// Removes the application's staging directory.
-    pub async fn unstage(&self) -> Result<(), Error> {
-        self.yarn.bridge.call("fs.delete", &[&self.staging_uri()]).await.map(drop)
-    }
-
-    /// Reads what the master left for a job that had no client at its end, if it left anything.
-    pub async fn result(&self) -> Result<Option<Vec<u8>>, Error> {
-        match self.yarn.bridge.ask("fs.read", &[&self.result_uri()]).await {
-            Ok(mut row) => Ok(Some(row.bytes())),
-            // Another user's result is private, and the report still says how their job ended.
-            Err(error)
-                if error.is("FileNotFoundException") || error.is("AccessControlException") =>
-            {
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    fn staging_uri(&self) -> String {
-        format!("{}/{}", self.yarn.root, self.id)
-    }
-
-    fn result_uri(&self) -> String {
-        format!("{}-results/{}", self.yarn.root, self.id)
-    }
 }

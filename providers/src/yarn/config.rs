@@ -1,12 +1,13 @@
 //! The `yarn.*` settings, checked.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use mpictl_common::units::Size;
+use mpictl_common::units::{Size, parse_duration};
 
 use crate::settings::{Settings, SettingsError, memory};
 
-pub const KEYS: [&str; 12] = [
+pub const KEYS: [&str; 14] = [
     "yarn.queue",
     "yarn.priority",
     "yarn.node-label",
@@ -15,6 +16,8 @@ pub const KEYS: [&str; 12] = [
     "yarn.master-memory",
     "yarn.rank-memory",
     "yarn.overhead",
+    "yarn.gather-timeout",
+    "yarn.file-systems",
     "yarn.staging-dir",
     "yarn.classpath",
     "yarn.bridge-jar",
@@ -27,7 +30,8 @@ const MAX_TAG_BYTES: usize = 100;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Config {
-    pub queue: String,
+    /// Without one, a rule of the cluster may choose the queue.
+    pub queue: Option<String>,
     pub priority: u16,
     pub node_label: Option<String>,
     pub name: Option<String>,
@@ -37,6 +41,10 @@ pub struct Config {
     pub rank_memory: Size,
     /// What a container holds besides, for the agent and the shepherd.
     pub overhead: Size,
+    /// How long a job first holds a part of its containers with no new one coming.
+    pub gather_timeout: Duration,
+    /// The URIs of further file systems that ranks need a token for.
+    pub file_systems: Vec<String>,
     pub staging_dir: Option<String>,
     pub classpath: Option<String>,
     pub bridge_jar: Option<PathBuf>,
@@ -45,11 +53,16 @@ pub struct Config {
 }
 
 impl Config {
+    /// Returns the queue to submit to.
+    pub fn queue(&self) -> &str {
+        self.queue.as_deref().unwrap_or("default")
+    }
+
     pub fn read(settings: &Settings) -> Result<Self, SettingsError> {
         let text = |key| settings.text(key).map(str::to_owned);
         let size = |key, mib: u64| Ok(settings.parse(key, memory)?.unwrap_or(Size(mib << 20)));
         Ok(Self {
-            queue: text("yarn.queue").unwrap_or_else(|| "default".to_owned()),
+            queue: text("yarn.queue"),
             priority: settings.parse("yarn.priority", str::parse)?.unwrap_or(0),
             node_label: text("yarn.node-label"),
             name: text("yarn.name"),
@@ -57,6 +70,10 @@ impl Config {
             master_memory: size("yarn.master-memory", 1024)?,
             rank_memory: size("yarn.rank-memory", 768)?,
             overhead: size("yarn.overhead", 256)?,
+            gather_timeout: settings
+                .parse("yarn.gather-timeout", gather_timeout)?
+                .unwrap_or(Duration::from_secs(15)),
+            file_systems: list(settings.text("yarn.file-systems").unwrap_or_default()),
             staging_dir: text("yarn.staging-dir").map(|dir| dir.trim_end_matches('/').to_owned()),
             classpath: text("yarn.classpath"),
             bridge_jar: settings.parse("yarn.bridge-jar", file)?,
@@ -65,9 +82,21 @@ impl Config {
     }
 }
 
+fn list(text: &str) -> Vec<String> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+}
+
+fn gather_timeout(text: &str) -> Result<Duration, String> {
+    let timeout = parse_duration(text).map_err(|error| error.to_string())?;
+    if timeout < Duration::from_secs(1) {
+        Err("it must be at least 1s".into())
+    } else {
+        Ok(timeout)
+    }
+}
+
 fn tags(text: &str) -> Result<Vec<String>, String> {
-    let tags: Vec<String> =
-        text.split(',').map(str::trim).filter(|tag| !tag.is_empty()).map(str::to_owned).collect();
+    let tags = list(text);
     let plain = |tag: &String| {
         tag.len() <= MAX_TAG_BYTES && tag.bytes().all(|byte| (b' '..=b'~').contains(&byte))
     };

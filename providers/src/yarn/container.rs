@@ -1,17 +1,21 @@
 //! What runs in YARN's containers: `mpictl yarn-master` and `mpictl yarn-worker`.
 
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
 use std::time::Duration;
 
 use mpictl_common::trust::Key;
 use mpictl_common::units::Size;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{JobStatus, Reason, Verdict};
+use mpictl_proto::v1::{Container, JobStatus, Reason, Variable, Verdict};
 use prost::Message;
 use tokio::time::{sleep, timeout};
 use tracing::level_filters::LevelFilter;
 
-use super::master::{Master, MasterSecret, WorkerSecret};
-use super::secret;
+use super::java::variable;
+use super::master::{Master, MasterSecret, WorkerSecret, archive_link};
+use super::record::RECORD_LIFE;
+use super::{allocator, secret};
 use crate::hosting::Hosting;
 use crate::runtime::{AgentOptions, HostedCoordinator};
 use crate::{ProviderError, Runtime, link};
@@ -25,6 +29,15 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(120);
 /// the rest of its output in this time, and other commands get their last answers.
 const ATTACHED_LINGER: Duration = Duration::from_secs(300);
 const DETACHED_LINGER: Duration = Duration::from_secs(5);
+/// How often the job's owner may enrol: once in `run`, and once under each other home directory.
+const MAX_ENROLMENTS: u32 = 10_000;
+
+/// The variables of the container that ranks get, whatever the job has under those names.
+const CONTAINER_VARIABLES: [&str; 3] = ["CONTAINER_ID", "LOCAL_DIRS", "LOG_DIRS"];
+/// Those that ranks get unless the job sets them.
+const DEFAULT_VARIABLES: [&str; 2] = ["HADOOP_CONF_DIR", "HADOOP_USER_NAME"];
+/// The file in the container's directory that holds the ranks' tokens.
+const TOKEN_FILE: &str = "rank_tokens";
 
 /// Runs the ApplicationMaster, which holds the job's coordinator.
 pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
@@ -35,7 +48,8 @@ pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
     let ca = Key::from_pem(&ca_key_pem).map_err(ProviderError::internal)?;
     let coordinator = runtime.host_coordinator(&hosting, ca).await?;
     let user = user.parse().map_err(ProviderError::internal)?;
-    coordinator.admit_user(user, enrolment, CLIENT_TIMEOUT * 10).await?;
+    coordinator.admit_user(user, MAX_ENROLMENTS, enrolment, RECORD_LIFE).await?;
+    coordinator.name_job(master.brief.application.job_id());
 
     let status = serve(&master, &*coordinator).await.unwrap_or_else(|verdict| JobStatus {
         state: verdict::final_state(&verdict).into(),
@@ -76,14 +90,14 @@ async fn serve(master: &Master, coordinator: &dyn HostedCoordinator) -> Result<J
         }
     }
     let ended = async { drop(coordinator.end_of_job().await) };
-    link::connect(coordinator, ended, |link| master.provide(link)).await;
+    link::connect(coordinator, ended, |link| allocator::provide(master, link)).await;
     coordinator.end_of_job().await.map_err(verdict::internal)
 }
 
 /// Runs the agent of one container, as the master's secret describes it.
 pub async fn run_worker(runtime: &dyn Runtime) -> Result<(), ProviderError> {
     runtime.start_log(LevelFilter::WARN)?;
-    let WorkerSecret { token, node, host, cores, memory_bytes, gpus, attributes } =
+    let WorkerSecret { token, node, host, cores, memory_bytes, gpus, attributes, archives } =
         secret::of_container()?;
     let log_dirs = std::env::var("LOG_DIRS").unwrap_or_default();
     let options = AgentOptions {
@@ -93,8 +107,26 @@ pub async fn run_worker(runtime: &dyn Runtime) -> Result<(), ProviderError> {
         memory: Some(Size(memory_bytes)),
         gpus,
         attributes,
+        container: Some(offer_to_job(&archives)?),
         flat_log_dir: log_dirs.split(',').find(|dir| !dir.is_empty()).map(Into::into),
         ..AgentOptions::default()
     };
     runtime.run_agent(token.parse().map_err(ProviderError::internal)?, options).await
+}
+
+/// Describes what this container offers to the job, and writes the token file for its ranks.
+fn offer_to_job(archives: &[u32]) -> Result<Container, ProviderError> {
+    let own =
+        |name: &'static str| Some(Variable { name: name.into(), value: variable(name)?.into() });
+    let tokens = secret::write_tokens_alone(Path::new(TOKEN_FILE))?.into_os_string().into_vec();
+    let tokens = Variable { name: secret::FILE_VARIABLE.into(), value: tokens.into() };
+    let unpacked = |index: &u32| {
+        let dir = std::fs::canonicalize(archive_link(*index)).ok()?;
+        Some((*index, dir.into_os_string().into_vec().into()))
+    };
+    Ok(Container {
+        env: CONTAINER_VARIABLES.into_iter().filter_map(own).chain([tokens]).collect(),
+        default_env: DEFAULT_VARIABLES.into_iter().filter_map(own).collect(),
+        unpacked_archives: archives.iter().filter_map(unpacked).collect(),
+    })
 }

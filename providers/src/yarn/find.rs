@@ -1,36 +1,48 @@
 //! Finds a job on YARN by its own id or its application's. The job's master answers for it while
 //! that lives. Afterwards, answers come from what the master left with YARN.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::Route;
-use mpictl_proto::v1::{JobStatus, Remains};
-use prost::Message;
+use mpictl_common::trust::{Key, enrol};
+use mpictl_proto::v1::jobs_client::JobsClient;
+use mpictl_proto::v1::{self as pb, JobStatus, Remains};
 use tokio::sync::OnceCell;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Error;
-use super::client::{Application, YarnClient};
-use super::provider::YarnDeployer;
+use super::application::Application;
+use super::provider::reconnect;
 use super::record::JobRecord;
-use super::report::{ApplicationId, Report};
+use super::report::{ApplicationId, Report, State};
 use crate::{ProviderError, RemoteJob, Runtime};
 
 const POLL: Duration = Duration::from_millis(250);
 /// How long YARN is given to learn that a master has ended. A NodeManager reports that at its next
 /// heartbeat.
 const END_REPORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long it may take to get a certificate for a job of another home directory.
+const ADOPTION_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A job that was submitted to YARN by an earlier command.
 pub struct YarnJob {
     id: ApplicationId,
     /// There is none if the job was submitted under another home directory.
     record: Option<JobRecord>,
+    /// The route to the master of such a job, once it has been adopted.
+    adopted: OnceLock<Route>,
     /// This starts a JVM, so it is filled only when YARN must be asked.
     application: OnceCell<Application>,
+    /// The latest that is known of the job, other than from its master.
+    known: Mutex<JobStatus>,
+    /// YARN has reported the job's state.
+    is_reported: AtomicBool,
+    /// Whether the ended job has left output, once that is known.
+    has_logs: OnceLock<bool>,
     runtime: Arc<dyn Runtime>,
 }
 
@@ -42,24 +54,99 @@ impl YarnJob {
             Some(record.job) == job || Some(&record.application) == application.as_ref()
         });
         let id = record.as_ref().map(|record| record.application.clone()).or(application)?;
-        Some(Self { id, record, application: OnceCell::new(), runtime: runtime.clone() })
+        Some(Self::new(id, record, runtime))
+    }
+
+    pub fn new(id: ApplicationId, record: Option<JobRecord>, runtime: &Arc<dyn Runtime>) -> Self {
+        let described = record.as_ref().and_then(JobRecord::description);
+        let application = described.as_ref().and_then(|it| it.application.clone());
+        let application =
+            application.or(Some(pb::Application { id: id.to_string(), ..Default::default() }));
+        let ended = record.as_ref().and_then(|record| record.remains()?.status);
+        let job = record.as_ref().map_or(id.job_id(), |record| record.job);
+        let known = JobStatus {
+            id: job.to_string(),
+            application,
+            ..ended.or(described).unwrap_or_default()
+        };
+        let (adopted, application, is_reported, has_logs) = Default::default();
+        Self {
+            id,
+            record,
+            adopted,
+            application,
+            known: known.into(),
+            is_reported,
+            has_logs,
+            runtime: runtime.clone(),
+        }
+    }
+
+    /// Has the job use a connection that is open already.
+    pub fn connect_by(&self, application: Application) {
+        let _ = self.application.set(application);
+    }
+
+    /// Takes in a report that a listing has brought, and the connection that it came by.
+    pub async fn hear(&self, application: Application, report: &Report) {
+        self.connect_by(application.clone());
+        let status = self.update(&application, report).await;
+        if let Some(record) = self.record.as_ref().filter(|_| report.has_ended()) {
+            record.note_end(&status);
+        }
+    }
+
+    /// Makes the job's status from YARN's report and the job's description, and remembers it.
+    async fn update(&self, application: &Application, report: &Report) -> JobStatus {
+        let described = match self.record.as_ref().and_then(JobRecord::description) {
+            Some(own) => Some(own),
+            // The report alone says less, but nothing that is wrong.
+            None => application.description().await.unwrap_or_default(),
+        };
+        let mut status = report.status(described);
+        if let Some(record) = &self.record {
+            status.id = record.job.to_string();
+        }
+        self.known().clone_from(&status);
+        self.is_reported.store(true, Ordering::Relaxed);
+        status
+    }
+
+    /// Enrols with the master by the token in the staging directory, once the master has its job.
+    async fn enrol(&self) -> Option<Route> {
+        let (application, report) = (self.connected().await.ok()?, self.report().await.ok()?);
+        let (State::Running(..), status) = (&report.state, self.update(application, &report).await)
+        else {
+            return None;
+        };
+        let credentials =
+            enrol(&application.token().await.ok()??, &Key::generate().ok()?, None).await.ok()?;
+        let route = Route::Tls(Arc::new(credentials.clone()));
+        let mut jobs = JobsClient::new(route.connect().await.ok()?.transport);
+        jobs.watch(pb::WatchRequest { job: status.id.clone() }).await.ok()?;
+        // Without a record, the next command enrols again.
+        let _ =
+            JobRecord::create(application, self.job_id(), &status, &credentials, &*self.runtime);
+        Some(route)
     }
 
     /// Gets what the ended job left from YARN, and saves it in the record. Returns `None` if the
     /// application is still live.
     async fn fetch_remains(&self) -> Result<Option<Remains>, ProviderError> {
-        let application = self.application().await?;
-        let wait = if self.record.is_some() { END_REPORT_TIMEOUT } else { Duration::ZERO };
+        let application = self.connected().await?;
+        let wait = if self.is_foreign() { Duration::ZERO } else { END_REPORT_TIMEOUT };
         let deadline = Instant::now() + wait;
-        let status: JobStatus = loop {
+        let status = loop {
             match self.report().await? {
-                Report::Ended(status) => break *status,
+                report if report.has_ended() => break self.update(application, &report).await,
                 _ if Instant::now() >= deadline => return Ok(None),
                 _ => sleep(POLL).await,
             }
         };
-        let left = application.result().await?.and_then(|bytes| Remains::decode(&bytes[..]).ok());
-        let remains = left.unwrap_or(Remains { status: Some(status), logs: Vec::new() });
+        let remains = application
+            .result()
+            .await?
+            .unwrap_or(Remains { status: Some(status), logs: Vec::new() });
         // A master that was killed has left its files.
         let _ = application.unstage().await;
         if let Some(record) = &self.record {
@@ -69,35 +156,61 @@ impl YarnJob {
     }
 
     async fn report(&self) -> Result<Report, ProviderError> {
+        self.report_by(self.connected().await?).await
+    }
+
+    async fn report_by(&self, application: &Application) -> Result<Report, ProviderError> {
         let explain = |error: Error| match error.is_unknown_application() {
             true => ProviderError::Refused(format!("YARN knows no {}", self.id)),
             false => error.into(),
         };
-        self.application().await?.first_report().await.map_err(explain)
+        application.first_report().await.map_err(explain)
     }
 
-    /// Connects to the Hadoop that the job was submitted to, or else to the one of the settings.
-    async fn application(&self) -> Result<&Application, ProviderError> {
+    async fn connected(&self) -> Result<&Application, ProviderError> {
         let open = async || {
-            let yarn = match self.record.as_ref().and_then(JobRecord::bridge_setup) {
-                Some(setup) => YarnClient::open(setup).await?,
-                None => {
-                    YarnDeployer::read(&self.runtime.settings()?)?.connect(&*self.runtime).await?
-                }
-            };
-            Ok(yarn.application(self.id.clone()))
+            Ok(reconnect(self.record.as_ref(), &*self.runtime).await?.application(self.id.clone()))
         };
         self.application.get_or_try_init(open).await
+    }
+
+    fn known(&self) -> MutexGuard<'_, JobStatus> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn job_id(&self) -> JobId {
+        self.known().id.parse().unwrap_or(self.id.job_id())
     }
 }
 
 #[async_trait]
 impl RemoteJob for YarnJob {
+    fn application(&self) -> pb::Application {
+        self.known().application.clone().unwrap_or_default()
+    }
+
+    fn summary(&self) -> Option<JobStatus> {
+        let known = JobStatus { shares: Vec::new(), ..self.known().clone() };
+        (known.verdict.is_some() || self.is_reported.load(Ordering::Relaxed)).then_some(known)
+    }
+
+    async fn adopt(&self) {
+        if self.is_foreign()
+            && let Ok(Some(route)) = timeout(ADOPTION_TIMEOUT, self.enrol()).await
+        {
+            let _ = self.adopted.set(route);
+        }
+    }
+
     fn live_route(&self) -> Result<(Route, JobId), ProviderError> {
-        let route = self.record.as_ref().and_then(|record| Some((record.route()?, record.job)));
-        route.ok_or_else(|| {
+        let route = self.adopted.get().cloned().or_else(|| self.record.as_ref()?.route());
+        let cause = match self.known().progress.as_str() {
+            "" => "it is another user's, or its ApplicationMaster cannot be reached".to_owned(),
+            phase => phase.to_owned(),
+        };
+        route.map(|route| (route, self.job_id())).ok_or_else(|| {
             ProviderError::Refused(format!(
-                "{} is live, and this account holds no certificate for it: only `wait` and `kill` work from here",
+                "only `wait` and `kill` work on {} from here: {cause}",
                 self.id
             ))
         })
@@ -109,38 +222,40 @@ impl RemoteJob for YarnJob {
             None => self.fetch_remains().await?,
         };
         let Some(remains) = remains else { return Ok(None) };
-        let reported = remains.status.as_ref().and_then(|status| status.id.parse().ok());
-        let recorded = self.record.as_ref().map(|record| record.job);
-        let job = recorded.or(reported).unwrap_or(JobId::from_bits(0));
-        Ok(Some((self.runtime.recall_job(job, remains).await?, job)))
+        let _ = self.has_logs.set(!remains.logs.is_empty());
+        Ok(Some((self.runtime.recall_job(self.job_id(), remains).await?, self.job_id())))
     }
 
     fn is_foreign(&self) -> bool {
-        self.record.is_none()
+        self.record.is_none() && self.adopted.get().is_none()
     }
 
     async fn wait_for_end(&self) -> Result<(), ProviderError> {
-        while !matches!(self.report().await?, Report::Ended(_)) {
+        while !self.report().await?.has_ended() {
             sleep(POLL * 4).await;
         }
         Ok(())
     }
 
     async fn kill(&self) -> Result<(), ProviderError> {
+        // A call to a file system that is away may still be blocking the first connection.
+        let application =
+            reconnect(self.record.as_ref(), &*self.runtime).await?.application(self.id.clone());
         // This refuses an application that is unknown or is not mpictl's.
-        self.report().await?;
-        let application = self.application().await?;
+        self.report_by(&application).await?;
         application.kill("`mpictl kill` could not reach the ApplicationMaster").await?;
         self.ended_route().await.map(drop)
     }
 
     fn lacks_logs(&self) -> bool {
-        let remains = self.record.as_ref().and_then(JobRecord::remains);
-        remains.is_some_and(|remains| remains.logs.is_empty())
+        self.has_logs.get() == Some(&false)
     }
 
     fn log_hint(&self) -> String {
-        format!("`yarn logs -applicationId {}` has what YARN kept", self.id)
+        format!(
+            "`yarn logs -applicationId {} -log_files_pattern '[0-9].*std(out|err)'` has what YARN kept",
+            self.id
+        )
     }
 
     fn coordinator_title(&self) -> &'static str {

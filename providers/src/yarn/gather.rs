@@ -18,11 +18,13 @@ pub struct ContainerSet {
     /// The key is the container's id. Each of these has been told to start an agent.
     held: BTreeMap<String, Held>,
     started: u32,
+    /// The hosts of the containers that have ended or died since this was last taken.
+    failed_hosts: Vec<Host>,
 }
 
 impl ContainerSet {
     pub fn new(plan: Plan) -> Self {
-        Self { plan, held: BTreeMap::new(), started: 0 }
+        Self { plan, held: BTreeMap::new(), started: 0, failed_hosts: Vec::new() }
     }
 
     /// Counts the containers that are still to be asked for.
@@ -83,13 +85,29 @@ impl ContainerSet {
     /// Forgets a container that has ended, and returns its node. Returns `None` if it was not ours,
     /// or its end is a repeat.
     pub fn forget(&mut self, id: &str) -> Option<NodeName> {
-        self.held.remove(id).map(|held| held.node)
+        let Held { node, host } = self.held.remove(id)?;
+        self.failed_hosts.push(host);
+        Some(node)
     }
 
     /// Forgets the containers of nodes that the coordinator has given up, and returns their ids.
     pub fn take_dead(&mut self, wanted: &Wanted) -> Vec<String> {
         let dead = self.held.extract_if(.., |_, held| wanted.nodes.get(&held.node) == Some(&false));
-        dead.map(|(id, _)| id).collect()
+        let (ids, hosts): (_, Vec<_>) = dead.map(|(id, held)| (id, held.host)).unzip();
+        self.failed_hosts.extend(hosts);
+        ids
+    }
+
+    /// Returns the hosts that have lost a container since the last call, unless the job has no other.
+    pub fn take_failed_hosts(&mut self) -> Vec<Host> {
+        let mut failed = std::mem::take(&mut self.failed_hosts);
+        failed.retain(|_| self.plan.hosts.len() > 1);
+        failed
+    }
+
+    /// Forgets every container, and returns each with its node.
+    pub fn take_all(&mut self) -> Vec<(String, NodeName)> {
+        std::mem::take(&mut self.held).into_iter().map(|(id, held)| (id, held.node)).collect()
     }
 
     /// Lists the hosts where a container would be of no use now.

@@ -28,8 +28,18 @@ pub struct Limits {
     pub largest_memory: u64,
     pub most_vcores: u64,
     pub most_gpus: u64,
-    /// The greatest part of each partition that the queue may take, where the scheduler says.
-    pub queue_shares: BTreeMap<String, f64>,
+    /// It is empty unless the scheduler says.
+    pub queue_shares: QueueShares,
+}
+
+/// A queue's part of each partition, by its label.
+pub type QueueShares = BTreeMap<String, QueueShare>;
+
+/// A queue's part of one partition, as fractions.
+#[derive(Debug, Clone, Copy)]
+pub struct QueueShare {
+    pub guaranteed: f64,
+    pub most: f64,
 }
 
 /// The containers that a job asks for. They all have one size.
@@ -205,14 +215,6 @@ impl Plan {
     /// Fails if the hosts or the queue can never hold the job. Only memory is counted, since YARN's
     /// default scheduler counts nothing else.
     fn check_room(&self, limits: &Limits, objections: &str) -> Result<(), Error> {
-        let total = |label: &str| -> u64 {
-            limits
-                .hosts
-                .iter()
-                .filter(|host| host.partition() == label)
-                .map(|host| host.memory)
-                .sum()
-        };
         let room = self.room(self.hosts.iter(), |host| host.memory);
         if room < self.containers.into() {
             let apart = if self.distinct_hosts { " on distinct hosts" } else { "" };
@@ -222,24 +224,57 @@ impl Plan {
                 count(self.hosts.len(), "host")
             )));
         }
-        // Without a label, the queue's own default decides the partition.
-        let allowed =
-            |(label, share): (&String, &f64)| (total(label) as f64 * share).round() as u64;
-        let shares = limits
-            .queue_shares
-            .iter()
-            .filter(|(label, _)| self.label.as_ref().is_none_or(|own| own == *label));
-        let most = shares
-            .map(allowed)
-            .max()
-            .unwrap_or_else(|| limits.hosts.iter().map(|host| host.memory).sum());
-        let needed = u64::from(self.containers) * self.memory + self.master_memory;
+        let most = self.memory_of(&limits.queue_shares, |share| share.most);
+        let most = most.unwrap_or_else(|| limits.hosts.iter().map(|host| host.memory).sum());
+        let needed = self.total_memory();
         if needed > most {
             return Err(Error::NeverFits(format!(
                 "its {} and its master take {}, and its queue may have {}; ask for less, or set yarn.queue",
                 self.describe(),
                 mib(needed),
                 mib(most)
+            )));
+        }
+        Ok(())
+    }
+
+    fn total_memory(&self) -> u64 {
+        u64::from(self.containers) * self.memory + self.master_memory
+    }
+
+    /// Returns the MiB that a fraction of the job's partition is. Without a label, the queue's own default
+    /// decides the partition, so it returns the most of any.
+    fn memory_of(&self, shares: &QueueShares, fraction: fn(&QueueShare) -> f64) -> Option<u64> {
+        let total = |label: &str| -> u64 {
+            let hosts = self.hosts.iter().chain(&self.unfit);
+            hosts.filter(|host| host.partition() == label).map(|host| host.memory).sum()
+        };
+        let usable =
+            shares.iter().filter(|(label, _)| self.label.as_ref().is_none_or(|own| own == *label));
+        usable.map(|(label, share)| (total(label) as f64 * fraction(share)).round() as u64).max()
+    }
+
+    /// Fails if a queue with this `user-limit-factor` never grants one user the job's containers.
+    pub fn check_user_limit(
+        &self,
+        shares: &QueueShares,
+        factor: f64,
+        step: u64,
+    ) -> Result<(), Error> {
+        let Some(guaranteed) = self.memory_of(shares, |share| share.guaranteed) else {
+            return Ok(());
+        };
+        let (needed, step) = (self.total_memory(), step.max(1));
+        let limit = ((guaranteed.max(self.memory).next_multiple_of(step) as f64 * factor) as u64)
+            .next_multiple_of(step);
+        // The scheduler grants a container to a user who has not yet passed the limit.
+        if needed - self.memory > limit {
+            return Err(Error::NeverFits(format!(
+                "its {} and its master take {}, and its queue's user-limit-factor of {factor} stops a user past {}; \
+                 ask for less, set yarn.queue, or give --queue-timeout to try all the same",
+                self.describe(),
+                mib(needed),
+                mib(limit)
             )));
         }
         Ok(())
@@ -274,7 +309,9 @@ pub(super) mod tests {
             largest_memory: 8192,
             most_vcores: 4,
             most_gpus: 0,
-            queue_shares: [(String::new(), share), ("gpu".into(), 1.0)].into(),
+            queue_shares: [("", share), ("gpu", 1.0)]
+                .map(|(label, most)| (label.into(), QueueShare { guaranteed: most, most }))
+                .into(),
         };
         let spec = pb::JobSpec {
             apps: vec![pb::App { argv: vec!["a".into()], ranks, ..Default::default() }],

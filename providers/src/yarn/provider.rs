@@ -1,10 +1,10 @@
 //! YARN as a provider: its settings, its checks of a job, and its hidden commands.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::transport::Route;
 use mpictl_common::units::count;
@@ -13,13 +13,14 @@ use super::client::{BridgeSetup, YarnClient};
 use super::config::{Config, KEYS};
 use super::container::{self, MASTER_COMMAND, WORKER_COMMAND};
 use super::find::YarnJob;
+use super::list::YarnJobs;
 use super::record::JobRecord;
 use super::{agent_host, submission};
 use crate::hosting::Hosting;
 use crate::settings::Settings;
 use crate::{
     AgentHost, Deployer, Deployment, Diagnosis, DryRun, NodeKind, Provider, ProviderError,
-    RemoteJob, Runtime, Submitter, variable,
+    RemoteJob, RemoteJobs, Runtime, Submitter, variable,
 };
 
 #[derive(Debug)]
@@ -55,8 +56,10 @@ impl Provider for YarnProvider {
         Some(Arc::new(YarnJob::find(id, runtime)?))
     }
 
-    fn live_jobs(&self, runtime: &dyn Runtime) -> Vec<(JobId, Route)> {
-        JobRecord::all(runtime).filter_map(|record| Some((record.job, record.route()?))).collect()
+    fn jobs(&self, runtime: &Arc<dyn Runtime>) -> Option<Box<dyn RemoteJobs>> {
+        let is_installed = runtime.settings().is_ok_and(|settings| is_installed(&settings));
+        let may_have_jobs = is_installed || JobRecord::all(&**runtime).next().is_some();
+        may_have_jobs.then(|| Box::new(YarnJobs::new(is_installed, runtime)) as Box<dyn RemoteJobs>)
     }
 
     fn commands(&self) -> &'static [&'static str] {
@@ -85,13 +88,17 @@ impl Provider for YarnProvider {
     }
 }
 
+/// Tells whether this host shows any sign of Hadoop.
+fn is_installed(settings: &Settings) -> bool {
+    ["HADOOP_HOME", "HADOOP_CONF_DIR"].into_iter().find_map(variable).is_some()
+        || which::which("hadoop").is_ok()
+        || settings.text("yarn.classpath").is_some()
+}
+
 /// Asks the ResourceManager what it has. Returns `None` if this host shows no sign of Hadoop.
 async fn describe_cluster(runtime: &dyn Runtime) -> Result<Option<String>, ProviderError> {
     let settings = runtime.settings()?;
-    let is_installed = ["HADOOP_HOME", "HADOOP_CONF_DIR"].into_iter().find_map(variable).is_some()
-        || which::which("hadoop").is_ok()
-        || settings.text("yarn.classpath").is_some();
-    if !is_installed {
+    if !is_installed(&settings) {
         return Ok(None);
     }
     Ok(Some(YarnDeployer::read(&settings)?.connect(runtime).await?.describe().await?))
@@ -111,11 +118,29 @@ impl YarnDeployer {
 
     /// Finds the site's Hadoop and starts a bridge to it.
     pub async fn connect(&self, runtime: &dyn Runtime) -> Result<YarnClient, ProviderError> {
-        let cache = runtime.cache_dir().ok_or_else(|| {
-            ProviderError::usage("HOME is not set, so there is nowhere to keep the Java bridge")
-        })?;
-        Ok(YarnClient::open(BridgeSetup::find(&self.config, &cache).await?).await?)
+        Ok(YarnClient::open(BridgeSetup::find(&self.config, &cache_dir(runtime)?).await?).await?)
     }
+}
+
+/// Starts a bridge to the Hadoop that a job was submitted to, or else to the one of the settings.
+pub(super) async fn reconnect(
+    record: Option<&JobRecord>,
+    runtime: &dyn Runtime,
+) -> Result<YarnClient, ProviderError> {
+    let deployer = YarnDeployer::read(&runtime.settings()?)?;
+    match record.and_then(JobRecord::bridge_setup) {
+        Some(setup) => {
+            Ok(YarnClient::open(setup.renewed(&deployer.config, &cache_dir(runtime)?).await?)
+                .await?)
+        }
+        None => deployer.connect(runtime).await,
+    }
+}
+
+fn cache_dir(runtime: &dyn Runtime) -> Result<PathBuf, ProviderError> {
+    runtime.cache_dir().ok_or_else(|| {
+        ProviderError::usage("HOME is not set, so there is nowhere to keep the Java bridge")
+    })
 }
 
 #[async_trait(?Send)]
@@ -148,7 +173,7 @@ impl Deployer for YarnDeployer {
 
     async fn dry_run(&self, spec: &Spec, runtime: &dyn Runtime) -> Result<DryRun, ProviderError> {
         let plan = self.connect(runtime).await?.prepare(spec, &self.config).await?.plan;
-        let (queue, hosts) = (&self.config.queue, count(plan.hosts.len(), "host"));
+        let (queue, hosts) = (self.config.queue(), count(plan.hosts.len(), "host"));
         Ok(DryRun::Summary(format!("{}, in queue {queue}, on any of {hosts}", plan.describe())))
     }
 

@@ -10,24 +10,30 @@ use mpictl_common::ids::JobId;
 use mpictl_common::state_dir::write_private;
 use mpictl_common::transport::Route;
 use mpictl_common::trust::Credentials;
-use mpictl_proto::v1::Remains;
+use mpictl_proto::v1::{JobStatus, Remains};
 use prost::Message;
 
-use super::client::{Application, BridgeSetup};
+use super::application::Application;
+use super::client::BridgeSetup;
 use super::report::ApplicationId;
 use crate::{ProviderError, Runtime};
 
 /// A record is removed after this long, when its certificate has expired.
-const RECORD_LIFE: Duration = Duration::from_secs(30 * 86_400);
+pub const RECORD_LIFE: Duration = Duration::from_secs(30 * 86_400);
 
 /// Holds the certificate for the job's master.
 const PROFILE_FILE: &str = "profile.toml";
 /// Holds a [`BridgeSetup`].
 const SETUP_FILE: &str = "hadoop.json";
+/// Holds a [`JobStatus`] that says what the job is.
+const DESCRIPTION_FILE: &str = "description";
+/// Exists once YARN has been found not to know the job.
+const UNLISTED_FILE: &str = "unlisted";
 /// Holds the [`Remains`] of an ended job. The profile is removed once this is written.
 const ENDED_FILE: &str = "ended";
 
 /// One job's directory.
+#[derive(Clone)]
 pub struct JobRecord {
     pub application: ApplicationId,
     pub job: JobId,
@@ -38,6 +44,7 @@ impl JobRecord {
     pub fn create(
         application: &Application,
         job: JobId,
+        description: &JobStatus,
         credentials: &Credentials,
         runtime: &dyn Runtime,
     ) -> Result<Self, ProviderError> {
@@ -45,9 +52,11 @@ impl JobRecord {
         let dir = root.join(format!("{}.{job}", application.id));
         credentials.save(&dir.join(PROFILE_FILE)).map_err(ProviderError::internal)?;
         let setup = serde_json::to_vec(application.bridge_setup());
-        write_private(&dir.join(SETUP_FILE), &setup.map_err(ProviderError::internal)?).map_err(
-            |error| ProviderError::internal(format!("cannot write in {dir:?}: {error}")),
-        )?;
+        write_private(&dir.join(SETUP_FILE), &setup.map_err(ProviderError::internal)?)
+            .and_then(|()| write_private(&dir.join(DESCRIPTION_FILE), &description.encode_to_vec()))
+            .map_err(|error| {
+                ProviderError::internal(format!("cannot write in {dir:?}: {error}"))
+            })?;
         Ok(Self { application: application.id.clone(), job, dir })
     }
 
@@ -80,10 +89,34 @@ impl JobRecord {
         Some(Route::Tls(Arc::new(Credentials::load(&self.dir.join(PROFILE_FILE)).ok()?)))
     }
 
-    /// Returns how to reach the Hadoop that the job was submitted to, if the bridge's jar is still there.
+    /// Returns how to reach the Hadoop that the job was submitted to.
     pub fn bridge_setup(&self) -> Option<BridgeSetup> {
         let saved = fs::read(self.dir.join(SETUP_FILE)).ok()?;
-        serde_json::from_slice(&saved).ok().filter(BridgeSetup::is_usable)
+        serde_json::from_slice(&saved).ok()
+    }
+
+    pub fn description(&self) -> Option<JobStatus> {
+        JobStatus::decode(&fs::read(self.dir.join(DESCRIPTION_FILE)).ok()?[..]).ok()
+    }
+
+    /// Tells whether YARN may have news of the job for a listing.
+    pub fn may_be_live(&self) -> bool {
+        !self.has_ended() && !self.dir.join(UNLISTED_FILE).exists()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.dir.join(ENDED_FILE).exists()
+            || self.description().is_some_and(|it| it.verdict.is_some())
+    }
+
+    /// Records the end that a listing has shown. What the job left is fetched only when it is asked for.
+    pub fn note_end(&self, status: &JobStatus) {
+        let _ = write_private(&self.dir.join(DESCRIPTION_FILE), &status.encode_to_vec());
+    }
+
+    /// Records that YARN's listing lacks the job. The certificate stays, in case YARN is wrong.
+    pub fn note_unlisted(&self) {
+        let _ = write_private(&self.dir.join(UNLISTED_FILE), &[]);
     }
 
     /// Returns what [`Self::save_remains`] saved.

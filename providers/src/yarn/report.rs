@@ -3,9 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use mpictl_common::files::Hasher;
+use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{JobStatus, Reason, Verdict};
+use mpictl_proto::v1::{Application, JobState, JobStatus, Reason, Verdict};
 use serde::{Deserialize, Serialize};
 
 use super::bridge::Row;
@@ -21,9 +23,19 @@ const UNKNOWN_REASON: i32 = -1;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ApplicationId(String);
 
+/// What the ResourceManager says of an application.
+#[derive(Debug, Clone)]
+pub struct Report {
+    pub id: ApplicationId,
+    pub queue: String,
+    pub state: State,
+    /// The name, the user, the times and the tracking URL.
+    facts: JobStatus,
+}
+
 /// The state of an application.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Report {
+pub enum State {
     /// The master is not up yet. The text has YARN's state, and its reason if it gives one.
     Waiting(String),
     /// The master listens at this host and port.
@@ -62,8 +74,68 @@ impl fmt::Display for ApplicationId {
     }
 }
 
+impl ApplicationId {
+    /// Returns the id of the application's job. It follows from the application's, so that any edge
+    /// node can find the one from the other. The jobs of release 0.1.0 had random ids.
+    pub fn job_id(&self) -> JobId {
+        let mut hasher = Hasher::default();
+        hasher.update(self.0.as_bytes());
+        let digest = hasher.finish().to_bytes();
+        JobId::from_bits(digest.iter().take(8).fold(0, |bits, byte| bits << 8 | u64::from(*byte)))
+    }
+}
+
 impl Report {
-    pub(super) fn read(id: &ApplicationId, mut row: Row) -> Result<Self, Error> {
+    pub(super) fn read(mut row: Row) -> Result<Self, Error> {
+        let id: ApplicationId = row.parse()?;
+        let (queue, name, user, tracking_url) = (row.text(), row.text(), row.text(), row.text());
+        let (submitted_at_ms, ended_at_ms) =
+            (row.parse()?, Some(row.parse()?).filter(|ms| *ms > 0));
+        let application = Some(Application { id: id.to_string(), tracking_url });
+        let facts = JobStatus {
+            name,
+            user,
+            submitted_at_ms,
+            ended_at_ms,
+            application,
+            ..JobStatus::default()
+        };
+        Ok(Self { state: State::read(&id, row)?, id, queue, facts })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, State::Ended(_))
+    }
+
+    pub fn ended_at_ms(&self) -> Option<u64> {
+        self.has_ended().then(|| self.facts.ended_at_ms.unwrap_or_default())
+    }
+
+    /// Describes the job, from this report and from its description at submission if that is known.
+    pub fn status(&self, described: Option<JobStatus>) -> JobStatus {
+        let JobStatus { submitted_at_ms, ended_at_ms, application, .. } = self.facts.clone();
+        let base = described.unwrap_or_else(|| JobStatus {
+            id: self.id.job_id().to_string(),
+            ..self.facts.clone()
+        });
+        let mut status = JobStatus { submitted_at_ms, ended_at_ms, application, ..base };
+        match &self.state {
+            State::Waiting(phase) => status.progress.clone_from(phase),
+            State::Running(..) => status.set_state(JobState::Running),
+            State::Ended(end) => {
+                (status.state, status.verdict) = (end.state, end.verdict.clone());
+                if !end.id.is_empty() {
+                    (status.id, status.attempt, status.size) =
+                        (end.id.clone(), end.attempt, end.size);
+                }
+            }
+        }
+        status
+    }
+}
+
+impl State {
+    fn read(id: &ApplicationId, mut row: Row) -> Result<Self, Error> {
         let (state, kind, host, port, diagnostics) =
             (row.text(), row.text(), row.text(), row.text(), row.text());
         if kind != "mpictl" {

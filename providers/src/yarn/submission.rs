@@ -10,14 +10,15 @@ use mpictl_common::transport::Route;
 use mpictl_common::trust::{Address, JoinToken, Key, Secret, enrol};
 use mpictl_common::units::show_duration;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{JobStatus, Remains, Verdict};
+use mpictl_proto::v1::{self as pb, JobStatus, Remains, Verdict};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::client::Application;
+use super::application::Application;
+use super::archives::{self, SharedArchives};
 use super::master::MasterSecret;
 use super::provider::YarnDeployer;
 use super::record::JobRecord;
-use super::report::Report;
+use super::report::{Report, State};
 use crate::{Deployment, ProviderError, RemoteCoordinator, Runtime};
 
 /// How often YARN is asked for the application's state while `run` waits for a change.
@@ -45,20 +46,43 @@ pub(super) async fn submit(
     let mut enrolment = Secret::default();
     getrandom::fill(&mut enrolment).map_err(ProviderError::internal)?;
     let user = runtime.user()?.to_string();
+    let application = prepared.application.clone();
+    let description = JobStatus {
+        id: application.id.job_id().to_string(),
+        user: user.clone(),
+        size: spec.size(),
+        name: spec.message().name.clone(),
+        command: spec.message().apps.first().map(|app| app.argv.clone()).unwrap_or_default(),
+        ..JobStatus::default()
+    };
     let secret = MasterSecret { ca_key_pem: ca.expose_pem(), user, enrolment };
 
-    let application = prepared.application.clone();
-    deployment.set_remote(Submission { application: application.clone(), record: None });
-    prepared.submit(spec, &deployer.config, deployer.hosting.clone(), &secret).await?;
-    // The master takes seconds to start, so cleaning up now costs no time.
+    let SharedArchives { uris, copies } = archives::share(spec, &application, runtime).await;
+    deployment.input_copies = copies;
+    let submission =
+        |description| Submission { application: application.clone(), description, record: None };
+    deployment.set_remote(submission(description.clone()));
+    let plan = prepared.plan.clone();
+    prepared.submit(spec, &deployer.config, deployer.hosting.clone(), &secret, uris).await?;
+    // The master takes seconds to start, so this work costs no time.
+    if deployer.config.queue.is_none() {
+        yarn.check_user_limit(spec, &plan, &application.report().await?.queue).await?;
+    }
+    let described = application.save_description(&description).await;
     if let Ok(Some(now)) = yarn.agreed_time(&application.id).await {
         JobRecord::expire_old(runtime, now);
         let _ = yarn.sweep(&application.id, now).await;
     }
 
-    let address = await_master(&application, spec, runtime).await?;
+    let (address, report) = await_master(&application, spec, runtime).await?;
+    deployment.set_remote(submission(report.status(Some(description))));
     let key = Key::generate().map_err(ProviderError::internal)?;
-    match enrol(&JoinToken::new(address, ca.hash(), enrolment), &key, None).await {
+    let token = JoinToken::new(address, ca.hash(), enrolment);
+    let (enrolled, saved) = tokio::join!(enrol(&token, &key, None), application.save_token(&token));
+    if let Err(error) = described.and(saved) {
+        runtime.say(&format!("other home directories will know less of this job: {error}"));
+    }
+    match enrolled {
         Ok(credentials) => Ok(Route::Tls(Arc::new(credentials))),
         Err(error) => {
             // If the master has just died, YARN soon gives a better cause.
@@ -72,12 +96,20 @@ pub(super) async fn submit(
 /// An application that may have been submitted.
 struct Submission {
     application: Application,
+    /// What the job is, for when its master can no longer say.
+    description: JobStatus,
     /// It is written once the job has an id.
     record: Option<JobRecord>,
 }
 
 #[async_trait(?Send)]
 impl RemoteCoordinator for Submission {
+    fn application(&self) -> pb::Application {
+        let unstarted =
+            || pb::Application { id: self.application.id.to_string(), ..Default::default() };
+        self.description.application.clone().unwrap_or_else(unstarted)
+    }
+
     fn publish(
         &mut self,
         job: JobId,
@@ -85,7 +117,13 @@ impl RemoteCoordinator for Submission {
         runtime: &dyn Runtime,
     ) -> Result<(), ProviderError> {
         if let Route::Tls(credentials) = route {
-            self.record = Some(JobRecord::create(&self.application, job, credentials, runtime)?);
+            self.record = Some(JobRecord::create(
+                &self.application,
+                job,
+                &self.description,
+                credentials,
+                runtime,
+            )?);
         }
         Ok(())
     }
@@ -100,7 +138,7 @@ impl RemoteCoordinator for Submission {
 
     /// Waits for a master whose job has ended to finish, and kills any other application.
     async fn close(self: Box<Self>, status: JobStatus, runtime: &dyn Runtime) {
-        let Self { application, record } = *self;
+        let Self { application, record, .. } = *self;
         let finishes = status.ended_at_ms.is_some();
         if !finishes || timeout(CLOSE_TIMEOUT, await_end(&application, FAST_POLL)).await.is_err() {
             let why = status.verdict.as_ref().map_or("", |verdict| &verdict.message);
@@ -120,25 +158,27 @@ impl RemoteCoordinator for Submission {
     }
 }
 
-/// Waits until the master has registered, and returns its address. Meanwhile it shows YARN's state.
+/// Waits until the master has registered, and returns its address with YARN's report. Meanwhile it shows YARN's state.
 async fn await_master(
     application: &Application,
     spec: &Spec,
     runtime: &dyn Runtime,
-) -> Result<Address, Verdict> {
+) -> Result<(Address, Report), Verdict> {
     let (option, limit) = spec
         .queue_timeout()
         .map_or(("--start-timeout", spec.start_timeout()), |limit| ("--queue-timeout", limit));
     let (start, mut show, mut phase) = (Instant::now(), runtime.progress_line(), String::new());
     let poll = async {
         loop {
-            match application.report().await? {
-                Report::Running(host, port) => {
+            let report = application.report().await?;
+            match report.state.clone() {
+                State::Running(host, port) => {
                     return Address::with_default_port(&host, port)
+                        .map(|address| (address, report))
                         .map_err(|error| verdict::internal(error.to_string()));
                 }
-                Report::Ended(status) => return Err(status.verdict.unwrap_or_default()),
-                Report::Waiting(now) => phase = now,
+                State::Ended(status) => return Err(status.verdict.unwrap_or_default()),
+                State::Waiting(now) => phase = now,
             }
             show(&phase);
             sleep((start.elapsed() / 50).clamp(FAST_POLL, SLOW_POLL)).await;
@@ -156,7 +196,7 @@ async fn await_master(
 /// Waits until YARN shows the application as ended. It keeps asking while the ResourceManager is away.
 async fn await_end(application: &Application, interval: Duration) -> JobStatus {
     loop {
-        if let Ok(Report::Ended(status)) = application.report().await {
+        if let Ok(Report { state: State::Ended(status), .. }) = application.report().await {
             return *status;
         }
         sleep(interval).await;

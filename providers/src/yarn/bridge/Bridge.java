@@ -89,6 +89,8 @@ public final class Bridge {
     for (String line = in.readLine(); line != null; line = in.readLine()) {
       Call call = new Call(line, out);
       try {
+        // This reads the site's files, so that a broken one is not met within some class's initialiser.
+        conf.size();
         if (call.verb.startsWith("fs.")) {
           storage.serve(call);
         } else if (call.verb.startsWith("master.")) {
@@ -101,7 +103,8 @@ public final class Bridge {
         call.say("ok");
       } catch (Exception | LinkageError error) {
         error.printStackTrace();
-        call.say("error", error.getClass().getSimpleName(), error.getMessage());
+        Throwable told = error.getMessage() == null && error.getCause() != null ? error.getCause() : error;
+        call.say("error", told.getClass().getSimpleName(), told.getMessage());
       }
       out.flush();
     }

@@ -15,6 +15,7 @@ import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.security.Credentials;
 import org.apache.hadoop.security.UserGroupInformation;
 import org.apache.hadoop.yarn.api.protocolrecords.AllocateResponse;
+import org.apache.hadoop.yarn.api.protocolrecords.RegisterApplicationMasterResponse;
 import org.apache.hadoop.yarn.api.records.Container;
 import org.apache.hadoop.yarn.api.records.ContainerId;
 import org.apache.hadoop.yarn.api.records.ContainerLaunchContext;
@@ -28,6 +29,7 @@ import org.apache.hadoop.yarn.client.api.AMRMClient;
 import org.apache.hadoop.yarn.client.api.AMRMClient.ContainerRequest;
 import org.apache.hadoop.yarn.client.api.NMClient;
 import org.apache.hadoop.yarn.exceptions.YarnException;
+import org.apache.hadoop.yarn.util.resource.ResourceUtils;
 
 /** The verbs of an ApplicationMaster whose containers all have one shape. */
 final class Master {
@@ -53,8 +55,11 @@ final class Master {
   void serve(Bridge.Call call) throws IOException, YarnException {
     switch (call.verb) {
       case "master.register":
-        Resource largest =
-            scheduler.registerApplicationMaster(call.text(), call.number(), call.text()).getMaximumResourceCapability();
+        RegisterApplicationMasterResponse answer =
+            scheduler.registerApplicationMaster(call.text(), call.number(), call.text());
+        // This host may lack resource-types.xml.
+        ResourceUtils.reinitializeResources(answer.getResourceTypes());
+        Resource largest = answer.getMaximumResourceCapability();
         call.row(largest.getMemorySize(), largest.getVirtualCores());
         break;
       case "master.ask":

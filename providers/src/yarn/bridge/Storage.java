@@ -1,12 +1,17 @@
 package mpictl;
 
 import java.io.ByteArrayOutputStream;
+import java.io.FileInputStream;
 import java.io.IOException;
 import java.io.InputStream;
 import java.io.OutputStream;
 import java.nio.ByteBuffer;
+import java.security.DigestInputStream;
+import java.security.MessageDigest;
+import java.security.NoSuchAlgorithmException;
 import java.util.HashMap;
 import java.util.Map;
+import java.util.zip.GZIPInputStream;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.fs.FileStatus;
 import org.apache.hadoop.fs.FileSystem;
@@ -47,6 +52,11 @@ final class Storage {
         // A NodeManager may not have the client's mount table.
         call.row(fs.resolvePath(fs.makeQualified(path)));
         break;
+      case "fs.keep":
+        if (!fs.exists(path)) {
+          keep(fs, path, new Path(call.text()), call.text(), call.bytes());
+        }
+        break;
       case "fs.put":
         fs.copyFromLocalFile(new Path(new java.io.File(call.text()).toURI()), path);
         break;
@@ -75,7 +85,37 @@ final class Storage {
     }
   }
 
-  /** Takes a command, a secret, and then the name and the URI of each file to localise. */
+  /** Copies a local file by way of a draft, unless it is damaged or no longer has this SHA-256. */
+  private static void keep(FileSystem fs, Path path, Path draft, String local, byte[] sha256) throws IOException {
+    // A NodeManager does not notice a wrong checksum of gzip's.
+    if (path.getName().endsWith(".gz")) {
+      try (InputStream in = new GZIPInputStream(new FileInputStream(local), 1 << 16)) {
+        IOUtils.copyBytes(in, new IOUtils.NullOutputStream(), 1 << 16);
+      }
+    }
+    MessageDigest digest;
+    try {
+      digest = MessageDigest.getInstance("SHA-256");
+    } catch (NoSuchAlgorithmException error) {
+      throw new IOException(error);
+    }
+    try (InputStream in = new DigestInputStream(new FileInputStream(local), digest);
+        OutputStream out = fs.create(draft)) {
+      IOUtils.copyBytes(in, out, 1 << 16);
+    }
+    if (!MessageDigest.isEqual(digest.digest(), sha256)) {
+      throw new IOException("it has changed since it was read");
+    }
+    // Another run may have got there first.
+    if (!fs.rename(draft, path) && !fs.exists(path)) {
+      throw new IOException("cannot make " + path);
+    }
+  }
+
+  /**
+   * Takes a command, a secret, and then the name and the URI of each file to localise. A name that
+   * starts with "archive-" is unpacked, and kept on its host for the user's later applications.
+   */
   ContainerLaunchContext launchContext(Bridge.Call call, Credentials credentials) throws IOException {
     String command = call.text();
     credentials.addSecretKey(SECRET, call.bytes());
@@ -83,7 +123,8 @@ final class Storage {
     credentials.writeTokenStorageToStream(tokens);
     Map<String, LocalResource> files = new HashMap<>();
     while (call.hasMore()) {
-      files.put(call.text(), resource(call.text()));
+      String name = call.text();
+      files.put(name, resource(call.text(), name.startsWith("archive-")));
     }
     Map<String, String> environment = new HashMap<>();
     if (!UserGroupInformation.isSecurityEnabled()) {
@@ -98,7 +139,7 @@ final class Storage {
         null);
   }
 
-  private LocalResource resource(String uri) throws IOException {
+  private LocalResource resource(String uri, boolean isArchive) throws IOException {
     if (!resources.containsKey(uri)) {
       FileSystem fs = new Path(uri).getFileSystem(conf);
       FileStatus file = fs.getFileStatus(new Path(uri));
@@ -106,8 +147,8 @@ final class Storage {
           uri,
           LocalResource.newInstance(
               URL.fromPath(fs.resolvePath(file.getPath())),
-              LocalResourceType.FILE,
-              LocalResourceVisibility.APPLICATION,
+              isArchive ? LocalResourceType.ARCHIVE : LocalResourceType.FILE,
+              isArchive ? LocalResourceVisibility.PRIVATE : LocalResourceVisibility.APPLICATION,
               file.getLen(),
               file.getModificationTime()));
     }

@@ -3,9 +3,11 @@ package mpictl;
 import java.io.IOException;
 import java.net.URI;
 import java.util.ArrayList;
+import java.util.Collections;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
+import java.util.Set;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.fs.FileSystem;
 import org.apache.hadoop.fs.Path;
@@ -32,15 +34,32 @@ import org.apache.hadoop.yarn.client.util.YarnClientUtils;
 import org.apache.hadoop.yarn.conf.HAUtil;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
 import org.apache.hadoop.yarn.exceptions.YarnException;
+import org.apache.hadoop.yarn.util.resource.ResourceUtils;
 
 /** The verbs of a ResourceManager's client. */
 final class Submitter {
+  private static final String TYPE = "mpictl";
+
   private final Configuration conf;
   private final Storage storage;
   private final YarnClient yarn = YarnClient.createYarnClient();
   private ApplicationSubmissionContext created;
 
-  Submitter(Configuration conf, Storage storage) {
+  /** The cluster uses Kerberos, and the user that the message names has neither a ticket nor a token. */
+  private static final class NoTicket extends IOException {
+    private static final long serialVersionUID = 1;
+
+    NoTicket(String user) {
+      super(user);
+    }
+  }
+
+  Submitter(Configuration conf, Storage storage) throws IOException {
+    UserGroupInformation user = UserGroupInformation.getCurrentUser();
+    UserGroupInformation real = user.getRealUser() == null ? user : user.getRealUser();
+    if (UserGroupInformation.isSecurityEnabled() && !real.hasKerberosCredentials() && user.getTokens().isEmpty()) {
+      throw new NoTicket(real.getUserName());
+    }
     this.conf = conf;
     this.storage = storage;
     conf.setInt(YarnConfiguration.YARN_CLIENT_APPLICATION_CLIENT_PROTOCOL_POLL_INTERVAL_MS, 50);
@@ -68,10 +87,16 @@ final class Submitter {
         QueueInfo queue = yarn.getQueueInfo(call.text());
         Map<String, QueueConfigurations> partitions = queue == null ? null : queue.getQueueConfigurations();
         if (partitions != null) {
-          partitions.forEach((label, limits) -> call.row(label, limits.getAbsoluteMaxCapacity()));
+          partitions.forEach(
+              (label, limits) -> call.row(label, limits.getAbsoluteCapacity(), limits.getAbsoluteMaxCapacity()));
         }
         break;
+      case "scheduler-page":
+        SchedulerPage.send(conf, call);
+        break;
       case "create":
+        // An edge node may lack resource-types.xml.
+        ResourceUtils.reinitializeResources(yarn.getResourceTypeInfo());
         YarnClientApplication application = yarn.createApplication();
         created = application.getApplicationSubmissionContext();
         Resource largest = application.getNewApplicationResponse().getMaximumResourceCapability();
@@ -81,13 +106,13 @@ final class Submitter {
         submit(call);
         break;
       case "report":
-        ApplicationReport report = yarn.getApplicationReport(ApplicationId.fromString(call.text()));
-        call.row(
-            report.getYarnApplicationState(),
-            report.getApplicationType(),
-            report.getHost(),
-            report.getRpcPort(),
-            report.getDiagnostics());
+        describe(yarn.getApplicationReport(ApplicationId.fromString(call.text())), call);
+        break;
+      case "reports":
+        Set<String> user = Collections.singleton(UserGroupInformation.getCurrentUser().getShortUserName());
+        for (ApplicationReport report : yarn.getApplications(null, user, Collections.singleton(TYPE), null)) {
+          describe(report, call);
+        }
         break;
       case "kill":
         yarn.killApplication(ApplicationId.fromString(call.text()), call.text());
@@ -95,6 +120,22 @@ final class Submitter {
       default:
         throw new IllegalArgumentException(call.verb);
     }
+  }
+
+  private static void describe(ApplicationReport report, Bridge.Call call) {
+    call.row(
+        report.getApplicationId(),
+        report.getQueue(),
+        report.getName(),
+        report.getUser(),
+        report.getTrackingUrl(),
+        report.getStartTime(),
+        report.getFinishTime(),
+        report.getYarnApplicationState(),
+        report.getApplicationType(),
+        report.getHost(),
+        report.getRpcPort(),
+        report.getDiagnostics());
   }
 
   private static long gpus(Resource resource) {
@@ -136,7 +177,7 @@ final class Submitter {
   }
 
   private void submit(Bridge.Call call) throws IOException, YarnException {
-    created.setApplicationType("mpictl");
+    created.setApplicationType(TYPE);
     created.setMaxAppAttempts(1);
     created.setApplicationName(call.text());
     created.setQueue(call.text());

@@ -1,4 +1,5 @@
-//! The bridge as a jar, compiled against the site's own Hadoop on first use.
+//! The bridge as a jar, which a distributed binary carries. Any other compiles it against the site's own
+//! Hadoop on first use.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -9,20 +10,32 @@ use tokio::process::Command;
 use crate::yarn::Error;
 use crate::yarn::java::Java;
 
-const SOURCES: [(&str, &str); 4] = [
+/// The jar that `MPICTL_BRIDGE_JAR` named when this program was built. It is empty if that was unset.
+const CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bridge.jar"));
+
+const SOURCES: [(&str, &str); 5] = [
     ("Bridge.java", include_str!("Bridge.java")),
     ("Master.java", include_str!("Master.java")),
+    ("SchedulerPage.java", include_str!("SchedulerPage.java")),
     ("Storage.java", include_str!("Storage.java")),
     ("Submitter.java", include_str!("Submitter.java")),
 ];
 
-const REMEDY: &str = "a JDK and Hadoop 3.2 or later are needed, or a jar in yarn.bridge-jar";
+const REMEDY: &str =
+    "use the mpictl of scripts/dist, install a JDK, or name a jar in yarn.bridge-jar";
 
-/// Returns the bridge's jar in `cache`, and first compiles it if it is missing or damaged. Runs that
-/// compile at the same time each put a whole jar in place.
-pub async fn compiled(java: &Java, cache: &Path) -> Result<PathBuf, Error> {
+/// Returns a number that is different for each version of the bridge.
+pub fn sources_key() -> u64 {
     let mut key = DefaultHasher::new();
-    (SOURCES, &java.classpath).hash(&mut key);
+    SOURCES.hash(&mut key);
+    key.finish()
+}
+
+/// Returns the bridge's jar in `cache`, and first makes it if it is missing or damaged. Runs that do so
+/// at the same time each put a whole jar in place.
+pub async fn jar_in(cache: &Path, java: &Java) -> Result<PathBuf, Error> {
+    let mut key = DefaultHasher::new();
+    (SOURCES, CARRIED.len(), &java.classpath).hash(&mut key);
     let key = format!("yarn-bridge-{:016x}", key.finish());
     let cached = CachedFile { dir: cache.to_owned(), key, extension: "jar" };
     if let Some(jar) = cached.find() {
@@ -30,6 +43,9 @@ pub async fn compiled(java: &Java, cache: &Path) -> Result<PathBuf, Error> {
     }
     let unwritable =
         |cause| Error::Setup(format!("cannot write in {cache:?}: {cause}; set XDG_CACHE_HOME"));
+    if let jar @ [_, ..] = CARRIED {
+        return cached.keep(jar).map_err(unwritable);
+    }
     std::fs::create_dir_all(cache).map_err(unwritable)?;
     let work = tempfile::tempdir_in(cache).map_err(unwritable)?;
     for (name, source) in SOURCES {

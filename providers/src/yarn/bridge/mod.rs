@@ -15,7 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::{mpsc, oneshot};
 
-pub use self::jar::compiled;
+pub use self::jar::{jar_in, sources_key};
 use super::Error;
 use super::java::Java;
 
@@ -111,12 +111,7 @@ impl Jvm {
                 (Some("ok"), _) => return Ok(rows),
                 (Some("row"), Ok(row)) => rows.push(row),
                 (Some("error"), Ok(mut row)) => {
-                    let (class, message) = (row.text(), row.text());
-                    let message = message.lines().find(|line| !line.trim().is_empty());
-                    return Err(Error::Hadoop {
-                        message: message.unwrap_or(&class).trim().to_owned(),
-                        class,
-                    });
+                    return Err(Error::of_exception(row.text(), &row.text()));
                 }
                 // The JVM itself may write here, as -Xlog and some agents do.
                 _ => {}

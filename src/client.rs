@@ -22,9 +22,8 @@ use tokio::time::timeout;
 use tonic::{Code, Response, Status, Streaming};
 
 use crate::failure::Failure;
-use crate::live_jobs;
+use crate::job_holder::JobHolder;
 use crate::profile::{self, Profiles};
-use crate::runtime::find_remote_job;
 
 /// A coordinator that takes longer over one call counts as unreachable.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -56,27 +55,16 @@ impl Client {
         Ok(Self::connect(profile::route(profiles.required()?)?).await?)
     }
 
-    /// Connects to whatever holds the job: a provider's cluster, one of the user's own live runs, or else their cluster.
-    /// Ids are opaque to users, so text that cannot be one is an unknown job like any other.
+    /// Connects to whatever holds the job.
     pub async fn of_job(job: &str, profiles: &Profiles) -> Result<(Self, JobId), Failure> {
-        if let Some(found) = find_remote_job(job) {
-            return Self::of_remote_job(found).await;
+        Self::of_holder(JobHolder::find(job, profiles).await?).await
+    }
+
+    pub async fn of_holder(holder: JobHolder) -> Result<(Self, JobId), Failure> {
+        match holder {
+            JobHolder::Provider(found) => Self::of_remote_job(found).await,
+            JobHolder::Coordinator(route, job) => Ok((Self::connect(route).await?, job)),
         }
-        let job = job.parse().map_err(Failure::refused)?;
-        let socket = match live_jobs::Directory::open() {
-            Ok(directory) => directory.find(job).await,
-            Err(_) => None,
-        };
-        let route = match (socket, profiles.chosen()) {
-            (Some(socket), _) => Route::Unix(socket),
-            (None, Some(profile)) => profile::route(profile)?,
-            (None, None) => {
-                return Err(Failure::refused(format!(
-                    "no job {job} is running on this machine; for a cluster's job, give --profile"
-                )));
-            }
-        };
-        Ok((Self::connect(route).await?, job))
     }
 
     /// Connects to the job's coordinator, or else to one that answers for the ended job.
@@ -105,7 +93,13 @@ impl Client {
     pub async fn try_get(&self, job: JobId) -> Result<JobStatus, Status> {
         let request = GetRequest { job: job.to_string() };
         let join = |status: &mut JobStatus, page: JobStatus| status.shares.extend(page.shares);
-        read_pages(self.jobs().get_pages(request.clone()), self.jobs().get(request), join).await
+        let status =
+            read_pages(self.jobs().get_pages(request.clone()), self.jobs().get(request), join)
+                .await?;
+        Ok(JobStatus {
+            application: self.remote.as_ref().map(|found| found.application()),
+            ..status
+        })
     }
 
     /// Lists every live job and the last `ended_limit` jobs to end, newest first.

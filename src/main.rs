@@ -6,6 +6,7 @@ mod client;
 mod commands;
 mod console;
 mod failure;
+mod job_holder;
 mod live_jobs;
 mod mpiexec;
 mod profile;

@@ -13,6 +13,7 @@ use tracing::level_filters::LevelFilter;
 use super::daemon;
 use super::tokens::TokenSource;
 use crate::failure::Failure;
+use crate::run::options::local_path;
 use crate::runtime::{base_agent_config, end_of_input};
 use crate::systemd;
 
@@ -21,7 +22,7 @@ pub struct Agent {
     #[command(flatten)]
     token: TokenSource,
     /// Keep the node's key there, so that the token is needed once and jobs survive a restart
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = local_path())]
     state_dir: Option<PathBuf>,
     /// The node's name [default: the host's]
     #[arg(long)]
@@ -45,10 +46,10 @@ pub struct Agent {
     #[arg(long, value_name = "TEXT")]
     mesos_attributes: Option<Attributes>,
     /// Also keep every job's output there
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = local_path())]
     log_dir: Option<PathBuf>,
     /// Where to cache users' files [default: in the state directory, else ~/.cache/mpictl/files]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = local_path())]
     cache_dir: Option<PathBuf>,
     /// How much to cache for each user [default: 10G]
     #[arg(long, value_name = "SIZE")]

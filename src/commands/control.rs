@@ -12,8 +12,8 @@ use tonic::Status;
 use crate::client::{Client, answer};
 use crate::console;
 use crate::failure::Failure;
+use crate::job_holder::JobHolder;
 use crate::profile::Profiles;
-use crate::runtime::find_remote_job;
 
 /// How long a command tries to reach a coordinator that has gone. This is the default orphan
 /// timeout.
@@ -45,10 +45,11 @@ pub struct Deliver {
 
 impl Wait {
     pub async fn execute(self, profiles: &Profiles) -> Result<u8, Failure> {
-        if let Some(found) = find_remote_job(&self.job).filter(|found| found.is_foreign()) {
+        let holder = JobHolder::find(&self.job, profiles).await?;
+        if let Some(found) = holder.remote().filter(|found| found.is_foreign()) {
             found.wait_for_end().await?;
         }
-        let (client, job) = Client::of_job(&self.job, profiles).await?;
+        let (client, job) = Client::of_holder(holder).await?;
         let verdict = await_verdict(client, job).await?;
         if !verdict.message.is_empty() {
             console::say(&verdict.message);
@@ -59,9 +60,11 @@ impl Wait {
 
 impl Kill {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
-        let (client, job) = match Client::of_job(&self.job, profiles).await {
+        let holder = JobHolder::find(&self.job, profiles).await?;
+        let found = holder.remote();
+        let (client, job) = match Client::of_holder(holder).await {
             Ok(reached) => reached,
-            Err(failure) => return Ok(find_remote_job(&self.job).ok_or(failure)?.kill().await?),
+            Err(failure) => return Ok(found.ok_or(failure)?.kill().await?),
         };
         let request = KillRequest {
             job: job.to_string(),

@@ -18,6 +18,7 @@ use tracing::level_filters::LevelFilter;
 use super::daemon;
 use crate::failure::Failure;
 use crate::profile::unix_user;
+use crate::run::options::local_path;
 use crate::systemd;
 
 /// The shortest `--node-timeout`. With less, an ordinary pause of a busy machine would lose nodes.
@@ -29,7 +30,7 @@ const MIN_CERTIFICATE_LIFE: Duration = Duration::from_secs(5);
 #[derive(Args)]
 pub struct Coordinator {
     /// Where the CA, jobs and logs are kept; the first start also writes admin.toml there
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = local_path())]
     state_dir: PathBuf,
     /// IP or IP:PORT [default: port 7733 on every interface]
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]

@@ -12,6 +12,7 @@ use clap_mangen::roff::{Roff, roman};
 
 use super::Cli;
 use crate::failure::Failure;
+use crate::run::options::local_path;
 use crate::{console, mpiexec};
 
 #[derive(Args)]
@@ -24,6 +25,7 @@ pub struct Completions {
 #[derive(Args)]
 pub struct ManPages {
     /// Where to write them; it is made if need be
+    #[arg(value_parser = local_path())]
     dir: PathBuf,
 }
 

@@ -24,6 +24,7 @@ use tokio::runtime::Builder;
 
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::run::options::local_path;
 use crate::runtime::ThisProcess;
 use crate::{mpiexec, run};
 
@@ -33,7 +34,7 @@ use crate::{mpiexec, run};
 #[command(after_help = "Example:\n  mpictl run -n 4 ./pi")]
 pub struct Cli {
     /// The cluster to use [default: $MPICTL_PROFILE, else ~/.config/mpictl/profile.toml]
-    #[arg(long, global = true, value_name = "FILE", display_order = 900)]
+    #[arg(long, global = true, value_name = "FILE", display_order = 900, value_parser = local_path())]
     profile: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
@@ -193,6 +194,8 @@ impl Command {
 
 #[cfg(test)]
 mod tests {
+    use std::any::TypeId;
+
     use clap::CommandFactory;
 
     use super::*;
@@ -224,6 +227,26 @@ mod tests {
         let mut command = Cli::command().term_width(100);
         command.build();
         insta::assert_snapshot!(help(&mut command));
+    }
+
+    /// Checks that each of a command's options that takes a path refuses a URI.
+    fn check_paths(command: &clap::Command) {
+        let takes_path =
+            |it: &&clap::Arg| it.get_value_parser().type_id() == TypeId::of::<PathBuf>();
+        for option in command.get_arguments().filter(takes_path) {
+            let alone = clap::Arg::new("path").value_parser(option.get_value_parser().clone());
+            let parsed =
+                clap::Command::new("c").arg(alone).try_get_matches_from(["c", "hdfs:///x"]);
+            assert!(parsed.is_err(), "{} {}", command.get_name(), option.get_id());
+        }
+        command.get_subcommands().for_each(check_paths);
+    }
+
+    #[test]
+    fn no_option_takes_a_uri_for_a_path() {
+        let mut command = Cli::command();
+        command.build();
+        check_paths(&command);
     }
 
     #[test]

@@ -1,12 +1,15 @@
 //! Implements `mpictl status` and `mpictl nodes`.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
+use futures_util::future::join_all;
 use mpictl_common::transport::Route;
 use mpictl_common::verdict::EXIT_LAUNCHER;
 use mpictl_proto::v1::JobStatus;
+use mpictl_providers::{RemoteJob, RemoteJobs, variable};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -14,12 +17,14 @@ use super::watch;
 use crate::client::{Client, explain, is_broken};
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::report::states::has_ended;
 use crate::report::{self, json, lists};
+use crate::runtime::remote_job_lists;
 use crate::{console, live_jobs};
 
-/// How long to wait for each `run` on this machine. One that Ctrl-Z has stopped never answers, and
+/// How long to wait for each job's own coordinator. A `run` that Ctrl-Z has stopped never answers, and
 /// must not hold up the list.
-const LOCAL_RUN_TIMEOUT: Duration = Duration::from_secs(2);
+const OWN_COORDINATOR_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Status {
@@ -48,6 +53,7 @@ pub struct Nodes {
 
 impl Status {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
+        let remote = if self.job.is_none() { remote_job_lists() } else { Vec::new() };
         match (&self.job, self.watch) {
             (Some(job), watch) => {
                 let (client, job) = Client::of_job(job, profiles).await?;
@@ -58,11 +64,11 @@ impl Status {
             }
             (None, true) => {
                 let mut printer = watch::ReportPrinter::default();
-                let mut report = self.list(profiles).await?;
+                let mut report = self.list(profiles, &remote).await?;
                 while printer.show(report) {
                     tokio::time::sleep(watch::INTERVAL).await;
                     report = loop {
-                        match self.list(profiles).await {
+                        match self.list(profiles, &remote).await {
                             Ok(report) => break report,
                             Err(failure) if failure.code != EXIT_LAUNCHER => return Err(failure),
                             // With --json the failure is not shown, since the output must hold only
@@ -74,7 +80,7 @@ impl Status {
                 }
                 Ok(())
             }
-            (None, false) => console::print(&self.list(profiles).await?),
+            (None, false) => console::print(&self.list(profiles, &remote).await?),
         }
     }
 
@@ -85,12 +91,24 @@ impl Status {
         }
     }
 
-    /// Renders the user's own live jobs, and then the cluster's if a profile is chosen.
-    async fn list(&self, profiles: &Profiles) -> Result<String, Failure> {
-        let mut jobs = local_jobs().await;
+    /// Renders the user's own runs and jobs with providers, and then the cluster's if a profile is chosen.
+    async fn list(
+        &self,
+        profiles: &Profiles,
+        remote: &[(&str, Box<dyn RemoteJobs>)],
+    ) -> Result<String, Failure> {
+        let ended_limit = self.ended.unwrap_or(if self.json { 10_000 } else { 20 });
+        let mut jobs = local_runs().await;
+        for (name, provider) in remote {
+            // Asking takes seconds, and a user with a profile is taken to work on that cluster.
+            let is_named =
+                variable("MPICTL_ON").is_some_and(|on| on.trim().eq_ignore_ascii_case(name));
+            let is_wanted = profiles.chosen().is_none() || (is_named && profiles.option.is_none());
+            jobs.extend(remote_jobs(&**provider, ended_limit, is_wanted).await);
+        }
+        jobs.sort_by_key(|job| Reverse(job.submitted_at_ms));
         if profiles.chosen().is_some() {
             let client = Client::of_cluster(profiles).await?;
-            let ended_limit = self.ended.unwrap_or(if self.json { 10_000 } else { 20 });
             let listed = client.list_jobs(ended_limit).await;
             jobs.extend(listed.map_err(|status| explain(&client.route, &status))?);
         }
@@ -101,8 +119,33 @@ impl Status {
     }
 }
 
-/// Returns the jobs of the user's own live runs and YARN applications, newest first.
-async fn local_jobs() -> Vec<JobStatus> {
+/// Returns the user's jobs with one provider. A live one is described by its coordinator, if that answers.
+async fn remote_jobs(
+    provider: &dyn RemoteJobs,
+    ended_limit: u32,
+    is_wanted: bool,
+) -> Vec<JobStatus> {
+    let (jobs, failure) = provider.list(ended_limit as usize, is_wanted).await;
+    if let Some(error) = failure {
+        console::say(&format!("the list may be out of date: {}", Failure::from(error).message));
+    }
+    let describe = async |job: Arc<dyn RemoteJob>| {
+        let ask = async {
+            job.adopt().await;
+            Client::connect(job.live_route().ok()?.0).await.ok()?.list_jobs(1).await.ok()?.pop()
+        };
+        let summary = job.summary();
+        let told = match summary.as_ref().is_some_and(has_ended) {
+            true => None,
+            false => timeout(OWN_COORDINATOR_TIMEOUT, ask).await.ok().flatten(),
+        };
+        Some(JobStatus { application: Some(job.application()), ..told.or(summary)? })
+    };
+    join_all(jobs.into_iter().map(describe)).await.into_iter().flatten().collect()
+}
+
+/// Returns the jobs of the user's own live runs.
+async fn local_runs() -> Vec<JobStatus> {
     let sockets = match live_jobs::Directory::open() {
         Ok(directory) => directory.sweep().await,
         Err(_) => Vec::new(),
@@ -118,17 +161,14 @@ async fn local_jobs() -> Vec<JobStatus> {
                 listed => listed.ok(),
             }
         };
-        let listed = timeout(LOCAL_RUN_TIMEOUT, list).await.inspect_err(|_| {
+        let listed = timeout(OWN_COORDINATOR_TIMEOUT, list).await.inspect_err(|_| {
             console::say(&format!("job {job} does not answer; its `mpictl run` may be stopped"));
         });
         // A connection that fails means that the run has just ended.
         listed.ok().flatten().unwrap_or_default()
     };
     let runs = sockets.into_iter().map(|(job, socket)| (job, Route::Unix(socket)));
-    let asked: JoinSet<_> = runs.chain(crate::runtime::live_remote_jobs()).map(ask).collect();
-    let mut jobs = asked.join_all().await.concat();
-    jobs.sort_by_key(|job| Reverse(job.submitted_at_ms));
-    jobs
+    runs.map(ask).collect::<JoinSet<_>>().join_all().await.concat()
 }
 
 impl Nodes {

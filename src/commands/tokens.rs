@@ -18,6 +18,7 @@ use crate::console;
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::report::{members, now_ms};
+use crate::run::options::local_path;
 
 #[derive(Subcommand)]
 pub enum Token {
@@ -68,7 +69,7 @@ pub struct Login {
 #[derive(Args)]
 pub struct TokenSource {
     /// The file that holds the token, or - for standard input [default: the token in $MPICTL_TOKEN]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = local_path())]
     token_file: Option<PathBuf>,
 }
 

@@ -84,7 +84,9 @@ pub async fn execute(words: Vec<OsString>, profiles: Profiles) -> Result<u8, Fai
     let spec = Spec::try_from(spec).map_err(Failure::usage)?;
     let Arguments { output, list_exit_codes, .. } = arguments;
     let style = output.into_style(spec.size());
-    Launch { place, spec, style, list_exit_codes, result_file: None }.run().await
+    Launch { cut_inputs: Vec::new(), place, spec, style, list_exit_codes, result_file: None }
+        .run()
+        .await
 }
 
 /// Says each fault of a command line on a line of its own. The last becomes the command's failure.

@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use mpictl_common::local_path;
 use mpictl_common::spec::MAX_RANKS;
 use mpictl_common::units::parse_duration;
 
@@ -14,6 +16,11 @@ pub struct Values(pub VecDeque<OsString>);
 impl Values {
     pub fn word(&mut self) -> Result<OsString, String> {
         self.0.pop_front().ok_or("a value is missing".into())
+    }
+
+    /// Reads a path, and refuses a URI.
+    pub fn path(&mut self) -> Result<PathBuf, String> {
+        local_path::parse(self.word()?)
     }
 
     pub fn text(&mut self) -> Result<String, String> {

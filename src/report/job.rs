@@ -7,7 +7,7 @@ use mpictl_common::ids::ProcessId;
 use mpictl_common::units::{Size, count};
 use mpictl_common::verdict::{exit_code, reason_name};
 use mpictl_proto::v1::{
-    JobState, JobStatus, NodeState, RankState, RankStatus, ShareState, ShareStatus,
+    Application, JobState, JobStatus, NodeState, RankState, RankStatus, ShareState, ShareStatus,
 };
 
 use super::states::{enforcement_name, has_ended, state_name};
@@ -78,6 +78,13 @@ fn header_fields(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
         ("State", state),
         ("Now", job.progress.clone()),
     ];
+    if let Some(Application { id, tracking_url }) = job.application.clone() {
+        fields.extend([("App", id), ("Tracking", tracking_url)]);
+    }
+    if let Some(saved_at_ms) = job.checkpoint_saved_at_ms {
+        let age = table::span(now_ms.saturating_sub(saved_at_ms));
+        fields.push(("Saved", format!("the last checkpoint was uploaded {age} ago")));
+    }
     if let Some(verdict) = &job.verdict {
         let reason = reason_name(verdict).map(|name| format!(" ({name})"));
         fields.push(("Exit", format!("{}{}", exit_code(verdict), reason.unwrap_or_default())));

@@ -32,6 +32,10 @@ pub struct JobJson<'a> {
     submitted_at: Option<String>,
     started_at: Option<String>,
     ended_at: Option<String>,
+    checkpoint_saved_at: Option<String>,
+    partial_results: bool,
+    application_id: Option<&'a str>,
+    tracking_url: Option<&'a str>,
     nodes: Option<Vec<ShareJson<'a>>>,
     ranks: Option<Vec<RankJson<'a>>>,
 }
@@ -114,6 +118,10 @@ pub fn summary(job: &JobStatus) -> JobJson<'_> {
         submitted_at: time(Some(job.submitted_at_ms)),
         started_at: time(job.started_at_ms),
         ended_at: time(job.ended_at_ms),
+        checkpoint_saved_at: time(job.checkpoint_saved_at_ms),
+        partial_results: job.has_partial_results,
+        application_id: job.application.as_ref().and_then(|it| non_empty(&it.id)),
+        tracking_url: job.application.as_ref().and_then(|it| non_empty(&it.tracking_url)),
         nodes: None,
         ranks: None,
     }

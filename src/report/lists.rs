@@ -24,7 +24,18 @@ pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
             }),
         ]
     };
-    table::render(["JOB", "USER", "STATE", "EXIT", "RANKS", "TIME", "NAME"], jobs.iter().map(row))
+    if jobs.iter().all(|job| job.application.is_none()) {
+        return table::render(
+            ["JOB", "USER", "STATE", "EXIT", "RANKS", "TIME", "NAME"],
+            jobs.iter().map(row),
+        );
+    }
+    let with_application = |job: &JobStatus| {
+        let [id, user, state, exit, ranks, time, name] = row(job);
+        [id, user, state, exit, ranks, time, name, job.application.clone().unwrap_or_default().id]
+    };
+    let header = ["JOB", "USER", "STATE", "EXIT", "RANKS", "TIME", "NAME", "APPLICATION"];
+    table::render(header, jobs.iter().map(with_application))
 }
 
 /// Renders a table with a row for each node.

@@ -115,7 +115,7 @@ impl AttachedRun {
             verdict = coordinator_died => Err(verdict),
         };
         // A job with results has delivered its output before it finishes, so nothing is missing.
-        let has_delivered = self.settle_results(signals).await == Some(JobEnd::Finished);
+        let has_delivered = self.settle_results(signals).await == Some(JobEnd::ResultsStay);
         match followed {
             Ok(()) if in_full => {
                 self.status = self.attachment.client().get(self.job).await.unwrap_or(self.status)
@@ -138,12 +138,13 @@ impl AttachedRun {
         Outcome { status: self.status, streams: Some(self.streams), write_error: self.write_error }
     }
 
-    /// Keeps the job's results if the coordinator has said that it finished well, and otherwise undoes
+    /// Keeps the job's results if the coordinator has said that they stay, and otherwise undoes
     /// them. Returns `None` for a job without results.
     async fn settle_results(&mut self, signals: &mut Signals) -> Option<JobEnd> {
         let collector = self.collector.take()?;
         let end = match self.status.verdict {
-            _ if self.status.state == i32::from(JobState::Finished) => JobEnd::Finished,
+            _ if self.status.state == i32::from(JobState::Finished) => JobEnd::ResultsStay,
+            Some(_) if self.status.has_partial_results => JobEnd::ResultsStay,
             Some(_) => JobEnd::Failed,
             None => JobEnd::Unheard,
         };

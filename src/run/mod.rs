@@ -50,6 +50,8 @@ const RESULT_FILE_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Launch {
     pub place: Place,
     pub spec: Spec,
+    /// The names of the split inputs that are cut at line ends.
+    pub cut_inputs: Vec<String>,
     pub style: Style,
     /// Say at the end how each rank exited.
     pub list_exit_codes: bool,
@@ -100,7 +102,7 @@ impl Launch {
             outcome.list_exit_codes();
         }
         environment.stop_agents().await;
-        let status = outcome.status.clone();
+        let status = JobStatus { application: environment.application(), ..outcome.status.clone() };
         let write_failure = match result_file {
             Some(file) => record(file, &status, &mut signals).await.err(),
             None => None,
@@ -119,8 +121,10 @@ impl Launch {
     ) -> Result<(Client, JobId, Shipment, Option<Signal>), Unstarted> {
         let prepare = async {
             let unstaged = |message| Unstarted::Judged(verdict::staging(message));
-            let shipment = Shipment::survey(&self.spec).await.map_err(unstaged)?;
-            let mut client = environment.open(&self.place, &self.spec).await?;
+            let mut shipment =
+                Shipment::survey(&self.spec, &self.cut_inputs).await.map_err(unstaged)?;
+            let mut client = environment.open(&self.place, &shipment.spec).await?;
+            shipment.use_copies(environment.take_input_copies()).map_err(unstaged)?;
             shipment.send(&mut client, environment).await.map_err(unstaged)?;
             Ok::<_, Unstarted>((client, shipment))
         };

@@ -18,6 +18,7 @@ use mpictl_common::spec::{MAX_RANKS, Spec};
 use mpictl_common::units::{Size, millis, parse_duration};
 use mpictl_proto::v1 as pb;
 use mpictl_providers::Submitter;
+use mpictl_storage::Uri;
 
 use self::programs::NamedHosts;
 use super::Launch;
@@ -111,7 +112,7 @@ struct Surroundings {
     #[arg(long)]
     torch: bool,
     /// Where ranks start [default: the current directory]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = local_path())]
     wdir: Option<PathBuf>,
     /// A name to show in `mpictl status`
     #[arg(long)]
@@ -120,10 +121,10 @@ struct Surroundings {
     #[arg(long)]
     label: bool,
     /// Also keep output on each node, as DIR/JOB/ATTEMPT/WORLD.RANK.stdout and .stderr
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = local_path())]
     log_dir: Option<PathBuf>,
     /// Write the job's final status there, as JSON
-    #[arg(long, value_name = "FILE", conflicts_with = "detach")]
+    #[arg(long, value_name = "FILE", conflicts_with = "detach", value_parser = local_path())]
     result_file: Option<PathBuf>,
     /// The rank that reads standard input; the others read end of file [default: 0]
     #[arg(long, value_name = "RANK|none")]
@@ -164,9 +165,10 @@ struct Timing {
     /// Send this instead of SIGTERM when the timeout passes
     #[arg(long, value_name = "SIG")]
     checkpoint_signal: Option<Signal>,
-    /// A directory that outlives attempts, given to ranks as MPICTL_CHECKPOINT_DIR
-    #[arg(long, value_name = "DIR")]
-    checkpoint_dir: Option<PathBuf>,
+    /// A directory that outlives attempts, given to ranks as MPICTL_CHECKPOINT_DIR; for a URI, each
+    /// node has a copy that is saved to it
+    #[arg(long, value_name = "DIR|URI", value_parser = OsStringValueParser::new().try_map(path_or_uri))]
+    checkpoint_dir: Option<Uri>,
 }
 
 #[derive(Debug, Args)]
@@ -221,6 +223,16 @@ impl FromStr for Stdin {
     }
 }
 
+/// Parses a URI, or a path that need not be UTF-8.
+fn path_or_uri(text: OsString) -> Result<Uri, String> {
+    text.to_str().map_or_else(|| Ok(Uri::local(&text)), super::files::parse_uri)
+}
+
+/// Returns the parser for a path on a host, which refuses a URI.
+pub fn local_path() -> impl TypedValueParser<Value = PathBuf> {
+    OsStringValueParser::new().try_map(mpictl_common::local_path::parse)
+}
+
 /// Returns the parser for a number of ranks or nodes.
 pub fn rank_count() -> impl TypedValueParser<Value = u32> {
     value_parser!(u32).range(1..=i64::from(MAX_RANKS))
@@ -260,6 +272,7 @@ impl Options {
         Ok(Launch {
             place,
             spec,
+            cut_inputs: self.files.cut_inputs(),
             style: Style::labelled(label),
             list_exit_codes: false,
             result_file,
@@ -275,6 +288,7 @@ impl Options {
         if let Some(cpus) = limits.cpus_per_rank {
             environment::set_default(&mut env, "OMP_NUM_THREADS", cpus.to_string());
         }
+        let saved_to = timing.checkpoint_dir.as_ref().filter(|uri| uri.is_reached_by_nodes());
         Ok(pb::JobSpec {
             cpu_map: None,
             needs: Vec::new(),
@@ -301,14 +315,16 @@ impl Options {
                 restarts: timing.restarts,
                 on_any_failure: timing.restart_on == RestartOn::Any,
                 checkpoint_signal: timing.checkpoint_signal.map(Signal::number),
-                checkpoint_dir: absolute(timing.checkpoint_dir.as_deref())?,
+                checkpoint_dir: absolute(timing.checkpoint_dir.as_ref().and_then(Uri::local_path))?,
             }),
             stdin_rank: surroundings.stdin_rank()?,
             stdout: stdout::choice(surroundings.stdout).into(),
             submitter_terminal: stdout::own_terminal(),
             log_dir: absolute(surroundings.log_dir.as_deref())?,
             detached: surroundings.detach,
-            files: None,
+            files: saved_to
+                .map(|uri| pb::JobFiles { checkpoints: uri.to_string(), ..Default::default() }),
+            storage_env: Vec::new(),
         })
     }
 }

@@ -4,6 +4,7 @@
 //! `stop_agents` when the job has ended, and `close` when its output is written. A detached job
 //! gets neither: dropping the environment leaves the job running.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,8 +13,9 @@ use mpictl_common::identity::Identity;
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::transport::Route;
-use mpictl_proto::v1::{JobStatus, Verdict};
+use mpictl_proto::v1::{Application, JobStatus, Verdict};
 use mpictl_providers::Deployment;
+use mpictl_storage::Uri;
 use tokio::time::sleep;
 
 use super::Unstarted;
@@ -50,14 +52,24 @@ impl RunEnvironment {
 
     /// Lets the coordinator read a file in place, which saves its upload. Returns false, and does
     /// nothing, unless the whole job is on this machine.
-    pub fn lend(&self, digest: Digest, path: &Path, size: u64) -> bool {
+    pub fn lend(&self, digest: Digest, path: &Path, range: Range<u64>) -> bool {
         let Some((coordinator, Identity::User(user))) =
             self.process.own_coordinator().filter(|_| self.is_this_machine)
         else {
             return false;
         };
-        coordinator.lend(user, digest, path.into(), size);
+        coordinator.lend(user, digest, path.into(), range);
         true
+    }
+
+    /// Takes the inputs that the provider has copied to a storage, each by its index.
+    pub fn take_input_copies(&mut self) -> Vec<(usize, Uri)> {
+        std::mem::take(&mut self.deployment.input_copies)
+    }
+
+    /// Returns the job as the provider's cluster knows it, if its coordinator is there.
+    pub fn application(&self) -> Option<Application> {
+        self.deployment.application()
     }
 
     /// Lets the user's other commands find the job, which was submitted by `route`. An attached run

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::descriptors;
-use mpictl_common::ids::UserName;
+use mpictl_common::ids::{JobId, UserName};
 use mpictl_common::task;
 use mpictl_common::transport::Route;
 use mpictl_common::trust::{Address, Key, Secret};
@@ -61,6 +61,10 @@ impl HostedCoordinator for Hosted {
         self.process.user_route(&self.coordinator)
     }
 
+    fn name_job(&self, job: JobId) {
+        self.coordinator.name_next_job(job);
+    }
+
     fn wanted(&self) -> watch::Receiver<Wanted> {
         self.wanted.clone()
     }
@@ -97,10 +101,11 @@ impl HostedCoordinator for Hosted {
     async fn admit_user(
         &self,
         user: UserName,
+        uses: u32,
         secret: Secret,
         ttl: Duration,
     ) -> Result<(), ProviderError> {
-        self.trust.expect_user(user, secret, ttl).await.map_err(ProviderError::internal)
+        self.trust.expect_user(user, uses, secret, ttl).await.map_err(ProviderError::internal)
     }
 
     async fn dismiss_agents(&self) {

@@ -19,7 +19,7 @@ use mpictl_proto::v1::Remains;
 use mpictl_providers::hosting::Hosting;
 use mpictl_providers::runtime::{AgentOptions, HostedCoordinator, LocalCoordinator, OpenPort};
 use mpictl_providers::settings::Settings;
-use mpictl_providers::{AgentHost, ProviderError, RemoteJob, Runtime};
+use mpictl_providers::{AgentHost, PROVIDERS, ProviderError, RemoteJob, RemoteJobs, Runtime};
 use nix::sys::signal::Signal::{SIGUSR1, SIGUSR2};
 use tonic::async_trait;
 use tracing::level_filters::LevelFilter;
@@ -98,6 +98,7 @@ impl Runtime for ThisProcess {
             attributes: options.attributes,
             flat_logs: options.flat_log_dir.is_some(),
             log_dir: options.flat_log_dir,
+            container: options.container,
             give_up_joining: options.join_timeout,
             give_up_after: options.reconnect_timeout,
             ..base_agent_config()
@@ -152,9 +153,10 @@ pub fn find_remote_job(id: &str) -> Option<Arc<dyn RemoteJob>> {
     mpictl_providers::find_job(id, &runtime)
 }
 
-/// Lists the user's live jobs whose coordinators providers keep in their clusters.
-pub fn live_remote_jobs() -> Vec<(JobId, Route)> {
-    mpictl_providers::live_jobs(&ThisProcess::default())
+/// Returns the ways to ask providers' clusters for the user's jobs, each with its provider's name.
+pub fn remote_job_lists() -> Vec<(&'static str, Box<dyn RemoteJobs>)> {
+    let runtime: Arc<dyn Runtime> = Arc::new(ThisProcess::default());
+    PROVIDERS.iter().filter_map(|it| Some((it.name(), it.jobs(&runtime)?))).collect()
 }
 
 /// Returns the configuration that every agent in this process starts from. It describes the

@@ -11,11 +11,13 @@ use mpictl_providers::{Diagnosis, PROVIDERS};
 use crate::console::{self, escape};
 use crate::failure::{EXIT_REFUSED, Failure};
 use crate::profile::Profiles;
+use crate::run::options::local_path;
 use crate::runtime::ThisProcess;
 
 #[derive(Args)]
 pub struct Doctor {
     /// A program whose MPI library to check
+    #[arg(value_parser = local_path())]
     program: Option<PathBuf>,
 }
 

@@ -38,9 +38,7 @@ pub const ROWS: &[Row] = &[
     applied("rmk", 1, Hydra, |_, values| {
         choose(&values.text()?, &["user", "slurm", "lsf", "sge", "pbs"].map(|name| (name, ())))
     }),
-    applied("--profile", 1, Both, |line, values| {
-        set(&mut line.all.profile, Some(values.word()?.into()))
-    }),
+    applied("--profile", 1, Both, |line, values| set(&mut line.all.profile, Some(values.path()?))),
     applied("iface", 1, Hydra, |line, values| {
         let name = values.text()?;
         line.all.variables.assign("MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE", &name);

@@ -32,7 +32,7 @@ pub const ROWS: &[Row] = &[
     applied("timestamp-output", 0, OpenMpi, |line, _| set(&mut line.all.output.timestamp, true)),
     applied("merge-stderr-to-stdout", 0, OpenMpi, |line, _| set(&mut line.all.output.merge, true)),
     applied("output-filename output-directory", 1, OpenMpi, |line, values| {
-        let word = values.word()?;
+        let word = values.path()?.into_os_string();
         let (path, qualifiers) = split_qualifiers(&word);
         line.all.output.files = Some(Files::Directory { path: not_empty(path)?, by_world: true });
         qualify(&mut line.all.output, &qualifiers)
@@ -76,7 +76,7 @@ fn label(line: &mut Line, pattern: Pattern) -> Result<(), String> {
 }
 
 fn file_name(values: &mut Values) -> Result<Option<Pattern>, String> {
-    Pattern::parse_file_name(values.word()?.as_bytes()).map(Some)
+    Pattern::parse_file_name(values.path()?.as_os_str().as_bytes()).map(Some)
 }
 
 fn not_empty(path: &OsStr) -> Result<OsString, String> {

@@ -34,7 +34,7 @@ fn ranks(line: &mut Line, values: &mut Values) -> Result<(), String> {
 }
 
 fn directory(line: &mut Line, values: &mut Values) -> Result<(), String> {
-    set_once(&mut line.program().directory, values.word()?.into())
+    set_once(&mut line.program().directory, values.path()?)
 }
 
 fn programs_file(line: &mut Line, values: &mut Values) -> Result<(), String> {

@@ -25,7 +25,8 @@ use crate::client::Client;
 /// What the coordinator has said of the job's end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum JobEnd {
-    Finished,
+    /// The job has finished well, or its partial results are final.
+    ResultsStay,
     Failed,
     /// The client is leaving without a verdict, so it will not exit with 0.
     Unheard,
@@ -74,7 +75,7 @@ impl Collector {
                 settled = task::blocking(move || settle_remote(job, &remote, end)) => match settled {
                     Ok(Ok(())) => {}
                     // Only hidden records can be left of a job that has finished well.
-                    _ if end == JobEnd::Finished => {}
+                    _ if end == JobEnd::ResultsStay => {}
                     Ok(Err(error)) => notices.push(unsettled(error)),
                     Err(error) => notices.push(unsettled(error)),
                 },
@@ -94,7 +95,7 @@ pub(super) fn unsettled(cause: impl std::fmt::Display) -> String {
 fn settle_remote(job: JobId, destinations: &[Uri], end: JobEnd) -> Result<(), UndoError> {
     let storages = Storages::new(STORAGE_RETRY_TIMEOUT);
     let drafts = storages.unfinished(destinations, |id| id.job == job)?;
-    if end == JobEnd::Finished { storages.discard_all(&drafts) } else { storages.undo(&drafts) }
+    if end == JobEnd::ResultsStay { storages.discard_all(&drafts) } else { storages.undo(&drafts) }
 }
 
 fn lock(writer: &Mutex<ResultWriter>) -> MutexGuard<'_, ResultWriter> {

@@ -10,6 +10,8 @@
 //! Only the content of local paths passes through here. Nodes read and write other URIs themselves.
 
 mod collect;
+mod cut;
+mod listing;
 mod options;
 mod progress;
 mod result_writer;
@@ -19,6 +21,7 @@ mod survey;
 mod upload;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -26,7 +29,7 @@ use mpictl_common::files::Digest;
 use mpictl_common::spec::Spec;
 
 pub use self::collect::{Collector, JobEnd};
-pub use self::options::Options;
+pub use self::options::{Options, parse_uri};
 pub use self::supply::Supplier;
 
 /// How long a storage retries a temporary failure. It is short, since the user waits at a prompt.
@@ -40,9 +43,15 @@ pub struct Shipment {
     contents: HashMap<Digest, LocalFile>,
 }
 
-/// A file on this host, with the size that it had when its checksum was computed.
+/// A file on this host, with the bytes of it that its checksum was computed from.
 #[derive(Clone)]
 struct LocalFile {
     path: PathBuf,
-    size: u64,
+    range: Range<u64>,
+}
+
+impl LocalFile {
+    fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
 }

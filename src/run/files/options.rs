@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use mpictl_common::files::base_name;
 use mpictl_proto::v1::{self as pb, InputKind};
 use mpictl_storage::{Uri, UriError};
@@ -37,15 +37,39 @@ pub struct Options {
     /// Deal a directory's files out to the ranks, balanced by size
     #[arg(long, value_name = "NAME=URI", value_parser = parse_named)]
     stage_split: Vec<(String, Uri)>,
+    /// Cut that split input's text at line ends, into equal parts
+    #[arg(long, value_name = "NAME")]
+    stage_cut: Vec<String>,
     /// Deliver that input's files end to end as one file
     #[arg(long, value_name = "NAME")]
     stage_join: Vec<String>,
     /// Upload what ranks write in the directory {NAME}; the URI may hold {rank}
     #[arg(long, value_name = "NAME=URI", value_parser = parse_named)]
     stage_out: Vec<(String, Uri)>,
+    /// With always, a job that fails or times out uploads too, and marks its results as partial
+    #[arg(
+        long,
+        value_name = "WHEN",
+        ignore_case = true,
+        default_value = "success",
+        requires = "stage_out"
+    )]
+    stage_out_on: StageOutOn,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum StageOutOn {
+    #[default]
+    Success,
+    Always,
 }
 
 impl Options {
+    /// Returns the names of the inputs that are to be cut at line ends.
+    pub fn cut_inputs(&self) -> Vec<String> {
+        self.stage_cut.clone()
+    }
+
     /// Adds a program to the inputs, as `--file` would. Returns the path by which ranks can run it.
     pub fn ship_program(&mut self, path: &Path) -> Result<String, Failure> {
         let uri = text_of(path)?;
@@ -86,7 +110,15 @@ impl Options {
             )));
         }
         let outputs: Vec<_> = self.stage_out.iter().map(output).collect::<Result<_, _>>()?;
-        spec.files = (inputs.len() + outputs.len() > 0).then_some(pb::JobFiles { inputs, outputs });
+        let is_split = |name: &&String| self.stage_split.iter().any(|(split, _)| split == *name);
+        if let Some(name) = self.stage_cut.iter().find(|name| !is_split(name)) {
+            return Err(Failure::usage(format!("--stage-cut {name} names no --stage-split")));
+        }
+        if inputs.len() + outputs.len() > 0 {
+            let files = spec.files.get_or_insert_default();
+            (files.inputs, files.outputs) = (inputs, outputs);
+            files.always_stage_out = self.stage_out_on == StageOutOn::Always;
+        }
         Ok(())
     }
 }
@@ -163,7 +195,7 @@ fn parse_named(text: &str) -> Result<(String, Uri), String> {
 }
 
 /// Parses a URI of the command line. It expands a leading `~/`, which shells leave alone in NAME=URI.
-fn parse_uri(text: &str) -> Result<Uri, String> {
+pub fn parse_uri(text: &str) -> Result<Uri, String> {
     match text.strip_prefix("~/").zip(std::env::var("HOME").ok()) {
         Some((rest, home)) => Ok(Uri::local(format!("{home}/{rest}"))),
         None => text.parse().map_err(|error: UriError| error.to_string()),

@@ -102,7 +102,7 @@ impl ResultWriter {
         self.outputs.clear();
         let settled = match (end, drafts.iter().min_by_key(|it| it.destination.as_str())) {
             // Only hidden records can be left, and they do no harm.
-            (JobEnd::Finished, _) => self.storages.discard_all(&drafts).or(Ok(())),
+            (JobEnd::ResultsStay, _) => self.storages.discard_all(&drafts).or(Ok(())),
             // The job may have finished, and its nodes then have no copy.
             (JobEnd::Unheard, Some(first)) if is_whole => {
                 let set_aside = format!(
@@ -226,7 +226,7 @@ mod tests {
             [2, 0, 2].into_iter().for_each(|at| rig.send(1, data(0, "d/f", at)).unwrap());
             rig.send(1, commit(0)).unwrap();
         }
-        assert!(rig.0.close(JobEnd::Finished).is_empty());
+        assert!(rig.0.close(JobEnd::ResultsStay).is_empty());
         assert_eq!(fs::read(rig.1.path().join("0/d/f")).unwrap(), b"abab");
         assert_eq!(rig.names(""), ["0"]);
     }
@@ -238,7 +238,7 @@ mod tests {
             rig.run(1, committed);
             rig.run(2, 2);
             assert!(rig.send(1, commit(1)).is_err());
-            assert!(rig.0.close(JobEnd::Finished).is_empty());
+            assert!(rig.0.close(JobEnd::ResultsStay).is_empty());
             assert_eq!(["", "0", "1"].map(|dir| rig.names(dir).join(" ")), ["0 1", "2", "2"]);
         }
     }

@@ -41,8 +41,9 @@ impl Shipment {
         client: &mut Client,
         environment: &RunEnvironment,
     ) -> Result<(), String> {
-        let lent =
-            |(digest, it): (&Digest, &LocalFile)| environment.lend(*digest, &it.path, it.size);
+        let lent = |(digest, it): (&Digest, &LocalFile)| {
+            environment.lend(*digest, &it.path, it.range.clone())
+        };
         if self.contents.iter().all(lent) {
             return Ok(());
         }
@@ -66,7 +67,7 @@ impl Shipment {
                 _ => Err(crate::client::explain(&client.route, &status)),
             };
             if let Err(failure) = recovered {
-                let largest = || left.values().max_by_key(|content| content.size);
+                let largest = || left.values().max_by_key(|content| content.size());
                 let blamed = digest.and_then(|digest| left.get(&digest)).or_else(largest);
                 let path = blamed.map(|content| content.path.to_string_lossy());
                 return Err(input_error(path.unwrap_or_default(), failure.message));
@@ -84,7 +85,7 @@ async fn upload_missing(
 ) -> Result<(), (Option<Digest>, Status)> {
     let mut files =
         FilesClient::new(client.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let size = |all: &HashMap<Digest, LocalFile>| all.values().map(|content| content.size).sum();
+    let size = |all: &HashMap<Digest, LocalFile>| all.values().map(|content| content.size()).sum();
     let sha256 = left.keys().map(|digest| digest.to_bytes()).collect();
     let missing = answer(files.missing(MissingRequest { sha256, size: size(left) })).await;
     let missing = missing.map_err(|status| (None, status))?.sha256;
@@ -114,14 +115,14 @@ pub(super) async fn put(
     content: LocalFile,
     progress: &TransferProgress,
 ) -> Result<(), Status> {
-    let LocalFile { path, size } = content;
+    let (size, LocalFile { path, range }) = (content.size(), content);
     let (chunks, outbound) = mpsc::channel(1);
     let read = async move {
         let file = Arc::new(task::blocking(move || File::open(path)).await??);
         for offset in (0..size).step_by(CHUNK_BYTES) {
             let mut data = vec![0; (size - offset).min(CHUNK_BYTES as u64) as usize];
             let file = Arc::clone(&file);
-            let read = move || file.read_exact_at(&mut data, offset).map(|()| data);
+            let read = move || file.read_exact_at(&mut data, range.start + offset).map(|()| data);
             let data = task::blocking(read).await??;
             progress.add(data.len() as u64);
             let request = PutRequest { sha256: digest.to_bytes(), size, data: Bytes::from(data) };

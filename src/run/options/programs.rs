@@ -13,6 +13,7 @@ use super::{Options, parse_allowing_np, rank_count};
 use crate::failure::Failure;
 use crate::run::environment::{self, Assignment};
 use crate::run::named_hosts;
+use crate::run::options::local_path;
 use crate::run::place::Place;
 
 // The options that name hosts. Clap would show a doc comment here in the help.
@@ -22,7 +23,7 @@ pub struct NamedHosts {
     #[arg(long, value_name = "A:2,B", value_parser = Hosts::parse_list)]
     hosts: Option<Hosts>,
     /// The same from a file, with a host on each line
-    #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
+    #[arg(long, value_name = "FILE", conflicts_with = "hosts", value_parser = local_path())]
     hostfile: Option<PathBuf>,
 }
 
@@ -47,7 +48,7 @@ struct LaterProgram {
     ranks: Option<u32>,
     #[arg(long, value_name = "K=V", value_parser = OsStringValueParser::new().try_map(Assignment::parse))]
     env: Vec<Assignment>,
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = local_path())]
     wdir: Option<PathBuf>,
     #[command(flatten)]
     hosts: NamedHosts,

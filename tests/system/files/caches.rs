@@ -14,8 +14,9 @@ fn each_user_has_a_cache_of_their_own_and_owns_their_files() {
     for name in ["nobody", "daemon"] {
         let run = cluster.user(name).run("--file f#g --archive f.tar stat -c %U f g");
         assert_eq!(run.succeed(), format!("{name}\n").repeat(2));
-        let cache = format!("cd ../agents/n1/cache/$(id -u {name}); stat -c %U:%a . *");
-        assert_eq!(shell(&sandbox, &cache), format!("{name}:700\n{name}:600\n{name}:600\n"));
+        let cache = format!("cd ../agents/n1/cache/$(id -u {name}); stat -c %U:%a:%F . * | sort");
+        let (file, dir) = (format!("{name}:600:regular file\n"), format!("{name}:700:directory\n"));
+        assert_eq!(shell(&sandbox, &cache), format!("{file}{dir}{dir}"));
         assert_eq!(files_in(&sandbox, &format!("coordinator/files/{name}")).len(), 2);
     }
     sandbox.assert_nothing_left();

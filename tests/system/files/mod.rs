@@ -5,8 +5,11 @@ mod caches;
 mod commits;
 mod discarded;
 mod inputs;
+mod partial;
+mod patterns;
 mod results;
 mod transfers;
+mod unpacked;
 
 use crate::rig::Sandbox;
 

@@ -36,6 +36,9 @@ public final class Cluster {
     // A ResourceManager that takes over learns of attributes no sooner than this.
     "yarn.nodemanager.node-attributes.resync-interval-ms=200",
     "yarn.resourcemanager.nodemanagers.heartbeat-interval-ms=200",
+    "yarn.nodemanager.remote-app-log-dir=/tmp/logs",
+    // Tests also read the containers' logs where they were written.
+    "yarn.log-aggregation.enable-local-cleanup=false",
     "yarn.resourcemanager.connect.max-wait.ms=120000",
     "yarn.resourcemanager.connect.retry-interval.ms=500",
   };
@@ -63,6 +66,8 @@ public final class Cluster {
       set(conf, args[index]);
     }
     UserGroupInformation.setConfiguration(conf);
+    // With Kerberos, aggregation needs Hadoop's native library, which Maven does not have.
+    conf.setBoolean(YarnConfiguration.LOG_AGGREGATION_ENABLED, !UserGroupInformation.isSecurityEnabled());
     startHdfs(conf);
     // As on a real site, where users are not HDFS's superuser.
     for (String shared : new String[] {"/tmp", "/user"}) {

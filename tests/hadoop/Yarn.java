@@ -8,14 +8,21 @@ import java.util.List;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.ha.HAServiceProtocol.RequestSource;
 import org.apache.hadoop.ha.HAServiceProtocol.StateChangeRequestInfo;
+import org.apache.hadoop.yarn.api.records.NodeLabel;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
+import org.apache.hadoop.yarn.server.nodemanager.Context;
+import org.apache.hadoop.yarn.server.nodemanager.LocalDirsHandlerService;
 import org.apache.hadoop.yarn.server.nodemanager.NodeManager;
+import org.apache.hadoop.yarn.server.nodemanager.ResourceView;
+import org.apache.hadoop.yarn.server.nodemanager.webapp.WebServer;
 import org.apache.hadoop.yarn.server.resourcemanager.ResourceManager;
+import org.apache.hadoop.yarn.server.security.ApplicationACLsManager;
+import org.apache.hadoop.yarn.util.resource.ResourceUtils;
 
 /**
  * Hadoop's own ResourceManager and NodeManagers, which talk over RPC and enforce memory as on a real
  * cluster. The hosts are 127.0.0.2 and 127.0.0.3 in rack /a, and 127.0.0.4, which has the attribute
- * disk=ssd, in rack /b.
+ * disk=ssd, in rack /b. That one also has the label of `rig.yarn.label` and the GPUs of `rig.yarn.gpus`.
  */
 final class Yarn {
   private static final String[] HOSTS = {"127.0.0.2", "127.0.0.3", "127.0.0.4"};
@@ -24,6 +31,18 @@ final class Yarn {
   private final Configuration conf;
   private final List<String> managerIds;
   private final List<NodeManager> nodes = new ArrayList<>();
+
+  /** Only the last web application of a JVM answers, and that must be the ResourceManager's. */
+  private static final class NodeWithoutPages extends NodeManager {
+    @Override
+    protected WebServer createWebServer(
+        Context context, ResourceView resources, ApplicationACLsManager acls, LocalDirsHandlerService dirs) {
+      return new WebServer(context, resources, acls, dirs) {
+        @Override
+        protected void serviceStart() {}
+      };
+    }
+  }
 
   /** Adds to the configuration what clients need. */
   Yarn(Configuration conf) throws IOException {
@@ -55,6 +74,15 @@ final class Yarn {
     shared.set("net.topology.node.switch.mapping.impl", "org.apache.hadoop.net.TableMapping");
     shared.set("net.topology.table.file.name", local("racks").toString());
     shared.set(YarnConfiguration.FS_NODE_ATTRIBUTE_STORE_ROOT_DIR, local("attributes").toUri().toString());
+    shared.set(YarnConfiguration.FS_NODE_LABELS_STORE_ROOT_DIR, local("labels").toUri().toString());
+    if (conf.get("rig.yarn.gpus") != null) {
+      // Only the daemons read this directory, so clients do not know the type.
+      Files.writeString(
+          local("resource-types.xml"),
+          "<configuration><property><name>yarn.resource-types</name><value>yarn.io/gpu</value></property></configuration>");
+      shared.addResource("resource-types.xml");
+      ResourceUtils.resetResourceTypes(shared);
+    }
     // A ResourceManager that becomes active reads its queues from this file.
     try (var out = Files.newOutputStream(local("capacity-scheduler.xml"))) {
       Configuration queues = new Configuration(false);
@@ -73,6 +101,10 @@ final class Yarn {
     if (managers.size() > 1) {
       StateChangeRequestInfo request = new StateChangeRequestInfo(RequestSource.REQUEST_BY_USER);
       managers.get(0).getRMContext().getRMAdminService().transitionToActive(request);
+    }
+    if (conf.get("rig.yarn.label") != null) {
+      NodeLabel label = NodeLabel.newInstance(conf.get("rig.yarn.label"));
+      managers.get(0).getRMContext().getNodeLabelManager().addToCluserNodeLabels(List.of(label));
     }
     for (String host : HOSTS) {
       startNode(new YarnConfiguration(shared), host);
@@ -93,7 +125,20 @@ final class Yarn {
       own.set(YarnConfiguration.NM_NODE_ATTRIBUTES_PROVIDER_CONFIG, "script");
       own.set(YarnConfiguration.NM_SCRIPT_BASED_NODE_ATTRIBUTES_PROVIDER_PATH, script.toString());
     }
-    NodeManager node = new NodeManager();
+    boolean isSpecial = host.equals(HOSTS[2]);
+    if (isSpecial && conf.get("rig.yarn.label") != null) {
+      Path script =
+          Files.writeString(local("label.sh"), "#!/bin/sh\necho NODE_PARTITION:" + conf.get("rig.yarn.label") + "\n");
+      script.toFile().setExecutable(true);
+      own.set(YarnConfiguration.NM_NODE_LABELS_PROVIDER_CONFIG, "script");
+      own.set(YarnConfiguration.NM_SCRIPT_BASED_NODE_LABELS_PROVIDER_PATH, script.toString());
+    }
+    if (conf.get("rig.yarn.gpus") != null) {
+      own.set(YarnConfiguration.NM_RESOURCES_PREFIX + "yarn.io/gpu", isSpecial ? conf.get("rig.yarn.gpus") : "0");
+      // What a node has is otherwise read once for the whole JVM.
+      ResourceUtils.resetNodeResources();
+    }
+    NodeManager node = new NodeWithoutPages();
     node.init(own);
     node.start();
     nodes.add(node);

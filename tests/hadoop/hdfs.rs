@@ -236,3 +236,42 @@ fn a_node_takes_its_settings_from_the_job_unless_it_is_in_a_container() {
     assert_eq!(ended.0["nodes"][0]["state"], "ERROR_FINISHED");
     assert_eq!(job().env("CONTAINER_ID", "container_1_0001_01_000002").succeed(), "found /wrong\n");
 }
+
+#[test]
+fn results_and_checkpoints_follow_the_submitters_umask_mode() {
+    let Some(hdfs) = Hdfs::new() else { return };
+    let (sandbox, conf) = (&hdfs.sandbox, hdfs.sandbox.path("conf"));
+    sandbox.command("cp -r").arg(hdfs.home.join("etc/hadoop")).arg(&conf).succeed();
+    let umask = "<property><name>fs.permissions.umask-mode</name><value>007</value></property></configuration>";
+    sandbox.write(
+        "conf/hdfs-site.xml",
+        sandbox.read("conf/hdfs-site.xml").replace("</configuration>", umask),
+    );
+    let run =
+        hdfs.run(&sandbox.client(), "--stage-out OUT=hdfs://@/out --checkpoint-dir hdfs://@/saved");
+    // The node has the site's settings, as a container has.
+    let run = run.arg("--env").arg(format!("HADOOP_CONF_DIR={}/etc/hadoop", hdfs.home.display()));
+    let script = "umask 022; cd {OUT}; mkdir d; touch d/f private $MPICTL_CHECKPOINT_DIR/f; chmod 600 private";
+    run.env("HADOOP_CONF_DIR", &conf).sh(script).succeed();
+    let modes =
+        hdfs.hadoop_fs("-stat %a @ @/out @/out/d @/out/d/f @/out/private @/saved @/saved/f");
+    assert_eq!(
+        modes.split_whitespace().collect::<Vec<_>>(),
+        ["770", "770", "770", "660", "600", "770", "660"]
+    );
+}
+
+#[test]
+fn a_failed_job_leaves_a_partial_result_from_a_pattern_of_cut_inputs() {
+    let Some(hdfs) = Hdfs::new() else { return };
+    let client = hdfs.sandbox.client().running_with("--local-agents 2");
+    hdfs.run(&client, "-n 1 --stage-out OUT=hdfs://@/in")
+        .sh("seq 4 > {OUT}/a.txt; echo no > {OUT}/b")
+        .succeed();
+    let options = "--stage-split IN=hdfs://@/*/*.txt --stage-cut IN --stage-join IN \
+                   --stage-out OUT=hdfs://@/out --stage-out-on always";
+    let script = "cp {IN} {OUT}/$MPICTL_RANK; touch $MPICTL_RANK; until [ -e 0 -a -e 1 ]; do sleep 0.05; done; exit 3";
+    assert_eq!(hdfs.run(&client, options).sh(script).finish().code, 3);
+    assert_eq!(hdfs.listing(), "in in/a.txt in/b out out/0 out/1 out/_PARTIAL\n");
+    assert_eq!(hdfs.hadoop_fs("-cat @/out/1"), "3\n4\n");
+}

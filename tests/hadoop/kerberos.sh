@@ -38,8 +38,8 @@ until kinit -kt "$keytab" "$(id -un)" 2>>"$home/kdc.log"; do
 done
 
 HADOOP_OPTS+=" -Djava.security.krb5.conf=$KRB5_CONFIG"
-settings+=(hadoop.security.authentication=kerberos dfs.block.access.token.enable=true
+settings=(hadoop.security.authentication=kerberos dfs.block.access.token.enable=true
     dfs.data.transfer.protection=privacy ignore.secure.ports.for.testing=true
     dfs.{namenode,datanode}".kerberos.principal=hadoop/localhost@$realm" dfs.{namenode,datanode}".keytab.file=$keytab"
     yarn.{resource,node}"manager.principal=hadoop/localhost@$realm" yarn.{resource,node}"manager.keytab=$keytab"
-    "dfs.web.authentication.kerberos.principal=HTTP/localhost@$realm")
+    "dfs.web.authentication.kerberos.principal=HTTP/localhost@$realm" "${settings[@]}")

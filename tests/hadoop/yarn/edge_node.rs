@@ -30,7 +30,7 @@ pub struct Application {
 
 pub struct EdgeNode {
     pub sandbox: Sandbox,
-    home: PathBuf,
+    pub home: PathBuf,
     /// The tag that each application of this test has.
     tag: String,
     _cluster_lock: Option<RwLockReadGuard<'static, ()>>,
@@ -90,6 +90,19 @@ impl EdgeNode {
     /// Builds a command of Hadoop's own `hadoop` or `yarn`.
     pub fn tool(&self, name: &str, words: &str) -> Invocation<'_> {
         self.equip(self.sandbox.command("").arg(self.home.join("bin").join(name)).words(words))
+    }
+
+    /// Copies the cluster's settings to a directory of the sandbox, with these added to one file.
+    pub fn settings_with(&self, file: &str, added: &str) -> PathBuf {
+        let conf = self.sandbox.path("conf");
+        self.sandbox.command("cp -rT").arg(self.home.join("etc/hadoop")).arg(&conf).succeed();
+        let xml = fs::read_to_string(conf.join(file)).unwrap();
+        fs::write(
+            conf.join(file),
+            xml.replace("</configuration>", &format!("{added}</configuration>")),
+        )
+        .unwrap();
+        conf
     }
 
     pub fn has_two_resource_managers(&self) -> bool {

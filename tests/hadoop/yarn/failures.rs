@@ -160,5 +160,8 @@ fn what_can_never_run_is_refused_before_anything_is_staged() {
     edge.assert_failed(&unset, 125, "internal", &["no yarn-site.xml in /nowhere, /none/etc"]);
     let missing = edge.run("true").env("HADOOP_HOME", "/nowhere").finish();
     edge.assert_failed(&missing, 125, "internal", &["cannot find Hadoop", "HADOOP_HOME"]);
+    let broken = edge.settings_with("yarn-site.xml", "<property>");
+    let broken = edge.run("true").env("HADOOP_CONF_DIR", broken).finish();
+    edge.assert_failed(&broken, 125, "internal", &["/conf/yarn-site.xml:", "mend this file"]);
     assert!(edge.application().is_none());
 }

@@ -1,7 +1,9 @@
 //! Jobs on a real YARN, which checks virtual memory as it does by default.
 
+mod detached;
 mod edge_node;
 mod failures;
+mod files;
 mod jobs;
 #[path = "../../batch/unstartable.rs"]
 #[allow(dead_code, reason = "a shared module, and each run on YARN takes seconds")]

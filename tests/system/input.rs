@@ -66,7 +66,7 @@ fn a_hundred_megabytes_reach_a_slow_remote_rank_intact() {
     assert_eq!(run.finish().success(), "ready\nintact\n");
     sandbox.assert_nothing_left();
     for daemon in sandbox.mpictl_processes() {
-        assert!(peak_memory(daemon) < 64_000_000, "{daemon} has held {}", peak_memory(daemon));
+        assert!(peak_memory(daemon) < 40_000_000, "{daemon} has held {}", peak_memory(daemon));
     }
 }
 

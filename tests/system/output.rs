@@ -97,7 +97,7 @@ everywhere! {
         let processes = client.sandbox.mpictl_processes();
         assert!(processes.len() >= 2, "a client and a shepherd at least");
         for pid in processes {
-            assert!(peak_memory(pid) < 64_000_000, "{pid} has held {} bytes", peak_memory(pid));
+            assert!(peak_memory(pid) < 40_000_000, "{pid} has held {} bytes", peak_memory(pid));
         }
         let ranks = client.rank_pids(&job);
         client.mpictl(&format!("kill {job}")).succeed();

@@ -69,7 +69,7 @@ fn a_stalled_log_costs_little_memory_and_never_delays_a_kill() {
     let rank = client.rank_pids(&job)[0];
     wait_until_held_back(rank);
     assert!(bytes_written(rank) < 4 << 20);
-    assert!(peak_memory(bed.shepherd_of(rank)) < 64_000_000);
+    assert!(peak_memory(bed.shepherd_of(rank)) < 40_000_000);
     client.mpictl(&format!("kill {job}")).succeed();
     let outcome = run.finish();
     client.assert_failed(&outcome, 143, "killed");

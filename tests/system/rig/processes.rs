@@ -57,9 +57,11 @@ pub fn is_stopped(pid: Pid) -> bool {
     field(pid, "status", "State:").is_some_and(|state| state == "T")
 }
 
-/// Returns the most resident memory that the process has had, in bytes.
+/// Returns the most resident memory that the process has had, in bytes. It leaves out the pages of the
+/// executable, of which a debug build maps tens of megabytes, by an amount that the page cache decides.
 pub fn peak_memory(pid: Pid) -> u64 {
-    field(pid, "status", "VmHWM:").unwrap().parse::<u64>().unwrap() * 1024
+    let bytes = |name| field(pid, "status", name).unwrap().parse::<u64>().unwrap() * 1024;
+    bytes("VmHWM:").saturating_sub(bytes("RssFile:"))
 }
 
 /// Returns the set of signals that the process's main thread blocks. Signal 1 is the lowest bit.

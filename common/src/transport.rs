@@ -43,7 +43,7 @@ where
 /// A way to make new connections to one coordinator.
 #[derive(Clone)]
 pub enum Route {
-    /// Mutual TLS over TCP, to the address in the credentials.
+    /// Mutual TLS, to the address in the credentials or through their tunnel.
     Tls(Arc<Credentials>),
     /// The socket of a `run` that holds its own coordinator.
     Unix(PathBuf),

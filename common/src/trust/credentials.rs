@@ -13,7 +13,7 @@ use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
 use super::certificate::Principal;
-use super::{Address, Key, KeyHash, tls};
+use super::{Address, Key, KeyHash, Tunnel, tls};
 use crate::identity::Identity;
 use crate::state_dir::write_private;
 
@@ -31,6 +31,8 @@ pub struct Credentials {
     issued: Arc<RwLock<Arc<Issued>>>,
     /// Where a renewed certificate is written.
     pub(super) file: Option<PathBuf>,
+    /// What carries connections, if the address is not to be dialled. A profile does not keep it.
+    pub(super) tunnel: Option<Tunnel>,
 }
 
 /// The current certificate and what is derived from it. A renewal replaces it as a whole.
@@ -90,7 +92,7 @@ impl Credentials {
             .map_err(|_| invalid("the key does not belong to the certificate"))?;
         let issued =
             Arc::new(RwLock::new(Arc::new(Issued { pem: certificate_pem, principal, tls })));
-        Ok(Self { address, ca_pem, key, pin, issued, file: None })
+        Ok(Self { address, ca_pem, key, pin, issued, file: None, tunnel: None })
     }
 
     /// Reads a profile. A renewed certificate is later written back to the same file.

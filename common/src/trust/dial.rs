@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use http::uri::{Authority, Scheme, Uri};
 use hyper::client::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription as Alert, CertificateError, ClientConfig, Error};
 use tokio::io::AsyncBufReadExt;
@@ -24,11 +24,11 @@ use tonic::body::Body;
 
 use super::address::Host;
 use super::certificate::{SERVER_NAME, role_and_name};
-use super::{Address, Credentials, tls};
+use super::{Address, ByteStream, Credentials, Tunnel, tls};
 use crate::task;
 use crate::transport::{
     CONNECTION_WINDOW, COORDINATOR_OUT_OF_DATE, Connection, DialError, EXPIRED, EXPIRED_ONLY_THERE,
-    STREAM_WINDOW, boxed,
+    STREAM_WINDOW, Transport, boxed,
 };
 use crate::units::show_duration;
 
@@ -42,19 +42,25 @@ const HEAD_START: Duration = Duration::from_millis(250);
 /// more slowly, and would miss a network that is repaired just in time.
 const SYN_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How long a tunnel may be quiet before it is pinged, and how long the answer may then take. They do
+/// the work of TCP's keep-alive, and stop proxies on the way from closing an idle connection.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const PING_TIMEOUT: Duration = Duration::from_secs(80);
+
 /// Why one try failed. Later variants tell the user more, and the greatest is the one that is
 /// reported.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Failure {
     Dns(String),
     Unreachable(String),
-    Refused(&'static str),
+    Refused(String),
     NameTaken,
 }
 
 pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, DialError> {
     let identity = credentials.identity();
-    match dial(credentials.address(), credentials.tls(), role_and_name(&identity).1).await {
+    let (tunnel, name) = (credentials.tunnel.as_ref(), role_and_name(&identity).1);
+    match dial(credentials.address(), tunnel, credentials.tls(), name).await {
         Err(DialError::Refused { address, cause })
             if cause == EXPIRED && credentials.expires() > SystemTime::now() =>
         {
@@ -64,17 +70,17 @@ pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, Dia
     }
 }
 
-/// Connects to the first of the address's hosts that answers. `name` is our own, and is used only
-/// in the error that says it is taken.
+/// Connects through the tunnel, or else to the first of the address's hosts that answers. `name` is
+/// our own, and is used only in the error that says it is taken.
 pub(super) async fn dial(
     address: &Address,
+    tunnel: Option<&Tunnel>,
     config: Arc<ClientConfig>,
     name: &str,
 ) -> Result<Connection, DialError> {
-    let attempts = address.hosts().iter().map(|host| dial_host(host.clone(), config.clone()));
-    let connection = match first_of(attempts.collect()).await {
-        Ok(stream) => speak_http2(stream).await.map_err(explain),
-        Err(failure) => Err(failure),
+    let connection = match tunnel {
+        Some(tunnel) => dial_tunnel(tunnel, config).await,
+        None => dial_hosts(address, config).await,
     };
     connection.map_err(|failure| {
         let address = address.to_string();
@@ -82,10 +88,39 @@ pub(super) async fn dial(
             Failure::Dns(cause) | Failure::Unreachable(cause) => {
                 DialError::Unreachable { address, cause }
             }
-            Failure::Refused(cause) => DialError::Refused { address, cause: cause.to_owned() },
+            Failure::Refused(cause) => DialError::Refused { address, cause },
             Failure::NameTaken => DialError::NameTaken { address, name: name.to_owned() },
         }
     })
+}
+
+async fn dial_hosts(address: &Address, config: Arc<ClientConfig>) -> Result<Connection, Failure> {
+    let attempts = address.hosts().iter().map(|host| dial_host(host.clone(), config.clone()));
+    let stream = first_of(attempts.collect()).await?;
+    let ip =
+        |end: io::Result<SocketAddr>| end.map(|it| Some(it.ip().to_canonical())).map_err(explain);
+    let socket = stream.get_ref().0;
+    let (local_address, remote_address) = (ip(socket.local_addr())?, ip(socket.peer_addr())?);
+    let transport = speak_http2(stream, None).await.map_err(explain)?;
+    Ok(Connection { transport, local_address, remote_address })
+}
+
+async fn dial_tunnel(tunnel: &Tunnel, config: Arc<ClientConfig>) -> Result<Connection, Failure> {
+    let connect = async {
+        let stream = tunnel.open().await.map_err(|error| match error.kind() {
+            io::ErrorKind::PermissionDenied => Failure::Refused(error.to_string()),
+            _ => Failure::Unreachable(error.to_string()),
+        })?;
+        let stream = handshake(stream, config).await.map_err(explain)?;
+        speak_http2(stream, Some(PING_INTERVAL)).await.map_err(explain)
+    };
+    let transport =
+        timeout(DIAL_TIMEOUT, connect).await.map_err(|_| Failure::Unreachable(silence()))??;
+    Ok(Connection { transport, local_address: None, remote_address: None })
+}
+
+fn silence() -> String {
+    format!("no answer within {}", show_duration(DIAL_TIMEOUT))
 }
 
 /// Starts the attempts one after another, each with a head start on the next. Returns the first
@@ -112,7 +147,6 @@ async fn first_of<T: Send + 'static>(
 
 async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<TcpStream>, Failure> {
     let deadline = tokio::time::Instant::now() + DIAL_TIMEOUT;
-    let silence = || format!("no answer within {}", show_duration(DIAL_TIMEOUT));
     let dns = |cause| Failure::Dns(format!("DNS cannot resolve {} ({cause})", host.name));
     let found = timeout(DIAL_TIMEOUT, task::lookup_host(&host.name, host.port))
         .await
@@ -121,9 +155,14 @@ async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<Tc
             dns(error.to_string().replace("failed to lookup address information: ", ""))
         })?;
     let attempts = found.into_iter().map(|address| {
-        let handshake = handshake(address, config.clone());
+        let config = config.clone();
+        let connect = async move {
+            let socket = open_socket(address).await?;
+            tls::tune(&socket)?;
+            handshake(socket, config).await
+        };
         async move {
-            match tokio::time::timeout_at(deadline, handshake).await {
+            match tokio::time::timeout_at(deadline, connect).await {
                 Ok(stream) => stream.map_err(explain),
                 Err(_) => Err(Failure::Unreachable(silence())),
             }
@@ -150,12 +189,10 @@ async fn open_socket(address: SocketAddr) -> io::Result<TcpStream> {
     }
 }
 
-async fn handshake(
-    address: SocketAddr,
+async fn handshake<S: ByteStream>(
+    socket: S,
     config: Arc<ClientConfig>,
-) -> io::Result<TlsStream<TcpStream>> {
-    let socket = open_socket(address).await?;
-    tls::tune(&socket)?;
+) -> io::Result<TlsStream<S>> {
     let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
     let mut stream = TlsConnector::from(config).connect(name, socket).await?;
     // In TLS 1.3 the server judges our certificate after our side of the handshake has ended.
@@ -176,7 +213,7 @@ fn explain(error: io::Error) -> Failure {
             _ => error.to_string(),
         });
     };
-    Failure::Refused(match tls {
+    let cause = match tls {
         Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
             "its CA is not the pinned one; check the address, or get a token or profile of this cluster"
         }
@@ -201,13 +238,18 @@ fn explain(error: io::Error) -> Failure {
                 format!("what answers there does not speak its TLS ({other}); check the port");
             return Failure::Unreachable(cause);
         }
-    })
+    };
+    Failure::Refused(cause.to_owned())
 }
 
-async fn speak_http2(stream: TlsStream<TcpStream>) -> io::Result<Connection> {
-    let local_address = Some(stream.get_ref().0.local_addr()?.ip().to_canonical());
-    let remote_address = Some(stream.get_ref().0.peer_addr()?.ip().to_canonical());
+async fn speak_http2(
+    stream: impl ByteStream + 'static,
+    ping_interval: Option<Duration>,
+) -> io::Result<Transport> {
     let (sender, driver) = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(ping_interval)
+        .keep_alive_timeout(PING_TIMEOUT)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .handshake(TokioIo::new(stream))
@@ -215,8 +257,7 @@ async fn speak_http2(stream: TlsStream<TcpStream>) -> io::Result<Connection> {
         .map_err(io::Error::other)?;
     // If the connection fails, each of its calls gets the error.
     task::spawn(async { drop(driver.await) });
-    let transport = boxed(tower::service_fn(move |request| call(sender.clone(), request)));
-    Ok(Connection { transport, local_address, remote_address })
+    Ok(boxed(tower::service_fn(move |request| call(sender.clone(), request))))
 }
 
 async fn call(

@@ -8,7 +8,7 @@ use mpictl_proto::v1::{self as pb, enrolment_client::EnrolmentClient};
 use tonic::Code;
 
 use super::dial::dial;
-use super::{Credentials, JoinToken, Key, tls};
+use super::{Credentials, JoinToken, Key, Tunnel, tls};
 use crate::ids::NodeName;
 use crate::transport::DialError;
 use crate::units::millis;
@@ -18,6 +18,16 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Makes one try at enrolling `key`. A node token needs `node`, and a user token takes none.
 /// Repeating the call with the same key and name spends no further use of the token.
 pub async fn enrol(
+    token: &JoinToken,
+    key: &Key,
+    node: Option<&NodeName>,
+) -> Result<Credentials, DialError> {
+    enrol_through(None, token, key, node).await
+}
+
+/// Does what [`enrol`] does. With a tunnel, this call and all later connections go through it.
+pub async fn enrol_through(
+    tunnel: Option<Tunnel>,
     token: &JoinToken,
     key: &Key,
     node: Option<&NodeName>,
@@ -39,7 +49,8 @@ pub async fn enrol(
     };
     let config =
         tls::client_config(token.pin(), None).map_err(|error| refused(error.to_string()))?;
-    let mut client = EnrolmentClient::new(dial(token.address(), config, name).await?.transport);
+    let connection = dial(token.address(), tunnel.as_ref(), config, name).await?;
+    let mut client = EnrolmentClient::new(connection.transport);
     let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.enrol(request))
         .await
         .map_err(|_| unreachable("it did not answer the enrolment within 30s"))?
@@ -52,6 +63,13 @@ pub async fn enrol(
             _ => unreachable(status.message()),
         })?
         .into_inner();
-    Credentials::new(token.address().clone(), answer.ca_pem, answer.certificate_pem, key.clone())
-        .map_err(|error| refused(format!("its answer is unusable: {error}")))
+    let mut credentials = Credentials::new(
+        token.address().clone(),
+        answer.ca_pem,
+        answer.certificate_pem,
+        key.clone(),
+    )
+    .map_err(|error| refused(format!("its answer is unusable: {error}")))?;
+    credentials.tunnel = tunnel;
+    Ok(credentials)
 }

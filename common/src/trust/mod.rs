@@ -14,11 +14,13 @@ mod renewal;
 pub mod tls;
 mod token;
 mod token_source;
+mod tunnel;
 
 pub use address::{Address, AddressError, DEFAULT_PORT};
 pub use credentials::{Credentials, CredentialsError};
 pub(crate) use dial::connect;
-pub use enrol::enrol;
+pub use enrol::{enrol, enrol_through};
 pub use key::{Key, KeyHash};
 pub use token::{JoinToken, Secret, TokenError};
 pub use token_source::{TokenSourceError, read_token};
+pub use tunnel::{ByteStream, Tunnel};

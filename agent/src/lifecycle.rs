@@ -8,9 +8,9 @@ use std::{fs, io};
 
 use mpictl_common::task;
 use mpictl_common::transport::Route;
-use mpictl_proto::v1::Hello;
+use mpictl_proto::v1::{Container, Hello};
 
-use crate::cgroup::Cgroups;
+use crate::cgroup::{Cgroups, Membership};
 use crate::devices::Devices;
 use crate::link::{ControlLink, LinkWatch, enrolment};
 use crate::shares::{NodeContext, ShareSet, SpareSlot};
@@ -59,7 +59,7 @@ pub async fn run(
         cgroups,
         spare: SpareSlot::default(),
         staging_env: config.staging_env.clone(),
-        container: config.container.clone(),
+        container: config.container.clone().map(with_memory_limit),
         cache: config.cache(),
     });
 
@@ -71,6 +71,13 @@ pub async fn run(
     let mut shares = ShareSet::recover(Arc::clone(&context), link_watch.clone()).await?;
     Arc::clone(&context).sweep_in_background();
 
+    let mut held_shares = shares.watch_count();
+    let shutdown = async {
+        shutdown.await;
+        if config.stops_when_idle {
+            let _ = held_shares.wait_for(|count| *count == 0).await;
+        }
+    };
     let mut link = None;
     let serve = async {
         link.insert(prepare_link(&config, join, &context, &link_watch).await?)
@@ -138,6 +145,13 @@ async fn prepare_link(
         ..Hello::default()
     };
     Ok(ControlLink::new(name, route, hello, link_watch.clone()))
+}
+
+/// Adds to a container's description the cgroup that limits its memory.
+fn with_memory_limit(container: Container) -> Container {
+    let own = Membership::own();
+    let Some(memory_limit_bytes) = own.memory_limit() else { return container };
+    Container { memory_group: own.memory_group(), memory_limit_bytes, ..container }
 }
 
 /// Makes the log directory if it is missing, and returns its absolute path. Shepherds write there

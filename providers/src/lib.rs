@@ -13,6 +13,7 @@
 
 mod agent_host;
 pub mod batch;
+mod cluster_coordinator;
 mod deployment;
 mod error;
 pub mod hosting;

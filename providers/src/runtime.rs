@@ -182,6 +182,8 @@ pub struct AgentOptions {
     pub reconnect_timeout: Option<Duration>,
     /// The agent stops when its standard input closes.
     pub stop_at_end_of_input: bool,
+    /// After SIGTERM, the agent waits for the coordinator to end its jobs.
+    pub stops_when_idle: bool,
     /// What the provider's container offers to the job.
     pub container: Option<Container>,
 }

@@ -51,7 +51,6 @@ impl Environment {
     pub fn new(spec: &pb::JobSpec, app: &pb::App, directory: &Path, local: LocalWorld<'_>) -> Self {
         let given = spec.env.iter().chain(&app.env);
         let mut env = Self(given.map(|each| (each.name.to_vec(), each.value.to_vec())).collect());
-        env.add_defaults();
         // A name that goes through a symbolic link is kept, as the user's shell would keep it.
         if !env.get("PWD").is_some_and(|pwd| names_directory(pwd, directory)) {
             env.set("PWD", directory.as_os_str().as_bytes());
@@ -91,12 +90,13 @@ impl Environment {
         env
     }
 
-    /// Adds the variables of the provider's container.
+    /// Adds the variables of the provider's container, and then those that every program expects.
     pub fn add_container(&mut self, container: &pb::Container) {
         for pb::Variable { name, value } in &container.default_env {
             self.0.entry(name.to_vec()).or_insert_with(|| value.to_vec());
         }
         self.0.extend(container.env.iter().map(|each| (each.name.to_vec(), each.value.to_vec())));
+        self.add_defaults();
     }
 
     /// Removes the variables that list GPUs. On a node that assigns GPUs, each rank gets its own.
@@ -216,7 +216,8 @@ mod tests {
             leader: None,
             job_dir: Path::new("/job"),
         };
-        let env = Environment::new(&spec, &app, Path::new("/usr"), local);
+        let mut env = Environment::new(&spec, &app, Path::new("/usr"), local);
+        env.add_container(&pb::Container::default());
         let mut entries = env.entries().unwrap();
         entries.extend(of_rank(3, 1, 1, None).unwrap());
         for expected in ["A=app", "PMI_RANK=3", "PMI_SIZE=4", "PWD=/usr", "MPI_LOCALRANKID=1"] {

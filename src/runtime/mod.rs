@@ -99,6 +99,7 @@ impl Runtime for ThisProcess {
             flat_logs: options.flat_log_dir.is_some(),
             log_dir: options.flat_log_dir,
             container: options.container,
+            stops_when_idle: options.stops_when_idle,
             give_up_joining: options.join_timeout,
             give_up_after: options.reconnect_timeout,
             ..base_agent_config()

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use mpictl_proto::v1 as pb;
 use procfs::process::MountInfo;
 use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
@@ -47,6 +48,14 @@ impl Membership {
         };
         // "max", which means no limit, does not parse.
         group.ancestors().filter_map(|dir| super::files::number(&top.join(dir), file)).min()
+    }
+
+    /// Returns the group that counts our memory.
+    pub fn memory_group(&self) -> Option<pb::Cgroup> {
+        let in_v1 = self.v1("memory");
+        let unified = in_v1.is_none();
+        let path = in_v1.or_else(|| self.v2())?.to_str()?.to_owned();
+        Some(pb::Cgroup { path, unified, ..Default::default() })
     }
 
     /// Returns our group's directory in a controller's v1 hierarchy.

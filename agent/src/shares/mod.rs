@@ -32,6 +32,7 @@ use std::sync::Arc;
 use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::plan;
 use mpictl_proto::v1 as pb;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 pub use self::context::NodeContext;
@@ -48,6 +49,8 @@ pub struct ShareSet {
     context: Arc<NodeContext>,
     link_watch: LinkWatch,
     mailboxes: HashMap<AttemptId, Mailbox>,
+    /// How many mailboxes there are.
+    count: watch::Sender<usize>,
     tasks: JoinSet<AttemptId>,
     last_epoch: Option<pb::Epoch>,
     pub ports: Ports,
@@ -67,6 +70,7 @@ impl ShareSet {
             context,
             link_watch,
             mailboxes: HashMap::new(),
+            count: watch::Sender::new(0),
             tasks: JoinSet::new(),
             ports: Ports::default(),
             port_claims: HashMap::new(),
@@ -84,6 +88,11 @@ impl ShareSet {
     /// Lists the shares, for a Hello.
     pub fn held(&self) -> Vec<pb::ShareId> {
         self.mailboxes.keys().map(|&id| id.into()).collect()
+    }
+
+    /// Returns a receiver of the number of shares.
+    pub fn watch_count(&self) -> watch::Receiver<usize> {
+        self.count.subscribe()
     }
 
     pub fn holds(&self, id: AttemptId) -> bool {
@@ -146,6 +155,7 @@ impl ShareSet {
         while let Some(ended) = self.tasks.join_next().await {
             if let Ok(id) = ended {
                 self.mailboxes.remove(&id);
+                self.count.send_replace(self.mailboxes.len());
                 self.port_claims.remove(&id);
                 return id;
             }
@@ -175,6 +185,7 @@ impl ShareSet {
     fn start_supervisor(&mut self, id: AttemptId, origin: Origin) {
         let mailbox = Mailbox::default();
         self.mailboxes.insert(id, mailbox.clone());
+        self.count.send_replace(self.mailboxes.len());
         let (context, link_watch) = (Arc::clone(&self.context), self.link_watch.clone());
         self.tasks.spawn(ShareSupervisor { id, context, link_watch, mailbox }.run(origin));
     }

@@ -12,10 +12,11 @@ use prost::Message;
 use super::bridge::{self, Raw};
 use super::client::{BridgeSetup, Kept, YarnClient};
 use super::container::MASTER_COMMAND;
-use super::master::{self, Brief, MasterSecret};
+use super::master::{self, Brief};
 use super::plan::Plan;
 use super::report::{ApplicationId, Report};
 use super::{Config, Error};
+use crate::cluster_coordinator::CoordinatorSecret;
 use crate::hosting::Hosting;
 
 /// The file in a staging directory that holds the token with which the job's owner enrols.
@@ -68,7 +69,7 @@ impl Prepared {
         spec: &Spec,
         config: &Config,
         hosting: Hosting,
-        secret: &MasterSecret,
+        secret: &CoordinatorSecret,
         archives: BTreeMap<u32, String>,
     ) -> Result<(), Error> {
         let Self { application, plan } = self;

@@ -2,35 +2,22 @@
 
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
-use std::time::Duration;
 
-use mpictl_common::trust::Key;
 use mpictl_common::units::Size;
-use mpictl_common::verdict;
-use mpictl_proto::v1::{Container, JobStatus, Reason, Variable, Verdict};
+use mpictl_proto::v1::{Container, JobStatus, Variable, Verdict};
 use prost::Message;
-use tokio::time::{sleep, timeout};
 use tracing::level_filters::LevelFilter;
 
 use super::java::variable;
-use super::master::{Master, MasterSecret, WorkerSecret, archive_link};
-use super::record::RECORD_LIFE;
+use super::master::{Master, WorkerSecret, archive_link};
 use super::{allocator, secret};
+use crate::cluster_coordinator::{CoordinatorSecret, ended_with, is_unwatched, linger, serve_job};
 use crate::hosting::Hosting;
 use crate::runtime::{AgentOptions, HostedCoordinator};
-use crate::{ProviderError, Runtime, link};
+use crate::{ProviderError, Runtime};
 
 pub const MASTER_COMMAND: &str = "yarn-master";
 pub const WORKER_COMMAND: &str = "yarn-worker";
-
-/// How long the master waits, after it has registered, for `run` to learn its address and dial.
-const CLIENT_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long the master stays after the job's end while users are connected. An attached `run` takes
-/// the rest of its output in this time, and other commands get their last answers.
-const ATTACHED_LINGER: Duration = Duration::from_secs(300);
-const DETACHED_LINGER: Duration = Duration::from_secs(5);
-/// How often the job's owner may enrol: once in `run`, and once under each other home directory.
-const MAX_ENROLMENTS: u32 = 10_000;
 
 /// The variables of the container that ranks get, whatever the job has under those names.
 const CONTAINER_VARIABLES: [&str; 3] = ["CONTAINER_ID", "LOCAL_DIRS", "LOG_DIRS"];
@@ -43,23 +30,14 @@ const TOKEN_FILE: &str = "rank_tokens";
 pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
     runtime.start_log(LevelFilter::INFO)?;
     let master = Master::start()?;
-    let MasterSecret { ca_key_pem, user, enrolment } = secret::of_container()?;
+    let secret: CoordinatorSecret = secret::of_container()?;
     let hosting = Hosting { advertise: Some(master.host.clone()), ..master.brief.hosting.clone() };
-    let ca = Key::from_pem(&ca_key_pem).map_err(ProviderError::internal)?;
-    let coordinator = runtime.host_coordinator(&hosting, ca).await?;
-    let user = user.parse().map_err(ProviderError::internal)?;
-    coordinator.admit_user(user, MAX_ENROLMENTS, enrolment, RECORD_LIFE).await?;
-    coordinator.name_job(master.brief.application.job_id());
+    let job = master.brief.application.job_id();
+    let coordinator = secret.start_coordinator(job, &hosting, runtime).await?;
 
-    let status = serve(&master, &*coordinator).await.unwrap_or_else(|verdict| JobStatus {
-        state: verdict::final_state(&verdict).into(),
-        verdict: Some(verdict),
-        ..JobStatus::default()
-    });
-    let unwatched = master.brief.detached
-        || status.verdict.as_ref().is_some_and(|it| it.reason() == Reason::ClientLost);
-    let linger = if unwatched { DETACHED_LINGER } else { ATTACHED_LINGER };
-    let _ = timeout(linger, coordinator.users_gone()).await;
+    let status = serve(&master, &*coordinator).await.unwrap_or_else(ended_with);
+    let unwatched = is_unwatched(&status, master.brief.detached);
+    linger(&*coordinator, unwatched).await;
     let remains = if unwatched { coordinator.remains(status.clone()).await } else { None };
     let remains = remains.map(|remains| remains.encode_to_vec());
     Ok(master.finish(&status, remains.as_deref()).await?)
@@ -76,22 +54,8 @@ async fn serve(master: &Master, coordinator: &dyn HostedCoordinator) -> Result<J
         tracking_url = format!("http://{}:{port}/", master.host);
     }
     master.register(coordinator.port(), &tracking_url).await?;
-    // A client that is connected may be uploading files.
-    let deserted = async {
-        sleep(CLIENT_TIMEOUT).await;
-        coordinator.users_gone().await;
-    };
-    tokio::select! {
-        biased;
-        () = link::submitted(coordinator) => {}
-        () = deserted => {
-            let (host, port) = (&master.host, coordinator.port());
-            return Err(verdict::internal(format!("no `mpictl run` gave the ApplicationMaster at {host}:{port} its job")));
-        }
-    }
-    let ended = async { drop(coordinator.end_of_job().await) };
-    link::connect(coordinator, ended, |link| allocator::provide(master, link)).await;
-    coordinator.end_of_job().await.map_err(verdict::internal)
+    let title = format!("the ApplicationMaster at {}:{}", master.host, coordinator.port());
+    serve_job(coordinator, &title, |link| allocator::provide(master, link)).await
 }
 
 /// Runs the agent of one container, as the master's secret describes it.
@@ -128,5 +92,6 @@ fn offer_to_job(archives: &[u32]) -> Result<Container, ProviderError> {
         env: CONTAINER_VARIABLES.into_iter().filter_map(own).chain([tokens]).collect(),
         default_env: DEFAULT_VARIABLES.into_iter().filter_map(own).collect(),
         unpacked_archives: archives.iter().filter_map(unpacked).collect(),
+        ..Container::default()
     })
 }

@@ -37,14 +37,6 @@ pub struct Brief {
     pub(super) archives: BTreeMap<u32, String>,
 }
 
-/// The job's CA, and the secret with which its owner enrols.
-#[derive(Serialize, Deserialize)]
-pub struct MasterSecret {
-    pub ca_key_pem: String,
-    pub user: String,
-    pub enrolment: mpictl_common::trust::Secret,
-}
-
 /// A single-use join token, and what the agent is to offer.
 #[derive(Serialize, Deserialize)]
 pub struct WorkerSecret {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::transport::Route;
-use mpictl_common::trust::{Address, JoinToken, Key, Secret, enrol};
+use mpictl_common::trust::{Address, Key, enrol};
 use mpictl_common::units::show_duration;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, JobStatus, Remains, Verdict};
@@ -15,10 +15,10 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::application::Application;
 use super::archives::{self, SharedArchives};
-use super::master::MasterSecret;
 use super::provider::YarnDeployer;
 use super::record::JobRecord;
 use super::report::{Report, State};
+use crate::cluster_coordinator::{CoordinatorSecret, describe, wait_limit};
 use crate::{Deployment, ProviderError, RemoteCoordinator, Runtime};
 
 /// How often YARN is asked for the application's state while `run` waits for a change.
@@ -42,20 +42,9 @@ pub(super) async fn submit(
     if yarn.secure && spec.timeout().is_some_and(|limit| limit > TOKEN_LIFE) {
         runtime.say("Hadoop's tokens usually last 7 days; after that the job cannot use HDFS");
     }
-    let ca = Key::generate().map_err(ProviderError::internal)?;
-    let mut enrolment = Secret::default();
-    getrandom::fill(&mut enrolment).map_err(ProviderError::internal)?;
-    let user = runtime.user()?.to_string();
+    let secret = CoordinatorSecret::generate(runtime)?;
     let application = prepared.application.clone();
-    let description = JobStatus {
-        id: application.id.job_id().to_string(),
-        user: user.clone(),
-        size: spec.size(),
-        name: spec.message().name.clone(),
-        command: spec.message().apps.first().map(|app| app.argv.clone()).unwrap_or_default(),
-        ..JobStatus::default()
-    };
-    let secret = MasterSecret { ca_key_pem: ca.expose_pem(), user, enrolment };
+    let description = describe(application.id.job_id(), &secret.user, spec);
 
     let SharedArchives { uris, copies } = archives::share(spec, &application, runtime).await;
     deployment.input_copies = copies;
@@ -77,7 +66,7 @@ pub(super) async fn submit(
     let (address, report) = await_master(&application, spec, runtime).await?;
     deployment.set_remote(submission(report.status(Some(description))));
     let key = Key::generate().map_err(ProviderError::internal)?;
-    let token = JoinToken::new(address, ca.hash(), enrolment);
+    let token = secret.token(address)?;
     let (enrolled, saved) = tokio::join!(enrol(&token, &key, None), application.save_token(&token));
     if let Err(error) = described.and(saved) {
         runtime.say(&format!("other home directories will know less of this job: {error}"));
@@ -164,9 +153,7 @@ async fn await_master(
     spec: &Spec,
     runtime: &dyn Runtime,
 ) -> Result<(Address, Report), Verdict> {
-    let (option, limit) = spec
-        .queue_timeout()
-        .map_or(("--start-timeout", spec.start_timeout()), |limit| ("--queue-timeout", limit));
+    let (option, limit) = wait_limit(spec);
     let (start, mut show, mut phase) = (Instant::now(), runtime.progress_line(), String::new());
     let poll = async {
         loop {

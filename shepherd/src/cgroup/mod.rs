@@ -39,6 +39,12 @@ fn version(group: &pb::Cgroup) -> &'static dyn Version {
     if group.unified { &v2::V2 } else { &v1::V1 }
 }
 
+/// Reads what the memory cgroup of a provider's container has seen.
+pub fn read_container_memory(container: &pb::Container) -> Option<MemoryReading> {
+    let group = container.memory_group.as_ref()?;
+    Some(version(group).read_memory(Path::new(&group.path), container.memory_limit_bytes))
+}
+
 /// Returns the kernel's name for a controller.
 pub fn name(controller: Controller) -> &'static str {
     match controller {

@@ -11,6 +11,7 @@ use std::fs::File;
 use std::time::Duration;
 
 use mpictl_common::ids::{NodeName, ProcessId};
+use mpictl_common::signal::Signal;
 use mpictl_common::units::Size;
 use mpictl_common::{plan, verdict};
 use mpictl_proto::v1::{self as pb, Controller, Verdict};
@@ -20,9 +21,10 @@ use nix::unistd::geteuid;
 use self::memory_use::MemoryUse;
 use self::process_owners::ProcessOwners;
 use crate::cgroup::rank::RankGroups;
-use crate::cgroup::{CgroupError, demands};
+use crate::cgroup::{CgroupError, demands, read_container_memory};
 use crate::process_tree::Entry;
 use crate::rank_set::{Event, Exit, RankEvent};
+use crate::spawn::Ending;
 
 /// The time between reports of what ranks use, and between samples unless memory is limited.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -51,6 +53,8 @@ struct Usage {
 pub struct LimitEnforcer {
     groups: RankGroups,
     limits: pb::RankLimits,
+    /// The provider's container, unless its memory had already run out before this share.
+    container: Option<pb::Container>,
     /// Messages for the user, which the caller takes.
     pub notices: Vec<String>,
     process_owners: ProcessOwners,
@@ -69,6 +73,8 @@ impl LimitEnforcer {
         assign: &pb::Assign,
     ) -> Result<(), Verdict> {
         self.limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
+        let is_unharmed = |it: &_| read_container_memory(it).is_some_and(|it| !it.out_of_memory);
+        self.container = setup.container.clone().filter(is_unharmed);
         let ranks = assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).count();
         let changing_user = setup.account.as_ref().is_some_and(|to| to.uid != geteuid().as_raw());
         self.groups = RankGroups::make(&setup.cgroups, self.limits, ranks, changing_user)
@@ -163,7 +169,10 @@ impl LimitEnforcer {
             self.usage.get_mut(self.process_owners.slot_of(pid)?)?.orphans_cpu += exit.cpu;
             return None;
         };
-        let out_of_memory = self.check_cgroup_memory(slot);
+        // A shell whose child was killed exits with 137.
+        let was_killed = matches!(exit.ending, Ending::Signal(Signal::KILL) | Ending::Code(137));
+        let out_of_memory = (self.check_cgroup_memory(slot))
+            .or_else(|| was_killed.then(|| self.check_container_memory())?);
         let usage = self.usage.get(slot)?;
         exit.cpu = usage.cpu.max(exit.cpu + usage.orphans_cpu);
         // The cgroup's figure is the one to compare with the limit, so it stands alone. So do the
@@ -212,6 +221,14 @@ impl LimitEnforcer {
         usage.peak = usage.peak.max(reading.peak);
         let event = RankEvent::OutOfMemory { limit: Size(limit), peak: Size(usage.peak) };
         reading.out_of_memory.then_some(event)
+    }
+
+    /// Returns an event if the kernel has killed a process for the limit of the whole container.
+    fn check_container_memory(&self) -> Option<RankEvent> {
+        let container = self.container.as_ref()?;
+        let reading = read_container_memory(container).filter(|it| it.out_of_memory)?;
+        let (limit, peak) = (Size(container.memory_limit_bytes), Size(reading.peak));
+        Some(RankEvent::OutOfMemory { limit, peak })
     }
 }
 

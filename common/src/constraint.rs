@@ -37,8 +37,10 @@ pub struct Constraint {
     test: Test,
 }
 
+/// What a constraint asks of its attribute.
 #[derive(Debug, Clone)]
-enum Test {
+#[non_exhaustive]
+pub enum Test {
     /// `K` or `K:`
     Present,
     /// `K:V1,V2`, as in `spark.mesos.constraints`: a number must be at least one of the values.
@@ -82,6 +84,10 @@ impl Constraint {
     /// Returns the name of the attribute that is tested.
     pub fn key(&self) -> &str {
         &self.key
+    }
+
+    pub fn test(&self) -> &Test {
+        &self.test
     }
 
     pub fn as_str(&self) -> &str {

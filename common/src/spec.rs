@@ -253,6 +253,15 @@ impl Spec {
         &self.constraints
     }
 
+    /// Returns the same job without its constraints, `--spread` and `--pack`.
+    pub fn without_attribute_tests(&self) -> Self {
+        let mut message = self.message().clone();
+        if let Some(layout) = &mut message.layout {
+            (layout.constraints, layout.spread, layout.pack) = Default::default();
+        }
+        Self { message: Arc::new(message), constraints: Arc::default(), ..*self }
+    }
+
     pub fn timeout(&self) -> Option<Duration> {
         self.timing().timeout_ms.map(Duration::from_millis)
     }

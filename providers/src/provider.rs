@@ -96,6 +96,17 @@ pub trait Deployer: Debug + Send + Sync {
     /// Says what the job's nodes will be, which decides some of the job's defaults.
     fn node_kind(&self) -> NodeKind;
 
+    /// Says whether the nodes have the files of an image, so that the submitter's paths mean nothing there.
+    fn has_image(&self) -> bool {
+        false
+    }
+
+    /// Says whether only the provider's cluster can judge constraints, `--spread` and `--pack`. The
+    /// coordinator is then given the job without them.
+    fn tests_attributes(&self) -> bool {
+        false
+    }
+
     /// Returns the number of agents, if the user has stated it. Ranks are then spread over them all.
     fn agent_count(&self) -> Option<u32> {
         None
@@ -179,7 +190,7 @@ pub enum DryRun {
     Nodes(Roster),
     /// The job would get these containers now. If they are too few, `wait` says what it would wait for.
     Containers { containers: Vec<PlannedContainer>, wait: Option<String> },
-    /// This line says what the provider would ask its cluster for.
+    /// This text says what the provider would ask its cluster for.
     Summary(String),
 }
 

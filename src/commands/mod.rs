@@ -141,6 +141,9 @@ pub fn execute_for_provider(
     arguments: &[OsString],
 ) -> Result<u8, Failure> {
     block_on(Builder::new_current_thread(), async {
+        if std::process::id() == 1 {
+            return init::supervise().await;
+        }
         provider.run_command(command, arguments, &ThisProcess::default()).await?;
         Ok(0)
     })

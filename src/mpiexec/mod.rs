@@ -102,7 +102,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
     let app = |(number, program)| app(number, program, arguments, slots, place);
     let mut apps: Vec<_> = arguments.programs.iter().enumerate().map(app).collect();
     apps.iter_mut().for_each(|app| lookup::try_working_directory(app, arguments.dialect));
-    let global = arguments.variables.of_program(0, &Variables::default(), place.is_this_machine());
+    let global = arguments.variables.of_program(0, &Variables::default(), place.destination());
     let timeout = arguments.timeout.map_or_else(timeout_variable, Ok)?;
     Ok(pb::JobSpec {
         env: variables::take_common(global, &mut apps),
@@ -127,7 +127,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
 
 /// Builds the specification of one program. Without `-n` it has `slots` ranks.
 fn app(number: usize, program: &Program, all: &Arguments, slots: u32, place: &Place) -> pb::App {
-    let mut env = all.variables.of_program(number, &program.variables, place.is_this_machine());
+    let mut env = all.variables.of_program(number, &program.variables, place.destination());
     // Programs are looked up on the nodes, so `-path` goes at the front of the ranks' PATH.
     if let Some(first) = &program.search_path {
         let rest = env.extract_if(.., |variable| variable.name == "PATH").next();

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use mpictl_proto::v1::{App, Variable};
 
 use super::values::split_at_equals;
-use crate::run::environment::{Assignment, for_ranks, is_host_bound};
+use crate::run::environment::{Assignment, Destination, for_ranks};
 
 /// What the options say about the environment, either of one program or of all.
 #[derive(Default)]
@@ -99,7 +99,7 @@ impl Variables {
 
     /// Returns the whole environment of the program with this number. `self` holds the global
     /// options, and `own` the program's.
-    pub fn of_program(&self, number: usize, own: &Self, same_host: bool) -> Vec<Variable> {
+    pub fn of_program(&self, number: usize, own: &Self, destination: Destination) -> Vec<Variable> {
         let is_own = |setting: &&Setting| setting.program == Some(number);
         let own_names: HashSet<_> =
             self.settings.iter().filter(is_own).map(|it| &it.name).collect();
@@ -115,7 +115,7 @@ impl Variables {
             // A variable that is asked for by name is forwarded even if it is bound to this host.
             listed.contains(name)
                 || settings.iter().any(|it| it.inherits() && it.covers(name))
-                || (all && (same_host || !is_host_bound(name.as_bytes())))
+                || (all && destination.shares(name.as_bytes()))
         });
         let mut assigned: BTreeMap<OsString, OsString> = BTreeMap::new();
         for setting @ Setting { name, change, .. } in settings {
@@ -137,7 +137,7 @@ impl Variables {
             }
         }
         let assigned = assigned.into_iter().map(|(name, value)| Assignment::new(name, value));
-        for_ranks(inherited, true, &assigned.collect::<Vec<_>>())
+        for_ranks(inherited, Destination::ThisHost, &assigned.collect::<Vec<_>>())
     }
 }
 

@@ -54,6 +54,57 @@ const HOST_BOUND_VARIABLES: &[&str] = &[
     "SLURM_CPUS_ON_NODE",
 ];
 
+/// The variables that describe the submitter's files, account and devices, and so are not forwarded to
+/// ranks that run in an image of their own.
+const IMAGE_BOUND_VARIABLES: &[&str] = &[
+    "PATH",
+    "LD_*",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "SHELL",
+    "TMPDIR",
+    "XDG_*",
+    "LANG",
+    "LC_*",
+    "PYTHONPATH",
+    "PYTHONHOME",
+    "VIRTUAL_ENV",
+    "CONDA_*",
+    "JAVA_HOME",
+    "OPAL_PREFIX",
+    "I_MPI_ROOT",
+    "FI_PROVIDER_PATH",
+    "MPICTL_PMIX_LIBRARY",
+    "KUBECONFIG",
+    "KUBERNETES_*",
+    "NVIDIA_*",
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+];
+
+/// Where ranks run, as seen from their submitter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Destination {
+    ThisHost,
+    OtherHosts,
+    /// In containers that have the files of an image, and none of the submitter's.
+    Image,
+}
+
+impl Destination {
+    /// Returns whether the submitter's value of a variable is true there too.
+    pub fn shares(self, name: &[u8]) -> bool {
+        let bound: &[_] = match self {
+            Self::ThisHost => &[],
+            Self::OtherHosts => &[HOST_BOUND_VARIABLES],
+            Self::Image => &[HOST_BOUND_VARIABLES, IMAGE_BOUND_VARIABLES],
+        };
+        !bound.iter().any(|patterns| matches_any(name, patterns))
+    }
+}
+
 /// A variable that the user sets for the ranks, as with `--env NAME=VALUE`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Assignment {
@@ -76,17 +127,17 @@ impl Assignment {
     }
 }
 
-/// Returns the ranks' environment, sorted by name. `same_host` says that all ranks run on this
-/// host. An assignment overrides an inherited variable and any earlier assignment.
+/// Returns the ranks' environment, sorted by name. An assignment overrides an inherited variable and
+/// any earlier assignment.
 pub fn for_ranks(
     inherited: impl IntoIterator<Item = (OsString, OsString)>,
-    same_host: bool,
+    destination: Destination,
     assignments: &[Assignment],
 ) -> Vec<Variable> {
     let forwarded = |name: &[u8]| {
         let launcher =
             matches_any(name, LAUNCHER_VARIABLES) && !matches_any(name, LIBRARY_SETTINGS);
-        !launcher && !name.contains(&b'=') && (same_host || !is_host_bound(name))
+        !launcher && !name.contains(&b'=') && destination.shares(name)
     };
     let variables: BTreeMap<_, _> = inherited
         .into_iter()
@@ -116,11 +167,6 @@ fn leads_to_outer_job(name: &[u8], value: &[u8]) -> bool {
     name == b"JAX_COORDINATOR_ADDRESS" && std::env::var("MPICTL_LEADER_PORT").is_ok_and(is_its_port)
 }
 
-/// Returns whether a variable is true only on the submitting host.
-pub fn is_host_bound(name: &[u8]) -> bool {
-    matches_any(name, HOST_BOUND_VARIABLES)
-}
-
 fn matches_any(name: &[u8], patterns: &[&str]) -> bool {
     patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
         Some(prefix) => name.starts_with(prefix.as_bytes()),
@@ -132,23 +178,25 @@ fn matches_any(name: &[u8], patterns: &[&str]) -> bool {
 mod tests {
     use super::*;
 
-    fn names(same_host: bool) -> Vec<String> {
+    fn names(destination: Destination) -> Vec<String> {
         let all =
             ["DISPLAY", "HOSTS", "MPICTL_TOKEN", "PATH", "PMIX_MCA_gds", "PMIX_RANK", "PMI_FD"];
-        let variables = for_ranks(all.map(|name| (name.into(), "x".into())), same_host, &[]);
+        let variables = for_ranks(all.map(|name| (name.into(), "x".into())), destination, &[]);
         variables.iter().map(|variable| variable.name.escape_ascii().to_string()).collect()
     }
 
     #[test]
     fn launcher_variables_never_travel_and_host_ones_stay_on_the_host() {
-        assert_eq!(names(true), ["DISPLAY", "HOSTS", "PATH", "PMIX_MCA_gds"]);
-        assert_eq!(names(false), ["HOSTS", "PATH", "PMIX_MCA_gds"]);
+        assert_eq!(names(Destination::ThisHost), ["DISPLAY", "HOSTS", "PATH", "PMIX_MCA_gds"]);
+        assert_eq!(names(Destination::OtherHosts), ["HOSTS", "PATH", "PMIX_MCA_gds"]);
+        assert_eq!(names(Destination::Image), ["HOSTS", "PMIX_MCA_gds"]);
     }
 
     #[test]
     fn an_assignment_wins_and_keeps_its_bytes() {
         let assignment = Assignment::parse(OsString::from_vec(b"A=b=\xff\n".into())).unwrap();
-        let variables = for_ranks([("A".into(), "old".into())], true, &[assignment]);
+        let variables =
+            for_ranks([("A".into(), "old".into())], Destination::ThisHost, &[assignment]);
         assert_eq!(variables, [Variable { name: "A".into(), value: b"b=\xff\n"[..].into() }]);
         assert!(Assignment::parse("A".into()).is_err() && Assignment::parse("=b".into()).is_err());
     }
@@ -156,7 +204,10 @@ mod tests {
     #[test]
     fn the_docs_list_every_pattern() {
         let docs = include_str!("../../docs/commands.md");
-        for pattern in [LAUNCHER_VARIABLES, LIBRARY_SETTINGS, HOST_BOUND_VARIABLES].concat() {
+        for pattern in
+            [LAUNCHER_VARIABLES, LIBRARY_SETTINGS, HOST_BOUND_VARIABLES, IMAGE_BOUND_VARIABLES]
+                .concat()
+        {
             assert!(docs.contains(&format!("`{pattern}`")), "{pattern}");
         }
     }

@@ -24,7 +24,7 @@ use mpictl_common::spec::Spec;
 use mpictl_common::task;
 use mpictl_common::verdict::{self, EXIT_LAUNCHER};
 use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
-use mpictl_providers::ProviderError;
+use mpictl_providers::{Deployer, ProviderError};
 use nix::sys::signal::Signal;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -124,6 +124,9 @@ impl Launch {
             let mut shipment =
                 Shipment::survey(&self.spec, &self.cut_inputs).await.map_err(unstaged)?;
             let mut client = environment.open(&self.place, &shipment.spec).await?;
+            if self.place.deployer().is_some_and(Deployer::tests_attributes) {
+                shipment.spec = shipment.spec.without_attribute_tests();
+            }
             shipment.use_copies(environment.take_input_copies()).map_err(unstaged)?;
             shipment.send(&mut client, environment).await.map_err(unstaged)?;
             Ok::<_, Unstarted>((client, shipment))

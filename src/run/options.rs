@@ -284,7 +284,7 @@ impl Options {
         let (apps, layout) = self.programs(place)?;
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
-        let mut env = environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env);
+        let mut env = environment::for_ranks(inherited, place.destination(), &surroundings.env);
         if let Some(cpus) = limits.cpus_per_rank {
             environment::set_default(&mut env, "OMP_NUM_THREADS", cpus.to_string());
         }

@@ -10,6 +10,7 @@ use mpictl_providers::local::{LocalAgents, LocalProvider};
 use mpictl_providers::settings::Settings;
 use mpictl_providers::{Deployer, NodeKind, PROVIDERS, Provider, Submitter};
 
+use super::environment::Destination;
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::settings;
@@ -126,6 +127,16 @@ impl Place {
         self.node_kind() == NodeKind::Containers
     }
 
+    pub fn destination(&self) -> Destination {
+        if self.is_this_machine() {
+            Destination::ThisHost
+        } else if self.deployer().is_some_and(Deployer::has_image) {
+            Destination::Image
+        } else {
+            Destination::OtherHosts
+        }
+    }
+
     pub fn is_this_machine(&self) -> bool {
         matches!(self.node_kind(), NodeKind::ThisProcess | NodeKind::ThisMachine)
     }
@@ -196,6 +207,6 @@ mod tests {
         let unknown = choose(None, None, Some("x"), &Profiles::default()).unwrap_err().message;
         assert!(unknown.ends_with("write local, cluster, yarn, mesos, batch or kubernetes"));
         let attached = Place::local().require_detaching().unwrap_err().message;
-        assert!(attached.starts_with("--detach needs a standing cluster or YARN: "));
+        assert!(attached.starts_with("--detach needs a standing cluster, YARN or Kubernetes: "));
     }
 }

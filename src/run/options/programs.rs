@@ -124,6 +124,6 @@ fn app(command: &[OsString], ranks: u32, wdir: Option<&Path>, env: &[Assignment]
         argv: command.iter().map(|word| word.clone().into_vec().into()).collect(),
         ranks,
         working_dir: wdir.map(OsString::from).unwrap_or_default().into_vec().into(),
-        env: environment::for_ranks([], true, env),
+        env: environment::for_ranks([], environment::Destination::ThisHost, env),
     }
 }

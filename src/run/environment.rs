@@ -66,6 +66,10 @@ impl Assignment {
         Self { name: name.into_vec(), value: value.into_vec() }
     }
 
+    pub fn to_pair(&self) -> (OsString, OsString) {
+        (OsString::from_vec(self.name.clone()), OsString::from_vec(self.value.clone()))
+    }
+
     /// Parses `NAME=VALUE`. The value may hold any bytes, including `=`.
     pub fn parse(text: OsString) -> Result<Self, &'static str> {
         let text = text.into_vec();

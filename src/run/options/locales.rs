@@ -19,15 +19,21 @@ impl Options {
         &self.command
     }
 
-    /// Builds a job that runs `command` once on each of `locales` nodes. `real` is the absolute
-    /// path by which the command names the program; it is shipped unless the user chose a
+    /// Lists what `--env` sets for Chapel and GASNet, whose launcher must see that too.
+    pub fn launcher_settings(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        self.surroundings.env.iter().map(Assignment::to_pair).filter(|(name, _)| is_kept(name))
+    }
+
+    /// Builds a job that runs `command` once for each of `locales`, evenly on `nodes` nodes. `real` is
+    /// the absolute path by which the command names the program; it is shipped unless the user chose a
     /// directory.
     pub fn into_locales(
         mut self,
         locales: u32,
+        nodes: u32,
         command: Vec<OsString>,
-        real: Option<&Path>,
-        variables: &[(&str, &str)],
+        real: &Path,
+        variables: &[(OsString, OsString)],
         profiles: &Profiles,
     ) -> Result<Launch, Failure> {
         if self.layout.ranks.or(self.layout.ppn).or(self.layout.nodes).is_some() {
@@ -38,25 +44,23 @@ impl Options {
         if self.layout.programs {
             return Err(Failure::usage("a Chapel job has one program: leave out --programs"));
         }
-        self.layout.nodes = Some(locales);
+        (self.layout.ranks, self.layout.nodes) = (Some(locales), Some(nodes));
         if self.place(profiles)?.node_kind() == NodeKind::ThisProcess {
-            if i64::from(locales) > MAX_LOCAL_AGENTS {
+            if i64::from(nodes) > MAX_LOCAL_AGENTS {
                 return Err(Failure::usage(format!(
                     "one machine runs at most {MAX_LOCAL_AGENTS} locales: choose a cluster"
                 )));
             }
-            self.layout.local_agents = Some(locales);
+            self.layout.local_agents = Some(nodes);
         }
 
-        let is_kept =
-            |name: &OsString| KEPT.iter().any(|it| name.as_bytes().starts_with(it.as_bytes()));
         let inherited = std::env::vars_os().filter(|(name, _)| is_kept(name));
-        let ours = variables.iter().map(|(name, value)| (name.into(), value.into()));
+        let ours = variables.iter().cloned();
         let settings = inherited.chain(ours).map(|(name, value)| Assignment::new(name, value));
         self.surroundings.env.splice(..0, settings);
 
         self.command = command;
-        if let Some(real) = real.filter(|_| self.surroundings.wdir.is_none()) {
+        if self.surroundings.wdir.is_none() {
             let shipped = self.files.ship_program(real)?;
             let (from, to) = (real.as_os_str().as_bytes(), shipped.as_bytes());
             if !self.command.iter_mut().any(|word| replace(word, from, to)) {
@@ -68,6 +72,10 @@ impl Options {
         }
         self.into_launch(profiles)
     }
+}
+
+fn is_kept(name: &OsString) -> bool {
+    KEPT.iter().any(|it| name.as_bytes().starts_with(it.as_bytes()))
 }
 
 /// Replaces the path `from` where it stands as a whole word in `word`, and says whether it did. The

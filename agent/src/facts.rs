@@ -3,15 +3,21 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
+use std::net::IpAddr;
 
 use mpictl_common::ids::NodeName;
-use mpictl_proto::v1::{CpuUnit, NodeFacts, UnitCount};
+use mpictl_proto::v1::{CpuUnit, InterfaceAddress, NodeFacts, UnitCount};
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
 use nix::unistd::{Uid, User};
 
 use crate::cgroup::Membership;
 use crate::{AgentError, Config};
 
-/// Returns the node's facts. It leaves out `address`, which each link fills in, and `enforcement`,
+/// The most addresses that a node states. The rest are never chosen for a job.
+const MAX_ADDRESSES: usize = 64;
+
+/// Returns the node's facts. It leaves out the addresses, which each link fills in, and `enforcement`,
 /// `only_user` and `units`, which the agent adds when it joins.
 pub fn gather(config: &Config) -> NodeFacts {
     NodeFacts {
@@ -46,6 +52,32 @@ pub fn only_user() -> Option<String> {
 pub fn units() -> Vec<UnitCount> {
     let kinds = [CpuUnit::Thread, CpuUnit::Core, CpuUnit::Numa, CpuUnit::Socket];
     mpictl_common::topology::count_units(&kinds).unwrap_or_default()
+}
+
+/// Lists the addresses at which other hosts might reach this one. `first` leads the list, if it is one
+/// of them.
+pub fn interfaces(first: IpAddr) -> Vec<InterfaceAddress> {
+    let ip = |socket: SockaddrStorage| {
+        let v4 = socket.as_sockaddr_in().map(|it| IpAddr::from(it.ip()));
+        v4.or_else(|| socket.as_sockaddr_in6().map(|it| it.ip().into()))
+    };
+    let usable = |entry: nix::ifaddrs::InterfaceAddress| {
+        let flags = entry.flags & (InterfaceFlags::IFF_UP | InterfaceFlags::IFF_LOOPBACK);
+        let address = ip(entry.address?).filter(|_| flags == InterfaceFlags::IFF_UP)?;
+        match (address, ip(entry.netmask?)?) {
+            (IpAddr::V6(v6), _) if v6.is_unicast_link_local() => None,
+            (_, IpAddr::V4(mask)) => Some((address, mask.to_bits().count_ones())),
+            (_, IpAddr::V6(mask)) => Some((address, mask.to_bits().count_ones())),
+        }
+    };
+    let mut all: Vec<_> =
+        nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(usable).collect();
+    all.sort_by_key(|(address, _)| *address != first.to_canonical());
+    let stated = |(address, prefix_bits): (IpAddr, u32)| InterfaceAddress {
+        address: address.to_string(),
+        prefix_bits,
+    };
+    all.into_iter().take(MAX_ADDRESSES).map(stated).collect()
 }
 
 fn host() -> String {

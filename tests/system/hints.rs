@@ -97,7 +97,7 @@ fn with_dead_end_interfaces(test: impl FnOnce(&Client)) {
 }
 
 #[test]
-fn ranks_are_told_the_way_to_the_coordinator_unless_the_user_has_chosen_one() {
+fn ranks_are_told_the_shared_network_unless_the_user_has_chosen_one() {
     with_dead_end_interfaces(|client| {
         let script = "echo $PMI_HOSTNAME,$FI_TCP_IFACE,$OMPI_MCA_btl_tcp_if_include";
         let told = |options| client.run(options).sh(script).finish().sorted_lines();

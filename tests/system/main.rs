@@ -29,6 +29,7 @@ mod limits;
 mod logs;
 mod mpi;
 mod mpiexec;
+mod networks;
 mod old_kernel;
 mod open_mpi;
 mod output;

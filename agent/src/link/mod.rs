@@ -147,6 +147,8 @@ impl ControlLink {
         let shown = |address: Option<IpAddr>| address.map(|it| it.to_string()).unwrap_or_default();
         facts.address = shown(connection.local_address);
         facts.coordinator_address = shown(connection.remote_address);
+        facts.interfaces =
+            connection.local_address.map(crate::facts::interfaces).unwrap_or_default();
         // A coordinator in our own process has no other node to tell of a port.
         if !matches!(self.route, Route::InProcess(_)) {
             hello.free_ports = (0..ports::OFFERED).map(|_| shares.ports.offer()).collect();

@@ -39,7 +39,8 @@ pub struct Hints {
 
 impl Hints {
     pub fn new(setup: &pb::Setup, assign: &pb::Assign) -> Self {
-        let network = setup.address.parse().ok().and_then(Network::with_address);
+        let address = assign.address.as_ref().unwrap_or(&setup.address);
+        let network = address.parse().ok().and_then(Network::with_address);
         let offline = network.is_none() && !setup.address.is_empty() && network::is_offline();
         Self { network, offline, ranks_on_host: assign.ranks_on_host as usize }
     }

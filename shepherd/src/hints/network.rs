@@ -1,5 +1,4 @@
-//! Steers MPI libraries to the network on which this node reached the coordinator, since that very
-//! likely leads to its peers too.
+//! Steers MPI libraries to the network that the coordinator has found the job's nodes to share.
 //!
 //! Left alone, a library may pick one such as docker0, which has the same address on every node.
 //! Only TCP is steered: RDMA adapters stay the library's choice.
@@ -22,7 +21,7 @@ const OPEN_MPI_EXCLUDE: &str = "OMPI_MCA_btl_tcp_if_exclude";
 /// The variable that `mpiexec -iface` sets. Only MPICH's ch3 device reads it.
 const USER_INTERFACE: &str = "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE";
 
-/// This node's address and interface on the coordinator's network.
+/// This node's address and interface on the job's network.
 pub struct Network {
     address: IpAddr,
     /// The interface's name. It is `None` if the node has no other that a library could choose.

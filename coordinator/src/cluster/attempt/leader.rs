@@ -30,12 +30,15 @@ impl Attempt {
             }
         };
         let all = self.nodes().filter_map(|name| nodes.get(name)).map(Node::facts);
-        let address = nodes.get(&first.node).map(|node| address_of(node.facts(), all));
+        let network = self.choose_network(nodes);
+        let address = nodes.get(&first.node).map(Node::facts).map(|facts| {
+            network.address_of(facts).map_or_else(|| address_of(facts, all), |ip| ip.to_string())
+        });
         self.leader = Some(pb::Leader { address: address.unwrap_or_default(), port });
     }
 }
 
-/// Returns the address at which `all` nodes reach the `leader`.
+/// Guesses the address at which `all` nodes reach a `leader` that is not known to be on their network.
 fn address_of<'a>(
     leader: &pb::NodeFacts,
     mut all: impl Iterator<Item = &'a pb::NodeFacts>,

@@ -5,6 +5,7 @@
 mod barrier_data;
 mod collectives;
 mod leader;
+mod network;
 mod orders;
 mod placement;
 mod records;

@@ -4,6 +4,7 @@
 //! differs from what it has been sent on its present link.
 
 use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
 
 use mpictl_common::ids::{AttemptId, ProcessId};
 use mpictl_common::signal::Signal;
@@ -17,7 +18,7 @@ use super::world::World;
 use super::{Attempt, LargeResult};
 use crate::cluster::Effect;
 use crate::cluster::failure::{self, Fault};
-use crate::cluster::nodes::Nodes;
+use crate::cluster::nodes::{Node, Nodes};
 
 /// The most output of a whole job that may be on its way to a client. Shares divide it.
 const JOB_OUTPUT_WINDOW: u32 = 16 << 20;
@@ -111,7 +112,7 @@ impl Attempt {
             worlds: self.worlds.len(),
             cancelled_worlds: self.worlds.iter().filter(|world| world.is_cancelled()).count(),
         };
-        let mut ranks_by_host = None;
+        let (mut ranks_by_host, mut network) = (None, None);
         for number in self.sent.take_due(for_all, self.shares.len()) {
             let Some(share) = self.share(number) else { continue };
             let never_started = !share.assigned && !share.is_open();
@@ -125,8 +126,11 @@ impl Attempt {
                     continue;
                 }
                 let counts = ranks_by_host.get_or_insert_with(|| self.ranks_by_host(nodes));
-                let on_host = nodes.get(&node).and_then(|it| counts.get(it.facts().host.as_str()));
-                orders.push(self.assign(number, job, on_host.copied().unwrap_or_default()));
+                let network = network.get_or_insert_with(|| self.choose_network(nodes));
+                let facts = nodes.get(&node).map(Node::facts);
+                let on_host = facts.and_then(|it| counts.get(it.host.as_str()).copied());
+                let address = facts.and_then(|it| network.address_of(it));
+                orders.push(self.assign(number, job, on_host.unwrap_or_default(), address));
             }
             self.add_missing_orders(number, for_all, job.is_stored, &mut orders);
             effects.extend(orders.into_iter().map(|order| Effect::order(&node, job.id, order)));
@@ -213,7 +217,13 @@ impl Attempt {
     }
 
     /// Makes the order that starts a share.
-    fn assign(&mut self, number: u32, job: &Instructions<'_>, ranks_on_host: u32) -> Kind {
+    fn assign(
+        &mut self,
+        number: u32,
+        job: &Instructions<'_>,
+        ranks_on_host: u32,
+        address: Option<IpAddr>,
+    ) -> Kind {
         self.shares[number as usize].assigned = true;
         self.sent.by_share.entry(number).or_default().suspended = Some(false);
         let (least, most) = SHARE_OUTPUT_WINDOW;
@@ -227,6 +237,7 @@ impl Attempt {
             output_window_bytes: (JOB_OUTPUT_WINDOW / self.shares.len() as u32).clamp(least, most),
             ranks_on_host,
             leader: self.leader.clone(),
+            address: Some(address.map(|it| it.to_string()).unwrap_or_default()),
             tolerated: failure::TOLERATED.map(Into::into).into(),
         })
     }

@@ -29,7 +29,7 @@ pub struct Config {
     pub cores: Option<u32>,
     /// The memory to offer. The default is what the machine has and the cgroup allows.
     pub memory: Option<Size>,
-    /// How many GPUs to offer. The agent does not look for them.
+    /// How many GPUs to offer. [`crate::count_gpus`] tells how many there are.
     pub gpus: u32,
     /// The attributes that a job's constraints can test.
     pub attributes: BTreeMap<String, String>,

@@ -13,7 +13,7 @@
 //! | `link` | Enrols, and keeps the control link to the coordinator. |
 //! | `shares` | Supervises each share and its shepherd. |
 //! | `cgroup` | Makes and removes the shares' cgroups. |
-//! | `devices` | Chooses the CPUs and GPUs of each rank. |
+//! | `devices` | Finds the GPUs, and chooses the CPUs and GPUs of each rank. |
 //! | `store`, `renewal_file` | Record the shares and their leases in the state directory, for the next agent. |
 //!
 //! Of the shepherd's crate, the agent uses only the framing of its socket, the cgroup files, and
@@ -34,5 +34,6 @@ mod store;
 
 pub use cgroup::Cgroups;
 pub use config::{AgentError, Config, Join};
+pub use devices::count_gpus;
 pub use facts::gather as own_facts;
 pub use lifecycle::run;

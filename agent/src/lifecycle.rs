@@ -11,7 +11,7 @@ use mpictl_common::transport::Route;
 use mpictl_proto::v1::Hello;
 
 use crate::cgroup::Cgroups;
-use crate::devices::Devices;
+use crate::devices::{Devices, Gpus};
 use crate::link::{ControlLink, LinkWatch, enrolment};
 use crate::shares::{NodeContext, ShareSet, SpareSlot};
 use crate::store::{AgentStore, random_incarnation};
@@ -38,11 +38,7 @@ pub async fn run(
     let _ = nix::sys::prctl::set_child_subreaper(true);
     // Each share takes seven descriptors. Ranks get back the limit that we started with.
     let open_files = mpictl_common::descriptors::raise_limit();
-    let visible = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"]
-        .into_iter()
-        .find_map(|name| std::env::var(name).ok());
-    let mut devices = Devices::new(config.gpus, &visible.unwrap_or_default());
-    devices.shows_all_gpus = config.open_gpus;
+    let devices = Devices::new(Gpus::offer(config.gpus), config.open_gpus);
     let cgroups = match join {
         // An agent inside `mpictl run` serves one job, and changes no cgroup unless that job has
         // limits.

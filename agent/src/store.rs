@@ -47,6 +47,7 @@ pub struct ShareRecord {
     /// with the same pid.
     #[prost(uint64, tag = "6")]
     pub shepherd_started: u64,
+    /// The devices of world 0.
     #[prost(message, optional, tag = "10")]
     pub devices: Option<crate::devices::DeviceClaim>,
     /// The paths of the share's cgroups.
@@ -55,6 +56,9 @@ pub struct ShareRecord {
     /// The terms of the share's lease. An agent of release 0.1 did not record them.
     #[prost(message, optional, tag = "12")]
     pub lease: Option<mpictl_proto::v1::Lease>,
+    /// The devices of spawned worlds, and what it takes to deal more.
+    #[prost(message, optional, tag = "13")]
+    pub spawn_devices: Option<crate::devices::SpawnDevices>,
 }
 
 /// An open state directory, locked against other agents.
@@ -161,6 +165,13 @@ impl AgentStore {
         let draft = self.shares.join(format!("{id}.new"));
         fs::write(&draft, bytes)?;
         fs::rename(draft, path)
+    }
+
+    /// Changes the record that a share has.
+    pub fn update(&self, id: AttemptId, change: impl FnOnce(&mut ShareRecord)) -> io::Result<()> {
+        let mut record = ShareRecord::decode(&*fs::read(self.shares.join(id.to_string()))?)?;
+        change(&mut record);
+        self.save(id, &record)
     }
 
     /// Removes a share's files, and its record last. If the record stays, the next agent releases

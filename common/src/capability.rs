@@ -19,6 +19,10 @@ pub struct Capability {
     is_used_by: fn(&pb::JobSpec) -> bool,
 }
 
+/// The agent deals GPUs to spawned ranks. No job needs it until it spawns.
+pub const SPAWN_GPUS: Capability =
+    Capability { name: "spawn-gpus", since: 2, is_used_by: |_| false };
+
 /// Every capability of this release. Add a row for each new field of `JobSpec` that a peer must not
 /// ignore, and name it after its option.
 pub const ALL: &[Capability] = &[
@@ -36,6 +40,7 @@ pub const ALL: &[Capability] = &[
     Capability { name: "log-dir", since: 1, is_used_by: |spec| !spec.log_dir.is_empty() },
     Capability { name: "map-by", since: 2, is_used_by: crate::cpu_map::is_asked_for },
     Capability { name: "s3", since: 2, is_used_by: |spec| files::uris(spec).any(is_s3) },
+    SPAWN_GPUS,
     Capability {
         name: "stacks-on-timeout",
         since: 1,

@@ -25,7 +25,6 @@ const LOCAL_SIZE: [&str; 3] =
     ["MPICTL_LOCAL_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"];
 /// A rank's place among the node's ranks of all worlds. It is not the node's number.
 const SLOT: &str = "OMPI_COMM_WORLD_NODE_RANK";
-const GPUS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
 /// What the ranks of one world on one node have in common.
 #[derive(Debug, Clone, Copy)]
@@ -99,11 +98,6 @@ impl Environment {
         self.0.extend(container.env.iter().map(|each| (each.name.to_vec(), each.value.to_vec())));
     }
 
-    /// Removes the variables that list GPUs. On a node that assigns GPUs, each rank gets its own.
-    pub fn remove_gpu_lists(&mut self) {
-        GPUS.iter().for_each(|name| self.remove(name));
-    }
-
     pub fn search_path(&self) -> &[u8] {
         self.get("PATH").unwrap_or_default()
     }
@@ -141,16 +135,15 @@ impl Environment {
     }
 }
 
-/// Returns the entries that differ from one rank to the next.
+/// Returns the entries that differ from one rank to the next. `gpus` holds those that name its GPUs.
 pub fn of_rank(
     rank: u32,
     local_rank: usize,
     slot: usize,
-    gpus: Option<&str>,
+    gpus: Vec<String>,
 ) -> Result<Vec<CString>, NulError> {
     let rank = RANK.map(|name| format!("{name}={rank}"));
     let local_rank = LOCAL_RANK.map(|name| format!("{name}={local_rank}"));
-    let gpus = gpus.into_iter().flat_map(|gpus| GPUS.map(|name| format!("{name}={gpus}")));
     rank.into_iter()
         .chain(local_rank)
         .chain([format!("{SLOT}={slot}")])
@@ -218,7 +211,7 @@ mod tests {
         };
         let env = Environment::new(&spec, &app, Path::new("/usr"), local);
         let mut entries = env.entries().unwrap();
-        entries.extend(of_rank(3, 1, 1, None).unwrap());
+        entries.extend(of_rank(3, 1, 1, Vec::new()).unwrap());
         for expected in ["A=app", "PMI_RANK=3", "PMI_SIZE=4", "PWD=/usr", "MPI_LOCALRANKID=1"] {
             let name = expected.split_inclusive('=').next().unwrap();
             let found = entries.iter().map(|e| e.to_str().unwrap()).filter(|e| e.starts_with(name));

@@ -29,8 +29,8 @@ pub fn of_torch_rank(rank: u32, local_rank: usize) -> Result<Vec<CString>, NulEr
 }
 
 /// Lists the GPUs of all local ranks in their order. A script for torchrun picks its own by `LOCAL_RANK`.
-pub fn torch_gpus(devices: &[pb::RankDevices]) -> String {
-    devices.iter().filter_map(|rank| rank.gpus.as_deref()).collect::<Vec<_>>().join(",")
+pub fn torch_gpus<'a>(devices: impl Iterator<Item = &'a pb::RankDevices>) -> String {
+    devices.filter_map(|rank| rank.gpus.as_deref()).collect::<Vec<_>>().join(",")
 }
 
 /// Lets `jax.distributed.initialize()` work with no arguments.

@@ -19,7 +19,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`rank_set`] | Makes the shepherd's decisions, with no I/O. The simulation drives it too. |
-//! | `environment`, `hints`, `open_mpi`, `frameworks` | Build a rank's environment, with settings for its MPI library, PyTorch and JAX. |
+//! | `environment`, `gpu_variables`, `hints`, `open_mpi`, `frameworks` | Build a rank's environment, with settings for its MPI library, PyTorch and JAX. |
 //! | `finalize_hang` | Recognises MPICH 4.0's hang in `MPI_Finalize`. |
 //! | `linkage` | Finds which MPI library a program is linked with. |
 //! | [`spawn`] | Starts, signals and reaps processes. |
@@ -46,6 +46,7 @@ mod environment;
 mod finalize_hang;
 pub mod frame;
 mod frameworks;
+mod gpu_variables;
 mod hints;
 pub mod linkage;
 mod memory_maps;

@@ -17,6 +17,9 @@ use crate::run::options::local_path;
 use crate::runtime::{base_agent_config, end_of_input};
 use crate::systemd;
 
+/// The most GPUs that one agent offers.
+const MAX_GPUS: u32 = 4096;
+
 #[derive(Args)]
 pub struct Agent {
     #[command(flatten)]
@@ -36,9 +39,9 @@ pub struct Agent {
     /// Memory to offer [default: what the machine has and the cgroup allows]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
-    /// GPUs to offer
-    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=4096))]
-    gpus: u32,
+    /// GPUs to offer: a number, or auto for all that the agent finds
+    #[arg(long, value_name = "N|auto", default_value = "0", value_parser = gpu_count)]
+    gpus: GpuCount,
     /// An attribute of the node; may be repeated
     #[arg(long, value_name = "K=V", value_parser = attribute)]
     attr: Vec<(String, String)>,
@@ -67,6 +70,26 @@ pub struct Agent {
     until_eof: bool,
 }
 
+/// The value of `--gpus`.
+#[derive(Clone, Copy)]
+enum GpuCount {
+    Given(u32),
+    Auto,
+}
+
+impl GpuCount {
+    fn resolve(self) -> u32 {
+        match self {
+            Self::Given(count) => count,
+            Self::Auto => {
+                let gpus = mpictl_agent::count_gpus().min(MAX_GPUS);
+                tracing::info!(gpus, "looked for GPUs");
+                gpus
+            }
+        }
+    }
+}
+
 impl Agent {
     pub async fn execute(self) -> Result<(), Failure> {
         self.logging.start(if self.until_eof { LevelFilter::WARN } else { LevelFilter::INFO })?;
@@ -88,7 +111,7 @@ impl Agent {
             state_dir: self.state_dir,
             cores: self.cores,
             memory: self.memory,
-            gpus: self.gpus,
+            gpus: self.gpus.resolve(),
             attributes: from_mesos.into_iter().chain(self.attr).collect(),
             log_dir: self.log_dir,
             allow_root: self.allow_root,
@@ -105,6 +128,14 @@ impl Agent {
             AgentError::Refused(_) | AgentError::StateDir(_) => Failure::refused(error),
             _ => Failure::launcher(error),
         })
+    }
+}
+
+fn gpu_count(text: &str) -> Result<GpuCount, String> {
+    match text.parse() {
+        Ok(count @ ..=MAX_GPUS) => Ok(GpuCount::Given(count)),
+        _ if text == "auto" => Ok(GpuCount::Auto),
+        _ => Err(format!("write auto, or a number from 0 to {MAX_GPUS}")),
     }
 }
 

@@ -183,7 +183,7 @@ struct Limits {
     /// Processes and threads
     #[arg(long, value_name = "N")]
     pids_per_rank: Option<u32>,
-    /// GPUs, named in CUDA_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES
+    /// GPUs, named in CUDA_VISIBLE_DEVICES or its like for the node's vendor
     #[arg(long, value_name = "N", default_value_t = 0)]
     gpus_per_rank: u32,
     /// Use only nodes that enforce limits with cgroups

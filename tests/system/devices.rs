@@ -3,7 +3,7 @@
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
-use crate::rig::{Cluster, GATE, Sandbox, skip};
+use crate::rig::{Cluster, GATE, Library, Sandbox, skip};
 
 /// A shell command that prints the CPUs on which it may run.
 const MASK: &str = "sed -n 's/^Cpus_allowed_list:\\t//p' /proc/self/status";
@@ -45,6 +45,25 @@ fn bound_jobs_keep_to_the_agents_cpus_and_off_each_others() {
         cluster.admin().mpictl("run -n 2 --bind-to core").sh(MASK).finish().sorted_lines(),
         both
     );
+}
+
+#[test]
+fn a_spawned_rank_is_bound_to_the_cpu_that_its_parent_leaves() {
+    let Some([first, second]) = two_cpus() else { return };
+    for library in [Library::Mpich5, Library::SystemOpenMpi, Library::OpenMpi5] {
+        let Some(program) = library.program("dynamic") else { return };
+        let sandbox = Sandbox::new();
+        let script =
+            format!("#!/bin/sh\n{MASK} >mask.$MPICTL_WORLD; exec '{}' \"$@\"", program.display());
+        sandbox.write("script", script);
+        sandbox.command("install script rank").succeed();
+        let run = sandbox.client().run("--bind-to core ./rank program=./rank spawn=1");
+        let lines =
+            run.under(&["taskset", "-c", &format!("{first},{second}")]).finish().sorted_lines();
+        assert_eq!(lines[0], "1 parents, 2 together");
+        let masks = ["mask.0", "mask.1"].map(|file| sandbox.read(file));
+        assert_eq!(masks, [first, second].map(|cpu| format!("{cpu}\n")));
+    }
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod environment;
 mod failures;
 mod files;
 mod garbage;
+mod gpus;
 mod hints;
 mod inheritance;
 mod input;

@@ -1,6 +1,5 @@
 //! Words each rank's binding for `--report-bindings` and `--display-map`, as Open MPI 4.1 does.
 
-use mpictl_common::ids::NodeName;
 use mpictl_proto::v1::{CpuMap, CpuUnit, RankDevices};
 
 use mpictl_common::topology::{Cpu, units};
@@ -9,13 +8,7 @@ use mpictl_common::topology::{Cpu, units};
 const MAX_DESCRIPTION_BYTES: usize = 3500;
 
 /// Gives each of `ranks` the lines that the job has asked for.
-pub fn add(
-    devices: &mut [RankDevices],
-    map: &CpuMap,
-    node: &NodeName,
-    ranks: &[u32],
-    cpus: &[Cpu],
-) {
+pub fn add(devices: &mut [RankDevices], map: &CpuMap, node: &str, ranks: &[u32], cpus: &[Cpu]) {
     if !map.report_bindings && !map.display_map {
         return;
     }

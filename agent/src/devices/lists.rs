@@ -7,14 +7,19 @@ use mpictl_proto::v1::{CpuList, CpuLists, CpuUnit, UnitRange};
 use super::binding::CpuChoice;
 use mpictl_common::topology::{Cpu, ids, units};
 
-/// Gives each of `ranks` the CPUs of its list.
-pub fn choose(cpus: &[Cpu], lists: &CpuLists, ranks: &[u32]) -> Result<CpuChoice, String> {
-    let mask = |(local_rank, rank): (usize, &u32)| {
-        let list = lists.lists.get(if lists.by_local_rank { local_rank } else { *rank as usize });
+/// Gives each of `ranks` the CPUs of its list. `places` holds each one's place among the node's ranks.
+pub fn choose(
+    cpus: &[Cpu],
+    lists: &CpuLists,
+    ranks: &[u32],
+    places: &[u32],
+) -> Result<CpuChoice, String> {
+    let mask = |(place, rank): (&u32, &u32)| {
+        let list = lists.lists.get(if lists.by_local_rank { *place } else { *rank } as usize);
         let selected = list.map_or(Ok(Vec::new()), |list| select(cpus, list));
         selected.map(|cpus| ids(&cpus)).map_err(|cause| format!("rank {rank} {cause}"))
     };
-    ranks.iter().enumerate().map(mask).collect::<Result<_, _>>().map(CpuChoice::of_masks)
+    places.iter().zip(ranks).map(mask).collect::<Result<_, _>>().map(CpuChoice::of_masks)
 }
 
 /// Returns the CPUs that a list names, sorted. An error follows the name of the list's owner, as in

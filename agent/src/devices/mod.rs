@@ -2,9 +2,11 @@
 //! coordinator only counts them; which ones a rank gets is decided here.
 
 mod binding;
+mod gpus;
 mod headings;
 mod lists;
 mod rotation;
+mod spawns;
 #[cfg(test)]
 mod tests;
 mod unit_map;
@@ -21,6 +23,8 @@ use mpictl_proto::v1::cpu_map::Rule;
 use mpictl_proto::v1::{self as pb, Binding};
 
 use self::binding::{CpuChoice, CpuUse};
+pub use self::gpus::{Gpus, count_gpus};
+pub use self::spawns::SpawnDevices;
 
 /// Why a share cannot have the devices that it asks for.
 #[derive(Debug, thiserror::Error)]
@@ -34,23 +38,30 @@ pub enum DeviceError {
     Mapping(String),
 }
 
-/// What one share asks of the node's devices.
+/// What one world's ranks on this node ask of its devices.
 #[derive(Default)]
 struct DeviceRequest<'a> {
     limits: pb::RankLimits,
     rule: Option<&'a Rule>,
-    /// The share's ranks of world 0.
+    world: u32,
     ranks: Vec<u32>,
     /// Other agents on this host have ranks of the job too.
     shares_host: bool,
 }
 
-impl DeviceRequest<'_> {
-    /// Chooses the CPUs of each rank, by the rule that the job has.
+impl<'a> DeviceRequest<'a> {
+    fn new(spec: &'a pb::JobSpec, world: u32, ranks: Vec<u32>, shares_host: bool) -> Self {
+        let rule = spec.cpu_map.as_ref().and_then(|map| map.rule.as_ref());
+        Self { limits: spec.limits.unwrap_or_default(), rule, world, ranks, shares_host }
+    }
+
+    /// Chooses the CPUs of each rank, by the rule that the job has. `places` holds each one's place
+    /// among the job's ranks on this node.
     fn choose_cpus(
         &self,
         cpus: &[Cpu],
         others: &BTreeMap<u32, CpuUse>,
+        places: &[u32],
     ) -> Result<CpuChoice, String> {
         let (limits, ranks) = (self.limits, self.ranks.len());
         match (self.rule, limits.rotation) {
@@ -59,8 +70,8 @@ impl DeviceRequest<'_> {
                 Ok(CpuChoice::default())
             }
             (Some(Rule::Units(map)), _) => unit_map::choose(cpus, others, map, ranks),
-            (Some(Rule::Lists(lists)), _) => lists::choose(cpus, lists, &self.ranks),
-            (None, Some(rotation)) => Ok(rotation::choose(cpus, rotation, ranks)),
+            (Some(Rule::Lists(lists)), _) => lists::choose(cpus, lists, &self.ranks, places),
+            (None, Some(rotation)) => Ok(rotation::choose(cpus, rotation, places)),
             (None, None) if limits.binding() == Binding::None => Ok(CpuChoice::default()),
             (None, None) => {
                 let reserved = limits.cpus.unwrap_or(1) as usize;
@@ -70,7 +81,7 @@ impl DeviceRequest<'_> {
     }
 }
 
-/// The devices that one share holds. An agent with a state directory records it.
+/// The devices that one world's ranks hold on this node. An agent with a state directory records it.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct DeviceClaim {
     /// The CPUs that the ranks have reserved.
@@ -81,35 +92,38 @@ pub struct DeviceClaim {
     masked_cpus: Vec<u32>,
     #[prost(string, repeated, tag = "3")]
     gpus: Vec<String>,
+    /// The ranks' places among the job's ranks on this node, for the rules that hand out CPUs in turn.
+    #[prost(uint32, repeated, tag = "4")]
+    places: Vec<u32>,
 }
 
 /// The node's GPUs, and the CPUs and GPUs that each share holds.
+#[derive(Default)]
 pub struct Devices {
-    gpus: Vec<String>,
+    gpus: Gpus,
     /// Whether ranks that ask for no GPU are shown all of them.
-    pub shows_all_gpus: bool,
-    claims: Mutex<HashMap<AttemptId, DeviceClaim>>,
+    shows_all_gpus: bool,
+    /// By share and world.
+    claims: Mutex<HashMap<(AttemptId, u32), DeviceClaim>>,
+    /// Has an entry for each share whose ranks get devices. It is locked before `claims`.
+    spawns: Mutex<HashMap<AttemptId, SpawnDevices>>,
 }
 
 impl Devices {
-    /// Offers `gpus` GPUs. They take their names from `visible`, the agent's own device list as an
-    /// outer scheduler sets it. If that list is too short, they are numbered from 0.
-    pub fn new(gpus: u32, visible: &str) -> Self {
-        let listed: Vec<&str> =
-            visible.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
-        let gpus = match listed.get(..gpus as usize) {
-            Some(named) => named.iter().map(|name| (*name).to_owned()).collect(),
-            None => (0..gpus).map(|number| number.to_string()).collect(),
-        };
-        Self { gpus, shows_all_gpus: false, claims: Mutex::default() }
+    pub fn new(gpus: Gpus, shows_all_gpus: bool) -> Self {
+        Self { gpus, shows_all_gpus, ..Self::default() }
     }
 
     pub fn has_gpus(&self) -> bool {
-        !self.gpus.is_empty()
+        !self.gpus.names.is_empty()
     }
 
-    /// Claims devices for a share. Returns the claim and each rank's devices. The list is empty if
-    /// the ranks are not bound and the node has no GPUs.
+    pub fn gpu_vendor(&self) -> pb::GpuVendor {
+        self.gpus.vendor()
+    }
+
+    /// Claims devices for a share's ranks of world 0. Returns the claim and each rank's devices. The
+    /// list is empty if the ranks are not bound and the node has no GPUs.
     pub fn allocate(
         &self,
         id: AttemptId,
@@ -117,42 +131,59 @@ impl Devices {
         assign: &pb::Assign,
     ) -> Result<(DeviceClaim, Vec<pb::RankDevices>), DeviceError> {
         let Some(spec) = &assign.spec else { return Ok(Default::default()) };
-        let limits = spec.limits.unwrap_or_default();
-        let unbound = limits.binding() == Binding::None
-            && limits.rotation.is_none()
-            && spec.cpu_map.is_none();
-        if unbound && limits.gpus == 0 && self.gpus.is_empty() {
+        if is_unbound(spec) && spec.limits.is_none_or(|it| it.gpus == 0) && !self.has_gpus() {
             return Ok(Default::default());
         }
-        let cpus = match (!unbound).then(|| topology::allowed(cpu_map::names_caches(spec))) {
+        let ranks: Vec<u32> =
+            assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).collect();
+        let shares_host = assign.ranks_on_host as usize > ranks.len();
+        self.spawns().insert(id, SpawnDevices::new(node, assign.share, spec, shares_host));
+        // A share that a spawn added has no ranks yet.
+        if ranks.is_empty() {
+            return Ok(Default::default());
+        }
+        self.allocate_world(
+            id,
+            node.as_str(),
+            spec,
+            &DeviceRequest::new(spec, 0, ranks, shares_host),
+        )
+    }
+
+    /// Takes back what an earlier agent recorded of a share.
+    pub fn restore(&self, id: AttemptId, claim: DeviceClaim, spawns: Option<SpawnDevices>) {
+        let spawned = spawns.iter().flat_map(SpawnDevices::claims);
+        let all = spawned.chain([(0, claim)]).map(|(world, claim)| ((id, world), claim));
+        self.claims().extend(all);
+        self.spawns().extend(spawns.map(|spawns| (id, spawns)));
+    }
+
+    /// Frees all of a share's devices.
+    pub fn free(&self, id: AttemptId) {
+        self.spawns().remove(&id);
+        self.claims().retain(|(share, _), _| *share != id);
+    }
+
+    /// Claims devices among the CPUs that the agent may use now, and adds the headings that the job has
+    /// asked for.
+    fn allocate_world(
+        &self,
+        id: AttemptId,
+        node: &str,
+        spec: &pb::JobSpec,
+        request: &DeviceRequest<'_>,
+    ) -> Result<(DeviceClaim, Vec<pb::RankDevices>), DeviceError> {
+        let cpus = match (!is_unbound(spec)).then(|| topology::allowed(cpu_map::names_caches(spec)))
+        {
             // A binding that nobody asked for must not fail the job.
             Some(Err(_)) if cpu_map::is_default(spec) => Vec::new(),
             read => read.transpose()?.unwrap_or_default(),
         };
-        let ranks: Vec<u32> =
-            assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).collect();
-        let request = DeviceRequest {
-            limits,
-            rule: spec.cpu_map.as_ref().and_then(|map| map.rule.as_ref()),
-            shares_host: assign.ranks_on_host as usize > ranks.len(),
-            ranks,
-        };
-        let (claim, mut allocated) = self.allocate_from(&cpus, id, &request)?;
+        let (claim, mut allocated) = self.allocate_from(&cpus, id, request)?;
         if let Some(map) = &spec.cpu_map {
             headings::add(&mut allocated, map, node, &request.ranks, &cpus);
         }
         Ok((claim, allocated))
-    }
-
-    /// Takes back a claim that an earlier agent made.
-    pub fn restore(&self, id: AttemptId, claim: DeviceClaim) {
-        self.claims().insert(id, claim);
-    }
-
-    /// Frees a share's devices. Call this as soon as its ranks are gone, because the coordinator
-    /// then books them again.
-    pub fn free(&self, id: AttemptId) {
-        self.claims().remove(&id);
     }
 
     fn allocate_from(
@@ -163,20 +194,26 @@ impl Devices {
     ) -> Result<(DeviceClaim, Vec<pb::RankDevices>), DeviceError> {
         let (limits, ranks) = (request.limits, request.ranks.len());
         let mut claims = self.claims();
-        let mut others = BTreeMap::<u32, CpuUse>::new();
-        for claim in claims.values() {
+        let (mut others, mut own_places) = (BTreeMap::<u32, CpuUse>::new(), BTreeSet::<u32>::new());
+        for ((share, _), claim) in claims.iter() {
             for cpu in &claim.cpus {
                 others.entry(*cpu).or_default().claims += 1;
             }
             for cpu in &claim.masked_cpus {
                 others.entry(*cpu).or_default().masks += 1;
             }
+            own_places.extend(claim.places.iter().filter(|_| *share == id));
         }
-        let choice = request.choose_cpus(cpus, &others).map_err(DeviceError::Mapping)?;
+        let places: Vec<u32> = (0..).filter(|it| !own_places.contains(it)).take(ranks).collect();
+        let choice = match request.choose_cpus(cpus, &others, &places) {
+            // The mapping was written for world 0, so spawned ranks that do not fit it are left unbound.
+            Err(_) if request.world > 0 => CpuChoice::default(),
+            choice => choice.map_err(DeviceError::Mapping)?,
+        };
 
-        let each = limits.gpus as usize;
+        let (all, each) = (&self.gpus.names, limits.gpus as usize);
         let taken = |gpu: &String| claims.values().any(|claim| claim.gpus.contains(gpu));
-        let free: Vec<String> = self.gpus.iter().filter(|gpu| !taken(gpu)).cloned().collect();
+        let free: Vec<String> = all.iter().filter(|gpu| !taken(gpu)).cloned().collect();
         let gpus = free
             .get(..ranks * each)
             .ok_or(DeviceError::Gpus { needed: ranks * each, free: free.len() })?;
@@ -184,24 +221,35 @@ impl Devices {
         // Unless the node is the job's own, a rank that asked for no GPU is shown none.
         let of_rank = |rank: usize| pb::RankDevices {
             cpus: choice.masks.get(rank).cloned().unwrap_or_default(),
-            gpus: (!self.gpus.is_empty()).then(|| match each {
-                0 if self.shows_all_gpus => self.gpus.join(","),
-                _ => {
-                    gpus.iter().skip(rank * each).take(each).cloned().collect::<Vec<_>>().join(",")
-                }
+            gpus: self.has_gpus().then(|| match each {
+                0 if self.shows_all_gpus => all.join(","),
+                _ => gpus[rank * each..][..each].join(","),
             }),
             ..Default::default()
         };
-        // A share that a spawn added has no ranks yet, and still needs to know of the GPUs.
-        let allocated = (0..ranks.max(1)).map(of_rank).collect();
-        let claim = claims.entry(id).or_default();
-        claim.cpus.extend(choice.claimed);
-        claim.masked_cpus.extend(choice.masks.into_iter().flatten().collect::<BTreeSet<_>>());
-        claim.gpus.extend_from_slice(gpus);
-        Ok((claim.clone(), allocated))
+        let allocated = (0..ranks).map(of_rank).collect();
+        let masked: BTreeSet<u32> = choice.masks.into_iter().flatten().collect();
+        let claim = DeviceClaim {
+            cpus: choice.claimed,
+            masked_cpus: masked.into_iter().collect(),
+            gpus: gpus.to_vec(),
+            places,
+        };
+        claims.insert((id, request.world), claim.clone());
+        Ok((claim, allocated))
     }
 
-    fn claims(&self) -> MutexGuard<'_, HashMap<AttemptId, DeviceClaim>> {
+    fn claims(&self) -> MutexGuard<'_, HashMap<(AttemptId, u32), DeviceClaim>> {
         self.claims.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn spawns(&self) -> MutexGuard<'_, HashMap<AttemptId, SpawnDevices>> {
+        self.spawns.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Whether the job says nothing about its ranks' CPUs.
+fn is_unbound(spec: &pb::JobSpec) -> bool {
+    let limits = spec.limits.unwrap_or_default();
+    limits.binding() == Binding::None && limits.rotation.is_none() && spec.cpu_map.is_none()
 }

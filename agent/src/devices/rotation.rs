@@ -6,8 +6,9 @@ use mpictl_proto::v1::Rotation;
 use super::binding::CpuChoice;
 use mpictl_common::topology::{Cpu, ids, units};
 
-/// Gives each rank its turn of the units. `cpus` must be sorted.
-pub fn choose(cpus: &[Cpu], rotation: Rotation, ranks: usize) -> CpuChoice {
+/// Gives each rank its turn of the units. `places` holds each one's place among the node's ranks. `cpus`
+/// must be sorted.
+pub fn choose(cpus: &[Cpu], rotation: Rotation, places: &[u32]) -> CpuChoice {
     let all = units(cpus, rotation.unit());
     let each = (rotation.each as usize).max(1).min(all.len());
     let domains = match rotation.domain {
@@ -24,9 +25,11 @@ pub fn choose(cpus: &[Cpu], rotation: Rotation, ranks: usize) -> CpuChoice {
         }
         (0..each).map(|step| (inside[0] + step) % all.len()).collect()
     };
-    let turns: Vec<Vec<usize>> = domains.iter().take(ranks).map(turns_in).collect();
-    let masks = turns.iter().cycle().take(ranks).enumerate().map(|(rank, turns)| {
-        let first = rank / domains.len() * each;
+    let used = places.iter().max().map_or(0, |last| *last as usize + 1);
+    let turns: Vec<Vec<usize>> = domains.iter().take(used).map(turns_in).collect();
+    let masks = places.iter().map(|&place| {
+        let turns = &turns[place as usize % domains.len()];
+        let first = place as usize / domains.len() * each;
         ids((first..first + each).flat_map(|turn| &all[turns[turn % turns.len()]]))
     });
     CpuChoice::of_masks(masks.collect())
@@ -69,8 +72,12 @@ mod tests {
             (CpuUnit::Numa, 1, "11001100 00110011 11001100 00110011 11001100"),
             (CpuUnit::Numbered, 1, "10000000 01000000 00100000 00010000 00001000"),
         ] {
-            let masks =
-                choose(&cpus, Rotation { unit: unit.into(), each, ..Default::default() }, 5).masks;
+            let masks = choose(
+                &cpus,
+                Rotation { unit: unit.into(), each, ..Default::default() },
+                &[0, 1, 2, 3, 4],
+            )
+            .masks;
             let bits = |mask: &Vec<u32>| -> String {
                 (0..8).map(|id| if mask.contains(&id) { '1' } else { '0' }).collect()
             };
@@ -85,7 +92,7 @@ mod tests {
         let choice = choose(
             &cpus,
             Rotation { unit: CpuUnit::Core.into(), each: u32::MAX, ..Default::default() },
-            2,
+            &[0, 1],
         );
         assert_eq!(choice, CpuChoice { claimed: vec![0, 1], masks: vec![vec![0, 1]; 2] });
     }

@@ -58,7 +58,13 @@ fn bind(
 }
 
 fn alone(cpus: &[Cpu], binding: Binding, ranks: usize, each: u32) -> Vec<Vec<u32>> {
-    bind(&Devices::new(0, ""), cpus, 1, binding, ranks, each)
+    bind(&Devices::default(), cpus, 1, binding, ranks, each)
+}
+
+fn with_gpus(names: &[&str]) -> Devices {
+    let mut gpus = Gpus::default();
+    gpus.names = names.iter().map(|name| name.to_string()).collect();
+    Devices::new(gpus, false)
 }
 
 #[test]
@@ -94,7 +100,7 @@ fn only_allowed_cpus_are_used_and_extra_ranks_share_them() {
 
 #[test]
 fn a_job_avoids_the_cpus_of_others_until_they_are_given_back() {
-    let (devices, cpus) = (Devices::new(0, ""), machine(TWO_SOCKETS, Some));
+    let (devices, cpus) = (Devices::default(), machine(TWO_SOCKETS, Some));
     assert_eq!(bind(&devices, &cpus, 1, Binding::Socket, 1, 1), [Vec::from_iter(0..8)]);
     assert_eq!(bind(&devices, &cpus, 2, Binding::Core, 2, 1), [[8], [10]]);
     assert_eq!(bind(&devices, &cpus, 3, Binding::Socket, 1, 1), [[9, 11, 12, 13, 14, 15]]);
@@ -104,7 +110,7 @@ fn a_job_avoids_the_cpus_of_others_until_they_are_given_back() {
 
 #[test]
 fn no_gpu_is_dealt_twice() {
-    let devices = Devices::new(3, "4, 5,GPU-ab,7");
+    let devices = with_gpus(&["4", "5", "GPU-ab"]);
     let allocate = |job, gpus, ranks| {
         let request = request(pb::RankLimits { gpus, ..Default::default() }, ranks);
         let allocated = devices.allocate_from(&[], share(job), &request)?.1;
@@ -118,6 +124,74 @@ fn no_gpu_is_dealt_twice() {
     assert_eq!(allocate(5, 1, 2).unwrap(), ["5", "GPU-ab"]);
 }
 
+#[test]
+fn spawned_ranks_take_the_cpus_that_their_parents_leave_under_each_rule() {
+    let cpus = machine(TWO_SOCKETS, Some);
+    let core = pb::CpuUnit::Core.into();
+    let map =
+        pb::UnitMap { map_by: core, bind_to: core, element: core, width: 1, ..Default::default() };
+    let rule = Rule::Units(pb::UnitMap { overload: pb::Overload::Refuse.into(), ..map });
+    let rotation = Some(pb::Rotation { unit: core, each: 1, ..Default::default() });
+    for (limits, rule) in [
+        (pb::RankLimits { binding: Binding::Core.into(), ..Default::default() }, None),
+        (pb::RankLimits { rotation, ..Default::default() }, None),
+        (pb::RankLimits::default(), Some(&rule)),
+    ] {
+        let devices = Devices::default();
+        let first_cpus = |world, ranks| {
+            let request = DeviceRequest { world, rule, ..request(limits, ranks) };
+            let allocated = devices.allocate_from(&cpus, share(1), &request).unwrap().1;
+            allocated.iter().filter_map(|rank| rank.cpus.first().copied()).collect::<Vec<_>>()
+        };
+        assert_eq!(
+            [first_cpus(0, 2), first_cpus(1, 1), first_cpus(2, 1)],
+            [vec![0, 2], vec![4], vec![6]]
+        );
+        devices.claims().remove(&(share(1), 1));
+        assert_eq!(first_cpus(3, 2), [4, 8]);
+        // More ranks than cores share them, or are not bound if the mapping forbids that.
+        assert_eq!(first_cpus(4, 9).len(), if rule.is_some() { 0 } else { 9 });
+    }
+}
+
+#[test]
+fn a_spawned_world_keeps_its_gpus_through_repeats_and_restarts_until_its_ranks_end() {
+    let limits = Some(pb::RankLimits { gpus: 1, ..Default::default() });
+    let assign = pb::Assign {
+        spec: Some(pb::JobSpec { limits, ..Default::default() }),
+        plan: Some(plan::from_runs(0, [(0, 1)])),
+        ..Default::default()
+    };
+    let (id, first) = (share(1), with_gpus(&["a", "b", "c"]));
+    let (claim, _) = first.allocate(id, &"n1".parse().unwrap(), &assign).unwrap();
+    let deal = |devices: &Devices, world, ranks| {
+        let plan = Some(plan::from_runs(world, [(0, ranks)]));
+        let dealt = devices.deal(id, &pb::SpawnedWorld { plan, ..Default::default() })?;
+        Some(dealt.ranks.iter().map(|rank| rank.gpus()).collect::<String>() + &dealt.failure)
+    };
+    assert_eq!(deal(&first, 1, 2).unwrap(), "bc");
+
+    let devices = with_gpus(&["a", "b", "c"]);
+    devices.restore(id, claim, first.spawn_record(id));
+    assert_eq!(deal(&devices, 1, 2).unwrap(), "bc");
+    let ended = |rank| {
+        let process = Some(pb::Process { world: 1, rank });
+        let state = pb::RankState::Finished.into();
+        let ranks = vec![pb::RankStatus { process, state, ..Default::default() }];
+        devices.free_ended(id, &pb::Report { ranks, ..Default::default() })
+    };
+    assert!(!ended(1));
+    assert_eq!(deal(&devices, 2, 1).unwrap(), "it needs 1 GPU, with 0 free");
+    assert!(ended(0));
+    assert_eq!(deal(&devices, 1, 2), None);
+    assert_eq!(deal(&devices, 3, 1).unwrap(), "b");
+
+    // This report was on its way when world 3 was dealt, so it ends only the worlds before that.
+    let state = pb::ShareState::Finished.into();
+    devices.free_ended(id, &pb::Report { state, spawned_worlds: 2, ..Default::default() });
+    assert_eq!(deal(&devices, 4, 2).unwrap(), "ac");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..ProptestConfig::default() })]
 
@@ -127,7 +201,7 @@ proptest! {
         jobs in proptest::collection::vec((1..4i32, 1..5usize, 1..4u32), 1..6),
     ) {
         let cpus = machine(TWO_SOCKETS, |id| (allowed >> id & 1 == 1).then_some(id));
-        let (devices, mut free) = (Devices::new(0, ""), cpus.len());
+        let (devices, mut free) = (Devices::default(), cpus.len());
         for (job, (binding, ranks, each)) in (0..).zip(jobs) {
             let Some(left) = free.checked_sub(ranks * each as usize) else { continue };
             free = left;

@@ -61,7 +61,7 @@ impl FakeCoordinator {
             container: None,
             allow_root: false,
             open_files: None,
-            devices: Devices::new(0, ""),
+            devices: Devices::default(),
             cgroups: Cgroups::default(),
             spare: SpareSlot::default(),
             cache: None,

@@ -15,6 +15,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio_util::codec::{Encoder, FramedRead};
 
+use super::spawned_worlds;
 use super::supervisor::ShareSupervisor;
 use super::watchdog::Watchdog;
 
@@ -103,7 +104,7 @@ async fn send_to_shepherd(
                 None => continue,
             },
             () = watchdog.probe_due() => Message::Repeat(pb::Repeat {}),
-            order = share.mailbox.next() => Message::Order(order),
+            order = share.mailbox.next() => Message::Order(spawned_worlds::with_devices(share, order)),
         };
         writer.send(pb::ToShepherd { message: Some(message) }).await?;
     }
@@ -138,11 +139,8 @@ async fn forward_news(
                 {
                     tokio::time::sleep(OWN_SIGNAL_DELAY).await;
                 }
-                let ended = report.state().is_final();
-                if ended {
-                    share.context.devices.free(share.id);
-                }
-                watchdog.heard_report(ended);
+                spawned_worlds::free_ended(share, report);
+                watchdog.heard_report(report.state().is_final());
             }
             _ => {}
         }

@@ -5,6 +5,7 @@
 //!
 //! - `resources` acquires and frees what a share holds, with the help of `job_dir` and `strays`.
 //!   `account` finds the user that it runs as.
+//! - `spawned_worlds` deals devices to the ranks that it spawns.
 //! - `spare`, `shepherd_process` and `shepherd_socket` start a shepherd and connect to it.
 //! - `control_relay`, `stream_relay` and `file_relay` each serve one kind of connection to it.
 //! - `mailbox` holds its orders, and `watchdog` notices if it stops answering after a Stop or at the
@@ -21,6 +22,7 @@ mod resources;
 mod shepherd_process;
 mod shepherd_socket;
 mod spare;
+mod spawned_worlds;
 mod strays;
 mod stream_relay;
 mod supervisor;

@@ -118,8 +118,8 @@ impl Resources {
         Ok((path, dir))
     }
 
-    /// Chooses the CPUs and GPUs of each rank. `record_shepherd` saves the claim, before any rank
-    /// can use it.
+    /// Chooses the CPUs and GPUs of each rank of world 0. `record_shepherd` saves the claim, before
+    /// any rank can use it.
     pub fn allocate_devices(
         &mut self,
         node: &NodeName,
@@ -127,6 +127,7 @@ impl Resources {
     ) -> Result<Vec<RankDevices>, StartError> {
         let (claim, allocated) = self.context.devices.allocate(self.id, node, assign)?;
         self.record.devices = Some(claim);
+        self.record.spawn_devices = self.context.devices.spawn_record(self.id);
         Ok(allocated)
     }
 
@@ -174,7 +175,11 @@ impl Resources {
         let node: NodeName = record.node.parse().ok()?;
         self.marks = Some(ShareMarks { id: self.id, node: node.clone(), uid: record.uid });
         self.record.cgroups = record.cgroups;
-        self.context.devices.restore(self.id, record.devices.unwrap_or_default());
+        self.context.devices.restore(
+            self.id,
+            record.devices.unwrap_or_default(),
+            record.spawn_devices,
+        );
         let process = |pid| Process { pid, started: record.shepherd_started };
         Some((
             node,

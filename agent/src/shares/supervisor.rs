@@ -194,6 +194,7 @@ impl ShareSupervisor {
             open_files: self.context.open_files,
             devices,
             has_gpus: self.context.devices.has_gpus(),
+            gpu_vendor: self.context.devices.gpu_vendor().into(),
             cgroups,
             address: self.link_watch.address.borrow().map(|ip| ip.to_string()).unwrap_or_default(),
             staging_env: if stages_as_agent {

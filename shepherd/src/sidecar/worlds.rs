@@ -130,8 +130,7 @@ impl WorldRegistry {
             }
             facts.push(("pmix.app.arr".into(), Infos(app_facts)));
         }
-        let mut bindings =
-            if plan.world == 0 { self.binding_facts() } else { Vec::new() }.into_iter();
+        let mut bindings = binding_facts(world).into_iter();
         // The library can work out the rest from the maps, in a fifth of the memory. It does that for no
         // rank once it is told about one.
         if world.apps.len() > 1 || bindings.len() > 0 {
@@ -158,22 +157,6 @@ impl WorldRegistry {
         library.register(&name, nodes.get(&self.setup.share).map_or(&[], Vec::as_slice), &facts)
     }
 
-    /// Describes where each local rank of world 0 is bound. The list is empty if none is.
-    fn binding_facts(&self) -> Vec<Vec<Info>> {
-        let bindings = &self.setup.bindings;
-        let cpus = (!bindings.is_empty()).then(|| topology::allowed(true));
-        let Some(Ok(cpus)) = cpus else { return Vec::new() };
-        let localities = Localities::new(&cpus);
-        let facts = |pb::BoundCpus { cpus }: &pb::BoundCpus| match localities.of(cpus) {
-            locality if locality.is_empty() => Vec::new(),
-            locality => infos([
-                ("pmix.cpuset", Text(join(cpus, ",").into())),
-                ("pmix.locstr", Text(locality.into())),
-            ]),
-        };
-        bindings.iter().map(facts).collect()
-    }
-
     /// Returns the host name that the library is told for a share. Other nodes get made-up names:
     /// they only have to differ, and sending every node's to every node would grow as the square of
     /// their number.
@@ -184,6 +167,22 @@ impl WorldRegistry {
             format!("remote+{share}")
         }
     }
+}
+
+/// Describes where each local rank of a world is bound. The list is empty if none is.
+fn binding_facts(world: &pb::SpawnedWorld) -> Vec<Vec<Info>> {
+    let ranks = || world.devices.iter().flat_map(|devices| &devices.ranks);
+    let cpus = ranks().any(|rank| !rank.cpus.is_empty()).then(|| topology::allowed(true));
+    let Some(Ok(cpus)) = cpus else { return Vec::new() };
+    let localities = Localities::new(&cpus);
+    let facts = |pb::RankDevices { cpus, .. }: &pb::RankDevices| match localities.of(cpus) {
+        locality if locality.is_empty() => Vec::new(),
+        locality => infos([
+            ("pmix.cpuset", Text(join(cpus, ",").into())),
+            ("pmix.locstr", Text(locality.into())),
+        ]),
+    };
+    ranks().map(facts).collect()
 }
 
 fn infos<const N: usize>(pairs: [(&'static str, Value); N]) -> Vec<Info> {

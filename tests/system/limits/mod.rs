@@ -4,7 +4,6 @@ mod kernel;
 
 use crate::rig::{
     Client, Cluster, Ended, GATE, HOLD, Outcome, Sandbox, assert_mentions, root, wait_for,
-    wait_until,
 };
 
 const MIB: u64 = 1 << 20;
@@ -162,21 +161,21 @@ fn require_limits_refuses_a_node_that_polls() {
 }
 
 #[test]
-fn spawned_ranks_see_no_gpus_and_a_job_with_gpus_cannot_spawn() {
+fn spawned_ranks_see_no_gpus_unless_the_job_has_asked_for_some() {
     let sandbox = Sandbox::new();
     let mut cluster = Cluster::with_agents(&sandbox, 0);
     ["n1", "n2"].iter().for_each(|name| cluster.add_agent(name, "--gpus 2"));
     let show = "echo ${CUDA_VISIBLE_DEVICES-unset}/${ROCR_VISIBLE_DEVICES-unset}";
     sandbox.write("child", format!("{show} >$MPICTL_NODE; {HOLD}"));
     let script = format!("[ $MPICTL_RANK != 0 ] || {{ {}; }}; {HOLD}", spawn("sh child"));
-    // The second job fills n1, so its child goes where the job has no other rank.
-    for (ranks, node) in [(1, "n1"), (4, "n2")] {
-        let mut run = cluster.admin().run(&format!("-n {ranks}")).sh(&script).start();
+    // Every second job fills n1, so its child goes where the job has no other rank.
+    for (ranks, gpus, node, seen) in
+        [(1, 0, "n1", "/\n"), (4, 0, "n2", "/\n"), (1, 1, "n1", "1/1\n"), (2, 1, "n2", "0/0\n")]
+    {
+        let run = cluster.admin().run(&format!("-n {ranks} --gpus-per-rank {gpus}"));
+        let mut run = run.sh(&script).start();
         run.wait_for_output("ready", ranks + 1);
-        assert_eq!(sandbox.read(node), "/\n");
+        assert_eq!(sandbox.read(node), seen);
         run.terminate();
     }
-    let run = cluster.admin().run("--gpus-per-rank 1").sh(&script).start();
-    wait_until("the refusal", || run.stderr().contains("--gpus-per-rank cannot spawn"));
-    run.terminate();
 }

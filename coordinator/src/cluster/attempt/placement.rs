@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use mpictl_common::capability::SPAWN_GPUS;
 use mpictl_common::ids::{NameError, NodeName, ProcessId};
 use mpictl_common::states::State;
 use mpictl_proto::v1::{self as pb, RankState, ShareState};
@@ -19,6 +20,9 @@ pub struct Placement {
     /// The lease that the share was granted. It holds even if the coordinator's timeouts change.
     pub lease: Option<pb::Lease>,
     pub enforcement: pb::Enforcement,
+    /// Whether ranks that are spawned here can be given GPUs. That depends on the agent that started the
+    /// share, so an upgrade of the node does not change it.
+    pub spawns_with_gpus: bool,
     pub state: ShareState,
     pub reporting: Reporting,
     /// The node may have been sent its assignment.
@@ -46,6 +50,7 @@ impl Placement {
     pub fn new(node: &Node, booking: Resources) -> Self {
         Self {
             enforcement: node.facts().enforcement(),
+            spawns_with_gpus: SPAWN_GPUS.is_in(node.facts().capabilities.as_ref()),
             ..Self::on(node.name().clone(), node.incarnation().to_owned(), booking)
         }
     }
@@ -57,6 +62,7 @@ impl Placement {
             booking,
             lease: None,
             enforcement: pb::Enforcement::default(),
+            spawns_with_gpus: false,
             state: ShareState::Assigned,
             reporting: Reporting::Open,
             assigned: false,
@@ -96,6 +102,7 @@ impl Placement {
             gpus: self.booking.gpus as u32,
             lost: false,
             lease: self.lease,
+            spawns_with_gpus: self.spawns_with_gpus,
         }
     }
 
@@ -104,6 +111,7 @@ impl Placement {
         let (cores, gpus) = (stored.cores.into(), stored.gpus.into());
         let booking = Resources { cores, memory: stored.memory_bytes, gpus };
         let share = Self::on(stored.node.parse()?, stored.incarnation.clone(), booking);
-        Ok(Self { assigned: true, lease: stored.lease, ..share })
+        let pb::StoredShare { lease, spawns_with_gpus, .. } = *stored;
+        Ok(Self { assigned: true, lease, spawns_with_gpus, ..share })
     }
 }

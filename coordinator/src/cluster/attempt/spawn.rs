@@ -31,9 +31,6 @@ pub struct PendingSpawn {
 impl PendingSpawn {
     /// Checks a spawn's programs by the same rules as a job's.
     pub fn check(&self, spec: &Spec) -> Result<(), String> {
-        if spec.limits().gpus > 0 {
-            return Err("a job with --gpus-per-rank cannot spawn".to_owned());
-        }
         let (apps, timing) = (self.spawn.apps.clone(), spec.message().timing);
         let alone = pb::JobSpec { apps, timing, ..Default::default() };
         Spec::try_from(alone).map(drop).map_err(|error| error.to_string())
@@ -80,8 +77,18 @@ impl Attempt {
         spawn
     }
 
-    /// Queues a spawn for the scheduler. Fails with the cause if the attempt holds too much already.
-    pub fn queue_spawn(&mut self, spawn: PendingSpawn) -> Result<(), String> {
+    /// Queues a spawn for the scheduler. Fails with the cause if the attempt holds too much already, or
+    /// if one of its shares could not give the new ranks the GPUs that `spec` asks for.
+    pub fn queue_spawn(&mut self, spawn: PendingSpawn, spec: &Spec) -> Result<(), String> {
+        if spec.limits().gpus > 0
+            && let Some(old) = self.shares.iter().find(|share| !share.spawns_with_gpus)
+        {
+            return Err(format!(
+                "a job with --gpus-per-rank cannot spawn, since an older agent started it on node {}; \
+                 upgrade that agent and run the job again",
+                old.node
+            ));
+        }
         let waiting = self.spawns.iter().chain([&spawn]).map(|it| &it.spawn);
         let waiting = waiting.map(|it| it.encoded_len() + apps_overhead(&it.apps));
         if waiting.chain(self.worlds.iter().map(World::memory)).sum::<usize>() > MAX_SPAWN_BYTES {
@@ -138,8 +145,13 @@ impl Attempt {
             bookings.push((number, run.booking));
         }
         let plan = plan::from_runs(self.worlds.len() as u32, counts);
-        let announcement =
-            pb::SpawnedWorld { plan: Some(plan.clone()), apps, preput, parent, cancelled: false };
+        let announcement = pb::SpawnedWorld {
+            plan: Some(plan.clone()),
+            apps,
+            preput,
+            parent,
+            ..Default::default()
+        };
         let spawned = Spawned { announcement, bookings, request: Some(request) };
         self.add_world(World::new(plan, Some(spawned)));
     }

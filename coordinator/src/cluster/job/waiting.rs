@@ -93,7 +93,7 @@ impl Job {
         let Some((request, spawn)) = attempt.request(share, request) else { return };
         let give_up_at = context.now + context.join_limit(&self.spec).unwrap_or(SPAWN_TIMEOUT);
         let pending = PendingSpawn { request, spawn, give_up_at };
-        match pending.check(&self.spec).and_then(|()| attempt.queue_spawn(pending)) {
+        match pending.check(&self.spec).and_then(|()| attempt.queue_spawn(pending, &self.spec)) {
             Ok(()) => context.queue.add_spawning(self.id),
             Err(cause) => self.refuse_spawn(request, &cause),
         }

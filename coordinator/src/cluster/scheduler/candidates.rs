@@ -1,5 +1,6 @@
 //! Finds the nodes that a job may use, what they offer it, and why the others are left out.
 
+use mpictl_common::capability::Capability;
 use mpictl_common::host_names;
 use mpictl_common::identity::why_not_for;
 use mpictl_common::ids::UserName;
@@ -140,9 +141,20 @@ impl Snapshot<'_> {
         owner: &UserName,
         basis: Basis,
     ) -> Candidates<'a> {
+        self.candidates_with(None, spec, owner, basis)
+    }
+
+    /// Finds the candidates whose agents have `capability`, besides those that the job needs.
+    pub(super) fn candidates_with<'a>(
+        &'a self,
+        capability: Option<&'static Capability>,
+        spec: &'a Spec,
+        owner: &UserName,
+        basis: Basis,
+    ) -> Candidates<'a> {
         let (nodes, offers, left_out, names_left_out) = Default::default();
         let mut candidates = Candidates { nodes, offers, spec, basis, left_out, names_left_out };
-        let needs: Vec<_> = spec.needs().collect();
+        let needs: Vec<_> = spec.needs().chain(capability).collect();
         for node in self.nodes.iter() {
             let lacked = || needs.iter().find(|it| !it.is_in(node.facts().capabilities.as_ref()));
             let objection = (self.unavailable(spec, owner, node, basis).map(Objection::Because))

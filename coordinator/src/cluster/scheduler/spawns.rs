@@ -1,5 +1,6 @@
-//! Finds cores for the worlds that `MPI_Comm_spawn` asks for.
+//! Finds room for the worlds that `MPI_Comm_spawn` asks for.
 
+use mpictl_common::capability::SPAWN_GPUS;
 use mpictl_common::ids::{JobId, NodeName, UserName};
 use mpictl_common::spec::{MAX_RANKS, MAX_WORLDS, Spec};
 use mpictl_proto::v1 as pb;
@@ -71,7 +72,8 @@ impl Snapshot<'_> {
         spawn: &pb::Spawn,
         basis: Basis,
     ) -> Result<Vec<SpawnRun>, String> {
-        let mut candidates = self.candidates(job.spec, job.owner, basis);
+        let capability = (job.spec.limits().gpus > 0).then_some(&SPAWN_GPUS);
+        let mut candidates = self.candidates_with(capability, job.spec, job.owner, basis);
         // Without a hint, children stay on the hosts that the job named, if it named any.
         let named: Vec<_> = job.spec.layout().hosts.iter().map(|run| run.host.clone()).collect();
         let mut runs = Vec::new();

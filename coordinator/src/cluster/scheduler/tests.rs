@@ -6,6 +6,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::cluster::Hello;
+use crate::cluster::attempt::{PendingSpawn, RequestId};
 use crate::cluster::tests::spec;
 
 /// Linked nodes n1, n2 and so on.
@@ -41,6 +42,37 @@ fn a_job_goes_only_to_agents_with_the_capabilities_that_it_needs() {
         placed(spec(3, logging)),
         "needs 3 cores, with 2 free; 1 node left out: its agent lacks log-dir and must be upgraded"
     );
+}
+
+#[test]
+fn ranks_with_gpus_are_spawned_only_on_agents_that_deal_them() {
+    let stating =
+        |capabilities| pb::NodeFacts { cores: 4, gpus: 1, capabilities, ..Default::default() };
+    let nodes = nodes([None, Some(capability::own())].map(stating));
+    let placed = |gpus, ranks| {
+        let spec =
+            &spec(1, |spec| spec.limits = Some(pb::RankLimits { gpus, ..Default::default() }));
+        let spawn =
+            pb::Spawn { apps: vec![pb::App { ranks, ..Default::default() }], ..Default::default() };
+        let request = RequestId { share: 0, number: 1 };
+        let job = SpawningJob {
+            id: JobId::from_bits(1),
+            spec,
+            owner: &"user".parse().unwrap(),
+            pending: &[PendingSpawn { request, spawn, give_up_at: Time(0) }],
+            worlds: 1,
+            ranks: 1,
+            is_ending: false,
+            awaits_nodes: false,
+        };
+        match Snapshot::new(&nodes, Policy::STANDING, Time(0)).place_spawns(&job).remove(0) {
+            Decision::Spawn(_, runs) => format!("{} books {}", runs[0].node, runs[0].booking.gpus),
+            Decision::RefuseSpawn(_, cause) => cause,
+            _ => unreachable!(),
+        }
+    };
+    assert_eq!([placed(0, 1), placed(1, 1)], ["n1 books 0", "n2 books 1"]);
+    assert_eq!(placed(1, 2), "it needs 2 GPUs, with 1 in the cluster");
 }
 
 proptest! {

@@ -33,7 +33,7 @@ use crate::shepherd::pmi_requests::RequestingRank;
 use crate::shepherd::pmix_proxy::PmixVariables;
 use crate::spawn::{DescriptorLimit, Inherited, Program, RankContext};
 use crate::stager::layout::{Layout, substitute};
-use crate::{environment, frameworks};
+use crate::{environment, frameworks, gpu_variables};
 
 /// One local rank.
 struct Slot {
@@ -41,6 +41,8 @@ struct Slot {
     local_rank: usize,
     /// An index into `programs`.
     program: usize,
+    /// Its CPUs and GPUs, as the agent dealt them.
+    devices: pb::RankDevices,
 }
 
 /// One app of a world, ready for its local ranks to start.
@@ -64,16 +66,15 @@ pub struct RankLauncher {
     spec: pb::JobSpec,
     share: u32,
     job_dir: PathBuf,
-    /// The address from which this node reached the coordinator. It is empty if that took no network.
+    /// This node's address on the job's network, or else the one from which it reached the coordinator.
+    /// It is empty if that took no network.
     address: String,
     leader: Option<pb::Leader>,
     container: pb::Container,
     programs: Vec<PreparedApp>,
     slots: Vec<Slot>,
-    /// The CPUs and GPUs of each slot. It is empty if the agent assigned none.
-    devices: Vec<pb::RankDevices>,
-    /// Whether this node gives each rank its own list of GPUs.
-    assigns_gpus: bool,
+    /// The vendor of this node's GPUs, if it gives each rank its own list of them.
+    gpu_vendor: Option<pb::GpuVendor>,
     /// The rank that reads the client's input.
     stdin_rank: Option<ProcessId>,
     hints: Hints,
@@ -85,7 +86,7 @@ pub struct RankLauncher {
 impl RankLauncher {
     pub fn new(id: AttemptId, node: NodeName, limit: DescriptorLimit) -> io::Result<Self> {
         let null = File::open("/dev/null")?;
-        let (spec, share, job_dir, programs, slots, devices) = Default::default();
+        let (spec, share, job_dir, programs, slots) = Default::default();
         Ok(Self {
             id,
             node,
@@ -100,11 +101,10 @@ impl RankLauncher {
             container: pb::Container::default(),
             programs,
             slots,
-            devices,
             stdin_rank: None,
             hints: Hints::default(),
             limits: LimitEnforcer::default(),
-            assigns_gpus: false,
+            gpu_vendor: None,
             pmix: None,
         })
     }
@@ -146,30 +146,20 @@ impl RankLauncher {
         output: &mut RankOutput,
         pmi: &mut PmiHost,
     ) -> Result<u32, Verdict> {
-        let Slot { process, local_rank, program } = self.slots[slot];
+        let Slot { process, local_rank, program, ref devices } = self.slots[slot];
 
         let cgroups = self.limits.take_join_files(&self.node, slot)?;
-        let devices = self.devices.get(slot);
-        let cpus = devices
-            .filter(|devices| !devices.cpus.is_empty())
-            .map(|devices| cpu_set(&devices.cpus));
-        // Spawned ranks get no devices. They see what a rank that asked for no GPU would.
-        let asked = self.spec.limits.is_some_and(|limits| limits.gpus > 0);
-        let shown = devices.or(self.devices.first().filter(|_| !asked));
-        let gpus = shown.map_or(self.assigns_gpus.then_some(""), |devices| devices.gpus.as_deref());
+        let cpus = (!devices.cpus.is_empty()).then(|| cpu_set(&devices.cpus));
+        let gpus = self.gpu_entries(slot);
         let for_torch = self.spec.torch && process.world == 0;
-        let all_gpus = (for_torch && asked).then(|| frameworks::torch_gpus(&self.devices));
-        let gpus = all_gpus.as_deref().or(gpus);
         let PreparedApp { program: ready, terminal, .. } = &mut self.programs[program];
         let ready = ready.as_mut().map_err(|verdict| verdict.clone())?;
         let terminal = *terminal.get_or_init(|| buffering::choose_stdout(&self.spec, ready));
-        let mut open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
+        let open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
             let stdout = output.open(process, StreamKind::Stdout, terminal)?;
             let stderr = output.open(process, StreamKind::Stderr, None)?;
-            if let Some(devices) = devices {
-                write_heading(&stdout, &devices.stdout_heading)?;
-                write_heading(&stderr, &devices.stderr_heading)?;
-            }
+            write_heading(&stdout, &devices.stdout_heading)?;
+            write_heading(&stderr, &devices.stderr_heading)?;
             Ok((
                 stdout,
                 stderr,
@@ -204,6 +194,21 @@ impl RankLauncher {
         let pid = started.map_err(|error| self.explain_start_error(process, ready, error))?;
         self.limits.started(slot, process, pid, now());
         Ok(pid)
+    }
+
+    /// Returns the entries that name a rank's GPUs. There are none on a node that deals out no GPUs.
+    fn gpu_entries(&self, slot: usize) -> Vec<String> {
+        let Some(vendor) = self.gpu_vendor else { return Vec::new() };
+        let own = &self.slots[slot];
+        let asked = self.spec.limits.is_some_and(|limits| limits.gpus > 0);
+        if self.spec.torch && asked && own.process.world == 0 {
+            let local = self.slots.iter().take_while(|it| it.process.world == 0);
+            return gpu_variables::entries(
+                vendor,
+                &frameworks::torch_gpus(local.map(|it| &it.devices)),
+            );
+        }
+        gpu_variables::entries(vendor, own.devices.gpus())
     }
 
     /// Lists the job's named inputs and outputs with their paths. `rank` is a rank of world 0;

@@ -39,10 +39,11 @@ impl RankLauncher {
         pmi.topology = Topology::new(spec);
         let stdin_rank = spec.stdin_rank.filter(|_| !spec.detached);
         self.stdin_rank = stdin_rank.map(|rank| ProcessId { world: 0, rank });
-        self.devices.clone_from(&setup.devices);
         self.container = setup.container.clone().unwrap_or_default();
-        self.assigns_gpus = setup.has_gpus;
-        (self.address, self.leader) = (setup.address.clone(), assign.leader);
+        self.gpu_vendor = setup.has_gpus.then(|| setup.gpu_vendor());
+        let shared = assign.address.filter(|address| !address.is_empty());
+        self.address = shared.unwrap_or_else(|| setup.address.clone());
+        self.leader = assign.leader;
         if spec.torch && self.leader.as_ref().is_none_or(|leader| leader.port == 0) {
             return Err(self.internal_error("rank 0's node has no free port for --torch"));
         }
@@ -52,10 +53,9 @@ impl RankLauncher {
         }
         self.job_dir = path(&setup.job_dir).unwrap_or(Path::new("/")).to_owned();
         (self.spec, self.share) = (spec.clone(), assign.share);
-        self.add_world(
-            &pb::SpawnedWorld { plan: Some(plan), apps: spec.apps.clone(), ..Default::default() },
-            pmi,
-        );
+        let devices = Some(pb::WorldDevices { ranks: setup.devices.clone(), ..Default::default() });
+        let (plan, apps) = (Some(plan), spec.apps.clone());
+        self.add_world(&pb::SpawnedWorld { plan, apps, devices, ..Default::default() }, pmi);
         self.reserve_descriptors(directories.log_copies())?;
         Ok(directories)
     }

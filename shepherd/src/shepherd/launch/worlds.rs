@@ -14,7 +14,7 @@ use crate::environment::{Environment, LocalWorld, kvs_name, path};
 use crate::shepherd::pmi_host::PmiHost;
 use crate::spawn::Program;
 use crate::stager::layout::substitute;
-use crate::{frameworks, open_mpi};
+use crate::{frameworks, gpu_variables, open_mpi};
 
 impl RankLauncher {
     /// Adds a world, whose ranks in this share take the next slots. A program that cannot be
@@ -35,6 +35,8 @@ impl RankLauncher {
             leader: self.leader.as_ref().filter(|_| world == 0),
             job_dir: &self.job_dir,
         };
+        let dealt = spawned.devices.clone().unwrap_or_default();
+        let mut devices = dealt.ranks.into_iter();
         let (mut local, mut end) = (Vec::new(), 0);
         for (appnum, app) in (0..).zip(&spawned.apps) {
             end += app.ranks;
@@ -44,7 +46,8 @@ impl RankLauncher {
             };
             for local_rank in own {
                 let process = ProcessId { world, rank: ranks[local_rank] };
-                self.slots.push(Slot { process, local_rank, program: self.programs.len() });
+                let (program, devices) = (self.programs.len(), devices.next().unwrap_or_default());
+                self.slots.push(Slot { process, local_rank, program, devices });
                 local.push(LocalRank { rank: process.rank, appnum });
             }
             let directory = &within(&self.job_dir, path(&app.working_dir).unwrap_or(Path::new("")));
@@ -58,14 +61,17 @@ impl RankLauncher {
             if let Some(variables) = &self.pmix {
                 variables.add_to(&mut env, world);
             }
-            if self.assigns_gpus {
-                env.remove_gpu_lists();
+            if let Some(vendor) = self.gpu_vendor {
+                gpu_variables::remove(vendor, &mut env);
             }
-            let program = env
+            let mut program = env
                 .entries()
                 .and_then(|all| Program::new(name, arguments, all, env.search_path(), directory))
                 .and_then(|program| pmi.topology.add_to(program))
                 .map_err(|error| self.internal_error(error));
+            if !dealt.failure.is_empty() {
+                program = Err(self.internal_error(&dealt.failure));
+            }
             self.programs.push(PreparedApp {
                 app: app.clone(),
                 search_path: env.search_path().to_vec(),

@@ -79,8 +79,6 @@ pub struct PmixProxy {
 
 impl PmixProxy {
     pub fn new(poller: &Rc<Poller>, id: AttemptId, setup: &pb::Setup, assign: &pb::Assign) -> Self {
-        let binding = |rank: &pb::RankDevices| pb::BoundCpus { cpus: rank.cpus.clone() };
-        let is_bound = setup.devices.iter().any(|rank| !rank.cpus.is_empty());
         let apps = assign.spec.iter().flat_map(|spec| spec.apps.iter().cloned()).collect();
         Self {
             poller: Rc::clone(poller),
@@ -89,7 +87,6 @@ impl PmixProxy {
                 id: Some(id.into()),
                 share: assign.share,
                 node: setup.node.clone(),
-                bindings: setup.devices.iter().filter(|_| is_bound).map(binding).collect(),
                 universe_size: assign.spec.as_ref().and_then(|spec| spec.universe_size),
                 ..Default::default()
             },
@@ -97,6 +94,10 @@ impl PmixProxy {
             worlds: vec![pb::SpawnedWorld {
                 plan: assign.plan.clone(),
                 apps,
+                devices: Some(pb::WorldDevices {
+                    ranks: setup.devices.clone(),
+                    ..Default::default()
+                }),
                 ..Default::default()
             }],
             wanted: BTreeSet::new(),

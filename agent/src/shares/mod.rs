@@ -75,7 +75,7 @@ impl ShareSet {
         };
         for (id, record) in records.into_iter().flatten() {
             if record.shepherd_pid.is_some() {
-                shares.start_supervisor(id, Origin::Recorded(record));
+                shares.start_supervisor(id, Origin::Recorded(Box::new(record)));
             } else {
                 supervisor::discard(id, &shares.context, record).await;
             }

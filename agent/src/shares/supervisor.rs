@@ -43,7 +43,7 @@ pub enum Origin {
     /// The coordinator has just assigned it.
     Assigned(NodeName, Box<pb::Assign>),
     /// An earlier agent left it in the state directory.
-    Recorded(ShareRecord),
+    Recorded(Box<ShareRecord>),
 }
 
 /// A shepherd with the agent's connections to it.
@@ -110,7 +110,7 @@ impl ShareSupervisor {
                     Some(verdict::internal(format!("node {node} cannot run the job: {error}")))
                 })
             }
-            Origin::Recorded(record) => self.adopt(record, &mut resources).await,
+            Origin::Recorded(record) => self.adopt(*record, &mut resources).await,
         };
         resources.clean().await;
         self.context.devices.free(self.id);

@@ -5,6 +5,7 @@
 //!
 //! - `resources` acquires and frees what a share holds, with the help of `job_dir` and `strays`.
 //!   `account` finds the user that it runs as.
+//! - `spawned_worlds` deals devices to the ranks that it spawns.
 //! - `spare`, `shepherd_process` and `shepherd_socket` start a shepherd and connect to it.
 //! - `control_relay`, `stream_relay` and `file_relay` each serve one kind of connection to it.
 //! - `mailbox` holds its orders, and `watchdog` notices if it stops answering after a Stop or at the
@@ -21,6 +22,7 @@ mod resources;
 mod shepherd_process;
 mod shepherd_socket;
 mod spare;
+mod spawned_worlds;
 mod strays;
 mod stream_relay;
 mod supervisor;
@@ -77,7 +79,7 @@ impl ShareSet {
         };
         for (id, record) in records.into_iter().flatten() {
             if record.shepherd_pid.is_some() {
-                shares.start_supervisor(id, Origin::Recorded(record));
+                shares.start_supervisor(id, Origin::Recorded(Box::new(record)));
             } else {
                 supervisor::discard(id, &shares.context, record).await;
             }

@@ -49,6 +49,9 @@ pub struct Config {
     /// How long to keep dialling, once enrolled, while the coordinator cannot be reached. `None` is
     /// forever.
     pub give_up_after: Option<Duration>,
+    /// Lets jobs outlast a suspension that comes without warning. A silent coordinator then counts as
+    /// gone only once its process has ended, or its host has not answered for this long.
+    pub presence_timeout: Option<Duration>,
     /// Where users' files are cached. The default is in the state directory, or else in `~/.cache`.
     pub cache_dir: Option<PathBuf>,
     /// The most that the file cache may hold for each user.

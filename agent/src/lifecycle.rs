@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use futures_util::future::OptionFuture;
 use mpictl_common::task;
 use mpictl_common::transport::Route;
 use mpictl_proto::v1::Hello;
 
 use crate::cgroup::Cgroups;
 use crate::devices::Devices;
-use crate::link::{ControlLink, LinkWatch, enrolment};
+use crate::link::{ControlLink, LinkWatch, Presence, enrolment};
 use crate::shares::{NodeContext, ShareSet, SpareSlot};
 use crate::store::{AgentStore, random_incarnation};
 use crate::{AgentError, Config, Join, facts};
@@ -73,9 +74,13 @@ pub async fn run(
 
     let mut link = None;
     let serve = async {
-        link.insert(prepare_link(&config, join, &context, &link_watch).await?)
-            .keep_connected(&mut shares, config.give_up_after)
-            .await
+        let link = link.insert(prepare_link(&config, join, &context, &link_watch).await?);
+        let presence =
+            Presence::start(link.route(), config.presence_timeout, link_watch.clone()).await;
+        tokio::select! {
+            outcome = link.keep_connected(&mut shares, config.give_up_after) => outcome,
+            Some(never) = OptionFuture::from(presence.map(Presence::watch)) => match never {},
+        }
     };
     let outcome = tokio::select! {
         biased;

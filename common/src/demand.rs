@@ -15,6 +15,8 @@ pub struct Wanted {
     pub ranks_per_agent: Option<u32>,
     /// Every agent that has registered, and whether it is still alive. One that is not should be released.
     pub nodes: BTreeMap<NodeName, bool>,
+    /// Whether some agent is still counted as alive although its link is down.
+    pub has_silent_nodes: bool,
     /// The live agents that the job can never use, each with the constraint or option that it fails.
     pub unfit: BTreeMap<NodeName, String>,
     /// Why the registered agents cannot hold an attempt that waits, as in "needs 8 cores, with 4 in

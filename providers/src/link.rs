@@ -38,6 +38,8 @@ pub enum ProviderMessage {
     Abandoned(NodeName, String),
     /// Warns that the node is about to be taken away, for this cause.
     Preempting(NodeName, String),
+    /// Says that the agents are suspended, so that their silence until now does not count.
+    Suspended,
     /// Ends the job with this verdict. The provider keeps its agents until the job is over.
     Failed(Verdict),
 }

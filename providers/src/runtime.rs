@@ -180,6 +180,9 @@ pub struct AgentOptions {
     pub join_timeout: Option<Duration>,
     /// The agent fails if it later loses the coordinator for this long. With `None`, it never does.
     pub reconnect_timeout: Option<Duration>,
+    /// The job may be suspended without warning. A silent coordinator then counts as gone only once its
+    /// process has ended, or its host has not answered for this long.
+    pub presence_timeout: Option<Duration>,
     /// The agent stops when its standard input closes.
     pub stop_at_end_of_input: bool,
     /// What the provider's container offers to the job.

@@ -91,8 +91,15 @@ impl Environment {
         env
     }
 
-    /// Adds the variables of the provider's container.
-    pub fn add_container(&mut self, container: &pb::Container) {
+    /// Adds the variables of the provider's container and of its host. The host's give way to those
+    /// that the user chose for `app`.
+    pub fn add_container(&mut self, container: &pb::Container, app: &pb::App) {
+        let is_open = |name: &Bytes| !app.chosen_env.contains(name);
+        for name in container.host_unset.iter().filter(|name| is_open(name)) {
+            self.0.remove(&name[..]);
+        }
+        let of_host = container.host_env.iter().filter(|each| is_open(&each.name));
+        self.0.extend(of_host.map(|each| (each.name.to_vec(), each.value.to_vec())));
         for pb::Variable { name, value } in &container.default_env {
             self.0.entry(name.to_vec()).or_insert_with(|| value.to_vec());
         }

@@ -128,6 +128,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
 /// Builds the specification of one program. Without `-n` it has `slots` ranks.
 fn app(number: usize, program: &Program, all: &Arguments, slots: u32, place: &Place) -> pb::App {
     let mut env = all.variables.of_program(number, &program.variables, place.is_this_machine());
+    let mut chosen_env = all.variables.chosen(number, &program.variables);
     // Programs are looked up on the nodes, so `-path` goes at the front of the ranks' PATH.
     if let Some(first) = &program.search_path {
         let rest = env.extract_if(.., |variable| variable.name == "PATH").next();
@@ -135,6 +136,7 @@ fn app(number: usize, program: &Program, all: &Arguments, slots: u32, place: &Pl
             std::iter::once(first.as_bytes()).chain(rest.iter().map(|path| &path.value[..]));
         let value = parts.collect::<Vec<_>>().join(&b':').into();
         env.push(pb::Variable { name: "PATH".into(), value });
+        chosen_env.push("PATH".into());
     }
     pb::App {
         argv: program.command.iter().map(|word| word.clone().into_vec().into()).collect(),
@@ -147,6 +149,7 @@ fn app(number: usize, program: &Program, all: &Arguments, slots: u32, place: &Pl
             .into_vec()
             .into(),
         env,
+        chosen_env,
     }
 }
 

@@ -1,10 +1,11 @@
 //! Builds each program's environment. `-env` overrides `-genv` and `-x`, and those override what is
 //! inherited. `-x` and `--mca` apply to every program, but a program's own win over another's.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use bytes::Bytes;
 use mpictl_proto::v1::{App, Variable};
 
 use super::values::split_at_equals;
@@ -97,19 +98,40 @@ impl Variables {
         self.settings.iter().any(|setting| setting.name == name.as_ref())
     }
 
-    /// Returns the whole environment of the program with this number. `self` holds the global
-    /// options, and `own` the program's.
-    pub fn of_program(&self, number: usize, own: &Self, same_host: bool) -> Vec<Variable> {
+    /// Returns the settings that apply to the program with this number, in order. `self` holds the
+    /// global options, and `own` the program's.
+    fn settings_of<'a>(&'a self, number: usize, own: &'a Self) -> Vec<&'a Setting> {
         let is_own = |setting: &&Setting| setting.program == Some(number);
         let own_names: HashSet<_> =
             self.settings.iter().filter(is_own).map(|it| &it.name).collect();
         let applies =
             |it: &&Setting| it.program.is_none() || is_own(it) || !own_names.contains(&it.name);
-        let settings: Vec<_> = self.settings.iter().filter(applies).chain(&own.settings).collect();
-        let (all, listed) = match own.inherit.as_ref().or(self.inherit.as_ref()) {
-            Some(Inherit::Only(names)) => (false, &names[..]),
-            Some(Inherit::All) | None => (true, &[][..]),
-        };
+        self.settings.iter().filter(applies).chain(&own.settings).collect()
+    }
+
+    /// Says whether a program inherits every variable, and else lists those that it does.
+    fn inherited_by<'a>(&'a self, own: &'a Self) -> (bool, &'a [OsString]) {
+        match own.inherit.as_ref().or(self.inherit.as_ref()) {
+            Some(Inherit::Only(names)) => (false, names),
+            Some(Inherit::All) | None => (true, &[]),
+        }
+    }
+
+    /// Returns the names of the variables that options set, forward or remove for one program.
+    pub fn chosen(&self, number: usize, own: &Self) -> Vec<Bytes> {
+        let settings = self.settings_of(number, own);
+        let is_covered = |name: &OsString| settings.iter().any(|it| it.covers(name));
+        let matched = std::env::vars_os().map(|(name, _)| name).filter(is_covered);
+        let named = settings.iter().map(|it| &it.name).chain(self.inherited_by(own).1).cloned();
+        let names: BTreeSet<_> = named.chain(matched).collect();
+        names.iter().map(|name| Bytes::copy_from_slice(name.as_bytes())).collect()
+    }
+
+    /// Returns the whole environment of the program with this number. `self` holds the global
+    /// options, and `own` the program's.
+    pub fn of_program(&self, number: usize, own: &Self, same_host: bool) -> Vec<Variable> {
+        let settings = self.settings_of(number, own);
+        let (all, listed) = self.inherited_by(own);
         let mut inherited: BTreeMap<_, _> = std::env::vars_os().collect();
         inherited.retain(|name, _| {
             // A variable that is asked for by name is forwarded even if it is bound to this host.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
+use bytes::Bytes;
 use mpictl_proto::v1::Variable;
 
 /// The variables that are never forwarded: an outer launcher's, and mpictl's own, which may include
@@ -64,6 +65,10 @@ pub struct Assignment {
 impl Assignment {
     pub fn new(name: OsString, value: OsString) -> Self {
         Self { name: name.into_vec(), value: value.into_vec() }
+    }
+
+    pub fn name(&self) -> Bytes {
+        self.name.clone().into()
     }
 
     /// Parses `NAME=VALUE`. The value may hold any bytes, including `=`.

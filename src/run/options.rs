@@ -281,7 +281,10 @@ impl Options {
 
     fn spec(&self, place: &Place) -> Result<pb::JobSpec, Failure> {
         let Self { surroundings, timing, limits, .. } = self;
-        let (apps, layout) = self.programs(place)?;
+        let (mut apps, layout) = self.programs(place)?;
+        for app in &mut apps {
+            app.chosen_env.extend(surroundings.env.iter().map(Assignment::name));
+        }
         let inherited =
             (!surroundings.no_inherit_env).then(std::env::vars_os).into_iter().flatten();
         let mut env = environment::for_ranks(inherited, place.is_this_machine(), &surroundings.env);

@@ -79,6 +79,7 @@ impl HostedCoordinator for Hosted {
             ProviderMessage::Abandoned(node, cause) => ProviderNews::Abandoned(node, cause),
             ProviderMessage::Progress(text) => ProviderNews::Progress(text),
             ProviderMessage::Failed(verdict) => ProviderNews::Failed(verdict),
+            ProviderMessage::Suspended => ProviderNews::Suspended,
             ProviderMessage::Notice(text) => ProviderNews::Notice(text),
             ProviderMessage::Preempting(node, cause) => ProviderNews::Preempting(node, cause),
         };

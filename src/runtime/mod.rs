@@ -101,6 +101,7 @@ impl Runtime for ThisProcess {
             container: options.container,
             give_up_joining: options.join_timeout,
             give_up_after: options.reconnect_timeout,
+            presence_timeout: options.presence_timeout,
             ..base_agent_config()
         };
         let ended = mpictl_agent::run(config, Join::Token(Some(token)), shutdown).await;

@@ -1,5 +1,5 @@
 //! Batch allocations, made of each system's documented variables and a stand-in for its launcher.
-//! tests/slurm has the real Slurm.
+//! tests/slurm and tests/grid_engine have the real systems.
 
 #[path = "../batch/unstartable.rs"]
 mod unstartable;
@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 
 use crate::rig::{
     Client, GATE, HOLD, Invocation, Library, Network, Outcome, Sandbox, assert_mentions,
-    is_progress, is_stopped, wait_until,
+    is_progress, is_stopped, parent, wait_until,
 };
 
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/batch/launcher");
@@ -109,7 +109,8 @@ fn each_system_fills_its_slots_through_its_own_launcher() {
     ] {
         assert_eq!(lines(script.run("").sh(WHERE).finish()), THREE_SLOTS, "{call}");
         let calls = script.sandbox.read("calls");
-        assert_mentions(&calls, &[&format!("{call} a /"), &format!("{call} b /")]);
+        let binary = if call.starts_with("qrsh") { "exec /" } else { "/" };
+        assert_mentions(&calls, &[&format!("{call} a {binary}"), &format!("{call} b {binary}")]);
         assert!(calls.lines().count() == 2 && !calls.contains("mpictl1:"), "{calls}");
         script.sandbox.assert_nothing_left();
         assert!(script.home_is_empty());
@@ -335,4 +336,73 @@ fn ctrl_z_pauses_every_lease_even_where_the_ranks_have_finished() {
     let outcome = run.finish();
     assert_eq!(outcome.code, 0, "{}", outcome.stderr);
     assert_eq!(outcome.text(), "ready\nready\nfinished well\n");
+}
+
+#[test]
+fn a_launcher_that_passes_no_input_is_told_of_the_token_dir() {
+    let script = Script::lsf();
+    for (streams, words) in [
+        ("exec \"$@\" </dev/null", "there is none"),
+        ("exec \"$@\" </dev/null 2>/dev/null", "no token may have reached the agent"),
+        // This input stays open, and brings nothing.
+        ("mkfifo in-$0; exec \"$@\" <>in-$0", "no token arrived on standard input within 5s"),
+    ] {
+        let launcher = format!("--set=batch.launcher=sh -c '{streams}'");
+        let outcome = script.run("--set coordinator.node-timeout=5s").arg(launcher).arg("true");
+        let ended = script.client().assert_failed(&outcome.finish(), 125, "internal");
+        assert_mentions(ended.message(), &["no agent started", words, "batch.token-dir"]);
+    }
+    let deaf = "--set=batch.launcher=sh -c 'exec \"$@\" </dev/null'";
+    let remedied = script.run("--set batch.token-dir=.").arg(deaf).sh(WHERE).finish();
+    assert_eq!(lines(remedied), THREE_SLOTS);
+}
+
+#[test]
+fn a_hosts_own_variables_reach_its_ranks_unless_an_option_names_them() {
+    let script = Script::lsf();
+    script.sandbox.write("start", "h=$1; shift; export SLINGSHOT_VNIS=$h EDITOR=$h; exec \"$@\"");
+    script.sandbox.write("site.toml", "batch.launcher='sh start'\ncoordinator.listen='127.0.0.1'");
+    let seen = |words: &str| {
+        let command = script.mpictl(words).env("SLINGSHOT_VNIS", "mine").env("EDITOR", "ed");
+        lines(command.sh("echo $SLINGSHOT_VNIS $EDITOR").finish())
+    };
+    assert_eq!(seen("run --ppn 1"), ["a ed", "b ed"]);
+    assert_eq!(seen("run --ppn 1 --env SLINGSHOT_VNIS=mine"), ["mine ed"; 2]);
+    assert_eq!(seen("mpiexec -ppn 1 -genv SLINGSHOT_VNIS 7"), ["7 ed"; 2]);
+    assert_eq!(seen("mpiexec -N 1 -x SLINGSHOT_*"), ["mine ed"; 2]);
+    assert_eq!(seen("mpiexec -ppn 1 -n 1 -env SLINGSHOT_VNIS 7 true : -n 1"), ["b ed"]);
+}
+
+#[test]
+fn ranks_wait_for_a_stopped_run_and_die_with_it() {
+    // These agents have no input that would tell them of its end.
+    let script = Script::pbs();
+    let mut run = script.run("--ppn 1 --set coordinator.node-timeout=6s").sh(HOLD).start();
+    run.wait_for_output("ready", 2);
+    let ranks = script.client().rank_pids(&script.client().running_job());
+    run.signal(Signal::SIGSTOP);
+    wait_until("the ranks to be stopped", || ranks.iter().all(|rank| is_stopped(*rank)));
+    run.signal(Signal::SIGKILL);
+    wait_until("the ranks to be gone", || ranks.iter().all(|rank| kill(*rank, None).is_err()));
+}
+
+#[test]
+fn a_frozen_agent_is_lost_and_a_frozen_shepherds_ranks_die_with_their_agent() {
+    let script = Script::lsf();
+    let mut run = script.run("--ppn 1 --set coordinator.node-timeout=6s").sh(HOLD).start();
+    run.wait_for_output("ready", 2);
+    let rank = script.client().rank_pids(&script.client().running_job())[1];
+    kill(script.agent("b"), Signal::SIGSTOP).unwrap();
+    wait_until("the frozen agent's rank to be gone", || kill(rank, None).is_err());
+    kill(script.agent("b"), Signal::SIGCONT).unwrap();
+    let ended = script.client().assert_failed(&run.finish(), 125, "node_lost");
+    assert_mentions(ended.message(), &["node b"]);
+
+    let mut run = script.run("--ppn 1").sh(HOLD).start();
+    run.wait_for_output("ready", 2);
+    let rank = script.client().rank_pids(&script.client().running_job())[1];
+    kill(parent(rank).unwrap(), Signal::SIGSTOP).unwrap();
+    kill(script.agent("b"), Signal::SIGKILL).unwrap();
+    script.client().assert_failed(&run.finish(), 125, "node_lost");
+    script.sandbox.assert_no_process_left();
 }

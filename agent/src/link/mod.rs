@@ -5,6 +5,7 @@
 //! the link only through [`LinkWatch`].
 
 pub mod enrolment;
+mod presence;
 mod redial;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ use mpictl_shepherd::frame::boot_clock_ms;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use tonic::{Code, Status, Streaming};
 
+pub use self::presence::Presence;
 use self::redial::Redial;
 use self::urgent::{EarlyOrders, UrgentInbound};
 use self::watch::{FASTEST_HEARTBEAT, share_news};
@@ -73,6 +75,10 @@ impl ControlLink {
         Self { name, route, hello, link_watch, call: None }
     }
 
+    pub fn route(&self) -> Route {
+        self.route.clone()
+    }
+
     /// Serves the coordinator, and dials again whenever the link breaks. Returns `Ok` when the
     /// coordinator dismisses this agent. Fails if it refuses the agent, or cannot be reached for
     /// `give_up_after` while no job is suspended.
@@ -103,7 +109,7 @@ impl ControlLink {
             self.call = None;
             self.link_watch.current.send_replace(None);
             let cap = self.link_watch.heartbeat.borrow().map_or(LONGEST_PAUSE, |beat| beat / 2);
-            if shares.any_suspended() {
+            if shares.any_suspended() || *self.link_watch.coordinator_is_there.borrow() {
                 redial.restart_clock();
             }
             redial.wait_after(error, cap).await?;
@@ -162,7 +168,11 @@ impl ControlLink {
             let mut inbound = client.link(lanes.main).await?.into_inner();
             match inbound.message().await?.and_then(|first| first.message) {
                 Some(to_node::Message::Welcome(welcome)) => Ok((inbound, welcome)),
-                _ => Err(Status::unavailable("it sent no welcome")),
+                _ => {
+                    // A coordinator that turns us away is not suspended, and will renew no lease.
+                    self.link_watch.set_coordinator_is_there(false);
+                    Err(Status::unavailable("it sent no welcome"))
+                }
             }
         };
         let welcome_timeout = limit * SILENT_HEARTBEATS;

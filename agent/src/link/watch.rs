@@ -10,7 +10,7 @@ use std::time::Duration;
 use mpictl_common::ids::AttemptId;
 use mpictl_common::lanes::Outbox;
 use mpictl_common::transport::{DialError, Route, Transport};
-use mpictl_proto::v1::{FromNode, News, ShareNews, from_node, news};
+use mpictl_proto::v1::{Beat, FromNode, News, ShareNews, from_node, news};
 use tokio::sync::{Mutex, watch};
 
 /// The shortest interval that a coordinator asks for. The agent uses it until a Welcome gives the
@@ -25,6 +25,8 @@ pub struct LinkWatch {
     /// When the agent sent the last ping or Hello that was answered. Each send on this channel
     /// makes every share send a Beat to its shepherd.
     pub renewed_at_ms: watch::Sender<u64>,
+    /// Whether the coordinator's process is known to exist and its host to answer, even if it is silent.
+    pub coordinator_is_there: watch::Sender<bool>,
     /// The interval between pings. It is `None` until the first Welcome.
     pub heartbeat: watch::Sender<Option<Duration>>,
     /// The IP address of our end of the latest link.
@@ -32,6 +34,18 @@ pub struct LinkWatch {
 }
 
 impl LinkWatch {
+    /// Sets `coordinator_is_there`, and makes every share tell its shepherd of a change.
+    pub fn set_coordinator_is_there(&self, is_there: bool) {
+        if self.coordinator_is_there.send_replace(is_there) != is_there {
+            self.renewed_at_ms.send_modify(|_| {});
+        }
+    }
+
+    /// Builds the Beat for a lease that was last renewed at this time.
+    pub fn beat(&self, renewed_at_ms: u64) -> Beat {
+        Beat { renewed_at_ms, coordinator_is_there: *self.coordinator_is_there.borrow() }
+    }
+
     /// Makes every share send a Beat once in each heartbeat, even while the link is down. That
     /// tells the shepherds that the agent is alive.
     pub async fn send_beats(&self) -> Infallible {

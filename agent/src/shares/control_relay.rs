@@ -97,7 +97,7 @@ async fn send_to_shepherd(
         let message = tokio::select! {
             biased;
             () = share.mailbox.released() => break,
-            _ = beats.changed() => Message::Beat(pb::Beat { renewed_at_ms: *beats.borrow_and_update() }),
+            _ = beats.changed() => Message::Beat(share.link_watch.beat(*beats.borrow_and_update())),
             _ = links.changed() => match *links.borrow_and_update() {
                 Some(_) => Message::Repeat(pb::Repeat {}),
                 None => continue,

@@ -78,6 +78,10 @@ impl<'a> ShareLease<'a> {
                 store.renewal.save(latest);
             }
         }
+        // The shepherd may be suspended with its job, and must not be killed for its silence.
+        if *self.share.link_watch.coordinator_is_there.borrow() {
+            return Duration::MAX;
+        }
         let length = match self.terms {
             LeaseTerms::None => return Duration::MAX,
             LeaseTerms::Known(terms, _) => Duration::from_millis(terms.coordinator_ms),

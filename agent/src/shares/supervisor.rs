@@ -190,7 +190,7 @@ impl ShareSupervisor {
             job_dir: bytes(&job_dir),
             flat_logs: self.context.flat_logs,
             log_dir: self.context.log_dir.as_deref().map(bytes).unwrap_or_default(),
-            beat: Some(pb::Beat { renewed_at_ms }),
+            beat: Some(self.link_watch.beat(renewed_at_ms)),
             open_files: self.context.open_files,
             devices,
             has_gpus: self.context.devices.has_gpus(),

@@ -52,6 +52,19 @@ enum Failure {
     NameTaken,
 }
 
+impl Failure {
+    fn into_error(self, address: &Address, name: &str) -> DialError {
+        let address = address.to_string();
+        match self {
+            Self::Dns(cause) | Self::Unreachable(cause) => {
+                DialError::Unreachable { address, cause }
+            }
+            Self::Refused(cause) => DialError::Refused { address, cause: cause.to_owned() },
+            Self::NameTaken => DialError::NameTaken { address, name: name.to_owned() },
+        }
+    }
+}
+
 pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, DialError> {
     let identity = credentials.identity();
     match dial(credentials.address(), credentials.tls(), role_and_name(&identity).1).await {
@@ -64,28 +77,25 @@ pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, Dia
     }
 }
 
-/// Connects to the first of the address's hosts that answers. `name` is our own, and is used only
-/// in the error that says it is taken.
+/// Opens an HTTP/2 connection over [`open_tls`].
 pub(super) async fn dial(
     address: &Address,
     config: Arc<ClientConfig>,
     name: &str,
 ) -> Result<Connection, DialError> {
+    let stream = open_tls(address, config, name).await?;
+    speak_http2(stream).await.map_err(|error| explain(error).into_error(address, name))
+}
+
+/// Connects to the first of the address's hosts that answers. `name` is our own, and is used only
+/// in the error that says it is taken.
+pub(super) async fn open_tls(
+    address: &Address,
+    config: Arc<ClientConfig>,
+    name: &str,
+) -> Result<TlsStream<TcpStream>, DialError> {
     let attempts = address.hosts().iter().map(|host| dial_host(host.clone(), config.clone()));
-    let connection = match first_of(attempts.collect()).await {
-        Ok(stream) => speak_http2(stream).await.map_err(explain),
-        Err(failure) => Err(failure),
-    };
-    connection.map_err(|failure| {
-        let address = address.to_string();
-        match failure {
-            Failure::Dns(cause) | Failure::Unreachable(cause) => {
-                DialError::Unreachable { address, cause }
-            }
-            Failure::Refused(cause) => DialError::Refused { address, cause: cause.to_owned() },
-            Failure::NameTaken => DialError::NameTaken { address, name: name.to_owned() },
-        }
-    })
+    first_of(attempts.collect()).await.map_err(|failure| failure.into_error(address, name))
 }
 
 /// Starts the attempts one after another, each with a head start on the next. Returns the first

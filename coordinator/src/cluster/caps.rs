@@ -111,7 +111,8 @@ fn spec_memory(spec: &Spec) -> u64 {
 
 /// Estimates the memory that programs hold besides their encoding.
 pub fn apps_overhead(apps: &[pb::App]) -> usize {
-    apps.iter().map(|app| (1 + app.argv.len() + app.env.len()) * ITEM_OVERHEAD).sum()
+    let items = |app: &pb::App| 1 + app.argv.len() + app.env.len() + app.chosen_env.len();
+    apps.iter().map(|app| items(app) * ITEM_OVERHEAD).sum()
 }
 
 /// Counts the memory that the jobs' barriers hold.

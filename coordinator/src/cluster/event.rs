@@ -150,6 +150,8 @@ pub enum ProviderNews {
     Preempting(NodeName, String),
     /// The provider has given this node up for this cause, but its ranks may still be running.
     Abandoned(NodeName, String),
+    /// The job's agents are suspended, so their silence until now does not count.
+    Suspended,
     /// The provider cannot go on.
     Failed(pb::Verdict),
 }

@@ -233,6 +233,7 @@ impl Cluster {
             ProviderNews::Abandoned(name, cause) => {
                 self.give_up_node(name, cause, Loss::Unconfirmed)
             }
+            ProviderNews::Suspended => self.context.nodes.forgive_silence(self.context.now),
             _ => {}
         }
         self.jobs.edit_all().for_each(|job| job.hear_provider(news, &self.context.nodes));

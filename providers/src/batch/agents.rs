@@ -18,13 +18,17 @@ use tokio::process::Command;
 
 use super::agent_command;
 use super::allocation::Allocation;
-use super::launcher::{self, Launcher};
+use super::launcher::Launcher;
 use super::processes::Processes;
+use super::slurm_job::SlurmJob;
+use super::srun::Step;
 use crate::link::{ProviderLink, ProviderMessage};
 use crate::start_failure::StartFailure;
 
 /// How many of the hosts that are awaited are named.
 const MAX_NAMED_HOSTS: usize = 3;
+/// How often Slurm is asked within a node timeout whether the job is suspended, while an agent is silent.
+const SUSPENSION_CHECKS: u32 = 4;
 
 /// Starts every host's agent, reports those that end, and stops them all when the job is over. A
 /// failure is sent over the link and not returned, since the agents must still be stopped.
@@ -42,7 +46,12 @@ pub async fn provide(
         }
         std::future::pending().await
     };
-    tokio::select! { biased; () = link.closing() => {}, () = work => {} }
+    tokio::select! {
+        biased;
+        () = link.closing() => {}
+        () = work => {}
+        () = report_suspensions(&allocation, link.clone()) => {}
+    }
     // A launcher that is still waiting to start its agent would not notice its input closing.
     processes.stop(awaited.is_empty()).await;
     Ok(())
@@ -61,7 +70,8 @@ async fn start_agents(
     let line = format!("{}\n", token.expose());
     let file =
         allocation.token_dir.as_deref().map(|dir| write_token_file(&line, dir)).transpose()?;
-    for (hosts, command, reads_input) in commands(allocation, file.as_ref().map(|it| it.path())) {
+    let path = file.as_ref().map(|it| it.path());
+    for (hosts, command, reads_input) in commands(allocation, spec, &link, path).await {
         let program = command.as_std().get_program().display().to_string();
         let input = if reads_input { line.as_str() } else { "" };
         processes.start(hosts, command, input).await.map_err(|error| {
@@ -102,9 +112,53 @@ async fn report_losses(link: &ProviderLink, processes: &mut Processes) {
     }
 }
 
+/// Tells the coordinator when agents are silent because Slurm has suspended the job. Under salloc,
+/// this process is not suspended with them. It never returns.
+async fn report_suspensions(allocation: &Allocation, mut link: ProviderLink) {
+    while let Some(id) = &allocation.slurm_job
+        && link.wanted.wait_for(|wanted| wanted.has_silent_nodes).await.is_ok()
+    {
+        match SlurmJob::ask(id).await {
+            Ok(job) if job.is_suspended => link.tell(ProviderMessage::Suspended).await,
+            Ok(_) => {}
+            Err(cause) => {
+                let notice = format!("cannot tell whether Slurm has suspended the job: {cause}");
+                link.tell(ProviderMessage::Notice(notice)).await;
+            }
+        }
+        tokio::time::sleep(allocation.hosting.node_timeout / SUSPENSION_CHECKS).await;
+    }
+    std::future::pending().await
+}
+
+/// Returns the Slurm steps that cover `hosts`. If Slurm does not say what the job holds, it warns the
+/// user and returns one plain step.
+async fn slurm_steps(
+    allocation: &Allocation,
+    spec: &Spec,
+    link: &ProviderLink,
+    hosts: Vec<NodeName>,
+) -> Vec<Step> {
+    let id = allocation.slurm_job.as_deref().unwrap_or_default();
+    let may_restart = spec.message().restart.as_ref().is_some_and(|policy| policy.restarts > 0);
+    match Step::plan(id, &hosts, may_restart).await {
+        Ok(steps) => steps,
+        Err(cause) => {
+            let notice = format!("ranks may not get all of the job's GPUs, if it has any: {cause}");
+            link.tell(ProviderMessage::Notice(notice)).await;
+            vec![Step::plain(hosts)]
+        }
+    }
+}
+
 /// Returns the commands that start the agents. With each come its hosts, and whether it takes the
 /// token as its input.
-fn commands(allocation: &Allocation, file: Option<&Path>) -> Vec<(Vec<NodeName>, Command, bool)> {
+async fn commands(
+    allocation: &Allocation,
+    spec: &Spec,
+    link: &ProviderLink,
+    file: Option<&Path>,
+) -> Vec<(Vec<NodeName>, Command, bool)> {
     let agent = |name: Option<&NodeName>, file: Option<&Path>| {
         let source = file.map_or("-".into(), |file| file.to_string_lossy());
         let join_timeout = show_duration(allocation.hosting.node_timeout).to_string();
@@ -123,8 +177,13 @@ fn commands(allocation: &Allocation, file: Option<&Path>) -> Vec<(Vec<NodeName>,
     let remote = match &allocation.launcher {
         Launcher::EachHost(remote) => remote,
         Launcher::Srun => {
-            let command = launcher::srun(&hosts, !allocation.whole, &agent(None, file));
-            return vec![(hosts, command, file.is_none())];
+            let steps = slurm_steps(allocation, spec, link, hosts).await;
+            let named = !allocation.whole || steps.len() > 1;
+            let start = |step: Step| {
+                let command = step.command(named, &agent(None, file));
+                (step.hosts, command, file.is_none())
+            };
+            return steps.into_iter().map(start).collect();
         }
     };
     let on_host = |host: NodeName| {

@@ -55,6 +55,8 @@ pub struct Allocation {
     /// Says whether the members are all of the hosts that the system gave the job.
     pub whole: bool,
     pub launcher: Launcher,
+    /// The id of the Slurm job that this is, if it is one.
+    pub slurm_job: Option<String>,
     /// The path of mpictl on the hosts.
     pub binary: String,
     /// Where the token is left for the agents, if it cannot be their standard input.
@@ -98,6 +100,7 @@ impl Allocation {
             hosting: Hosting::read(settings)?,
             whole: members.len() == cpus.len(),
             binary: settings.text("batch.binary").map_or_else(own_binary, |it| Ok(it.into()))?,
+            slurm_job: variables("SLURM_JOB_ID").map(|id| id.trim().to_owned()),
             token_dir: token_dir.map(PathBuf::from),
             hosts,
             members,

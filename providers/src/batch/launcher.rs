@@ -11,45 +11,10 @@ use crate::Variables;
 /// In `batch.launcher`, this stands for the host's name.
 const HOST: &str = "{host}";
 
-/// These make srun start one agent on each node, beside any other step, with all of the job's CPUs
-/// there. The end of one does not end the others, and Slurm's own PMI stays out of the way.
-const SRUN_OPTIONS: [&str; 10] = [
-    "--overlap",
-    "--whole",
-    "--ntasks-per-node=1",
-    "--mpi=none",
-    "--cpu-bind=none",
-    "--kill-on-bad-exit=0",
-    "--wait=0",
-    "--no-kill",
-    "--export=ALL",
-    "--job-name=mpictl",
-];
-
-/// These variables are hidden from srun, which would take them for options. They describe the
-/// user's tasks, and not our agents.
-const SRUN_UNWANTED: [&str; 15] = [
-    "SLURM_CPUS_PER_TASK",
-    "SRUN_CPUS_PER_TASK",
-    "SLURM_TRES_PER_TASK",
-    "SLURM_GPUS_PER_TASK",
-    "SLURM_NTASKS_PER_CORE",
-    "SLURM_NTASKS_PER_SOCKET",
-    "SLURM_NTASKS_PER_GPU",
-    "SLURM_DISTRIBUTION",
-    "SLURM_HOSTFILE",
-    "SLURM_EXACT",
-    "SLURM_EXCLUSIVE",
-    "SLURM_LABELIO",
-    "SLURM_STDINMODE",
-    "SLURM_STDOUTMODE",
-    "SLURM_STDERRMODE",
-];
-
 /// The way to start agents on other hosts.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Launcher {
-    /// One `srun` starts the agents of all hosts.
+    /// `srun` starts the agents of many hosts at once. See [`super::srun`].
     Srun,
     EachHost(Remote),
 }
@@ -93,7 +58,10 @@ impl Launcher {
             System::GridEngine => {
                 let parts = variables("SGE_ROOT").zip(variables("ARC"));
                 let usual = parts.map(|(root, arch)| format!("{root}/bin/{arch}"));
-                remote("qrsh", usual, &["-inherit", "-V"], true)
+                let mut qrsh = remote("qrsh", usual, &["-inherit", "-V"], true);
+                // A shell that stayed would die of the signals of `qsub -notify`, and end the task.
+                qrsh.options.push("exec".into());
+                qrsh
             }
         })
     }
@@ -127,25 +95,6 @@ impl Remote {
         }
         command
     }
-}
-
-/// Builds the one command that runs `agent` on every host. Without `named`, srun takes the whole
-/// allocation, whose list may be too long for an argument.
-pub fn srun(hosts: &[NodeName], named: bool, agent: &[String]) -> Command {
-    let mut command = Command::new("srun");
-    // Without --ntasks, the job's own count would win over --ntasks-per-node.
-    command
-        .args(SRUN_OPTIONS)
-        .args(["--nodes", "--ntasks"].map(|it| format!("{it}={}", hosts.len())));
-    if named {
-        let names: Vec<&str> = hosts.iter().map(NodeName::as_str).collect();
-        command.arg(format!("--nodelist={}", names.join(",")));
-    }
-    for name in SRUN_UNWANTED {
-        command.env_remove(name);
-    }
-    command.args(agent);
-    command
 }
 
 /// Finds a program in PATH, or else in the directory where the system usually keeps it.

@@ -8,9 +8,12 @@
 mod agent_command;
 mod agents;
 mod allocation;
+mod host_variables;
 mod launcher;
 mod processes;
 pub mod slurm;
+mod slurm_job;
+mod srun;
 mod system;
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use mpictl_common::ids::NodeName;
+use mpictl_common::verdict::EXIT_USAGE;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -15,6 +16,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::agent_command::NO_INPUT_REMEDY;
 use super::slurm;
 use crate::start_failure::StartFailure;
 
@@ -30,6 +32,13 @@ const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_millis(200);
 const MAX_LINE_BYTES: u64 = 1024;
 /// While this many ends are waiting to be taken, launchers' output is not read.
 const QUEUE: usize = 64;
+
+/// What qrsh prints when a host refuses a task, and what to do about it.
+const TASK_REFUSED: (&str, &str) = (
+    "didn't accept task",
+    "the parallel environment needs control_slaves TRUE (see `qconf -sp $PE`), and the job needs a \
+     slot on that host that no other task is using",
+);
 
 /// A host whose agent has ended, and the cause.
 type End = (NodeName, String);
@@ -75,6 +84,7 @@ impl Processes {
             binary: self.binary.clone(),
             last_line: String::new(),
             start_failure: None,
+            sends_token: !input.is_empty(),
         };
         let stdin = child.stdin.take();
         self.watchers.spawn(watcher.watch(child, output, self.signal.subscribe()));
@@ -122,6 +132,8 @@ struct Watcher {
     last_line: String,
     /// The first line that showed that the binary cannot start, with its cause.
     start_failure: Option<(String, StartFailure)>,
+    /// Whether the agent is to read its token from the launcher's input.
+    sends_token: bool,
 }
 
 impl Watcher {
@@ -149,6 +161,11 @@ impl Watcher {
             status
         };
         let exited = status.as_ref().is_ok_and(|status| status.code().is_some());
+        // An agent that gets no token exits with this code, and the launcher may not relay its words.
+        let is_usage = status.as_ref().is_ok_and(|it| it.code() == Some(EXIT_USAGE.into()));
+        if is_usage && self.sends_token && self.last_line.is_empty() {
+            self.last_line = format!("no token may have reached the agent; {NO_INPUT_REMEDY}");
+        }
         let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         self.report(&self.hosts, format!("{} ended ({status})", self.program), exited).await;
     }
@@ -202,6 +219,9 @@ impl Watcher {
             cause = format!("{cause}: {line}; {}", failure.explain("batch.binary"));
         } else if exited && !self.last_line.is_empty() {
             cause = format!("{cause}: {}", self.last_line);
+            if self.last_line.contains(TASK_REFUSED.0) {
+                cause = format!("{cause}; {}", TASK_REFUSED.1);
+            }
         }
         for host in hosts {
             let _ = self.ends.send((host.clone(), cause.clone())).await;

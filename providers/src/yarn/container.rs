@@ -128,5 +128,6 @@ fn offer_to_job(archives: &[u32]) -> Result<Container, ProviderError> {
         env: CONTAINER_VARIABLES.into_iter().filter_map(own).chain([tokens]).collect(),
         default_env: DEFAULT_VARIABLES.into_iter().filter_map(own).collect(),
         unpacked_archives: archives.iter().filter_map(unpacked).collect(),
+        ..Container::default()
     })
 }

@@ -22,6 +22,8 @@ pub enum Event {
     Repeat,
     /// The agent's control connection has closed.
     AgentGone,
+    /// A batch system has sent this signal to the shepherd, and so to the ranks too.
+    SignalledBySystem(Signal),
     /// Kill the ranks, report the node as lost for this cause, and exit.
     Abandon(String),
     /// Limits are in place.

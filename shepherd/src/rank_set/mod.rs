@@ -22,6 +22,7 @@ mod ranks;
 mod requests;
 #[cfg(test)]
 mod tests;
+mod user_signals;
 mod worlds;
 
 use std::time::Duration;
@@ -40,6 +41,7 @@ use self::files::Files;
 use self::lease::Lease;
 use self::ranks::Ranks;
 use self::requests::Requests;
+use self::user_signals::UserSignals;
 pub use crate::spawn::{Ending, Exit};
 
 /// How long a change that decides nothing may wait for others to share its report.
@@ -89,7 +91,12 @@ pub struct RankSet {
     files: Files,
     phase: Phase,
     stopping: Stopping,
+    /// Whether the job's client has asked for the ranks to be stopped.
     suspended: bool,
+    /// Whether we have stopped the ranks, for the client or for the lease.
+    paused: bool,
+    /// There is none unless a batch system may signal the ranks.
+    user_signals: Option<UserSignals>,
     leaving: Option<Leaving>,
     /// The share's present state, less its ranks.
     summary: pb::Report,
@@ -114,6 +121,8 @@ impl RankSet {
             phase: Phase::Preparing,
             stopping: Stopping::No,
             suspended: false,
+            paused: false,
+            user_signals: None,
             leaving: None,
             summary: pb::Report::default(),
             reported: None,
@@ -125,6 +134,11 @@ impl RankSet {
         share
     }
 
+    /// Says that a batch system may signal the ranks, which [`Event::SignalledBySystem`] then reports.
+    pub fn expect_system_signals(&mut self) {
+        self.user_signals = Some(UserSignals::new());
+    }
+
     /// Adds a world. Its ranks in this share take the next slots, in rising order.
     fn add_world(&mut self, plan: &pb::WorldPlan) {
         let (world, share) = (plan.world, self.number);
@@ -134,7 +148,7 @@ impl RankSet {
 
     /// The slot to start now, which must be answered with `Started` or `Unstartable`.
     pub fn next_to_start(&self, now: Duration) -> Option<usize> {
-        let leased = self.lease.as_ref().is_none_or(|lease| now < lease.end());
+        let leased = self.lease.as_ref().is_none_or(|it| now < it.end() && !it.holds_ranks(now));
         let may = self.phase == Phase::Live && leased && !self.suspended && !self.is_ending();
         self.ranks.next_unstarted().filter(|_| may && !self.files.are_awaited())
     }
@@ -164,27 +178,32 @@ impl RankSet {
             Stopping::Grace { kill_at } => Some(kill_at),
             Stopping::No | Stopping::Killed => None,
         };
-        let lease = self.lease.as_ref().filter(|_| self.leaving.is_none()).map(Lease::end);
-        let next =
-            [kill_at, lease, self.report_at, self.files.deadline()].into_iter().flatten().min();
+        let lease = self.lease.as_ref().filter(|_| self.leaving.is_none()).map(Lease::deadline);
+        let signal_at = self.user_signals.as_ref().and_then(UserSignals::deadline);
+        let next = [kill_at, lease, signal_at, self.report_at, self.files.deadline()]
+            .into_iter()
+            .flatten()
+            .min();
         next.filter(|_| self.phase != Phase::Exited)
     }
 
-    /// When the job's processes must be dead. `None` if there is no lease, or if the share is leaving
-    /// and they have been killed.
+    /// When the job's processes must be dead. `None` if there is no lease, if the job may be suspended
+    /// for any time, or if the share is leaving and they have been killed.
     pub fn lease_end(&self) -> Option<Duration> {
         let swept = matches!(self.phase, Phase::Swept | Phase::Drained | Phase::Exited);
-        self.lease.as_ref().filter(|_| !(swept && self.leaving.is_some())).map(Lease::end)
+        let lease = self.lease.as_ref().filter(|lease| !lease.allows_suspension());
+        lease.filter(|_| !(swept && self.leaving.is_some())).map(Lease::end)
     }
 
     pub fn handle(&mut self, event: Event, now: Duration, effects: &mut Vec<Effect>) {
         if self.phase == Phase::Exited {
             return;
         }
-        if let (Some(lease), Event::Order(_) | Event::Beat(_) | Event::Repeat) =
-            (&mut self.lease, &event)
-        {
-            lease.heard_agent(now);
+        if let Some(lease) = &mut self.lease {
+            lease.note_awake(now);
+            if matches!(event, Event::Order(_) | Event::Beat(_) | Event::Repeat) {
+                lease.heard_agent(now);
+            }
         }
         match event {
             Event::Order(order) => self.obey(order, now, effects),
@@ -203,6 +222,11 @@ impl RankSet {
                 self.abandon("its agent died", effects)
             }
             Event::AgentGone => {}
+            Event::SignalledBySystem(signal) => {
+                if let Some(signals) = &mut self.user_signals {
+                    signals.sent_by_system(signal, now);
+                }
+            }
             Event::Abandon(cause) => self.abandon(&cause, effects),
             Event::Prepared => self.advance(Phase::Preparing, Phase::Live),
             Event::Files(event) => self.hear_of_files(event),
@@ -237,6 +261,7 @@ impl RankSet {
         // Ranks that were told to stop run during their grace, even if the job is suspended.
         let idle = self.suspended && self.stopping == Stopping::No || self.has_ended();
         if let Some(lease) = &mut self.lease {
+            lease.note_awake(now);
             lease.set_ranks_idle(idle);
         }
         if let Some(cause) = self.lease.as_ref().and_then(|lease| lease.expiry(now)) {
@@ -245,6 +270,8 @@ impl RankSet {
         if matches!(self.stopping, Stopping::Grace { kill_at } if kill_at <= now) {
             self.kill(effects);
         }
+        self.pause_or_resume(now, effects);
+        self.deliver_user_signals(now, effects);
         self.move_files(now, effects);
         let more_to_start = self.ranks.next_unstarted().is_some() && !self.is_ending();
         if matches!(self.phase, Phase::Preparing | Phase::Live)
@@ -284,16 +311,19 @@ impl RankSet {
             }
             order::Kind::Undo(undo) => self.files.undo = Some(undo),
             order::Kind::Deliver(deliver) => {
-                effects.extend(Signal::try_from(deliver.signal).map(Effect::Signal));
+                if let Ok(signal) = Signal::try_from(deliver.signal)
+                    && !self.user_signals.as_mut().is_some_and(|it| it.hold(signal, now))
+                {
+                    effects.push(Effect::Signal(signal));
+                }
             }
             order::Kind::Suspend(pb::Suspend { suspended }) => {
                 if let Some(lease) = &mut self.lease {
                     lease.suspend(suspended);
                 }
-                if self.stopping == Stopping::No && suspended != self.suspended {
+                if self.stopping == Stopping::No {
                     self.suspended = suspended;
-                    // A rank could catch or ignore SIGTSTP.
-                    effects.push(Effect::Signal(if suspended { SIGSTOP } else { SIGCONT }.into()));
+                    self.pause_or_resume(now, effects);
                 }
             }
             order::Kind::ReleaseChunk(chunk) => {
@@ -315,12 +345,34 @@ impl RankSet {
         }
     }
 
+    /// Stops the ranks while the client or the lease demands it, and continues them afterwards.
+    fn pause_or_resume(&mut self, now: Duration, effects: &mut Vec<Effect>) {
+        let is_held = self.lease.as_ref().is_some_and(|lease| lease.holds_ranks(now));
+        let paused = match self.stopping {
+            Stopping::No => self.suspended || is_held,
+            Stopping::Grace { .. } => is_held,
+            Stopping::Killed => return,
+        };
+        if std::mem::replace(&mut self.paused, paused) != paused {
+            // A rank could catch or ignore SIGTSTP.
+            effects.push(Effect::Signal(if paused { SIGSTOP } else { SIGCONT }.into()));
+        }
+    }
+
+    /// Sends the ranks the forwarded signals that are due by the time `by`.
+    fn deliver_user_signals(&mut self, by: Duration, effects: &mut Vec<Effect>) {
+        if let Some(signals) = &mut self.user_signals {
+            effects.extend(signals.take_due(by).map(Effect::Signal));
+        }
+    }
+
     fn stop(&mut self, stop: pb::Stop, now: Duration, effects: &mut Vec<Effect>) {
         let deadline = now.saturating_add(Duration::from_millis(stop.grace_ms));
         match self.stopping {
             Stopping::No => {
                 self.stopping = Stopping::Grace { kill_at: deadline };
-                self.summary.stopped = true;
+                (self.summary.stopped, self.paused) = (true, false);
+                self.deliver_user_signals(Duration::MAX, effects);
                 let signal = Signal::try_from(stop.signal).unwrap_or(Signal::TERM);
                 // A suspended rank would not act on the signal.
                 let signals = [signal, SIGCONT.into()].map(Effect::Signal);

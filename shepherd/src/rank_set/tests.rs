@@ -287,10 +287,76 @@ fn suspended_ranks_run_again_only_under_a_lease_that_the_coordinator_has_renewed
             assert_eq!(rig.pass(SECOND), []);
             rig.step(Event::Beat(pb::Beat::default()));
         }
-        rig.step(Event::Beat(pb::Beat { renewed_at_ms }));
+        rig.step(Event::Beat(pb::Beat { renewed_at_ms, coordinator_is_there: false }));
         let killed = rig.step(order).contains(&Effect::Signal(Signal::KILL));
         assert_eq!(killed, renewed_at_ms == 0);
     }
+}
+
+/// Returns a running rank under a lease that a batch system's agent has just renewed.
+fn in_a_batch_job() -> Rig {
+    let mut rig = Rig::running(&[(0, 1)], Some(pb::Lease { coordinator_suspends: true, ..LEASE }));
+    rig.share.expect_system_signals();
+    rig.step(beat(0, true));
+    rig
+}
+
+fn beat(renewed_at_ms: u64, coordinator_is_there: bool) -> Event {
+    Event::Beat(pb::Beat { renewed_at_ms, coordinator_is_there })
+}
+
+#[test]
+fn ranks_are_held_for_a_suspended_coordinator_until_it_answers_or_is_gone() {
+    let (stop, resume) = (Effect::Signal(SIGSTOP.into()), Effect::Signal(SIGCONT.into()));
+    for is_there in [true, false] {
+        let mut rig = in_a_batch_job();
+        for second in 1..200 {
+            assert_eq!(rig.pass(SECOND).first(), (second == 60).then_some(&stop));
+            assert_eq!(rig.step(beat(0, true)), []);
+        }
+        // Not even the client's order lets them run without a lease.
+        assert_eq!(rig.step(Event::Order(order::Kind::Suspend(pb::Suspend::default()))), []);
+        let effects = rig.step(beat(if is_there { 199_000 } else { 0 }, is_there));
+        assert_eq!(effects.contains(&resume), is_there);
+        assert_eq!(effects.contains(&Effect::Signal(Signal::KILL)), !is_there);
+    }
+}
+
+#[test]
+fn only_the_time_that_the_shepherd_ran_counts_against_a_batch_jobs_agent() {
+    let mut rig = in_a_batch_job();
+    assert_eq!(rig.share.lease_end(), None);
+    assert_eq!(rig.pass(3600 * SECOND), [Effect::Signal(SIGSTOP.into())]);
+    let woke_at = rig.now;
+    while !rig.pass(rig.share.deadline().unwrap() - rig.now).contains(&Effect::Signal(Signal::KILL))
+    {
+        assert!(rig.now < woke_at + 10 * SECOND);
+    }
+    assert_eq!(rig.now - woke_at, 9 * SECOND);
+}
+
+#[test]
+fn a_signal_that_the_batch_system_sends_too_is_not_forwarded() {
+    let usr1 = Signal::from(nix::sys::signal::Signal::SIGUSR1);
+    let forwarded = Event::Order(order::Kind::Deliver(pb::Deliver { signal: usr1.number() }));
+    let (own, stop) =
+        (Event::SignalledBySystem(usr1), Event::Order(order::Kind::Stop(Default::default())));
+    for (events, delivered) in [
+        ([&forwarded, &own], 0),
+        ([&own, &forwarded], 0),
+        ([&forwarded, &forwarded], 1),
+        ([&forwarded, &stop], 1),
+    ] {
+        let mut rig = in_a_batch_job();
+        let mut effects: Vec<_> = events.into_iter().flat_map(|it| rig.step(it.clone())).collect();
+        effects.extend(rig.pass(SECOND));
+        assert_eq!(effects.iter().filter(|it| **it == Effect::Signal(usr1)).count(), delivered);
+    }
+    let mut rig = in_a_batch_job();
+    rig.step(own);
+    rig.pass(2 * SECOND);
+    rig.step(forwarded);
+    assert_eq!(rig.pass(SECOND), [Effect::Signal(usr1)]);
 }
 
 #[test]

@@ -4,6 +4,9 @@
 //! hangs, by the `/proc` files of a process that is stuck there, or by SIGSTOP. So the lease is held
 //! by a thread that does nothing else. That thread waits for a timer of the kernel, whose signal is
 //! SIGCONT, so the same timer also continues a shepherd that is stopped.
+//!
+//! The timer is off while a batch system may suspend the job. If the coordinator goes meanwhile, the
+//! agent kills a shepherd that is held up. If the agent dies, its death sends the SIGCONT.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -12,10 +15,12 @@ use std::time::Duration;
 
 use mpictl_common::signal::Signal;
 use mpictl_common::task;
+use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal::SIGCONT;
 use nix::sys::signal::{SigEvent, SigSet, SigevNotify};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
+use nix::unistd::getppid;
 
 use crate::shepherd::own_process::now;
 use crate::{process_tree, spawn};
@@ -34,6 +39,10 @@ struct Shared {
 }
 
 impl Shared {
+    fn kill_ranks(&self) {
+        self.ranks.iter().for_each(|pid| spawn::signal_group(*pid, Signal::KILL));
+    }
+
     fn is_overdue(&self) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= now())
     }
@@ -47,8 +56,13 @@ pub struct LeaseGuard {
 }
 
 impl LeaseGuard {
-    /// Starts the thread. SIGCONT must be blocked in every thread of the process.
-    pub fn start(&mut self) -> io::Result<()> {
+    /// Starts the thread. SIGCONT must be blocked in every thread of the process. If
+    /// `ends_with_agent`, the guard also kills the ranks once the agent is dead.
+    pub fn start(&mut self, ends_with_agent: bool) -> io::Result<()> {
+        let agent = ends_with_agent.then(getppid);
+        if ends_with_agent {
+            set_pdeathsig(SIGCONT)?;
+        }
         let event = SigEvent::new(SigevNotify::SigevSignal { signal: SIGCONT, si_value: 0 });
         let timer = Timer::new(ClockId::CLOCK_BOOTTIME, event)?;
         let shared = Arc::clone(&self.shared);
@@ -57,6 +71,10 @@ impl LeaseGuard {
                 // It can fail only for an invalid argument.
                 let _ = SigSet::from(SIGCONT).wait();
                 kill_if_overdue(&shared);
+                if agent.is_some_and(|agent| agent != getppid()) {
+                    std::thread::sleep(LOOP_TIMEOUT);
+                    lock(&shared).kill_ranks();
+                }
             }
         })?;
         self.timer = Some(timer);
@@ -101,7 +119,7 @@ fn kill_if_overdue(shared: &Mutex<Shared>) {
         if !shared.is_overdue() {
             return;
         }
-        shared.ranks.iter().for_each(|pid| spawn::signal_group(*pid, Signal::KILL));
+        shared.kill_ranks();
     }
     let find = || {
         let mut found = process_tree::descendants(std::process::id());

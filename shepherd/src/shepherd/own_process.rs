@@ -31,17 +31,18 @@ pub struct OwnProcess {
     alarm: Option<Duration>,
     /// Whether somebody has sent SIGTERM.
     pub terminated: bool,
+    /// Each SIGUSR1 and SIGUSR2 that has come, with the pid of its sender. The loop takes them.
+    pub user_signals: Vec<(Signal, u32)>,
 }
 
 impl OwnProcess {
     /// Makes this process the subreaper of its descendants, and takes over its signals.
     pub fn new(poller: &Poller) -> io::Result<Self> {
         set_child_subreaper(true)?;
-        let handled = Signal::SIGCHLD | Signal::SIGTERM;
+        // A batch system sends the last two to every process of a job, and means them for the ranks.
+        let handled = Signal::SIGCHLD | Signal::SIGTERM | Signal::SIGUSR1 | Signal::SIGUSR2;
         // When blocked, SIGPIPE and SIGXFSZ become errors of the write that caused them.
         (handled | Signal::SIGPIPE | Signal::SIGXFSZ).thread_block()?;
-        // A batch system sends these to every process of a job, and means them for the ranks.
-        (Signal::SIGUSR1 | Signal::SIGUSR2).thread_block()?;
         // The lease guard waits for this one. It continues a stopped process all the same.
         SigSet::from(Signal::SIGCONT).thread_block()?;
         let signals =
@@ -51,7 +52,7 @@ impl OwnProcess {
             .or_else(|_| TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC))?;
         poller.add(&signals, PollToken::Signals, READ)?;
         poller.add(&timer, PollToken::Wake, READ)?;
-        Ok(Self { signals, timer, alarm: None, terminated: false })
+        Ok(Self { signals, timer, alarm: None, terminated: false, user_signals: Vec::new() })
     }
 
     /// Sets the time from which every wait of the poller ends at once, until another time is set.
@@ -73,10 +74,10 @@ impl OwnProcess {
         // `wait` goes by age, but a pending SIGCHLD keeps the pid of the first child to raise it.
         let mut first = None;
         while let Some(signal) = self.signals.read_signal()? {
-            if signal.ssi_signo == Signal::SIGTERM as u32 {
-                self.terminated = true;
-            } else {
-                first.get_or_insert(signal.ssi_pid);
+            match Signal::try_from(signal.ssi_signo as i32)? {
+                Signal::SIGTERM => self.terminated = true,
+                Signal::SIGCHLD => first = first.or(Some(signal.ssi_pid)),
+                other => self.user_signals.push((other, signal.ssi_pid)),
             }
         }
         let mut exits: Vec<_> = std::iter::from_fn(spawn::reap).collect();

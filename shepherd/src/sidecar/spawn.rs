@@ -24,6 +24,7 @@ pub fn command(app: App, job_hints: &[Info]) -> pb::PmixCommand {
         ranks: app.ranks.try_into().unwrap_or(0),
         working_dir,
         env: app.env.iter().filter_map(variable).collect(),
+        chosen_env: Vec::new(),
     };
     pb::PmixCommand { app: Some(app), hosts }
 }

@@ -125,5 +125,6 @@ fn app(command: &[OsString], ranks: u32, wdir: Option<&Path>, env: &[Assignment]
         ranks,
         working_dir: wdir.map(OsString::from).unwrap_or_default().into_vec().into(),
         env: environment::for_ranks([], true, env),
+        chosen_env: env.iter().map(Assignment::name).collect(),
     }
 }

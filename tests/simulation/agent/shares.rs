@@ -174,5 +174,5 @@ impl Held {
 }
 
 fn beat(renewed_at_ms: Ms) -> pb::Beat {
-    pb::Beat { renewed_at_ms }
+    pb::Beat { renewed_at_ms, coordinator_is_there: false }
 }

@@ -72,8 +72,8 @@ impl Job {
                     self.judge(Fault::Preempted(verdict::node_lost(name, cause)));
                 }
             }
-            // The cluster loses the node.
-            ProviderNews::Abandoned(..) => {}
+            // The cluster acts on these.
+            ProviderNews::Abandoned(..) | ProviderNews::Suspended => {}
             ProviderNews::Failed(verdict) => self.judge(Fault::ProviderFailed(verdict.clone())),
         }
     }

@@ -115,7 +115,9 @@ impl Nodes {
     }
 
     pub fn link_down(&mut self, name: &NodeName) {
-        self.edit(name, NodeChange::None, |node| node.link = LinkState::Down);
+        // The provider of a fixed set is told of silent nodes after the scheduler has run.
+        let change = if self.has_roster() { NodeChange::Availability } else { NodeChange::None };
+        self.edit(name, change, |node| node.link = LinkState::Down);
     }
 
     pub fn lose(&mut self, name: &NodeName) {

@@ -28,7 +28,8 @@ pub enum Lack {
 impl Snapshot<'_> {
     pub fn wanted<'j>(&self, jobs: impl Iterator<Item = LackingJob<'j>>) -> Wanted {
         let nodes = self.nodes.iter().map(|node| (node.name().clone(), !node.is_lost())).collect();
-        let mut wanted = Wanted { nodes, ..Wanted::default() };
+        let has_silent_nodes = self.nodes.iter().any(|node| !node.is_lost() && !node.is_linked());
+        let mut wanted = Wanted { nodes, has_silent_nodes, ..Wanted::default() };
         for LackingJob { spec, owner, lack } in jobs {
             let whole = Demand::of(spec);
             wanted.ranks_per_agent = whole.fixed_shares().map(|(_, largest, _)| largest);

@@ -82,6 +82,8 @@ struct Driver {
     node: NodeName,
     poller: Rc<Poller>,
     own_process: OwnProcess,
+    /// The processes whose signals to the shepherd also go to the ranks.
+    batch_pids: Vec<u32>,
     agent: AgentLink,
     agent_events: VecDeque<AgentEvent>,
 }
@@ -91,6 +93,7 @@ impl Driver {
     fn run(&mut self) -> io::Result<()> {
         loop {
             self.abandon_if_overdue()?;
+            self.note_user_signals();
             while let Some(event) = self.agent_events.pop_front() {
                 self.handle_agent_event(event)?;
             }
@@ -173,6 +176,15 @@ impl Driver {
             }
         }
         Ok(())
+    }
+
+    /// Tells the rank set of the signals that came from the batch system. Others are ignored.
+    fn note_user_signals(&mut self) {
+        for (signal, sender) in mem::take(&mut self.own_process.user_signals) {
+            if self.batch_pids.contains(&sender) {
+                self.handle(Event::SignalledBySystem(signal.into()));
+            }
+        }
     }
 
     fn sample_limits(&mut self) {

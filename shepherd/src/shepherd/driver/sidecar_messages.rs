@@ -110,7 +110,7 @@ impl Driver {
 
     /// Builds one program of a PMIx spawn, and the list of hosts for it. `parent` is a slot.
     fn spawned_app(&self, parent: usize, command: pb::PmixCommand) -> (pb::App, pb::HostList) {
-        let pb::App { argv, ranks, working_dir, env } = command.app.unwrap_or_default();
+        let pb::App { argv, ranks, working_dir, env, .. } = command.app.unwrap_or_default();
         let mut info = vec![("host".into(), command.hosts)];
         // Open MPI always names the parent's directory, but each node has a job directory of its
         // own.

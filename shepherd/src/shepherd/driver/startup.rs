@@ -83,9 +83,13 @@ pub fn run() -> io::Result<()> {
         node,
         poller,
         own_process,
+        batch_pids: setup.container.iter().flat_map(|it| &it.batch_pids).copied().collect(),
         agent,
         agent_events,
     };
+    if !driver.batch_pids.is_empty() {
+        driver.rank_set.expect_system_signals();
+    }
     let limited = driver.launcher.limits.prepare(&driver.node, &setup, &assign);
     // This comes before any failure is handled, because the loop cleans up in the user's paths.
     if let Some(account) = &setup.account {
@@ -101,12 +105,13 @@ pub fn run() -> io::Result<()> {
 impl Driver {
     /// Prepares the launch as the job's user, and starts the threads that it needs.
     fn prepare(&mut self, setup: &pb::Setup, assign: pb::Assign) -> Result<(), pb::Verdict> {
-        let has_lease = assign.lease.is_some();
+        let lease = assign.lease;
         let directories = self.launcher.prepare(setup, assign, &mut self.pmi)?;
         let failed =
             |error| self.launcher.internal_error(format!("cannot prepare the job: {error}"));
-        if has_lease {
-            self.lease_guard.start().map_err(failed)?;
+        if let Some(lease) = lease {
+            // The agents of a cluster for one job keep no state, and never come back.
+            self.lease_guard.start(lease.coordinator_suspends).map_err(failed)?;
         }
         self.directories = directories.start(&self.poller).map_err(failed)?;
         if self.directories.is_none() {

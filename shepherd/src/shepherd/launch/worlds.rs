@@ -50,7 +50,7 @@ impl RankLauncher {
             let directory = &within(&self.job_dir, path(&app.working_dir).unwrap_or(Path::new("")));
             let name = &substitute(name, &self.named_paths(None));
             let mut env = Environment::new(&self.spec, app, directory, local_world);
-            env.add_container(&self.container);
+            env.add_container(&self.container, app);
             buffering::add_to(&mut env);
             self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
             open_mpi::add_to(&mut env, self.id, &spawned.apps, app, directory);

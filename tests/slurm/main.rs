@@ -7,6 +7,9 @@
 #[allow(unused_macros, unused_imports, clippy::new_without_default, reason = "a shared module")]
 pub mod rig;
 
+mod resources;
+mod signals;
+
 use std::path::Path;
 
 use mpictl_providers::batch::slurm;

@@ -39,15 +39,15 @@ impl SlurmJob {
         let heading = format!("JobId={id}");
         let mut lines = text.lines();
         lines.find(|line| line.split(' ').next() == Some(&heading))?;
+        let holds_gpus =
+            |(key, held): (&str, &str)| key == "GRES" && held.split(',').any(is_held_gpu);
         let mut job = Self::default();
         for line in lines.take_while(|line| !line.starts_with("JobId=")) {
             let mut fields = line.split_whitespace().filter_map(|field| field.split_once('='));
             match fields.next() {
                 Some(("JobState", state)) => job.is_suspended = state == "SUSPENDED",
-                Some(("Nodes", hosts)) => {
-                    if fields.any(|(key, held)| key == "GRES" && held.split(',').any(is_held_gpu)) {
-                        job.gpu_hosts.extend(slurm::expand(hosts).ok()?);
-                    }
+                Some(("Nodes", hosts)) if fields.any(holds_gpus) => {
+                    job.gpu_hosts.extend(slurm::expand(hosts).ok()?);
                 }
                 Some(("TresPerNode", asked)) => {
                     let others = asked.split(',').map(resource).filter(|it| name(it) != "gpu");

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
+use bytes::Bytes;
 use mpictl_proto::v1::Variable;
 
 /// The variables that are never forwarded: an outer launcher's, and mpictl's own, which may include
@@ -119,6 +120,10 @@ impl Assignment {
 
     pub fn to_pair(&self) -> (OsString, OsString) {
         (OsString::from_vec(self.name.clone()), OsString::from_vec(self.value.clone()))
+    }
+
+    pub fn name(&self) -> Bytes {
+        self.name.clone().into()
     }
 
     /// Parses `NAME=VALUE`. The value may hold any bytes, including `=`.

@@ -57,6 +57,19 @@ enum Failure {
     NameTaken,
 }
 
+impl Failure {
+    fn into_error(self, address: &Address, name: &str) -> DialError {
+        let address = address.to_string();
+        match self {
+            Self::Dns(cause) | Self::Unreachable(cause) => {
+                DialError::Unreachable { address, cause }
+            }
+            Self::Refused(cause) => DialError::Refused { address, cause },
+            Self::NameTaken => DialError::NameTaken { address, name: name.to_owned() },
+        }
+    }
+}
+
 pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, DialError> {
     let identity = credentials.identity();
     let (tunnel, name) = (credentials.tunnel.as_ref(), role_and_name(&identity).1);
@@ -82,21 +95,28 @@ pub(super) async fn dial(
         Some(tunnel) => dial_tunnel(tunnel, config).await,
         None => dial_hosts(address, config).await,
     };
-    connection.map_err(|failure| {
-        let address = address.to_string();
-        match failure {
-            Failure::Dns(cause) | Failure::Unreachable(cause) => {
-                DialError::Unreachable { address, cause }
-            }
-            Failure::Refused(cause) => DialError::Refused { address, cause },
-            Failure::NameTaken => DialError::NameTaken { address, name: name.to_owned() },
-        }
-    })
+    connection.map_err(|failure| failure.into_error(address, name))
+}
+
+/// Opens a TLS connection to the first of the address's hosts that answers, and speaks nothing over it.
+pub(super) async fn open_tls(
+    address: &Address,
+    config: Arc<ClientConfig>,
+    name: &str,
+) -> Result<TlsStream<TcpStream>, DialError> {
+    first_host(address, config).await.map_err(|failure| failure.into_error(address, name))
+}
+
+async fn first_host(
+    address: &Address,
+    config: Arc<ClientConfig>,
+) -> Result<TlsStream<TcpStream>, Failure> {
+    let attempts = address.hosts().iter().map(|host| dial_host(host.clone(), config.clone()));
+    first_of(attempts.collect()).await
 }
 
 async fn dial_hosts(address: &Address, config: Arc<ClientConfig>) -> Result<Connection, Failure> {
-    let attempts = address.hosts().iter().map(|host| dial_host(host.clone(), config.clone()));
-    let stream = first_of(attempts.collect()).await?;
+    let stream = first_host(address, config).await?;
     let ip =
         |end: io::Result<SocketAddr>| end.map(|it| Some(it.ip().to_canonical())).map_err(explain);
     let socket = stream.get_ref().0;

@@ -135,7 +135,7 @@ fn a_dry_run_prints_manifests_that_the_server_accepts_and_creates_nothing() {
     sandbox.write("pod.yaml", "metadata: {labels: {kueue.x-k8s.io/queue-name: 'no'}}");
     let run = namespace.client.mpictl("run --on kubernetes --dry-run --set kubernetes.installed=");
     let manifests = run.words("-n 8 --ppn 2 --mem-per-rank 1G true").succeed();
-    assert_mentions(&manifests, &["creates 4 pods of 2 CPUs and 2.2", "kubernetes.io/arch"]);
+    assert_mentions(&manifests, &["creates 4 pods of 2 CPUs and 2.3 GiB", "kubernetes.io/arch"]);
     let checked = namespace
         .kubectl("create --dry-run=client --output json --filename -")
         .input(&manifests)

@@ -310,7 +310,7 @@ fn published_names_cost_the_disk_their_own_size_and_outlive_the_coordinator() {
     let script = format!(
         r#"ask() {{ echo "cmd=$1" >&$PMI_FD; read -r reply <&$PMI_FD; }}
            ask 'init pmi_version=1 pmi_subversion=1'
-           for i in $(seq $1); do ask "publish_name service=s$i port=$(printf %0200d $i)"; done
+           for i in $(seq $1); do printf -v port %0200d $i; ask "publish_name service=s$i port=$port"; done
            ask 'unpublish_name service=s2'; echo ready; {GATE}
            for i in 1 2 $1; do ask "lookup_name service=s$i"; echo "$reply" | grep -c 00$i; done
            ask finalize"#

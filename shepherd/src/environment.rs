@@ -217,7 +217,7 @@ mod tests {
             job_dir: Path::new("/job"),
         };
         let mut env = Environment::new(&spec, &app, Path::new("/usr"), local);
-        env.add_container(&pb::Container::default());
+        env.add_container(&pb::Container::default(), &pb::App::default());
         let mut entries = env.entries().unwrap();
         entries.extend(of_rank(3, 1, 1, Vec::new()).unwrap());
         for expected in ["A=app", "PMI_RANK=3", "PMI_SIZE=4", "PWD=/usr", "MPI_LOCALRANKID=1"] {

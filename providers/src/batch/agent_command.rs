@@ -105,7 +105,9 @@ fn ancestors() -> Vec<u32> {
 /// Counts the GPUs that the batch system names for the job on this host. For none, it writes -1 or
 /// NoDevFiles.
 fn allocated_gpus() -> u32 {
-    let list = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].into_iter().find_map(variable);
+    let lists =
+        ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"];
+    let list = lists.into_iter().find_map(variable);
     let is_gpu = |name: &&str| !matches!(name.trim(), "" | "-1" | "NoDevFiles");
     list.unwrap_or_default().split(',').filter(is_gpu).count() as u32
 }

@@ -129,7 +129,7 @@ mod tests {
     fn a_result_fits_and_each_stream_keeps_an_unbroken_end() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut streams, mut logs) = (vec![Vec::new(); 4], Vec::new());
+            let (mut streams, mut logs) = (vec![Vec::<u8>::new(); 4], Vec::new());
             for _ in 0..random.usize(..60) {
                 let rank = random.usize(..4);
                 // Rank 0 says little.

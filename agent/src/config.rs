@@ -44,8 +44,8 @@ pub struct Config {
     pub no_early_shepherd: bool,
     /// Shows every GPU to ranks that ask for none. Set this if the GPUs were allocated to the job.
     pub open_gpus: bool,
-    /// Lets the coordinator end the agent's jobs before the agent stops. Set this if the provider tells
-    /// the coordinator of the stop, and kills an agent that takes too long.
+    /// Lets the coordinator end the agent's jobs before the agent stops. Set this if the provider kills
+    /// an agent that takes too long.
     pub stops_when_idle: bool,
     /// How long to keep trying to enrol while the coordinator cannot be reached. `None` is forever.
     pub give_up_joining: Option<Duration>,

@@ -4,6 +4,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, io};
 
 use futures_util::future::OptionFuture;
@@ -17,6 +18,10 @@ use crate::link::{ControlLink, LinkWatch, Presence, enrolment};
 use crate::shares::{NodeContext, ShareSet, SpareSlot};
 use crate::store::{AgentStore, random_incarnation};
 use crate::{AgentError, Config, Join, facts};
+
+/// How long an agent that is told to stop keeps that from the coordinator. Its provider may know the cause,
+/// and should be heard first.
+const PROVIDERS_HEAD_START: Duration = Duration::from_secs(1);
 
 /// Runs an agent until `shutdown` resolves, or until the coordinator dismisses or refuses it.
 ///
@@ -72,7 +77,14 @@ pub async fn run(
     let shutdown = async {
         shutdown.await;
         if config.stops_when_idle {
-            let _ = held_shares.wait_for(|count| *count == 0).await;
+            let announce = async {
+                tokio::time::sleep(PROVIDERS_HEAD_START).await;
+                link_watch.announce_leaving().await
+            };
+            tokio::select! {
+                _ = held_shares.wait_for(|count| *count == 0) => {}
+                never = announce => match never {},
+            }
         }
     };
     let mut link = None;

@@ -96,7 +96,8 @@ impl LinkMessage for pb::FromNode {
         match (&self.message, news_in(self)) {
             (Some(from_node::Message::Ping(_)), _) => Class::Ping,
             (_, Some(Contribution(_) | Request(_) | Fetched(_) | Traced(_))) => Class::Bulk,
-            (Some(from_node::Message::FreePort(_)), _) | (_, Some(_)) => Class::Copied,
+            (Some(from_node::Message::FreePort(_) | from_node::Message::Leaving(_)), _)
+            | (_, Some(_)) => Class::Copied,
             (_, None) => Class::First,
         }
     }

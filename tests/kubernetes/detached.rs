@@ -60,7 +60,20 @@ fn status_logs_signal_and_wait_work_while_a_job_runs_and_after_its_pods_have_end
 fn kill_works_with_only_a_kubeconfig_and_the_cluster_removes_the_rest() {
     let sandbox = Sandbox::new();
     let Some(namespace) = Namespace::new(&sandbox) else { return };
+    let secrets = r#"{"imagePullSecrets": [{"name": "registry"}]}"#;
+    namespace.kubectl("patch serviceaccount default --patch").arg(secrets).succeed();
     let job = detach(&namespace, "-n 2 --set kubernetes.keep=10s", rig::HOLD);
+    assert_eq!(namespace.pods(COORDINATOR)[0]["spec"]["imagePullSecrets"][0]["name"], "registry");
+
+    // A kubeconfig that leads elsewhere must not make the job look gone. One that has only moved will do.
+    let moved = sandbox.path("moved");
+    let elsewhere = "cp ~/.kube/config moved; sed -i 's|https://|&elsewhere.|' ~/.kube/config";
+    namespace.shell(elsewhere).succeed();
+    let refused = namespace.client.mpictl(&format!("wait {job}")).finish();
+    assert_mentions(&refused.stderr, &["leads to https://elsewhere.", "the job is at"]);
+    namespace.client.mpictl(&format!("status {job}")).env("KUBECONFIG", moved).succeed();
+    namespace.shell("mv moved ~/.kube/config").succeed();
+
     forget_jobs(&sandbox);
     namespace.client.wait_for_state(&job, "RUNNING");
     namespace.client.mpictl(&format!("kill {job}")).succeed();

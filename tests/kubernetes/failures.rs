@@ -34,13 +34,29 @@ fn restarts_replace_a_deleted_and_an_evicted_pod_after_a_checkpoint_signal() {
     assert_mentions(&verdict, &[&format!("node {job}-2 was lost: its pod was evicted")]);
 }
 
+/// A kubelet whose node shuts down sends the signal, and shows nothing in the API until the pod has ended.
+#[test]
+fn a_worker_that_is_stopped_with_no_word_in_the_api_gets_its_checkpoint_signal() {
+    let sandbox = Sandbox::new();
+    let Some(namespace) = Namespace::new(&sandbox) else { return };
+    let rank = "trap 'echo saved; exit' USR2; echo attempt $MPICTL_ATTEMPT; while [ $MPICTL_ATTEMPT = 1 ]; do sleep 0.1; done";
+    let mut run = namespace.client.run("--restarts 1 --checkpoint-signal USR2").sh(rank).start();
+    run.wait_for_output("attempt 1", 1);
+    namespace.kubectl(&format!("exec {} --", namespace.pod_name(WORKERS))).sh("kill 1").finish();
+    let outcome = run.finish();
+    assert_eq!(namespace.assert_finished(&outcome), ["attempt 1", "attempt 2", "saved"]);
+    assert_mentions(&outcome.stderr, &["was lost: its agent was told to stop"]);
+}
+
 #[test]
 fn the_kernels_kill_for_the_pods_memory_is_named() {
     let sandbox = Sandbox::new();
     let Some(namespace) = Namespace::new(&sandbox) else { return };
     let small = "--set kubernetes.rank-memory=32M --set kubernetes.overhead=96M";
     // With no --mem-per-rank, only the pod's limit holds the rank.
-    let outcome = namespace.client.run(small).words("tail /dev/zero").finish();
+    // The second attempt runs in the same pod, and decides the reason.
+    let outcome =
+        namespace.client.run(small).words("--restarts 1 --restart-on any tail /dev/zero").finish();
     assert_mentions(
         &namespace.assert_failed(&outcome, 137, "oom"),
         &["out of memory", "limit is 128 MiB"],

@@ -387,6 +387,18 @@ fn ranks_wait_for_a_stopped_run_and_die_with_it() {
 }
 
 #[test]
+fn a_shepherd_that_is_stuck_while_the_rest_of_the_job_runs_loses_its_node() {
+    let script = Script::lsf();
+    let mut run = script.run("--ppn 1 --set coordinator.node-timeout=6s").sh(HOLD).start();
+    run.wait_for_output("ready", 2);
+    let rank = script.client().rank_pids(&script.client().running_job())[1];
+    kill(parent(rank).unwrap(), Signal::SIGSTOP).unwrap();
+    let ended = script.client().assert_failed(&run.finish(), 125, "node_lost");
+    assert_mentions(ended.message(), &["node b", "shepherd"]);
+    script.sandbox.assert_no_process_left();
+}
+
+#[test]
 fn a_frozen_agent_is_lost_and_a_frozen_shepherds_ranks_die_with_their_agent() {
     let script = Script::lsf();
     let mut run = script.run("--ppn 1 --set coordinator.node-timeout=6s").sh(HOLD).start();

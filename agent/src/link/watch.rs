@@ -10,7 +10,7 @@ use std::time::Duration;
 use mpictl_common::ids::AttemptId;
 use mpictl_common::lanes::Outbox;
 use mpictl_common::transport::{DialError, Route, Transport};
-use mpictl_proto::v1::{Beat, FromNode, News, ShareNews, from_node, news};
+use mpictl_proto::v1::{Beat, FromNode, Leaving, News, ShareNews, from_node, news};
 use tokio::sync::{Mutex, watch};
 
 /// The shortest interval that a coordinator asks for. The agent uses it until a Welcome gives the
@@ -44,6 +44,31 @@ impl LinkWatch {
     /// Builds the Beat for a lease that was last renewed at this time.
     pub fn beat(&self, renewed_at_ms: u64) -> Beat {
         Beat { renewed_at_ms, coordinator_is_there: *self.coordinator_is_there.borrow() }
+    }
+
+    /// Tells the coordinator, on this link and on each later one, that the agent is about to stop.
+    pub async fn announce_leaving(&self) -> Infallible {
+        let mut links = self.current.subscribe();
+        loop {
+            let link = links.borrow_and_update().clone();
+            if let Some(link) = link {
+                let message = Some(from_node::Message::Leaving(Leaving {}));
+                let _ = link.outbox.send_when_room(FromNode { message, number: 0 }).await;
+            }
+            // This wait cannot fail, since we hold a sender.
+            let _ = links.changed().await;
+        }
+    }
+
+    /// Waits until the coordinator has answered pings for about `length`. Time in which either end is
+    /// stopped does not count.
+    pub async fn answered_for(&self, length: Duration) {
+        let (mut renewals, mut counted) = (self.renewed_at_ms.subscribe(), Duration::ZERO);
+        while counted < length {
+            let last = *renewals.borrow_and_update();
+            let _ = renewals.wait_for(|at| *at != last).await;
+            counted += self.heartbeat.borrow().unwrap_or(FASTEST_HEARTBEAT);
+        }
     }
 
     /// Makes every share send a Beat once in each heartbeat, even while the link is down. That

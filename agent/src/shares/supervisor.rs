@@ -276,10 +276,16 @@ impl ShareSupervisor {
             };
             timeout(exit_timeout, shepherd.exit()).await.is_ok()
         };
+        let stuck = async {
+            tokio::select! {
+                () = watchdog.outlived_lease(ShareLease::new(self, terms), &self.mailbox) => {}
+                () = watchdog.stuck_alone(terms, &self.link_watch) => {}
+            }
+        };
         let exited = tokio::select! {
             biased;
             exited = relay_until_exit => exited,
-            () = watchdog.outlived_lease(ShareLease::new(self, terms), &self.mailbox) => {
+            () = stuck => {
                 lost.get_or_insert_with(|| verdict::node_lost(node, STUCK_SHEPHERD));
                 false
             }

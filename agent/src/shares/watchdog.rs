@@ -6,8 +6,9 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-use super::lease::ShareLease;
+use super::lease::{LeaseTerms, ShareLease};
 use super::mailbox::Mailbox;
+use crate::link::LinkWatch;
 
 /// The pause before each probe. A healthy shepherd has ended its ranks before the first.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -74,6 +75,27 @@ impl Watchdog {
             // The answer shows that the shepherd has stopped its ranks, so they need no lease.
             if answered && was_paused {
                 mailbox.wait_for_suspended(false).await;
+            }
+        }
+    }
+
+    /// Resolves if the shepherd does not answer for its lease's length, while the agent runs and the
+    /// coordinator answers. This stands in for the lease of a job that may be suspended at any time.
+    pub async fn stuck_alone(&self, terms: LeaseTerms, link_watch: &LinkWatch) {
+        let LeaseTerms::Known(terms, _) = terms else { return std::future::pending().await };
+        let (mut ended, length) = (self.ended.subscribe(), Duration::from_millis(terms.agent_ms));
+        loop {
+            let _ = link_watch.coordinator_is_there.subscribe().wait_for(|it| *it).await;
+            let has_ended = *ended.borrow_and_update();
+            let silence = async {
+                link_watch.answered_for(length / 4).await;
+                self.probe_due.notify_one();
+                link_watch.answered_for(length).await;
+            };
+            tokio::select! {
+                biased;
+                _ = ended.changed() => {}
+                () = silence, if !has_ended => return,
             }
         }
     }

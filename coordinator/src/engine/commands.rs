@@ -46,6 +46,7 @@ pub enum NodeMessage {
     Ping(pb::Heartbeat),
     FreePort(u32),
     News(AttemptId, Box<pb::news::Kind>),
+    Leaving,
     Goodbye,
 }
 
@@ -221,6 +222,10 @@ impl Engine {
                 NodeMessage::Ping(heartbeat) => Event::Ping(node, heartbeat),
                 NodeMessage::News(attempt, news) => Event::News(node, attempt, news),
                 NodeMessage::FreePort(port) => Event::FreePort(node, port),
+                NodeMessage::Leaving => Event::Provider(ProviderNews::Preempting(
+                    node,
+                    "its agent was told to stop".into(),
+                )),
                 NodeMessage::Goodbye => Event::Goodbye(node),
             });
         }

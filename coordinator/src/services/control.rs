@@ -168,6 +168,7 @@ fn parse(message: pb::FromNode) -> Result<NodeMessage, MessageFault> {
         Message::Hello(_) | Message::UrgentLaneOf(_) => Err(MessageFault::Malformed),
         Message::Ping(heartbeat) => Ok(NodeMessage::Ping(heartbeat)),
         Message::FreePort(port) => Ok(NodeMessage::FreePort(port)),
+        Message::Leaving(_) => Ok(NodeMessage::Leaving),
         Message::Goodbye(_) => Ok(NodeMessage::Goodbye),
         Message::News(pb::ShareNews { id, news }) => {
             let id = id.and_then(|id| AttemptId::try_from(&id).ok());

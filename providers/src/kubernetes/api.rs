@@ -10,6 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, ObjectMeta};
 use kube::api::{AttachParams, AttachedProcess, DeleteParams, GetParams, ListParams, Patch};
 use kube::api::{PatchParams, WatchEvent, WatchParams};
 use kube::core::Request;
+use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::trust::{ByteStream, Tunnel};
 use mpictl_common::units::show_duration;
 use mpictl_common::verdict;
@@ -17,13 +18,15 @@ use mpictl_proto::v1::Verdict;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::pod_state::Pod;
 use crate::ProviderError;
 
 /// A call that takes longer counts as failed.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a job that is under way bears with a server that is away.
+const PERSISTENCE: Duration = Duration::from_secs(600);
 /// How long the server keeps one watch open.
 pub const WATCH_TIME: Duration = Duration::from_secs(240);
 /// How much of an attached pod's input may wait to be sent.
@@ -161,7 +164,7 @@ pub fn quote(message: &str) -> String {
 #[derive(Clone)]
 pub struct Api {
     client: kube::Client,
-    server: String,
+    pub server: String,
     pub namespace: String,
 }
 
@@ -172,12 +175,12 @@ impl Api {
     }
 
     pub async fn create(&self, kind: Kind, object: &Value) -> Result<ObjectMeta, ApiError> {
-        self.post(kind, object, "").await
+        Ok(self.post::<Object<IgnoredAny>>(kind, object, "").await?.metadata)
     }
 
-    /// Asks whether the server would create the object now.
-    pub async fn try_create(&self, kind: Kind, object: &Value) -> Result<(), ApiError> {
-        self.post(kind, object, "&dryRun=All").await.map(drop)
+    /// Asks whether the server would create the object now, and returns it as it would then be.
+    pub async fn try_create(&self, kind: Kind, object: &Value) -> Result<Value, ApiError> {
+        self.post(kind, object, "&dryRun=All").await
     }
 
     /// Returns `None` if there is no such object.
@@ -280,13 +283,18 @@ impl Api {
 
     /// Creates an object. A field that the server does not know is an error, so a mistake in a template
     /// is not ignored.
-    async fn post(&self, kind: Kind, object: &Value, query: &str) -> Result<ObjectMeta, ApiError> {
+    async fn post<T: DeserializeOwned>(
+        &self,
+        kind: Kind,
+        object: &Value,
+        query: &str,
+    ) -> Result<T, ApiError> {
         let path = kind.path(&self.namespace);
         let request = http::Request::post(format!("{path}?fieldValidation=Strict{query}"))
             .header(http::header::CONTENT_TYPE, "application/json")
             .body(object.to_string().into_bytes())
             .map_err(kube::core::request::Error::BuildRequest);
-        Ok(self.send::<Object<IgnoredAny>>(kind, "create", request).await?.metadata)
+        self.send(kind, "create", request).await
     }
 
     async fn send<T: DeserializeOwned>(
@@ -322,6 +330,22 @@ impl Api {
 
     fn pods(&self) -> kube::Api<PodResource> {
         kube::Api::namespaced(self.client.clone(), &self.namespace)
+    }
+}
+
+/// Makes a call that does no harm when repeated, until it works, fails for good, or has failed for
+/// [`PERSISTENCE`].
+pub async fn persist<T, F: Future<Output = Result<T, ApiError>>>(
+    call: impl Fn() -> F,
+) -> Result<T, ApiError> {
+    let (deadline, mut backoff) = (Instant::now() + PERSISTENCE, Backoff::default());
+    loop {
+        match call().await {
+            Err(error) if error.cause == Cause::Passing && Instant::now() < deadline => {
+                backoff.pause(LONGEST_PAUSE).await;
+            }
+            answer => return answer,
+        }
     }
 }
 

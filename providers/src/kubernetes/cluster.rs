@@ -20,6 +20,8 @@ pub struct Cluster {
     context: Option<String>,
     /// `None` is the context's namespace.
     pub namespace: Option<String>,
+    /// The API server's URL, once the cluster has been opened. Many kubeconfigs share a context's name.
+    server: Option<String>,
 }
 
 impl Cluster {
@@ -37,6 +39,7 @@ impl Cluster {
             files: existing.filter_map(|file| std::path::absolute(file).ok()).collect(),
             context: settings.text("kubernetes.context").map(str::to_owned),
             namespace: settings.parse("kubernetes.namespace", object_name)?,
+            server: None,
         })
     }
 
@@ -51,7 +54,18 @@ impl Cluster {
         let namespace = object_name(namespace)
             .map_err(|rule| ProviderError::usage(format!("namespace {namespace:?}: {rule}")))?;
         let api = Api::new(config, namespace.clone()).map_err(|error| self.unusable(error))?;
-        Ok((api, Self { files: self.files.clone(), context, namespace: Some(namespace) }))
+        if let Some(server) = self.server.as_ref().filter(|server| **server != api.server) {
+            return Err(
+                self.unusable(format!("it leads to {}, and the job is at {server}", api.server))
+            );
+        }
+        let (namespace, server) = (Some(namespace), Some(api.server.clone()));
+        Ok((api, Self { files: self.files.clone(), context, namespace, server }))
+    }
+
+    /// Returns the same server and namespace, as reached by the files and the context of `other`.
+    pub fn reached_by(&self, other: Self) -> Self {
+        Self { files: other.files, context: other.context, ..self.clone() }
     }
 
     async fn read_files(&self) -> Result<(kube::Config, Option<String>), ProviderError> {

@@ -1,6 +1,7 @@
 //! Finds a job on Kubernetes by its own id or its Job's name. The job's coordinator answers for it while
 //! that lives. Afterwards, answers come from the result that it left.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use mpictl_proto::v1::{Application, JobState, JobStatus, Remains, Verdict};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
-use super::api::{Api, Kind, Object};
+use super::api::{Api, Kind, Object, persist};
 use super::cluster::Cluster;
 use super::manifests::{JobName, NAME_NOTE, RANKS_NOTE, Role, USER_NOTE};
 use super::pod_state::{Pod, PodState};
@@ -50,6 +51,8 @@ pub struct KubernetesJob {
     known: Mutex<JobStatus>,
     /// Whether the ended job has left output, once that is known.
     has_logs: OnceLock<bool>,
+    /// A command waits for the job's end, so it bears with a server that is away.
+    is_awaited: AtomicBool,
     runtime: Arc<dyn Runtime>,
 }
 
@@ -70,6 +73,7 @@ impl KubernetesJob {
             route: Err("it has ended".to_owned()).into(),
             known: JobStatus { id: name.0.to_string(), ..described }.into(),
             has_logs: OnceLock::new(),
+            is_awaited: false.into(),
             runtime: runtime.clone(),
         }
     }
@@ -122,12 +126,16 @@ impl KubernetesJob {
     async fn ask_cluster(&self) -> Result<Sighting, ProviderError> {
         let (api, name) = (&self.connected().await?.0, self.name.to_string());
         let selector = self.name.pod_selector(Role::Coordinator);
-        let (job, mut pods) = tokio::try_join!(
-            api.get::<Job>(Kind::Job, &name),
-            api.list::<Pod>(Kind::Pod, &selector)
-        )?;
-        // The result is read last, since a coordinator saves it before its pod ends.
-        let saved = result::read(api, self.name).await?;
+        let ask = || async {
+            let (job, pods) = tokio::try_join!(
+                api.get::<Job>(Kind::Job, &name),
+                api.list::<Pod>(Kind::Pod, &selector)
+            )?;
+            // The result is read last, since a coordinator saves it before its pod ends.
+            Ok((job, pods, result::read(api, self.name).await?))
+        };
+        let is_awaited = self.is_awaited.load(Ordering::Relaxed);
+        let (job, mut pods, saved) = if is_awaited { persist(ask).await } else { ask().await }?;
         let Some(job) = job else {
             if self.known().user.is_empty() {
                 return Err(ProviderError::Refused(format!(
@@ -195,9 +203,14 @@ impl KubernetesJob {
     }
 
     async fn connected(&self) -> Result<&(Api, Cluster), ProviderError> {
+        let current = || Ok::<_, ProviderError>(Cluster::of_settings(&self.runtime.settings()?)?);
         let open = async || match self.record.as_ref().and_then(JobRecord::cluster) {
-            Some(recorded) => recorded.open().await,
-            None => Cluster::of_settings(&self.runtime.settings()?)?.open().await,
+            Some(recorded) => match recorded.open().await {
+                // The kubeconfig of that time may be gone, and today's may lead to the same server.
+                Err(error) => recorded.reached_by(current()?).open().await.map_err(|_| error),
+                opened => opened,
+            },
+            None => current()?.open().await,
         };
         self.connection.get_or_try_init(open).await
     }
@@ -269,6 +282,7 @@ impl RemoteJob for KubernetesJob {
 
     async fn wait_for_end(&self) -> Result<(), ProviderError> {
         while !matches!(self.look().await?, Sighting::Ended(_)) {
+            self.is_awaited.store(true, Ordering::Relaxed);
             sleep(POLL * 4).await;
         }
         Ok(())

@@ -166,7 +166,9 @@ impl Inputs<'_> {
     /// Fails if the job asks for nodes in a way that Kubernetes has no rule for.
     pub fn manifests(&self) -> Result<Manifests, String> {
         let size = PodSize::new(self.spec, self.config);
-        let coordinator = self.coordinator();
+        let mut coordinator = self.coordinator();
+        // It runs the same binary and image as the workers.
+        selection::require(&mut coordinator["spec"], &selection::of_architecture(self.spec)?);
         let account =
             if self.config.service_account.is_some() { Vec::new() } else { self.account() };
         Ok(Manifests {
@@ -317,6 +319,15 @@ impl Inputs<'_> {
 }
 
 impl Manifests {
+    /// Gives the coordinator the pull secrets of a worker as the server would admit it. Those may come from
+    /// the worker's service account, which is not the coordinator's.
+    pub fn share_pull_secrets(&mut self, admitted_worker: &Value) {
+        if let Some(secrets) = admitted_worker["spec"].get("imagePullSecrets") {
+            self.coordinator["spec"]["imagePullSecrets"] = secrets.clone();
+            self.job["spec"]["template"]["spec"]["imagePullSecrets"] = secrets.clone();
+        }
+    }
+
     /// Writes the manifests as YAML documents, for `--dry-run`.
     pub fn show(&self, spec: &Spec) -> Result<String, String> {
         let yaml =

@@ -11,9 +11,21 @@ use super::handover::{EXIT_CUT_SHORT, SENT_BINARY};
 use super::manifests::Role;
 use crate::start_failure::StartFailure;
 
-/// How long the pull of an image may keep failing. The kubelet tries again after 10 s, so one hiccup of
-/// a registry ends no job.
+/// How long the pull of an image may fail for a lasting cause. The kubelet tries again after 10 s.
 const PULL_TIMEOUT: Duration = Duration::from_secs(15);
+/// What registries and runtimes say when the image's name or the credentials are wrong. Any other failure
+/// may pass, and is left to the job's own timeout.
+const LASTING_PULL_CAUSES: [&str; 9] = [
+    "not found",
+    "manifest unknown",
+    "does not exist",
+    "no match for platform",
+    "denied",
+    "unauthorized",
+    "forbidden",
+    "authorization failed",
+    "dial tcp: lookup",
+];
 
 pub type Pod = Object<PodStatus>;
 
@@ -38,6 +50,8 @@ pub struct PodEnd {
     pub cause: String,
     /// The end was not the pod's own fault, so another pod may do better.
     pub was_taken_away: bool,
+    /// The kubelet has seen the container exit. Otherwise a controller gave up on it, and it may still run.
+    pub is_confirmed: bool,
 }
 
 impl Pod {
@@ -53,12 +67,15 @@ impl Pod {
         let terminated = state.and_then(|it| it.terminated.as_ref());
         let removal = self.removal();
         if terminated.is_some() || matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")) {
-            return PodState::Ended(match (removal, terminated) {
-                (Some(cause), _) => PodEnd { cause, was_taken_away: true },
-                (None, Some(end)) if end.reason.as_deref() != Some("ContainerStatusUnknown") => {
-                    explain_exit(role, end)
+            let exit =
+                terminated.filter(|end| end.reason.as_deref() != Some("ContainerStatusUnknown"));
+            let is_confirmed = exit.is_some();
+            return PodState::Ended(match (removal, exit) {
+                (Some(cause), _) => PodEnd { cause, was_taken_away: true, is_confirmed },
+                (None, Some(end)) => explain_exit(role, end),
+                (None, None) => {
+                    PodEnd { cause: self.failure(), was_taken_away: false, is_confirmed }
                 }
-                (None, _) => PodEnd { cause: self.failure(), was_taken_away: false },
             });
         }
         if let Some(cause) = removal {
@@ -152,13 +169,13 @@ fn explain_exit(role: Role, end: &ContainerStateTerminated) -> PodEnd {
         (_, Some(failure)) => failure.explain("kubernetes.binary"),
         _ => format!("its container exited with code {} ({last_line})", end.exit_code),
     };
-    PodEnd { cause, was_taken_away: end.exit_code == EXIT_CUT_SHORT }
+    PodEnd { cause, was_taken_away: end.exit_code == EXIT_CUT_SHORT, is_confirmed: true }
 }
 
 /// Decides when the failed pulls of one pod's image are more than a hiccup.
 #[derive(Debug, Default)]
 pub struct PullFailures {
-    /// When the first came, and its cause. Later ones may say only that the kubelet is backing off.
+    /// When the first lasting one came, and its cause. Later ones may say only that the kubelet is backing off.
     first: Option<(Instant, String)>,
 }
 
@@ -166,7 +183,12 @@ impl PullFailures {
     /// Takes in the pod's present state. Returns the cause and the remedy once it is time to give up.
     pub fn judge(&mut self, state: &PodState, now: Instant) -> Option<String> {
         let PodState::PullFailed(cause) = state else { return None };
-        let (since, cause) = self.first.get_or_insert_with(|| (now, cause.clone()));
+        let said = cause.to_lowercase();
+        let is_lasting = LASTING_PULL_CAUSES.iter().any(|it| said.contains(it));
+        if self.first.is_none() && is_lasting && !said.contains("timeout") {
+            self.first = Some((now, cause.clone()));
+        }
+        let (since, cause) = self.first.as_ref()?;
         (now >= *since + PULL_TIMEOUT).then(|| with_pull_remedy(cause))
     }
 }
@@ -192,10 +214,16 @@ mod tests {
             json!({ "reason": "Evicted", "message": "Low on\nmemory.", "containerStatuses": killed }),
         );
         let cause = "its pod was evicted (Low on memory)".into();
-        assert_eq!(evicted, PodState::Ended(PodEnd { cause, was_taken_away: true }));
+        assert_eq!(
+            evicted,
+            PodState::Ended(PodEnd { cause, was_taken_away: true, is_confirmed: true })
+        );
         let refused = state(json!({ "phase": "Failed", "reason": "OutOfcpu" }));
         let cause = "its pod failed (OutOfcpu)".into();
-        assert_eq!(refused, PodState::Ended(PodEnd { cause, was_taken_away: false }));
+        assert_eq!(
+            refused,
+            PodState::Ended(PodEnd { cause, was_taken_away: false, is_confirmed: false })
+        );
     }
 
     #[test]
@@ -209,13 +237,16 @@ mod tests {
     }
 
     #[test]
-    fn a_pull_is_given_up_with_its_first_cause_once_it_has_kept_failing() {
+    fn a_pull_is_given_up_with_its_first_cause_once_it_has_kept_failing_for_a_lasting_one() {
         let failed = |reason, message| {
             state(
                 json!({ "containerStatuses": container(json!({ "waiting": { "reason": reason, "message": message } })) }),
             )
         };
         let (mut failures, start) = (PullFailures::default(), Instant::now());
+        let busy = failed("ErrImagePull", "503 Service Unavailable");
+        assert_eq!(failures.judge(&busy, start), None);
+        assert_eq!(failures.judge(&busy, start + PULL_TIMEOUT * 10), None);
         assert_eq!(failures.judge(&failed("ErrImagePull", "denied"), start), None);
         assert_eq!(failures.judge(&PodState::Running, start + PULL_TIMEOUT), None);
         let cause =

@@ -19,6 +19,11 @@ pub fn expressions(spec: &Spec) -> Result<Vec<Value>, String> {
     spec.constraints().iter().map(expression).collect()
 }
 
+/// Returns those of [`expressions`] that test the architecture.
+pub fn of_architecture(spec: &Spec) -> Result<Vec<Value>, String> {
+    Ok(expressions(spec)?.into_iter().filter(|it| it["key"] == ARCH_LABEL).collect())
+}
+
 /// Makes a pod's specification demand these expressions, besides what it demands already.
 pub fn require(pod_spec: &mut Value, expressions: &[Value]) {
     if expressions.is_empty() {

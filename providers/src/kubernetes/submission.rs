@@ -13,10 +13,10 @@ use mpictl_common::trust::{Address, DEFAULT_PORT, JoinToken, Key, enrol_through}
 use mpictl_common::units::show_duration;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{Application, JobStatus, Remains, Verdict};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::api::{Api, ApiError, Cause, Kind};
+use super::api::{Api, ApiError, Cause, Kind, persist};
 use super::cluster::Cluster;
 use super::coordinator_pod::Instructions;
 use super::manifests::{JobName, Manifests, Owner, Role};
@@ -34,15 +34,15 @@ pub const TOKEN_KEY: &str = "token";
 
 /// The time between tries at a call, and between looks at a pod's events while nothing changes.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// How long a step that has failed waits for the pod's end, which tells the user more.
-const END_REPORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long `run` tries to reach a coordinator whose pod runs. If that pod ends, its end tells the user more.
+const ENROLMENT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long `run` waits for its pods to be gone. They go by themselves after that.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Creates the job's objects, starts its coordinator, and returns the route to it.
 pub(super) async fn submit(
     deployer: &PodDeployer,
-    prepared: Prepared,
+    mut prepared: Prepared,
     spec: &Spec,
     runtime: &dyn Runtime,
     deployment: &mut Deployment,
@@ -60,7 +60,8 @@ pub(super) async fn submit(
         let starter =
             Starter { submission: &submission, may_queue: spec.queue_timeout().is_some() };
         // This finds most mistakes before there is anything to remove.
-        starter.await_admission(&prepared.manifests.worker, &mut report).await?;
+        let worker = starter.await_admission(&prepared.manifests.worker, &mut report).await?;
+        prepared.manifests.share_pull_secrets(&worker);
         deployment.set_remote(submission.clone());
         starter.start(prepared, secret, deployer.node_timeout, spec, &mut report).await
     };
@@ -123,26 +124,32 @@ impl Starter<'_> {
             };
             report("starting the coordinator".into());
             handover::send(attached, binary, &instructions).await;
-            let failure = match enrol(api, pod.clone(), &token).await {
-                Ok(route) => return Ok(route),
-                Err(failure) => failure,
-            };
-            if !matches!(failure, ProviderError::Refused(_)) {
-                sleep(END_REPORT_TIMEOUT).await;
+            let deadline = Instant::now() + ENROLMENT_TIMEOUT;
+            loop {
+                match enrol(api, pod.clone(), &token).await {
+                    Err(error)
+                        if !matches!(error, ProviderError::Refused(_))
+                            && Instant::now() < deadline =>
+                    {
+                        report(format!("starting the coordinator: {error}"));
+                    }
+                    answer => return answer,
+                }
+                sleep(RETRY_INTERVAL).await;
             }
-            Err(failure)
         };
         let route = tokio::select! {
             route = connect => route?,
             verdict = self.submission.died() => return Err(verdict.into()),
         };
-        api.patch(
-            Kind::Job,
-            &name.to_string(),
-            &json!({ "spec": { "activeDeadlineSeconds": null } }),
-        )
-        .await?;
+        self.change_job(json!({ "activeDeadlineSeconds": null })).await?;
         Ok(route)
+    }
+
+    /// Sets these fields of the Job's specification.
+    async fn change_job(&self, fields: Value) -> Result<(), ApiError> {
+        let (name, change) = (self.submission.name.to_string(), json!({ "spec": fields }));
+        persist(|| self.submission.api.patch(Kind::Job, &name, &change)).await
     }
 
     /// Creates the Job and what it owns, and returns it as an owner. The Job may make its pod only once
@@ -166,24 +173,24 @@ impl Starter<'_> {
         try_join_all(others.into_iter().chain([(Kind::Secret, secret)]).map(&create)).await?;
         try_join_all(bindings.into_iter().map(&create)).await?;
         self.await_admission(&manifests.coordinator, report).await?;
-        api.patch(Kind::Job, &name.to_string(), &json!({ "spec": { "parallelism": 1 } })).await?;
+        self.change_job(json!({ "parallelism": 1 })).await?;
         Ok(owner)
     }
 
-    /// Returns once the server would create this pod.
-    async fn await_admission(
-        &self,
-        pod: &serde_json::Value,
-        report: Report<'_>,
-    ) -> Result<(), ApiError> {
+    /// Waits until the server would create this pod, and returns it as it would then be.
+    async fn await_admission(&self, pod: &Value, report: Report<'_>) -> Result<Value, ApiError> {
+        let try_create = || self.submission.api.try_create(Kind::Pod, pod);
+        // A server that cannot be reached at all is named at once.
+        let mut answer = try_create().await;
         loop {
-            match self.submission.api.try_create(Kind::Pod, pod).await {
+            match answer {
                 Err(error) if error.cause == Cause::Quota && self.may_queue => {
                     report(format!("waiting for the quota: {error}"));
                 }
                 other => return other,
             }
             sleep(RETRY_INTERVAL).await;
+            answer = persist(try_create).await;
         }
     }
 

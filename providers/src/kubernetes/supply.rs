@@ -133,7 +133,8 @@ impl<'a> Supplier<'a> {
         };
         let is_first_set = wanted.unplaced.is_some() && !self.workers.has_lost_one;
         let answers = join_all(numbers.map(create)).await;
-        self.obstacle = None;
+        // Why a pod did not start still matters while the next one tries.
+        self.obstacle.take_if(|_| !self.workers.has_lost_one);
         for (number, name, answer) in answers {
             match answer {
                 Ok(_) => {
@@ -157,8 +158,8 @@ impl<'a> Supplier<'a> {
         Ok(lacking > MAX_CALLS)
     }
 
-    fn pause(&mut self, error: &ApiError) {
-        self.obstacle = Some(error.to_string());
+    fn pause(&mut self, cause: &impl ToString) {
+        self.obstacle = Some(cause.to_string());
         self.retry_at = Instant::now() + RETRY_INTERVAL / 2;
     }
 
@@ -210,6 +211,7 @@ impl<'a> Supplier<'a> {
             match action {
                 Action::HandOver(name) => self.to_hand_over.push_back(name),
                 Action::Delete(name) => self.delete(name),
+                Action::Pause(cause) => self.pause(&cause),
                 Action::Tell(message) => self.link.tell(message).await,
             }
         }

@@ -17,6 +17,8 @@ use crate::link::ProviderMessage;
 pub enum Action {
     HandOver(NodeName),
     Delete(NodeName),
+    /// Create no pod for a while, since one did not start for this cause.
+    Pause(String),
     Tell(ProviderMessage),
 }
 
@@ -39,11 +41,18 @@ pub struct Workers {
     pods: BTreeMap<NodeName, Worker>,
     /// A pod has gone, so the room that the job's first pods had may not be free yet.
     pub has_lost_one: bool,
+    /// Some pod has joined, so the manifest is sound.
+    is_proven: bool,
 }
 
 impl Workers {
     pub fn new(ranks_per_pod: u32) -> Self {
-        Self { ranks_per_pod: ranks_per_pod.max(1), pods: BTreeMap::new(), has_lost_one: false }
+        Self {
+            ranks_per_pod: ranks_per_pod.max(1),
+            pods: BTreeMap::new(),
+            has_lost_one: false,
+            is_proven: false,
+        }
     }
 
     /// Counts the pods that are still to be created.
@@ -61,18 +70,23 @@ impl Workers {
 
     /// Takes in what the coordinator wants, and the time. Returns a verdict if a pod cannot be had.
     pub fn review(&mut self, wanted: &Wanted, now: Instant) -> Result<Vec<Action>, Verdict> {
+        let (mut unpulled, mut actions) = (Vec::new(), Vec::new());
         for (name, worker) in &mut self.pods {
             worker.has_joined |= wanted.nodes.contains_key(name);
-            if let Some(cause) = worker.pulls.judge(&worker.state, now) {
-                return Err(unstarted(name, &cause));
-            }
+            self.is_proven |= worker.has_joined;
+            unpulled
+                .extend(worker.pulls.judge(&worker.state, now).map(|cause| (name.clone(), cause)));
+        }
+        for (name, cause) in unpulled {
+            actions.extend(self.replace_unstarted(name, &cause)?);
         }
         let dead = self.pods.keys().filter(|name| wanted.nodes.get(name) == Some(&false));
         // A spawn that was refused leaves pods that nothing waits for.
-        let is_unscheduled = |(_, it): &(_, &Worker)| matches!(it.state, PodState::Unscheduled(_));
-        let surplus = self.starting().filter(|_| wanted.ranks == 0).filter(is_unscheduled);
+        let cannot_join_yet = |(_, it): &(_, &Worker)| it.state != PodState::Running;
+        let surplus = self.starting().filter(|_| wanted.ranks == 0).filter(cannot_join_yet);
         let unwanted: Vec<_> = dead.chain(surplus.map(|(name, _)| name)).cloned().collect();
-        Ok(unwanted.into_iter().map(|name| self.give_up(name)).collect())
+        actions.extend(unwanted.into_iter().map(|name| self.give_up(name)));
+        Ok(actions)
     }
 
     /// Takes in a pod's state. Returns a verdict if another pod would most likely fail in the same way.
@@ -87,18 +101,20 @@ impl Workers {
             _ if was == state => Vec::new(),
             PodState::Unscheduled(_) | PodState::Preparing | PodState::PullFailed(_) => Vec::new(),
             PodState::Running => vec![Action::HandOver(name)],
-            PodState::Broken(cause) => return Err(unstarted(&name, &cause)),
+            PodState::Broken(cause) => self.replace_unstarted(name, &cause)?,
             PodState::Leaving(cause) => {
                 self.has_lost_one = true;
                 vec![Action::Tell(ProviderMessage::Preempting(name, cause))]
             }
             PodState::Ended(end) if worker.has_joined || end.was_taken_away => {
-                vec![
-                    Action::Tell(ProviderMessage::Lost(name.clone(), end.cause)),
-                    self.give_up(name),
-                ]
+                let tell = if end.is_confirmed {
+                    ProviderMessage::Lost
+                } else {
+                    ProviderMessage::Abandoned
+                };
+                vec![Action::Tell(tell(name.clone(), end.cause)), self.give_up(name)]
             }
-            PodState::Ended(end) => return Err(unstarted(&name, &end.cause)),
+            PodState::Ended(end) => self.replace_unstarted(name, &end.cause)?,
         })
     }
 
@@ -153,15 +169,20 @@ impl Workers {
         self.pods.iter().filter(|(_, it)| !it.has_joined && !it.is_leaving())
     }
 
+    /// Gives up a pod that did not start. Returns a verdict instead, unless another one has started.
+    fn replace_unstarted(&mut self, name: NodeName, cause: &str) -> Result<Vec<Action>, Verdict> {
+        let text = format!("worker {name} did not start: {cause}");
+        match self.is_proven {
+            true => Ok(vec![Action::Pause(text), self.give_up(name)]),
+            false => Err(verdict::internal(text)),
+        }
+    }
+
     fn give_up(&mut self, name: NodeName) -> Action {
         self.pods.remove(&name);
         self.has_lost_one = true;
         Action::Delete(name)
     }
-}
-
-fn unstarted(name: &NodeName, cause: &str) -> Verdict {
-    verdict::internal(format!("worker {name} did not start: {cause}"))
 }
 
 #[cfg(test)]
@@ -187,7 +208,11 @@ mod tests {
                     cluster.insert(name, PodState::Preparing);
                 }
                 let (name, state) = random.choice(cluster.clone()).unwrap();
-                let end = PodEnd { cause: "evicted".into(), was_taken_away: true };
+                let end = PodEnd {
+                    cause: "evicted".into(),
+                    was_taken_away: true,
+                    is_confirmed: random.bool(),
+                };
                 let next = match (random.u8(..12), state) {
                     (0, _) if step < 200 => Some(PodState::Leaving("evicted".into())),
                     (1, _) if step < 200 => None,
@@ -215,7 +240,7 @@ mod tests {
                             | ProviderMessage::Abandoned(name, _)
                             | ProviderMessage::Preempting(name, _),
                         ) => drop(wanted.nodes.entry(name).and_modify(|alive| *alive = false)),
-                        Action::Tell(other) => panic!("{other:?}"),
+                        other => panic!("{other:?}"),
                     }
                 }
                 let live =
@@ -224,6 +249,37 @@ mod tests {
             }
             assert_eq!((cluster.len(), wanted.ranks), (needed as usize, 0), "seed {seed}");
         }
+    }
+
+    #[test]
+    fn a_pod_that_does_not_start_ends_the_job_only_if_none_has_joined() {
+        let [first, second] = ["first", "second"].map(|name| name.parse::<NodeName>().unwrap());
+        let end =
+            PodEnd { cause: "it was refused".into(), was_taken_away: false, is_confirmed: false };
+        for has_joined in [false, true] {
+            let (mut workers, now) = (Workers::new(1), Instant::now());
+            let mut wanted = Wanted { ranks: 2, ..Wanted::default() };
+            workers.created(first.clone(), now);
+            workers.created(second.clone(), now);
+            wanted.nodes.extend(has_joined.then(|| (first.clone(), true)));
+            workers.review(&wanted, now).unwrap();
+            let actions = workers.changed(second.clone(), PodState::Ended(end.clone()));
+            assert_eq!(
+                matches!(actions.as_deref(), Ok([Action::Pause(_), Action::Delete(_)])),
+                has_joined
+            );
+            assert_eq!(actions.is_err(), !has_joined);
+        }
+    }
+
+    #[test]
+    fn a_pod_that_only_a_controller_has_ended_may_still_have_ranks() {
+        let (mut workers, name) = (Workers::new(1), "w".parse::<NodeName>().unwrap());
+        workers.created(name.clone(), Instant::now());
+        let end =
+            PodEnd { cause: "its node is gone".into(), was_taken_away: true, is_confirmed: false };
+        let actions = workers.changed(name, PodState::Ended(end)).unwrap();
+        assert!(matches!(actions[0], Action::Tell(ProviderMessage::Abandoned(..))));
     }
 
     #[test]

@@ -22,6 +22,8 @@ pub struct MemoryReading {
     /// Whether the kernel has killed a process for this group's limit, and not for the node's or a
     /// parent's.
     pub out_of_memory: bool,
+    /// How many of the group's processes the kernel has killed for memory.
+    pub kills: u64,
 }
 
 /// What differs between the two versions within one group.

@@ -40,10 +40,10 @@ impl Version for V1 {
     }
 
     fn read_memory(&self, group: &Path, limit: u64) -> MemoryReading {
-        let killed = counter(&text(group, "memory.oom_control"), "oom_kill") > 0;
+        let kills = counter(&text(group, "memory.oom_control"), "oom_kill");
         let peak = number(group, "memory.memsw.max_usage_in_bytes")
             .or_else(|| number(group, "memory.max_usage_in_bytes"))
             .unwrap_or(0);
-        MemoryReading { peak, out_of_memory: killed && peak + PEAK_SLACK_BYTES >= limit }
+        MemoryReading { peak, kills, out_of_memory: kills > 0 && peak + PEAK_SLACK_BYTES >= limit }
     }
 }

@@ -28,7 +28,8 @@ impl Version for V2 {
         let peak = number(group, "memory.peak")
             .or_else(|| (counter(&events, "max") > 0).then_some(limit))
             .or_else(|| number(group, "memory.current"));
-        let out_of_memory = counter(&events, "oom") > 0 && counter(&events, "oom_kill") > 0;
-        MemoryReading { peak: peak.unwrap_or(0), out_of_memory }
+        let kills = counter(&events, "oom_kill");
+        let out_of_memory = counter(&events, "oom") > 0 && kills > 0;
+        MemoryReading { peak: peak.unwrap_or(0), out_of_memory, kills }
     }
 }

@@ -53,8 +53,9 @@ struct Usage {
 pub struct LimitEnforcer {
     groups: RankGroups,
     limits: pb::RankLimits,
-    /// The provider's container, unless its memory had already run out before this share.
     container: Option<pb::Container>,
+    /// How many processes had been killed for the container's memory before this share.
+    earlier_kills: u64,
     /// Messages for the user, which the caller takes.
     pub notices: Vec<String>,
     process_owners: ProcessOwners,
@@ -73,8 +74,9 @@ impl LimitEnforcer {
         assign: &pb::Assign,
     ) -> Result<(), Verdict> {
         self.limits = assign.spec.as_ref().and_then(|spec| spec.limits).unwrap_or_default();
-        let is_unharmed = |it: &_| read_container_memory(it).is_some_and(|it| !it.out_of_memory);
-        self.container = setup.container.clone().filter(is_unharmed);
+        self.container = setup.container.clone().filter(|it| it.memory_group.is_some());
+        let reading = self.container.as_ref().and_then(read_container_memory);
+        self.earlier_kills = reading.map_or(0, |it| it.kills);
         let ranks = assign.plan.iter().flat_map(|plan| plan::ranks_of(plan, assign.share)).count();
         let changing_user = setup.account.as_ref().is_some_and(|to| to.uid != geteuid().as_raw());
         self.groups = RankGroups::make(&setup.cgroups, self.limits, ranks, changing_user)
@@ -226,7 +228,8 @@ impl LimitEnforcer {
     /// Returns an event if the kernel has killed a process for the limit of the whole container.
     fn check_container_memory(&self) -> Option<RankEvent> {
         let container = self.container.as_ref()?;
-        let reading = read_container_memory(container).filter(|it| it.out_of_memory)?;
+        let reading = read_container_memory(container)
+            .filter(|it| it.out_of_memory && it.kills > self.earlier_kills)?;
         let (limit, peak) = (Size(container.memory_limit_bytes), Size(reading.peak));
         Some(RankEvent::OutOfMemory { limit, peak })
     }

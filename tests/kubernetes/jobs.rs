@@ -39,7 +39,7 @@ fn a_spawn_adds_pods() {
     let lines = namespace.assert_finished(&outcome).join("\n");
     assert_mentions(
         &lines,
-        &["1 parents, 3 together", "child 1 of 2, 3 together", "-3 in /.mpictl/"],
+        &["1 parents, 3 together", "child 1 of 2, 3 together", "-3 in mpictl-10001-"],
     );
 }
 

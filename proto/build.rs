@@ -1,7 +1,7 @@
 //! Compiles the `.proto` files with protox, so that no system `protoc` is needed.
 
-const FILES: [&str; 9] =
-    ["job", "client", "node", "streams", "files", "trust", "shepherd", "pmix", "stored"];
+const FILES: [&str; 10] =
+    ["job", "client", "node", "streams", "exec", "files", "trust", "shepherd", "pmix", "stored"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=mpictl");

@@ -237,6 +237,16 @@ pub fn explain(route: &Route, status: &Status) -> Failure {
     }
 }
 
+/// Does what [`explain`] does, for a call that an older coordinator lacks. `command` is the one that makes it.
+pub fn explain_newer_call(route: &Route, status: &Status, command: &str) -> Failure {
+    match status.code() {
+        Code::Unimplemented => Failure::refused(format!(
+            "the coordinator at {route} is too old for `mpictl {command}`; upgrade the coordinator"
+        )),
+        _ => explain(route, status),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use mpictl_common::identity::Identity;

@@ -31,6 +31,11 @@ impl Failure {
     pub fn launcher(message: impl Display) -> Self {
         Self { code: EXIT_LAUNCHER, message: message.to_string() }
     }
+
+    /// Gives a refusal the exit code 125, for a command that exits with a program's code. Programs use 1.
+    pub fn apart_from_programs(self) -> Self {
+        if self.code == EXIT_REFUSED { Self { code: EXIT_LAUNCHER, ..self } } else { self }
+    }
 }
 
 impl From<DialError> for Failure {

@@ -37,6 +37,7 @@ fn main() -> ExitCode {
         Some("shepherd") => return mpictl_shepherd::main(),
         Some("pmix") => return mpictl_shepherd::sidecar::main(),
         Some("stage") => return mpictl_shepherd::stager::main(),
+        Some("runner") => return mpictl_shepherd::runner_main(),
         Some("trace") => return mpictl_shepherd::tracer::main(),
         _ => {}
     }

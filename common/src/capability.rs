@@ -27,6 +27,8 @@ pub const ALL: &[Capability] = &[
         since: 2,
         is_used_by: |spec| spec.files.iter().any(|files| !files.checkpoints.is_empty()),
     },
+    // No job needs this one. `mpictl exec` needs it of the node that it runs on.
+    Capability { name: "exec", since: 2, is_used_by: |_| false },
     Capability { name: "files", since: 1, is_used_by: |spec| spec.files.is_some() },
     Capability {
         name: "gpus-per-rank",
@@ -35,6 +37,8 @@ pub const ALL: &[Capability] = &[
     },
     Capability { name: "log-dir", since: 1, is_used_by: |spec| !spec.log_dir.is_empty() },
     Capability { name: "map-by", since: 2, is_used_by: crate::cpu_map::is_asked_for },
+    Capability { name: "on-disconnect", since: 2, is_used_by: |spec| spec.detach_on_disconnect },
+    Capability { name: "pty", since: 2, is_used_by: |spec| spec.pty.is_some() },
     Capability { name: "s3", since: 2, is_used_by: |spec| files::uris(spec).any(is_s3) },
     Capability {
         name: "stacks-on-timeout",

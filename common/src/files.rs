@@ -238,7 +238,7 @@ pub(crate) fn check(
         check_name(name.as_bytes(), &mut names)?;
         if detached && !has_scheme(uri) {
             return Err(format!(
-                "a detached job cannot deliver to {uri}: stage out to HDFS or S3, or leave out --detach"
+                "a detached job cannot deliver to {uri}: stage out to HDFS or S3, or leave out --detach and --on-disconnect"
             ));
         }
         let path = Path::new(uri);

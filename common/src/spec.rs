@@ -81,7 +81,8 @@ impl TryFrom<pb::JobSpec> for Spec {
         if let Some(files) = &message.files {
             let checkpoints =
                 message.restart.as_ref().map_or(&[][..], |policy| &policy.checkpoint_dir);
-            crate::files::check(files, size, message.detached, &[&message.log_dir, checkpoints])
+            let may_lack_client = message.detached || message.detach_on_disconnect;
+            crate::files::check(files, size, may_lack_client, &[&message.log_dir, checkpoints])
                 .map_err(SpecError)?;
         }
         let checkpoint_signal =
@@ -153,6 +154,10 @@ fn check_layout(spec: &pb::JobSpec, size: u32) -> Result<(), SpecError> {
     if let Some(rank) = spec.stdin_rank {
         require!(rank < size, "--stdin {rank} names no rank: the last is {}", size - 1);
     }
+    require!(
+        spec.pty.is_none() || (spec.stdin_rank.is_some() && !spec.detached),
+        "--pty needs a rank that reads input: leave out --stdin none and --detach"
+    );
     Ok(())
 }
 

@@ -16,7 +16,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -32,6 +32,9 @@ const THREAD_TIMEOUT: Duration = Duration::from_secs(3);
 const THREAD_RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// How long the last message may wait for a stalled stderr. SIGALRM then ends the process.
 const LAST_MESSAGE_SECONDS: u32 = 5;
+
+/// What [`fatal`] calls first.
+static BEFORE_FATAL: OnceLock<fn()> = OnceLock::new();
 
 thread_local! {
     /// Whether a panic on this thread would be returned to a caller.
@@ -72,10 +75,18 @@ pub fn exit_on_panic() {
     }));
 }
 
+/// Has [`fatal`] call `clean_up`, since it runs no destructors. Only the first call has an effect.
+pub fn before_fatal(clean_up: fn()) {
+    let _ = BEFORE_FATAL.set(clean_up);
+}
+
 /// Ends the process at once with exit code 125, which makes systemd start a daemon again. The
 /// message goes to the log if there is one, and otherwise to stderr.
 pub fn fatal(message: impl Display) -> ! {
     nix::unistd::alarm::set(LAST_MESSAGE_SECONDS);
+    if let Some(clean_up) = BEFORE_FATAL.get() {
+        clean_up();
+    }
     let line = message.to_string().replace(char::is_control, " ");
     if tracing::enabled!(tracing::Level::ERROR) {
         tracing::error!("{line}");

@@ -25,7 +25,7 @@ use crate::cluster::{Caps, Cluster, Policy, ProviderNews, RestoreError, Settings
 use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
 use crate::expiry;
 use crate::files::{InputStore, ResultRelay, Suppliers};
-use crate::services::UnopenedLanes;
+use crate::services::{AwaitedNodes, UnopenedLanes};
 use crate::store::{Store, StoreError};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
 use crate::trust::Trust;
@@ -72,6 +72,7 @@ pub struct Coordinator {
     pub(crate) suppliers: Suppliers,
     pub(crate) results: ResultRelay,
     pub(crate) unopened_lanes: UnopenedLanes,
+    pub(crate) awaited_nodes: AwaitedNodes,
     /// The CA and the audit log. Only a standing coordinator has them here.
     pub(crate) trust: Option<Trust>,
     /// The id for the next job, if a provider has chosen it.
@@ -122,6 +123,7 @@ impl Coordinator {
             suppliers,
             results,
             unopened_lanes,
+            awaited_nodes: AwaitedNodes::default(),
             trust: None,
             next_job: Arc::default(),
         }
@@ -165,6 +167,7 @@ impl Coordinator {
             suppliers: Suppliers::default(),
             results: ResultRelay::default(),
             unopened_lanes: UnopenedLanes::default(),
+            awaited_nodes: AwaitedNodes::default(),
             trust: Some(trust),
             next_job: Arc::default(),
         })
@@ -264,6 +267,7 @@ fn notify_streams(streams: Streams) -> impl Fn(LifecycleEvent) + Send {
         LifecycleEvent::AttemptPlaced(id, nodes) => streams.attempt_placed(id, nodes),
         LifecycleEvent::AttemptOver(id) => streams.attempt_over(id),
         LifecycleEvent::ClientDetached(job) => streams.detach(job),
+        LifecycleEvent::ClientChanged(job, client) => streams.change_client(job, client),
         LifecycleEvent::JobOver(job) => streams.job_over(job),
         LifecycleEvent::JobExpired(job) => streams.expire(job),
     }

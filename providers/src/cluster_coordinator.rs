@@ -9,7 +9,7 @@ use mpictl_common::spec::Spec;
 use mpictl_common::trust::{Address, JoinToken, Key, Secret};
 use mpictl_common::units::MAX_DURATION;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{JobStatus, Reason, Verdict};
+use mpictl_proto::v1::{ClientState, JobStatus, Reason, Verdict};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
@@ -99,9 +99,16 @@ pub fn ended_with(verdict: Verdict) -> JobStatus {
     JobStatus { state, verdict: Some(verdict), ..JobStatus::default() }
 }
 
-/// Says whether no `run` has taken the output of this ended job.
-pub fn is_unwatched(status: &JobStatus, is_detached: bool) -> bool {
-    is_detached || status.verdict.as_ref().is_some_and(|it| it.reason() == Reason::ClientLost)
+/// Says whether no client is taking the output of this ended job. `was_detached` is how it was submitted.
+pub fn is_unwatched(status: &JobStatus, was_detached: bool) -> bool {
+    status.client.map_or(was_detached, |client| client.state() != ClientState::Attached)
+        || status.verdict.as_ref().is_some_and(|it| it.reason() == Reason::ClientLost)
+}
+
+/// Says whether the output of this ended job must be kept, since its `run` may not have taken all of it.
+pub fn keeps_output(status: &JobStatus, was_detached: bool) -> bool {
+    is_unwatched(status, was_detached)
+        || status.client.is_some_and(|client| client.number > 0 || client.detach_on_disconnect)
 }
 
 /// Waits for the users of an ended job to leave.

@@ -80,6 +80,12 @@ pub trait RemoteJob: Send + Sync {
     /// Has the cluster end a job whose coordinator cannot be reached. The ranks get no grace.
     async fn kill(&self) -> Result<(), ProviderError>;
 
+    /// Has the cluster keep the job's result as it does a detached job's. Call it before a live job leaves
+    /// its `run`.
+    async fn keep_result(&self) -> Result<(), ProviderError> {
+        Ok(())
+    }
+
     /// Says whether the job has ended and left no output that mpictl can read.
     fn lacks_logs(&self) -> bool;
 

@@ -19,6 +19,8 @@ pub const CONTROL: u8 = b'c';
 pub const STREAMS: u8 = b's';
 /// The first byte of a connection that carries `FileReply` and `FileRequest`.
 pub const FILES: u8 = b'f';
+/// The first byte of a connection that carries `ToCommand` and `FromCommand`.
+pub const COMMAND: u8 = b'x';
 /// How many requests of a files connection the agent works on at once.
 pub const MAX_FILE_REQUESTS: usize = 4;
 

@@ -1,9 +1,9 @@
 //! Everything that runs on a node as the job's user. This crate never imports the agent.
 //!
-//! # Four programs
+//! # Five programs
 //!
 //! Each is a hidden subcommand of the `mpictl` binary, with a folder of its own. The agent starts
-//! the shepherd, and the shepherd starts the other three when it needs them.
+//! the shepherd, and the shepherd starts the other four when it needs them.
 //!
 //! | Command | Folder | Job |
 //! |---|---|---|
@@ -11,6 +11,7 @@
 //! | `mpictl pmix` | [`sidecar`] | Hosts libpmix's server, if a rank speaks PMIx. |
 //! | `mpictl stage` | [`stager`] | Fetches the job's files, and uploads its results. |
 //! | `mpictl trace` | [`tracer`] | Takes backtraces of the ranks. |
+//! | `mpictl runner` | `shepherd/exec/` | Runs one command of `mpictl exec`, and carries its streams. |
 //!
 //! A *share* is the part of one attempt of a job that lies on one node.
 //!
@@ -66,4 +67,4 @@ pub use mpictl_storage::remove_tree;
 pub use self::environment::kvs_name;
 pub use self::finalize_hang::can_hang_in_finalize;
 pub use self::linkage::mpi_library;
-pub use self::shepherd::main;
+pub use self::shepherd::{main, runner_main};

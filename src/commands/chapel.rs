@@ -115,9 +115,10 @@ impl Chapel {
         let is_udp = command.get(1).is_some_and(|word| word == "-c");
         let launch =
             self.options.into_locales(self.locales, command, Some(real), variables, profiles)?;
-        if is_udp && launch.spec.message().detached {
+        let spec = launch.spec.message();
+        if is_udp && (spec.detached || spec.detach_on_disconnect) {
             return Err(Failure::usage(
-                "the udp conduit needs its launcher to stay: leave out --detach",
+                "the udp conduit needs its launcher to stay: leave out --detach and --on-disconnect",
             ));
         }
         if dry { launch.dry_run().await } else { launch.run().await }

@@ -2,11 +2,13 @@
 
 mod admin;
 mod agent;
+mod attach;
 mod chapel;
 mod control;
 mod coordinator;
 pub mod daemon;
 mod doctor;
+mod exec;
 mod init;
 mod inspect;
 mod logs;
@@ -83,6 +85,18 @@ enum Command {
     /// Deliver a signal to every rank of a job
     #[command(after_help = "Example:\n  mpictl signal 7k2m9x4bq0ta USR1")]
     Signal(control::Deliver),
+    /// Run a command beside one of a job's ranks, and exit with its code
+    #[command(override_usage = "mpictl exec JOB [--rank R | --all] [--] COMMAND...")]
+    #[command(after_help = "Examples:
+  mpictl exec 7k2m9x4bq0ta --rank 3 gdb -p {pid}
+  mpictl exec 7k2m9x4bq0ta --all uptime")]
+    Exec(exec::Exec),
+    /// Free a job from its `run` or `attach`, and leave it running
+    #[command(after_help = "Example:\n  mpictl detach 7k2m9x4bq0ta")]
+    Detach(attach::Detach),
+    /// Take up a job's output and input, and exit with its code
+    #[command(after_help = "Example:\n  mpictl attach 7k2m9x4bq0ta --tail 20")]
+    Attach(attach::Attach),
     /// Show where each of a job's ranks is, with the same stacks grouped
     #[command(after_help = "Example:\n  mpictl stacks 7k2m9x4bq0ta")]
     Stacks(inspect::Stacks),
@@ -173,6 +187,9 @@ impl Command {
             Self::Chapel(chapel) => return chapel.execute(&profiles).await,
             Self::ChapelSpawn(spawn) => return spawn.execute().await,
             Self::Wait(wait) => return wait.execute(&profiles).await,
+            Self::Exec(exec) => return exec.execute(&profiles).await,
+            Self::Attach(attach) => return attach.execute(&profiles).await,
+            Self::Detach(detach) => detach.execute(&profiles).await,
             Self::Status(status) => status.execute(&profiles).await,
             Self::Nodes(nodes) => nodes.execute(&profiles).await,
             Self::Logs(logs) => logs.execute(&profiles).await,

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use mpictl_common::ids::ProcessId;
 use mpictl_common::verdict::{exit_code, reason_name};
 use mpictl_proto::v1::{
-    JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus, ShareState, ShareStatus,
+    ClientState, JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus, ShareState,
+    ShareStatus,
 };
 use serde::Serialize;
 
@@ -34,6 +35,7 @@ pub struct JobJson<'a> {
     ended_at: Option<String>,
     checkpoint_saved_at: Option<String>,
     partial_results: bool,
+    detached: Option<bool>,
     application_id: Option<&'a str>,
     tracking_url: Option<&'a str>,
     nodes: Option<Vec<ShareJson<'a>>>,
@@ -120,6 +122,7 @@ pub fn summary(job: &JobStatus) -> JobJson<'_> {
         ended_at: time(job.ended_at_ms),
         checkpoint_saved_at: time(job.checkpoint_saved_at_ms),
         partial_results: job.has_partial_results,
+        detached: job.client.map(|client| client.state != i32::from(ClientState::Attached)),
         application_id: job.application.as_ref().and_then(|it| non_empty(&it.id)),
         tracking_url: job.application.as_ref().and_then(|it| non_empty(&it.tracking_url)),
         nodes: None,

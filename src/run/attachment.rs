@@ -10,7 +10,7 @@ use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
 use mpictl_common::transport::{Route, Transport};
-use mpictl_proto::v1::{AttachRequest, AttachResponse, KillRequest, SignalRequest};
+use mpictl_proto::v1::{AttachRequest, AttachResponse, DetachRequest, KillRequest, SignalRequest};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -43,6 +43,8 @@ pub enum AttachEvent {
 /// A `run`'s hold on its job. The coordinator ends the job if this is gone for the node timeout.
 pub struct Attachment {
     job: JobId,
+    /// Our number as the job's client.
+    pub number: u32,
     events: mpsc::Receiver<AttachEvent>,
     /// The connection of the stream and of requests.
     client: watch::Receiver<Client>,
@@ -53,7 +55,7 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn open(client: Client, job: JobId) -> Self {
+    pub fn open(client: Client, job: JobId, number: u32) -> Self {
         // When this is full the task waits; its reader never blocks.
         let (event_sender, events) = mpsc::channel(16);
         let (current_bulk, bulk_client) = watch::channel(client.clone());
@@ -61,6 +63,7 @@ impl Attachment {
         let suspended = watch::Sender::new(false);
         let task = AttachTask {
             job,
+            number,
             events: event_sender,
             current,
             current_bulk,
@@ -70,6 +73,7 @@ impl Attachment {
         };
         Self {
             job,
+            number,
             events,
             client,
             bulk_client,
@@ -133,6 +137,13 @@ impl Attachment {
         }
     }
 
+    /// Asks once for the job to be detached, unless it has another client by now.
+    pub fn detach(&self) -> impl Future<Output = Result<(), Failure>> + use<> {
+        let request = DetachRequest { job: self.job.to_string(), client: Some(self.number) };
+        let client = self.client();
+        async move { client.ask(client.jobs().detach(request)).await.map(drop) }
+    }
+
     /// Asks for a signal to be delivered. It asks only once, since a repeat could deliver the
     /// signal twice.
     pub fn signal(&self, signal: Signal) -> impl Future<Output = Result<(), Failure>> + use<> {
@@ -145,6 +156,7 @@ impl Attachment {
 /// The background task that keeps the stream open.
 struct AttachTask {
     job: JobId,
+    number: u32,
     events: mpsc::Sender<AttachEvent>,
     current: watch::Sender<Client>,
     current_bulk: watch::Sender<Client>,
@@ -188,9 +200,9 @@ impl AttachTask {
         client: &Client,
         shares_connection: bool,
     ) -> Result<Option<Transport>, Status> {
-        let job = self.job.to_string();
+        let (job, number) = (self.job.to_string(), self.number);
         let requests = WatchStream::new(self.suspended.subscribe())
-            .map(move |suspended| AttachRequest { job: job.clone(), suspended });
+            .map(move |suspended| AttachRequest { job: job.clone(), suspended, client: number });
         // The requests end when this function returns, since the connection may live on.
         let (_open, closed) = oneshot::channel::<()>();
         let requests = futures_util::StreamExt::take_until(requests, closed);

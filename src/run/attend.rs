@@ -1,4 +1,4 @@
-//! An attached `run`, from submission until the job's output is delivered: passes signals on, says
+//! An attached `run` or an `attach`, until the job's output is delivered: passes signals on, says
 //! what the job is waiting for, and decides the exit code.
 
 use std::io;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{AttachResponse, JobState, JobStatus, Reason, Verdict};
+use mpictl_proto::v1::{AttachResponse, JobState, JobStatus, Reason, TakeOverResponse, Verdict};
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::raise;
 use tokio::task::JoinSet;
@@ -14,13 +14,15 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::attachment::{AttachEvent, Attachment};
 use super::files::{Collector, JobEnd, Shipment, Supplier};
+use super::leaving;
 use super::outcome::{Outcome, set_verdict};
 use super::progress::Progress;
 use crate::client::Client;
 use crate::console::prefixed;
 use crate::failure::Failure;
 use crate::signals::Signals;
-use crate::streams::{self, AttachedStreams, Style};
+use crate::streams::terminal::RawPermit;
+use crate::streams::{self, AttachedStreams, InputMode, Replay, Style};
 
 /// The signals that an attached `run` handles. SIGCONT comes after SIGTSTP, so that the two
 /// together leave us running.
@@ -40,6 +42,15 @@ const MAX_CALLS: usize = 64;
 /// Says whether this signal asks for the job's end.
 pub fn ends_job(signal: Signal) -> bool {
     matches!(signal, SIGINT | SIGTERM | SIGHUP | SIGQUIT)
+}
+
+/// A job that `attach` has taken over, and how it is to be followed.
+pub struct TakenJob {
+    pub taken: TakeOverResponse,
+    pub style: Style,
+    /// Of the output so far, only this many lines of each stream are printed.
+    pub tail_lines: Option<u64>,
+    pub detach_on_disconnect: bool,
 }
 
 /// The state of a `run` that is following its job.
@@ -68,17 +79,56 @@ pub struct AttachedRun {
     awaits_own_sigcont: bool,
     collector: Option<Collector>,
     _supplier: Option<Supplier>,
+    /// The job goes on if we are hung up or cut off.
+    detach_on_disconnect: bool,
+    /// How we end, once the job is known to go on without us.
+    parting: Option<Verdict>,
+    /// There is one if a rank has a terminal.
+    raw_permit: Option<RawPermit>,
 }
 
 impl AttachedRun {
+    /// Starts to follow a job that we have submitted.
     pub fn new(client: Client, job: JobId, sent: Shipment, style: Style) -> Result<Self, Failure> {
-        let spec = &sent.spec;
-        let stdin = spec.message().stdin_rank.is_some();
-        let options = streams::Options { style, stdin, ranks: spec.size() };
-        let attachment = Attachment::open(client.clone(), job);
-        let clients = attachment.clients();
-        Ok(Self {
-            collector: Collector::start(clients.clone(), job, spec),
+        let (spec, message) = (&sent.spec, sent.spec.message());
+        let options = streams::Options {
+            style: Style { pty_rank: message.pty.and(message.stdin_rank), ..style },
+            stdin: message.stdin_rank.is_some(),
+            ranks: spec.size(),
+            ..Default::default()
+        };
+        let mut run = Self::start(client, job, options, message.detach_on_disconnect);
+        let clients = run.attachment.clients();
+        run.collector = Collector::start(clients.clone(), job, spec);
+        run._supplier = Supplier::start(clients, job, sent);
+        Ok(run)
+    }
+
+    /// Starts to follow a job that we have taken over.
+    pub fn taking_up(client: Client, job: JobId, taken_job: TakenJob) -> Self {
+        let TakenJob { taken, style, tail_lines, detach_on_disconnect } = taken_job;
+        let options = streams::Options {
+            style: Style { pty_rank: taken.pty_rank, ..style },
+            stdin: true,
+            client: taken.client,
+            replay: Some(Replay { tail_lines, is_all: taken.has_ended }),
+            ..Default::default()
+        };
+        Self::start(client, job, options, detach_on_disconnect)
+    }
+
+    fn start(
+        client: Client,
+        job: JobId,
+        mut options: streams::Options,
+        detach_on_disconnect: bool,
+    ) -> Self {
+        let feeds_terminal = options.style.pty_rank.is_some();
+        options.input_mode = InputMode { feeds_terminal, outlives_hang_up: detach_on_disconnect };
+        let (attachment, size) =
+            (Attachment::open(client.clone(), job, options.client), options.ranks);
+        Self {
+            collector: None,
             job,
             streams: AttachedStreams::start(
                 client.route.clone(),
@@ -89,7 +139,7 @@ impl AttachedRun {
             attachment,
             progress: Progress::new(streams::live_line::is_possible()),
             live: false,
-            status: JobStatus { id: job.to_string(), size: spec.size(), ..JobStatus::default() },
+            status: JobStatus { id: job.to_string(), size, ..JobStatus::default() },
             calls: JoinSet::new(),
             ending: None,
             cut: false,
@@ -97,8 +147,11 @@ impl AttachedRun {
             input_error: None,
             stop_at: None,
             awaits_own_sigcont: false,
-            _supplier: Supplier::start(clients, job, sent),
-        })
+            _supplier: None,
+            detach_on_disconnect,
+            parting: None,
+            raw_permit: feeds_terminal.then(RawPermit::new),
+        }
     }
 
     /// Follows the job to its end. `in_full` asks for a final status that lists nodes and ranks.
@@ -114,6 +167,18 @@ impl AttachedRun {
             followed = self.follow(signals) => followed,
             verdict = coordinator_died => Err(verdict),
         };
+        self.raw_permit = None;
+        let is_unheard = followed.is_err() && self.status.verdict.is_none();
+        if let Err(cause) = &followed
+            && is_unheard
+            && self.detach_on_disconnect
+            && self.ending.is_none()
+        {
+            self.parting = Some(leaving::cut_off(self.job, cause));
+        }
+        if self.parting.is_some() {
+            return self.leave(followed.is_ok()).await;
+        }
         // A job with results has delivered its output before it finishes, so nothing is missing.
         let has_delivered = self.settle_results(signals).await == Some(JobEnd::ResultsStay);
         match followed {
@@ -135,7 +200,21 @@ impl AttachedRun {
             let message = format!("cannot read standard input: {cause}; {remedy}");
             set_verdict(&mut self.status, verdict::internal(message));
         }
-        Outcome { status: self.status, streams: Some(self.streams), write_error: self.write_error }
+        let (status, streams, write_error) = (self.status, Some(self.streams), self.write_error);
+        Outcome { status, streams, write_error, parting: None, is_unheard }
+    }
+
+    /// Ends our part in a job that goes on. `may_answer` says that the coordinator was there until now.
+    async fn leave(self, may_answer: bool) -> Outcome {
+        if may_answer
+            && leaving::if_replaced(self.job, &self.status, self.attachment.number).is_none()
+        {
+            // Without an answer, the coordinator detaches the job after its node timeout.
+            let _ = timeout(LAST_ANSWER_TIMEOUT, self.attachment.detach()).await;
+        }
+        self.streams.abandon_if_stalled();
+        let (status, streams, parting) = (self.status, Some(self.streams), self.parting);
+        Outcome { status, streams, write_error: None, parting, is_unheard: false }
     }
 
     /// Keeps the job's results if the coordinator has said that they stay, and otherwise undoes
@@ -154,10 +233,11 @@ impl AttachedRun {
         Some(end)
     }
 
-    /// Handles events until the job's output is delivered. Fails with a verdict of our own if the
-    /// coordinator is not there to the end.
+    /// Handles events until the job's output is delivered, or the job goes on without us. Fails with a
+    /// verdict of our own if the coordinator is not there to the end.
     async fn follow(&mut self, signals: &mut Signals) -> Result<(), Verdict> {
-        loop {
+        while self.parting.is_none() {
+            self.allow_raw_mode();
             tokio::select! {
                 event = self.attachment.next() => match event {
                     AttachEvent::Heard(response) => self.on_response(*response),
@@ -167,7 +247,11 @@ impl AttachedRun {
                 signal = signals.next() => self.on_signal(signal),
                 error = self.streams.reader_closed(), if self.write_error.is_none() => {
                     self.write_error = Some(error);
-                    self.kill(SIGPIPE);
+                    if self.may_leave() {
+                        self.parting = Some(leaving::by_signal(self.job, SIGPIPE));
+                    } else {
+                        self.kill(SIGPIPE);
+                    }
                 }
                 cause = self.streams.input_failed(), if self.input_error.is_none() => {
                     self.input_error = Some(cause);
@@ -186,6 +270,20 @@ impl AttachedRun {
                 () = at(self.stop_at) => self.stop(),
             }
         }
+        Ok(())
+    }
+
+    /// Lets the user's keys go to the rank's terminal, but only while they can reach it.
+    fn allow_raw_mode(&self) {
+        let has_ranks = matches!(self.status.state(), JobState::Starting | JobState::Running);
+        if let Some(permit) = &self.raw_permit {
+            permit.allow(has_ranks && !self.cut && self.stop_at.is_none());
+        }
+    }
+
+    /// Whether a hang-up now detaches the job, and does not end it.
+    fn may_leave(&self) -> bool {
+        self.detach_on_disconnect && self.ending.is_none() && self.status.verdict.is_none()
     }
 
     /// Shows what the job is waiting for. A terminal has the line redrawn, and any other stderr
@@ -199,6 +297,7 @@ impl AttachedRun {
     fn on_response(&mut self, response: AttachResponse) {
         self.cut = false;
         self.status = response.status.unwrap_or_default();
+        self.parting = leaving::if_replaced(self.job, &self.status, self.attachment.number);
         if let Some(collector) = &self.collector {
             collector.note_attempt(self.status.attempt);
         }
@@ -235,6 +334,7 @@ impl AttachedRun {
             }
             SIGCONT if self.awaits_own_sigcont => self.awaits_own_sigcont = false,
             SIGCONT => self.resume(),
+            SIGHUP if self.may_leave() => self.parting = Some(leaving::by_signal(self.job, signal)),
             _ if ends_job(signal) => self.end(signal),
             _ if self.calls.len() < MAX_CALLS => {
                 let call = self.attachment.signal(signal.into());

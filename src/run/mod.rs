@@ -7,6 +7,7 @@ mod attend;
 mod dry_run;
 pub mod environment;
 pub mod files;
+pub mod leaving;
 pub mod named_hosts;
 pub mod options;
 mod outcome;
@@ -22,13 +23,14 @@ use std::time::Duration;
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::task;
-use mpictl_common::verdict::{self, EXIT_LAUNCHER};
+use mpictl_common::verdict;
 use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
 use mpictl_providers::{Deployer, ProviderError};
 use nix::sys::signal::Signal;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::attend::AttachedRun;
+pub use self::attend::TakenJob;
 use self::files::Shipment;
 use self::outcome::Outcome;
 use self::place::Place;
@@ -36,8 +38,9 @@ use self::result_file::ResultFile;
 use self::run_environment::RunEnvironment;
 use crate::client::{Client, answer, explain};
 use crate::console;
-use crate::failure::{EXIT_REFUSED, Failure};
+use crate::failure::Failure;
 use crate::report::json;
+use crate::runtime::find_remote_job;
 use crate::signals::Signals;
 use crate::streams::Style;
 
@@ -45,6 +48,8 @@ use crate::streams::Style;
 const SUBMIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the result file may still take after a signal.
 const RESULT_FILE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a provider's cluster has to say what became of a job whose coordinator is lost.
+const PARTING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A checked job, with where it runs and how its output is shown.
 pub struct Launch {
@@ -62,15 +67,15 @@ impl Launch {
     /// Runs the job, and returns its exit code. If mpictl refuses the job, the code is 125, since
     /// programs use 1.
     pub async fn run(self) -> Result<u8, Failure> {
-        self.carry_out().await.map_err(|failure| match failure.code {
-            EXIT_REFUSED => Failure { code: EXIT_LAUNCHER, ..failure },
-            _ => failure,
-        })
+        self.carry_out().await.map_err(Failure::apart_from_programs)
     }
 
     async fn carry_out(&self) -> Result<u8, Failure> {
         if self.spec.message().detached {
-            self.place.require_detaching()?;
+            self.place.require_detaching("--detach")?;
+        }
+        if self.spec.message().detach_on_disconnect {
+            self.place.require_detaching("--on-disconnect detach")?;
         }
         let result_file = self.result_file.as_deref().map(ResultFile::check).transpose()?;
         let mut signals = Signals::listen(&attend::SIGNALS)?;
@@ -86,7 +91,15 @@ impl Launch {
                     attached.on_signal(signal);
                 }
                 let in_full = result_file.is_some() || self.list_exit_codes;
-                attached.attend(&mut signals, in_full, environment.coordinator_died()).await
+                let mut outcome =
+                    attached.attend(&mut signals, in_full, environment.coordinator_died()).await;
+                if outcome.is_unheard && environment.application().is_some() {
+                    tokio::select! {
+                        () = learn_of_parting(job, &mut outcome) => {}
+                        _ = signals.next_of(attend::ends_job) => {}
+                    }
+                }
+                outcome
             }
             Err(Unstarted::Judged(verdict)) => Outcome::without_job(verdict),
             Err(Unstarted::Failed(failure)) if failure.code == verdict::EXIT_USAGE => {
@@ -107,8 +120,11 @@ impl Launch {
             Some(file) => record(file, &status, &mut signals).await.err(),
             None => None,
         };
+        let goes_on = outcome.parting.is_some();
         let code = outcome.conclude(write_failure, &mut signals).await;
-        environment.close(status).await;
+        if !goes_on {
+            environment.close(status).await;
+        }
         Ok(code)
     }
 
@@ -152,6 +168,28 @@ impl Launch {
             Err(failure) if self.spec.message().detached => Err(failure.into()),
             _ => Ok((client, job, sent, signal)),
         }
+    }
+}
+
+/// Follows a job that `mpictl attach` has taken over, and returns its exit code.
+pub async fn take_up(client: Client, job: JobId, taken: TakenJob) -> Result<u8, Failure> {
+    let mut signals = Signals::listen(&attend::SIGNALS)?;
+    let attached = AttachedRun::taking_up(client, job, taken);
+    let outcome = attached.attend(&mut signals, false, std::future::pending()).await;
+    Ok(outcome.conclude(None, &mut signals).await)
+}
+
+/// Finds out from a provider's cluster whether the job was detached, and ended, while we were out of touch.
+/// Its result then belongs to later commands, and this run must not remove it.
+async fn learn_of_parting(job: JobId, outcome: &mut Outcome) {
+    let ask = async {
+        let (route, job) = find_remote_job(&job.to_string())?.ended_route().await.ok()??;
+        Client::connect(route).await.ok()?.get(job).await.ok()
+    };
+    if let Ok(Some(status)) = timeout(PARTING_TIMEOUT, ask).await
+        && let Some(parting) = leaving::if_replaced(job, &status, 0)
+    {
+        (outcome.status, outcome.parting) = (status, Some(parting));
     }
 }
 

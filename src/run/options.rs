@@ -23,11 +23,12 @@ use mpictl_storage::Uri;
 use self::programs::NamedHosts;
 use super::Launch;
 use super::environment::{self, Assignment};
+use super::leaving::OnDisconnect;
 use super::place::{self, Place};
 use super::stdout::{self, Stdout};
 use crate::failure::Failure;
 use crate::profile::Profiles;
-use crate::streams::Style;
+use crate::streams::{Style, terminal};
 
 /// The limit of `--local-agents`. Each is a process with a TLS connection, and they all share one
 /// machine.
@@ -135,6 +136,18 @@ struct Surroundings {
     /// Print the job's id and leave it running on the cluster
     #[arg(long)]
     detach: bool,
+    /// Give the rank that reads standard input a terminal, as ssh -t does
+    #[arg(long, conflicts_with_all = ["detach", "label"])]
+    pty: bool,
+    /// What happens to the job if this command is cut off or hung up
+    #[arg(
+        long,
+        value_name = "ACTION",
+        ignore_case = true,
+        default_value = "kill",
+        conflicts_with = "detach"
+    )]
+    on_disconnect: OnDisconnect,
 }
 
 #[derive(Debug, Args)]
@@ -288,6 +301,9 @@ impl Options {
         if let Some(cpus) = limits.cpus_per_rank {
             environment::set_default(&mut env, "OMP_NUM_THREADS", cpus.to_string());
         }
+        if let Some(term) = std::env::var("TERM").ok().filter(|_| surroundings.pty) {
+            environment::set_default(&mut env, "TERM", term);
+        }
         let saved_to = timing.checkpoint_dir.as_ref().filter(|uri| uri.is_reached_by_nodes());
         Ok(pb::JobSpec {
             cpu_map: None,
@@ -322,6 +338,8 @@ impl Options {
             submitter_terminal: stdout::own_terminal(),
             log_dir: absolute(surroundings.log_dir.as_deref())?,
             detached: surroundings.detach,
+            detach_on_disconnect: surroundings.on_disconnect == OnDisconnect::Detach,
+            pty: surroundings.pty.then(terminal::size),
             files: saved_to
                 .map(|uri| pb::JobFiles { checkpoints: uri.to_string(), ..Default::default() }),
             storage_env: Vec::new(),
@@ -449,6 +467,7 @@ mod tests {
             ("--mem-per-rank 512", "binary unit"),
             ("--stdin 1", "--stdin"),
             ("--stdin 0 --detach", "no input"),
+            ("--pty --stdin none", "--pty needs a rank"),
             ("--env A", "NAME=VALUE"),
             ("--local-agents 257", "256"),
             ("--nodes 1048576 --ppn 1048576", "1048576 ranks"),

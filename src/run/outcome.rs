@@ -20,6 +20,10 @@ pub struct Outcome {
     pub streams: Option<AttachedStreams>,
     /// Why stdout or stderr stopped taking the job's output.
     pub write_error: Option<io::Error>,
+    /// How this client ends, if the job goes on without it. `status` then need not be final.
+    pub parting: Option<Verdict>,
+    /// The verdict is the client's own, because the coordinator was lost before it gave one.
+    pub is_unheard: bool,
 }
 
 impl Outcome {
@@ -27,7 +31,7 @@ impl Outcome {
     pub fn without_job(verdict: Verdict) -> Self {
         let mut status = JobStatus::default();
         set_verdict(&mut status, verdict);
-        Self { status, streams: None, write_error: None }
+        Self { status, streams: None, write_error: None, parting: None, is_unheard: false }
     }
 
     /// Prints the ranks' exit codes on stderr, one line for each node. A rank with no code is `-`.
@@ -47,7 +51,7 @@ impl Outcome {
     /// is a failure of mpictl that came after the job's end. A signal that would end the job stops
     /// the wait for output.
     pub async fn conclude(self, late_failure: Option<Failure>, signals: &mut Signals) -> u8 {
-        let verdict = verdict_of(self.status);
+        let verdict = self.parting.unwrap_or_else(|| verdict_of(self.status));
         let (code, messages) =
             exit_code_and_messages(verdict, self.write_error.as_ref(), late_failure);
         let Some(streams) = self.streams else {

@@ -33,6 +33,12 @@ pub fn names() -> Vec<&'static str> {
     names
 }
 
+/// Names the places whose coordinator is not inside `run`, for a message.
+pub fn where_jobs_outlive_run() -> String {
+    let able = PROVIDERS.iter().filter(|it| it.can_detach()).map(|it| it.title());
+    one_of(&["a standing cluster"].into_iter().chain(able).collect::<Vec<_>>())
+}
+
 impl Place {
     /// Returns this machine, with one agent inside this process.
     pub fn local() -> Self {
@@ -99,16 +105,14 @@ impl Place {
         }
     }
 
-    /// Refuses `--detach` unless a job here can outlive its `run`.
-    pub fn require_detaching(&self) -> Result<(), Failure> {
+    /// Refuses `option` unless a job here can outlive its `run`.
+    pub fn require_detaching(&self, option: &str) -> Result<(), Failure> {
         if !matches!(self, Self::Provider(provider, _) if !provider.can_detach()) {
             return Ok(());
         }
-        let able = PROVIDERS.iter().filter(|it| it.can_detach()).map(|it| it.title());
-        let able: Vec<_> = ["a standing cluster"].into_iter().chain(able).collect();
         Err(Failure::usage(format!(
-            "--detach needs {}: elsewhere a job ends with its `mpictl run`",
-            one_of(&able)
+            "{option} needs {}: elsewhere a job ends with its `mpictl run`",
+            where_jobs_outlive_run()
         )))
     }
 
@@ -206,7 +210,7 @@ mod tests {
     fn refusals_list_the_places_that_would_do() {
         let unknown = choose(None, None, Some("x"), &Profiles::default()).unwrap_err().message;
         assert!(unknown.ends_with("write local, cluster, yarn, mesos, batch or kubernetes"));
-        let attached = Place::local().require_detaching().unwrap_err().message;
+        let attached = Place::local().require_detaching("--detach").unwrap_err().message;
         assert!(attached.starts_with("--detach needs a standing cluster, YARN or Kubernetes: "));
     }
 }

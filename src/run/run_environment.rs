@@ -2,7 +2,7 @@
 //!
 //! Call `open`, and then `publish` once the job has an id. Whatever came of those, call
 //! `stop_agents` when the job has ended, and `close` when its output is written. A detached job
-//! gets neither: dropping the environment leaves the job running.
+//! gets no `close`: dropping the environment leaves the job running.
 
 use std::ops::Range;
 use std::path::Path;

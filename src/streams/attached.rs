@@ -6,6 +6,7 @@
 use std::io;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use mpictl_common::ids::JobId;
 use mpictl_common::output;
 use mpictl_common::task;
@@ -16,27 +17,43 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status};
 
 use super::connection::StreamsConnection;
+use super::input::InputMode;
+use super::logs::print_response;
 use super::merge::Chunk;
 use super::offsets::Offsets;
 use super::pattern::{Origin, Style};
 use super::printer::Printer;
 use super::{Descriptor, input};
-use crate::client::is_broken;
+use crate::client::{answer, is_broken};
 
 /// How long in all [`AttachedStreams::finish`] waits for output that is still on its way.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Says how the streams of a job are handled.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Options {
     pub style: Style,
     /// Whether to read standard input when a rank asks for it. Otherwise the rank's input is empty.
     pub stdin: bool,
     /// How many ranks to make room for. More may come.
     pub ranks: u32,
+    /// Our number as the job's client.
+    pub client: u32,
+    pub input_mode: InputMode,
+    /// What to print of the output that came before this client.
+    pub replay: Option<Replay>,
+}
+
+/// The stored output that `attach` prints first.
+#[derive(Debug, Clone, Copy)]
+pub struct Replay {
+    /// Start this many lines before the end of each stream.
+    pub tail_lines: Option<u64>,
+    /// The job has ended, so nothing follows.
+    pub is_all: bool,
 }
 
 /// Prints a job's output and sends it this process's input, in the background.
@@ -53,30 +70,35 @@ impl AttachedStreams {
     /// `route`.
     pub fn start(route: Route, first: Transport, job: JobId, options: Options) -> Self {
         let stdin = options.stdin.then(|| Box::new(io::stdin()) as Descriptor);
-        let printer = Printer::standard(options.style);
-        Self::start_on(StreamsConnection::new(route, first), job, options.ranks, printer, stdin)
+        let printer = Printer::standard(options.style.clone());
+        Self::start_on(StreamsConnection::new(route, first), job, &options, printer, stdin)
     }
 
     /// Does the work of [`Self::start`] with any printer and input, so that tests can use pipes.
     pub(super) fn start_on(
         connection: StreamsConnection,
         job: JobId,
-        ranks: u32,
+        options: &Options,
         printer: Printer,
         stdin: Option<Descriptor>,
     ) -> Self {
         // The input task is always ready for a request, so a queue of one is enough.
         let (input, requests) = mpsc::channel(1);
         let (report, input_failure) = watch::channel(None);
+        let mode = options.input_mode;
         task::spawn(async move {
-            report.send_replace(input::feed(stdin, requests).await.err().map(|it| it.to_string()));
+            report.send_replace(
+                input::feed(stdin, mode, requests).await.err().map(|it| it.to_string()),
+            );
         });
         let finishing = watch::Sender::new(false);
         let reconnect_requests = watch::Sender::new(());
         let call_task = CallTask {
             job,
             connection,
-            offsets: Offsets::for_ranks(ranks),
+            client: options.client,
+            replay: options.replay,
+            offsets: Offsets::for_ranks(options.ranks),
             printer: printer.clone(),
             input,
             finishing: finishing.subscribe(),
@@ -142,6 +164,9 @@ impl AttachedStreams {
 struct CallTask {
     job: JobId,
     connection: StreamsConnection,
+    client: u32,
+    /// It is `None` once the stored output has been printed.
+    replay: Option<Replay>,
     offsets: Offsets,
     printer: Printer,
     input: mpsc::Sender<input::Request>,
@@ -169,7 +194,10 @@ impl CallTask {
             };
             tokio::select! {
                 biased;
-                _ = self.finishing.wait_for(|finishing| *finishing) => return,
+                _ = self.finishing.wait_for(|finishing| *finishing) => match self.replay {
+                    Some(_) => break "the connection broke; `mpictl logs` shows all of it".to_owned(),
+                    None => return,
+                },
                 dialled = dial => if let Err(refusal) = dialled {
                     break refusal.to_string();
                 },
@@ -181,9 +209,20 @@ impl CallTask {
 
     /// Makes the call once, and relays output and requests for input until it ends.
     async fn call(&mut self) -> Result<(), Status> {
+        if let Some(replay) = self.replay {
+            self.print_stored(replay.tail_lines).await?;
+            if replay.is_all {
+                return Ok(());
+            }
+            self.replay = None;
+        }
         // This queue is bounded by the shares' windows of output and by the window of input.
         let (answers, outbound) = mpsc::unbounded_channel();
-        let _ = answers.send(from_terminal::Message::Open(self.job.to_string()));
+        let job = self.job.to_string();
+        let _ = answers.send(match self.client {
+            0 => from_terminal::Message::Open(job),
+            client => from_terminal::Message::OpenAs(pb::OpenAsClient { job, client }),
+        });
         let outbound = UnboundedReceiverStream::new(outbound)
             .map(|message| pb::FromTerminal { message: Some(message) });
         let mut client = self.connection.client();
@@ -213,6 +252,18 @@ impl CallTask {
                 }
                 None => {}
             }
+        }
+        Ok(())
+    }
+
+    /// Prints the stored output. Later output waits for this client, so none falls between the two, and the
+    /// offsets drop what comes twice.
+    async fn print_stored(&mut self, tail_lines: Option<u64>) -> Result<(), Status> {
+        let (job, resume) = (self.job.to_string(), self.offsets.positions());
+        let request = pb::LogsRequest { job, tail_lines, resume, ..Default::default() };
+        let mut responses = answer(self.connection.client().logs(request)).await?;
+        while let Some(response) = answer(responses.message().map_ok(Response::new)).await? {
+            print_response(response, &mut self.offsets, &self.printer).await;
         }
         Ok(())
     }

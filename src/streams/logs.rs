@@ -91,22 +91,27 @@ impl LogReader {
         let mut responses = self.connection.client().logs(self.request.clone()).await?.into_inner();
         self.connection.reset_backoff();
         self.disconnected_at = None;
-        while let Some(pb::LogsResponse { attempt, piece, gone_bytes, received_at_ms }) =
-            responses.message().await?
-        {
-            let piece = piece.unwrap_or_default();
-            let gone =
-                (gone_bytes > 0).then(|| Chunk::notice(gone_notice(attempt, &piece, gone_bytes)));
-            let mut chunk = self.offsets.admit(attempt, piece);
-            if let Some(chunk) = &mut chunk {
-                chunk.origin.received =
-                    received_at_ms.and_then(|ms| jiff::Timestamp::from_millisecond(ms as i64).ok());
-            }
-            let chunks = gone.into_iter().chain(chunk);
-            printer.print(chunks.collect(), || ()).await;
+        while let Some(response) = responses.message().await? {
+            print_response(response, &mut self.offsets, printer).await;
         }
         Ok(())
     }
+}
+
+/// Prints what is new of one piece of stored output, after a notice of any bytes that are gone before it.
+pub(super) async fn print_response(
+    pb::LogsResponse { attempt, piece, gone_bytes, received_at_ms }: pb::LogsResponse,
+    offsets: &mut Offsets,
+    printer: &Printer,
+) {
+    let piece = piece.unwrap_or_default();
+    let gone = (gone_bytes > 0).then(|| Chunk::notice(gone_notice(attempt, &piece, gone_bytes)));
+    let mut chunk = offsets.admit(attempt, piece);
+    if let Some(chunk) = &mut chunk {
+        chunk.origin.received =
+            received_at_ms.and_then(|ms| jiff::Timestamp::from_millisecond(ms as i64).ok());
+    }
+    printer.print(gone.into_iter().chain(chunk).collect(), || ()).await;
 }
 
 /// Returns the line that tells the user how many bytes before this piece are no longer stored.

@@ -1,5 +1,5 @@
 //! The client's end of the ranks' standard streams: [`AttachedStreams`] serves an attached `run`,
-//! and [`print_logs`] prints stored output.
+//! [`CommandStreams`] serves `exec`, and [`print_logs`] prints stored output.
 //!
 //! Output arrives on a gRPC call. [`offsets`] drops what was received before, and [`printer`]
 //! queues the rest. [`merge`] keeps lines whole, and then a [`sink`] writes to stdout or stderr, or
@@ -9,6 +9,7 @@
 //! the runtime or the exit of the process.
 
 mod attached;
+mod command;
 mod connection;
 mod files;
 mod input;
@@ -20,10 +21,13 @@ mod pattern;
 mod printer;
 mod sink;
 mod stdin;
+pub mod terminal;
 #[cfg(test)]
 mod tests;
 
-pub use attached::{AttachedStreams, Options};
+pub use attached::{AttachedStreams, Options, Replay};
+pub use command::CommandStreams;
+pub use input::InputMode;
 pub use logs::print_logs;
 pub use pattern::{Field, Pattern, Style};
 

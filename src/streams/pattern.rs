@@ -24,6 +24,9 @@ pub struct Style {
     pub make_directories: bool,
     /// The ranks' stderr is printed on stdout.
     pub merged: bool,
+    /// The rank of world 0 that has a terminal of its own. Ours is then raw, so all other lines need a
+    /// carriage return there.
+    pub pty_rank: Option<u32>,
 }
 
 impl Style {

@@ -4,10 +4,11 @@
 //! If both lead to the same file, as on a terminal, they share one writer, so that lines stay whole
 //! there. One more writer serves all the streams that go to files.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::time::Duration;
 
+use mpictl_common::ids::ProcessId;
 use mpictl_common::task;
 use mpictl_proto::v1::StreamKind;
 use nix::errno::Errno;
@@ -83,10 +84,12 @@ impl Printer {
         let (abandon_stalled, failure) = (watch::Sender::new(false), watch::Sender::new(None));
         let writers = std::iter::once(stdout).chain(separate.then_some(stderr)).map(|descriptor| {
             let (writer, messages) = mpsc::unbounded_channel();
+            let pty_rank = style.pty_rank.filter(|_| descriptor.as_fd().is_terminal());
             let sink = Sink::new(descriptor, abandon_stalled.subscribe());
             task::spawn(run_descriptor_writer(
                 messages,
                 LineMerger::new(style.label.clone()),
+                pty_rank,
                 sink,
                 failure.clone(),
             ));
@@ -197,6 +200,7 @@ impl Printer {
 async fn run_descriptor_writer(
     mut messages: mpsc::UnboundedReceiver<WriterMessage>,
     mut merger: LineMerger,
+    pty_rank: Option<u32>,
     mut sink: Sink,
     failure: watch::Sender<Option<Errno>>,
 ) {
@@ -210,7 +214,12 @@ async fn run_descriptor_writer(
         for message in arrived {
             match message {
                 WriterMessage::Print(chunks, receipt) => {
-                    chunks.into_iter().for_each(|chunk| merger.push(chunk, now));
+                    for mut chunk in chunks {
+                        if let Some(rank) = pty_rank {
+                            add_carriage_returns(&mut chunk, ProcessId { world: 0, rank });
+                        }
+                        merger.push(chunk, now);
+                    }
                     receipts.push(receipt);
                 }
                 WriterMessage::Live(line, _room) => live.set(line),
@@ -227,6 +236,19 @@ async fn run_descriptor_writer(
             failure.send_modify(|first| *first = first.or(Some(errno)));
         }
     }
+}
+
+/// Makes a chunk's lines start at the left edge of a raw terminal. What comes from the terminal of
+/// `pty_rank` is left as it is.
+fn add_carriage_returns(chunk: &mut Chunk, pty_rank: ProcessId) {
+    let start: &[u8] = match chunk.source {
+        Source::Rank(it) if (it.process, it.kind) == (pty_rank, StreamKind::Stdout) => return,
+        Source::Rank(_) => b"",
+        // The merger may put a bare newline before a notice.
+        Source::Launcher => b"\r",
+    };
+    let lines: Vec<_> = chunk.data.split(|byte| *byte == b'\n').collect();
+    chunk.data = [start, &lines.join(&b"\r\n"[..])].concat().into();
 }
 
 /// Writes the output that goes to files, until it is told to finish. It reports a file that cannot

@@ -43,7 +43,7 @@ impl streams_server::Streams for Rig {
     }
 
     async fn terminal(&self, call: Request<Streaming<pb::FromTerminal>>) -> Reply<pb::ToTerminal> {
-        self.streams.attach_client(self.id.job, call.into_inner()).map(|all| self.until_cut(all))
+        self.streams.attach_client(self.id.job, 0, call.into_inner()).map(|all| self.until_cut(all))
     }
 
     async fn logs(&self, call: Request<pb::LogsRequest>) -> Reply<pb::LogsResponse> {
@@ -83,7 +83,8 @@ impl Rig {
     }
 
     fn attach(&self, printer: Printer, stdin: Option<Descriptor>) -> AttachedStreams {
-        AttachedStreams::start_on(self.connection(), self.id.job, 2, printer, stdin)
+        let options = super::Options { ranks: 2, ..Default::default() };
+        AttachedStreams::start_on(self.connection(), self.id.job, &options, printer, stdin)
     }
 
     fn open(&self) -> (impl Fn(from_ranks::Message) + use<>, BoxStream<pb::ToRanks>) {

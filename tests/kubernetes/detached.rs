@@ -92,3 +92,36 @@ fn wait_says_what_became_of_a_coordinator() {
         namespace.pods(WORKERS).iter().all(|pod| pod["status"]["phase"] == "Failed")
     });
 }
+
+#[test]
+fn a_job_that_is_detached_later_is_entered_and_kept_like_any_detached_one() {
+    let sandbox = Sandbox::new();
+    let Some(namespace) = Namespace::new(&sandbox) else { return };
+    let client = &namespace.client;
+    let rank = "trap 'echo bye; exit 3' USR1; echo ready; while :; do sleep 0.1; done";
+    let mut run = client.mpictl("run --on kubernetes --set kubernetes.keep=1h").sh(rank).start();
+    run.wait_for_output("ready", 1);
+    let job = client.running_job();
+    assert_eq!(
+        client.mpictl(&format!("exec {job} printenv MPICTL_JOB")).succeed(),
+        format!("{job}\n")
+    );
+
+    client.mpictl(&format!("detach {job}")).succeed();
+    assert_eq!(run.finish().code, 0);
+    let ttl = format!("get job mpictl-{job} -o jsonpath={{.spec.ttlSecondsAfterFinished}}");
+    assert_eq!(namespace.kubectl(&ttl).succeed(), "3600");
+    let mut attach = client.mpictl(&format!("attach {job}")).start();
+    attach.wait_for_output("ready", 1);
+    client.mpictl(&format!("signal {job} USR1")).succeed();
+    let attached = attach.finish();
+    assert_eq!((attached.code, attached.text().as_str()), (3, "ready\nbye\n"));
+
+    wait_until("the coordinator to end", || {
+        namespace.pods(COORDINATOR)[0]["status"]["phase"] == "Succeeded"
+    });
+    forget_jobs(&sandbox);
+    assert_eq!(client.mpictl(&format!("logs mpictl-{job}")).succeed(), "ready\nbye\n");
+    namespace.kubectl(&format!("delete job mpictl-{job}")).succeed();
+    namespace.assert_nothing_left();
+}

@@ -21,6 +21,7 @@ mod garbage;
 mod hints;
 mod inheritance;
 mod input;
+mod inside;
 mod internal_faults;
 mod leases;
 mod leftovers;

@@ -12,6 +12,8 @@ use tokio::time::{Instant, timeout_at};
 /// The bounds of the queue. Both are far above what the largest release of a collective needs.
 const MAX_ORDERS: usize = 16_384;
 const MAX_BYTES: usize = 512 << 20;
+/// The most tickets of `mpictl exec` that wait. A further one is dropped, and its call times out.
+const MAX_TICKETS: usize = 256;
 
 /// The queue was full and has been emptied. The caller must make a new link, because only that
 /// makes the coordinator repeat its orders.
@@ -37,6 +39,8 @@ impl Queue {
 #[derive(Clone, Default)]
 pub struct Mailbox {
     queue: watch::Sender<Queue>,
+    /// The tickets of OpenExec orders, which are for the agent and not for the shepherd.
+    tickets: watch::Sender<Vec<u64>>,
     released: watch::Sender<bool>,
     /// Whether the last Suspend stopped the job.
     suspended: watch::Sender<bool>,
@@ -47,6 +51,11 @@ pub struct Mailbox {
 impl Mailbox {
     /// Queues an order, and takes note of a Stop or a Suspend.
     pub fn post(&self, order: Order) -> Result<(), Overflow> {
+        if let Some(order::Kind::OpenExec(open)) = &order.kind {
+            self.tickets
+                .send_modify(|all| all.extend((all.len() < MAX_TICKETS).then_some(open.ticket)));
+            return Ok(());
+        }
         if let Some(order::Kind::Stop(stop)) = &order.kind {
             let due = Instant::now() + Duration::from_millis(stop.grace_ms).min(MAX_DURATION);
             self.kill_at.send_modify(|at| *at = Some(at.map_or(due, |at| at.min(due))));
@@ -86,6 +95,12 @@ impl Mailbox {
                 return order;
             }
         }
+    }
+
+    /// Waits for OpenExec orders, and takes their tickets.
+    pub async fn take_tickets(&self) -> Vec<u64> {
+        let _ = self.tickets.subscribe().wait_for(|tickets| !tickets.is_empty()).await;
+        self.tickets.send_replace(Vec::new())
     }
 
     /// Waits until a Stop has been posted and its grace has passed.

@@ -6,13 +6,14 @@
 //! - `resources` acquires and frees what a share holds, with the help of `job_dir` and `strays`.
 //!   `account` finds the user that it runs as.
 //! - `spare`, `shepherd_process` and `shepherd_socket` start a shepherd and connect to it.
-//! - `control_relay`, `stream_relay` and `file_relay` each serve one kind of connection to it.
+//! - `control_relay`, `stream_relay`, `file_relay` and `exec_relay` each serve one kind of connection to it.
 //! - `mailbox` holds its orders, and `watchdog` notices if it stops answering after a Stop or at the
 //!   end of its `lease`.
 
 mod account;
 mod context;
 mod control_relay;
+mod exec_relay;
 mod file_relay;
 mod job_dir;
 mod lease;

@@ -30,7 +30,7 @@ use super::resources::Resources;
 use super::shepherd_process::ShepherdProcess;
 use super::shepherd_socket::ShepherdSocket;
 use super::watchdog::Watchdog;
-use super::{NodeContext, account, control_relay, file_relay, stream_relay};
+use super::{NodeContext, account, control_relay, exec_relay, file_relay, stream_relay};
 use crate::devices::DeviceError;
 use crate::link::{LinkWatch, on_each_link};
 use crate::store::ShareRecord;
@@ -271,6 +271,7 @@ impl ShareSupervisor {
                 () = shepherd.exit() => EXIT_TIMEOUT,
                 () = overdue => Duration::ZERO,
                 never = on_each_link(&self.link_watch, |link| stream_relay::run(self.id, &socket, link)) => match never {},
+                never = exec_relay::run(self, &socket) => match never {},
                 never = file_relay::run(self.id, &socket, &self.link_watch), if has_files => match never {},
             };
             timeout(exit_timeout, shepherd.exit()).await.is_ok()

@@ -57,6 +57,8 @@ pub enum Event {
     },
     /// The connection of the job's attached client has closed.
     ClientDown(JobId),
+    /// A user detaches the job, or takes it over.
+    ChangeClient(JobId, ClientChange),
     /// The outcome of the job's one outstanding [`Effect::Save`].
     Saved(JobId, Result<(), String>),
     /// The outcome of the node's one outstanding [`Effect::SaveNode`] or [`Effect::ForgetNode`].
@@ -68,6 +70,18 @@ pub enum Event {
     Dismiss,
     /// The coordinator itself did not run for a while, so silence proves nothing.
     Stalled,
+}
+
+/// What a user asks to be done about a job's client.
+#[derive(Debug, Clone, Copy)]
+pub enum ClientChange {
+    /// With `client`, only if that is the number of the job's client.
+    Detach {
+        client: Option<u32>,
+    },
+    TakeOver {
+        detach_on_disconnect: bool,
+    },
 }
 
 /// Something that the caller must do.
@@ -103,6 +117,8 @@ pub enum Effect {
     AttemptOver(AttemptId),
     /// The attached client is gone for good.
     Detach(JobId),
+    /// The job has a new client, or none.
+    ClientChanged(JobId, pb::JobClient),
     /// The job has ended. This is the last effect that its watchers need.
     Over(JobId),
     /// The stacks that an [`Event::Trace`] asked for.
@@ -162,7 +178,7 @@ impl Effect {
 }
 
 /// Wraps an order about one attempt in a message for a node.
-pub(super) fn order_message(id: AttemptId, kind: pb::order::Kind) -> pb::to_node::Message {
+pub(crate) fn order_message(id: AttemptId, kind: pb::order::Kind) -> pb::to_node::Message {
     let order = Some(pb::Order { kind: Some(kind) });
     pb::to_node::Message::Order(pb::ShareOrder { id: Some(id.into()), order })
 }

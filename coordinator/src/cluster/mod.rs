@@ -17,12 +17,13 @@
 //! | `failure` | The failure policy: what each fault does to a job |
 //! | `attempt` | A placed attempt: its shares, worlds, requests, collectives and orders |
 //!
-//! `links`, `restores`, `scheduling` and `queries` connect these parts, and hold no state of their own.
+//! `exec`, `links`, `restores`, `scheduling` and `queries` connect these parts, and hold no state of their own.
 
 mod attempt;
 mod caps;
 mod epoch;
 mod event;
+mod exec;
 mod failure;
 mod job;
 mod jobs;
@@ -50,7 +51,9 @@ use mpictl_common::spec::Spec;
 pub use self::attempt::{BarrierData, LargeResult};
 pub use self::caps::{Caps, QueueFull};
 use self::epoch::Epoch;
-pub use self::event::{Effect, Event, Hello, ProviderNews};
+pub(crate) use self::event::order_message;
+pub use self::event::{ClientChange, Effect, Event, Hello, ProviderNews};
+pub use self::exec::ExecRefusal;
 use self::failure::Fault;
 use self::job::Job;
 pub use self::job::RestoreError;
@@ -165,6 +168,9 @@ impl Cluster {
                 self.edit(job, |job, _| job.client().spoke(suspended, now));
             }
             Event::ClientDown(job) => self.edit(job, |job, _| job.client().disconnected(now)),
+            Event::ChangeClient(job, change) => {
+                self.edit(job, |job, _| job.change_client(change, now))
+            }
             Event::Saved(job, result) => self.jobs.saved(job, result, &mut self.context),
             Event::NodeSaved(node, result) => {
                 let answer = self.context.nodes.saved(&node, result, now);

@@ -32,6 +32,22 @@ impl Cluster {
             .collect()
     }
 
+    /// The number of a live job's present or last client.
+    pub fn client_number(&self, id: JobId) -> Option<u32> {
+        self.jobs.get(id).map(Job::client_number)
+    }
+
+    /// The rank of a live job that has a terminal.
+    pub fn pty_rank(&self, id: JobId) -> Option<u32> {
+        let spec = self.jobs.get(id)?.spec().message();
+        spec.pty.and(spec.stdin_rank)
+    }
+
+    /// A result of a live job that only its submitting `run` can write.
+    pub fn output_for_submitter(&self, id: JobId) -> Option<&str> {
+        self.jobs.get(id)?.output_for_submitter()
+    }
+
     /// The live job that this request made, if it has come before.
     pub fn job_of_request(&self, owner: &UserName, request_id: &str) -> Option<JobId> {
         self.jobs.of_request(owner, request_id)

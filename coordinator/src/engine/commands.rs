@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::files::Digest;
-use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
+use mpictl_common::ids::{AttemptId, JobId, NodeName, ProcessId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
@@ -14,7 +14,9 @@ use tokio::sync::{oneshot, watch};
 use super::Engine;
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
-use crate::cluster::{Event, Hello, ProviderNews, QueueFull};
+use crate::cluster::{
+    ClientChange, Event, ExecRefusal, Hello, ProviderNews, QueueFull, order_message,
+};
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
 
@@ -41,6 +43,17 @@ pub struct Kill {
     pub request_id: String,
 }
 
+/// What came of a request to change a job's client.
+pub struct ClientChanged {
+    /// The number of the job's new client. `None` if nothing was changed.
+    pub number: Option<u32>,
+    pub pty_rank: Option<u32>,
+    pub receipt: SaveReceipt,
+}
+
+/// A job cannot do without its `run`, which writes this result.
+pub struct NeedsSubmitter(pub String);
+
 /// What a node can say on its control link after its Hello.
 pub enum NodeMessage {
     Ping(pb::Heartbeat),
@@ -55,6 +68,8 @@ pub enum Command {
     Kill(Kill, Reply<SaveReceipt>),
     Signal(JobId, Signal),
     Stacks(JobId, Reply<Vec<pb::Stack>>),
+    ChangeClient(JobId, ClientChange, Reply<Result<ClientChanged, NeedsSubmitter>>),
+    OpenExec(AttemptId, NodeName, pb::OpenExec),
 
     // A service reads the state.
     Plan(Box<Spec>, UserName, Reply<pb::PlanResponse>),
@@ -63,13 +78,14 @@ pub enum Command {
     LiveJobs(Reply<Vec<pb::JobStatus>>),
     WatchJob(JobId, Reply<Option<watch::Receiver<pb::JobStatus>>>),
     JobOnNode(NodeName, AttemptId, Reply<Option<(UserName, Spec)>>),
+    ExecTarget(JobId, ProcessId, Reply<Result<(AttemptId, NodeName), ExecRefusal>>),
     NeededInputs(UserName, Reply<HashSet<Digest>>),
     Nodes(Reply<Vec<pb::NodeStatus>>),
     Metrics(Reply<MetricsSnapshot>),
     HealthCheck(Reply<()>),
 
     // An attached client comes, speaks and goes.
-    AttachClient(JobId, Reply<AttachmentId>),
+    AttachClient(JobId, u32, Reply<Option<AttachmentId>>),
     ClientSpoke { job: JobId, id: AttachmentId, suspended: bool, reply: Reply<Option<SaveReceipt>> },
     ClientDown(JobId, AttachmentId),
 
@@ -108,6 +124,18 @@ impl Engine {
                 self.watchers.await_stacks(job, reply);
                 self.apply(Event::Trace(job));
             }
+            Command::ChangeClient(job, change, reply) => {
+                answer(reply, self.change_client(job, change))
+            }
+            Command::OpenExec(id, node, open) => {
+                if self
+                    .links
+                    .send(&node, order_message(id, pb::order::Kind::OpenExec(open)))
+                    .is_err()
+                {
+                    self.close_link(&node);
+                }
+            }
 
             Command::Plan(spec, owner, reply) => answer(reply, self.cluster.plan(&spec, &owner)),
             Command::JobStatus(job, reply) => answer(reply, self.cluster.status(job)),
@@ -117,6 +145,9 @@ impl Engine {
             Command::JobOnNode(node, id, reply) => {
                 answer(reply, self.cluster.job_on_node(&node, id))
             }
+            Command::ExecTarget(job, process, reply) => {
+                answer(reply, self.cluster.exec_target(job, process))
+            }
             Command::NeededInputs(user, reply) => answer(reply, self.cluster.needed_content(&user)),
             Command::Nodes(reply) => answer(reply, self.cluster.node_statuses()),
             Command::Metrics(reply) => {
@@ -125,7 +156,10 @@ impl Engine {
             }
             Command::HealthCheck(reply) => answer(reply, ()),
 
-            Command::AttachClient(job, reply) => answer(reply, self.watchers.attach(job)),
+            Command::AttachClient(job, number, reply) => {
+                let is_current = self.cluster.client_number(job).is_none_or(|it| it <= number);
+                answer(reply, is_current.then(|| self.watchers.attach(job)));
+            }
             Command::ClientSpoke { job, id, suspended, reply } => {
                 answer(reply, self.client_spoke(job, id, suspended));
             }
@@ -176,6 +210,24 @@ impl Engine {
         }
         let job = first.unwrap_or(job);
         Ok((job, self.watchers.await_save(job)))
+    }
+
+    fn change_client(
+        &mut self,
+        job: JobId,
+        change: ClientChange,
+    ) -> Result<ClientChanged, NeedsSubmitter> {
+        if let Some(uri) = self.cluster.output_for_submitter(job) {
+            return Err(NeedsSubmitter(uri.to_owned()));
+        }
+        let before = self.cluster.client_number(job);
+        self.apply(Event::ChangeClient(job, change));
+        let number = self.cluster.client_number(job).filter(|number| Some(*number) != before);
+        if number.is_some() {
+            self.watchers.drop_attachment(job);
+        }
+        let pty_rank = self.cluster.pty_rank(job);
+        Ok(ClientChanged { number, pty_rank, receipt: self.watchers.await_save(job) })
     }
 
     /// Applies an admin's change to a node. Returns `None` if there is no such node.

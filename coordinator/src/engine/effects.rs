@@ -94,6 +94,12 @@ impl Engine {
             Effect::Traced(job, stacks) => self.watchers.report_stacks(job, &stacks),
             Effect::AttemptOver(id) => (self.publish)(LifecycleEvent::AttemptOver(id)),
             Effect::Detach(job) => (self.publish)(LifecycleEvent::ClientDetached(job)),
+            Effect::ClientChanged(job, client) => {
+                if client.state() != pb::ClientState::Attached {
+                    self.watchers.drop_attachment(job);
+                }
+                (self.publish)(LifecycleEvent::ClientChanged(job, client));
+            }
             Effect::Over(job) => self.finish_job(job),
         }
     }

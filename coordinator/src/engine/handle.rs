@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::files::Digest;
-use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
+use mpictl_common::ids::{AttemptId, JobId, NodeName, ProcessId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
@@ -14,10 +14,12 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::MAX_QUEUED_COMMANDS;
-use super::commands::{Command, Kill, NodeMessage, Reply, Submission};
+use super::commands::{
+    ClientChanged, Command, Kill, NeedsSubmitter, NodeMessage, Reply, Submission,
+};
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
-use crate::cluster::{Hello, ProviderNews, QueueFull};
+use crate::cluster::{ClientChange, ExecRefusal, Hello, ProviderNews, QueueFull};
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
 
@@ -74,6 +76,29 @@ impl EngineHandle {
         Ok(stacks.await.unwrap_or_default())
     }
 
+    /// Detaches a job, or gives it a new client.
+    pub async fn change_client(
+        &self,
+        job: JobId,
+        change: ClientChange,
+    ) -> Answer<Result<ClientChanged, NeedsSubmitter>> {
+        self.request(|reply| Command::ChangeClient(job, change, reply)).await
+    }
+
+    /// Returns the attempt and the node to which a command beside this rank would go.
+    pub async fn exec_target(
+        &self,
+        job: JobId,
+        process: ProcessId,
+    ) -> Answer<Result<(AttemptId, NodeName), ExecRefusal>> {
+        self.request(|reply| Command::ExecTarget(job, process, reply)).await
+    }
+
+    /// Sends a node the order to serve a command. It is dropped if the node has no link.
+    pub async fn open_exec(&self, id: AttemptId, node: NodeName, ticket: u64) {
+        self.send(Command::OpenExec(id, node, pb::OpenExec { ticket })).await;
+    }
+
     /// Says where a job would be placed, without submitting it.
     pub async fn plan(&self, spec: Spec, owner: UserName) -> Answer<pb::PlanResponse> {
         self.request(|reply| Command::Plan(Box::new(spec), owner, reply)).await
@@ -128,9 +153,10 @@ impl EngineHandle {
         self.request(Command::HealthCheck).await
     }
 
-    /// Makes the caller the job's attached client, in place of any earlier one.
-    pub async fn attach_client(&self, job: JobId) -> Answer<AttachmentId> {
-        self.request(|reply| Command::AttachClient(job, reply)).await
+    /// Makes the caller the job's attached client, in place of any earlier one. Returns `None` if the
+    /// job has moved on from the client with this number.
+    pub async fn attach_client(&self, job: JobId, number: u32) -> Answer<Option<AttachmentId>> {
+        self.request(|reply| Command::AttachClient(job, number, reply)).await
     }
 
     /// Reports a client's heartbeat. Returns `None` if the client was replaced or the job is over.

@@ -99,6 +99,13 @@ impl JobWatchers {
         id
     }
 
+    /// Makes the job deaf to its present attachment.
+    pub fn drop_attachment(&mut self, job: JobId) {
+        if let Some(watched) = self.jobs.get_mut(&job) {
+            watched.attachment = None;
+        }
+    }
+
     pub fn is_attached(&self, job: JobId, id: AttachmentId) -> bool {
         self.jobs.get(&job).is_some_and(|watched| watched.attachment == Some(id))
     }

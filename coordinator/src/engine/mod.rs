@@ -20,9 +20,10 @@ use std::collections::HashMap;
 use mpictl_common::demand::Wanted;
 use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_common::task;
+use mpictl_proto::v1 as pb;
 use tokio::sync::{oneshot, watch};
 
-pub use self::commands::{Kill, NodeMessage, Submission};
+pub use self::commands::{ClientChanged, Kill, NeedsSubmitter, NodeMessage, Submission};
 pub use self::handle::{EngineHandle, Inbox, channel};
 use self::job_watchers::JobWatchers;
 pub use self::job_watchers::SaveReceipt;
@@ -51,6 +52,8 @@ pub enum LifecycleEvent {
     AttemptOver(AttemptId),
     /// The job's attached client is gone for good.
     ClientDetached(JobId),
+    /// The job has a new client, or none.
+    ClientChanged(JobId, pb::JobClient),
     /// The job has ended, or its submission could not be stored.
     JobOver(JobId),
     /// The record of an ended job was deleted because of its age.

@@ -35,7 +35,7 @@ impl Coordinator {
         mut inbound: Streaming<pb::AttachRequest>,
     ) -> Result<BoxStream<pb::AttachResponse>, Status> {
         let first = first_message(&mut inbound).await?;
-        let job = first.job.parse()?;
+        let (job, client) = (first.job.parse()?, first.client);
         self.authorize(caller, job).await?;
         let summaries = self.watch_job(job).await?;
         let (confirm, confirmed) = watch::channel(false);
@@ -46,13 +46,19 @@ impl Coordinator {
             WatchStream::new(summaries.clone()).map(|_| true).chain(tokio_stream::once(false));
         let wakes = changes.merge(WatchStream::from_changes(confirmed.clone()).map(|_| true));
         let timeouts = self.settings.timeouts;
-        Ok(Box::pin(wakes.take_while(|more| *more).map(move |_| {
-            Ok(pb::AttachResponse {
-                status: Some(summaries.borrow().clone()),
-                heartbeat_ms: millis(timeouts.heartbeat()),
-                orphan_timeout_ms: millis(timeouts.orphaned_after()),
-                suspended: *confirmed.borrow(),
-            })
+        let responses = wakes.take_while(|more| *more).map(move |_| pb::AttachResponse {
+            status: Some(summaries.borrow().clone()),
+            heartbeat_ms: millis(timeouts.heartbeat()),
+            orphan_timeout_ms: millis(timeouts.orphaned_after()),
+            suspended: *confirmed.borrow(),
+        });
+        // An older `run` does not know of other clients, so it is told by an error.
+        Ok(Box::pin(futures_util::StreamExt::flat_map(responses, move |response| {
+            let present = response.status.as_ref().and_then(|status| status.client);
+            let left = present.filter(|present| present.number > client).map(|_| {
+                Err(Status::failed_precondition(format!("job {job} was detached from this client")))
+            });
+            tokio_stream::iter([Ok(response)].into_iter().chain(left))
         })))
     }
 }
@@ -65,7 +71,7 @@ async fn forward_requests(
     inbound: Streaming<pb::AttachRequest>,
     confirm: watch::Sender<bool>,
 ) {
-    let Ok(attachment) = engine.attach_client(job).await else { return };
+    let Ok(Some(attachment)) = engine.attach_client(job, first.client).await else { return };
     let mut requests = tokio_stream::once(Ok(first)).chain(inbound);
     loop {
         let next = tokio::select! {

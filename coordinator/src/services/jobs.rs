@@ -192,6 +192,22 @@ impl Jobs for Coordinator {
         let stacks = self.engine.stacks(job).await?;
         Ok(Response::new(pb::StacksResponse { stacks }))
     }
+
+    async fn detach(
+        &self,
+        request: Request<pb::DetachRequest>,
+    ) -> Result<Response<pb::DetachResponse>, Status> {
+        let caller = Identity::user(&request)?;
+        self.serve_detach(&caller, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn take_over(
+        &self,
+        request: Request<pb::TakeOverRequest>,
+    ) -> Result<Response<pb::TakeOverResponse>, Status> {
+        let caller = Identity::user(&request)?;
+        self.serve_take_over(&caller, request.into_inner()).await.map(Response::new)
+    }
 }
 
 fn check_request_id(id: &str, least_bytes: usize) -> Result<(), Status> {
@@ -203,7 +219,7 @@ fn check_request_id(id: &str, least_bytes: usize) -> Result<(), Status> {
 }
 
 /// Refuses a job that has no ranks now. `purpose` is a verb for the error message.
-fn require_ranks(job: &pb::JobStatus, purpose: &str) -> Result<(), Status> {
+pub(super) fn require_ranks(job: &pb::JobStatus, purpose: &str) -> Result<(), Status> {
     match job.state() {
         JobState::Starting | JobState::Running => Ok(()),
         state => Err(Status::failed_precondition(format!(

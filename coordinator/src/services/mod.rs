@@ -3,6 +3,8 @@
 
 mod attach;
 mod control;
+mod detach;
+mod exec;
 mod files;
 mod jobs;
 mod nodes;
@@ -16,6 +18,7 @@ use mpictl_common::identity::Caller;
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::MAX_MESSAGE_BYTES;
 use mpictl_proto::v1::control_server::ControlServer;
+use mpictl_proto::v1::exec_server::ExecServer;
 use mpictl_proto::v1::files_server::FilesServer;
 use mpictl_proto::v1::jobs_server::JobsServer;
 use mpictl_proto::v1::nodes_server::NodesServer;
@@ -25,6 +28,7 @@ use tonic::service::Routes;
 use tonic::{Status, Streaming};
 
 pub use self::control::UnopenedLanes;
+pub use self::exec::AwaitedNodes;
 use crate::Coordinator;
 use crate::engine::SaveReceipt;
 
@@ -36,11 +40,12 @@ const FIRST_MESSAGE_TIMEOUT: std::time::Duration = std::time::Duration::from_sec
 const MAX_SUBMISSION_BYTES: usize = 7 << 20;
 
 impl Coordinator {
-    /// Returns the services for jobs, nodes, files and streams. `Trust` adds those for enrolment
+    /// Returns the services for jobs, nodes, files, streams and commands. `Trust` adds those for enrolment
     /// and tokens. Whoever serves the routes must attach the peer's `Identity` to each request.
     pub fn routes(&self) -> Routes {
         Routes::new(JobsServer::new(self.clone()).max_decoding_message_size(MAX_SUBMISSION_BYTES))
             .add_service(FilesServer::new(self.clone()))
+            .add_service(ExecServer::new(self.clone()))
             .add_service(NodesServer::new(self.clone()))
             .add_service(
                 ControlServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
@@ -100,6 +105,19 @@ impl Coordinator {
             let owner = summary.user;
             return Err(Status::permission_denied(format!(
                 "job {job} belongs to {owner}; only they or an admin may do this"
+            )));
+        }
+        Ok(summary)
+    }
+
+    /// Checks that the caller is the job's owner, and returns the job's summary. It guards what acts with
+    /// the owner's Unix account, which an admin has no right to.
+    async fn authorize_owner(&self, caller: &Caller, job: JobId) -> Result<pb::JobStatus, Status> {
+        let summary = self.find_job(job, false).await?;
+        if caller.name.as_str() != summary.user {
+            let owner = summary.user;
+            return Err(Status::permission_denied(format!(
+                "job {job} belongs to {owner}; only they may do this"
             )));
         }
         Ok(summary)

@@ -35,13 +35,14 @@ impl Streams for Coordinator {
     ) -> Result<Response<Self::TerminalStream>, Status> {
         let caller = Identity::user(&request)?;
         let mut inbound = request.into_inner();
-        let Some(from_terminal::Message::Open(job)) = first_message(&mut inbound).await?.message
-        else {
-            return Err(wrong_first_message());
+        let (job, client) = match first_message(&mut inbound).await?.message {
+            Some(from_terminal::Message::Open(job)) => (job, 0),
+            Some(from_terminal::Message::OpenAs(open)) => (open.job, open.client),
+            _ => return Err(wrong_first_message()),
         };
         let job = job.parse()?;
         self.authorize(&caller, job).await?;
-        self.streams.attach_client(job, inbound).map(Response::new)
+        self.streams.attach_client(job, client, inbound).map(Response::new)
     }
 
     async fn logs(

@@ -16,9 +16,10 @@ const MAX_INPUT_BYTES: usize = 256 << 10;
 /// Makes the caller the job's attached client, and returns the messages for it.
 pub fn serve(
     relay: Arc<Relay>,
+    number: u32,
     inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Send + Unpin + 'static,
 ) -> Result<BoxStream<pb::ToTerminal>, Status> {
-    let ClientChannels { serial, mut output, wanted_changed, end } = relay.open_client()?;
+    let ClientChannels { serial, mut output, wanted_changed, end } = relay.open_client(number)?;
     let (replies, outbound) = mpsc::channel(1);
     Ok(super::replies::from_task(outbound, async move {
         let reply = async {
@@ -63,7 +64,7 @@ async fn receive(
                 return Err(Status::invalid_argument("send input in parts of at most 256 KiB"));
             }
             Some(from_terminal::Message::Input(input)) => relay.input(input),
-            Some(from_terminal::Message::Open(_)) => {}
+            Some(from_terminal::Message::Open(_) | from_terminal::Message::OpenAs(_)) => {}
             None if logged_unknown => {}
             None => {
                 logged_unknown = true;

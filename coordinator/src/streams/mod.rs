@@ -8,7 +8,7 @@
 mod attached_client;
 mod logs;
 mod relay;
-mod replies;
+pub(crate) mod replies;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -66,6 +66,13 @@ impl Streams {
         }
     }
 
+    /// Ends the call of the job's former client. Output then waits for the new one, if there is one.
+    pub fn change_client(&self, job: JobId, client: pb::JobClient) {
+        if let Some(relay) = self.relay(job) {
+            relay.change_client(client.number, client.state() == pb::ClientState::Attached);
+        }
+    }
+
     /// Closes a job's streams. Its client and the followers of its logs get what is left, and then
     /// a clean end.
     pub fn job_over(&self, job: JobId) {
@@ -104,15 +111,16 @@ impl Streams {
         upload::serve(relay, self.store.clone(), &node, id, inbound)
     }
 
-    /// Serves `Streams.Terminal`, the call of the attached client. For a job that is over, it ends
-    /// at once.
+    /// Serves `Streams.Terminal`, the call of the attached client with this number. For a job that is
+    /// over, it ends at once.
     pub fn attach_client(
         &self,
         job: JobId,
+        number: u32,
         inbound: impl Stream<Item = Result<pb::FromTerminal, Status>> + Send + Unpin + 'static,
     ) -> Result<BoxStream<pb::ToTerminal>, Status> {
         match self.relay(job) {
-            Some(relay) => attached_client::serve(relay, inbound),
+            Some(relay) => attached_client::serve(relay, number, inbound),
             None => Ok(Box::pin(tokio_stream::empty())),
         }
     }

@@ -30,6 +30,10 @@ fn send_again() -> Status {
     Status::unavailable("the job's client has changed; open the upload again")
 }
 
+fn former_client() -> Status {
+    Status::not_found("the job has been detached from this client")
+}
+
 pub struct Relay {
     state: Mutex<State>,
     client_changed: Notify,
@@ -37,6 +41,8 @@ pub struct Relay {
 
 struct State {
     client_state: ClientState,
+    /// The number of the job's present or last client. One with a lower number is turned away.
+    client_number: u32,
     attempt: Option<Attempt>,
     /// The last number given to a connection. It tells each connection from those that it replaced.
     serial: u64,
@@ -118,7 +124,7 @@ impl Relay {
     pub fn new(attached: bool) -> Self {
         let client_state = if attached { ClientState::Awaited } else { ClientState::Detached };
         Self {
-            state: Mutex::new(State { client_state, attempt: None, serial: 0 }),
+            state: Mutex::new(State { client_state, client_number: 0, attempt: None, serial: 0 }),
             client_changed: Notify::new(),
         }
     }
@@ -138,6 +144,20 @@ impl Relay {
 
     pub fn detach(&self) {
         self.set_client_state(&mut self.state(), ClientState::GivenUp);
+    }
+
+    /// Turns away the clients so far. With `is_attached`, output waits for the one with this number.
+    pub fn change_client(&self, number: u32, is_attached: bool) {
+        let mut state = self.state();
+        state.client_number = number;
+        let next = if is_attached { ClientState::Awaited } else { ClientState::Detached };
+        self.replace_client(&mut state, next, former_client());
+        // The former client's input may be on its way. A new upload says how much of it has arrived.
+        if let Some(attempt) = &mut state.attempt
+            && let Some(reader) = attempt.reader.take()
+        {
+            attempt.end_upload(reader.upload.share, send_again());
+        }
     }
 
     /// Ends every upload and the client's call, because the job is over.
@@ -212,7 +232,7 @@ impl Relay {
         wanted.attempt = attempt.number;
         let last = attempt.reader.take().filter(|reader| reader.upload.serial == from.serial);
         wanted.again |= last.is_none();
-        let next = last.map_or(0, |reader| reader.next).max(wanted.offset);
+        let next = last.map_or(0, |reader| reader.next).max(wanted.offset).max(wanted.received);
         attempt.reader = Some(InputReader { upload: from, wanted, next });
         if let ClientState::Present(client) = client_state {
             wanted.again |= client.wanted.is_some_and(|untaken| untaken.again);
@@ -222,8 +242,11 @@ impl Relay {
     }
 
     /// Connects a client, and ends the last one's call.
-    pub fn open_client(&self) -> Result<ClientChannels, Status> {
+    pub fn open_client(&self, number: u32) -> Result<ClientChannels, Status> {
         let mut state = self.state();
+        if number < state.client_number {
+            return Err(former_client());
+        }
         if let Some(refusal) = state.client_state.refusal() {
             return Err(refusal);
         }
@@ -285,11 +308,16 @@ impl Relay {
         }
     }
 
-    /// Replaces the client. Uploads whose batches the old one has not acknowledged are ended, so
-    /// that those batches are sent again.
+    /// Replaces the client's call, and tells the old one why.
     fn set_client_state(&self, state: &mut State, client_state: ClientState) {
         let replaced = || Status::aborted("a newer terminal has replaced this one");
         let status = client_state.refusal().unwrap_or_else(replaced);
+        self.replace_client(state, client_state, status);
+    }
+
+    /// Ends the client's call with `status`. Uploads whose batches it has not acknowledged are ended, so
+    /// that those batches are sent again.
+    fn replace_client(&self, state: &mut State, client_state: ClientState, status: Status) {
         if let ClientState::Present(old) = std::mem::replace(&mut state.client_state, client_state)
         {
             let _ = old.end.send(status);

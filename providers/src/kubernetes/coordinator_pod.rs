@@ -20,7 +20,9 @@ use super::manifests::{JobName, Owner, POD_ADDRESS, POD_NAME, POD_UID, Role};
 use super::pod_state::Pod;
 use super::result;
 use super::supply::{Order, Supply};
-use crate::cluster_coordinator::{CoordinatorSecret, ended_with, is_unwatched, linger, serve_job};
+use crate::cluster_coordinator::{
+    CoordinatorSecret, ended_with, is_unwatched, keeps_output, linger, serve_job,
+};
 use crate::hosting::Hosting;
 use crate::link::ProviderMessage;
 use crate::runtime::HostedCoordinator;
@@ -81,7 +83,8 @@ pub async fn run(runtime: &dyn Runtime) -> Result<(), ProviderError> {
     };
     let status = served.unwrap_or_else(ended_with);
     let unwatched = is_unwatched(&status, is_detached);
-    let with_logs = if unwatched { coordinator.remains(status.clone()).await } else { None };
+    let is_kept = keeps_output(&status, is_detached);
+    let with_logs = if is_kept { coordinator.remains(status.clone()).await } else { None };
     let remains = with_logs.unwrap_or(Remains { status: Some(status), logs: Vec::new() });
     let saved = result::save(&api, name, &owner, remains).await;
     // The workers hold the output that an attached `run` has not taken yet.

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use super::api::{Api, Kind, Object};
 use super::cluster::Cluster;
-use super::manifests::{JobName, NAME_NOTE, RANKS_NOTE, Role, USER_NOTE};
+use super::manifests::{JobName, KEEP_NOTE, NAME_NOTE, RANKS_NOTE, Role, USER_NOTE};
 use super::pod_state::{Pod, PodState};
 use super::record::JobRecord;
 use super::result;
@@ -279,6 +279,16 @@ impl RemoteJob for KubernetesJob {
             remove(&self.connected().await?.0, self.name, false).await?;
             let by = "its user, who could not reach its coordinator";
             self.note(self.ended_by(verdict::killed(Signal::KILL, by)));
+        }
+        Ok(())
+    }
+
+    async fn keep_result(&self) -> Result<(), ProviderError> {
+        let (api, name) = (&self.connected().await?.0, self.name.to_string());
+        let job = api.get::<Job>(Kind::Job, &name).await?;
+        if let Some(seconds) = job.and_then(|job| note(&job, KEEP_NOTE).parse::<u64>().ok()) {
+            let change = serde_json::json!({ "spec": { "ttlSecondsAfterFinished": seconds } });
+            api.patch(Kind::Job, &name, &change).await?;
         }
         Ok(())
     }

@@ -31,6 +31,8 @@ pub const POD_HOST: &str = "MPICTL_POD_HOST";
 pub const USER_NOTE: &str = "mpictl/user";
 pub const NAME_NOTE: &str = "mpictl/name";
 pub const RANKS_NOTE: &str = "mpictl/ranks";
+/// The annotation that gives `kubernetes.keep` in seconds, for a job that is detached later.
+pub const KEEP_NOTE: &str = "mpictl/keep-seconds";
 /// Selects the objects of every job.
 pub const ALL_JOBS: &str = "app.kubernetes.io/managed-by=mpictl";
 
@@ -180,11 +182,13 @@ impl Inputs<'_> {
 
     fn job(&self, pod: &Value) -> Value {
         let Self { name, spec, config, user, .. } = self;
-        let keep = if spec.message().detached { config.keep } else { ATTACHED_KEEP };
+        let may_outlive_run = spec.message().detached || spec.message().detach_on_disconnect;
+        let keep = if may_outlive_run { config.keep } else { ATTACHED_KEEP };
         let mut template = json!({ "metadata": pod["metadata"], "spec": pod["spec"] });
         template["metadata"].as_object_mut().map(|fields| fields.remove("name"));
         let mut job = name.object(Kind::Job, "");
         job["metadata"]["annotations"] = json!({ USER_NOTE: user, NAME_NOTE: spec.message().name, RANKS_NOTE: spec.size().to_string() });
+        job["metadata"]["annotations"][KEEP_NOTE] = config.keep.as_secs().to_string().into();
         job["spec"] = json!({
             "completions": 1,
             "backoffLimit": 0,

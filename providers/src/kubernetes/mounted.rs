@@ -61,9 +61,9 @@ impl Deployer for MountedDeployer {
     }
 
     fn check(&self, spec: &Spec) -> Result<(), ProviderError> {
-        match spec.message().detached {
+        match spec.message().detached || spec.message().detach_on_disconnect {
             true => Err(ProviderError::usage(
-                "with kubernetes.workers, a job ends with its `mpictl run`: leave out --detach",
+                "with kubernetes.workers, a job ends with its `mpictl run`: leave out --detach and --on-disconnect",
             )),
             false => Ok(()),
         }

@@ -11,7 +11,9 @@ use tracing::level_filters::LevelFilter;
 use super::java::variable;
 use super::master::{Master, WorkerSecret, archive_link};
 use super::{allocator, secret};
-use crate::cluster_coordinator::{CoordinatorSecret, ended_with, is_unwatched, linger, serve_job};
+use crate::cluster_coordinator::{
+    CoordinatorSecret, ended_with, is_unwatched, keeps_output, linger, serve_job,
+};
 use crate::hosting::Hosting;
 use crate::runtime::{AgentOptions, HostedCoordinator};
 use crate::{ProviderError, Runtime};
@@ -38,7 +40,8 @@ pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
     let status = serve(&master, &*coordinator).await.unwrap_or_else(ended_with);
     let unwatched = is_unwatched(&status, master.brief.detached);
     linger(&*coordinator, unwatched).await;
-    let remains = if unwatched { coordinator.remains(status.clone()).await } else { None };
+    let is_kept = keeps_output(&status, master.brief.detached);
+    let remains = if is_kept { coordinator.remains(status.clone()).await } else { None };
     let remains = remains.map(|remains| remains.encode_to_vec());
     Ok(master.finish(&status, remains.as_deref()).await?)
 }

@@ -273,7 +273,7 @@ impl RankSet {
 
     fn obey(&mut self, order: order::Kind, now: Duration, effects: &mut Vec<Effect>) {
         match order {
-            order::Kind::Assign(_) | order::Kind::Trace(_) => {}
+            order::Kind::Assign(_) | order::Kind::Trace(_) | order::Kind::OpenExec(_) => {}
             order::Kind::Stop(stop) => {
                 self.files.hear_stop(stop, effects);
                 self.stop(stop, now, effects);

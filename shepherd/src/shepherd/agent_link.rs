@@ -1,5 +1,5 @@
 //! The shepherd's end of `shepherd.proto`. Its standard input is a listening socket, to which the
-//! agent makes one connection each for control, streams and files.
+//! agent makes one connection each for control, streams and files, and one for each `mpictl exec`.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -41,15 +41,19 @@ pub enum AgentEvent {
 }
 
 /// A connection, with the bytes of a message that has not fully arrived.
-struct FramedSocket {
-    connection: PolledSocket,
+pub struct FramedSocket {
+    pub connection: PolledSocket,
     received: BytesMut,
 }
 
 impl FramedSocket {
+    pub fn new(connection: PolledSocket) -> Self {
+        Self { connection, received: BytesMut::new() }
+    }
+
     /// Reads once, and returns the complete messages. Sets `this` to `None` if the peer has closed
     /// or a message cannot be decoded.
-    fn read<M: Message + Default>(this: &mut Option<Self>, buffer: &mut [u8]) -> Vec<M> {
+    pub fn read<M: Message + Default>(this: &mut Option<Self>, buffer: &mut [u8]) -> Vec<M> {
         let mut messages = Vec::new();
         if let Some(framed) = this
             && let Some(data) = framed.connection.read(buffer)
@@ -67,7 +71,7 @@ impl FramedSocket {
         messages
     }
 
-    fn queue(&mut self, message: impl Message) -> io::Result<()> {
+    pub fn queue(&mut self, message: impl Message) -> io::Result<()> {
         Codec::<_>::default().encode(message, &mut self.connection.unsent)
     }
 }
@@ -84,6 +88,8 @@ pub struct AgentLink {
     streams: Option<FramedSocket>,
     /// The files connection, which the next stager takes.
     pub files: Option<UnixStream>,
+    /// New connections for commands, which the loop takes after each wait.
+    pub commands: Vec<FramedSocket>,
     dropped_reports: bool,
     /// News other than reports that waits for room on the control connection. It shares its data
     /// with what the rank set keeps.
@@ -122,6 +128,7 @@ impl AgentLink {
             control: None,
             streams: None,
             files: None,
+            commands: Vec::new(),
             dropped_reports: false,
             bulk_news: VecDeque::new(),
             buffer: vec![0; READ_BYTES],
@@ -189,6 +196,11 @@ impl AgentLink {
                     self.files = Some(connection.into_socket()?);
                     continue;
                 }
+                Some([frame::COMMAND]) => {
+                    connection.set_token(PollToken::Wake)?;
+                    self.commands.push(FramedSocket::new(connection));
+                    continue;
+                }
                 Some([]) => {
                     self.unidentified.push_back(connection);
                     continue;
@@ -196,7 +208,7 @@ impl AgentLink {
                 _ => continue,
             };
             connection.set_token(token)?;
-            *place = Some(FramedSocket { connection, received: BytesMut::new() });
+            *place = Some(FramedSocket::new(connection));
             events.push_back(event);
         }
         self.unidentified.drain(..self.unidentified.len().saturating_sub(MAX_UNIDENTIFIED));

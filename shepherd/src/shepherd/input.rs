@@ -1,7 +1,9 @@
-//! Carries the client's input into one rank's pipe, and tells the client how far it has got.
+//! Carries the client's input into one rank's pipe or terminal, and tells the client how far it has got.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, PipeWriter, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
@@ -9,16 +11,19 @@ use mpictl_proto::v1 as pb;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::shepherd::poller::{PollToken, Poller, WRITE};
+use crate::shepherd::pty;
 
 /// The most input that is queued, which is twice what a client may have outstanding. Input past it
 /// is dropped.
 const MAX_QUEUED_BYTES: u64 = 2 << 20;
+/// What is typed at a terminal when the input ends: one Ctrl-D to finish a line, and one for the end.
+const END_KEYS: &[u8] = b"\x04\x04";
 
 /// The standard input of the one rank that reads the client's.
 pub struct RankInput {
     poller: Rc<Poller>,
     /// The rank's pipe. It is `None` once the rank can be given no more.
-    pipe: Option<PipeWriter>,
+    pipe: Option<File>,
     /// Whether the poller is waiting for room in the pipe.
     watching: bool,
     queue: VecDeque<Bytes>,
@@ -33,7 +38,8 @@ pub struct RankInput {
 }
 
 impl RankInput {
-    pub fn new(attempt: u32, pipe: PipeWriter, poller: &Rc<Poller>) -> io::Result<Self> {
+    pub fn new(attempt: u32, pipe: impl Into<OwnedFd>, poller: &Rc<Poller>) -> io::Result<Self> {
+        let pipe = File::from(pipe.into());
         fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(Self {
             poller: Rc::clone(poller),
@@ -47,15 +53,24 @@ impl RankInput {
         })
     }
 
-    /// Queues the part of `input` that continues the input so far, and drops the rest.
+    /// Queues the part of `input` that continues the input so far, and drops the rest. A new size is
+    /// applied at once.
     pub fn receive(&mut self, input: pb::Input) {
+        if let Some(size) = input.resize {
+            // It fails only for a pipe, which has no size.
+            let _ = self.pipe.as_ref().map(|terminal| pty::resize(terminal, size));
+            return;
+        }
         let Some(known) = self.received.checked_sub(input.offset) else { return };
         let Some(new) = (input.data.len() as u64).checked_sub(known) else { return };
-        let fits = self.received - self.wanted.offset + new <= MAX_QUEUED_BYTES;
+        let fits = self.received.saturating_sub(self.wanted.offset) + new <= MAX_QUEUED_BYTES;
         if input.attempt == self.wanted.attempt && fits && self.pipe.is_some() && !self.complete {
             self.queue.extend((new > 0).then(|| input.data.slice(known as usize..)));
             self.received += new;
             self.complete = input.closed;
+            if input.closed && self.pipe.as_ref().is_some_and(IsTerminal::is_terminal) {
+                self.queue.push_back(Bytes::from_static(END_KEYS));
+            }
         }
     }
 
@@ -105,8 +120,8 @@ impl RankInput {
     /// Returns how far the input has got, if the client has not been told yet.
     pub fn next_to_send(&mut self) -> Option<pb::InputWanted> {
         let last_sent = self.last_sent.replace(self.wanted);
-        (last_sent != self.last_sent)
-            .then_some(pb::InputWanted { again: last_sent.is_none(), ..self.wanted })
+        let (again, received) = (last_sent.is_none(), self.received);
+        (last_sent != self.last_sent).then_some(pb::InputWanted { again, received, ..self.wanted })
     }
 }
 
@@ -117,7 +132,7 @@ mod tests {
     use super::*;
 
     fn input(offset: u64, data: &'static str, closed: bool) -> pb::Input {
-        pb::Input { attempt: 1, offset, data: data.into(), closed }
+        pb::Input { attempt: 1, offset, data: data.into(), closed, resize: None }
     }
 
     #[test]
@@ -132,7 +147,7 @@ mod tests {
         stdin.receive(input(0, "ab", false));
         stdin.receive(input(1, "bcde", true));
         stdin.pump().unwrap();
-        let done = pb::InputWanted { attempt: 1, offset: 5, again: false, done: true };
+        let done = pb::InputWanted { attempt: 1, offset: 5, again: false, done: true, received: 5 };
         assert_eq!(stdin.next_to_send(), Some(done));
         let mut text = String::new();
         reader.read_to_string(&mut text).unwrap();

@@ -9,10 +9,11 @@
 //! |---|---|
 //! | [`driver`] | Runs the loop, which passes events to the rank set and carries out its effects. |
 //! | [`agent_link`] | Speaks `shepherd.proto` with the agent. |
+//! | [`exec`] | Starts a runner for each command of `mpictl exec`. |
 //! | [`launch`] | Prepares the programs and starts each rank. |
 //! | [`lease_guard`] | Kills the ranks at the end of the lease if the loop is held up. |
 //! | [`limits`] | Holds ranks to their limits, and measures what they use. |
-//! | [`input`], [`output`] | Carry the ranks' standard streams. |
+//! | [`input`], [`output`], [`pty`] | Carry the ranks' standard streams. |
 //! | [`pmi_host`], [`pmi_requests`] | Serve PMI-1 and PMI-2. |
 //! | [`pmix_proxy`] | Takes PMIx connections, starts the sidecar and relays them to it. |
 //! | [`stager_process`], [`tracer_process`] | Start the stager and the tracer, and read their results. |
@@ -23,6 +24,7 @@
 
 mod agent_link;
 mod driver;
+mod exec;
 mod half_written;
 mod input;
 mod launch;
@@ -36,6 +38,7 @@ mod pmi_requests;
 mod pmix_proxy;
 mod polled_socket;
 mod poller;
+mod pty;
 mod stager_process;
 mod tracer_process;
 
@@ -43,6 +46,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use mpictl_common::verdict::EXIT_LAUNCHER;
+
+pub use self::exec::runner_main;
 
 /// Runs the shepherd. Call this before any thread is started. If the shepherd fails, its ranks die
 /// with it.

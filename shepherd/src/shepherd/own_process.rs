@@ -84,11 +84,16 @@ impl OwnProcess {
         Ok(exits)
     }
 
+    /// Whether any process is below this one. A subreaper with no child has no descendant, which spares
+    /// a search of every process.
+    pub fn has_descendants(&self) -> bool {
+        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        waitid(Id::All, peek) != Err(Errno::ECHILD)
+    }
+
     /// Kills every process below the shepherd but `spared`. Returns the pids of any that could not be killed.
     pub fn kill_descendants(&mut self, spared: Option<Process>) -> io::Result<Vec<u32>> {
-        // A subreaper with no child has no descendant, which spares a search of every process.
-        let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
-        if waitid(Id::All, peek) == Err(Errno::ECHILD) {
+        if !self.has_descendants() {
             return Ok(Vec::new());
         }
         let find = || {

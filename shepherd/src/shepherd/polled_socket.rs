@@ -35,6 +35,10 @@ impl PolledSocket {
         self.poller.change(&self.socket, token, self.interest)
     }
 
+    pub fn socket(&self) -> &UnixStream {
+        &self.socket
+    }
+
     /// Stops watching the socket, and returns it for another process to use.
     pub fn into_socket(self) -> io::Result<UnixStream> {
         self.socket.try_clone()

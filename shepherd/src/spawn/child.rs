@@ -13,7 +13,7 @@ use nix::sched::sched_setaffinity;
 use nix::sys::resource::setrlimit;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, sigprocmask};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{Pid, getppid, read, setpgid, write};
+use nix::unistd::{Pid, getppid, read, setpgid, setsid, write};
 
 use super::program::{PMI_FD, RankContext, StartStep};
 
@@ -82,16 +82,23 @@ fn set_up_process(plan: &ExecPlan<'_>) -> Result<(), (StartStep, Errno)> {
 /// its parent.
 fn detach_from_parent(plan: &ExecPlan<'_>) -> Result<(), Errno> {
     let RankContext { stdin, stdout, stderr, pmi, inherited, .. } = *plan.context;
-    setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+    if plan.context.controls_terminal {
+        setsid()?;
+        // SAFETY: the call takes only numbers.
+        Errno::result(unsafe { libc::ioctl(stdin.as_raw_fd(), libc::TIOCSCTTY, 0) })?;
+    } else {
+        setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+    }
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     if getppid() != plan.parent {
         return Err(Errno::ESRCH);
     }
-    // Under Yama, only this lets the shepherd's debugger attach. Other kernels refuse it.
+    // Under Yama, only this lets a debugger below the shepherd attach. Other kernels refuse it.
     // SAFETY: the call takes only numbers.
     unsafe { libc::prctl(libc::PR_SET_PTRACER, plan.parent.as_raw() as libc::c_ulong, 0, 0, 0) };
     // The sources are all above 2, and PMI_FD comes last in case it is one of them.
-    for (source, target) in [(stdin, 0), (stdout, 1), (stderr, 2), (pmi, PMI_FD)] {
+    let pmi = pmi.map(|socket| (socket, PMI_FD));
+    for (source, target) in [(stdin, 0), (stdout, 1), (stderr, 2)].into_iter().chain(pmi) {
         install_descriptor(source, target)?;
     }
     for limit in &inherited.limits {

@@ -20,7 +20,8 @@ pub struct DescriptorLimit {
     pub hard: u64,
 }
 
-/// The umask and the limits that a rank is given just before `exec`.
+/// The umask and the limits that a rank is given just before `exec`. The default changes nothing.
+#[derive(Default)]
 pub struct Inherited {
     pub(super) umask: Option<Mode>,
     /// They are set in order, so a later one replaces an earlier one of the same resource.
@@ -105,7 +106,7 @@ pub fn set_up_helper_signals() {
 
 /// Gives every signal its default action. It uses the bare system call, because glibc hides two
 /// signals that its `posix_spawn` leaves ignored.
-fn default_dispositions() {
+pub fn default_dispositions() {
     const SIGSET_BYTES: usize = 8;
     let default = [0u64; 4];
     for signal in 1..=64 {

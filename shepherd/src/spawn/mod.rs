@@ -12,7 +12,8 @@ mod program;
 mod wait;
 
 pub use inheritance::{
-    DescriptorLimit, Inherited, prepare, set_up_helper_signals, start_unblocked, unblock_signals,
+    DescriptorLimit, Inherited, default_dispositions, prepare, set_up_helper_signals,
+    start_unblocked, unblock_signals,
 };
 pub use output_file::output_file;
 pub use pmi_socket::inherited_pmi_socket;

@@ -24,7 +24,10 @@ pub struct RankContext<'a> {
     pub stdin: BorrowedFd<'a>,
     pub stdout: BorrowedFd<'a>,
     pub stderr: BorrowedFd<'a>,
-    pub pmi: BorrowedFd<'a>,
+    /// What is not a rank has none.
+    pub pmi: Option<BorrowedFd<'a>>,
+    /// The process leads a session of its own, and `stdin` is that session's terminal.
+    pub controls_terminal: bool,
     /// `NAME=value` entries, whose names the program's own environment must not hold.
     pub env: &'a [CString],
     pub inherited: &'a Inherited,
@@ -51,6 +54,7 @@ pub struct StartError {
 }
 
 /// A program with its arguments, environment and directory, as the C strings that `exec` takes.
+#[derive(Clone)]
 pub struct Program {
     name: CString,
     arguments: Vec<CString>,
@@ -84,6 +88,17 @@ impl Program {
         })
     }
 
+    /// Prepares this binary in one of its hidden roles, with no environment.
+    pub fn own_binary(role: &CStr) -> Self {
+        Self {
+            name: c"mpictl".into(),
+            arguments: vec![role.into()],
+            env: Vec::new(),
+            directory: c"/".into(),
+            candidates: vec![c"/proc/self/exe".into()],
+        }
+    }
+
     pub fn set_arguments(&mut self, words: impl Iterator<Item = Vec<u8>>) -> Result<(), NulError> {
         self.arguments = words.map(CString::new).collect::<Result<_, _>>()?;
         Ok(())
@@ -93,6 +108,16 @@ impl Program {
     pub fn set_env(&mut self, entry: CString) {
         self.env.retain(|own| name_of(own) != name_of(&entry));
         self.env.push(entry);
+    }
+
+    /// Removes the variable that a `NAME=value` entry names.
+    pub fn remove_variable_of(&mut self, entry: &CStr) {
+        self.env.retain(|own| name_of(own) != name_of(entry));
+    }
+
+    /// Its `NAME=value` entries.
+    pub fn env(&self) -> &[CString] {
+        &self.env
     }
 
     /// Whether it has the variable that a `NAME=value` entry names, with whatever value.
@@ -181,7 +206,8 @@ mod tests {
             stdin: null.as_fd(),
             stdout: writer.as_fd(),
             stderr: writer.as_fd(),
-            pmi: writer.as_fd(),
+            pmi: Some(writer.as_fd()),
+            controls_terminal: false,
             env: &[c"OWN=1".to_owned()],
             inherited: &Inherited::new(DescriptorLimit { soft: 100, hard: 200 }, None),
             cgroups: &[],

@@ -107,3 +107,25 @@ fn the_command_that_logs_gives_reads_the_output_of_a_job_that_yarn_has_killed() 
     assert_mentions(&logs, &["LogAggregationType: AGGREGATED", "from rank 0", "from rank 1"]);
     assert!(!logs.contains("launch_container"), "{logs}");
 }
+
+#[test]
+fn a_job_that_is_detached_later_is_entered_and_kept_like_any_detached_one() {
+    let Some(edge) = EdgeNode::new() else { return };
+    let rank = "trap 'echo bye; exit 3' USR1; echo $MPICTL_JOB; while :; do sleep 0.1; done";
+    let mut run = edge.run("").sh(rank).start();
+    run.wait_for_output("\n", 1);
+    let first_line = run.stdout();
+    let job = first_line.trim_end();
+    assert_eq!(edge.mpictl(&format!("exec {job} printenv MPICTL_JOB")).succeed(), first_line);
+
+    edge.mpictl("detach").arg(job).succeed();
+    assert_eq!(run.finish().code, 0);
+    let mut attach = edge.mpictl("attach").arg(job).start();
+    attach.wait_for_output(job, 1);
+    edge.mpictl(&format!("signal {job} USR1")).succeed();
+    let attached = attach.finish();
+    assert_eq!((attached.code, attached.text()), (3, format!("{job}\nbye\n")));
+
+    edge.assert_ended("FAILED");
+    assert_eq!(elsewhere(&edge, &format!("logs {job}")).success(), format!("{job}\nbye\n"));
+}

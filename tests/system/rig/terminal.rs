@@ -6,6 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use nix::fcntl::OFlag;
 use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
+use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
 use super::{Client, wait_until};
 
@@ -40,6 +41,25 @@ impl Terminal {
 
     pub fn press(&mut self, keys: &str) {
         self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    /// Changes the window's size, as a user does by dragging its corner.
+    pub fn resize(&self, columns: u16, rows: u16) {
+        let size = Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 };
+        tcsetwinsize(&self.master, size).unwrap();
+    }
+
+    /// Returns all of the terminal's settings, in a form that can be compared.
+    pub fn settings(&self) -> String {
+        format!("{:?}", tcgetattr(&self.master).unwrap())
+    }
+
+    /// Waits until keys are passed on as they are, and are not turned into lines and signals here.
+    #[track_caller]
+    pub fn wait_until_raw(&self) {
+        wait_until("the terminal to be raw", || {
+            !tcgetattr(&self.master).unwrap().local_modes.contains(LocalModes::ISIG)
+        });
     }
 
     /// Waits until `text` appears, and forgets everything up to its end.

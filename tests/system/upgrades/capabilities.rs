@@ -117,3 +117,26 @@ fn a_job_is_placed_only_on_a_node_that_has_what_it_needs() {
     let plain = admin.detach("", "true");
     assert_eq!(runtime.block_on(next_assigned_job(&mut to_n1)), plain);
 }
+
+#[test]
+fn exec_is_refused_beside_a_rank_whose_agent_lacks_it() {
+    let (sandbox, runtime) = (Sandbox::new(), Runtime::new().unwrap());
+    let cluster = Cluster::with_agents(&sandbox, 0);
+    let admin = cluster.admin();
+    let mut capabilities = capability::own();
+    capabilities.names.retain(|name| name != "exec");
+    let mut to_n1 = runtime.block_on(join(&cluster.token(""), "n1", capabilities));
+    wait_until("n1 to be in service", || admin.json("nodes")[0]["state"] == "INITIALIZED");
+    let job = admin.detach("", "true");
+    assert_eq!(runtime.block_on(next_assigned_job(&mut to_n1)), job);
+
+    // The job never gets past STARTING, for which the command would first wait.
+    let start = pb::StartCommand { job, argv: vec!["true".into()], ..Default::default() };
+    let request = pb::ToCommand { message: Some(pb::to_command::Message::Start(start)) };
+    let route = Route::Tls(Credentials::load(&cluster.admin_profile()).unwrap().into());
+    let refusal = runtime.block_on(async {
+        let mut exec = pb::exec_client::ExecClient::new(route.connect().await.unwrap().transport);
+        exec.run(tokio_stream::once(request)).await.unwrap_err()
+    });
+    assert_mentions(refusal.message(), &["node n1 lacks exec", "upgrade the agent"]);
+}

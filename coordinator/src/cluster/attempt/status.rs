@@ -1,6 +1,6 @@
 //! Describes an attempt to clients.
 
-use mpictl_common::ids::NodeName;
+use mpictl_common::ids::{NodeName, ProcessId};
 use mpictl_common::units::count;
 use mpictl_proto::v1::{self as pb, Milestone};
 
@@ -62,6 +62,12 @@ impl Attempt {
     /// Whether a share is running and linked, so that an answer can come from it.
     pub fn can_answer(&self, number: u32) -> bool {
         self.share(number).is_some_and(|share| share.is_open()) && !self.unlinked.contains(&number)
+    }
+
+    /// The node that a rank was sent to. `None` if there is no such rank, or its share has ended.
+    pub fn open_node_of(&self, process: ProcessId) -> Option<&NodeName> {
+        let number = self.worlds.get(process.world as usize)?.share_of(process.rank)?;
+        self.share(number).filter(|share| share.takes_orders()).map(|share| &share.node)
     }
 
     /// The ranks of a share that may still be running. `None` if the share has ended.

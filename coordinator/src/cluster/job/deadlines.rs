@@ -8,7 +8,7 @@ use mpictl_common::verdict;
 use super::{Advance, Job, Phase, Waiting};
 use crate::cluster::attempt::Attempt;
 use crate::cluster::failure::Fault;
-use crate::cluster::{Context, Effect, Settings, Time};
+use crate::cluster::{Context, Settings, Time};
 
 /// How long the end of a stopped job is kept from watchers while a slow reader takes its output.
 const READER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -65,7 +65,7 @@ impl Job {
             .or(self.started_at)
             .zip(self.spec.timeout())
             .filter(|_| can_time_out);
-        let needs_client = settings.policy.watches_clients && !self.spec.message().detached;
+        let needs_client = settings.policy.watches_clients && self.attachment.is_attached();
         let client = self.client.silent_since().filter(|_| needs_client);
         let all = [
             timeout.map(|(start, limit)| (start + limit, Deadline::Timeout(limit))),
@@ -113,11 +113,7 @@ impl Job {
                         self.judge(Fault::TimedOut(limit));
                     }
                 }
-                Deadline::ClientLost => {
-                    self.judge(Fault::ClientLost(context.settings.timeouts.node));
-                    self.client.give_up();
-                    context.effects.push(Effect::Detach(self.id));
-                }
+                Deadline::ClientLost => self.lose_client(context),
                 Deadline::Delay => {
                     if let Phase::Queued(waiting) = &mut self.phase {
                         waiting.delay = None;

@@ -20,6 +20,10 @@ impl Job {
             context.effects.push(Effect::Save(self.id, record));
         }
         let is_stored = self.is_stored();
+        // Output must wait for a new client before that client is answered.
+        if is_stored || self.saving.is_failing() {
+            self.show_client(context);
+        }
         if is_stored {
             self.shown_attempt = None;
             context.effects.push(Effect::Acknowledge(self.id));

@@ -3,6 +3,7 @@
 //! An event changes a job's parts. The cluster then calls [`Job::advance`], which makes the moves
 //! that follow, and at last [`Job::follow_up`], which stores the job, sends orders and shows the result.
 
+mod attachment;
 mod client;
 mod deadlines;
 mod follow_up;
@@ -22,6 +23,7 @@ use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
 
+use self::attachment::Attachment;
 use self::client::ClientState;
 use self::inheritance::Origin;
 pub use self::lifecycle::Advance;
@@ -65,6 +67,7 @@ pub struct Job {
     /// What is shown instead while a new attempt is not stored.
     shown_attempt: Option<ShownAttempt>,
     client: ClientState,
+    attachment: Attachment,
     /// Things to tell the user once.
     notices: Vec<String>,
     /// What the job's provider says that it is waiting for.
@@ -139,6 +142,7 @@ impl Job {
             id,
             owner,
             request_id,
+            attachment: Attachment::new(&spec, None),
             spec,
             arrival,
             origin: Origin::Submitted,
@@ -200,6 +204,11 @@ impl Job {
     /// Whether the job's verdict is final.
     pub fn has_ended(&self) -> bool {
         self.outcome.ended_at().is_some()
+    }
+
+    /// The present attempt, while it is placed.
+    pub fn attempt(&self) -> Option<&Attempt> {
+        self.phase.attempt()
     }
 
     pub fn is_placed_on(&self, name: &NodeName) -> bool {

@@ -13,6 +13,7 @@ use mpictl_common::spec::SpecError;
 use mpictl_common::units::millis;
 use mpictl_proto::v1 as pb;
 
+use super::attachment::Attachment;
 use super::client::ClientState;
 use super::inheritance::Origin;
 use super::{Delay, Job, Phase, Shown, Waiting};
@@ -41,6 +42,7 @@ pub struct Revision {
     attempt: Option<attempt::Revision>,
     has_left_nodes: bool,
     client: u32,
+    client_number: u32,
     restores_at_submission: u32,
 }
 
@@ -89,6 +91,7 @@ impl Job {
             attempt: self.phase.attempt().map(|attempt| attempt.revision()),
             has_left_nodes: matches!(self.phase, Phase::Ended(_)),
             client: self.client.revision(),
+            client_number: self.client_number(),
             restores_at_submission: self.restores_at_submission,
         }
     }
@@ -137,6 +140,7 @@ impl Job {
             shown: if outcome.ended_at().is_some() { Shown::Verdict } else { Shown::Nothing },
             outcome,
             client: ClientState::new(stored.suspended, now),
+            attachment: Attachment::new(&spec, stored.client),
             notices: stored.notices,
             ..Self::new(id, owner, stored.request_id, spec, arrival, restores, now)
         };
@@ -178,6 +182,7 @@ impl Job {
             started_at_ms: self.started_at.map(|time| time.0),
             since_ms: self.since.0,
             suspended: self.client.is_suspended(),
+            client: self.attachment.stored(),
             fenced: fence.is_some(),
             fence_ms: fence.map_or(0, |end| millis(end.since(now))),
             quick_failures: self.quick_failures,

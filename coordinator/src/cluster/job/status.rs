@@ -112,6 +112,7 @@ impl Job {
             submitted_at_ms: self.submitted_at.0,
             started_at_ms: self.started_at.map(|time| time.0),
             checkpoint_saved_at_ms: self.checkpoint_saved_at_ms,
+            client: Some(self.attachment.shown()),
             ..Default::default()
         }
     }

@@ -11,7 +11,7 @@ type AttachedClient = Call<pb::FromTerminal, pb::ToTerminal>;
 impl AttachedClient {
     fn attach(streams: &Streams, id: AttemptId) -> Self {
         let (requests, inbound) = mpsc::unbounded_channel();
-        let replies = streams.attach_client(id.job, UnboundedReceiverStream::new(inbound));
+        let replies = streams.attach_client(id.job, 0, UnboundedReceiverStream::new(inbound));
         Self { requests, replies: replies.unwrap() }
     }
 
@@ -91,7 +91,7 @@ async fn a_change_of_client_ends_the_uploads_that_are_in_doubt() {
 async fn input_reaches_the_share_that_asked_without_gaps() {
     let (streams, id) = attached();
     let mut upload = Upload::open(&streams, id, 1);
-    let wanted = pb::InputWanted { attempt: 1, offset: 5, again: true, done: false };
+    let wanted = pb::InputWanted { attempt: 1, offset: 5, again: true, done: false, received: 5 };
     upload.send(from_ranks::Message::InputWanted(pb::InputWanted { again: false, ..wanted }));
     assert_eq!(
         AttachedClient::attach(&streams, id).hear().await,
@@ -100,12 +100,28 @@ async fn input_reaches_the_share_that_asked_without_gaps() {
     let mut client = AttachedClient::attach(&streams, id);
     assert_eq!(client.hear().await, to_terminal::Message::InputWanted(wanted));
 
-    let input = |offset| pb::Input { attempt: 1, offset, data: "abc".into(), closed: false };
+    let input = |offset| pb::Input { attempt: 1, offset, data: "abc".into(), ..Default::default() };
     for offset in [8, 5, 8] {
         client.say(from_terminal::Message::Input(input(offset)));
     }
     assert_eq!(upload.reply().await, Ok(Input(input(5))));
     assert_eq!(upload.reply().await, Ok(Input(input(8))));
+}
+
+#[tokio::test]
+async fn a_former_client_is_turned_away_and_the_reader_of_input_is_asked_again() {
+    let (streams, id) = attached();
+    let mut upload = Upload::open(&streams, id, 0);
+    upload.send(from_ranks::Message::InputWanted(pb::InputWanted::default()));
+    let mut former = AttachedClient::attach(&streams, id);
+    former.hear().await;
+
+    streams.change_client(id.job, pb::JobClient { number: 1, ..Default::default() });
+    assert_eq!(next(&mut former.replies).await.unwrap().unwrap_err().code(), Code::NotFound);
+    assert_eq!(upload.reply().await, Err(Code::Unavailable));
+    let refusal = |number| streams.attach_client(id.job, number, tokio_stream::empty()).err();
+    assert_eq!(refusal(0).unwrap().code(), Code::NotFound);
+    assert!(refusal(1).is_none());
 }
 
 #[tokio::test]

@@ -50,6 +50,7 @@ impl Driver {
                 // A rank that is already dead was not stopped by us.
                 if matches!(order, order::Kind::Stop(_)) {
                     self.collect_exits()?;
+                    self.commands.hang_up();
                 }
                 if let order::Kind::World(world) = &order
                     && self.rank_set.is_new_world(world)

@@ -2,6 +2,7 @@
 
 use std::{io, mem};
 
+use mpictl_common::signal::Signal;
 use mpictl_proto::v1::{self as pb, to_sidecar};
 use mpictl_storage::remove_tree;
 
@@ -42,6 +43,9 @@ impl Driver {
                     Effect::Send(news) => self.agent.queue_news(news)?,
                     Effect::Signal(signal) => {
                         self.rank_set.live_pids().for_each(|pid| spawn::signal_group(pid, signal));
+                        if signal == Signal::KILL {
+                            self.commands.kill();
+                        }
                     }
                     Effect::SignalRank(pid, signal) => spawn::signal_group(pid, signal),
                     Effect::Answered(answer) => self.answer(answer)?,
@@ -132,6 +136,7 @@ impl Driver {
                 format!("node {}: process {pid} of the job could not be killed", self.node);
             self.handle(Event::Notice(notice));
         }
+        self.commands.swept();
         self.shared_memory.remove(shared_memory::every_process);
         if self.rank_set.ended_unwired()
             && let Some(warning) = self.launcher.unwired_warning()

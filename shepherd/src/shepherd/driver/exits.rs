@@ -23,6 +23,7 @@ impl Driver {
             let out_of_memory = self.launcher.limits.reaped(pid, slot, &mut exit);
             let Some(slot) = slot else {
                 self.pmix.reaped(pid, exit.ending);
+                self.commands.reaped(pid);
                 self.effects
                     .extend(self.tracer.reaped(pid).map(news::Kind::Traced).map(Effect::Send));
                 continue;

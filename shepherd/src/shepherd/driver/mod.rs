@@ -2,6 +2,7 @@
 //! carries out the effects that the rank set returns.
 
 mod agent_events;
+mod commands;
 mod effects;
 mod exits;
 mod sidecar_messages;
@@ -24,6 +25,7 @@ use crate::process_tree;
 use crate::rank_set::{Effect, Event, RankEvent, RankSet};
 use crate::shared_memory::SharedMemory;
 use crate::shepherd::agent_link::{AgentEvent, AgentLink};
+use crate::shepherd::exec::Commands;
 use crate::shepherd::half_written::HalfWritten;
 use crate::shepherd::input::RankInput;
 use crate::shepherd::launch::{PendingDirectories, RankLauncher};
@@ -69,6 +71,7 @@ struct Driver {
     pmi: PmiHost,
     pmix: PmixProxy,
     tracer: TracerProcess,
+    commands: Commands,
     finalize_watch: FinalizeWatch,
     /// The slot and code of each abort. They are held back until earlier exits are reported.
     aborts: Vec<(usize, i32)>,
@@ -96,6 +99,7 @@ impl Driver {
             }
             self.finish_preparing();
             self.start_next_ranks()?;
+            self.start_commands()?;
             self.sample_limits();
             if let Some(notice) = self.finalize_watch.inspect(now()) {
                 self.handle(Event::Notice(notice));
@@ -160,7 +164,13 @@ impl Driver {
             }
             let mut stdin = None;
             if self.launcher.reads_input(slot) {
-                let (reader, writer) = io::pipe()?;
+                let (reader, writer) = match self.launcher.open_input() {
+                    Ok(ends) => ends,
+                    Err(verdict) => {
+                        self.handle(Event::Unstartable(slot, verdict));
+                        continue;
+                    }
+                };
                 self.input = Some((slot, RankInput::new(self.id.attempt, writer, &self.poller)?));
                 stdin = Some(reader);
             }

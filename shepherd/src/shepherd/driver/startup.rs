@@ -17,6 +17,7 @@ use crate::finalize_hang::FinalizeWatch;
 use crate::rank_set::{Event, RankSet};
 use crate::shared_memory::{self, SharedMemory};
 use crate::shepherd::agent_link::{AgentEvent, AgentLink};
+use crate::shepherd::exec::Commands;
 use crate::shepherd::half_written::HalfWritten;
 use crate::shepherd::launch::{RankLauncher, become_user};
 use crate::shepherd::lease_guard::LeaseGuard;
@@ -70,6 +71,7 @@ pub fn run() -> io::Result<()> {
         pmi: PmiHost::new(&poller),
         pmix: PmixProxy::new(&poller, id, &setup, &assign),
         tracer: TracerProcess::default(),
+        commands: Commands::default(),
         finalize_watch: FinalizeWatch::default(),
         aborts: Vec::new(),
         requesters: BTreeMap::new(),

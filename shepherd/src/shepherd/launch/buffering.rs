@@ -3,7 +3,7 @@
 //! C's stdio writes each line at once only to a terminal. MPICH and its relatives turn that buffer off in
 //! `MPI_Init`. Open MPI does not, since its own launcher gives a terminal.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 
 use mpictl_proto::v1::{self as pb, StdoutChoice};
 
@@ -42,4 +42,23 @@ pub fn choose_stdout(spec: &pb::JobSpec, program: &mut Program) -> Option<pb::Te
             Some(spec.submitter_terminal.unwrap_or_default())
         }
     }
+}
+
+/// Returns a copy of the program with the user's own choice of pager, for a terminal that gives keys.
+pub fn with_pager(spec: &pb::JobSpec, program: &Program) -> Program {
+    let mut program = program.clone();
+    for ours in NO_PAGER {
+        if !program.has_in_env(ours.to_bytes()) {
+            continue;
+        }
+        program.remove_variable_of(ours);
+        let name = ours.to_bytes().strip_suffix(b"=cat");
+        let users = spec.env.iter().rfind(|it| Some(&it.name[..]) == name);
+        if let Some(Ok(entry)) =
+            users.map(|it| CString::new([&it.name, &b"="[..], &it.value].concat()))
+        {
+            program.set_env(entry);
+        }
+    }
+    program
 }

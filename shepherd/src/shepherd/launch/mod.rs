@@ -3,6 +3,7 @@
 //! Call [`RankLauncher::prepare`] once, [`RankLauncher::add_world`] for each spawned world, and
 //! [`RankLauncher::start`] for each slot.
 
+mod beside;
 mod buffering;
 mod directories;
 mod explain;
@@ -10,10 +11,11 @@ mod prepare;
 mod worlds;
 
 use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::ffi::{CString, NulError};
 use std::fs::File;
-use std::io::{self, PipeReader};
-use std::os::fd::AsFd;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
@@ -31,6 +33,7 @@ use crate::shepherd::own_process::now;
 use crate::shepherd::pmi_host::PmiHost;
 use crate::shepherd::pmi_requests::RequestingRank;
 use crate::shepherd::pmix_proxy::PmixVariables;
+use crate::shepherd::pty::Pty;
 use crate::spawn::{DescriptorLimit, Inherited, Program, RankContext};
 use crate::stager::layout::{Layout, substitute};
 use crate::{environment, frameworks};
@@ -51,6 +54,14 @@ struct PreparedApp {
     /// The pseudo-terminal that its ranks print to, if any. It is chosen when the first of them starts,
     /// since a shipped program arrives only just before.
     terminal: OnceCell<Option<pb::TerminalSize>>,
+}
+
+/// The ends of the stream from which a rank reads the client's input.
+pub struct InputEnd {
+    /// The rank's end.
+    reader: OwnedFd,
+    /// Our end of the rank's output, if `reader` is a terminal.
+    screen: Option<File>,
 }
 
 /// Knows which program each local rank runs, and starts it.
@@ -76,6 +87,10 @@ pub struct RankLauncher {
     assigns_gpus: bool,
     /// The rank that reads the client's input.
     stdin_rank: Option<ProcessId>,
+    /// Keeps the stderr of a rank that has a terminal open, for what mpictl adds to it.
+    unused_stderr: Option<OwnedFd>,
+    /// The variables that each started slot has besides those of its program.
+    own_env: HashMap<usize, Vec<CString>>,
     hints: Hints,
     pub limits: LimitEnforcer,
     /// What leads a rank to the PMIx port. It is `None` if there is no such port.
@@ -102,6 +117,8 @@ impl RankLauncher {
             slots,
             devices,
             stdin_rank: None,
+            unused_stderr: None,
+            own_env: HashMap::new(),
             hints: Hints::default(),
             limits: LimitEnforcer::default(),
             assigns_gpus: false,
@@ -138,11 +155,25 @@ impl RankLauncher {
         Some(self.slots[slot].process) == self.stdin_rank
     }
 
+    /// Makes the pipe or the terminal for the client's input. Also returns the end to write to.
+    pub fn open_input(&self) -> Result<(InputEnd, OwnedFd), Verdict> {
+        let ends = match self.spec.pty {
+            Some(size) => Pty::open(size).map(|Pty { keyboard, screen, device }| {
+                (InputEnd { reader: device, screen: Some(screen) }, keyboard.into())
+            }),
+            None => io::pipe().map(|(reader, writer)| {
+                (InputEnd { reader: reader.into(), screen: None }, writer.into())
+            }),
+        };
+        let what = if self.spec.pty.is_some() { "a terminal for --pty" } else { "a pipe" };
+        ends.map_err(|error| self.internal_error(format!("cannot open {what}: {error}")))
+    }
+
     /// Starts the rank in `slot`, and returns its pid. Without `stdin`, the rank reads end of file.
     pub fn start(
         &mut self,
         slot: usize,
-        stdin: Option<PipeReader>,
+        stdin: Option<InputEnd>,
         output: &mut RankOutput,
         pmi: &mut PmiHost,
     ) -> Result<u32, Verdict> {
@@ -163,8 +194,16 @@ impl RankLauncher {
         let PreparedApp { program: ready, terminal, .. } = &mut self.programs[program];
         let ready = ready.as_mut().map_err(|verdict| verdict.clone())?;
         let terminal = *terminal.get_or_init(|| buffering::choose_stdout(&self.spec, ready));
-        let mut open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
-            let stdout = output.open(process, StreamKind::Stdout, terminal)?;
+        let (stdin, screen) = stdin.map_or((None, None), |end| (Some(end.reader), end.screen));
+        let controls_terminal = screen.is_some();
+        let open_rank_io = || -> io::Result<(_, _, UnixStream, _)> {
+            let stdout = match screen.zip(stdin.as_ref()) {
+                Some((screen, device)) => {
+                    output.open_screen(process, screen)?;
+                    device.try_clone()?
+                }
+                None => output.open(process, StreamKind::Stdout, terminal)?,
+            };
             let stderr = output.open(process, StreamKind::Stderr, None)?;
             if let Some(devices) = devices {
                 write_heading(&stdout, &devices.stdout_heading)?;
@@ -190,11 +229,13 @@ impl RankLauncher {
             );
         }
         let ready = self.programs[program].program.as_mut().map_err(|verdict| verdict.clone())?;
-        let started = ready.start(&RankContext {
+        let mut interactive = controls_terminal.then(|| buffering::with_pager(&self.spec, ready));
+        let started = interactive.as_mut().unwrap_or(ready).start(&RankContext {
             stdin: stdin.as_ref().map_or(self.null.as_fd(), AsFd::as_fd),
             stdout: stdout.as_fd(),
-            stderr: stderr.as_fd(),
-            pmi: socket.as_fd(),
+            stderr: if controls_terminal { stdout.as_fd() } else { stderr.as_fd() },
+            pmi: Some(socket.as_fd()),
+            controls_terminal,
             env: &env,
             inherited: &self.inherited,
             cgroups: &cgroups.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
@@ -203,6 +244,10 @@ impl RankLauncher {
         let ready = self.programs[program].program.as_ref().map_err(Clone::clone)?;
         let pid = started.map_err(|error| self.explain_start_error(process, ready, error))?;
         self.limits.started(slot, process, pid, now());
+        self.own_env.insert(slot, env);
+        if controls_terminal {
+            self.unused_stderr = Some(stderr);
+        }
         Ok(pid)
     }
 

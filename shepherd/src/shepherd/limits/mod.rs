@@ -4,6 +4,7 @@
 //! `reaped` for each child. The first sample comes a whole interval after the first rank starts, so
 //! a launch never waits for one.
 
+mod commands;
 mod memory_use;
 mod process_owners;
 
@@ -19,7 +20,7 @@ use nix::time::ClockId;
 use nix::unistd::geteuid;
 
 use self::memory_use::MemoryUse;
-use self::process_owners::ProcessOwners;
+use self::process_owners::{COMMANDS, ProcessOwners};
 use crate::cgroup::rank::RankGroups;
 use crate::cgroup::{CgroupError, demands, read_container_memory};
 use crate::process_tree::Entry;
@@ -60,6 +61,8 @@ pub struct LimitEnforcer {
     process_owners: ProcessOwners,
     /// The usage of each rank that has started, by slot.
     usage: Vec<Usage>,
+    /// Whether the last sample found the commands of `mpictl exec` over the limit on memory.
+    commands_were_over_limit: bool,
     sample_at: Option<Duration>,
     report_at: Duration,
 }
@@ -142,6 +145,7 @@ impl LimitEnforcer {
         }
         let (start, mut events) = (cpu_time(), Vec::new());
         let trees = self.process_owners.scan();
+        self.limit_commands(trees.get(&COMMANDS).map_or(&[], Vec::as_slice));
         for (&slot, tree) in &trees {
             if let Some(event) = self.measure(slot, tree) {
                 tree.iter().for_each(|entry| _ = entry.process.kill());
@@ -166,6 +170,7 @@ impl LimitEnforcer {
     /// returns an event if the rank ran out of memory.
     pub fn reaped(&mut self, pid: u32, slot: Option<usize>, exit: &mut Exit) -> Option<RankEvent> {
         let Some(slot) = slot else {
+            self.process_owners.remove_runner(pid);
             self.usage.get_mut(self.process_owners.slot_of(pid)?)?.orphans_cpu += exit.cpu;
             return None;
         };

@@ -13,6 +13,9 @@ use mpictl_common::ids::ProcessId;
 
 use crate::process_tree::{self, Entry, Process};
 
+/// The slot of the runners of `mpictl exec` and all that is below them. No rank has it.
+pub const COMMANDS: usize = usize::MAX;
+
 #[derive(Default)]
 pub struct ProcessOwners {
     /// Maps the pid of a rank, which is also its process group, to its slot.
@@ -29,6 +32,21 @@ impl ProcessOwners {
     pub fn add_rank(&mut self, slot: usize, process: ProcessId, pid: u32) {
         self.groups.insert(pid, slot);
         self.slots.insert(process, slot);
+    }
+
+    /// Keeps a runner and all below it from being counted as a rank's, whatever their environment says.
+    pub fn add_runner(&mut self, pid: u32) {
+        self.groups.insert(pid, COMMANDS);
+    }
+
+    pub fn is_runner(&self, pid: u32) -> bool {
+        self.groups.get(&pid) == Some(&COMMANDS)
+    }
+
+    pub fn remove_runner(&mut self, pid: u32) {
+        if self.is_runner(pid) {
+            self.groups.remove(&pid);
+        }
     }
 
     /// Returns the slot of a process that was there at the last scan.

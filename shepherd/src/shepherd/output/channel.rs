@@ -7,16 +7,14 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use mpictl_proto::v1 as pb;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::pty::{posix_openpt, ptsname_r, unlockpt};
-use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
+use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
+
+use crate::shepherd::pty;
 
 /// The size to which a full pipe is grown. It is the most that Linux allows by default.
 const GROWN_PIPE_BYTES: i32 = 1 << 20;
 /// More than any version of Linux holds in a pseudo-terminal. It has no call that gives the number.
 const TERMINAL_BYTES: usize = 1 << 20;
-/// The size of a pseudo-terminal that stands for no real one.
-const DEFAULT_COLUMNS: u16 = 80;
-const DEFAULT_ROWS: u16 = 24;
 
 /// The shepherd's end of a stream. Reading it never blocks.
 pub enum Channel {
@@ -35,20 +33,12 @@ impl Channel {
     /// Makes a pseudo-terminal that changes no byte, and is nobody's controlling terminal. Also returns
     /// the rank's end.
     pub fn terminal(size: pb::TerminalSize) -> io::Result<(Self, OwnedFd)> {
-        let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
-        let ours = posix_openpt(flags)?;
-        unlockpt(&ours)?;
         // It is not open for reading, since a program that waited for keys there would wait for ever.
-        let theirs =
-            File::options().write(true).custom_flags(libc::O_NOCTTY).open(ptsname_r(&ours)?)?;
+        let (ours, theirs) = pty::open_ends(size, false)?;
         let mut settings = tcgetattr(&theirs)?;
         settings.make_raw();
         tcsetattr(&theirs, OptionalActions::Now, &settings)?;
-        let known = |count: u32| u16::try_from(count).ok().filter(|count| *count > 0);
-        let ws_col = known(size.columns).unwrap_or(DEFAULT_COLUMNS);
-        let ws_row = known(size.rows).unwrap_or(DEFAULT_ROWS);
-        tcsetwinsize(&theirs, Winsize { ws_col, ws_row, ws_xpixel: 0, ws_ypixel: 0 })?;
-        Ok((Self::Terminal(OwnedFd::from(ours).into()), theirs.into()))
+        Ok((Self::Terminal(ours), theirs.into()))
     }
 
     /// Returns a bound on the bytes that wait to be read.

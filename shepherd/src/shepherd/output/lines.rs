@@ -35,6 +35,8 @@ pub struct LineSplitter {
     block_read_at: Option<Duration>,
     /// Whether such a read was followed by a pause and then by another, with only blocks since.
     writes_blocks: bool,
+    /// Whether a user is typing at this stream, so that no byte may wait for the rest of its line.
+    is_screen: bool,
 }
 
 impl LineSplitter {
@@ -49,7 +51,13 @@ impl LineSplitter {
             mid_line: false,
             block_read_at: None,
             writes_blocks: false,
+            is_screen: false,
         }
+    }
+
+    /// Makes the splitter for a rank's own terminal, which holds nothing back.
+    pub fn for_screen(process: ProcessId) -> Self {
+        Self { is_screen: true, ..Self::new(process, pb::StreamKind::Stdout, false) }
     }
 
     pub fn is_of(&self, process: ProcessId, stream: pb::StreamKind) -> bool {
@@ -67,6 +75,9 @@ impl LineSplitter {
 
     /// Takes the result of one read, of at most [`MAX_LINE_BYTES`], and returns the finished lines.
     pub fn push(&mut self, data: &[u8], now: Duration) -> Option<pb::Piece> {
+        if self.is_screen {
+            return Some(self.piece(data, false));
+        }
         let was_cut = !self.tail.is_empty() && self.due.is_none();
         let line_end = memchr::memrchr(b'\n', data).map(|index| index + 1);
         let too_long = self.tail.len() + data.len() > MAX_LINE_BYTES;

@@ -9,6 +9,7 @@ mod logs;
 mod window;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -18,7 +19,7 @@ use mpictl_common::ids::ProcessId;
 use mpictl_proto::v1::{StreamKind, TerminalSize};
 use nix::sys::epoll::EpollFlags;
 
-use self::channel::Channel;
+pub use self::channel::Channel;
 use self::lines::{LineSplitter, MAX_LINE_BYTES, STDIO_BLOCK};
 pub use self::logs::{LogDir, LogError, Logs};
 use self::window::SendWindow;
@@ -108,13 +109,23 @@ impl RankOutput {
         let terminal = terminal.filter(|_| self.terminals < MAX_TERMINALS);
         let terminal = terminal.and_then(|size| Channel::terminal(size).ok());
         let (channel, writer) = terminal.map_or_else(Channel::pipe, Ok)?;
-        self.channels.add(&channel, PollToken::Pipe(self.streams.len()), READ)?;
-        let lines = LineSplitter::new(process, kind, self.has_other_ranks);
         self.logs.open(self.streams.len(), process, kind);
+        self.add(channel, LineSplitter::new(process, kind, self.has_other_ranks))?;
+        Ok(writer)
+    }
+
+    /// Makes the screen of a rank's own terminal its stdout. What appears there is sent at once.
+    pub fn open_screen(&mut self, process: ProcessId, screen: File) -> io::Result<()> {
+        self.logs.open(self.streams.len(), process, StreamKind::Stdout);
+        self.add(Channel::Terminal(screen), LineSplitter::for_screen(process))
+    }
+
+    fn add(&mut self, channel: Channel, lines: LineSplitter) -> io::Result<()> {
+        self.channels.add(&channel, PollToken::Pipe(self.streams.len()), READ)?;
         self.terminals += usize::from(matches!(channel, Channel::Terminal(_)));
         self.streams.push(Some(RankStream { channel, lines, queued: false, bytes_left: None }));
         self.open += 1;
-        Ok(writer)
+        Ok(())
     }
 
     /// Adds text to a rank's stderr. It goes through the rank's own pipe, to keep its place among
@@ -275,7 +286,6 @@ impl RankOutput {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::File;
     use std::io::{IsTerminal, Write};
 
     use super::*;

@@ -1,0 +1,67 @@
+//! The `Jobs.Detach` and `Jobs.TakeOver` calls, which change a job's client.
+
+use mpictl_common::identity::Caller;
+use mpictl_common::ids::JobId;
+use mpictl_proto::v1 as pb;
+use tonic::Status;
+
+use super::wait_until_saved;
+use crate::Coordinator;
+use crate::cluster::ClientChange;
+use crate::engine::{ClientChanged, NeedsSubmitter};
+
+const CHANGE: &str = "the change of the job's client";
+
+impl Coordinator {
+    pub(super) async fn serve_detach(
+        &self,
+        caller: &Caller,
+        request: pb::DetachRequest,
+    ) -> Result<pb::DetachResponse, Status> {
+        let job = request.job.parse()?;
+        if self.authorize(caller, job).await?.verdict.is_some() {
+            return Err(Status::failed_precondition(format!("job {job} has ended")));
+        }
+        let changed =
+            self.change_client(job, ClientChange::Detach { client: request.client }).await?;
+        self.audit(caller, "detach", job);
+        wait_until_saved(changed.receipt, CHANGE).await?;
+        Ok(pb::DetachResponse {})
+    }
+
+    pub(super) async fn serve_take_over(
+        &self,
+        caller: &Caller,
+        pb::TakeOverRequest { job, detach_on_disconnect }: pb::TakeOverRequest,
+    ) -> Result<pb::TakeOverResponse, Status> {
+        let job = job.parse()?;
+        let summary = self.authorize(caller, job).await?;
+        // An ended job is only read, so an admin may have it too.
+        if summary.verdict.is_none() {
+            self.authorize_owner(caller, job).await?;
+            let change = ClientChange::TakeOver { detach_on_disconnect };
+            let ClientChanged { number, pty_rank, receipt } =
+                self.change_client(job, change).await?;
+            if let Some(client) = number {
+                self.audit(caller, "attach", job);
+                wait_until_saved(receipt, CHANGE).await?;
+                return Ok(pb::TakeOverResponse { client, has_ended: false, pty_rank });
+            }
+        }
+        // No later client can make this one a former client.
+        Ok(pb::TakeOverResponse { client: u32::MAX, has_ended: true, pty_rank: None })
+    }
+
+    async fn change_client(
+        &self,
+        job: JobId,
+        change: ClientChange,
+    ) -> Result<ClientChanged, Status> {
+        self.engine.change_client(job, change).await?.map_err(|NeedsSubmitter(path)| {
+            Status::failed_precondition(format!(
+                "job {job} must stay with its `mpictl run`, which delivers its result to {path}; \
+                 only a job that stages out to HDFS or S3 can leave it"
+            ))
+        })
+    }
+}

@@ -168,11 +168,11 @@ impl AttachedRun {
             verdict = coordinator_died => Err(verdict),
         };
         self.raw_permit = None;
-        let is_unheard = followed.is_err() && self.status.verdict.is_none();
+        let is_unheard =
+            followed.is_err() && self.status.verdict.is_none() && self.ending.is_none();
         if let Err(cause) = &followed
             && is_unheard
             && self.detach_on_disconnect
-            && self.ending.is_none()
         {
             self.parting = Some(leaving::cut_off(self.job, cause));
         }

@@ -39,7 +39,8 @@ pub fn by_signal(job: JobId, signal: Signal) -> Verdict {
 
 /// Returns how a client ends that has lost the coordinator for `cause`, and whose job does not depend on it.
 pub fn cut_off(job: JobId, cause: &Verdict) -> Verdict {
-    let message = format!("{}; `mpictl attach {job}` takes the job up again", cause.message);
+    let message =
+        format!("{}; if the job still runs, `mpictl attach {job}` takes it up", cause.message);
     verdict::internal(message)
 }
 

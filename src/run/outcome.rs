@@ -22,7 +22,7 @@ pub struct Outcome {
     pub write_error: Option<io::Error>,
     /// How this client ends, if the job goes on without it. `status` then need not be final.
     pub parting: Option<Verdict>,
-    /// The verdict is the client's own, because the coordinator was lost before it gave one.
+    /// The verdict is the client's own, because the coordinator was lost, and no user asked for the end.
     pub is_unheard: bool,
 }
 

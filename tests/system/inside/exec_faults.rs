@@ -33,6 +33,7 @@ fn a_command_that_takes_too_much_memory_is_killed_alone_by_the_kernel() {
 fn a_command_that_takes_too_much_memory_is_killed_alone_by_polling() {
     let Some(()) = root() else { return };
     let sandbox = Sandbox::new();
+    sandbox.command("chown nobody ../home ../run ../output").succeed();
     assert_memory_is_limited(&sandbox.client().becoming("nobody"), "polling");
 }
 

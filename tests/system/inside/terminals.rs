@@ -5,7 +5,7 @@ use nix::sys::signal::kill;
 
 use super::start_job;
 use crate::rig::{
-    Cluster, GATE, HOLD, Sandbox, Terminal, command_line, everywhere, skip, wait_until,
+    Cluster, GATE, HOLD, Sandbox, Terminal, command_line, everywhere, programs, skip, wait_until,
 };
 
 /// An interactive shell, whose prompt tells it from the user's own.
@@ -109,6 +109,23 @@ fn gdb_attaches_to_a_rank_and_takes_ctrl_c() {
     assert_back(&mut terminal, &settings, 0);
     assert_eq!(client.status(&job)["state"], "RUNNING");
     assert_eq!(run.terminate().code, 143);
+}
+
+#[test]
+fn one_rank_of_an_mpi_job_runs_under_gdb_at_the_terminal() {
+    let sandbox = Sandbox::new();
+    let (Some(()), Some(pi)) = (gdb(&sandbox), programs::pi()) else { return };
+    let mut terminal = Terminal::open(&sandbox.client());
+    let settings = terminal.settings();
+    let rank = "[ $MPICTL_RANK = 0 ] && exec gdb -q -nx -readnever $0; exec $0";
+    terminal.press(&format!("$MPICTL run --pty -n 2 sh -c '{rank}' {}\n", pi.display()));
+    terminal.expect("(gdb) ");
+    terminal.wait_until_raw();
+    terminal.press("run\r");
+    terminal.expect("rank 0 of 2");
+    terminal.expect("exited normally");
+    terminal.press("quit\r");
+    assert_back(&mut terminal, &settings, 0);
 }
 
 #[test]

@@ -51,6 +51,7 @@ fn run() -> io::Result<()> {
     // This fails unless a shepherd has started us.
     socket.local_addr()?;
     spawn::default_dispositions();
+    nix::sys::prctl::set_name(c"mpictl-runner")?;
     let poller = Rc::new(Poller::new()?);
     let own_process = OwnProcess::new(&poller)?;
     let mut plan = Vec::new();

@@ -22,6 +22,7 @@ mod gpus;
 mod hints;
 mod inheritance;
 mod input;
+mod inside;
 mod internal_faults;
 mod leases;
 mod leftovers;

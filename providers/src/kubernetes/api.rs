@@ -239,7 +239,7 @@ impl Api {
         let request = self.request(Kind::Pod).watch(&which, version);
         let call =
             async { self.client.request_events(request.map_err(kube::Error::BuildRequest)?).await };
-        Ok(self.call(Kind::Pod, "watch", call).await?)
+        self.call(Kind::Pod, "watch", call).await
     }
 
     /// Returns the latest warning that the cluster has given about an object, if it can be had.

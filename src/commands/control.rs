@@ -86,7 +86,8 @@ impl Kill {
 impl Deliver {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
         let (client, job) = Client::of_job(&self.job, profiles).await?;
-        let request = SignalRequest { job: job.to_string(), signal: self.signal.number() };
+        let request =
+            SignalRequest { job: job.to_string(), signal: self.signal.number(), client: None };
         client.ask(client.jobs().signal(request)).await.map(drop)
     }
 }

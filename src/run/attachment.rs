@@ -110,11 +110,11 @@ impl Attachment {
         signal: Signal,
         now: bool,
     ) -> impl Future<Output = Result<(), Failure>> + use<> {
-        let job = self.job.to_string();
+        let (job, client) = (self.job.to_string(), Some(self.number));
         let (mut clients, mut redials) = (self.client.clone(), self.bulk_client.clone());
         async move {
             let request_id = super::new_request_id()?;
-            let request = KillRequest { job, signal: signal.number(), now, request_id };
+            let request = KillRequest { job, signal: signal.number(), now, request_id, client };
             loop {
                 // A move of the stream must not repeat the request, which a coordinator of protocol 1
                 // would take for a second one.
@@ -147,7 +147,11 @@ impl Attachment {
     /// Asks for a signal to be delivered. It asks only once, since a repeat could deliver the
     /// signal twice.
     pub fn signal(&self, signal: Signal) -> impl Future<Output = Result<(), Failure>> + use<> {
-        let request = SignalRequest { job: self.job.to_string(), signal: signal.number() };
+        let request = SignalRequest {
+            job: self.job.to_string(),
+            signal: signal.number(),
+            client: Some(self.number),
+        };
         let client = self.client();
         async move { client.ask(client.jobs().signal(request)).await.map(drop) }
     }

@@ -254,8 +254,13 @@ impl AttachedRun {
                     }
                 }
                 cause = self.streams.input_failed(), if self.input_error.is_none() => {
-                    self.input_error = Some(cause);
-                    self.kill(SIGTERM);
+                    if self.may_leave() {
+                        let unread = verdict::internal(format!("cannot read standard input: {cause}"));
+                        self.parting = Some(leaving::cut_off(self.job, &unread));
+                    } else {
+                        self.input_error = Some(cause);
+                        self.kill(SIGTERM);
+                    }
                 }
                 Some(Ok(answered)) = self.calls.join_next() => match answered {
                     Ok(None) => {}
@@ -358,8 +363,12 @@ impl AttachedRun {
             return self.kill(signal);
         };
         let call = timeout(LAST_ANSWER_TIMEOUT, self.attachment.kill(first.into(), true));
+        let fate = match self.detach_on_disconnect {
+            true => format!("so it may still run; end it with `mpictl kill {}`", self.job),
+            false => "which will end it when it can".to_owned(),
+        };
         let message = format!(
-            "left job {} without an answer from the coordinator at {}, which will end it when it can",
+            "left job {} without an answer from the coordinator at {}, {fate}",
             self.job,
             self.attachment.client().route
         );

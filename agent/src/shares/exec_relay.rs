@@ -3,6 +3,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
 use mpictl_common::signal::Signal;
@@ -13,7 +14,8 @@ use mpictl_proto::v1::from_command::Message;
 use mpictl_proto::v1::{CommandEnd, FromCommand, ToCommand};
 use mpictl_shepherd::frame::{self, Reader};
 use tokio::net::UnixStream;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
@@ -21,16 +23,31 @@ use super::shepherd_socket::ShepherdSocket;
 use super::supervisor::ShareSupervisor;
 use crate::link::OpenLink;
 
+/// How many relays a share may have. The shepherd allows fewer commands, and says so to the user.
+const MAX_RELAYS: usize = 32;
+/// How long a relay has to deliver its last output after the share has ended.
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(60);
+
 /// Starts a relay for each OpenExec order. An order that cannot be followed makes the user's call time out.
 pub async fn run(share: &ShareSupervisor, shepherd_socket: &ShepherdSocket) -> Infallible {
+    // Each relay holds a receiver, which closes when this future is dropped.
+    let relays = watch::Sender::new(());
     loop {
         for ticket in share.mailbox.take_tickets().await {
             let link = share.link_watch.current.borrow().clone();
             if let Some(link) = link
+                && relays.receiver_count() < MAX_RELAYS
                 && let Ok(socket) = shepherd_socket.connect(frame::COMMAND).await
             {
                 // It has a task of its own, so that it delivers the last output after the share has ended.
-                task::spawn(relay(link, ticket, socket));
+                let mut share_end = relays.subscribe();
+                task::spawn(async move {
+                    let overdue = async {
+                        let _ = share_end.changed().await;
+                        sleep(LAST_OUTPUT_TIMEOUT).await;
+                    };
+                    tokio::select! { () = relay(link, ticket, socket) => {}, () = overdue => {} }
+                });
             }
         }
     }

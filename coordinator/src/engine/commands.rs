@@ -23,6 +23,9 @@ use crate::store::WriteOutcome;
 /// Where the engine sends the answer to a command.
 pub type Reply<T> = oneshot::Sender<T>;
 
+/// The number of a client that only reads an ended job. No later client replaces it, and no job waits for it.
+pub const ONLOOKER: u32 = u32::MAX;
+
 /// A checked job that a user wants to run.
 pub struct Submission {
     pub job: JobId,
@@ -158,7 +161,10 @@ impl Engine {
             Command::HealthCheck(reply) => answer(reply, ()),
 
             Command::AttachClient(job, number, reply) => {
-                let is_current = self.cluster.client_number(job).is_none_or(|it| it <= number);
+                let is_current = self
+                    .cluster
+                    .client_number(job)
+                    .is_none_or(|it| (it..ONLOOKER).contains(&number));
                 answer(reply, is_current.then(|| self.watchers.attach(job)));
             }
             Command::ClientSpoke { job, id, suspended, reply } => {

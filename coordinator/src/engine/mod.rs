@@ -23,7 +23,7 @@ use mpictl_common::task;
 use mpictl_proto::v1 as pb;
 use tokio::sync::{oneshot, watch};
 
-pub use self::commands::{ClientChanged, Kill, NeedsSubmitter, NodeMessage, Submission};
+pub use self::commands::{ClientChanged, Kill, NeedsSubmitter, NodeMessage, ONLOOKER, Submission};
 pub use self::handle::{EngineHandle, Inbox, channel};
 use self::job_watchers::JobWatchers;
 pub use self::job_watchers::SaveReceipt;

@@ -36,7 +36,9 @@ impl Coordinator {
     ) -> Result<BoxStream<pb::AttachResponse>, Status> {
         let first = first_message(&mut inbound).await?;
         let (job, client) = (first.job.parse()?, first.client);
-        self.authorize(caller, job).await?;
+        if self.authorize(caller, job).await?.verdict.is_none() {
+            self.authorize_owner(caller, job).await?;
+        }
         let summaries = self.watch_job(job).await?;
         let (confirm, confirmed) = watch::channel(false);
         task::spawn(forward_requests(self.engine.clone(), job, first, inbound, confirm));

@@ -8,9 +8,14 @@ use tonic::Status;
 use super::wait_until_saved;
 use crate::Coordinator;
 use crate::cluster::ClientChange;
-use crate::engine::{ClientChanged, NeedsSubmitter};
+use crate::engine::{ClientChanged, NeedsSubmitter, ONLOOKER};
 
 const CHANGE: &str = "the change of the job's client";
+
+/// Says whether a call comes from a client that the job has moved on from.
+pub(super) fn is_former_client(summary: &pb::JobStatus, client: Option<u32>) -> bool {
+    summary.client.zip(client).is_some_and(|(present, client)| present.number > client)
+}
 
 impl Coordinator {
     pub(super) async fn serve_detach(
@@ -37,19 +42,23 @@ impl Coordinator {
         let job = job.parse()?;
         let summary = self.authorize(caller, job).await?;
         // An ended job is only read, so an admin may have it too.
-        if summary.verdict.is_none() {
+        let has_verdict = summary.verdict.is_some();
+        if !has_verdict {
             self.authorize_owner(caller, job).await?;
-            let change = ClientChange::TakeOver { detach_on_disconnect };
-            let ClientChanged { number, pty_rank, receipt } =
-                self.change_client(job, change).await?;
-            if let Some(client) = number {
-                self.audit(caller, "attach", job);
-                wait_until_saved(receipt, CHANGE).await?;
-                return Ok(pb::TakeOverResponse { client, has_ended: false, pty_rank });
+        }
+        // A job that has its verdict may still have output that waits for a client.
+        if caller.name.as_str() == summary.user {
+            match self.change_client(job, ClientChange::TakeOver { detach_on_disconnect }).await {
+                Ok(ClientChanged { number: Some(client), pty_rank, receipt }) => {
+                    self.audit(caller, "attach", job);
+                    wait_until_saved(receipt, CHANGE).await?;
+                    return Ok(pb::TakeOverResponse { client, has_ended: false, pty_rank });
+                }
+                Err(refusal) if !has_verdict => return Err(refusal),
+                Ok(_) | Err(_) => {}
             }
         }
-        // No later client can make this one a former client.
-        Ok(pb::TakeOverResponse { client: u32::MAX, has_ended: true, pty_rank: None })
+        Ok(pb::TakeOverResponse { client: ONLOOKER, has_ended: true, pty_rank: None })
     }
 
     async fn change_client(

@@ -11,6 +11,7 @@ use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::detach::is_former_client;
 use super::{check_version, wait_until_saved};
 use crate::engine::{Kill, Submission};
 use crate::{Coordinator, pages};
@@ -157,10 +158,12 @@ impl Jobs for Coordinator {
         request: Request<pb::KillRequest>,
     ) -> Result<Response<pb::KillResponse>, Status> {
         let caller = Identity::user(&request)?;
-        let pb::KillRequest { job, signal, now, request_id } = request.into_inner();
+        let pb::KillRequest { job, signal, now, request_id, client } = request.into_inner();
         check_request_id(&request_id, 0)?;
         let (job, signal) = (job.parse()?, Signal::try_from(signal)?);
-        self.authorize(&caller, job).await?;
+        if is_former_client(&self.authorize(&caller, job).await?, client) {
+            return Ok(Response::new(pb::KillResponse {}));
+        }
         self.audit(&caller, "kill", job);
         let kill = Kill { job, signal, now, by: caller.name, request_id };
         let what = "the job's end, so its ranks are stopped but it may run again after a restart";
@@ -175,7 +178,11 @@ impl Jobs for Coordinator {
         let caller = Identity::user(&request)?;
         let (job, signal) =
             (request.get_ref().job.parse()?, Signal::try_from(request.get_ref().signal)?);
-        require_ranks(&self.authorize(&caller, job).await?, "signal")?;
+        let summary = self.authorize(&caller, job).await?;
+        if is_former_client(&summary, request.get_ref().client) {
+            return Ok(Response::new(pb::SignalResponse {}));
+        }
+        require_ranks(&summary, "signal")?;
         self.audit(&caller, "signal", format!("{job} with {signal}"));
         self.engine.signal(job, signal).await;
         Ok(Response::new(pb::SignalResponse {}))

@@ -41,7 +41,7 @@ impl Streams for Coordinator {
             _ => return Err(wrong_first_message()),
         };
         let job = job.parse()?;
-        self.authorize(&caller, job).await?;
+        self.authorize_owner(&caller, job).await?;
         self.streams.attach_client(job, client, inbound).map(Response::new)
     }
 

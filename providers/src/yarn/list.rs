@@ -21,6 +21,8 @@ use crate::{ProviderError, RemoteJob, RemoteJobs, Runtime};
 
 /// How long YARN has to list the applications. The user may have wanted only their other jobs.
 const LIST_TIMEOUT: Duration = Duration::from_secs(20);
+/// The same when the user has named a job that only YARN can know. A busy host is slow to start Java.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct YarnJobs {
     /// This host has a Hadoop of its own, besides any that a record names.
@@ -81,15 +83,13 @@ impl YarnJobs {
 }
 
 async fn in_time<T>(
+    limit: Duration,
     asking: impl Future<Output = Result<T, ProviderError>>,
 ) -> Result<T, ProviderError> {
     let silent = |_| {
-        ProviderError::internal(format!(
-            "YARN gave no list of jobs in {}",
-            show_duration(LIST_TIMEOUT)
-        ))
+        ProviderError::internal(format!("YARN gave no list of jobs in {}", show_duration(limit)))
     };
-    timeout(LIST_TIMEOUT, asking).await.map_err(silent)?
+    timeout(limit, asking).await.map_err(silent)?
 }
 
 #[async_trait]
@@ -103,7 +103,9 @@ impl RemoteJobs for YarnJobs {
         let (mut records, mut jobs, mut failure): (HashMap<_, _>, _, _) =
             (records.collect(), Vec::new(), None);
         if (is_wanted && self.is_installed) || records.values().any(JobRecord::may_be_live) {
-            let asked = in_time(self.add_reported(&mut records, &mut jobs, ended_limit)).await;
+            let asked =
+                in_time(LIST_TIMEOUT, self.add_reported(&mut records, &mut jobs, ended_limit))
+                    .await;
             failure = asked.err().filter(|_| !self.has_failed.swap(true, Ordering::Relaxed));
         }
         jobs.extend(
@@ -130,7 +132,7 @@ impl RemoteJobs for YarnJobs {
             let yarn = self.connect(None).await?;
             Ok((yarn, yarn.reports().await?))
         };
-        let (yarn, reports) = in_time(ask).await?;
+        let (yarn, reports) = in_time(SEARCH_TIMEOUT, ask).await?;
         let is_it = |report: &&Report| {
             report.id.job_id() == job || report.status(None).id == job.to_string()
         };

@@ -102,6 +102,23 @@ fn detaching_a_suspended_job_resumes_it() {
 }
 
 #[test]
+fn a_former_client_that_is_hung_up_on_leaves_the_job_alone() {
+    let sandbox = Sandbox::new();
+    let cluster = Cluster::with_agents(&sandbox, 1);
+    let admin = cluster.admin();
+    let (run, job) = start_job(&admin, "", HOLD);
+    run.signal(SIGTSTP);
+    wait_until("the client to stop", || is_stopped(run.pid()));
+    admin.mpictl("detach").arg(&job).succeed();
+    // A shell sends these two to a stopped job when its terminal closes.
+    run.signal(nix::sys::signal::SIGHUP);
+    run.signal(SIGCONT);
+    assert_mentions(&run.finish().stderr, &["was detached"]);
+    admin.mpictl("kill").arg(&job).succeed();
+    assert_eq!(admin.status(&job)["exit_code"], 143);
+}
+
+#[test]
 fn a_job_that_needs_its_run_says_why_it_cannot_leave() {
     let sandbox = Sandbox::new();
     let client = sandbox.client();

@@ -130,6 +130,16 @@ fn only_the_owner_may_and_each_try_is_audited() {
     assert_eq!(refusal.code(), tonic::Code::PermissionDenied);
     assert!(!sandbox.path("ran").exists());
 
+    // The call that carries a job's input is refused too, whatever client the caller claims to be.
+    let admin = Credentials::load(&cluster.admin_profile()).unwrap();
+    let open = pb::from_terminal::Message::Open(job.clone());
+    let refusal = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let transport = Route::Tls(admin.into()).connect().await.unwrap().transport;
+        let request = tokio_stream::once(pb::FromTerminal { message: Some(open) });
+        pb::streams_client::StreamsClient::new(transport).terminal(request).await.unwrap_err()
+    });
+    assert_eq!(refusal.code(), tonic::Code::PermissionDenied);
+
     let audit = std::fs::read_to_string(sandbox.root().join("coordinator/audit.log")).unwrap();
     let entries =
         audit.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());

@@ -116,7 +116,7 @@ fn a_job_that_is_detached_later_is_entered_and_kept_like_any_detached_one() {
     run.wait_for_output("ready", 1);
     let job = client.running_job();
     assert_eq!(
-        client.mpictl(&format!("exec {job} printenv MPICTL_JOB")).succeed(),
+        client.mpictl(&format!("exec {job}")).sh("echo $MPICTL_JOB").succeed(),
         format!("{job}\n")
     );
 

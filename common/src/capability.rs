@@ -61,6 +61,11 @@ pub const ALL: &[Capability] = &[
         is_used_by: |spec| spec.files.iter().any(|files| files.always_stage_out),
     },
     Capability {
+        name: "stall-timeout",
+        since: 2,
+        is_used_by: |spec| spec.timing.is_some_and(|timing| timing.stall_timeout_ms.is_some()),
+    },
+    Capability {
         name: "stdout-pty",
         since: 2,
         is_used_by: |spec| spec.stdout() == pb::StdoutChoice::Pty,

@@ -205,8 +205,17 @@ fn check_bounds(spec: &pb::JobSpec) -> Result<(), SpecError> {
         timing.start_timeout_ms > 0 && timing.timeout_ms != Some(0),
         "--timeout and --start-timeout must be at least 1ms"
     );
-    let spans =
-        [timing.timeout_ms(), timing.grace_ms, timing.queue_timeout_ms(), timing.start_timeout_ms];
+    require!(
+        timing.stall_timeout_ms.is_none_or(|ms| ms >= 1000),
+        "--stall-timeout must be at least 1s"
+    );
+    let spans = [
+        timing.timeout_ms(),
+        timing.stall_timeout_ms(),
+        timing.grace_ms,
+        timing.queue_timeout_ms(),
+        timing.start_timeout_ms,
+    ];
     require!(
         spans.iter().all(|ms| *ms <= millis(MAX_DURATION)),
         "a duration must be at most 3650d"
@@ -269,6 +278,10 @@ impl Spec {
 
     pub fn timeout(&self) -> Option<Duration> {
         self.timing().timeout_ms.map(Duration::from_millis)
+    }
+
+    pub fn stall_timeout(&self) -> Option<Duration> {
+        self.timing().stall_timeout_ms.map(Duration::from_millis)
     }
 
     pub fn stacks_on_timeout(&self) -> bool {

@@ -109,6 +109,15 @@ pub fn not_executable(message: impl Into<String>) -> Verdict {
     new(Reason::ExecFailed, 126u8, message)
 }
 
+pub fn stalled(limit: Duration) -> Verdict {
+    let limit = show_duration(limit);
+    new(
+        Reason::Stalled,
+        124u8,
+        format!("no rank wrote anything for the --stall-timeout of {limit}"),
+    )
+}
+
 pub fn timeout(limit: Duration) -> Verdict {
     new(Reason::Timeout, 124u8, format!("the job passed its --timeout of {}", show_duration(limit)))
 }

@@ -115,6 +115,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
             queue_timeout_ms: None,
             start_timeout_ms: millis(arguments.start_timeout.unwrap_or(START_TIMEOUT)),
             stacks_on_timeout: arguments.stacks_on_timeout && timeout.is_some(),
+            stall_timeout_ms: None,
         }),
         universe_size: match (arguments.universe, arguments.dialect) {
             (Some(Universe::Infinite), _) | (None, Dialect::Hydra) => None,

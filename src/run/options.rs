@@ -159,6 +159,9 @@ struct Timing {
     /// When the timeout passes, first say where each rank is
     #[arg(long, requires = "timeout")]
     stacks_on_timeout: bool,
+    /// Fail an attempt in which no rank writes anything for this long, with exit code 124
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    stall_timeout: Option<Duration>,
     /// Time between asking ranks to stop and SIGKILL
     #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "10s")]
     grace: Duration,
@@ -329,6 +332,7 @@ impl Options {
                     .map(millis),
                 start_timeout_ms: millis(timing.start_timeout),
                 stacks_on_timeout: timing.stacks_on_timeout,
+                stall_timeout_ms: timing.stall_timeout.map(millis),
             }),
             restart: Some(pb::RestartPolicy {
                 restarts: timing.restarts,

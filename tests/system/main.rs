@@ -50,6 +50,7 @@ mod signals;
 mod sizes;
 mod spawn;
 mod stalled_logs;
+mod stalls;
 mod status;
 mod storage;
 mod survival;

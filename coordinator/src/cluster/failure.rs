@@ -23,8 +23,8 @@ pub const TOLERATED: [FailureKind; 1] = [FailureKind::RankEndedAfterFinalize];
 pub enum Fault {
     /// A node reported this.
     Reported(FailureKind, pb::Verdict),
-    /// The coordinator found that the attempt cannot go on: it does not fit, it is slow to start, or
-    /// one of its barriers can never end.
+    /// The coordinator found that the attempt cannot go on: it does not fit, it is slow to start, it has
+    /// stalled, or one of its barriers can never end.
     CannotProceed(pb::Verdict),
     /// A node with a share of the attempt is lost. `was_silent_first` means that it had gone quiet
     /// before any rank failed.
@@ -165,6 +165,7 @@ impl Outcome {
             | Reason::Abort
             | Reason::NoFinalize
             | Reason::Oom
+            | Reason::Stalled
             | Reason::Internal
             | Reason::Staging => spec.restarts_on_any_failure(),
             Reason::None

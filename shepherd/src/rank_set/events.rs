@@ -24,6 +24,8 @@ pub enum Event {
     AgentGone,
     /// A batch system has sent this signal to the shepherd, and so to the ranks too.
     SignalledBySystem(Signal),
+    /// A rank has written something, or is held up until what it wrote can be delivered.
+    Wrote,
     /// Kill the ranks, report the node as lost for this cause, and exit.
     Abandon(String),
     /// Limits are in place.

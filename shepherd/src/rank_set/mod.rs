@@ -18,6 +18,7 @@ mod barriers;
 mod events;
 mod files;
 mod lease;
+mod quiet;
 mod ranks;
 mod requests;
 #[cfg(test)]
@@ -39,6 +40,7 @@ pub use self::events::{Effect, Event, RankEvent};
 pub use self::files::FileEvent;
 use self::files::Files;
 use self::lease::Lease;
+use self::quiet::QuietClock;
 use self::ranks::Ranks;
 use self::requests::Requests;
 use self::user_signals::UserSignals;
@@ -97,6 +99,8 @@ pub struct RankSet {
     paused: bool,
     /// There is none unless a batch system may signal the ranks.
     user_signals: Option<UserSignals>,
+    /// There is none unless the job has a `--stall-timeout`.
+    quiet: Option<QuietClock>,
     leaving: Option<Leaving>,
     /// The share's present state, less its ranks.
     summary: pb::Report,
@@ -108,6 +112,7 @@ pub struct RankSet {
 impl RankSet {
     /// Takes up an assignment. `beat` is the start of the first lease.
     pub fn new(node: NodeName, assign: &pb::Assign, beat: pb::Beat, now: Duration) -> Self {
+        let stall_timeout_ms = assign.spec.as_ref().and_then(|spec| spec.timing?.stall_timeout_ms);
         let mut share = Self {
             node,
             number: assign.share,
@@ -123,6 +128,7 @@ impl RankSet {
             suspended: false,
             paused: false,
             user_signals: None,
+            quiet: stall_timeout_ms.map(|ms| QuietClock::new(Duration::from_millis(ms))),
             leaving: None,
             summary: pb::Report::default(),
             reported: None,
@@ -180,7 +186,8 @@ impl RankSet {
         };
         let lease = self.lease.as_ref().filter(|_| self.leaving.is_none()).map(Lease::deadline);
         let signal_at = self.user_signals.as_ref().and_then(UserSignals::deadline);
-        let next = [kill_at, lease, signal_at, self.report_at, self.files.deadline()]
+        let quiet_at = self.quiet.as_ref().and_then(QuietClock::deadline);
+        let next = [kill_at, lease, signal_at, quiet_at, self.report_at, self.files.deadline()]
             .into_iter()
             .flatten()
             .min();
@@ -205,6 +212,11 @@ impl RankSet {
                 lease.heard_agent(now);
             }
         }
+        if let Some(quiet) = &mut self.quiet
+            && matches!(event, Event::Wrote | Event::Rank(_, RankEvent::Started { .. }))
+        {
+            quiet.reset();
+        }
         match event {
             Event::Order(order) => self.obey(order, now, effects),
             Event::Beat(beat) => {
@@ -221,7 +233,7 @@ impl RankSet {
             Event::AgentGone if !self.lease.as_ref().is_some_and(Lease::awaits_agent) => {
                 self.abandon("its agent died", effects)
             }
-            Event::AgentGone => {}
+            Event::AgentGone | Event::Wrote => {}
             Event::SignalledBySystem(signal) => {
                 if let Some(signals) = &mut self.user_signals {
                     signals.sent_by_system(signal, now);
@@ -271,6 +283,10 @@ impl RankSet {
             self.kill(effects);
         }
         self.pause_or_resume(now, effects);
+        if let Some(quiet) = &mut self.quiet {
+            quiet.advance(now, !self.paused && self.ranks.next_unstarted().is_none());
+            self.summary.quiet = quiet.has_run_out();
+        }
         self.deliver_user_signals(now, effects);
         self.move_files(now, effects);
         let more_to_start = self.ranks.next_unstarted().is_some() && !self.is_ending();

@@ -52,6 +52,8 @@ pub struct Attempt {
     unlinked: BTreeSet<u32>,
     /// Shares whose link was already down when the first failure came, and so may be its real cause.
     silent_first: BTreeSet<u32>,
+    /// Shares whose ranks have written nothing for the job's `--stall-timeout`.
+    quiet: BTreeSet<u32>,
     /// No next attempt may start before this, since a lost node has not confirmed its end.
     fence: Option<Time>,
     /// When the shares were told to stop, or one was told again on a new link.
@@ -127,6 +129,7 @@ impl Attempt {
             results: Results::default(),
             unlinked: BTreeSet::new(),
             silent_first: BTreeSet::new(),
+            quiet: BTreeSet::new(),
             fence: None,
             stop_sent_at: None,
             wire_up: WireUp::NotYet(None),
@@ -250,6 +253,14 @@ impl Attempt {
         }
     }
 
+    /// Whether ranks are running, and every share is known to have been quiet for the `--stall-timeout`.
+    pub fn has_stalled(&self) -> bool {
+        self.progress == Progress::Running
+            && self.quiet.len() == self.shares.len()
+            && self.unlinked.is_empty()
+            && self.shares.iter().any(|share| share.ranks.values().any(|it| !it.state().is_final()))
+    }
+
     /// Whether no share will report any more.
     pub fn is_over(&self) -> bool {
         self.tally.closed == self.shares.len()
@@ -328,6 +339,10 @@ impl Attempt {
             WireUp::NotYet(_) | WireUp::Seen => {}
         }
         share.worlds_dealt_with = share.worlds_dealt_with.max(report.spawned_worlds);
+        match report.quiet {
+            true => self.quiet.insert(number),
+            false => self.quiet.remove(&number),
+        };
         share.transfer = report.transfer.unwrap_or_default();
         // A report that knows nothing of a later world cannot end the share.
         let mut state = report.state();

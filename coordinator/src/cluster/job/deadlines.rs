@@ -20,6 +20,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(90);
 pub(super) enum Deadline {
     /// The job's `--timeout`.
     Timeout(Duration),
+    /// Every share has been quiet for the job's `--stall-timeout`.
+    Stall,
     ClientLost,
     /// The delay before a restart is over.
     Delay,
@@ -56,7 +58,7 @@ impl Job {
                 self.deadline_of(attempt),
                 attempt.ranks_gone_at().is_none() || self.outcome.will_restart(&self.spec),
             ),
-            Phase::Ended(_) => return [None; 4].into_iter().flatten(),
+            Phase::Ended(_) => return [None; 5].into_iter().flatten(),
         };
         let can_time_out =
             has_work_left && !self.outcome.is_last_attempt() && !self.traces.delay_timeout();
@@ -71,9 +73,16 @@ impl Job {
             timeout.map(|(start, limit)| (start + limit, Deadline::Timeout(limit))),
             client.map(|since| (since + settings.timeouts.lost_after(), Deadline::ClientLost)),
             of_phase,
+            (self.has_stalled() && !self.traces.is_for_stall)
+                .then_some((self.since, Deadline::Stall)),
             self.traces.give_up_at().map(|at| (at, Deadline::Trace)),
         ];
         all.into_iter().flatten()
+    }
+
+    /// Whether the attempt has stalled, and is not being stopped yet.
+    pub(super) fn has_stalled(&self) -> bool {
+        self.outcome.stop().is_none() && self.phase.attempt().is_some_and(Attempt::has_stalled)
     }
 
     /// Converts the stored times that the job's limits count from to this coordinator's clock.
@@ -112,6 +121,11 @@ impl Job {
                     } else {
                         self.judge(Fault::TimedOut(limit));
                     }
+                }
+                Deadline::Stall => {
+                    self.traces.is_for_stall = true;
+                    self.start_trace(context);
+                    advance = Advance::Again;
                 }
                 Deadline::ClientLost => self.lose_client(context),
                 Deadline::Delay => {

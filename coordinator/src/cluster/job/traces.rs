@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use mpictl_common::stacks;
+use mpictl_common::{stacks, verdict};
 use mpictl_proto::v1::{self as pb, order::Kind};
 use prost::Message;
 
 use super::Job;
+use crate::cluster::failure::Fault;
 use crate::cluster::{Context, Effect, Time};
 
 /// How long nodes have to send their stacks.
 const TRACE_TIMEOUT: Duration = Duration::from_secs(30);
-/// After a `--timeout`, this many groups of ranks get a notice of their own besides the summary.
+/// After a `--timeout` or a stall, this many groups of ranks get a notice of their own besides the summary.
 const NOTICED_GROUPS: usize = 8;
 /// The most that a gathering holds. The ranks of nodes that answer later are shown as not traced.
 const MAX_STACK_BYTES: usize = 32 << 20;
@@ -21,6 +22,8 @@ const MAX_STACK_BYTES: usize = 32 << 20;
 pub(super) struct Traces {
     gathering: Option<Gathering>,
     at_timeout: AtTimeout,
+    /// The attempt fails when the gathering ends, unless a rank has written something by then.
+    pub is_for_stall: bool,
 }
 
 struct Gathering {
@@ -108,11 +111,21 @@ impl Job {
         let stacks = stacks::group(gathering.stacks.into_iter().chain(silent));
         if self.traces.at_timeout == AtTimeout::Gathering {
             self.traces.at_timeout = AtTimeout::Taken;
-            self.notice(&format!("at the timeout: {}", stacks::summary(&stacks)));
-            for stack in stacks.iter().filter(|it| it.frames.len() > 1).take(NOTICED_GROUPS) {
-                self.notice(&stacks::line(stack));
-            }
+            self.notice_stacks("at the timeout", &stacks);
+        }
+        if std::mem::take(&mut self.traces.is_for_stall)
+            && let Some(limit) = self.spec.stall_timeout().filter(|_| self.has_stalled())
+        {
+            self.notice_stacks(&format!("attempt {} has stalled", self.outcome.attempt()), &stacks);
+            self.judge(Fault::CannotProceed(verdict::stalled(limit)));
         }
         context.effects.push(Effect::Traced(self.id, stacks));
+    }
+
+    fn notice_stacks(&mut self, occasion: &str, stacks: &[pb::Stack]) {
+        self.notice(&format!("{occasion}: {}", stacks::summary(stacks)));
+        for stack in stacks.iter().filter(|it| it.frames.len() > 1).take(NOTICED_GROUPS) {
+            self.notice(&stacks::line(stack));
+        }
     }
 }

@@ -223,7 +223,11 @@ impl Driver {
         for error in self.output.take_log_errors(now()) {
             self.handle(Event::Notice(format!("node {}: {error}", self.node)));
         }
-        self.output.pump(now())
+        self.output.pump(now())?;
+        if self.output.take_activity() {
+            self.handle(Event::Wrote);
+        }
+        Ok(())
     }
 
     /// Sends the agent what is queued: news, requests for input, and output.

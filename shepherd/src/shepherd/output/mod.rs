@@ -66,6 +66,8 @@ pub struct RankOutput {
     /// The streams to read, in turn. Any that are left after a pump are waiting for room.
     read_queue: VecDeque<usize>,
     paused: bool,
+    /// Whether something has been read since [`Self::take_activity`].
+    has_read: bool,
     /// When each unfinished line is due.
     timers: BTreeSet<(Duration, usize)>,
     buffer: Vec<u8>,
@@ -89,6 +91,7 @@ impl RankOutput {
             terminals: 0,
             read_queue: VecDeque::new(),
             paused: false,
+            has_read: false,
             timers: BTreeSet::new(),
             buffer: vec![0; blocks * STDIO_BLOCK],
             has_other_ranks,
@@ -201,6 +204,11 @@ impl RankOutput {
         Ok(())
     }
 
+    /// Says whether a rank has written since the last call, or had output waiting for room.
+    pub fn take_activity(&mut self) -> bool {
+        std::mem::take(&mut self.has_read) || self.paused
+    }
+
     /// Makes an empty stream count as closed from now on. Call it when the job's processes are dead.
     pub fn finish(&mut self) {
         for index in 0..self.streams.len() {
@@ -252,6 +260,7 @@ impl RankOutput {
         let piece = match result {
             Ok(count @ 1..) => {
                 let data = &self.buffer[..count];
+                self.has_read = true;
                 self.logs.write(index, data);
                 stream.bytes_left = stream.bytes_left.map(|bytes| bytes.saturating_sub(count));
                 again = count == self.buffer.len() || stream.bytes_left.is_some();

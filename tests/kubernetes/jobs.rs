@@ -53,11 +53,11 @@ fn input_files_results_and_the_exit_code_are_carried_with_only_busybox_in_the_im
     });
     sandbox.write("given", "a shipped file\n");
     let copy = run("--file given --stage-out copy=copied")
-        .sh("head -c 99 given >$MPICTL_PATH_copy; head -c 9999999");
+        .sh("head -c 99 given >$MPICTL_PATH_copy/text; head -c 9999999");
     let outcome = copy.input(&input).finish();
     assert_eq!(outcome.code, 0, "{}", outcome.stderr);
     assert!(outcome.stdout == input);
-    assert_eq!(sandbox.read("copied"), "a shipped file\n");
+    assert_eq!(sandbox.read("copied/text"), "a shipped file\n");
     namespace.assert_failed(&run("").sh("exit 7").finish(), 7, "rank_exit");
 }
 

@@ -15,16 +15,17 @@ struct Variables {
     renumbered: &'static [&'static str],
 }
 
+/// Scripts read `CUDA` or `ROCR` on any node, so each vendor has both.
 fn variables(vendor: GpuVendor) -> Variables {
     match vendor {
-        GpuVendor::Nvidia => Variables { named: &[CUDA], renumbered: &[] },
+        GpuVendor::Nvidia | GpuVendor::Unknown => {
+            Variables { named: &[CUDA, ROCR], renumbered: &[] }
+        }
         GpuVendor::Amd => Variables {
             named: &[ROCR],
             renumbered: &[CUDA, "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"],
         },
-        GpuVendor::Intel => Variables { named: &["ZE_AFFINITY_MASK"], renumbered: &[] },
-        // No driver shows on the node, so only scripts read these, and they may read either.
-        GpuVendor::Unknown => Variables { named: &[CUDA, ROCR], renumbered: &[] },
+        GpuVendor::Intel => Variables { named: &["ZE_AFFINITY_MASK", CUDA, ROCR], renumbered: &[] },
     }
 }
 

@@ -63,14 +63,26 @@ pub struct Launch {
     pub result_file: Option<PathBuf>,
 }
 
+/// How a run has ended.
+#[derive(Debug, Clone, Copy)]
+pub struct Exit {
+    pub code: u8,
+    pub job_goes_on: bool,
+}
+
 impl Launch {
     /// Runs the job, and returns its exit code. If mpictl refuses the job, the code is 125, since
     /// programs use 1.
     pub async fn run(self) -> Result<u8, Failure> {
+        self.run_or_leave().await.map(|exit| exit.code)
+    }
+
+    /// Does the same, and also says whether the job was left running.
+    pub async fn run_or_leave(self) -> Result<Exit, Failure> {
         self.carry_out().await.map_err(Failure::apart_from_programs)
     }
 
-    async fn carry_out(&self) -> Result<u8, Failure> {
+    async fn carry_out(&self) -> Result<Exit, Failure> {
         if self.spec.message().detached {
             self.place.require_detaching("--detach")?;
         }
@@ -83,7 +95,8 @@ impl Launch {
         let outcome = match self.start(&mut environment, &mut signals).await {
             Ok((_, job, _, None)) if self.spec.message().detached => {
                 // The environment is not closed, which leaves the job running.
-                return console::print(&job.to_string()).map(|()| 0);
+                return console::print(&job.to_string())
+                    .map(|()| Exit { code: 0, job_goes_on: true });
             }
             Ok((client, job, sent, signal)) => {
                 let mut attached = AttachedRun::new(client, job, sent, self.style.clone())?;
@@ -125,7 +138,7 @@ impl Launch {
         if !goes_on {
             environment.close(status).await;
         }
-        Ok(code)
+        Ok(Exit { code, job_goes_on: goes_on })
     }
 
     /// Sets up the environment, sends the job's files, and submits the job. Also returns any signal

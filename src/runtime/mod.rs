@@ -88,12 +88,16 @@ impl Runtime for ThisProcess {
         let shutdown = async move {
             tokio::select! { () = signalled => {}, () = end_of_input(), if reads_input => {} }
         };
+        // A batch job's lists may narrow each other. Offering more than they leave would take other jobs' GPUs.
+        let found = (options.open_gpus && options.gpus > 0).then(mpictl_agent::count_gpus);
+        let gpus =
+            found.filter(|found| *found > 0).map_or(options.gpus, |found| found.min(options.gpus));
         let config = Config {
             name: options.name,
             host: options.host,
             cores: options.cores,
             memory: options.memory,
-            gpus: options.gpus,
+            gpus,
             open_gpus: options.open_gpus,
             attributes: options.attributes,
             flat_logs: options.flat_log_dir.is_some(),

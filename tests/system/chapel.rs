@@ -191,3 +191,19 @@ fn a_launcher_that_stays_ends_with_the_command_and_its_job_cannot_be_detached() 
     let detached = cluster.admin().mpictl("chapel --locales 1 --detach bin/prog");
     assert_mentions(detached.env("CONDUIT", "udp").finish().refusal(2), &["udp", "--detach"]);
 }
+
+#[test]
+fn a_launcher_gets_our_signals_until_it_calls_back_and_may_not_make_an_allocation() {
+    let sandbox = sandbox_with_program();
+    let chapel = |launcher: &str| {
+        sandbox.write("bin/prog", format!("#!/bin/sh\n{launcher}"));
+        sandbox.client().mpictl("chapel --locales 1 bin/prog").env("CONDUIT", "ofi").start()
+    };
+    let mut waiting = chapel("trap 'exit 7' TERM; echo ready; while :; do sleep 0.1; done");
+    waiting.wait_for_output("ready", 1);
+    waiting.signal(nix::sys::signal::Signal::SIGTERM);
+    assert_eq!(waiting.finish().code, 7);
+
+    let allocated = chapel("SLURM_JOB_ID=7 ${PMIRUN_CMD%%[%]*} 1 /bin/true").finish();
+    assert_mentions(allocated.refusal(2), &["an allocation of its own"]);
+}

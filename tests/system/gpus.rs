@@ -34,6 +34,11 @@ done";
 /// Prints every list of GPUs that is set, each by the first word of its name.
 const SHOW: &str = r"echo $(env | sort | sed -En 's/^(CUDA|ROCR|HIP|GPU|ZE)_(VISIBLE_DEVICES|DEVICE_ORDINAL|AFFINITY_MASK)/\1/p')";
 
+/// Returns what [`SHOW`] prints for one of NVIDIA's GPUs.
+fn named(gpu: impl std::fmt::Display) -> String {
+    format!("CUDA={gpu} ROCR={gpu}")
+}
+
 /// Builds the command for an agent that sees these devices.
 fn agent<'a>(
     sandbox: &'a Sandbox,
@@ -72,8 +77,11 @@ fn agents_find_each_vendors_gpus_and_ranks_get_that_vendors_variables() {
         [amd("0,1", "0,1"), amd("2,3", "0,1")]
     );
     assert_eq!(seen(&cluster, "amd", "-n 1"), [amd("", "")]);
-    assert_eq!(seen(&cluster, "nvidia", "-n 3 --gpus-per-rank 1"), ["CUDA=0", "CUDA=1", "CUDA=2"]);
-    assert_eq!(seen(&cluster, "intel", "-n 2 --gpus-per-rank 1"), ["CUDA=9 ZE=0", "CUDA=9 ZE=1"]);
+    assert_eq!(seen(&cluster, "nvidia", "-n 3 --gpus-per-rank 1"), [0, 1, 2].map(named));
+    assert_eq!(
+        seen(&cluster, "intel", "-n 2 --gpus-per-rank 1"),
+        ["CUDA=0 ROCR=0 ZE=0", "CUDA=1 ROCR=1 ZE=1"]
+    );
     assert_eq!(seen(&cluster, "bare", "-n 1"), ["CUDA=9"]);
     sandbox.client().mpictl("agent --gpus all").finish().assert_refused(&["auto", "4096"]);
 }
@@ -92,8 +100,8 @@ fn inherited_names_are_kept_and_a_given_count_gets_the_vendors_variables_too() {
         cluster.adopt(name, agent.env(variable, list).start_resident());
     }
     let each = "-n 2 --gpus-per-rank 1";
-    assert_eq!(seen(&cluster, "mig", each), ["CUDA=MIG-1f", "CUDA=MIG-GPU-2e/1/0"]);
-    assert_eq!(seen(&cluster, "pod", each), ["CUDA=GPU-3d", "CUDA=GPU-4c"]);
+    assert_eq!(seen(&cluster, "mig", each), ["MIG-1f", "MIG-GPU-2e/1/0"].map(named));
+    assert_eq!(seen(&cluster, "pod", each), ["GPU-3d", "GPU-4c"].map(named));
     assert_eq!(
         seen(&cluster, "amd", each),
         ["CUDA=0 GPU=0 HIP=0 ROCR=3", "CUDA=0 GPU=0 HIP=0 ROCR=GPU-5b"]

@@ -58,6 +58,11 @@ fn time_spent_suspended_or_waiting_for_a_reader_does_not_count() {
     suspended.wait_for_output("ready", 1);
     suspended.signal(Signal::SIGTSTP);
     wait_until("the client to stop", || is_stopped(suspended.pid()));
+    let mut stopped =
+        client.run("--stall-timeout 3s").sh(&format!("echo $MPICTL_JOB; {rank}")).start();
+    stopped.wait_for_output("ready", 1);
+    let job = stopped.stdout().lines().next().unwrap().to_owned();
+    client.mpictl(&format!("signal {job} STOP")).succeed();
     let flood = client.run("--stall-timeout 3s head -c 30000000 /dev/zero");
     let mut unread = flood.stdout(Stdio::piped()).start();
 
@@ -65,6 +70,8 @@ fn time_spent_suspended_or_waiting_for_a_reader_does_not_count() {
     sandbox.write("go", "");
     suspended.signal(Signal::SIGCONT);
     assert_eq!(suspended.finish().code, 0);
+    client.mpictl(&format!("signal {job} CONT")).succeed();
+    assert_eq!(stopped.finish().code, 0);
     assert_eq!(unread.take_stdout().read_to_end(&mut Vec::new()).unwrap(), 30_000_000);
     assert_eq!(unread.finish().code, 0);
 }

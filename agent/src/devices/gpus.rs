@@ -112,7 +112,11 @@ impl Host<'_> {
                 }
             }
             // Level Zero takes an empty mask as none at all.
-            GpuVendor::Intel => self.list("ZE_AFFINITY_MASK").filter(|list| !list.is_empty()),
+            GpuVendor::Intel => self
+                .list("ZE_AFFINITY_MASK")
+                .filter(|list| !list.is_empty())
+                .or_else(|| self.list(CUDA))
+                .or_else(rocr),
             GpuVendor::Unknown => self.list(CUDA).or_else(rocr).or_else(|| self.container_list()),
         }
     }
@@ -147,9 +151,12 @@ impl Host<'_> {
                 };
                 let files = self.entries("dev");
                 let usable = files.iter().filter(is_gpu).filter(|name| self.may_open(name)).count();
+                let exists = |path| self.root.join(path).exists();
                 // Some start-up scripts make more device files than the driver has GPUs.
                 match self.entries("proc/driver/nvidia/gpus").len() {
                     0 => usable,
+                    // This program makes the files at the first use of a GPU.
+                    known if !exists("dev/nvidiactl") && exists("usr/bin/nvidia-modprobe") => known,
                     known => usable.min(known),
                 }
             }
@@ -257,6 +264,11 @@ mod tests {
         let both = &[NVIDIA, AMD].concat()[..];
         let stale =
             &[NVIDIA, &[("proc/driver/nvidia/gpus/0000:17:00.0/information", "")]].concat()[..];
+        let unused = [
+            ("proc/driver/nvidia/gpus/0000:17:00.0/information", ""),
+            ("usr/bin/nvidia-modprobe", ""),
+        ];
+        let unused = &[AMD, &unused].concat()[..];
         for (files, variables, expected) in [
             (&[][..], "", "Unknown "),
             (&[], "CUDA=4, 5,5,GPU-ab", "Unknown 4,5,GPU-ab"),
@@ -265,6 +277,7 @@ mod tests {
             (&[], "ZE=0.0,0.1", "Intel 0.0,0.1"),
             (NVIDIA, "", "Nvidia 0,1"),
             (stale, "", "Nvidia 0"),
+            (unused, "", "Nvidia 0"),
             (NVIDIA, "CUDA=MIG-GPU-ab/1/0,MIG-cd;NVIDIA=GPU-ab", "Nvidia MIG-GPU-ab/1/0,MIG-cd"),
             (NVIDIA, "CUDA=1;ROCR=1;ZE=1", "Nvidia 1"),
             (NVIDIA, "CUDA=", "Nvidia "),
@@ -300,6 +313,7 @@ mod tests {
         let link = root.path().join("sys/class/drm/renderD128/device");
         std::os::unix::fs::symlink(INTEL_BUILT_IN, link).unwrap();
         assert_eq!(shown(find(root.path(), "ZE=")), "Intel 0");
+        assert_eq!(shown(find(root.path(), "CUDA=2,3")), "Intel 2,3");
     }
 
     #[test]

@@ -69,7 +69,9 @@ impl<'a> DeviceRequest<'a> {
             (Some(Rule::Units(map)), _) if map.is_default && self.shares_host => {
                 Ok(CpuChoice::default())
             }
-            (Some(Rule::Units(map)), _) => unit_map::choose(cpus, others, map, ranks),
+            (Some(Rule::Units(map)), _) => {
+                unit_map::choose(cpus, others, map, ranks, self.world > 0)
+            }
             (Some(Rule::Lists(lists)), _) => lists::choose(cpus, lists, &self.ranks, places),
             (None, Some(rotation)) => Ok(rotation::choose(cpus, rotation, places)),
             (None, None) if limits.binding() == Binding::None => Ok(CpuChoice::default()),

@@ -15,12 +15,13 @@ use super::lists;
 use mpictl_common::topology::{Cpu, ids, units};
 
 /// Chooses CPUs for a node's ranks. It keeps off the cores that `others` have claimed, if the rest
-/// hold the ranks. An error says why the ranks do not fit.
+/// hold the ranks. Spawned ranks always keep off them. An error says why the ranks do not fit.
 pub fn choose(
     cpus: &[Cpu],
     others: &BTreeMap<u32, CpuUse>,
     map: &UnitMap,
     ranks: usize,
+    are_spawned: bool,
 ) -> Result<CpuChoice, String> {
     let cpus = match &map.within {
         Some(list) => lists::select(cpus, list).map_err(|cause| format!("the CPU set {cause}"))?,
@@ -30,7 +31,7 @@ pub fn choose(
     let elements = units(&cpus, map.element()).into_iter();
     let free: Vec<Cpu> = elements.filter(|it| it.iter().all(is_free)).flatten().collect();
     let mut choice = Mapper::new(&free, map).run(ranks, false);
-    if choice.is_err() && !map.is_default {
+    if choice.is_err() && !map.is_default && !are_spawned {
         choice = Mapper::new(&cpus, map).run(ranks, map.overload() == Overload::Share);
     }
     if map.overload() == Overload::Unbind { Ok(choice.unwrap_or_default()) } else { choice }

@@ -97,6 +97,8 @@ pub struct RankSet {
     suspended: bool,
     /// Whether we have stopped the ranks, for the client or for the lease.
     paused: bool,
+    /// Whether the user has sent the ranks SIGSTOP, and nothing has continued them.
+    stopped_by_user: bool,
     /// There is none unless a batch system may signal the ranks.
     user_signals: Option<UserSignals>,
     /// There is none unless the job has a `--stall-timeout`.
@@ -127,6 +129,7 @@ impl RankSet {
             stopping: Stopping::No,
             suspended: false,
             paused: false,
+            stopped_by_user: false,
             user_signals: None,
             quiet: stall_timeout_ms.map(|ms| QuietClock::new(Duration::from_millis(ms))),
             leaving: None,
@@ -284,7 +287,10 @@ impl RankSet {
         }
         self.pause_or_resume(now, effects);
         if let Some(quiet) = &mut self.quiet {
-            quiet.advance(now, !self.paused && self.ranks.next_unstarted().is_none());
+            quiet.advance(
+                now,
+                !self.paused && !self.stopped_by_user && self.ranks.next_unstarted().is_none(),
+            );
             self.summary.quiet = quiet.has_run_out();
         }
         self.deliver_user_signals(now, effects);
@@ -327,6 +333,9 @@ impl RankSet {
             }
             order::Kind::Undo(undo) => self.files.undo = Some(undo),
             order::Kind::Deliver(deliver) => {
+                if [SIGSTOP as i32, SIGCONT as i32].contains(&deliver.signal) {
+                    self.stopped_by_user = deliver.signal == SIGSTOP as i32;
+                }
                 if let Ok(signal) = Signal::try_from(deliver.signal)
                     && !self.user_signals.as_mut().is_some_and(|it| it.hold(signal, now))
                 {
@@ -370,6 +379,7 @@ impl RankSet {
             Stopping::Killed => return,
         };
         if std::mem::replace(&mut self.paused, paused) != paused {
+            self.stopped_by_user = false;
             // A rank could catch or ignore SIGTSTP.
             effects.push(Effect::Signal(if paused { SIGSTOP } else { SIGCONT }.into()));
         }

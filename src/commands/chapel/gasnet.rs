@@ -60,6 +60,12 @@ impl Locales {
         (!command.is_empty()).then_some(Self { count, nodes, command, variables })
     }
 
+    /// Whether the launcher has got an allocation from a batch system, which this process is not inside.
+    pub fn are_in_new_allocation(&self) -> bool {
+        let job_ids = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
+        self.variables.iter().any(|(name, _)| job_ids.iter().any(|it| name == it))
+    }
+
     /// Whether the UDP conduit asked for them. Only that starts locales with `sh -c`.
     pub fn is_udp(&self) -> bool {
         self.command.get(1).is_some_and(|word| word == "-c")

@@ -12,11 +12,14 @@ mod handover;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::process::ExitStatus;
 use std::time::Duration;
 
 use clap::Args;
 use mpictl_common::verdict;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -24,7 +27,9 @@ use self::gasnet::{Locales, Settings};
 pub use self::handover::Spawn;
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::run::Exit;
 use crate::run::options::{Options, rank_count};
+use crate::signals::Signals;
 
 /// What Chapel adds to the launcher's name to name the real program, by default.
 const REAL_SUFFIX: &str = "_real";
@@ -51,8 +56,9 @@ impl Chapel {
         let settings = Settings::new(self.options.launcher_settings());
         if program == real || self.options.is_dry_run() {
             let locales = settings.without_launcher(self.locales, command);
-            return self.run(locales, &real, profiles).await;
+            return self.run(locales, &real, profiles).await.map(|exit| exit.code);
         }
+        let mut signals = Signals::listen(&[Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP])?;
         let mut launcher = Command::new(&program);
         let socket = handover::Socket::offer_to(&mut launcher).map_err(Failure::launcher)?;
         settings.prepare(&mut launcher)?;
@@ -64,12 +70,27 @@ impl Chapel {
                 )))
             })?;
         // This wait has no limit, since a launcher may do the work itself, as for --help.
-        let (locales, caller) = tokio::select! {
-            asked = socket.receive() => asked?,
-            ended = launcher.wait() => return exit_code(ended),
+        let mut asked = pin!(socket.receive());
+        let (locales, caller) = loop {
+            tokio::select! {
+                asked = &mut asked => break asked?,
+                ended = launcher.wait() => return exit_code(ended),
+                signal = signals.next() => {
+                    let _ = launcher.id().map(|pid| kill(Pid::from_raw(pid as i32), signal));
+                }
+            }
         };
-        let result = self.run(locales, &real, profiles).await;
+        let is_udp = locales.is_udp();
+        let exit = self.run(locales, &real, profiles).await;
         caller.dismiss().await;
+        if is_udp && exit.as_ref().is_ok_and(|exit| exit.job_goes_on) {
+            // These locales need their launcher for as long as they run.
+            return tokio::select! {
+                ended = launcher.wait() => exit_code(ended),
+                signal = signals.next() => Ok(128 + signal as u8),
+            };
+        }
+        let result = exit.map(|exit| exit.code);
         if result != Ok(0) {
             let _ = timeout(LAUNCHER_FAILURE_TIMEOUT, launcher.wait()).await;
             return result;
@@ -103,8 +124,18 @@ impl Chapel {
         Ok((program.clone(), real.unwrap_or(program)))
     }
 
-    /// Runs the locales as a job, and returns the exit code.
-    async fn run(self, locales: Locales, real: &Path, profiles: &Profiles) -> Result<u8, Failure> {
+    /// Runs the locales as a job, and returns how that ended.
+    async fn run(
+        self,
+        locales: Locales,
+        real: &Path,
+        profiles: &Profiles,
+    ) -> Result<Exit, Failure> {
+        if locales.are_in_new_allocation() {
+            return Err(Failure::usage(
+                "the program's launcher has made an allocation of its own: run mpictl chapel inside one, and name the _real file",
+            ));
+        }
         let (dry, is_udp) = (self.options.is_dry_run(), locales.is_udp());
         let Locales { count, nodes, command, variables } = locales;
         let launch =
@@ -115,7 +146,10 @@ impl Chapel {
                 "the udp conduit needs its launcher to stay: leave out --detach and --on-disconnect",
             ));
         }
-        if dry { launch.dry_run().await } else { launch.run().await }
+        match dry {
+            true => launch.dry_run().await.map(|code| Exit { code, job_goes_on: false }),
+            false => launch.run_or_leave().await,
+        }
     }
 }
 

@@ -14,7 +14,8 @@ impl Engine {
     /// Carries out effects until none is left. One effect can raise an event, and so further effects.
     pub(super) fn drain_effects(&mut self) {
         loop {
-            let effects = self.cluster.drain_effects(self.clock.now());
+            let now = self.read_clock();
+            let effects = self.cluster.drain_effects(now);
             if effects.is_empty() {
                 return;
             }

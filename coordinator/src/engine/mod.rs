@@ -30,7 +30,7 @@ pub use self::job_watchers::SaveReceipt;
 pub use self::node_links::NodeLink;
 use self::node_links::NodeLinks;
 use crate::clock::Clock;
-use crate::cluster::{Cluster, Event, Settings};
+use crate::cluster::{Cluster, Event, Settings, Time};
 use crate::metrics::JobTotals;
 use crate::store::Store;
 use crate::trust::Trust;
@@ -65,6 +65,8 @@ pub struct Engine {
     cluster: Cluster,
     settings: Settings,
     clock: Clock,
+    /// The cluster's next deadline, as it was before the present batch of commands.
+    due: Option<Time>,
     store: Store,
     /// Frees the names of lost nodes. Only a standing coordinator has one.
     trust: Option<Trust>,
@@ -91,6 +93,7 @@ impl Engine {
             cluster,
             settings,
             clock,
+            due: None,
             store,
             trust,
             publish: Box::new(listener),
@@ -122,12 +125,7 @@ impl Engine {
                 count = inbox.recv_many(&mut commands, MAX_QUEUED_COMMANDS) => if count == 0 { return },
                 () = tokio::time::sleep_until(wake), if deadline.is_some() => {}
             }
-            // Waking this late means that the coordinator itself was frozen, not that peers were silent.
-            if deadline
-                .is_some_and(|due| self.clock.now() > due + self.settings.timeouts.heartbeat())
-            {
-                self.apply(Event::Stalled);
-            }
+            self.due = deadline;
             for command in commands.drain(..) {
                 self.execute(command);
             }
@@ -137,7 +135,19 @@ impl Engine {
 
     /// Gives the cluster one event, at the present time.
     fn apply(&mut self, event: Event) {
-        self.cluster.handle(event, self.clock.now());
+        let now = self.read_clock();
+        self.cluster.handle(event, now);
+    }
+
+    /// Returns the time to give the cluster. If that is well past its deadline, the coordinator itself was
+    /// frozen and no peer is to blame, so the cluster is told that first. A freeze can come between any two
+    /// readings.
+    fn read_clock(&mut self) -> Time {
+        let (now, heartbeat) = (self.clock.now(), self.settings.timeouts.heartbeat());
+        if self.due.take_if(|due| now > *due + heartbeat).is_some() {
+            self.cluster.handle(Event::Stalled, now);
+        }
+        now
     }
 
     /// Tells the watchers and the listener about a job that the cluster has just taken in.

@@ -134,7 +134,7 @@ fn a_job_that_is_detached_later_is_entered_and_kept_like_any_detached_one() {
         namespace.pods(COORDINATOR)[0]["status"]["phase"] == "Succeeded"
     });
     forget_jobs(&sandbox);
-    assert_eq!(client.mpictl(&format!("logs mpictl-{job}")).succeed(), "ready\nbye\n");
+    assert_eq!(client.mpictl(&format!("logs --stdout mpictl-{job}")).succeed(), "ready\nbye\n");
     namespace.kubectl(&format!("delete job mpictl-{job}")).succeed();
     namespace.assert_nothing_left();
 }

@@ -23,9 +23,11 @@ fn a_failing_rank_decides_the_code_here_and_after_the_application_has_ended() {
 #[test]
 fn a_container_that_yarn_kills_for_memory_is_named_with_the_remedy() {
     let Some(edge) = EdgeNode::new() else { return };
+    // YARN looks at virtual memory first, which counts the large debug binary once for each process.
+    // The container is big enough that only its physical limit is passed.
     let hog =
-        "[ $MPICTL_RANK = 0 ] && exec sleep 600; { head -c 450M /dev/zero; sleep 600; } | tail";
-    let outcome = edge.run("-n 2 --set yarn.rank-memory=128M").sh(hog).finish();
+        "[ $MPICTL_RANK = 0 ] && exec sleep 600; { head -c 560M /dev/zero; sleep 600; } | tail";
+    let outcome = edge.run("-n 2 --set yarn.rank-memory=256M").sh(hog).finish();
     edge.assert_failed(
         &outcome,
         125,

@@ -19,6 +19,9 @@ pub struct Capability {
     is_used_by: fn(&pb::JobSpec) -> bool,
 }
 
+/// The agent serves `mpictl exec`. No job needs it.
+pub const EXEC: Capability = Capability { name: "exec", since: 2, is_used_by: |_| false };
+
 /// The agent deals GPUs to spawned ranks. No job needs it until it spawns.
 pub const SPAWN_GPUS: Capability =
     Capability { name: "spawn-gpus", since: 2, is_used_by: |_| false };
@@ -31,8 +34,7 @@ pub const ALL: &[Capability] = &[
         since: 2,
         is_used_by: |spec| spec.files.iter().any(|files| !files.checkpoints.is_empty()),
     },
-    // No job needs this one. `mpictl exec` needs it of the node that it runs on.
-    Capability { name: "exec", since: 2, is_used_by: |_| false },
+    EXEC,
     Capability { name: "files", since: 1, is_used_by: |spec| spec.files.is_some() },
     Capability {
         name: "gpus-per-rank",

@@ -263,6 +263,13 @@ impl Spec {
         Some([(fuller, each + 1), (nodes - fuller, each)])
     }
 
+    /// Returns the ranks in the fullest of the job's containers: one, unless `--ppn` or `--nodes` says more.
+    pub fn ranks_per_container(&self) -> u32 {
+        let layout = self.layout();
+        let even = layout.nodes.map(|nodes| self.size.div_ceil(nodes));
+        layout.ranks_per_node.or(even).unwrap_or(1).min(self.size)
+    }
+
     pub fn constraints(&self) -> &Constraints {
         &self.constraints
     }

@@ -21,6 +21,7 @@ pub mod kubernetes;
 pub mod link;
 pub mod local;
 pub mod mesos;
+mod name_patterns;
 mod provider;
 mod remote;
 pub mod runtime;
@@ -33,6 +34,7 @@ use std::sync::Arc;
 pub use self::agent_host::AgentHost;
 pub use self::deployment::Deployment;
 pub use self::error::ProviderError;
+pub use self::name_patterns::matches_any;
 pub use self::provider::{
     Deployer, Diagnosis, DryRun, NodeKind, PlannedContainer, Provider, Submitter, Variables,
     variable,

@@ -1,10 +1,12 @@
 //! The traits of a provider that keeps a job's coordinator in its cluster, and not in `run`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::Route;
+use mpictl_common::units::show_duration;
 use mpictl_proto::v1::{Application, JobStatus, Verdict};
 
 use crate::{ProviderError, Runtime};
@@ -94,4 +96,14 @@ pub trait RemoteJob: Send + Sync {
 
     /// Returns the cluster's own word for the process that holds the coordinator.
     fn coordinator_title(&self) -> &'static str;
+}
+
+/// Waits up to `limit` for a cluster's answer. After that it fails with "`silence` in LIMIT".
+pub(crate) async fn in_time<T>(
+    silence: &str,
+    limit: Duration,
+    asking: impl Future<Output = Result<T, ProviderError>>,
+) -> Result<T, ProviderError> {
+    let silent = |_| ProviderError::internal(format!("{silence} in {}", show_duration(limit)));
+    tokio::time::timeout(limit, asking).await.map_err(silent)?
 }

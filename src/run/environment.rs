@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use bytes::Bytes;
 use mpictl_proto::v1::Variable;
+use mpictl_providers::matches_any;
 
 /// The variables that are never forwarded: an outer launcher's, and mpictl's own, which may include
 /// a token. In these lists, a final `*` matches any ending.
@@ -174,13 +175,6 @@ pub fn set_default(variables: &mut Vec<Variable>, name: &'static str, value: Str
 fn leads_to_outer_job(name: &[u8], value: &[u8]) -> bool {
     let is_its_port = |port: String| value.ends_with(format!(":{port}").as_bytes());
     name == b"JAX_COORDINATOR_ADDRESS" && std::env::var("MPICTL_LEADER_PORT").is_ok_and(is_its_port)
-}
-
-fn matches_any(name: &[u8], patterns: &[&str]) -> bool {
-    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix.as_bytes()),
-        None => name == pattern.as_bytes(),
-    })
 }
 
 #[cfg(test)]

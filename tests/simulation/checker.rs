@@ -23,7 +23,7 @@ situations! {
     HelloOvertaken,
     CrashLostAWrite,
     CrashSplitARelease,
-    CoordinatorStalled,
+    CoordinatorFrozen,
     SaveFailed,
     ShepherdAdopted,
     ShareBroken,

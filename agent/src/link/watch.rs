@@ -48,16 +48,11 @@ impl LinkWatch {
 
     /// Tells the coordinator, on this link and on each later one, that the agent is about to stop.
     pub async fn announce_leaving(&self) -> Infallible {
-        let mut links = self.current.subscribe();
-        loop {
-            let link = links.borrow_and_update().clone();
-            if let Some(link) = link {
-                let message = Some(from_node::Message::Leaving(Leaving {}));
-                let _ = link.outbox.send_when_room(FromNode { message, number: 0 }).await;
-            }
-            // This wait cannot fail, since we hold a sender.
-            let _ = links.changed().await;
-        }
+        on_each_link(self, |link| async move {
+            let message = Some(from_node::Message::Leaving(Leaving {}));
+            let _ = link.outbox.send_when_room(FromNode { message, number: 0 }).await;
+        })
+        .await
     }
 
     /// Waits until the coordinator has answered pings for about `length`. Time in which either end is

@@ -69,7 +69,7 @@ pub enum Event {
     /// The job is over, so the agents of a roster are to stop.
     Dismiss,
     /// The coordinator itself did not run for a while, so silence proves nothing.
-    Stalled,
+    WasFrozen,
 }
 
 /// What a user asks to be done about a job's client.

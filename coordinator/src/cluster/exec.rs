@@ -30,7 +30,7 @@ impl Cluster {
         });
         let (attempt, node) = found.ok_or(ExecRefusal::NoRank(id, process))?;
         let (name, stated) = (node.name().clone(), node.facts().capabilities.as_ref());
-        if !capability::named("exec").is_some_and(|exec| exec.is_in(stated)) {
+        if !capability::EXEC.is_in(stated) {
             return Err(ExecRefusal::OldAgent(name));
         }
         if node.is_linked() { Ok((attempt, name)) } else { Err(ExecRefusal::Unlinked(name)) }

@@ -179,7 +179,7 @@ impl Cluster {
             Event::Provider(news) => self.hear_provider(&news),
             Event::Expect(roster) => self.context.nodes.expect(roster),
             Event::Dismiss => self.dismiss_roster(),
-            Event::Stalled => {
+            Event::WasFrozen => {
                 self.context.nodes.forgive_silence(now);
                 self.jobs.forgive_silence(now);
             }

@@ -145,7 +145,7 @@ impl Engine {
     fn read_clock(&mut self) -> Time {
         let (now, heartbeat) = (self.clock.now(), self.settings.timeouts.heartbeat());
         if self.due.take_if(|due| now > *due + heartbeat).is_some() {
-            self.cluster.handle(Event::Stalled, now);
+            self.cluster.handle(Event::WasFrozen, now);
         }
         now
     }

@@ -12,6 +12,7 @@ use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::BoxStream;
 use tonic::{Status, Streaming};
 
+use super::detach::is_former_client;
 use super::first_message;
 use crate::Coordinator;
 use crate::engine::EngineHandle;
@@ -56,8 +57,9 @@ impl Coordinator {
         });
         // An older `run` does not know of other clients, so it is told by an error.
         Ok(Box::pin(futures_util::StreamExt::flat_map(responses, move |response| {
-            let present = response.status.as_ref().and_then(|status| status.client);
-            let left = present.filter(|present| present.number > client).map(|_| {
+            let is_former =
+                response.status.as_ref().is_some_and(|it| is_former_client(it, Some(client)));
+            let left = is_former.then(|| {
                 Err(Status::failed_precondition(format!("job {job} was detached from this client")))
             });
             tokio_stream::iter([Ok(response)].into_iter().chain(left))

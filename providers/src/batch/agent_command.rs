@@ -95,8 +95,8 @@ async fn await_token(limit: Duration) -> Result<JoinToken, ProviderError> {
 /// Lists the pids of this process's parent, of its parent, and so on.
 fn ancestors() -> Vec<u32> {
     let parent_of = |pid: &u32| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+        let stat = procfs::process::Process::new(*pid as i32).ok()?.stat().ok()?;
+        stat.ppid.try_into().ok()
     };
     let all = std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of);
     all.take_while(|pid| *pid != 0).take(MAX_ANCESTORS).collect()

@@ -11,6 +11,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use mpictl_proto::v1::{Container, Variable};
 
+use crate::matches_any;
+
 /// The variable that carries [`digests`] to the agents.
 pub const DIGESTS: &str = "MPICTL_SUBMITTER_DIGESTS";
 /// With more bytes of digests, none is sent, and only [`OF_THE_HOST`] reaches the ranks. The kernel
@@ -60,9 +62,9 @@ pub fn for_ranks(own: impl IntoIterator<Item = (OsString, OsString)>) -> Contain
         let differs = |name| sent.get(name).is_none_or(|sent| *sent != digest(value));
         !sent.is_empty() && comparable(name).is_some_and(differs)
     };
-    let of_host = own
-        .iter()
-        .filter(|(name, value)| matches_any(name, OF_THE_HOST) || was_changed(name, value));
+    let of_host = own.iter().filter(|(name, value)| {
+        matches_any(name.as_bytes(), OF_THE_HOST) || was_changed(name, value)
+    });
     let variable = |(name, value): (&OsString, &OsString)| Variable {
         name: name.clone().into_vec().into(),
         value: value.clone().into_vec().into(),
@@ -77,7 +79,8 @@ pub fn for_ranks(own: impl IntoIterator<Item = (OsString, OsString)>) -> Contain
 
 /// Returns the name as text, if a change of this variable is to reach the ranks.
 fn comparable(name: &OsStr) -> Option<&str> {
-    let is_wanted = matches_any(name, OF_THE_HOST) || !matches_any(name, OF_THE_AGENT);
+    let is_wanted =
+        matches_any(name.as_bytes(), OF_THE_HOST) || !matches_any(name.as_bytes(), OF_THE_AGENT);
     name.to_str().filter(|text| is_wanted && !text.contains([',', '=']))
 }
 
@@ -85,13 +88,6 @@ fn comparable(name: &OsStr) -> Option<&str> {
 fn digest(value: &OsStr) -> String {
     let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, value.as_bytes());
     hash.as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn matches_any(name: &OsStr, patterns: &[&str]) -> bool {
-    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
-        Some(prefix) => name.as_bytes().starts_with(prefix.as_bytes()),
-        None => name == *pattern,
-    })
 }
 
 #[cfg(test)]

@@ -9,17 +9,18 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream};
 use mpictl_common::ids::JobId;
-use mpictl_common::units::show_duration;
 use tokio::sync::{Mutex, OnceCell};
-use tokio::time::timeout;
 
 use super::api::{Api, Kind};
 use super::cluster::Cluster;
 use super::find::{Job, KubernetesJob, has_finished, note};
 use super::manifests::{ALL_JOBS, JobName, USER_NOTE};
 use super::record::JobRecord;
+use crate::remote::in_time;
 use crate::{ProviderError, RemoteJob, RemoteJobs, Runtime};
 
+/// How the error starts when the time is over.
+const SILENCE: &str = "Kubernetes gave no answer";
 /// How long the cluster has to answer for all jobs. The user may have wanted only their other jobs.
 const LIST_TIMEOUT: Duration = Duration::from_secs(20);
 /// How many jobs are asked about at once.
@@ -68,18 +69,6 @@ impl KubernetesJobs {
     }
 }
 
-async fn in_time<T>(
-    asking: impl Future<Output = Result<T, ProviderError>>,
-) -> Result<T, ProviderError> {
-    let silent = |_| {
-        ProviderError::internal(format!(
-            "Kubernetes gave no answer in {}",
-            show_duration(LIST_TIMEOUT)
-        ))
-    };
-    timeout(LIST_TIMEOUT, asking).await.map_err(silent)?
-}
-
 #[async_trait]
 impl RemoteJobs for KubernetesJobs {
     async fn list(
@@ -99,8 +88,10 @@ impl RemoteJobs for KubernetesJobs {
                 stream::iter(refreshes).buffer_unordered(MAX_CALLS).collect().await;
             refreshed.into_iter().fold(listed, Result::and)
         };
-        let failure =
-            in_time(ask).await.err().filter(|_| !self.has_failed.swap(true, Ordering::Relaxed));
+        let failure = in_time(SILENCE, LIST_TIMEOUT, ask)
+            .await
+            .err()
+            .filter(|_| !self.has_failed.swap(true, Ordering::Relaxed));
         let (mut ended, live): (Vec<_>, Vec<_>) =
             known.values().cloned().partition(|job| job.has_ended());
         ended.sort_by_cached_key(|job| {
@@ -114,7 +105,7 @@ impl RemoteJobs for KubernetesJobs {
         let Some(connection) = self.connected().await? else { return Ok(None) };
         let name = JobName(job);
         let ask = async { Ok(connection.0.get::<Job>(Kind::Job, &name.to_string()).await?) };
-        Ok(in_time(ask).await?.map(|_| {
+        Ok(in_time(SILENCE, LIST_TIMEOUT, ask).await?.map(|_| {
             let found = KubernetesJob::new(name, &self.runtime);
             found.connect_by(connection);
             Arc::new(found) as Arc<dyn RemoteJob>

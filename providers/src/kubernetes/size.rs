@@ -21,8 +21,7 @@ pub struct PodSize {
 impl PodSize {
     pub fn new(spec: &Spec, config: &Config) -> Self {
         let (layout, each) = (spec.layout(), spec.limits());
-        let even = layout.nodes.map(|nodes| spec.size().div_ceil(nodes));
-        let ranks = layout.ranks_per_node.or(even).unwrap_or(1).min(spec.size());
+        let ranks = spec.ranks_per_container();
         let rank_memory_bytes =
             each.memory_bytes.unwrap_or(config.rank_memory.0) * u64::from(ranks);
         Self {

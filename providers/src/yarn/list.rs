@@ -8,17 +8,18 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use mpictl_common::ids::JobId;
-use mpictl_common::units::show_duration;
 use tokio::sync::OnceCell;
-use tokio::time::timeout;
 
 use super::client::YarnClient;
 use super::find::YarnJob;
 use super::provider::reconnect;
 use super::record::JobRecord;
 use super::report::Report;
+use crate::remote::in_time;
 use crate::{ProviderError, RemoteJob, RemoteJobs, Runtime};
 
+/// How the error starts when the time is over.
+const SILENCE: &str = "YARN gave no list of jobs";
 /// How long YARN has to list the applications. The user may have wanted only their other jobs.
 const LIST_TIMEOUT: Duration = Duration::from_secs(20);
 /// The same when the user has named a job that only YARN can know. A busy host is slow to start Java.
@@ -82,16 +83,6 @@ impl YarnJobs {
     }
 }
 
-async fn in_time<T>(
-    limit: Duration,
-    asking: impl Future<Output = Result<T, ProviderError>>,
-) -> Result<T, ProviderError> {
-    let silent = |_| {
-        ProviderError::internal(format!("YARN gave no list of jobs in {}", show_duration(limit)))
-    };
-    timeout(limit, asking).await.map_err(silent)?
-}
-
 #[async_trait]
 impl RemoteJobs for YarnJobs {
     async fn list(
@@ -103,9 +94,12 @@ impl RemoteJobs for YarnJobs {
         let (mut records, mut jobs, mut failure): (HashMap<_, _>, _, _) =
             (records.collect(), Vec::new(), None);
         if (is_wanted && self.is_installed) || records.values().any(JobRecord::may_be_live) {
-            let asked =
-                in_time(LIST_TIMEOUT, self.add_reported(&mut records, &mut jobs, ended_limit))
-                    .await;
+            let asked = in_time(
+                SILENCE,
+                LIST_TIMEOUT,
+                self.add_reported(&mut records, &mut jobs, ended_limit),
+            )
+            .await;
             failure = asked.err().filter(|_| !self.has_failed.swap(true, Ordering::Relaxed));
         }
         jobs.extend(
@@ -132,7 +126,7 @@ impl RemoteJobs for YarnJobs {
             let yarn = self.connect(None).await?;
             Ok((yarn, yarn.reports().await?))
         };
-        let (yarn, reports) = in_time(SEARCH_TIMEOUT, ask).await?;
+        let (yarn, reports) = in_time(SILENCE, SEARCH_TIMEOUT, ask).await?;
         let is_it = |report: &&Report| {
             report.id.job_id() == job || report.status(None).id == job.to_string()
         };

@@ -85,8 +85,7 @@ impl Plan {
     /// `--queue-timeout` it may wait for hosts that have not joined.
     pub fn new(spec: &Spec, config: &Config, limits: &Limits) -> Result<Self, Error> {
         let (layout, each) = (spec.layout(), spec.limits());
-        let even = layout.nodes.map(|nodes| spec.size().div_ceil(nodes));
-        let ranks = layout.ranks_per_node.or(even).unwrap_or(1).min(spec.size());
+        let ranks = spec.ranks_per_container();
         let by_nodes = layout.nodes.filter(|_| layout.ranks_per_node.is_none());
         let rounded = |bytes: u64| bytes.div_ceil(1 << 20).next_multiple_of(limits.step.max(1));
         let memory = each.memory_bytes.unwrap_or(config.rank_memory.0) * u64::from(ranks);

@@ -120,8 +120,8 @@ impl Coordinator {
     fn notice_stall(&mut self, env: &mut Environment) {
         let deadline = self.cluster().next_deadline();
         if deadline.is_some_and(|due| time(env) > due + self.timeouts.heartbeat()) {
-            env.checker.note(Situation::CoordinatorStalled);
-            self.handle(Event::Stalled, env);
+            env.checker.note(Situation::CoordinatorFrozen);
+            self.handle(Event::WasFrozen, env);
         }
     }
 

@@ -104,8 +104,9 @@ fn process_1_reaps_orphans_and_a_deleted_worker_is_named() {
 fn deleting_the_launcher_ends_the_job_and_the_workers() {
     let sandbox = Sandbox::new();
     let Some(namespace) = Namespace::new(&sandbox) else { return };
-    let mut log = start(&namespace, &[with_args(&format!("[sh, -c, '{}']", rig::HOLD))]);
-    log.wait_for_output("ready\n", 3);
+    // The pod's log also has the launcher's progress, which says "ready".
+    let mut log = start(&namespace, &[with_args("[sh, -c, 'echo holding; exec sleep 600']")]);
+    log.wait_for_output("holding\n", 3);
     let states = "{.status.containerStatuses[0].state.terminated.exitCode}{'\\n'}";
     let watch = namespace.kubectl("get pod --selector role=launcher --watch");
     let mut watch = watch.arg(format!("--output=jsonpath={states}")).start();

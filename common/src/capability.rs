@@ -34,6 +34,11 @@ pub const ALL: &[Capability] = &[
         since: 2,
         is_used_by: |spec| spec.files.iter().any(|files| !files.checkpoints.is_empty()),
     },
+    Capability {
+        name: "elastic-nodes",
+        since: 2,
+        is_used_by: |spec| spec.layout.iter().any(|layout| layout.min_nodes.is_some()),
+    },
     EXEC,
     Capability { name: "files", since: 1, is_used_by: |spec| spec.files.is_some() },
     Capability {
@@ -44,6 +49,7 @@ pub const ALL: &[Capability] = &[
     Capability { name: "log-dir", since: 1, is_used_by: |spec| !spec.log_dir.is_empty() },
     Capability { name: "map-by", since: 2, is_used_by: crate::cpu_map::is_asked_for },
     Capability { name: "on-disconnect", since: 2, is_used_by: |spec| spec.detach_on_disconnect },
+    Capability { name: "on-rank-failure", since: 2, is_used_by: |spec| spec.min_ranks.is_some() },
     Capability { name: "pty", since: 2, is_used_by: |spec| spec.pty.is_some() },
     Capability { name: "s3", since: 2, is_used_by: |spec| files::uris(spec).any(is_s3) },
     SPAWN_GPUS,

@@ -66,10 +66,12 @@ impl LinkMessage for pb::ToNode {
     const COPY_DELAY: Duration = Duration::from_millis(25);
 
     fn class(&self) -> Class {
-        use order::Kind::{Answer, Assign, Fetch, ReleaseChunk, World};
+        use order::Kind::{Answer, Assign, Event, Fetch, ReleaseChunk, World};
         match (&self.message, order_in(self)) {
             (Some(to_node::Message::Welcome(_) | to_node::Message::Pong(_)), _) => Class::First,
-            (_, Some(Assign(_) | ReleaseChunk(_) | World(_) | Answer(_) | Fetch(_))) => Class::Bulk,
+            (_, Some(Assign(_) | ReleaseChunk(_) | World(_) | Answer(_) | Fetch(_) | Event(_))) => {
+                Class::Bulk
+            }
             _ => Class::Copied,
         }
     }
@@ -92,10 +94,12 @@ impl LinkMessage for pb::FromNode {
     const COPY_DELAY: Duration = Duration::from_millis(100);
 
     fn class(&self) -> Class {
-        use news::Kind::{Contribution, Fetched, Request, Traced};
+        use news::Kind::{Contribution, Event, Fetched, Request, Traced};
         match (&self.message, news_in(self)) {
             (Some(from_node::Message::Ping(_)), _) => Class::Ping,
-            (_, Some(Contribution(_) | Request(_) | Fetched(_) | Traced(_))) => Class::Bulk,
+            (_, Some(Contribution(_) | Request(_) | Fetched(_) | Traced(_) | Event(_))) => {
+                Class::Bulk
+            }
             (Some(from_node::Message::FreePort(_) | from_node::Message::Leaving(_)), _)
             | (_, Some(_)) => Class::Copied,
             (_, None) => Class::First,

@@ -1,12 +1,15 @@
 //! A job's specification once it has been checked. Clients check before they submit, so that bad
 //! input starts nothing, and the coordinator checks again.
 
+mod elastic;
+
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use mpictl_proto::v1 as pb;
 use prost::Message;
 
+pub use self::elastic::MAX_GROWTHS;
 use crate::capability::{self, Capability};
 use crate::constraint::Constraints;
 use crate::hosts::{self, MAX_HOSTS, MAX_RUNS};
@@ -61,6 +64,7 @@ macro_rules! require {
         }
     }};
 }
+use require;
 
 impl TryFrom<pb::JobSpec> for Spec {
     type Error = SpecError;
@@ -74,7 +78,9 @@ impl TryFrom<pb::JobSpec> for Spec {
         );
         let size = ranks as u32;
         check_text(&message)?;
+        let least_size = elastic::check(&message, size)?;
         check_layout(&message, size)?;
+        check_named_ranks(&message, least_size)?;
         message.layout.iter().try_for_each(|layout| check_hosts(layout, size))?;
         check_bounds(&message)?;
         crate::cpu_map::check(&message, size).map_err(SpecError)?;
@@ -151,9 +157,18 @@ fn check_layout(spec: &pb::JobSpec, size: u32) -> Result<(), SpecError> {
             "{size} ranks do not fit {nodes} nodes with --ppn {per_node}"
         );
     }
+    Ok(())
+}
+
+/// Checks the options that speak of ranks. `size` is the fewest that an attempt can start with.
+fn check_named_ranks(spec: &pb::JobSpec, size: u32) -> Result<(), SpecError> {
     if let Some(rank) = spec.stdin_rank {
         require!(rank < size, "--stdin {rank} names no rank: the last is {}", size - 1);
     }
+    require!(
+        spec.min_ranks.is_none_or(|fewest| (1..=size).contains(&fewest)),
+        "--min-ranks must be from 1 to the {size} that the job starts with"
+    );
     require!(
         spec.pty.is_none() || (spec.stdin_rank.is_some() && !spec.detached),
         "--pty needs a rank that reads input: leave out --stdin none and --detach"
@@ -215,6 +230,7 @@ fn check_bounds(spec: &pb::JobSpec) -> Result<(), SpecError> {
         timing.grace_ms,
         timing.queue_timeout_ms(),
         timing.start_timeout_ms,
+        spec.restart.as_ref().map_or(0, pb::RestartPolicy::grow_after_ms),
     ];
     require!(
         spans.iter().all(|ms| *ms <= millis(MAX_DURATION)),
@@ -238,7 +254,7 @@ impl Spec {
         self.needs().map(|it| it.since).max().unwrap_or(1)
     }
 
-    /// Ranks in world 0.
+    /// Ranks in world 0. For an elastic job it is the most that an attempt can have.
     pub fn size(&self) -> u32 {
         self.size
     }
@@ -309,6 +325,11 @@ impl Spec {
 
     pub fn restarts(&self) -> u32 {
         self.message.restart.as_ref().map_or(0, |policy| policy.restarts)
+    }
+
+    /// The fewest ranks that an attempt goes on with. `None` if any death ends it.
+    pub fn min_ranks(&self) -> Option<u32> {
+        self.message.min_ranks
     }
 
     pub fn restarts_on_any_failure(&self) -> bool {

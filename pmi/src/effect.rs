@@ -16,7 +16,7 @@ pub enum Effect {
     Finalized { local: usize },
     /// The rank has entered a barrier, and waits until the next release.
     EnteredBarrier { local: usize },
-    /// Every local rank is in the barrier. These are their puts since the last one, possibly none.
+    /// Every living local rank is in the barrier. These are their puts since the last one, possibly none.
     Contribute(Bytes),
     /// The rank asks for the job to end. Its further input is ignored.
     Abort { local: usize, code: i32 },

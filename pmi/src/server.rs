@@ -19,6 +19,8 @@ use crate::{Answer, Effect, ProtocolError, ReleaseError, Ticket, World};
 
 /// The key with which a rank asks for the path of the node's hwloc file.
 const TOPOLOGY_KEY: &str = "PMI_hwloc_xmlfile";
+/// The longest value of `PMI_dead_processes`. MPICH 4.0 reads no reply of more than 1,024 bytes.
+const MAX_DEAD_LIST_BYTES: usize = 960;
 
 /// Serves one world on one node. Every method appends its effects to `out`.
 pub struct Server {
@@ -32,6 +34,10 @@ pub struct Server {
     node_attribute_bytes: usize,
     /// How many local ranks wait in the current barrier.
     in_barrier: usize,
+    /// Whether this node has contributed to that barrier.
+    has_contributed: bool,
+    /// How many local ranks barriers do not wait for.
+    dropped: usize,
     /// How many tickets have been issued.
     tickets: u64,
     /// The ranks that may have a queued request to serve. It is empty between calls.
@@ -46,6 +52,7 @@ struct Rank {
     waiting: Option<(Wait, Envelope)>,
     queue: VecDeque<Message>,
     queued_bytes: usize,
+    is_dropped: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -88,6 +95,8 @@ impl Server {
             node_attributes: HashMap::new(),
             node_attribute_bytes: 0,
             in_barrier: 0,
+            has_contributed: false,
+            dropped: 0,
             tickets: 0,
             ready: VecDeque::new(),
         }
@@ -117,14 +126,40 @@ impl Server {
     /// Ends the barrier. `data` is every node's contribution, this one's too, joined end to end in
     /// the same order for all nodes. It is kept, not copied.
     pub fn release(&mut self, data: Bytes, out: &mut Vec<Effect>) -> Result<(), ReleaseError> {
-        if self.in_barrier < self.ranks.len() {
+        if !self.has_contributed {
             return Err(ReleaseError::NotInBarrier);
         }
         self.store.add_release(data)?;
-        self.in_barrier = 0;
+        (self.in_barrier, self.has_contributed) = (0, false);
         self.wake(&Wait::Barrier, |envelope| envelope.ok(&[]), out);
         self.serve_ready(out);
         Ok(())
+    }
+
+    /// Goes on without a local rank that has died. No barrier waits for it, and what it has put is kept.
+    ///
+    /// # Panics
+    /// If `local` is not an index of [`World::local`].
+    pub fn drop_rank(&mut self, local: usize, out: &mut Vec<Effect>) {
+        let dropped = Rank { phase: Phase::Closed, is_dropped: true, ..Rank::default() };
+        let rank = mem::replace(&mut self.ranks[local], dropped);
+        self.dropped += usize::from(!rank.is_dropped);
+        self.in_barrier -= usize::from(matches!(rank.waiting, Some((Wait::Barrier, _))));
+        self.contribute_if_all_wait(out);
+    }
+
+    /// Sets `PMI_dead_processes` to these ranks of the world, or to as many of them as a client can read.
+    pub fn list_dead(&mut self, ranks: impl IntoIterator<Item = u32>) {
+        // MPICH's ch4 device reads no ranges.
+        let mut list = String::new();
+        for rank in ranks {
+            let entry = if list.is_empty() { rank.to_string() } else { format!(",{rank}") };
+            if list.len() + entry.len() > MAX_DEAD_LIST_BYTES {
+                break;
+            }
+            list += &entry;
+        }
+        self.preput("PMI_dead_processes", list);
     }
 
     /// Completes an [`Effect::Request`]. A ticket that nobody waits for is ignored.
@@ -162,6 +197,13 @@ impl Server {
         match within(what, rank.queued_bytes, MAX_PIPELINED_BYTES) {
             Ok(()) => rank.queue.push_back(message),
             Err(error) => self.close(local, Effect::Violation { local, error }, out),
+        }
+    }
+
+    fn contribute_if_all_wait(&mut self, out: &mut Vec<Effect>) {
+        let all_wait = self.in_barrier > 0 && self.in_barrier + self.dropped == self.ranks.len();
+        if all_wait && !mem::replace(&mut self.has_contributed, true) {
+            out.push(Effect::Contribute(self.store.take_contribution()));
         }
     }
 
@@ -266,9 +308,7 @@ impl Server {
             Command::Barrier => {
                 out.push(Effect::EnteredBarrier { local });
                 self.in_barrier += 1;
-                if self.in_barrier == self.ranks.len() {
-                    out.push(Effect::Contribute(self.store.take_contribution()));
-                }
+                self.contribute_if_all_wait(out);
                 return Ok(Outcome::Wait(Wait::Barrier));
             }
             Command::Forward(request) => {

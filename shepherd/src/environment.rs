@@ -40,6 +40,8 @@ pub struct LocalWorld<'a> {
     /// Where the ranks can meet rank 0. Only world 0 has that.
     pub leader: Option<&'a pb::Leader>,
     pub job_dir: &'a Path,
+    /// How many of its restarts the job has spent.
+    pub restarts_spent: u32,
 }
 
 /// The variables that all ranks of one program share.
@@ -215,6 +217,7 @@ mod tests {
             nodes: 2,
             leader: None,
             job_dir: Path::new("/job"),
+            restarts_spent: 0,
         };
         let mut env = Environment::new(&spec, &app, Path::new("/usr"), local);
         env.add_container(&pb::Container::default(), &pb::App::default());

@@ -59,8 +59,6 @@ fn add_torch(
     leader: &pb::Leader,
 ) {
     let restarts = spec.restart.as_ref().map_or(0, |policy| policy.restarts);
-    // After a restore from a backup, attempts are numbered in a new series.
-    let restart_count = local.id.attempt.saturating_sub(1) % (restarts + 1);
     for (name, value) in [
         ("WORLD_SIZE", local.size.to_string()),
         ("LOCAL_WORLD_SIZE", local.local_size.to_string()),
@@ -71,7 +69,7 @@ fn add_torch(
         ("MASTER_ADDR", leader.address.clone()),
         ("MASTER_PORT", leader.port.to_string()),
         ("TORCHELASTIC_RUN_ID", local.id.job.to_string()),
-        ("TORCHELASTIC_RESTART_COUNT", restart_count.to_string()),
+        ("TORCHELASTIC_RESTART_COUNT", local.restarts_spent.to_string()),
         ("TORCHELASTIC_MAX_RESTARTS", restarts.to_string()),
         // Rank 0 must serve the store, since no launcher does.
         ("TORCHELASTIC_USE_AGENT_STORE", "False".to_owned()),

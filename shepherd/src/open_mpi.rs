@@ -43,6 +43,11 @@ pub fn add_to(
     }
 }
 
+/// Turns on the fault tolerance of Open MPI 5, as `mpirun --with-ft ulfm` does.
+pub fn tolerate_faults(env: &mut Environment) {
+    env.set_default("OMPI_MCA_mpi_ft_enable", "1");
+}
+
 /// Returns the key by which Omni-Path keeps jobs apart. It is 128 bits, the same for all worlds of an
 /// attempt, and no secret.
 fn fabric_key(id: AttemptId) -> String {

@@ -39,12 +39,18 @@ pub struct Entry {
     pub cpu: Duration,
     /// Whether every thread has exited, so that only the exit status is left.
     pub zombie: bool,
+    /// The signals that it has a handler for. Signal 1 is the lowest bit.
+    pub caught_signals: u64,
 }
 
 impl Entry {
     /// Reads one process, whatever bytes its name holds. Returns `None` if it is gone.
     pub fn read(pid: u32) -> Option<Self> {
         Stat::from_file(format!("/proc/{pid}/stat")).ok().and_then(Self::from_stat)
+    }
+
+    pub fn catches(&self, signal: nix::sys::signal::Signal) -> bool {
+        self.caught_signals & (1 << (signal as u32 - 1)) != 0
     }
 
     fn from_stat(stat: Stat) -> Option<Self> {
@@ -59,6 +65,7 @@ impl Entry {
             cpu: TICK.saturating_mul(ticks.try_into().unwrap_or(u32::MAX)),
             // A process whose first thread has exited shows as Z while its others run on.
             zombie: matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1,
+            caught_signals: stat.sigcatch,
         })
     }
 }
@@ -161,8 +168,15 @@ mod tests {
                      0 0 0 0 0 0 0 0 0 0 0 0 0 0 0\n";
         let parse = |stat: &[u8]| Entry::from_stat(Stat::from_read(stat).ok()?);
         let process = Process { pid: 7, started: 999 };
-        let entry =
-            Entry { process, parent: 42, group: 7, session: 7, cpu: TICK * 10, zombie: false };
+        let entry = Entry {
+            process,
+            parent: 42,
+            group: 7,
+            session: 7,
+            cpu: TICK * 10,
+            zombie: false,
+            caught_signals: 0,
+        };
         assert_eq!(parse(stat), Some(entry));
         assert_eq!(parse(b"7 (short) S 1"), None);
     }

@@ -40,6 +40,8 @@ pub struct Arguments {
     pub timeout: Option<Option<Duration>>,
     pub start_timeout: Option<Duration>,
     pub stacks_on_timeout: bool,
+    /// The job goes on without ranks that die.
+    pub outlives_ranks: bool,
     /// GPUs for each rank.
     pub gpus: u32,
     pub output: Output,

@@ -117,6 +117,7 @@ fn spec(arguments: &Arguments, place: &Place) -> Result<pb::JobSpec, Failure> {
             stacks_on_timeout: arguments.stacks_on_timeout && timeout.is_some(),
             stall_timeout_ms: None,
         }),
+        min_ranks: arguments.outlives_ranks.then_some(1),
         universe_size: match (arguments.universe, arguments.dialect) {
             (Some(Universe::Infinite), _) | (None, Dialect::Hydra) => None,
             (Some(Universe::System), _) | (None, Dialect::OpenMpi) => Some(slots),

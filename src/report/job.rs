@@ -37,6 +37,7 @@ pub fn render(job: &JobStatus, every_rank: bool, now_ms: u64) -> String {
     ranks.sort_unstable_by_key(|rank| rank.process);
 
     let mut fields = header_fields(job, now_ms);
+    fields.push(("Died", dead(&ranks)));
     if !has_ended(job) {
         fields.extend(barriers(&ranks).map(|text| ("Barrier", text)));
     }
@@ -99,6 +100,7 @@ fn header_fields(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
 /// it. `ranks` must be sorted.
 fn barriers(ranks: &[RankRow<'_>]) -> impl Iterator<Item = String> {
     ranks.chunk_by(|a, b| a.process.world == b.process.world).filter_map(|world| {
+        let world: Vec<_> = world.iter().filter(|rank| !rank.status.died).collect();
         let open = world.iter().map(|rank| rank.status.barriers).max()?;
         let late: Vec<_> = world.iter().filter(|rank| rank.status.barriers < open).collect();
         (!late.is_empty()).then(|| {
@@ -112,6 +114,18 @@ fn barriers(ranks: &[RankRow<'_>]) -> impl Iterator<Item = String> {
             )
         })
     })
+}
+
+/// Names the ranks that the job has gone on without. The text is empty if there are none.
+fn dead(ranks: &[RankRow<'_>]) -> String {
+    let dead = || ranks.iter().filter(|rank| rank.status.died);
+    let noun = match dead().count() {
+        0 => return String::new(),
+        1 => "rank",
+        _ => "ranks",
+    };
+    let processes = fold::ranks(dead().map(|rank| rank.process));
+    format!("{noun} {processes} on {}", nodes(dead().map(|rank| rank.share)))
 }
 
 /// Returns a line with the ranks' total CPU time and their highest peak of memory.

@@ -60,6 +60,7 @@ struct RankJson<'a> {
     pid: Option<u32>,
     state: Option<&'static str>,
     exit_code: Option<u32>,
+    died: bool,
     barriers: u64,
     cpu_ms: Option<u64>,
     peak_memory_bytes: Option<u64>,
@@ -182,6 +183,7 @@ fn rank<'a>(rank: &RankStatus, share: &'a ShareStatus) -> RankJson<'a> {
         state: (rank.state != i32::from(RankState::NotStarted))
             .then(|| state_name::<RankState>(rank.state)),
         exit_code: rank.exit_code,
+        died: rank.died,
         barriers: rank.barriers,
         cpu_ms: rank.cpu_ms,
         peak_memory_bytes: rank.peak_memory_bytes,

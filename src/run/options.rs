@@ -1,6 +1,7 @@
 //! The options of `mpictl run`, and how they become a checked [`Launch`].
 
 mod locales;
+mod node_count;
 mod programs;
 
 use std::ffi::OsString;
@@ -20,6 +21,7 @@ use mpictl_proto::v1 as pb;
 use mpictl_providers::Submitter;
 use mpictl_storage::Uri;
 
+use self::node_count::NodeCount;
 use self::programs::NamedHosts;
 use super::Launch;
 use super::environment::{self, Assignment};
@@ -60,9 +62,9 @@ struct Layout {
     /// Ranks on each node
     #[arg(long, value_name = "P", value_parser = rank_count())]
     ppn: Option<u32>,
-    /// Spread the ranks evenly over this many nodes
-    #[arg(long, value_name = "K", value_parser = rank_count())]
-    nodes: Option<u32>,
+    /// Spread the ranks evenly over K nodes; or run --ppn ranks on each of as many as can be had
+    #[arg(long, value_name = "K|MIN:MAX")]
+    nodes: Option<NodeCount>,
     #[command(flatten)]
     hosts: NamedHosts,
     /// Run several programs as one world: PROGRAM [ARGS...] : [-n N] PROGRAM [ARGS...]
@@ -178,7 +180,16 @@ struct Timing {
     #[arg(long, value_name = "CAUSE", ignore_case = true, default_value = "node-loss")]
     #[arg(default_value_if("torch", "true", "any"))]
     restart_on: RestartOn,
-    /// Send this instead of SIGTERM when the timeout passes
+    /// Stop an attempt of --nodes MIN:MAX that has run this long and could be larger, and restart it larger
+    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
+    grow_after: Option<Duration>,
+    /// What happens when a rank dies or a node is lost
+    #[arg(long, value_name = "ACTION", ignore_case = true, default_value = "abort")]
+    on_rank_failure: OnRankFailure,
+    /// With --on-rank-failure continue, fail when fewer ranks are left [default: 1]
+    #[arg(long, value_name = "N", value_parser = rank_count())]
+    min_ranks: Option<u32>,
+    /// Send this instead of SIGTERM when the timeout passes, or before the job grows
     #[arg(long, value_name = "SIG")]
     checkpoint_signal: Option<Signal>,
     /// A directory that outlives attempts, given to ranks as MPICTL_CHECKPOINT_DIR; for a URI, each
@@ -214,6 +225,12 @@ struct Limits {
 enum RestartOn {
     NodeLoss,
     Any,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum OnRankFailure {
+    Abort,
+    Continue,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -339,7 +356,9 @@ impl Options {
                 on_any_failure: timing.restart_on == RestartOn::Any,
                 checkpoint_signal: timing.checkpoint_signal.map(Signal::number),
                 checkpoint_dir: absolute(timing.checkpoint_dir.as_ref().and_then(Uri::local_path))?,
+                grow_after_ms: timing.grow_after.map(millis),
             }),
+            min_ranks: timing.min_ranks()?,
             stdin_rank: surroundings.stdin_rank()?,
             stdout: stdout::choice(surroundings.stdout).into(),
             submitter_terminal: stdout::own_terminal(),
@@ -357,7 +376,7 @@ impl Options {
 impl Layout {
     /// Returns the number of ranks of a job that gives neither `-n` nor hosts.
     fn default_ranks(&self, place: &Place, cpus_per_rank: u32) -> u32 {
-        let nodes = self.nodes.or_else(|| place.deployer()?.agent_count());
+        let nodes = self.nodes.map(NodeCount::most).or_else(|| place.deployer()?.agent_count());
         let of_provider =
             || place.deployer().filter(|_| nodes.is_none())?.default_ranks(self.ppn, cpus_per_rank);
         of_provider().unwrap_or(nodes.unwrap_or(1).saturating_mul(self.ppn.unwrap_or(1)))
@@ -367,16 +386,18 @@ impl Layout {
     fn message(&self, place: &Place, ranks: u32) -> pb::Layout {
         let agents = place.deployer().and_then(|deployer| deployer.agent_count());
         let all_agents = agents.filter(|_| self.ppn.is_none() && self.constraint.is_empty());
+        let min_nodes = self.nodes.and_then(NodeCount::elastic_minimum);
         pb::Layout {
+            min_nodes,
             ranks_per_turn: 0,
             reserved_cpus: None,
-            ranks_per_node: self.ppn,
+            ranks_per_node: self.ppn.or(min_nodes.map(|_| 1)),
             hosts: Vec::new(),
             constraints: self.constraint.clone(),
             distinct_hosts: self.distinct_hosts,
             spread: self.spread.clone(),
             pack: self.pack.clone(),
-            nodes: self.nodes.or(all_agents.map(|agents| agents.min(ranks))),
+            nodes: self.nodes.map(NodeCount::most).or(all_agents.map(|agents| agents.min(ranks))),
             oversubscribe: (self.oversubscribe && !place.has_containers())
                 || place.is_this_machine(),
         }
@@ -391,6 +412,18 @@ impl Surroundings {
             }
             (Some(Stdin(rank)), _) => Ok(rank),
             (None, detach) => Ok((!detach).then_some(0)),
+        }
+    }
+}
+
+impl Timing {
+    fn min_ranks(&self) -> Result<Option<u32>, Failure> {
+        match (self.on_rank_failure, self.min_ranks) {
+            (OnRankFailure::Continue, fewest) => Ok(Some(fewest.unwrap_or(1))),
+            (OnRankFailure::Abort, None) => Ok(None),
+            (OnRankFailure::Abort, Some(_)) => {
+                Err(Failure::usage("--min-ranks needs --on-rank-failure continue"))
+            }
         }
     }
 }
@@ -460,6 +493,7 @@ mod tests {
             ("--local-agents 3 -n 2", 2, Some(2)),
             ("--local-agents 3 --ppn 2", 6, None),
             ("--local-agents 3 --nodes 2", 2, Some(2)),
+            ("--local-agents 3 --nodes 2:4 --ppn 2", 8, Some(4)),
         ] {
             let spec = launch(&format!("run {options} true")).unwrap().spec;
             assert_eq!((spec.size(), spec.layout().nodes), (ranks, nodes), "{options}");
@@ -475,6 +509,16 @@ mod tests {
             ("--stdin 1", "--stdin"),
             ("--stdin 0 --detach", "no input"),
             ("--pty --stdin none", "--pty needs a rank"),
+            ("--nodes 0", "--nodes"),
+            ("--nodes 3:2", "MIN"),
+            ("--nodes 2:", "MIN:MAX"),
+            ("--nodes 1:2 -n 2", "leave out -n"),
+            ("--nodes 1:2 --stdin 1", "the last is 0"),
+            ("--nodes 1:2 --stage-split A=a", "--stage-in"),
+            ("--grow-after 1m", "--nodes 2:4"),
+            ("--nodes 1:2 --grow-after 10ms", "at least 1s"),
+            ("--min-ranks 1", "--on-rank-failure continue"),
+            ("-n 2 --on-rank-failure continue --min-ranks 3", "from 1 to the 2"),
             ("--env A", "NAME=VALUE"),
             ("--local-agents 257", "256"),
             ("--nodes 1048576 --ppn 1048576", "1048576 ranks"),

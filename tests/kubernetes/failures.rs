@@ -4,6 +4,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::namespace::{COORDINATOR, Namespace, WORKERS};
+use crate::rig::regrowth::lose_a_node_and_grow_back;
 use crate::rig::{self, Sandbox, assert_mentions, wait_until};
 
 fn evict(namespace: &Namespace<'_>, pod: &str) {
@@ -32,6 +33,19 @@ fn restarts_replace_a_deleted_and_an_evicted_pod_after_a_checkpoint_signal() {
     assert_mentions(&outcome.stderr, &[&format!("node {job}-1 was lost: its pod was deleted")]);
     let verdict = namespace.assert_failed(&outcome, 125, "node_lost");
     assert_mentions(&verdict, &[&format!("node {job}-2 was lost: its pod was evicted")]);
+}
+
+#[test]
+fn a_job_goes_on_without_a_pod_and_grows_into_another() {
+    let sandbox = Sandbox::new();
+    let Some(namespace) = Namespace::new(&sandbox) else { return };
+    lose_a_node_and_grow_back(namespace.client.run(""), || {
+        namespace
+            .kubectl(&format!("exec {} --", namespace.pod_name(WORKERS)))
+            .sh("kill -9 -1")
+            .finish();
+    });
+    namespace.assert_nothing_left();
 }
 
 /// A kubelet whose node shuts down sends the signal, and shows nothing in the API until the pod has ended.

@@ -64,6 +64,8 @@ fn a_quota_refuses_a_job_unless_that_may_wait() {
         let verdict = namespace.assert_failed(&outcome, 125, "unschedulable");
         assert_mentions(&verdict, &["exceeded quota: small", amount, "--queue-timeout"]);
     }
+    let elastic = namespace.client.run("--nodes 1:3").sh("echo $MPICTL_SIZE").finish();
+    assert_eq!(namespace.assert_finished(&elastic), ["1"]);
     let run = namespace.client.run("-n 2 --queue-timeout 10m").sh("echo $MPICTL_SIZE").start();
     wait_until("the wait to be shown", || {
         run.stderr().contains("1 of 2 pods ready; cannot create pods")

@@ -5,6 +5,7 @@ use std::path::Path;
 use nix::sys::signal::Signal;
 
 use crate::master::on_both;
+use crate::rig::regrowth::lose_a_node_and_grow_back;
 use crate::rig::{HOLD, Library, assert_mentions, programs, wait_until};
 
 on_both! {
@@ -80,6 +81,22 @@ on_both! {
         let outcome = master.run("--restarts 1 --set coordinator.node-timeout=3s").sh(&script).finish();
         assert_eq!((outcome.code, outcome.text().as_str()), (0, "localhost-2\n"), "{}", outcome.stderr);
         assert_mentions(&outcome.stderr, &["localhost-1 was lost: Mesos reports TASK_FINISHED"]);
+        master.assert_empty();
+    }
+
+    fn an_elastic_job_starts_on_the_offers_that_there_are(master) {
+        let outcome = master.run("--nodes 2:5 --ppn 4").sh("echo $MPICTL_SIZE").finish();
+        assert_eq!(master.assert_succeeded(&outcome), ["8"; 8]);
+    }
+
+    fn a_job_goes_on_without_a_task_and_grows_into_another(master) {
+        let agent = master.sandbox.path("agent");
+        let note = format!("awk '/^PPid/ {{ print $2 }}' /proc/$PPID/status >{agent:?}");
+        let first = format!("FIRST=[ $MPICTL_RANK != 0 ] || {note}");
+        let run = master.run("--set coordinator.node-timeout=10s --env").arg(first);
+        lose_a_node_and_grow_back(run, || {
+            master.sandbox.command("kill").arg(master.sandbox.read("agent").trim()).succeed();
+        });
         master.assert_empty();
     }
 

@@ -8,15 +8,18 @@
  *   fill=KIB         put about that much, which the next barrier carries
  *   rounds=N         N times: put, barrier, get and check the next rank's value
  *   busy=FILE        rounds with numbered lines between them, until rank 0 finds the file
+ *   outlive=FILE     the same for a job that goes on without dead ranks, until any rank finds the file
  *   pace=MS          the pause after each round of a later busy; the default is 20
  *   spawn=N,WORD...  start a world of N ranks that run these words
  *   copy=FILE,DIR    write a line with the attempt, and then FILE, to DIR/RANK
  *   notice           from now on, write "ATTEMPT RANK got SIGWINCH" to stderr for each such signal
  *   mapping          print PMI_process_mapping
+ *   dead             print "RANK: dead [LIST]" from PMI_dead_processes
+ *   catch  caught    from now on, note SIGUSR1; wait until one has come
  *   lines=N          print N numbered lines of 80 bytes, in writes that ignore their ends
  *   say=TEXT         print a line
  *   await=FILE       wait until the file exists
- *   exit=CODE  pause
+ *   exit=CODE  raise=SIGNAL  pause
  */
 #include <signal.h>
 #include <stdarg.h>
@@ -28,6 +31,7 @@
 enum { MAX_LINE = 2048, MAX_VALUE = 1000 };
 
 static int rank, size, server, pace_ms = 20;
+static int may_be_missing;
 static FILE *replies;
 static char kvs[MAX_LINE], signal_notice[MAX_LINE];
 
@@ -53,7 +57,7 @@ static const char *ask(const char *format, ...) {
     if (write(server, request, length) != length) fail("cannot send", request);
     if (!fgets(reply, sizeof reply, replies)) fail("no reply to", request);
     reply[strcspn(reply, "\n")] = '\0';
-    if (strstr(reply, " rc=") && !strstr(reply, " rc=0")) fail(reply, request);
+    if (!may_be_missing && strstr(reply, " rc=") && !strstr(reply, " rc=0")) fail(reply, request);
     return reply;
 }
 
@@ -64,6 +68,13 @@ static const char *field(const char *reply, const char *label) {
     start += strlen(label);
     snprintf(value, sizeof value, "%.*s", (int)strcspn(start, " "), start);
     return value;
+}
+
+static const char *get_if_there(const char *key) {
+    may_be_missing = 1;
+    const char *reply = ask("cmd=get kvsname=%s key=%s\n", kvs, key);
+    may_be_missing = 0;
+    return strstr(reply, " rc=0") ? field(reply, " value=") : NULL;
 }
 
 static void init(void) {
@@ -100,18 +111,32 @@ static const char *who(void) {
     return name;
 }
 
-/* Passes barriers and prints numbered lines until rank 0 finds the file. A line is "ATTEMPT RANK NUMBER
+/* Passes a barrier, and returns whether rank 0 had found the file. */
+static int meet_all(const char *file, int round) {
+    put(round, 0);
+    if (rank == 0) ask("cmd=put kvsname=%s key=over%d value=%d\n", kvs, round, !access(file, F_OK));
+    barrier();
+    check((rank + 1) % size, round, 0);
+    return atoi(field(ask("cmd=get kvsname=%s key=over%d\n", kvs, round), " value="));
+}
+
+/* Passes a barrier, and returns whether any rank had found the file. */
+static int meet_survivors(const char *file, int round) {
+    char key[32];
+    sprintf(key, "over%d", round);
+    if (!access(file, F_OK)) ask("cmd=put kvsname=%s key=%s value=1\n", kvs, key);
+    barrier();
+    return get_if_there(key) != NULL;
+}
+
+/* Meets the other ranks and prints numbered lines until the file is found. A line is "ATTEMPT RANK NUMBER
  * FILLER", and the last has "end" for its filler. A round's lines fit in one atomic write, so a rank
  * that is killed leaves no partial line. */
-static void keep_busy(const char *file, int *round) {
+static void keep_busy(int (*meet)(const char *, int), const char *file, int *round) {
     const char *me = who();
     int line = 0;
     for (int over = 0; !over; usleep(pace_ms * 1000)) {
-        put(++*round, 0);
-        if (rank == 0) ask("cmd=put kvsname=%s key=over%d value=%d\n", kvs, *round, !access(file, F_OK));
-        barrier();
-        check((rank + 1) % size, *round, 0);
-        over = atoi(field(ask("cmd=get kvsname=%s key=over%d\n", kvs, *round), " value="));
+        over = meet(file, ++*round);
         for (int count = 0; count < 20; count++) printf("%s %d %060d\n", me, line++, 0);
         fflush(stdout);
     }
@@ -146,8 +171,13 @@ static void write_signal_notice(int number) {
     if (write(STDERR_FILENO, signal_notice, strlen(signal_notice)) < 0) _exit(128 + number);
 }
 
+static void do_nothing(int number) { (void)number; }
+
 static void take(const char *name, char *value) {
     static int round;
+    sigset_t sigusr1;
+    sigemptyset(&sigusr1);
+    sigaddset(&sigusr1, SIGUSR1);
     int number = atoi(value);
     if (!strcmp(name, "init")) {
         init();
@@ -171,7 +201,19 @@ static void take(const char *name, char *value) {
             check((rank + 1) % size, round, 0);
         }
     } else if (!strcmp(name, "busy")) {
-        keep_busy(value, &round);
+        keep_busy(meet_all, value, &round);
+    } else if (!strcmp(name, "outlive")) {
+        keep_busy(meet_survivors, value, &round);
+    } else if (!strcmp(name, "dead")) {
+        const char *list = get_if_there("PMI_dead_processes");
+        printf("%d: dead [%s]\n", rank, list ? list : "");
+    } else if (!strcmp(name, "catch")) {
+        signal(SIGUSR1, do_nothing);
+        sigprocmask(SIG_BLOCK, &sigusr1, NULL);
+    } else if (!strcmp(name, "caught")) {
+        sigwait(&sigusr1, &number);
+    } else if (!strcmp(name, "raise")) {
+        raise(number);
     } else if (!strcmp(name, "pace")) {
         pace_ms = number;
     } else if (!strcmp(name, "spawn")) {

@@ -50,6 +50,10 @@ situations! {
     NodePreempted,
     ProviderFailed,
     AgentDismissed,
+    RankOutlived,
+    ShareExcused,
+    StartedSmaller,
+    JobGrew,
 }
 
 /// An agent's cores, which a new incarnation does not share with the last.
@@ -65,6 +69,7 @@ pub struct Checker {
     /// The ranks that run, each with the cores that it was booked on, if an agent knows of it.
     alive: BTreeMap<(AttemptId, ProcessId), Option<Cores>>,
     succeeded: BTreeSet<(AttemptId, ProcessId)>,
+    declared_dead: BTreeSet<(AttemptId, ProcessId)>,
     /// The client that each job was submitted by, and the job of each client that has run.
     clients: BTreeMap<JobId, u64>,
     jobs_run: BTreeMap<u64, JobId>,
@@ -96,6 +101,10 @@ impl Checker {
             return;
         }
         assert!(self.started.insert((id, process)), "rank {process} of {id} started twice");
+        assert!(
+            !self.declared_dead.contains(&(id, process)),
+            "dead rank {process} of {id} started"
+        );
         assert!(process.world <= 1, "the one spawn of {id} made world {}", process.world);
 
         let latest = self.latest_attempt.entry(id.job).or_default();
@@ -116,6 +125,13 @@ impl Checker {
     pub fn rank_ended(&mut self, id: AttemptId, process: ProcessId, succeeded: bool) {
         self.alive.remove(&(id, process));
         self.succeeded.extend(succeeded.then_some((id, process)));
+    }
+
+    /// Checks a rank that the others have been told is dead.
+    pub fn declared_dead(&mut self, id: AttemptId, process: ProcessId) {
+        assert!(!self.alive.contains_key(&(id, process)), "rank {process} of {id} is not dead");
+        self.declared_dead.insert((id, process));
+        self.note(Situation::RankOutlived);
     }
 
     /// Stops counting a rank against its node's cores, because its agent has forgotten it.

@@ -73,6 +73,15 @@ impl Client {
             on_any_failure: rng.bool(),
             ..Default::default()
         });
+        client.spec.min_ranks = (rng.u8(..3) == 0).then_some(1);
+        if rng.u8(..4) == 0 {
+            let nodes = Some(client.spec.apps[0].ranks);
+            let (ranks_per_node, min_nodes) = (Some(1), Some(fewest));
+            client.spec.layout =
+                Some(pb::Layout { nodes, ranks_per_node, min_nodes, ..Default::default() });
+            client.spec.restart.as_mut().unwrap().grow_after_ms =
+                rng.bool().then(|| rng.u64(1000..4000));
+        }
         client.spec.detached = rng.u8(..4) > 0;
         let timing = client.spec.timing.as_mut().unwrap();
         timing.queue_timeout_ms = (rng.u8(..4) > 0).then(|| rng.u64(1000..40_000));
@@ -156,12 +165,23 @@ impl Client {
         let (job, status) = (self.job(env).unwrap(), self.end(coordinator, env).unwrap());
         let verdict = status.verdict.as_ref().unwrap();
         env.promises.show_verdict(job, verdict);
+        let ranks = status.shares.iter().flat_map(|share| &share.ranks);
+        // A restarted coordinator does not learn again how ranks ended on a node that never comes back.
+        let is_unknown =
+            |rank: &pb::RankStatus| rank.pid.is_none() && self.spec.min_ranks.is_some();
+        let dead = ranks
+            .filter(|it| (it.died || is_unknown(it)) && it.process.unwrap().world == 0)
+            .count();
+        assert!(dead == 0 || self.spec.min_ranks.is_some(), "{status:?}");
         if verdict.reason() == Reason::None {
             let succeeded = env.checker.ranks_succeeded(AttemptId { job, attempt: status.attempt });
-            assert_eq!(succeeded, status.size as usize, "{job} finished without all of its ranks");
+            assert!(
+                succeeded + dead >= status.size as usize,
+                "{job} finished without all of its ranks"
+            );
         }
         if self.program.has_results {
-            env.storage.judge(job, status);
+            env.storage.judge(job, status, dead);
         }
         if status.has_partial_results {
             assert!(
@@ -171,7 +191,12 @@ impl Client {
             env.checker.note(Situation::ResultsSalvaged);
         }
         let policy = self.spec.restart.clone().unwrap_or_default();
-        let flaw = self.program.failure();
+        let flaw = self.program.failure(self.spec.min_ranks.is_some());
+        let growths =
+            status.notices.iter().filter(|it| it.contains(", and can have ")).count() as u32;
+        env.checker.seen.extend((growths > 0).then_some(Situation::JobGrew));
+        let is_smaller = status.size < self.spec.apps[0].ranks;
+        env.checker.seen.extend(is_smaller.then_some(Situation::StartedSmaller));
         let retried = flaw.is_some() && policy.restarts > 0 && policy.on_any_failure;
         let expected = match verdict.reason() {
             Reason::Killed => matches!(self.kill, Kill::At(_) | Kill::OncePlaced),
@@ -189,11 +214,15 @@ impl Client {
             // The job may have run before, and made its results then.
             Reason::Staging if env.storage.was_rolled_back(job) => true,
             Reason::NodeLost | Reason::Internal | Reason::Unschedulable => !unharmed,
-            Reason::None => status.attempt > 1 || flaw.is_none(),
+            Reason::None => status.attempt > 1 || flaw.is_none() || (dead > 0 && !unharmed),
+            Reason::RankExit if verdict.message.ends_with("leaves no rank") => !unharmed,
             reason => Some(reason) == flaw && !retried,
         };
         assert!(expected, "{job} should not have ended with {verdict:?}");
-        assert!(!unharmed || status.attempt <= 1 + u32::from(retried), "{job}: {status:?}");
+        assert!(
+            !unharmed || status.attempt <= 1 + growths + u32::from(retried),
+            "{job}: {status:?}"
+        );
     }
 }
 

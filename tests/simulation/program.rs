@@ -99,8 +99,9 @@ impl Program {
     }
 
     /// How its first attempt fails by itself, if it does.
-    pub fn failure(&self) -> Option<Reason> {
-        self.flaw.map(Flaw::reason).or(self.refused.map(|_| Reason::Staging))
+    pub fn failure(&self, outlives_ranks: bool) -> Option<Reason> {
+        let fatal = self.flaw.filter(|flaw| !outlives_ranks || *flaw != Flaw::Exits);
+        fatal.map(Flaw::reason).or(self.refused.map(|_| Reason::Staging))
     }
 
     pub fn can_start(&self, process: ProcessId) -> bool {

@@ -68,8 +68,11 @@ pub struct Shepherd {
     committer: u32,
     /// It has been released, or has given up on its lease.
     is_leaving: bool,
-    /// The shares of each world.
-    members: BTreeMap<u32, BTreeSet<u32>>,
+    plans: BTreeMap<u32, pb::WorldPlan>,
+    /// The last barrier of each world that this share has contributed to.
+    contributed: BTreeMap<u32, u32>,
+    /// The ranks of all shares that it has been told are dead.
+    dead: BTreeSet<ProcessId>,
     /// It is getting ready, or is between two ranks' starts.
     busy_until: Option<Ms>,
     due: Option<Ms>,
@@ -100,7 +103,9 @@ impl Shepherd {
             stager: None,
             committer: 0,
             is_leaving: false,
-            members: BTreeMap::new(),
+            plans: BTreeMap::new(),
+            contributed: BTreeMap::new(),
+            dead: BTreeSet::new(),
             busy_until: ready_at,
             due: ready_at,
             frozen_until: 0,
@@ -200,7 +205,7 @@ impl Shepherd {
     }
 
     fn add_world(&mut self, plan: &pb::WorldPlan) {
-        self.members.insert(plan.world, plan::runs(plan).map(|(share, _)| share).collect());
+        self.plans.insert(plan.world, plan.clone());
         self.ranks.extend(plan::ranks_of(plan, self.number).map(|rank| Rank {
             process: ProcessId { world: plan.world, rank },
             doing: Doing::NotStarted,
@@ -265,9 +270,17 @@ impl Shepherd {
     fn enter_barrier(&mut self, slot: usize, env: &mut Environment) {
         let rank = &mut self.ranks[slot];
         (rank.doing, rank.barriers) = (Doing::InBarrier, rank.barriers + 1);
-        let (world, barrier) = (rank.process.world, rank.barriers);
+        let world = rank.process.world;
         self.handle(Event::Rank(slot, RankEvent::EnteredBarrier), env);
-        if self.slots_of(world).iter().all(|slot| self.ranks[*slot].barriers == barrier) {
+        self.contribute_if_all_wait(world, env);
+    }
+
+    fn contribute_if_all_wait(&mut self, world: u32, env: &Environment) {
+        let is_living =
+            |rank: &&Rank| rank.process.world == world && !self.dead.contains(&rank.process);
+        let barrier =
+            self.ranks.iter().filter(is_living).map(|rank| rank.barriers).min().unwrap_or(0);
+        if barrier > self.contributed.insert(world, barrier).unwrap_or(0) {
             let data = self.program.contribution(self.id, world, barrier, self.number);
             self.handle(Event::Contributed { world, data }, env);
         }
@@ -276,9 +289,23 @@ impl Shepherd {
     fn leave_barrier(&mut self, world: u32, data: &Bytes, env: &mut Environment) {
         let slots = self.slots_of(world);
         let barrier = slots.iter().map(|slot| self.ranks[*slot].barriers).max().unwrap();
-        let part = |share: &u32| self.program.contribution(self.id, world, barrier, *share);
-        let whole = self.members[&world].iter().map(part).collect::<Vec<_>>().concat();
-        assert!(*data == whole, "barrier {barrier} of {} ended with the wrong data", self.id);
+        let (plan, mut rest, mut lacks_part) = (&self.plans[&world], &data[..], false);
+        for share in plan::shares(plan).into_iter().collect::<BTreeSet<_>>() {
+            let is_dead = |rank| self.dead.contains(&ProcessId { world, rank });
+            match rest.strip_prefix(&self.program.contribution(self.id, world, barrier, share)[..])
+            {
+                Some(later) => rest = later,
+                None if plan::ranks_of(plan, share).all(is_dead) => {
+                    env.checker.note(Situation::ShareExcused)
+                }
+                None => lacks_part = true,
+            }
+        }
+        assert!(
+            rest.is_empty() && !lacks_part,
+            "barrier {barrier} of {} ended with the wrong data",
+            self.id
+        );
         env.checker.share_left_barrier(self.id, world, barrier);
         env.eventful = true;
         for slot in slots {
@@ -345,6 +372,14 @@ impl Shepherd {
             }
             Effect::SaveLast => self.stager.as_mut().unwrap().save_last(env),
             Effect::Salvage(salvage) => self.committer = salvage.committer,
+            Effect::Committer(share) => self.committer = share,
+            Effect::Deaths(deaths) => {
+                for process in deaths.iter().map(|death| ProcessId::from(death.process)) {
+                    env.checker.declared_dead(self.id, process);
+                    self.dead.insert(process);
+                    self.contribute_if_all_wait(process.world, env);
+                }
+            }
             Effect::Signal(signal) => {
                 (0..self.ranks.len()).for_each(|slot| self.signal(slot, signal, env));
             }

@@ -84,14 +84,15 @@ impl Storage {
     }
 
     /// Checks that a job's results agree with its verdict: all of its last attempt's, or none, or some that
-    /// it says are partial.
+    /// it says are partial. Those of its `dead` ranks may be missing.
     ///
     /// An attempt that loses every share has nobody left to undo it. Its results are then never final,
     /// so that the next run can tell.
-    pub fn judge(&self, job: JobId, status: &pb::JobStatus) {
+    pub fn judge(&self, job: JobId, status: &pb::JobStatus, dead: usize) {
         let (verdict, named) = (status.verdict.as_ref().unwrap(), || self.named_of(job));
         let agrees = if verdict.reason() == Reason::None {
-            named().filter(|named| named.attempt == status.attempt).count() == status.size as usize
+            let own = named().filter(|named| named.attempt == status.attempt).count();
+            (own..=own + dead).contains(&(status.size as usize))
         } else if status.has_partial_results {
             self.was_rolled_back(job) || named().all(|named| named.attempt == status.attempt)
         } else {

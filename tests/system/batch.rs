@@ -269,6 +269,19 @@ fn a_job_restarts_on_the_hosts_that_remain() {
 }
 
 #[test]
+fn an_elastic_job_takes_every_host_and_goes_on_without_one() {
+    let script = Script::lsf();
+    let rank = "trap 'echo told; exit' USR1; echo size $MPICTL_SIZE; while :; do sleep 0.1; done";
+    let options = "--nodes 1:4 --on-rank-failure continue --set coordinator.node-timeout=10s";
+    let mut run = script.run(options).sh(rank).start();
+    run.wait_for_output("size 2", 2);
+    kill(script.agent("a"), Signal::SIGTERM).unwrap();
+    let outcome = run.finish();
+    assert_eq!(outcome.finished(), "size 2\nsize 2\ntold\n");
+    assert_mentions(&outcome.stderr, &["node a was lost", "going on without rank 0"]);
+}
+
+#[test]
 fn any_launcher_reaches_hosts_that_cannot_resolve_the_submitter() {
     let sandbox = Sandbox::new();
     // MPICH 4.0 often hangs in MPI_Finalize when UCX uses TCP, under any launcher.

@@ -97,6 +97,25 @@ pub struct DeviceClaim {
     /// The ranks' places among the job's ranks on this node, for the rules that hand out CPUs in turn.
     #[prost(uint32, repeated, tag = "4")]
     places: Vec<u32>,
+    /// The ranks, in the order in which they were dealt the above.
+    #[prost(uint32, repeated, tag = "5")]
+    ranks: Vec<u32>,
+}
+
+impl DeviceClaim {
+    /// Gives up what one rank holds, so that a rank which is spawned in its place can have it.
+    fn release_rank(&mut self, rank: u32) {
+        fn remove_part<T>(items: &mut Vec<T>, index: usize, parts: usize) {
+            let each = items.len() / parts;
+            items.drain(index * each..(index + 1) * each);
+        }
+        let Some(index) = self.ranks.iter().position(|own| *own == rank) else { return };
+        let parts = self.ranks.len();
+        remove_part(&mut self.gpus, index, parts);
+        for list in [&mut self.cpus, &mut self.places, &mut self.ranks] {
+            remove_part(list, index, parts);
+        }
+    }
 }
 
 /// The node's GPUs, and the CPUs and GPUs that each share holds.
@@ -236,6 +255,7 @@ impl Devices {
             masked_cpus: masked.into_iter().collect(),
             gpus: gpus.to_vec(),
             places,
+            ranks: request.ranks.clone(),
         };
         claims.insert((id, request.world), claim.clone());
         Ok((claim, allocated))

@@ -86,9 +86,12 @@ impl Devices {
         own.worlds.iter().find(|live| live.world == plan.world).map(|live| live.dealt.clone())
     }
 
-    /// Frees the devices of the worlds that a report shows to have ended. World 0 keeps its own until the
-    /// share has no rank left. Returns whether a spawned world was freed.
+    /// Frees the devices of the ranks that a report shows to have died, and of the worlds that have ended.
+    /// World 0 keeps the rest until the share has no rank left. Returns whether a spawned world was freed.
     pub fn free_ended(&self, id: AttemptId, report: &pb::Report) -> bool {
+        for ProcessId { world, rank } in report.deaths.iter().map(|death| death.process.into()) {
+            self.claims().entry((id, world)).and_modify(|claim| claim.release_rank(rank));
+        }
         let share_ended = report.state().is_final();
         if share_ended {
             self.claims().remove(&(id, 0));

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use mpictl_common::ids::UserName;
 use mpictl_common::signal::{Signal, SignalError};
-use mpictl_common::spec::Spec;
+use mpictl_common::spec::{MAX_GROWTHS, Spec};
+use mpictl_common::units::count;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, FailureKind, Reason};
 
@@ -15,14 +16,27 @@ use super::Time;
 /// Texts from a node are cut to this many characters.
 const MAX_TEXT_CHARS: usize = 2000;
 
-/// The kinds of failure after which the other ranks are left to finish. Shepherds are sent this
+/// Lists the kinds of failure after which the other ranks are left to run. Shepherds are sent this
 /// list, so that after any other kind they do not start ranks that are about to be stopped.
-pub const TOLERATED: [FailureKind; 1] = [FailureKind::RankEndedAfterFinalize];
+pub fn tolerated(spec: &Spec) -> impl Iterator<Item = FailureKind> {
+    let deaths = spec.min_ranks().map(|_| FailureKind::RankEnded);
+    [FailureKind::RankEndedAfterFinalize].into_iter().chain(deaths)
+}
 
 /// Something that went wrong for a job.
 pub enum Fault {
     /// A node reported this.
     Reported(FailureKind, pb::Verdict),
+    /// Ranks have died in a job that may go on without them, and this many are left.
+    Died {
+        verdict: pb::Verdict,
+        ranks_left: u32,
+    },
+    /// An elastic attempt that has run long enough could have more nodes.
+    TooSmall {
+        nodes: u32,
+        possible: u32,
+    },
     /// The coordinator found that the attempt cannot go on: it does not fit, it is slow to start, it has
     /// stalled, or one of its barriers can never end.
     CannotProceed(pb::Verdict),
@@ -33,7 +47,7 @@ pub enum Fault {
         was_silent_first: bool,
     },
     /// A lost share has no lease that runs out, so its ranks may never end and no other attempt is safe.
-    RanksUnreachable,
+    RanksUnreachable(pb::Verdict),
     /// A provider is about to take away a node with a share of the attempt.
     Preempted(pb::Verdict),
     /// The ranks that were left to finish have done so, and their shares wait to upload results.
@@ -84,6 +98,10 @@ pub struct Outcome {
     verdicts: u32,
     /// The id of the request that killed the job, if it had one.
     kill_request_id: String,
+    /// How many earlier attempts were stopped so that the job could grow.
+    growths: u32,
+    /// The present attempt is stopped for that, and its verdict only says so.
+    is_growing: bool,
 }
 
 /// A value that is different after each change of an [`Outcome`].
@@ -93,7 +111,17 @@ pub struct Revision(u32, u32, Option<Stop>, bool, Option<Time>);
 impl Default for Outcome {
     fn default() -> Self {
         let (verdict, stop, last_attempt, ended_at, verdicts, kill_request_id) = Default::default();
-        Self { attempt: 1, verdict, stop, last_attempt, ended_at, verdicts, kill_request_id }
+        Self {
+            attempt: 1,
+            verdict,
+            stop,
+            last_attempt,
+            ended_at,
+            verdicts,
+            kill_request_id,
+            growths: 0,
+            is_growing: false,
+        }
     }
 }
 
@@ -101,20 +129,53 @@ impl Outcome {
     /// Applies the policy to one fault.
     pub fn judge(&mut self, fault: Fault, spec: &Spec) {
         match fault {
-            Fault::Reported(kind, verdict) if TOLERATED.contains(&kind) => {
+            Fault::Reported(FailureKind::RankEndedAfterFinalize, verdict) => {
                 self.blame(sanitised(verdict));
             }
-            Fault::Reported(_, verdict) => self.end_attempt(sanitised(verdict), Stop::TERM),
+            Fault::Reported(_, verdict) => {
+                // Checkpoints that were not saved must not pass for a growth.
+                if self.is_growing && verdict.reason() == Reason::Staging {
+                    self.withdraw_verdict();
+                }
+                self.end_attempt(sanitised(verdict), Stop::TERM);
+            }
+            Fault::Died { ranks_left, .. } if can_go_on_with(ranks_left, spec) => {}
+            Fault::Died { verdict, ranks_left } => {
+                let (verdict, fewest) = (sanitised(verdict), spec.min_ranks().unwrap_or(1));
+                let left = match ranks_left {
+                    0 => "no rank".to_owned(),
+                    _ => format!("{}, and --min-ranks is {fewest}", count(ranks_left, "rank")),
+                };
+                let message = format!("{}; that leaves {left}", verdict.message);
+                self.end_attempt(pb::Verdict { message, ..verdict }, Stop::TERM);
+            }
+            Fault::TooSmall { .. } if !self.may_grow(spec) => {}
+            Fault::TooSmall { nodes, possible } => {
+                let text = format!("the job has {}, and can have {possible}", count(nodes, "node"));
+                self.end_attempt(verdict::internal(text), Stop::by(spec.timeout_signal()));
+                self.is_growing = true;
+            }
             Fault::CannotProceed(verdict) => self.end_attempt(verdict, Stop::TERM),
             Fault::NodeLost { verdict, was_silent_first } => {
                 // A dead node is noticed long after the ranks that talked to it have failed because
                 // of it, so it takes the blame from them.
-                if was_silent_first && !self.last_attempt && self.ended_at.is_none() {
-                    self.verdict = None;
+                // A job that grows outlives a loss only if it could have restarted.
+                let ends_growth = self.is_growing && self.restarts_left(spec) == 0;
+                if (was_silent_first || ends_growth)
+                    && !self.last_attempt
+                    && self.ended_at.is_none()
+                {
+                    self.withdraw_verdict();
                 }
                 self.end_attempt(verdict, Stop::TERM);
             }
-            Fault::RanksUnreachable => self.last_attempt = true,
+            Fault::RanksUnreachable(verdict) => {
+                if self.is_growing {
+                    self.withdraw_verdict();
+                }
+                self.blame(verdict);
+                self.last_attempt = true;
+            }
             Fault::Preempted(verdict) => self.end_attempt(verdict, Stop::by(spec.timeout_signal())),
             Fault::NothingLeftToFinish => self.order_stop(Stop::TERM),
             Fault::StoppedForLostCause => {
@@ -175,16 +236,32 @@ impl Outcome {
             | Reason::Killed
             | Reason::ClientLost => false,
         });
-        worth_retrying && !self.last_attempt && self.restarts_left(spec) > 0
+        !self.last_attempt && (self.is_growing || (worth_retrying && self.restarts_left(spec) > 0))
+    }
+
+    /// Whether the present attempt may be stopped for a larger one.
+    pub fn may_grow(&self, spec: &Spec) -> bool {
+        let has_tries =
+            self.growths < MAX_GROWTHS && self.place_in_series(spec) < spec.most_attempts();
+        has_tries && self.verdict.is_none() && self.stop.is_none() && !self.last_attempt
+    }
+
+    /// Whether the present attempt is being stopped for that.
+    pub fn is_growing(&self) -> bool {
+        self.is_growing
+    }
+
+    pub fn restarts_spent(&self, spec: &Spec) -> u32 {
+        (self.place_in_series(spec) - 1).saturating_sub(self.growths).min(spec.restarts())
     }
 
     pub fn restarts_left(&self, spec: &Spec) -> u32 {
-        spec.restarts() + 1 - self.place_in_series(spec)
+        spec.restarts() - self.restarts_spent(spec)
     }
 
     /// Which of the attempts that the job may make this one is, from 1. See [`series_of`].
     pub fn place_in_series(&self, spec: &Spec) -> u32 {
-        self.attempt.saturating_sub(1) % (spec.restarts() + 1) + 1
+        self.attempt.saturating_sub(1) % spec.most_attempts() + 1
     }
 
     /// Gives the present attempt a higher number.
@@ -201,6 +278,7 @@ impl Outcome {
     pub fn restart(&mut self) -> pb::Verdict {
         self.attempt += 1;
         self.stop = None;
+        self.growths += u32::from(std::mem::take(&mut self.is_growing));
         self.verdict.take().unwrap_or_default()
     }
 
@@ -246,6 +324,7 @@ impl Outcome {
         stored.last_attempt = self.last_attempt;
         stored.ended_at_ms = self.ended_at.map(|time| time.0);
         stored.kill_request_id = self.kill_request_id.clone();
+        (stored.growths, stored.is_growing) = (self.growths, self.is_growing);
     }
 
     pub fn restore(stored: &pb::StoredJob) -> Result<Self, SignalError> {
@@ -258,16 +337,22 @@ impl Outcome {
             ended_at: stored.ended_at_ms.map(Time),
             verdicts: 0,
             kill_request_id: stored.kill_request_id.clone(),
+            growths: stored.growths,
+            is_growing: stored.is_growing,
         })
     }
 
     /// Ends the job. A failure that would only have led to a restart does not keep the verdict.
     fn end_job(&mut self, verdict: pb::Verdict, stop: Stop, spec: &Spec) {
         if self.will_restart(spec) {
-            self.verdict = None;
+            self.withdraw_verdict();
         }
         self.end_attempt(verdict, stop);
         self.last_attempt = true;
+    }
+
+    fn withdraw_verdict(&mut self) {
+        (self.verdict, self.is_growing) = (None, false);
     }
 
     fn end_attempt(&mut self, verdict: pb::Verdict, stop: Stop) {
@@ -289,10 +374,15 @@ impl Outcome {
     }
 }
 
+/// Whether an attempt that has lost ranks goes on with this many.
+pub fn can_go_on_with(ranks_left: u32, spec: &Spec) -> bool {
+    spec.min_ranks().is_some_and(|fewest| ranks_left >= fewest)
+}
+
 /// The series that an attempt's number lies in. It is 0 unless the coordinator has been restored from a
 /// backup, after which a job counts its attempts in a new series.
 pub fn series_of(attempt: u32, spec: &Spec) -> u32 {
-    attempt.saturating_sub(1) / (spec.restarts() + 1)
+    attempt.saturating_sub(1) / spec.most_attempts()
 }
 
 /// The failures in a share's report, in the order that they happened.
@@ -379,7 +469,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn every_stored_change_is_a_new_revision(steps in proptest::collection::vec(0..9u32, 0..12)) {
+        fn every_stored_change_is_a_new_revision(steps in proptest::collection::vec(0..11u32, 0..12)) {
             let policy = pb::RestartPolicy { restarts: 2, on_any_failure: true, ..Default::default() };
             let (spec, mut outcome) = (spec(1, |it| it.restart = Some(policy)), Outcome::default());
             let stored = |outcome: &Outcome| {
@@ -392,7 +482,7 @@ mod tests {
                 let node_lost = verdict::node_lost(&"n1".parse().unwrap(), index);
                 let by = "user".parse().unwrap();
                 match step {
-                    0 => outcome.judge(Fault::Reported(TOLERATED[0], exit(index)), &spec),
+                    0 => outcome.judge(Fault::Reported(FailureKind::RankEndedAfterFinalize, exit(index)), &spec),
                     1 => outcome.judge(Fault::Reported(FailureKind::RankEnded, exit(index)), &spec),
                     2 | 3 => {
                         let fault = Fault::NodeLost { verdict: node_lost, was_silent_first: step == 2 };
@@ -400,6 +490,8 @@ mod tests {
                     }
                     4 => outcome.judge(Fault::Killed { signal: Signal::TERM, skip_grace: false, by, request_id: index.to_string() }, &spec),
                     5 => outcome.judge(Fault::StoppedForLostCause, &spec),
+                    6 => outcome.judge(Fault::RanksUnreachable(node_lost), &spec),
+                    7 => outcome.judge(Fault::Died { verdict: exit(index), ranks_left: 0 }, &spec),
                     _ if outcome.will_restart(&spec) => drop(outcome.restart()),
                     _ => outcome.finalise(Time(index.into())),
                 }

@@ -35,12 +35,12 @@ impl Cluster {
     /// assigned since, which would be taken for lost while their ranks run.
     ///
     /// A lost node may come back with a share whose loss is not stored yet. That share cannot be torn
-    /// down yet, and a link would renew the lease that the job's next attempt is waiting out.
+    /// down yet, and a link would renew the lease that the job is waiting out.
     ///
     /// An agent may outlive its provider's word by seconds. A job that was placed on it would be lost.
     pub fn turns_away(&self, name: &NodeName, hello: &Hello) -> bool {
         let loss_is_unstored = |id: &AttemptId| {
-            self.jobs.get(id.job).is_some_and(|job| !job.is_stored() && job.may_run_again())
+            self.jobs.get(id.job).is_some_and(|job| !job.is_stored() && job.relies_on_leases())
         };
         let is_lost = self.context.nodes.get(name).is_some_and(Node::is_lost);
         self.context.nodes.is_overtaken(name, hello)
@@ -148,10 +148,13 @@ impl Cluster {
                 self.jobs.contribute(id, share, &chunk, &mut self.context);
             }
             (Kind::Report(report), Some(share)) => {
-                self.edit(id.job, |job, _| job.hear_report(share, &report));
+                self.edit(id.job, |job, context| job.hear_report(share, &report, context));
             }
             (Kind::Broken(broken), Some(share)) => {
-                self.edit(id.job, |job, _| job.hear_broken(share, broken));
+                self.edit(id.job, |job, context| job.hear_broken(share, broken, context));
+            }
+            (Kind::Event(event), Some(share)) => {
+                self.edit(id.job, |job, context| job.hear_event(share, &event, context));
             }
             (Kind::Request(request), Some(share)) => {
                 self.edit(id.job, |job, context| job.hear_request(share, request, context));
@@ -194,7 +197,7 @@ impl Cluster {
         self.context.alarms.set(Alarm::Node(name.clone()), Some(next));
     }
 
-    /// Takes a node for dead, and fails the attempts that have a share on it.
+    /// Takes a node for dead, and tells the attempts that have a share on it.
     pub(super) fn lose_node(&mut self, name: &NodeName, cause: &str, loss: Loss) {
         if self.context.nodes.get(name).is_none_or(Node::is_lost) {
             return;

@@ -35,7 +35,7 @@ pub enum LeaseRule {
     /// The node timeout. The coordinator cannot come back, and it is suspended with its job.
     NodeTimeout,
     /// The orphan timeout, so that a job outlives a restart of the coordinator. An attempt that may
-    /// be followed by another gets only the node timeout.
+    /// be followed by another, or go on without a node, gets only the node timeout.
     OrphanTimeout,
 }
 

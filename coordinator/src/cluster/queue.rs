@@ -14,6 +14,8 @@ pub struct Queue {
     waiting: BTreeMap<Arrival, JobId>,
     /// Running jobs with a spawn that waits for cores.
     spawning: BTreeSet<JobId>,
+    /// Running elastic jobs whose `--grow-after` has passed.
+    growing: BTreeSet<JobId>,
     /// Waiting jobs for which it is not yet known whether they could ever fit.
     unassessed: Vec<JobId>,
     changed: bool,
@@ -48,6 +50,19 @@ impl Queue {
 
     pub fn retain_spawning(&mut self, still_waits: impl FnMut(&JobId) -> bool) {
         self.spawning.retain(still_waits);
+    }
+
+    pub fn add_growing(&mut self, job: JobId) {
+        self.growing.insert(job);
+        self.changed = true;
+    }
+
+    pub fn retain_growing(&mut self, still_seeks: impl FnMut(&JobId) -> bool) {
+        self.growing.retain(still_seeks);
+    }
+
+    pub fn growing(&self) -> impl Iterator<Item = JobId> {
+        self.growing.iter().copied()
     }
 
     /// Notes that a deadline of something in the queue has passed, so the scheduler must run.

@@ -2,6 +2,8 @@
 
 use std::ops::{Add, Sub};
 
+use mpictl_common::spec::Spec;
+
 /// Cores, bytes of memory, and GPUs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Resources {
@@ -11,6 +13,16 @@ pub struct Resources {
 }
 
 impl Resources {
+    /// What one rank of a job reserves.
+    pub fn of_rank(spec: &Spec) -> Self {
+        let limits = spec.limits();
+        Self {
+            cores: limits.cpus.or(spec.layout().reserved_cpus).unwrap_or(1).into(),
+            memory: limits.memory_bytes(),
+            gpus: limits.gpus.into(),
+        }
+    }
+
     /// Combines each amount with the same amount of `other`.
     pub fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
         Self {

@@ -35,15 +35,21 @@ impl Cluster {
         let spawning =
             queue.spawning().filter_map(|id| self.jobs.get(id)?.as_spawning(&self.context));
         let waiting = queue.waiting().filter_map(|id| self.jobs.get(id)?.as_waiting());
-        for (id, decision) in self.snapshot().schedule(spawning, waiting) {
+        let growing = || queue.growing().filter_map(|id| self.jobs.get(id));
+        // Jobs grow one at a time, or two would stop for the same free node.
+        let is_turn_free = !growing().any(Job::is_growing);
+        let growing = growing().filter(|_| is_turn_free).filter_map(Job::as_growing);
+        for (id, decision) in self.snapshot().schedule(spawning, waiting, growing) {
             self.edit(id, |job, context| match decision {
                 Decision::Start(allotment) => job.start(allotment, context),
                 Decision::Wait(shortfall) => job.set_shortfall(shortfall),
+                Decision::Grow(nodes) => job.grow(nodes),
                 Decision::Spawn(request, runs) => job.spawn(request, runs, context),
                 Decision::RefuseSpawn(request, cause) => job.refuse_spawn(request, &cause),
             });
         }
         self.context.queue.retain_spawning(|id| self.jobs.get(*id).is_some_and(Job::is_spawning));
+        self.context.queue.retain_growing(|id| self.jobs.get(*id).is_some_and(Job::seeks_growth));
 
         if self.context.settings.policy.has_provider {
             let wanted = self.snapshot().wanted(self.jobs.iter().map(Job::as_lacking));

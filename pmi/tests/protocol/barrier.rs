@@ -80,3 +80,36 @@ fn the_addresses_of_1024_nodes_are_served_from_the_release_itself() {
         assert_eq!(got, format!("cmd=get_result rc=0 value={}\n", address(n)));
     }
 }
+
+#[test]
+fn a_dropped_rank_is_not_waited_for_whether_or_not_it_had_entered() {
+    for entered in [false, true] {
+        let (mut node, mut out) = (Node::new(0..3), Vec::new());
+        node.send(2, &format!("cmd=put key=last value=words\n{}", if entered { IN } else { "" }));
+        node.send(0, IN);
+        node.0.drop_rank(2, &mut out);
+        node.0.drop_rank(2, &mut out);
+        assert_eq!(out, []);
+        node.0.drop_rank(1, &mut out);
+        let [Effect::Contribute(data)] = &out[..] else { panic!("{out:?}") };
+        assert_eq!(node.release(data.clone()), [reply(0, OUT)]);
+        assert_eq!(node.ask("cmd=get key=last\n"), "cmd=get_result rc=0 value=words\n");
+
+        // The release still comes after the last rank has died in the barrier.
+        node.contribute(0, IN);
+        node.0.drop_rank(0, &mut out);
+        assert_eq!((out.len(), node.release("")), (1, vec![]));
+    }
+}
+
+#[test]
+fn the_list_of_the_dead_fits_a_line_of_mpich() {
+    let mut node = Node::new(0..1);
+    node.0.list_dead(0..1000);
+    let reply = node.ask("cmd=get key=PMI_dead_processes\n");
+    assert!(
+        reply.starts_with("cmd=get_result rc=0 value=0,1,2,") && reply.ends_with(",266\n"),
+        "{reply}"
+    );
+    assert!(reply.len() < 1024);
+}

@@ -140,8 +140,8 @@ async fn slurm_steps(
     hosts: Vec<NodeName>,
 ) -> Vec<Step> {
     let id = allocation.slurm_job.as_deref().unwrap_or_default();
-    let may_restart = spec.message().restart.as_ref().is_some_and(|policy| policy.restarts > 0);
-    match Step::plan(id, &hosts, may_restart).await {
+    let outlives_nodes = spec.restarts() > 0 || spec.min_ranks().is_some();
+    match Step::plan(id, &hosts, outlives_nodes).await {
         Ok(steps) => steps,
         Err(cause) => {
             let notice = format!("ranks may not get all of the job's GPUs, if it has any: {cause}");

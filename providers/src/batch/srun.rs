@@ -82,13 +82,13 @@ impl Step {
     /// the job holds.
     ///
     /// The step of `--external-launcher` ignores `--no-kill`, and ends when one of its nodes fails.
-    /// So a job that `may_restart` gets ordinary steps.
+    /// So a job that `outlives_nodes` gets ordinary steps.
     pub async fn plan(
         id: &str,
         hosts: &[NodeName],
-        may_restart: bool,
+        outlives_nodes: bool,
     ) -> Result<Vec<Self>, String> {
-        if !may_restart && srun_version().await >= Some(EXTERNAL_LAUNCHER_SINCE) {
+        if !outlives_nodes && srun_version().await >= Some(EXTERNAL_LAUNCHER_SINCE) {
             let resources = vec!["--external-launcher".into()];
             return Ok(vec![Self { hosts: hosts.into(), resources }]);
         }

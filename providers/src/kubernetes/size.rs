@@ -33,8 +33,9 @@ impl PodSize {
         }
     }
 
-    /// Says what the job's first world takes, as in "4 pods of 2 CPUs and 2 GiB".
+    /// Says what the job's first world takes at least, as in "4 pods of 2 CPUs and 2 GiB".
     pub fn describe(&self, spec: &Spec) -> String {
+        let spec = spec.smallest();
         let pods = spec.fixed_shares().map_or(spec.size(), |[large, small]| large.0 + small.0);
         format!(
             "{} of {} and {}",

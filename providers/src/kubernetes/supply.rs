@@ -132,7 +132,9 @@ impl<'a> Supplier<'a> {
             (number, name, api.create(Kind::Pod, &pod).await)
         };
         let is_first_set = wanted.unplaced.is_some() && !self.workers.has_lost_one;
-        let answers = join_all(numbers.map(create)).await;
+        let mut answers = join_all(numbers.map(create)).await;
+        // Whether a refusal matters depends on how many pods were granted.
+        answers.sort_by_key(|(_, _, answer)| answer.is_err());
         // Why a pod did not start still matters while the next one tries.
         self.obstacle.take_if(|_| !self.workers.has_lost_one);
         for (number, name, answer) in answers {
@@ -142,16 +144,22 @@ impl<'a> Supplier<'a> {
                         .parse()
                         .map_err(|_| verdict::internal(format!("{name} names no node")))?;
                     self.workers.created(name, Instant::now());
-                    self.created = number;
+                    self.created = self.created.max(number);
                 }
-                Err(error) if error.cause == Cause::Quota && (order.may_queue || !is_first_set) => {
+                Err(error)
+                    if error.cause == Cause::Quota
+                        && (order.may_queue
+                            || !is_first_set
+                            || self.workers.has_enough(wanted)) =>
+                {
                     self.pause(&error)
                 }
                 // The pod may exist, so its name is not used again.
                 Err(error) if matches!(error.cause, Cause::Passing | Cause::Exists) => {
-                    self.created = number;
+                    self.created = self.created.max(number);
                     self.pause(&error);
                 }
+                Err(error) if wanted.are_all_optional() => self.pause(&error),
                 Err(error) => return Err(error.into()),
             }
         }
@@ -190,7 +198,8 @@ impl<'a> Supplier<'a> {
             }
             // A running job does not need the API, so it carries on whatever has happened to that.
             PodNews::Failed(error)
-                if error.cause == Cause::Passing || self.link.wanted.borrow().ranks == 0 =>
+                if error.cause == Cause::Passing
+                    || self.link.wanted.borrow().required_ranks() == 0 =>
             {
                 self.obstacle = Some(error.to_string());
                 return Ok(());

@@ -60,6 +60,11 @@ impl Workers {
         self.needed(wanted).saturating_sub(self.starting().count() as u32)
     }
 
+    /// Whether the job can start once the pods that exist have joined.
+    pub fn has_enough(&self, wanted: &Wanted) -> bool {
+        self.starting().count() as u32 >= wanted.required_ranks().div_ceil(self.ranks_per_pod)
+    }
+
     pub fn created(&mut self, name: NodeName, now: Instant) {
         let state = PodState::Unscheduled(None);
         self.pods.insert(

@@ -62,11 +62,11 @@ pub async fn provide(master: &Master, mut link: ProviderLink) -> Result<(), Verd
             told.clone_from(&progress);
             link.tell(ProviderMessage::Progress(progress)).await;
         }
-        let closing = link.clone();
+        let (closing, is_urgent) = (link.clone(), wanted.required_ranks() > 0);
         tokio::select! {
             () = closing.closing() => return Ok(()),
-            () = tokio::time::sleep(if wanted.ranks > 0 { FAST_POLL } else { SLOW_POLL }) => {}
-            Ok(_) = link.wanted.wait_for(|now| now.ranks > 0), if wanted.ranks == 0 => {}
+            () = tokio::time::sleep(if is_urgent { FAST_POLL } else { SLOW_POLL }) => {}
+            Ok(_) = link.wanted.wait_for(|now| now.required_ranks() > 0), if !is_urgent => {}
         }
     }
 }
@@ -200,7 +200,12 @@ impl Allocator<'_> {
                 self.archives.clear();
                 return Ok(());
             }
-            return Err(verdict::node_lost(&node, format!("before its agent started, {cause}")));
+            let verdict = verdict::node_lost(&node, format!("before its agent started, {cause}"));
+            if !wanted.are_all_optional() {
+                return Err(verdict);
+            }
+            link.tell(ProviderMessage::Notice(verdict.message)).await;
+            return Ok(());
         }
         // The ResourceManager reports a container that it takes away before any NodeManager has stopped it.
         let loss = if fatal { ProviderMessage::Lost } else { ProviderMessage::Abandoned };

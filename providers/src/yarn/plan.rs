@@ -45,6 +45,7 @@ pub struct QueueShare {
 /// The containers that a job asks for. They all have one size.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Plan {
+    /// How many it cannot start without.
     pub containers: u32,
     /// These four are for each container. Memory is in MiB.
     pub ranks: u32,
@@ -84,6 +85,7 @@ impl Plan {
     /// Sizes the containers and chooses the hosts. Fails if the job can never fit, though with
     /// `--queue-timeout` it may wait for hosts that have not joined.
     pub fn new(spec: &Spec, config: &Config, limits: &Limits) -> Result<Self, Error> {
+        let spec = &spec.smallest();
         let (layout, each) = (spec.layout(), spec.limits());
         let ranks = spec.ranks_per_container();
         let by_nodes = layout.nodes.filter(|_| layout.ranks_per_node.is_none());

@@ -42,7 +42,7 @@ pub enum Event {
     /// The ranks made files that will be deleted with the job directory. This names one.
     Discarding(String),
     Rank(usize, RankEvent),
-    /// Every local rank of this world is in its barrier, having put this data.
+    /// Every living local rank of this world is in its barrier, having put this data.
     Contributed {
         world: u32,
         data: Bytes,
@@ -98,6 +98,12 @@ pub enum Effect {
     Answered(pb::Answer),
     /// Another share wants what this process has posted: send `Fetched`.
     Fetch(ProcessId),
+    /// The job goes on without these ranks: tell the others, and let barriers end without them.
+    Deaths(Vec<pb::Death>),
+    /// Give the ranks here an event that a rank elsewhere has raised.
+    RaiseEvent(pb::PmixEvent),
+    /// The share of this number commits the results that all shares write to.
+    Committer(u32),
     /// The ranks are about to be killed: note what they would leave behind.
     Inspect,
     /// Let this world's local ranks out of their barrier.

@@ -15,6 +15,7 @@
 //! stopped on an order, or when the share is abandoned because its lease has run out.
 
 mod barriers;
+mod deaths;
 mod events;
 mod files;
 mod lease;
@@ -36,6 +37,7 @@ use mpictl_proto::v1::{self as pb, FailureKind, ShareState, news, order, request
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use self::barriers::Barriers;
+use self::deaths::Deaths;
 pub use self::events::{Effect, Event, RankEvent};
 pub use self::files::FileEvent;
 use self::files::Files;
@@ -87,6 +89,7 @@ pub struct RankSet {
     requests: Requests,
     ranks: Ranks,
     barriers: Barriers,
+    deaths: Deaths,
     lease: Option<Lease>,
     /// The kinds of failure after which the coordinator lets the attempt go on.
     tolerated: Vec<FailureKind>,
@@ -106,7 +109,7 @@ pub struct RankSet {
     leaving: Option<Leaving>,
     /// The share's present state, less its ranks.
     summary: pb::Report,
-    /// The summary as it was last sent.
+    /// The summary as it was last sent. Without one, a report is due at once.
     reported: Option<pb::Report>,
     report_at: Option<Duration>,
 }
@@ -122,6 +125,7 @@ impl RankSet {
             requests: Requests::default(),
             ranks: Ranks::default(),
             barriers: Barriers::new(assign.share),
+            deaths: Deaths::default(),
             lease: assign.lease.map(|terms| Lease::new(terms, beat, now)),
             tolerated: assign.tolerated().collect(),
             files: Files::new(assign.spec.as_ref()),
@@ -251,10 +255,7 @@ impl RankSet {
             Event::Discarding(file) => self.summary.discarded_file = file,
             Event::Notice(notice) => self.notice(notice),
             Event::Rank(slot, event) => {
-                let stopped = self.stopping != Stopping::No;
-                if let Some((kind, verdict)) = self.ranks.apply(slot, event, stopped, &self.node) {
-                    self.fail(kind, verdict);
-                }
+                self.hear_of_rank(slot, event, effects);
                 self.report_at.get_or_insert(now + REPORT_DELAY);
             }
             Event::Contributed { world, data } => {
@@ -331,6 +332,8 @@ impl RankSet {
                 self.files.cleared =
                     self.files.cleared.max(milestone.try_into().unwrap_or_default());
             }
+            order::Kind::Deaths(deaths) => self.hear_of_deaths(deaths, effects),
+            order::Kind::Event(event) => effects.push(Effect::RaiseEvent(event)),
             order::Kind::Undo(undo) => self.files.undo = Some(undo),
             order::Kind::Deliver(deliver) => {
                 if [SIGSTOP as i32, SIGCONT as i32].contains(&deliver.signal) {
@@ -453,7 +456,12 @@ impl RankSet {
     /// Whether the share has been told to stop, or has had a failure after which it is sure to be.
     pub fn is_ending(&self) -> bool {
         let mut failures = self.summary.failures.iter();
-        self.stopping != Stopping::No || failures.any(|it| !self.tolerated.contains(&it.kind()))
+        self.is_stopped() || failures.any(|it| !self.tolerated.contains(&it.kind()))
+    }
+
+    /// Whether the ranks have been told to stop, or killed.
+    fn is_stopped(&self) -> bool {
+        self.stopping != Stopping::No
     }
 
     /// Moves to the phase `to`, if the share is in the phase `from`.
@@ -489,11 +497,9 @@ impl RankSet {
         self.summarise();
         self.reported = Some(self.summary.clone());
         self.report_at = None;
-        let report = pb::Report {
-            wired_up: self.ranks.any_spoke,
-            ranks: self.ranks.take_changes(),
-            ..self.summary.clone()
-        };
+        let (ranks, deaths) = self.ranks.take_changes(&self.deaths.outlived);
+        let report =
+            pb::Report { wired_up: self.ranks.any_spoke, ranks, deaths, ..self.summary.clone() };
         effects.push(Effect::Send(news::Kind::Report(report)));
     }
 }

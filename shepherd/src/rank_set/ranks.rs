@@ -16,13 +16,19 @@ use mpictl_proto::v1::{self as pb, FailureKind, RankState};
 
 use super::{Ending, RankEvent};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Rank {
     status: pb::RankStatus,
     /// It failed while alive, so however it ends, it did not end well.
     at_fault: bool,
     /// Its world was given up, so however it ends, it is no failure.
     cancelled: bool,
+    /// It has connected through PMIx.
+    joined: bool,
+    /// Why it is being killed, in a job that goes on without it.
+    cause_of_end: Option<pb::Verdict>,
+    /// How it died, if the job goes on without it.
+    death: Option<pb::Verdict>,
 }
 
 #[derive(Debug, Default)]
@@ -41,7 +47,7 @@ pub(super) struct Ranks {
 impl Ranks {
     pub fn add(&mut self, process: ProcessId) {
         let status = pb::RankStatus { process: Some(process.into()), ..Default::default() };
-        self.slots.push(Rank { status, at_fault: false, cancelled: false });
+        self.slots.push(Rank { status, ..Rank::default() });
     }
 
     pub fn next_unstarted(&self) -> Option<usize> {
@@ -54,6 +60,29 @@ impl Ranks {
 
     pub fn slot_of(&self, pid: u32) -> Option<usize> {
         self.live.get(&pid).copied()
+    }
+
+    pub fn status(&self, slot: usize) -> Option<pb::RankStatus> {
+        self.slots.get(slot).map(|rank| rank.status)
+    }
+
+    pub fn has_joined(&self, slot: usize) -> bool {
+        self.slots[slot].joined
+    }
+
+    pub fn pids_without_pmix(&self, world: u32) -> impl Iterator<Item = u32> {
+        let is_wanted = move |slot: usize| self.world_of(slot) == world && !self.has_joined(slot);
+        self.live.iter().filter(move |(_, slot)| is_wanted(**slot)).map(|(pid, _)| *pid)
+    }
+
+    /// Makes this the verdict on a live rank's end, however that comes.
+    pub fn blame_end_on(&mut self, slot: usize, verdict: pb::Verdict) {
+        self.slots[slot].cause_of_end.get_or_insert(verdict);
+    }
+
+    /// Has a rank's death reported with its status.
+    pub fn record_death(&mut self, slot: usize, verdict: pb::Verdict) {
+        self.slots[slot].death = Some(verdict);
     }
 
     pub fn all_finished(&self) -> bool {
@@ -107,8 +136,20 @@ impl Ranks {
         self.changed.extend(0..self.slots.len());
     }
 
-    pub fn take_changes(&mut self) -> Vec<pb::RankStatus> {
-        mem::take(&mut self.changed).into_iter().map(|slot| self.slots[slot].status).collect()
+    /// Takes the ranks that have changed, and the deaths among them.
+    pub fn take_changes(
+        &mut self,
+        outlived: &BTreeSet<ProcessId>,
+    ) -> (Vec<pb::RankStatus>, Vec<pb::Death>) {
+        let changed = mem::take(&mut self.changed);
+        let ranks = || changed.iter().map(|slot| &self.slots[*slot]);
+        let dead = ranks().filter(|rank| rank.death.is_some());
+        let deaths = dead.map(|it| pb::Death {
+            process: it.status.process,
+            verdict: it.death.clone(),
+            outlived: outlived.contains(&it.status.process.into()),
+        });
+        (ranks().map(|rank| rank.status).collect(), deaths.collect())
     }
 
     /// Takes in what a rank has done, and returns its failure if that is one. Nothing that a rank does
@@ -120,7 +161,8 @@ impl Ranks {
         stopped: bool,
         node: &NodeName,
     ) -> Option<(FailureKind, pb::Verdict)> {
-        let Rank { status, at_fault, cancelled } = self.slots.get_mut(slot)?;
+        let Rank { status, at_fault, cancelled, joined, cause_of_end, .. } =
+            self.slots.get_mut(slot)?;
         let stopped = stopped || *cancelled;
         let state = status.state();
         let in_turn = match event {
@@ -152,7 +194,7 @@ impl Ranks {
             }
             RankEvent::Joined => {
                 *status.later_programs.get_or_insert(0) += u64::from(status.barriers > 0);
-                status.barriers = status.barriers.max(1);
+                (status.barriers, *joined) = (status.barriers.max(1), true);
                 status.set_state(RankState::WiringUp);
                 None
             }
@@ -177,7 +219,9 @@ impl Ranks {
             }
             RankEvent::Exited(exit) => {
                 self.live.remove(&who.pid);
-                let verdict = describe_exit(who, state, exit.ending).filter(|_| !stopped);
+                let verdict =
+                    cause_of_end.take().or_else(|| describe_exit(who, state, exit.ending));
+                let verdict = verdict.filter(|_| !stopped);
                 status.set_state(match (verdict.is_some() || *at_fault, stopped) {
                     (true, _) => RankState::ErrorFinished,
                     (false, true) => RankState::Killed,

@@ -202,12 +202,14 @@ fn a_failure_after_finalizing_is_kept_but_is_not_fatal() {
 
 #[test]
 fn only_the_coordinator_says_which_failures_let_more_ranks_start() {
-    for (tolerated, starts) in [(vec![], false), (vec![FailureKind::RankEnded], true)] {
+    let cases = [(vec![], (1, 0, false)), (vec![FailureKind::RankEnded], (0, 1, true))];
+    for (tolerated, expected) in cases {
         let mut rig = Rig::new(&[(0, 2)], None);
         rig.share.tolerated = tolerated;
         rig.start_one();
         rig.rank(0, exited(3));
-        assert_eq!((rig.report.failures.len(), rig.start_one()), (1, starts));
+        let (failures, deaths) = (rig.report.failures.len(), rig.report.deaths.len());
+        assert_eq!((failures, deaths, rig.start_one()), expected);
     }
 }
 

@@ -1,13 +1,14 @@
 //! Joins the ranks' PMI sockets to one server for each world, and turns what the servers find into
 //! events for the rank set.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use mpictl_common::ids::ProcessId;
 use mpictl_common::verdict;
 use mpictl_pmi::{Answer, Effect, Request, Server, Ticket, World};
 use mpictl_proto::v1 as pb;
@@ -41,6 +42,8 @@ pub struct PmiHost {
     /// Each rank's socket, by slot.
     sockets: Vec<RankSocket>,
     buffer: Vec<u8>,
+    /// The dead ranks of each world, which may not have been added yet.
+    dead: BTreeMap<u32, BTreeSet<u32>>,
     pub topology: Topology,
     /// Events for the rank set, which the caller takes.
     pub events: Vec<Event>,
@@ -55,6 +58,7 @@ impl PmiHost {
             worlds: BTreeMap::new(),
             sockets: Vec::new(),
             buffer: vec![0; READ_BYTES],
+            dead: BTreeMap::new(),
             topology: Topology::default(),
             events: Vec::new(),
             requests: Vec::new(),
@@ -69,6 +73,34 @@ impl PmiHost {
         let mut server = Server::new(world);
         preput.iter().for_each(|pair| server.preput(&pair.name, &pair.value));
         self.worlds.insert(number, WorldServer { server, first_slot });
+        self.serve_dead_list(number);
+    }
+
+    /// Adds to the dead that ranks can ask about.
+    pub fn list_dead(&mut self, processes: &[ProcessId]) {
+        for process in processes {
+            self.dead.entry(process.world).or_default().insert(process.rank);
+        }
+        for same_world in processes.chunk_by(|a, b| a.world == b.world) {
+            self.serve_dead_list(same_world[0].world);
+        }
+    }
+
+    /// Lets a world's ranks ask which of them are dead. Until one is, the key is not found, since MPICH cannot
+    /// read an empty value.
+    fn serve_dead_list(&mut self, world: u32) {
+        if let Some((hosted, dead)) = self.worlds.get_mut(&world).zip(self.dead.get(&world)) {
+            hosted.server.list_dead(dead.iter().copied());
+        }
+    }
+
+    /// Lets barriers end without a local rank.
+    pub fn drop_rank(&mut self, slot: usize) -> io::Result<()> {
+        let (world, mut effects) = (self.sockets[slot].world, Vec::new());
+        if let Some(hosted) = self.worlds.get_mut(&world) {
+            hosted.server.drop_rank(slot - hosted.first_slot, &mut effects);
+        }
+        self.carry_out(world, effects)
     }
 
     /// Makes a rank's socket, and returns the rank's end of it.

@@ -89,6 +89,7 @@ impl StagerProcess {
                 shares: plan::runs(plan).map(|(share, _)| share + 1).max().unwrap_or(1),
                 size: plan::runs(plan).map(|(_, ranks)| ranks.end).max().unwrap_or(0),
                 salvage: None,
+                committer: 0,
                 unpacked_archives: setup.container.clone().unwrap_or_default().unpacked_archives,
             },
             env: spec.storage_env.iter().chain(env).chain(&setup.staging_env).cloned().collect(),
@@ -105,6 +106,11 @@ impl StagerProcess {
     /// Ends the present step, and makes `step` the next. Call `pump` before the next wait.
     pub fn begin(&mut self, step: Option<StageStep>) {
         (self.step, self.child) = (step, None);
+    }
+
+    /// Names the share that commits the results which all shares write to, in the steps that follow.
+    pub fn set_committer(&mut self, share: u32) {
+        self.task.committer = share;
     }
 
     /// Has the steps that follow make partial results.

@@ -10,15 +10,18 @@ use mpictl_proto::v1::from_sidecar::Message as FromSidecar;
 use mpictl_proto::v1::{self as pb, CollectiveKind, answer, request};
 use prost::Message;
 
+use super::dead_clients::DeadClients;
 use super::ffi::{
     DataFn, DoneFn, FoundFn, Info, InfosFn, Proc, Reply, SpawnedFn, Status, Upcall, Value,
     port_guard,
 };
 use super::parts::{Joined, PartCodec, PartsError};
-use super::{ShepherdWriter, names, ports, spawn, worlds};
+use super::{ShepherdWriter, events, names, ports, spawn, worlds};
 
 /// The largest request, or posted data of one rank. Each crosses the control link as one message.
 const MAX_MESSAGE_BYTES: usize = 2 << 20;
+/// The largest event that is carried to other nodes.
+const MAX_EVENT_BYTES: usize = 64 << 10;
 const ENDPOINTS: &str = "pmix.grp.endpt";
 const OTHER_JOB: &str = "a rank called MPI_Comm_connect with another job's port, and Open MPI can connect only within \
                          one; start both programs as one job, with `run --programs` or MPI_Comm_spawn";
@@ -56,13 +59,20 @@ struct Pending {
 pub struct UpcallHandler {
     id: AttemptId,
     parts: PartCodec,
+    /// There is none unless the job goes on without ranks that die.
+    pub dead_clients: Option<DeadClients>,
     shepherd: Arc<ShepherdWriter>,
     pending: Mutex<Pending>,
 }
 
 impl UpcallHandler {
-    pub fn new(id: AttemptId, parts: PartCodec, shepherd: Arc<ShepherdWriter>) -> Self {
-        Self { id, parts, shepherd, pending: Mutex::default() }
+    pub fn new(
+        id: AttemptId,
+        parts: PartCodec,
+        dead_clients: Option<DeadClients>,
+        shepherd: Arc<ShepherdWriter>,
+    ) -> Self {
+        Self { id, parts, dead_clients, shepherd, pending: Mutex::default() }
     }
 
     /// Passes an upcall on to the shepherd. It runs on the library's thread.
@@ -77,7 +87,20 @@ impl UpcallHandler {
             Upcall::Connected(_) if !port_guard::has_admitted_a_client() => FromSidecar::Failure(
                 "this PMIx library's port cannot be closed to other users; choose another with MPICTL_PMIX_LIBRARY".into(),
             ),
-            Upcall::Connected(proc) => FromSidecar::Connected(process(proc)?.into()),
+            Upcall::Connected(proc) => {
+                self.set_connected(process(proc)?, true);
+                FromSidecar::Connected(process(proc)?.into())
+            }
+            Upcall::Disconnected(proc) => {
+                self.set_connected(process(proc)?, false);
+                return Ok(());
+            }
+            Upcall::Raised(_) if self.dead_clients.is_none() => return Ok(()),
+            Upcall::Raised(event) => match events::to_message(self.id, *event) {
+                Some(event) if event.encoded_len() <= MAX_EVENT_BYTES => FromSidecar::Event(event),
+                Some(_) => return Err(Status::BAD_PARAMETER),
+                None => return Ok(()),
+            },
             Upcall::Finalized(proc) => FromSidecar::Finalized(process(proc)?.into()),
             Upcall::Aborted(proc, code) => {
                 FromSidecar::Aborted(pb::PmixAbort { process: Some(process(proc)?.into()), code })
@@ -226,6 +249,12 @@ impl UpcallHandler {
             (PendingRequest::Spawn(reply), _) => reply.send(Status::FAILED_TO_LAUNCH, ""),
         }
         Ok(())
+    }
+
+    fn set_connected(&self, process: ProcessId, is_connected: bool) {
+        if let Some(clients) = &self.dead_clients {
+            clients.set_connected(process, is_connected);
+        }
     }
 
     fn contribute(

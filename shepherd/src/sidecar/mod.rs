@@ -5,6 +5,8 @@
 //! library's thread turns upcalls into messages (`handler`), and the main thread reads what the
 //! shepherd sends.
 
+mod dead_clients;
+mod events;
 #[allow(unsafe_code)]
 mod ffi;
 mod handler;
@@ -31,6 +33,7 @@ use mpictl_common::verdict::EXIT_LAUNCHER;
 use mpictl_proto::v1::{self as pb, from_sidecar, to_sidecar};
 use tokio_util::codec::{Decoder, Encoder};
 
+use self::dead_clients::DeadClients;
 use self::ffi::{Library, LibraryError};
 use self::handler::UpcallHandler;
 use self::worlds::WorldRegistry;
@@ -74,16 +77,20 @@ pub fn main() -> ExitCode {
 }
 
 fn serve(mut reader: ShepherdReader, shepherd: &Arc<ShepherdWriter>) -> Result<(), SidecarError> {
-    use to_sidecar::Message::{Answer, Fetch, Release, Setup, World};
+    use to_sidecar::Message::{Answer, Death, Event, Fetch, Release, Setup, World};
     let Some(Setup(setup)) = reader.next()? else { return Ok(()) };
     let id =
         AttemptId::try_from(&setup.id.clone().unwrap_or_default()).map_err(io::Error::other)?;
     let library = Library::load(OsStr::from_bytes(&setup.library))?;
     let codec = parts::PartCodec::new(&setup, library.version_numbers().0);
+    let dead_clients = setup.outlives_ranks.then(|| DeadClients::new(id, library));
     let worlds = WorldRegistry { id, setup };
-    let handler = Arc::new(UpcallHandler::new(id, codec, Arc::clone(shepherd)));
+    let handler = Arc::new(UpcallHandler::new(id, codec, dead_clients, Arc::clone(shepherd)));
     let for_library = Arc::clone(&handler);
     library.serve(&worlds.server_settings(), Box::new(move |upcall| for_library.handle(upcall)))?;
+    if worlds.setup.outlives_ranks {
+        library.watch_connections();
+    }
     let port = ffi::port_guard::port().map_err(SidecarError::Port)?;
     ffi::port_guard::check_accepts(port).map_err(SidecarError::Port)?;
     while let Some(message) = reader.next()? {
@@ -96,6 +103,13 @@ fn serve(mut reader: ShepherdReader, shepherd: &Arc<ShepherdWriter>) -> Result<(
             Release(release) => handler.release(release)?,
             Answer(answer) => handler.answer(answer)?,
             Fetch(process) => library.fetch(worlds::proc(id, process.into()))?,
+            Death(death) => {
+                library.raise(&events::of_death(id, worlds.setup.share, &death))?;
+                if let Some(clients) = &handler.dead_clients {
+                    clients.died(death.process.into());
+                }
+            }
+            Event(event) => library.raise(&events::from_message(id, event))?,
         }
     }
     Ok(())

@@ -147,7 +147,7 @@ impl StepRunner<'_> {
 
     /// Tells whether this share commits the results that all shares write to.
     fn is_committer(&self) -> bool {
-        self.task.share == self.task.salvage.map_or(0, |salvage| salvage.committer)
+        self.task.share == self.task.salvage.map_or(self.task.committer, |it| it.committer)
     }
 
     /// Adds the file that marks a result as partial, unless the result has one.

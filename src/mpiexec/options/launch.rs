@@ -6,8 +6,8 @@ use super::{Row, accepted, applied, refused};
 use crate::mpiexec::arguments::{Request, Universe};
 use crate::mpiexec::values::{choose, count, set, time_limit};
 
-const RESTART: &str = "a failed rank ends the job; `mpictl run --restarts N --restart-on any` \
-    starts it again";
+const RESTART: &str = "no rank is started again alone; --with-ft ulfm goes on without it, and \
+    `mpictl run --restarts N --restart-on any` starts the job again";
 const STANDING: &str = "start a standing cluster with `mpictl coordinator` and `mpictl agent`, and \
     choose it with --profile";
 const DEBUG: &str = "run the ranks under a debugger, as in `mpiexec -n 2 gdb -batch -ex run -ex bt \
@@ -50,13 +50,15 @@ pub const ROWS: &[Row] = &[
     accepted("demux topolib", 1, Hydra),
     accepted("q quiet show-progress no-ready-msg enable-instant-on-support", 0, OpenMpi),
     accepted("d debug-devel debug-daemons debug-daemons-file leave-session-attached", 0, OpenMpi),
-    // These ask for what mpictl always does.
-    accepted("enable-auto-cleanup", 0, Hydra),
+    // These two ask for what mpictl always does.
     accepted("disable-recovery set-sid", 0, OpenMpi),
-    applied("with-ft", 1, OpenMpi, |_, values| {
-        choose(&values.text()?, &[("no", ()), ("false", ())]).map_err(|_| RESTART.into())
+    applied("enable-auto-cleanup", 0, Hydra, |line, _| set(&mut line.all.outlives_ranks, false)),
+    applied("disable-auto-cleanup", 0, Hydra, |line, _| set(&mut line.all.outlives_ranks, true)),
+    applied("with-ft", 1, OpenMpi, |line, values| {
+        let on = ["ulfm", "mpi", "yes", "true"].map(|word| (word, true));
+        let words = [&on[..], &[("no", false), ("false", false)]].concat();
+        set(&mut line.all.outlives_ranks, choose(&values.text()?, &words)?)
     }),
-    refused("disable-auto-cleanup", 0, Hydra, RESTART),
     refused("enable-recovery continuous", 0, OpenMpi, RESTART),
     refused("max-restarts", 1, OpenMpi, RESTART),
     refused(

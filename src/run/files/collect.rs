@@ -49,7 +49,9 @@ impl Collector {
         let outputs = &spec.message().files.as_ref()?.outputs;
         let all = files::destinations(outputs, spec.size()).filter_map(|text| text.parse().ok());
         let (remote, local): (Vec<_>, Vec<_>) = all.partition(Uri::is_reached_by_nodes);
-        let writer = Arc::new(Mutex::new(ResultWriter::new(job, spec.size(), outputs)));
+        let mut writer = ResultWriter::new(job, spec.size(), outputs);
+        writer.may_lack_ranks = spec.node_range().is_some() || spec.min_ranks().is_some();
+        let writer = Arc::new(Mutex::new(writer));
         let (attempt, attempts) = watch::channel(1);
         let task =
             (!local.is_empty()).then(|| receive(clients, attempts, job, Arc::clone(&writer)));

@@ -19,7 +19,10 @@ use super::collect::{JobEnd, unsettled};
 pub struct ResultWriter {
     /// The latest attempt that has been heard of. All drafts and claims are its own.
     attempt: AttemptId,
+    /// The most ranks that an attempt can have.
     ranks: u32,
+    /// An attempt may end with fewer, so a result for each of them is not to be expected.
+    pub may_lack_ranks: bool,
     /// The job's outputs that are meant for this host, by their index in its specification.
     outputs: HashMap<u32, pb::StagedOutput>,
     storages: Storages,
@@ -44,6 +47,7 @@ impl ResultWriter {
         Self {
             attempt: AttemptId { job, attempt: 1 },
             ranks,
+            may_lack_ranks: false,
             outputs: (0..).zip(outputs.to_vec()).filter(is_for_client).collect(),
             storages: Storages::new(Duration::ZERO),
             drafts: HashMap::new(),
@@ -139,7 +143,7 @@ impl ResultWriter {
     fn is_whole(&self) -> bool {
         let results = self.outputs.values().map(|it| files::results(it, 0..self.ranks).len());
         let committed = self.drafts.values().filter(|it| matches!(it, DraftState::Committed));
-        committed.count() == results.sum::<usize>()
+        committed.count() == if self.may_lack_ranks { self.drafts.len() } else { results.sum() }
     }
 
     fn forget_drafts(&mut self) {

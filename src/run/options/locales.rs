@@ -36,7 +36,7 @@ impl Options {
         variables: &[(OsString, OsString)],
         profiles: &Profiles,
     ) -> Result<Launch, Failure> {
-        if self.layout.ranks.or(self.layout.ppn).or(self.layout.nodes).is_some() {
+        if self.layout.ranks.or(self.layout.ppn).is_some() || self.layout.nodes.is_some() {
             return Err(Failure::usage(
                 "--locales places the job: leave out -n, --ppn and --nodes",
             ));
@@ -44,7 +44,8 @@ impl Options {
         if self.layout.programs {
             return Err(Failure::usage("a Chapel job has one program: leave out --programs"));
         }
-        (self.layout.ranks, self.layout.nodes) = (Some(locales), Some(nodes));
+        (self.layout.ranks, self.layout.nodes) =
+            (Some(locales), Some(super::NodeCount::Exactly(nodes)));
         if self.place(profiles)?.node_kind() == NodeKind::ThisProcess {
             if i64::from(nodes) > MAX_LOCAL_AGENTS {
                 return Err(Failure::usage(format!(

@@ -9,7 +9,7 @@ use clap::{Args, Parser};
 use mpictl_common::hosts::{self, Hosts};
 use mpictl_proto::v1 as pb;
 
-use super::{Options, parse_allowing_np, rank_count};
+use super::{NodeCount, Options, parse_allowing_np, rank_count};
 use crate::failure::Failure;
 use crate::run::environment::{self, Assignment};
 use crate::run::named_hosts;
@@ -63,6 +63,12 @@ impl Options {
         let first = first.ok_or_else(|| Failure::usage("a program is missing before the :"))?;
         let later: Vec<_> = commands.map(later_program).collect::<Result<_, _>>()?;
 
+        let is_elastic = matches!(layout.nodes, Some(NodeCount::Between(..)));
+        if is_elastic && (layout.ranks.is_some() || !later.is_empty()) {
+            return Err(Failure::usage(
+                "with --nodes MIN:MAX, each node runs --ppn ranks of one program: leave out -n and --programs",
+            ));
+        }
         let shared = layout.hosts.read(layout.ppn)?;
         let slots = |hosts: &Hosts| hosts.slots().try_into().unwrap_or(u32::MAX);
         let ranks = match (layout.ranks, &shared) {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::edge_node::{CLUSTER, EdgeNode};
+use crate::rig::regrowth::lose_a_node_and_grow_back;
 use crate::rig::{HOLD, Library, assert_mentions, programs, skip, wait_for};
 
 /// The hosts of the nodes that the lines name after `before`.
@@ -166,6 +167,23 @@ fn a_lost_container_is_replaced_under_restarts() {
         &outcome.stderr,
         &["killed with SIGKILL (exit status 137)", "starting attempt 2 of 2"],
     );
+    edge.assert_ended("SUCCEEDED");
+}
+
+#[test]
+fn a_job_goes_on_without_a_container_and_grows_into_another() {
+    let Some(edge) = EdgeNode::new() else { return };
+    let run = edge.run("--set coordinator.node-timeout=20s");
+    lose_a_node_and_grow_back(run, || edge.kill_container("yarn-worker"));
+}
+
+#[test]
+fn an_elastic_job_starts_with_the_containers_that_it_can_get() {
+    let Some(edge) = EdgeNode::new() else { return };
+    let sizes =
+        edge.run("--nodes 1:9 --distinct-hosts").sh("echo $MPICTL_SIZE").finish().finished();
+    let size = sizes.lines().count();
+    assert!(size < 9 && sizes == format!("{size}\n").repeat(size), "{sizes}");
     edge.assert_ended("SUCCEEDED");
 }
 

@@ -36,9 +36,9 @@ pub fn explains_failure(fault: &Fault, job: &Job, attempt: u64, message: &str) -
     let had_started = job.starts().iter().any(|it| it.attempt == attempt && it.node == node);
     // A rank of Open MPI may notice that its peer is dead before mpictl does, and fail first.
     let peer_noticed = job.work == Work::Pmix && message.starts_with("rank ");
+    let has_short_lease = job.restartable || job.work == Work::Outliving;
     match (fault.kind.action, fault.host) {
-        // Only a job with a restart left has the short lease.
-        (Kill | Freeze, COORDINATOR) => is_long && job.restartable && (any_lost || peer_noticed),
+        (Kill | Freeze, COORDINATOR) => is_long && has_short_lease && (any_lost || peer_noticed),
         (Cut, COORDINATOR) => is_long && (any_lost || peer_noticed || client_lost),
         (Cut, CLIENT) => is_long && client_lost,
         (FillDisk, COORDINATOR) => is_lost_cause(message),

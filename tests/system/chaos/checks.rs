@@ -64,6 +64,7 @@ impl JobCheck<'_> {
         assert!(agrees, "`run` of {} exited with {}: {}", job.name, answer.code, answer.stderr);
 
         let attempt = status["attempt"].as_u64().unwrap_or(1);
+        self.explain_deaths(status, attempt);
         self.explain_restarts(status, attempt);
         let finished = self.check_verdict(status, attempt).then_some(attempt);
         self.check_results(finished);
@@ -93,16 +94,42 @@ impl JobCheck<'_> {
 
     /// Finds the fault behind each attempt before the last.
     fn explain_restarts(&mut self, status: &Value, last_attempt: u64) {
-        assert!(self.job.restartable || last_attempt == 1, "a job restarted unasked: {status}");
+        let mut last_allowed = if self.job.restartable { 101 } else { 1 };
         for attempt in 1..last_attempt {
-            let ending = format!("; starting attempt {} of 101", attempt + 1);
-            let mut notices = status["notices"].as_array().unwrap().iter();
-            let cause = notices.find_map(|notice| notice.as_str()?.strip_suffix(&ending));
-            self.blame(
-                attempt,
-                cause.unwrap_or_else(|| panic!("a restart has no notice: {status}")),
-            );
+            let ending = format!("; starting attempt {} of ", attempt + 1);
+            let notice = notices(status).find_map(|notice| notice.split_once(&ending));
+            let (cause, most) =
+                notice.unwrap_or_else(|| panic!("a restart has no notice: {status}"));
+            if self.job.work == Work::Elastic && cause.contains(", and can have ") {
+                last_allowed += 1;
+                self.tally.add(Section::Other, "attempts that were stopped to grow", 1);
+            } else {
+                self.blame(attempt, cause);
+            }
+            assert!(most == last_allowed.to_string(), "the restarts are miscounted: {status}");
         }
+        assert!(last_attempt <= last_allowed, "a job restarted unasked: {status}");
+    }
+
+    /// Finds a fault behind each node that the job went on without.
+    fn explain_deaths(&mut self, status: &Value, last_attempt: u64) {
+        for (cause, _) in notices(status).filter_map(|it| it.split_once("; going on without ")) {
+            let explains =
+                |fault| (1..=last_attempt).any(|it| explains_failure(fault, self.job, it, cause));
+            let is_explained = self.is_own_death(cause) || self.faults.iter().any(explains);
+            assert!(
+                self.job.work == Work::Outliving && is_explained,
+                "nothing explains {cause:?}: {status}"
+            );
+            self.tally.add(Section::Other, "deaths and losses that were outlived", 1);
+        }
+    }
+
+    /// Whether a message tells of the rank that kills itself.
+    fn is_own_death(&self, message: &str) -> bool {
+        self.job.work == Work::Outliving
+            && message.starts_with(&format!("rank {} on ", self.job.ranks - 1))
+            && message.contains("SIGKILL")
     }
 
     /// Checks that the verdict has a cause, and returns whether the job finished well.
@@ -131,6 +158,10 @@ impl JobCheck<'_> {
 
     /// Finds a fault that can have made the attempt fail with this message.
     fn blame(&mut self, attempt: u64, message: &str) {
+        // The other ranks had been lost, and those losses are explained.
+        if self.is_own_death(message) && message.ends_with("leaves no rank") {
+            return;
+        }
         let explains = |fault: &Fault| explains_failure(fault, self.job, attempt, message);
         let repeating = self.faults.iter().position(|it| can_repeat(it) && explains(it));
         let Some(index) = repeating.or_else(|| self.faults.iter().position(explains)) else {
@@ -171,9 +202,26 @@ impl JobCheck<'_> {
     /// Checks that no line is lost or repeated, and that the attempt that finished has all of its lines.
     fn check_output(&mut self, output: &str, finished: Option<u64>) {
         let job = self.job;
-        let ranks = job.ranks + if job.work == Work::Spawn { SPAWNED_RANKS } else { 0 };
+        let status = job.shown.as_ref().unwrap();
+        let ranks = match job.work {
+            Work::Spawn => job.ranks + SPAWNED_RANKS,
+            Work::Elastic => status["size"].as_u64().unwrap() as usize,
+            _ => job.ranks,
+        };
         match (job.work, finished) {
             (Work::Pmix, _) => check_open_mpi_output(job, output, finished.is_some()),
+            (Work::Outliving, Some(attempt)) => {
+                let has_ended = |rank: usize| {
+                    let own = format!("{attempt} {rank} ");
+                    output.lines().any(|line| line.starts_with(&own) && line.ends_with(" end"))
+                };
+                // A list of jobs has no ranks, so the notices say who has died.
+                let losses =
+                    notices(status).filter(|it| it.contains("; going on without rank")).count();
+                let ended = (0..ranks).filter(|rank| has_ended(*rank)).count();
+                assert!(ended > 0 && ended + losses + 1 >= ranks, "{ended} ranks ended: {status}");
+                assert_no_line_lost(output, attempt, ended);
+            }
             (_, Some(attempt)) => _ = assert_no_line_lost(output, attempt, ranks),
             (_, None) => _ = assert_no_line_lost(output, 0, 0),
         }
@@ -199,6 +247,10 @@ impl JobCheck<'_> {
             self.tally.add(Section::Other, "signals that reached a rank", 1);
         }
     }
+}
+
+fn notices(status: &Value) -> impl Iterator<Item = &str> {
+    status["notices"].as_array().unwrap().iter().filter_map(Value::as_str)
 }
 
 /// Removes the copies that nodes keep after a failed upload, as the user would. Only a job that tells of them may

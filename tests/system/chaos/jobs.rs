@@ -31,13 +31,17 @@ pub enum Work {
     Spawn,
     /// Two ranks of Open MPI wire up through PMIx, and reduce at the start and at the end.
     Pmix,
+    /// They pass barriers and write lines, without the last rank, which kills itself, and without lost nodes.
+    Outliving,
+    /// They pass barriers and write lines on as many nodes as can be had, and restart to take more.
+    Elastic,
 }
 
 /// Jobs take their work from this list in turn. Spawns are far apart, so that parents never hold all the cores
 /// while they wait for their children.
-pub const TURNS: [Work; 8] = {
+pub const TURNS: [Work; 10] = {
     use Work::*;
-    [Staging, Barriers, Spawn, Staging, Pmix, Barriers, Staging, Spawn]
+    [Staging, Outliving, Barriers, Spawn, Elastic, Staging, Pmix, Barriers, Staging, Spawn]
 };
 
 /// A job that the test has submitted, and what the test knows about it.
@@ -47,7 +51,7 @@ pub struct Job {
     /// Holds the job's input, its results, the file that halts it, and the record of its ranks' starts.
     pub dir: PathBuf,
     pub work: Work,
-    /// The size of world 0.
+    /// The size of world 0, at its largest.
     pub ranks: usize,
     pub detached: bool,
     pub restartable: bool,
@@ -78,13 +82,20 @@ impl Job {
         let (detached, restartable) = (random.bool() && work != Work::Staging, random.bool());
 
         let run = if detached { user.mpictl("run --detach") } else { user.run("") };
+        let nodes = if work == Work::Elastic { "--grow-after 2s --nodes 1:" } else { "--nodes " };
         let run = run
-            .words(&format!("--name {name} --nodes {ranks} --queue-timeout 1h"))
+            .words(&format!("--name {name} {nodes}{ranks} --queue-timeout 1h"))
             .words(if restartable { "--restarts 100 --restart-on any" } else { "" });
         let (starts, halt) = (format!("{name}/starts"), format!("{name}/halt"));
         let busy = format!("pace=100 busy={halt} finalize");
         let (options, program, steps) = match work {
             Work::Barriers => (String::new(), pmi_client(), format!("notice init fill=200 {busy}")),
+            Work::Elastic => (String::new(), pmi_client(), format!("notice init {busy}")),
+            Work::Outliving => {
+                let steps =
+                    format!("notice init {}:raise=9 pace=100 outlive={halt} finalize", ranks - 1);
+                ("--on-rank-failure continue".to_owned(), pmi_client(), steps)
+            }
             Work::Staging => {
                 let mut input = vec![0; random.usize(..MAX_INPUT_BYTES)];
                 random.fill(&mut input);

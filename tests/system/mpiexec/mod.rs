@@ -112,7 +112,7 @@ fn bad_input_is_named_and_starts_nothing() {
     sandbox.write("hosts", "a:2\r\nb slots=many\r\n");
     for (options, mentions) in [
         ("--colour red", &["--colour", "-help"][..]),
-        ("-disable-auto-cleanup", &["-disable-auto-cleanup"]),
+        ("--with-ft sometimes", &["--with-ft", "ulfm"]),
         ("-launcher manual", &["-launcher", "manual"]),
         ("-f hosts", &["hosts:2", "many"]),
         ("-f missing", &["missing", "No such file"]),

@@ -76,13 +76,14 @@ fn every_option_of_open_mpi_5_has_a_row() {
 fn one_refusal_lists_every_bad_option_with_its_remedy() {
     let sandbox = Sandbox::new();
     sandbox.write("programs", "-n 1 true\n\n-n none -enable-x true\n");
-    let line = "--xterm 0 --colour red -n 2 --stdin all --with-ft ulfm touch ran : --app programs";
+    let line =
+        "--xterm 0 --colour red -n 2 --stdin all --max-restarts 2 touch ran : --app programs";
     let outcome = mpiexec(&sandbox, line).finish();
     let expected = [
         ["--xterm", "xterm -e"],
         ["--colour", "-help"],
         ["--stdin", "\"all\""],
-        ["--with-ft", "--restarts"],
+        ["--max-restarts", "--restarts"],
         ["programs:3: -n", "\"none\""],
         ["programs:3: -enable-x", "DISPLAY"],
     ];

@@ -226,6 +226,13 @@ impl Outcome {
         self.text()
     }
 
+    /// Returns the stdout of a command that exited with 0, whatever it said on stderr.
+    #[track_caller]
+    pub fn finished(&self) -> String {
+        assert_eq!(self.code, 0, "{}", self.stderr);
+        self.text()
+    }
+
     /// Checks for success and returns the lines of stdout sorted, since ranks print in any order.
     #[track_caller]
     pub fn sorted_lines(&self) -> Vec<String> {

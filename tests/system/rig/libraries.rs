@@ -26,6 +26,8 @@ pub enum Library {
     IntelMpi,
     /// Slurm's PMI-2 client, which is not an MPI library.
     SlurmPmi2,
+    /// The distribution's PMIx client, which is not one either.
+    SystemPmix,
 }
 
 impl Library {
@@ -60,7 +62,9 @@ impl Library {
             Self::OpenMpi5 | Self::OpenMpi5WithPmix6 => "openmpi-5",
             Self::Mvapich => "mvapich-4",
             Self::IntelMpi => "impi_rt-2021",
-            Self::SystemMpich | Self::SystemOpenMpi | Self::SlurmPmi2 => return None,
+            Self::SystemMpich | Self::SystemOpenMpi | Self::SlurmPmi2 | Self::SystemPmix => {
+                return None;
+            }
         };
         Some(package_prefix(name))
     }
@@ -81,6 +85,13 @@ impl Library {
             Self::SystemOpenMpi => return Some(Command::new("mpicc.openmpi")),
             Self::SlurmPmi2 => {
                 return Path::new("/usr/include/slurm/pmi2.h").exists().then(|| linking("-lpmi2"));
+            }
+            Self::SystemPmix => {
+                let headers =
+                    format!("/usr/lib/{}-linux-gnu/pmix2/include", std::env::consts::ARCH);
+                let mut command = linking("-lpmix");
+                command.arg("-I").arg(&headers);
+                return Path::new(&headers).exists().then_some(command);
             }
             Self::Mpich5 | Self::OpenMpi4 | Self::OpenMpi5 | Self::Mvapich => {
                 Command::new(self.installed_prefix()?.join("bin/mpicc"))

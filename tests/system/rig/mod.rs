@@ -16,6 +16,7 @@ mod machine;
 mod network;
 mod processes;
 pub mod programs;
+pub mod regrowth;
 mod relay;
 mod sandbox;
 mod small_disk;

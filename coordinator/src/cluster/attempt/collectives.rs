@@ -1,5 +1,6 @@
 //! Completes barriers, fences and other collectives that span nodes. Each share sends one
 //! contribution, and the result is all of them joined. The protocol calls that result a release.
+//! A share whose participants are all dead is *excused*: it is not waited for, and is sent nothing.
 //!
 //! Nothing here is stored. After a restart it is rebuilt from what the shepherds offer again.
 
@@ -47,12 +48,17 @@ pub struct Collectives {
     series: BTreeMap<Vec<u8>, Series>,
     /// The bytes that `incoming` and `series` hold.
     memory: usize,
+    /// The shares that have had a death since collectives were last completed without the dead.
+    bereaved: BTreeSet<u32>,
     discarded: bool,
 }
 
 /// The collectives of one kind, tag and set of participants. They are numbered in sequence.
 struct Series {
+    id: pb::CollectiveId,
+    /// The shares that are waited for.
     members: BTreeSet<u32>,
+    excused: BTreeSet<u32>,
     open: BTreeMap<u64, OpenBarrier>,
     /// The newest result and its number. It is kept for a share whose link broke before it arrived.
     newest_result: (u64, BarrierData),
@@ -85,6 +91,7 @@ impl Collectives {
         share: u32,
         chunk: &pb::CollectiveChunk,
         plan_of: impl Fn(u32) -> Option<&'a pb::WorldPlan>,
+        is_excused: impl Fn(u32, &pb::CollectiveId) -> bool,
     ) -> Result<Option<BarrierResult>, CollectiveError> {
         if self.discarded {
             return Ok(None);
@@ -97,27 +104,49 @@ impl Collectives {
 
         let id = chunk.id.clone().unwrap_or_default();
         let known = self.series.len();
-        let series =
-            match self.series.entry(pb::CollectiveId { sequence: 0, ..id.clone() }.encode_to_vec())
-            {
-                Entry::Occupied(series) => series.into_mut(),
-                Entry::Vacant(_) if known >= MAX_SERIES => return Err(CollectiveError::TooMany),
-                Entry::Vacant(slot) => {
-                    let members = members(&id, plan_of).ok_or(CollectiveError::Stray)?;
-                    self.memory += slot.key().len() + members.len() * MEMBER_OVERHEAD;
-                    let (open, newest_result) = Default::default();
-                    slot.insert(Series { members, open, newest_result })
-                }
-            };
+        let series = match self
+            .series
+            .entry(pb::CollectiveId { sequence: 0, ..id.clone() }.encode_to_vec())
+        {
+            Entry::Occupied(series) => series.into_mut(),
+            Entry::Vacant(_) if known >= MAX_SERIES => return Err(CollectiveError::TooMany),
+            Entry::Vacant(slot) => {
+                let members = members(&id, plan_of).ok_or(CollectiveError::Stray)?;
+                self.memory += slot.key().len() * 2 + members.len() * MEMBER_OVERHEAD;
+                let (excused, members) = members.into_iter().partition(|it| is_excused(*it, &id));
+                let (open, newest_result) = Default::default();
+                slot.insert(Series { id: id.clone(), members, excused, open, newest_result })
+            }
+        };
         let before = series.data_bytes();
         let receivers =
             series.add(id.sequence, share, Part { data, has_release: chunk.has_release });
         self.memory = self.memory + series.data_bytes() - before;
-        Ok(receivers?.map(|shares| BarrierResult {
-            id,
-            data: series.newest_result.1.clone(),
-            shares,
-        }))
+        Ok(receivers?.map(|shares| series.result_for(shares)))
+    }
+
+    /// Notes that a rank of this share has died.
+    pub fn reconsider(&mut self, share: u32) {
+        self.bereaved.insert(share);
+    }
+
+    /// Stops waiting for the shares that are now excused, and returns the results that this completes.
+    pub fn excuse(
+        &mut self,
+        is_excused: impl Fn(u32, &pb::CollectiveId) -> bool,
+    ) -> Vec<BarrierResult> {
+        let (bereaved, mut results) = (std::mem::take(&mut self.bereaved), Vec::new());
+        for series in self.series.values_mut().take_while(|_| !bereaved.is_empty()) {
+            for share in bereaved.iter().filter(|share| is_excused(**share, &series.id)) {
+                series.excused.extend(series.members.take(share));
+            }
+            let before = series.data_bytes();
+            for sequence in series.open.keys().copied().collect::<Vec<_>>() {
+                results.extend(series.complete(sequence).map(|shares| series.result_for(shares)));
+            }
+            self.memory = self.memory + series.data_bytes() - before;
+        }
+        results
     }
 }
 
@@ -134,6 +163,9 @@ impl Series {
         share: u32,
         part: Part,
     ) -> Result<Option<Vec<u32>>, CollectiveError> {
+        if self.excused.contains(&share) {
+            return Ok(None);
+        }
         if !self.members.contains(&share) || self.open.len() > MAX_OPEN {
             return Err(CollectiveError::Stray);
         }
@@ -147,19 +179,32 @@ impl Series {
         if barrier.bytes > MAX_BYTES {
             return Err(TooLarge.into());
         }
-        if barrier.parts.len() < self.members.len() {
-            return Ok(None);
+        Ok(self.complete(sequence))
+    }
+
+    /// Makes a collective the newest result if every member has contributed, and returns who lacks it.
+    fn complete(&mut self, sequence: u64) -> Option<Vec<u32>> {
+        let barrier = self.open.get_mut(&sequence)?;
+        if barrier.parts.len() < self.members.len()
+            || !self.members.iter().all(|share| barrier.parts.contains_key(share))
+        {
+            return None;
         }
         let receivers = barrier
             .parts
             .iter()
-            .filter(|(_, part)| !part.has_release)
+            .filter(|(share, part)| !part.has_release && self.members.contains(share))
             .map(|(share, _)| *share)
             .collect();
         let parts = std::mem::take(&mut barrier.parts).into_values();
         self.newest_result = (sequence, BarrierData::new(parts.map(|part| part.data)));
         self.open.retain(|open, _| *open > sequence);
-        Ok(Some(receivers))
+        Some(receivers)
+    }
+
+    fn result_for(&self, shares: Vec<u32>) -> BarrierResult {
+        let (sequence, data) = self.newest_result.clone();
+        BarrierResult { id: pb::CollectiveId { sequence, ..self.id.clone() }, data, shares }
     }
 }
 

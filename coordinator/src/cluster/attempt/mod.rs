@@ -4,6 +4,7 @@
 
 mod barrier_data;
 mod collectives;
+mod deaths;
 mod leader;
 mod network;
 mod orders;
@@ -22,10 +23,11 @@ use mpictl_common::ids::{JobId, NodeName, ProcessId};
 use mpictl_common::plan;
 use mpictl_common::states::State;
 use mpictl_common::verdict::{self, Culprit};
-use mpictl_proto::v1::{self as pb, Milestone, ShareState};
+use mpictl_proto::v1::{self as pb, Milestone, RankState, ShareState};
 
 pub use self::barrier_data::{BarrierData, LargeResult};
 use self::collectives::Collectives;
+use self::deaths::Deaths;
 pub use self::orders::Instructions;
 use self::orders::SentOrders;
 use self::placement::{Placement, Reporting};
@@ -35,6 +37,7 @@ use self::results::{Results, ShareResults};
 pub use self::spawn::PendingSpawn;
 use self::world::World;
 use super::nodes::{LinkState, Nodes};
+use super::resources::Resources;
 use super::scheduler::JobPlacement;
 use super::{Part, Time};
 
@@ -61,6 +64,7 @@ pub struct Attempt {
     wire_up: WireUp,
     /// Whether a share has said that it deletes files which its ranks made.
     discards_files: bool,
+    deaths: Deaths,
     collectives: Collectives,
     requests: Requests,
     spawns: Vec<PendingSpawn>,
@@ -134,6 +138,7 @@ impl Attempt {
             stop_sent_at: None,
             wire_up: WireUp::NotYet(None),
             discards_files: false,
+            deaths: Deaths::default(),
             collectives: Collectives::default(),
             requests: Requests::default(),
             spawns: Vec::new(),
@@ -257,6 +262,7 @@ impl Attempt {
     pub fn has_stalled(&self) -> bool {
         self.progress == Progress::Running
             && self.quiet.len() == self.shares.len()
+            && self.lost_ranks_dead_at().is_none()
             && self.unlinked.is_empty()
             && self.shares.iter().any(|share| share.ranks.values().any(|it| !it.state().is_final()))
     }
@@ -284,6 +290,33 @@ impl Attempt {
     pub fn node_with_unknown_world(&self, number: u32, report: &pb::Report) -> Option<NodeName> {
         let share = self.share(number)?;
         (report.spawned_worlds as usize >= self.worlds.len()).then(|| share.node.clone())
+    }
+
+    /// How many ranks world 0 started with.
+    pub fn size(&self) -> u32 {
+        self.worlds.first().map_or(0, |world| plan::size(&world.plan))
+    }
+
+    /// Whether the ranks run, every node that is not lost has its link, and no rank of world 0 is done.
+    pub fn is_in_mid_run(&self) -> bool {
+        self.progress == Progress::Running
+            && self.unlinked.is_empty()
+            && self.shares.iter().all(|share| {
+                let is_done = |rank: &pb::RankStatus| {
+                    !rank.died && matches!(rank.state(), RankState::Finalized | RankState::Finished)
+                };
+                !share.ranks_of(0).any(is_done)
+            })
+    }
+
+    /// What the attempt has booked for world 0, on each of its nodes that is not lost.
+    pub fn holdings(&self) -> impl Iterator<Item = (&NodeName, Resources)> {
+        let shares = self.shares.iter().filter(|share| !share.is_lost());
+        shares.filter(|it| it.ranks_of(0).next().is_some()).map(|it| (&it.node, it.booking))
+    }
+
+    pub fn node_of(&self, number: u32) -> Option<&NodeName> {
+        self.share(number).map(|share| &share.node)
     }
 
     /// The node of each share, in order.
@@ -326,9 +359,9 @@ impl Attempt {
             let process = ProcessId::from(rank.process);
             let known = share.ranks.get_mut(&process).filter(|known| !known.state().is_final());
             let Some(known) = known else { continue };
-            *known = pb::RankStatus { process: known.process, ..*rank };
+            *known = pb::RankStatus { process: known.process, died: known.died, ..*rank };
             if let Some(world) = self.worlds.get_mut(process.world as usize) {
-                world.note(rank, number);
+                world.note(known, number);
             }
         }
         match &mut self.wire_up {
@@ -434,7 +467,9 @@ impl Attempt {
     /// Ends a share that will report no more.
     pub fn cut_short(&mut self, number: u32) {
         let Some(share) = self.shares.get_mut(number as usize) else { return };
-        share.mark_ranks_killed();
+        for process in share.mark_ranks_killed() {
+            self.worlds[process.world as usize].note_end();
+        }
         self.raise(number, ShareState::ErrorFinished, true);
     }
 
@@ -443,6 +478,7 @@ impl Attempt {
         if let Some(share) = self.shares.get_mut(number as usize).filter(|share| !share.is_lost()) {
             share.reporting = Reporting::Lost;
             self.tally.lost += 1;
+            self.quiet.insert(number);
         }
     }
 

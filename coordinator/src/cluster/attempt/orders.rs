@@ -24,6 +24,8 @@ use crate::cluster::nodes::{Node, Nodes};
 const JOB_OUTPUT_WINDOW: u32 = 16 << 20;
 /// The least and the most of that which one share gets.
 const SHARE_OUTPUT_WINDOW: (u32, u32) = (256 << 10, 2 << 20);
+/// The most deaths in one order.
+const DEATHS_PER_ORDER: usize = 1024;
 
 /// What a job wants of its shares at this moment.
 pub struct Instructions<'a> {
@@ -32,6 +34,7 @@ pub struct Instructions<'a> {
     /// The Unix user to run as, if that is not the agent's own.
     pub user: Option<&'a str>,
     pub epoch: pb::Epoch,
+    pub restarts_spent: u32,
     pub stop: Option<pb::Stop>,
     pub suspended: bool,
     /// The job is stored as it is now. Until then no node is given a share, a world or an answer,
@@ -72,6 +75,9 @@ struct SentToShare {
     fetches: BTreeSet<ProcessId>,
     cleared: pb::Milestone,
     undo: Option<pb::Undo>,
+    /// How many of the attempt's deaths it has been told of, and which committer.
+    deaths: usize,
+    committer: u32,
 }
 
 impl SentOrders {
@@ -132,6 +138,9 @@ impl Attempt {
                 let address = facts.and_then(|it| network.address_of(it));
                 orders.push(self.assign(number, job, on_host.unwrap_or_default(), address));
             }
+            if job.spec.min_ranks().is_some() && job.stop.is_none() {
+                orders.extend(self.untold_deaths(number));
+            }
             self.add_missing_orders(number, for_all, job.is_stored, &mut orders);
             effects.extend(orders.into_iter().map(|order| Effect::order(&node, job.id, order)));
         }
@@ -140,6 +149,37 @@ impl Attempt {
             let share = self.shares.get(number as usize);
             effects.extend(share.map(|it| Effect::order(&it.node, job.id, Kind::Answer(answer))));
         }
+    }
+
+    /// Tells the shares of new deaths, and then completes the collectives that waited only for those ranks.
+    /// A death is no decision, so this does not wait until the job is stored.
+    pub fn announce_deaths(&mut self, id: AttemptId, effects: &mut Vec<Effect>) {
+        for number in 0..self.shares.len() as u32 {
+            let share = &self.shares[number as usize];
+            if share.assigned && !share.is_lost() && !self.unlinked.contains(&number) {
+                let node = share.node.clone();
+                let orders = self.untold_deaths(number).into_iter();
+                effects.extend(orders.map(|order| Effect::order(&node, id, order)));
+            }
+        }
+        let shares = &self.shares;
+        for result in self.collectives.excuse(|it, id| shares[it as usize].is_excused_from(id)) {
+            self.send_result(id, result, effects);
+        }
+    }
+
+    /// Passes a rank's event on to the other shares. It is not repeated on a new link.
+    pub fn pass_on(
+        &self,
+        id: AttemptId,
+        from: u32,
+        event: &pb::PmixEvent,
+        effects: &mut Vec<Effect>,
+    ) {
+        let others =
+            (0..).zip(&self.shares).filter(|(it, share)| *it != from && share.takes_orders());
+        effects
+            .extend(others.map(|(_, it)| Effect::order(&it.node, id, Kind::Event(event.clone()))));
     }
 
     /// Sends a signal to every share that can take it. It is not repeated on a new link.
@@ -168,23 +208,29 @@ impl Attempt {
         effects: &mut Vec<Effect>,
     ) -> Result<(), Fault> {
         let plan_of = |world: u32| self.worlds.get(world as usize).map(|world| &world.plan);
-        let result = self.collectives.contribute(number, chunk, plan_of);
+        let is_excused = |share: u32, id: &pb::CollectiveId| {
+            !self.deaths.declared.is_empty() && self.shares[share as usize].is_excused_from(id)
+        };
+        let result = self.collectives.contribute(number, chunk, plan_of, is_excused);
         let result =
             result.map_err(|it| Fault::CannotProceed(verdict::internal(it.to_string())))?;
-        let Some(BarrierResult { id: collective, data, shares }) = result else { return Ok(()) };
+        result.into_iter().for_each(|result| self.send_result(id, result, effects));
+        Ok(())
+    }
+
+    fn send_result(&self, id: AttemptId, result: BarrierResult, effects: &mut Vec<Effect>) {
+        let BarrierResult { id: collective, data, shares } = result;
         let nodes = shares.iter().filter_map(|number| Some(&self.share(*number)?.node));
         if !data.is_quick_to_pack() {
             let nodes = nodes.cloned().collect();
             let result = LargeResult { attempt: id, id: collective, data, nodes };
-            effects.push(Effect::SendLargeResult(result.into()));
-            return Ok(());
+            return effects.push(Effect::SendLargeResult(result.into()));
         }
         let packed = data.pack();
         for node in nodes {
             let chunks = packed.chunks(&collective).map(Kind::ReleaseChunk);
             effects.extend(chunks.map(|chunk| Effect::order(node, id, chunk)));
         }
-        Ok(())
     }
 
     /// The memory that the attempt's collectives hold.
@@ -203,6 +249,9 @@ impl Attempt {
         match world.and_then(|world| world.share_of(process.rank)) {
             Some(holder) => {
                 self.requests.fetch(request, holder, process);
+                if self.share(holder).is_some_and(|share| share.is_lost()) {
+                    self.requests.fetched(holder, process, None);
+                }
                 self.sent.to_revisit.insert(holder);
             }
             None => self.requests.refuse(request, format!("there is no rank {process}")),
@@ -227,9 +276,10 @@ impl Attempt {
         self.shares[number as usize].assigned = true;
         self.sent.by_share.entry(number).or_default().suspended = Some(false);
         let (least, most) = SHARE_OUTPUT_WINDOW;
+        let nodes = self.size() / job.spec.ranks_per_container();
         Kind::Assign(pb::Assign {
             share: number,
-            spec: Some(job.spec.message().clone()),
+            spec: Some(job.spec.on_nodes(nodes).message().clone()),
             plan: self.worlds.first().map(|world| world.plan.clone()),
             user: job.user.map(str::to_owned),
             lease: self.lease_of(number),
@@ -238,8 +288,22 @@ impl Attempt {
             ranks_on_host,
             leader: self.leader.clone(),
             address: Some(address.map(|it| it.to_string()).unwrap_or_default()),
-            tolerated: failure::TOLERATED.map(Into::into).into(),
+            tolerated: failure::tolerated(job.spec).map(Into::into).collect(),
+            restarts_spent: job.restarts_spent,
         })
+    }
+
+    /// Makes the orders that tell a share of the deaths and the committer that it has not been sent.
+    fn untold_deaths(&mut self, number: u32) -> Vec<Kind> {
+        let (committer, all) = (self.committer(), &self.deaths.declared);
+        let sent = self.sent.by_share.entry(number).or_default();
+        let untold = &all[std::mem::replace(&mut sent.deaths, all.len())..];
+        let is_new = std::mem::replace(&mut sent.committer, committer) != committer;
+        let batches =
+            untold.chunks(DEATHS_PER_ORDER).chain((is_new && untold.is_empty()).then_some(untold));
+        batches
+            .map(|deaths| Kind::Deaths(pb::Deaths { deaths: deaths.to_vec(), committer }))
+            .collect()
     }
 
     /// Adds the orders that an assigned share has not been sent.

@@ -87,10 +87,29 @@ impl Placement {
         self.assigned && self.is_open()
     }
 
-    /// Shows the ranks that were not known to have ended as killed.
-    pub fn mark_ranks_killed(&mut self) {
-        let alive = self.ranks.values_mut().filter(|rank| !rank.state().is_final());
-        alive.for_each(|rank| rank.set_state(RankState::Killed));
+    /// The share's ranks of one world.
+    pub fn ranks_of(&self, world: u32) -> impl Iterator<Item = &pb::RankStatus> {
+        let all = ProcessId { world, rank: 0 }..=ProcessId { world, rank: u32::MAX };
+        self.ranks.range(all).map(|(_, rank)| rank)
+    }
+
+    /// Whether every participant of a collective that the share has is dead.
+    pub fn is_excused_from(&self, id: &pb::CollectiveId) -> bool {
+        id.participants.iter().all(|pb::Participants { world, ranks }| {
+            let takes_part = |rank: u32| ranks.is_empty() || ranks.binary_search(&rank).is_ok();
+            self.ranks_of(*world).all(|it| it.died || !takes_part(ProcessId::from(it.process).rank))
+        })
+    }
+
+    /// Shows the ranks that were not known to have ended as killed, and returns them.
+    pub fn mark_ranks_killed(&mut self) -> Vec<ProcessId> {
+        let alive = self.ranks.iter_mut().filter(|(_, rank)| !rank.state().is_final());
+        alive
+            .map(|(process, rank)| {
+                rank.set_state(RankState::Killed);
+                *process
+            })
+            .collect()
     }
 
     pub fn stored(&self) -> pb::StoredShare {

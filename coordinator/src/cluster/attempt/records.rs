@@ -43,10 +43,12 @@ impl Attempt {
         })
     }
 
-    /// Takes the attempt out of a stored job. `None` if the job was waiting for nodes.
+    /// Takes the attempt out of a stored job. `None` if the job was waiting for nodes. `outlives_ranks`
+    /// says that it goes on without its lost shares.
     pub fn restore(
         stored: &mut pb::StoredJob,
         fence: Option<Time>,
+        outlives_ranks: bool,
     ) -> Result<Option<Self>, NameError> {
         let Some(plan) = stored.plan.take() else { return Ok(None) };
         let shares = stored.shares.iter().map(Placement::restore).collect::<Result<_, _>>()?;
@@ -67,6 +69,9 @@ impl Attempt {
         attempt.requests = Requests::restore(std::mem::take(names), std::mem::take(answers), open);
         let flagged = (0..).zip(&stored.shares).filter(|(_, share)| share.lost);
         for number in flagged.map(|(number, _)| number).chain(stored.lost_shares.drain(..)) {
+            if outlives_ranks {
+                attempt.presume_dead(number);
+            }
             attempt.mark_lost(number);
         }
         Ok(Some(attempt))

@@ -127,12 +127,18 @@ impl Attempt {
     /// Lets the shares go on from the last milestone that all of them have reached.
     pub fn clear_milestone(&mut self) {
         let is_salvaged = self.results.salvage == Salvage::UnderWay;
-        let shares = self.shares.iter().filter(|share| share.is_active() || !is_salvaged);
+        let shares = self.shares.iter().filter(|share| !share.is_lost());
+        let shares = shares.filter(|share| share.is_active() || !is_salvaged);
         let reached = shares.map(|share| share.results.reached()).min().unwrap_or_default();
         if self.results.cleared == Milestone::None {
             self.results.ended_before_upload = self.tally.ended;
         }
         self.results.cleared = self.results.cleared.max(reached);
+    }
+
+    /// The share that commits the results which all shares write to, unless the attempt fails.
+    pub(super) fn committer(&self) -> u32 {
+        self.shares.iter().position(|share| !share.is_lost()).unwrap_or_default() as u32
     }
 
     /// Begins or ends the salvage of this failed attempt, and tells whether it goes on.

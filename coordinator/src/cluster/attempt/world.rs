@@ -22,6 +22,8 @@ pub struct World {
     pub added_shares: Range<usize>,
     /// How many ranks are not known to have ended.
     alive: u32,
+    /// How many ranks the attempt goes on without.
+    pub dead: u32,
     barriers: Meetings,
     later_programs: Meetings,
 }
@@ -31,7 +33,7 @@ pub struct World {
 struct Meetings {
     /// The most that any rank has come to.
     most: u64,
-    /// Of the ranks that have exited, the one that came to the fewest: that count, the rank and its share.
+    /// Of the ranks that have exited and are not excused as dead, the one that came to the fewest: that count, the rank and its share.
     first_out: Option<(u64, ProcessId, u32)>,
 }
 
@@ -39,7 +41,7 @@ impl Meetings {
     /// Takes in that a rank has come to `count` of them.
     fn note(&mut self, count: u64, rank: &pb::RankStatus, share: u32) {
         self.most = self.most.max(count);
-        if rank.state().is_final() {
+        if rank.state().is_final() && !rank.died {
             let out = (count, rank.process.into(), share);
             self.first_out = Some(self.first_out.map_or(out, |first| first.min(out)));
         }
@@ -67,7 +69,7 @@ impl World {
         let memory = announcement.map_or(0, |it| it.encoded_len() + apps_overhead(&it.apps));
         let (alive, added_shares) = (plan::size(&plan), 0..0);
         let (barriers, later_programs) = Default::default();
-        Self { alive, plan, spawned, memory, added_shares, barriers, later_programs }
+        Self { alive, dead: 0, plan, spawned, memory, added_shares, barriers, later_programs }
     }
 
     pub fn memory(&self) -> usize {
@@ -81,8 +83,19 @@ impl World {
             self.later_programs.note(count, rank, share);
         }
         if rank.state().is_final() {
-            self.alive = self.alive.saturating_sub(1);
+            self.note_end();
         }
+    }
+
+    /// Takes in that one more rank has ended.
+    pub fn note_end(&mut self) {
+        self.alive = self.alive.saturating_sub(1);
+    }
+
+    /// How many of its ranks count towards `--min-ranks`.
+    pub fn ranks_left(&self) -> u32 {
+        let is_over = self.spawned.is_some() && (self.is_cancelled() || self.has_ended());
+        if is_over { 0 } else { plan::size(&self.plan).saturating_sub(self.dead) }
     }
 
     pub fn has_ended(&self) -> bool {

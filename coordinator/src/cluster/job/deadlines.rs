@@ -5,6 +5,7 @@ use std::time::Duration;
 use mpictl_common::units::show_duration;
 use mpictl_common::verdict;
 
+use super::growth::Growth;
 use super::{Advance, Job, Phase, Waiting};
 use crate::cluster::attempt::Attempt;
 use crate::cluster::failure::Fault;
@@ -37,6 +38,12 @@ pub(super) enum Deadline {
     Spawn,
     /// Nodes have taken too long to send their stacks.
     Trace,
+    /// The ranks of the lost shares are surely dead.
+    LostRanks,
+    /// An elastic job has waited long enough for further nodes.
+    Gather,
+    /// The job's `--grow-after`.
+    Growth,
 }
 
 impl Job {
@@ -52,7 +59,11 @@ impl Job {
             Phase::Queued(waiting) => {
                 let limit = settings.queue_limit(&self.spec);
                 let since = waiting.corrected_since.unwrap_or(self.since);
-                (limit.map(|limit| (since + limit, Deadline::Queue(limit))), true)
+                let queue = limit.map(|limit| (since + limit, Deadline::Queue(limit)));
+                // A job that could start does so at its limit, with the nodes that it has.
+                let gather =
+                    |end: Time| (queue.map_or(end, |(at, _)| at.min(end)), Deadline::Gather);
+                (waiting.gathers_until.map(gather).or(queue), true)
             }
             Phase::Placed(attempt) => (
                 self.deadline_of(attempt),
@@ -106,7 +117,11 @@ impl Job {
         let spawns = attempt.pending_spawns().iter().map(|it| (it.give_up_at, Deadline::Spawn));
         let answer_due = |since| (since + self.spec.grace() + ANSWER_TIMEOUT, Deadline::Answer);
         let answer = attempt.unanswered_since().map(answer_due);
-        start.into_iter().chain(reader).chain(answer).chain(spawns).min_by_key(|(at, _)| *at)
+        let lost_ranks = attempt.lost_ranks_dead_at().map(|at| (at, Deadline::LostRanks));
+        let growth =
+            if let Growth::DueAt(at) = self.growth { Some((at, Deadline::Growth)) } else { None };
+        let all = [start, reader, answer, lost_ranks, growth].into_iter().flatten();
+        all.chain(spawns).min_by_key(|(at, _)| *at)
     }
 
     /// Acts on the deadlines that have passed.
@@ -151,6 +166,15 @@ impl Job {
                 Deadline::Spawn => context.queue.deadline_passed(),
                 Deadline::Reader => self.outcome.finalise(now),
                 Deadline::Answer => self.abandon_silent_shares(context),
+                Deadline::LostRanks => self.declare_lost_ranks(context),
+                Deadline::Gather => {
+                    if let Phase::Queued(waiting) = &mut self.phase {
+                        waiting.gathers_until = None;
+                    }
+                    context.queue.deadline_passed();
+                    advance = Advance::Again;
+                }
+                Deadline::Growth => self.growth = Growth::Due { is_ready: false },
                 // `finish_trace` has acted on it.
                 Deadline::Trace => {}
             }
@@ -164,8 +188,9 @@ impl Job {
         let silent = self.phase.attempt().into_iter().flat_map(Attempt::silent_shares);
         for (share, node) in silent.collect::<Vec<_>>() {
             self.notice(&format!("node {node} never answered about the job; restart its agent"));
-            self.lose_share(share, &node, "it never answered about the job", None, context);
-            self.judge(Fault::RanksUnreachable);
+            let cause = "it never answered about the job";
+            self.lose_share(share, &node, cause, None, context);
+            self.judge(Fault::RanksUnreachable(verdict::node_lost(&node, cause)));
             self.teardowns.add_unawaited(&node, self.outcome.attempt());
         }
     }

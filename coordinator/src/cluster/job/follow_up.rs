@@ -110,6 +110,7 @@ impl Job {
             spec: &self.spec,
             user: context.settings.policy.runs_as_submitter.then(|| self.owner.as_str()),
             epoch: context.epoch.current(),
+            restarts_spent: self.outcome.restarts_spent(&self.spec),
             stop: self.outcome.stop().map(|stop| pb::Stop {
                 signal: stop.signal.number(),
                 grace_ms: if stop.skip_grace { 0 } else { millis(self.spec.grace()) },
@@ -136,10 +137,10 @@ impl Job {
 
     /// The lease that the present attempt's new shares are granted.
     pub(super) fn lease(&self, Settings { timeouts, policy }: Settings) -> Option<pb::Lease> {
-        let may_restart = self.outcome.restarts_left(&self.spec) > 0;
+        let outlives_nodes = self.outcome.restarts_left(&self.spec) > 0 || self.outlives_ranks();
         let without_coordinator = match policy.leases {
             LeaseRule::None => return None,
-            LeaseRule::OrphanTimeout if !may_restart => timeouts.orphaned_after(),
+            LeaseRule::OrphanTimeout if !outlives_nodes => timeouts.orphaned_after(),
             LeaseRule::OrphanTimeout | LeaseRule::NodeTimeout => timeouts.lost_after(),
         };
         Some(pb::Lease {

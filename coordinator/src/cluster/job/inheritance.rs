@@ -1,7 +1,7 @@
 //! Keeps a job that was read from the store from running twice at once, or twice under one attempt
 //! number, in case that store was a backup.
 //!
-//! A job with R restarts numbers its attempts from 1 to R + 1. After each restore it uses the next R + 1
+//! A job that may make N attempts numbers them from 1 to N. After each restore it uses the next N
 //! numbers, called a series, since nothing says which of the earlier ones were used.
 
 use mpictl_common::ids::NodeName;
@@ -77,7 +77,7 @@ impl Job {
     /// Gives an attempt that is about to be placed a number that it cannot have had before a restore.
     pub(super) fn take_unused_number(&mut self, epoch: &Epoch) {
         if self.predates_restore(epoch) {
-            let earlier_series = self.series_in(epoch) * (self.spec.restarts() + 1);
+            let earlier_series = self.series_in(epoch) * self.spec.most_attempts();
             let attempt = earlier_series + self.outcome.place_in_series(&self.spec);
             self.hold_shown_attempt();
             self.outcome.skip_to(attempt);

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Queued -> Placed   the scheduler has found room for all ranks
-//! Placed -> Queued   every share is done, and the failure is one to restart on
+//! Placed -> Queued   every share is done, and the failure is one to restart on, or the job grows
 //! Placed -> Ended    every share is done
 //! Queued -> Queued   a node holds an attempt that a restored coordinator does not know
 //! Queued -> Ended    killed, timed out, or it cannot fit
@@ -10,6 +10,7 @@
 
 use std::time::Duration;
 
+use super::growth::Growth;
 use super::{Delay, Job, Phase, Waiting};
 use crate::cluster::attempt::Attempt;
 use crate::cluster::scheduler::JobPlacement;
@@ -22,7 +23,7 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 
 /// Whether a job may have further moves to make without any new event.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Advance {
     Done,
     /// Call `advance` again after the scheduler has run.
@@ -36,7 +37,11 @@ impl Job {
         let Some(attempt) = self.phase.attempt_mut() else {
             return context.queue.add(self.arrival, self.id);
         };
+        self.size = attempt.size();
         let missing = attempt.book(self.id, &mut context.nodes, lease);
+        if self.is_growing() {
+            context.queue.add_growing(self.id);
+        }
         self.announce_nodes(context);
         for (share, node) in missing {
             let cause = "it was gone before the coordinator restarted";
@@ -69,7 +74,10 @@ impl Job {
             Phase::Placed(attempt) => {
                 attempt.choose_leader(&mut context.nodes, &mut context.effects);
                 attempt.note_worlds(&mut context.nodes);
-                match (attempt.is_over(), self.outcome.will_restart(&self.spec)) {
+                // A job that has gone on without a node does not finish while ranks may be alive there.
+                let awaits_lease =
+                    attempt.lost_ranks_dead_at().is_some() && self.outcome.stop().is_none();
+                match (attempt.is_over() && !awaits_lease, self.outcome.will_restart(&self.spec)) {
                     (true, true) => self.restart(context),
                     (true, false) => self.end(context),
                     (false, _) => {}
@@ -77,7 +85,7 @@ impl Job {
             }
             Phase::Queued(_) | Phase::Ended(_) => {}
         }
-        advance
+        advance.max(self.note_readiness(context))
     }
 
     /// Tells the caller which nodes the attempt has shares on.
@@ -94,13 +102,18 @@ impl Job {
         if !self.outcome.failed_to_start() {
             attempt.note_started();
         }
-        if attempt.has_run() {
-            self.started_at.get_or_insert(context.now);
-        }
         if self.outcome.stop().is_some() {
             attempt.note_stopping(context.now);
         }
-        let unconfirmed = attempt.note_ranks_gone(&mut context.nodes, context.now);
+        // A job that stops of its own accord keeps its nodes until it is back in the queue.
+        let unconfirmed = match self.outcome.is_growing() && !attempt.is_over() {
+            true => Vec::new(),
+            false => attempt.note_ranks_gone(&mut context.nodes, context.now),
+        };
+        if attempt.has_run() {
+            self.started_at.get_or_insert(context.now);
+            self.note_running(context.now);
+        }
         if !self.is_stored() {
             for node in unconfirmed {
                 context.nodes.await_save(&node, self.id);
@@ -111,19 +124,29 @@ impl Job {
 
     fn restart(&mut self, context: &mut Context) {
         let now = context.now;
-        let failed_quickly = now < self.since + QUICK_FAILURE;
-        self.quick_failures = if failed_quickly { self.quick_failures + 1 } else { 1 };
+        let grown = self.phase.attempt().filter(|_| self.is_growing());
+        let grows_from = grown.map(|attempt| attempt.holdings().count() as u32);
+        self.quick_failures = match now < self.since + QUICK_FAILURE {
+            _ if grows_from.is_some() => 0,
+            true => self.quick_failures + 1,
+            false => 1,
+        };
         let fence = self.phase.attempt().and_then(Attempt::fence).filter(|end| *end > now);
         self.since = fence.unwrap_or(now).max(now + back_off(self.quick_failures));
         let delay = fence.map(|_| Delay::Fence).or((self.since > now).then_some(Delay::BackOff));
         self.hold_shown_attempt();
-        self.leave_phase(Phase::Queued(Waiting { delay, ..Waiting::default() }), context);
+        self.leave_phase(
+            Phase::Queued(Waiting { delay, grows_from, ..Waiting::default() }),
+            context,
+        );
         let cause = self.outcome.restart().message;
         self.notice_restart(&cause);
         self.enter(context);
     }
 
     fn end(&mut self, context: &mut Context) {
+        // A job that was stopped tells no rank, so this only shows them as dead.
+        self.declare_lost_ranks(context);
         let shares = self.phase.attempt().map(|attempt| attempt.share_statuses(|_| None));
         self.leave_phase(Phase::Ended(shares.unwrap_or_default()), context);
         self.outcome.finalise(context.now);
@@ -132,6 +155,7 @@ impl Job {
     /// Takes the job out of the queue or off its nodes.
     fn leave_phase(&mut self, next: Phase, context: &mut Context) {
         context.queue.withdraw(self.arrival);
+        self.growth = Growth::NotRunning;
         if let Phase::Placed(attempt) = std::mem::replace(&mut self.phase, next) {
             self.unwritten.drop_attempt();
             for node in attempt.leave_nodes(self.id, &mut context.nodes) {

@@ -6,7 +6,9 @@
 mod attachment;
 mod client;
 mod deadlines;
+mod deaths;
 mod follow_up;
+mod growth;
 mod inheritance;
 mod lifecycle;
 mod news;
@@ -25,6 +27,8 @@ use mpictl_proto::v1 as pb;
 
 use self::attachment::Attachment;
 use self::client::ClientState;
+use self::deaths::EventCount;
+use self::growth::Growth;
 use self::inheritance::Origin;
 pub use self::lifecycle::Advance;
 pub use self::records::RestoreError;
@@ -38,7 +42,7 @@ use super::failure::{self, Fault, Outcome};
 use super::queue::Arrival;
 use super::saving::Saving;
 
-/// The most notices that a job collects. Later ones are dropped, except those of restarts.
+/// The most notices that a job collects. Later ones are dropped, except those of restarts and deaths.
 const MAX_NOTICES: usize = 32;
 /// How many restarts get a notice each. One more notice says that later ones get none.
 const MAX_NOTICED_RESTARTS: u32 = 32;
@@ -62,6 +66,10 @@ pub struct Job {
     since: Time,
     /// How many attempts in a row have failed soon after they were placed.
     quick_failures: u32,
+    /// How many ranks its latest placed attempt started with, and before that the most that one can.
+    size: u32,
+    growth: Growth,
+    events: EventCount,
     outcome: Outcome,
     shown: Shown,
     /// What is shown instead while a new attempt is not stored.
@@ -97,6 +105,10 @@ struct Waiting {
     /// What `since` is by this coordinator's clock, if an earlier one stored it.
     corrected_since: Option<Time>,
     obstacle: Obstacle,
+    /// Until then an elastic job starts only at its largest size.
+    gathers_until: Option<Time>,
+    /// How many nodes the job had, if it was stopped to grow.
+    grows_from: Option<u32>,
 }
 
 /// Why a job that restarts may not be placed before `since`.
@@ -143,6 +155,7 @@ impl Job {
             owner,
             request_id,
             attachment: Attachment::new(&spec, None),
+            size: spec.size(),
             spec,
             arrival,
             origin: Origin::Submitted,
@@ -153,6 +166,8 @@ impl Job {
             phase: Phase::Queued(Waiting::default()),
             since: now,
             quick_failures: 0,
+            growth: Growth::NotRunning,
+            events: EventCount::default(),
             outcome: Outcome::default(),
             shown: Shown::Nothing,
             shown_attempt: None,
@@ -187,9 +202,12 @@ impl Job {
         (self.owner.clone(), self.request_id.clone())
     }
 
-    /// Whether ranks of a further attempt may yet start.
-    pub fn may_run_again(&self) -> bool {
-        matches!(self.phase, Phase::Queued(_)) || self.outcome.will_restart(&self.spec)
+    /// Whether the job counts on a lost share's lease to run out, before a further attempt starts or before
+    /// the ranks there are declared dead.
+    pub fn relies_on_leases(&self) -> bool {
+        matches!(self.phase, Phase::Queued(_))
+            || self.outcome.will_restart(&self.spec)
+            || self.outlives_ranks()
     }
 
     /// The lease that a share of the present attempt was granted.

@@ -13,7 +13,10 @@ use crate::cluster::nodes::Nodes;
 use crate::cluster::{Context, Effect, ProviderNews, Time};
 
 impl Job {
-    pub fn hear_report(&mut self, share: u32, report: &pb::Report) {
+    pub fn hear_report(&mut self, share: u32, report: &pb::Report, context: &mut Context) {
+        if self.spare_abandoned(share, report, context) {
+            return;
+        }
         for (world, cause) in &report.failed_worlds {
             if let Some(request) = self.phase.attempt_mut().and_then(|it| it.cancel_world(*world)) {
                 self.refuse_spawn(request, &failure::shortened(cause));
@@ -22,6 +25,9 @@ impl Job {
         self.checkpoint_saved_at_ms =
             self.checkpoint_saved_at_ms.max(report.checkpoint_saved_at_ms);
         let Some(attempt) = self.phase.attempt_mut() else { return };
+        let deaths = report.deaths.iter().filter(|it| attempt.note_death(share, it)).collect();
+        // This is counted first, while a spawned world that these deaths end still counts.
+        let ranks_left = if report.deaths.is_empty() { 0 } else { attempt.ranks_left() };
         attempt.update(share, report);
         let knows_later_world = attempt.node_with_unknown_world(share, report);
         let faults: Vec<Fault> = failure::reported_in(report).collect();
@@ -38,6 +44,7 @@ impl Job {
         if report.stopped && self.outcome.stop().is_none() {
             self.judge(Fault::StoppedForLostCause);
         }
+        self.judge_deaths(deaths, ranks_left, context);
         if let Some(missed) = missed {
             self.judge(Fault::CannotProceed(missed));
         }
@@ -50,11 +57,15 @@ impl Job {
     }
 
     /// Takes in that a share has no shepherd.
-    pub fn hear_broken(&mut self, share: u32, broken: pb::Broken) {
+    pub fn hear_broken(&mut self, share: u32, broken: pb::Broken, context: &mut Context) {
+        let verdict = broken.verdict.unwrap_or_default();
+        if self.spare_broken(share, &verdict, context) {
+            return;
+        }
         if let Some(attempt) = self.phase.attempt_mut() {
             attempt.cut_short(share);
         }
-        self.judge(Fault::Reported(FailureKind::Share, broken.verdict.unwrap_or_default()));
+        self.judge(Fault::Reported(FailureKind::Share, verdict));
     }
 
     pub fn hear_fetched(&mut self, share: u32, fetched: pb::Fetched) {
@@ -68,8 +79,8 @@ impl Job {
             ProviderNews::Progress(text) => self.provider_progress = Some(text.clone()),
             ProviderNews::Notice(text) => self.notice(text),
             ProviderNews::Preempting(name, cause) => {
-                if nodes.get(name).is_some_and(|node| node.share_of(self.id).is_some()) {
-                    self.judge(Fault::Preempted(verdict::node_lost(name, cause)));
+                if let Some(share) = nodes.get(name).and_then(|node| node.share_of(self.id)) {
+                    self.hear_warning(share, verdict::node_lost(name, cause));
                 }
             }
             // The cluster acts on these.
@@ -121,8 +132,8 @@ impl Job {
         self.phase.attempt_mut().is_some_and(|it| it.relink(share, incarnation, held, stopping))
     }
 
-    /// Fails the attempt, because a node has lost its share for this cause. `renewed_at` is the last time
-    /// that the share's lease may have been renewed, or `None` if its ranks are known to be dead.
+    /// Takes in that a node has lost its share for this cause. `renewed_at` is the last time that the
+    /// share's lease may have been renewed, or `None` if its ranks are known to be dead.
     pub fn lose_share(
         &mut self,
         share: u32,
@@ -132,6 +143,7 @@ impl Job {
         context: &mut Context,
     ) {
         context.nodes.remove_share(node, self.id);
+        let (can_spare, verdict) = (self.can_spare(share), verdict::node_lost(node, cause));
         let Some(attempt) = self.phase.attempt_mut() else { return };
         let dead_at = match renewed_at.filter(|_| attempt.may_have_ranks(share)) {
             None => Some(context.now),
@@ -140,10 +152,13 @@ impl Job {
                 .map(|lease| renewed_at + Duration::from_millis(lease.coordinator_ms)),
         };
         let safe_at = dead_at.unwrap_or(context.now) + context.settings.timeouts.lease_margin();
+        if can_spare && dead_at.is_some() {
+            return self.go_on_without(share, verdict, safe_at, context);
+        }
         let was_silent_first = attempt.lose_share(share, safe_at);
-        self.judge(Fault::NodeLost { verdict: verdict::node_lost(node, cause), was_silent_first });
+        self.judge(Fault::NodeLost { verdict: verdict.clone(), was_silent_first });
         if dead_at.is_none() {
-            self.judge(Fault::RanksUnreachable);
+            self.judge(Fault::RanksUnreachable(verdict));
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use mpictl_common::ids::NameError;
 use mpictl_common::signal::SignalError;
-use mpictl_common::spec::SpecError;
+use mpictl_common::spec::{Spec, SpecError};
 use mpictl_common::units::millis;
 use mpictl_proto::v1 as pb;
 
@@ -119,16 +119,18 @@ impl Job {
         // Version 1 did not store the length of a fence, which was at most ten seconds.
         let fence_ms = if stored.in_parts { stored.fence_ms } else { 10_000 };
         let fence = stored.fenced.then(|| now + Duration::from_millis(fence_ms));
-        let (phase, since) = match Attempt::restore(&mut stored, fence)? {
+        let spec = Spec::try_from(stored.spec.take().unwrap_or_default())?;
+        let (phase, since) = match Attempt::restore(&mut stored, fence, spec.min_ranks().is_some())?
+        {
             // The time that no coordinator ran must not count against the job's start.
             Some(attempt) => (Phase::Placed(attempt.into()), now),
             None => {
-                let waiting = Waiting { delay: fence.map(|_| Delay::Fence), ..Waiting::default() };
+                let (delay, grows_from) = (fence.map(|_| Delay::Fence), stored.grows_from);
+                let waiting = Waiting { delay, grows_from, ..Waiting::default() };
                 (Phase::Queued(waiting), fence.unwrap_or(Time(stored.since_ms)))
             }
         };
         let (id, owner) = (stored.id.parse()?, stored.user.parse()?);
-        let spec = stored.spec.unwrap_or_default().try_into()?;
         let restores = stored.restores_at_submission;
         let mut job = Self {
             origin: Origin::AwaitingRollCall,
@@ -190,8 +192,10 @@ impl Job {
             ..Default::default()
         };
         self.outcome.write_to(&mut head);
-        if let Some(attempt) = self.phase.attempt() {
-            attempt.write_to(&mut head);
+        match &self.phase {
+            Phase::Queued(waiting) => head.grows_from = waiting.grows_from,
+            Phase::Placed(attempt) => attempt.write_to(&mut head),
+            Phase::Ended(_) => {}
         }
         head
     }

@@ -9,6 +9,8 @@ use super::{Delay, Job, Obstacle, Phase, Shown, Waiting};
 use crate::cluster::attempt::Attempt;
 use crate::cluster::nodes::{Node, Nodes};
 
+const AWAITING_LEASE: &str = "waiting for the lost node's lease to run out";
+
 /// The parts of a job's status that a new attempt changes together.
 #[derive(Clone, Copy)]
 pub struct ShownAttempt {
@@ -103,7 +105,7 @@ impl Job {
         pb::JobStatus {
             id: self.id.to_string(),
             user: self.owner.to_string(),
-            size: self.spec.size(),
+            size: self.size,
             name: spec.name.clone(),
             command,
             truncated,
@@ -132,9 +134,7 @@ impl Job {
 
     fn describe_wait(&self, waiting: &Waiting) -> String {
         match (&self.provider_progress, &waiting.obstacle) {
-            _ if waiting.delay == Some(Delay::Fence) => {
-                "waiting for the lost node's lease to run out".to_owned()
-            }
+            _ if waiting.delay == Some(Delay::Fence) => AWAITING_LEASE.to_owned(),
             _ if waiting.delay == Some(Delay::BackOff) => {
                 "pausing before the next attempt, since the last ones failed quickly".to_owned()
             }
@@ -152,6 +152,7 @@ impl Job {
 
     fn describe_activity(&self, attempt: &Attempt) -> Option<String> {
         Some(match self.outcome.verdict().map(|verdict| &verdict.message) {
+            None if attempt.lost_ranks_dead_at().is_some() => AWAITING_LEASE.to_owned(),
             _ if attempt.ranks_gone_at().is_some() => {
                 "the ranks have ended; delivering their output".to_owned()
             }

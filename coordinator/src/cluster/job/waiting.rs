@@ -7,6 +7,7 @@ use mpictl_proto::v1 as pb;
 use super::{Job, Obstacle, Phase, Waiting};
 use crate::cluster::Context;
 use crate::cluster::attempt::{PendingSpawn, RequestId};
+use crate::cluster::resources::Resources;
 use crate::cluster::scheduler::{Lack, LackingJob, Prospect, SpawnRun, SpawningJob, WaitingJob};
 
 /// How long a spawn waits for cores without `--queue-timeout`. It is enough for the children of the
@@ -17,12 +18,16 @@ impl Job {
     /// The job as one that holds a place in line. `None` if it is not queued, is about to end, or
     /// could not start on the enrolled nodes.
     pub fn as_waiting(&self) -> Option<WaitingJob<'_>> {
-        let Phase::Queued(Waiting { delay, obstacle, .. }) = &self.phase else { return None };
+        let Phase::Queued(Waiting { delay, obstacle, gathers_until, grows_from, .. }) = &self.phase
+        else {
+            return None;
+        };
         let in_line =
             self.outcome.verdict().is_none() && !matches!(obstacle, Obstacle::MissingNodes(_));
         let (id, spec, owner) = (self.id, &self.spec, &self.owner);
         let is_delayed = delay.is_some() || self.awaits_roll_call();
-        in_line.then_some(WaitingJob { id, spec, owner, is_delayed })
+        let (is_gathering, grows_from) = (gathers_until.is_some(), *grows_from);
+        in_line.then_some(WaitingJob { id, spec, owner, is_delayed, is_gathering, grows_from })
     }
 
     pub fn is_spawning(&self) -> bool {
@@ -38,6 +43,7 @@ impl Job {
             spec: &self.spec,
             owner: &self.owner,
             pending: attempt.pending_spawns(),
+            lost_nodes: attempt.lost_nodes().collect(),
             worlds,
             ranks,
             is_ending: self.outcome.stop().is_some() || attempt.ranks_gone_at().is_some(),
@@ -49,6 +55,11 @@ impl Job {
     pub fn as_lacking(&self) -> LackingJob<'_> {
         let lack = match &self.phase {
             Phase::Queued(_) if self.outcome.verdict().is_none() => Lack::FirstWorld,
+            Phase::Placed(_)
+                if self.is_growing() || (self.as_growing().is_some() && !self.is_spawning()) =>
+            {
+                Lack::MoreNodes
+            }
             Phase::Placed(attempt) if self.outcome.stop().is_none() => {
                 Lack::SpawnedRanks(attempt.ranks_to_spawn())
             }
@@ -60,6 +71,10 @@ impl Job {
     /// Takes in whether the job could ever fit. If it could not and may not wait for more nodes, it is
     /// refused.
     pub fn set_prospect(&mut self, prospect: Prospect, context: &Context) {
+        let end = self.gathering_end(context).filter(|_| matches!(prospect, Prospect::Fits));
+        if let Phase::Queued(waiting) = &mut self.phase {
+            waiting.gathers_until = end;
+        }
         match prospect {
             Prospect::Fits => self.set_obstacle(Obstacle::EarlierJobs),
             Prospect::NeverFits(shortfall) if context.join_limit(&self.spec).is_some() => {
@@ -91,6 +106,7 @@ impl Job {
     pub fn hear_request(&mut self, share: u32, request: pb::Request, context: &mut Context) {
         let Some(attempt) = self.phase.attempt_mut() else { return };
         let Some((request, spawn)) = attempt.request(share, request) else { return };
+        attempt.make_room_for_spawn(Resources::of_rank(&self.spec), &mut context.nodes);
         let give_up_at = context.now + context.join_limit(&self.spec).unwrap_or(SPAWN_TIMEOUT);
         let pending = PendingSpawn { request, spawn, give_up_at };
         match pending.check(&self.spec).and_then(|()| attempt.queue_spawn(pending, &self.spec)) {

@@ -74,15 +74,16 @@ impl Candidates<'_> {
         host_names::meant_by(host, self.nodes.iter().map(|node| node.names()))
     }
 
-    /// Places world 0. The error is what it lacks, as in "needs 8 cores, with 4 free".
+    /// Places world 0, as large as it can be. The error is what it lacks, as in "needs 8 cores, with 4 free".
     pub fn place(&self) -> Result<Allotment, String> {
         if !self.spec.layout().hosts.is_empty() {
             return named_hosts::allot(self.spec, self, self.basis)
                 .map_err(|lacks| self.with_objections(lacks));
         }
-        let demand = Demand::of(self.spec);
-        let portions =
-            arrange(&demand, &self.labelled_offers()).ok_or_else(|| self.shortfall(&demand))?;
+        let (mut sizes, labelled) =
+            (Demand::sizes_of(self.spec, &self.offers), self.labelled_offers());
+        let portions = sizes.find_map(|demand| arrange(&demand, &labelled));
+        let portions = portions.ok_or_else(|| self.shortfall(&Demand::least_of(self.spec)))?;
         let counts: Vec<u32> = portions.iter().map(|portion| portion.ranks).collect();
         let runs = plan::in_turns(&counts, self.spec.layout().ranks_per_turn);
         Ok(Allotment { portions, runs })

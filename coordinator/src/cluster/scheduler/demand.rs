@@ -34,16 +34,33 @@ enum Shape {
 }
 
 impl Demand {
-    /// The demand of world 0.
+    /// The demand of world 0, at its largest.
     pub fn of(spec: &Spec) -> Self {
-        let (ranks, limits, layout) = (spec.size(), spec.limits(), spec.layout());
         let shape = spec.fixed_shares().map_or(Shape::Fill, Shape::Fixed);
-        let each = Resources {
-            cores: limits.cpus.or(layout.reserved_cpus).unwrap_or(1).into(),
-            memory: limits.memory_bytes(),
-            gpus: limits.gpus.into(),
-        };
-        Self { ranks, each, shape, oversubscribe: layout.oversubscribe }
+        let (each, oversubscribe) = (Resources::of_rank(spec), spec.layout().oversubscribe);
+        Self { ranks: spec.size(), each, shape, oversubscribe }
+    }
+
+    /// The demand of world 0, at its smallest.
+    pub fn least_of(spec: &Spec) -> Self {
+        spec.node_range()
+            .map_or_else(|| Self::of(spec), |range| Self::on_nodes(spec, *range.start()))
+    }
+
+    /// Lists the sizes of world 0 that are worth trying on these offers, the largest first.
+    pub fn sizes_of(spec: &Spec, offers: &[Resources]) -> impl Iterator<Item = Self> {
+        let (least, each) = (Self::least_of(spec), spec.layout().ranks_per_node());
+        let larger = spec.node_range().map(|range| {
+            let able = offers.iter().filter(|offer| least.room(**offer) >= each).count() as u32;
+            range.start() + 1..=able.min(*range.end())
+        });
+        larger.into_iter().flatten().rev().map(|nodes| Self::on_nodes(spec, nodes)).chain([least])
+    }
+
+    /// The demand of an elastic job on this many nodes.
+    fn on_nodes(spec: &Spec, nodes: u32) -> Self {
+        let each = spec.layout().ranks_per_node();
+        Self { ranks: nodes * each, shape: Shape::Fixed([(nodes, each), (0, 0)]), ..Self::of(spec) }
     }
 
     /// A demand for this many ranks with the same limits, which may go wherever there is room.

@@ -3,11 +3,13 @@
 //!
 //! Spawns come first, since their parents hold cores while they wait. Jobs then start in order of
 //! arrival, each only when all of its ranks fit, so a large job is never starved. A job that the
-//! enrolled nodes could not hold even when idle blocks nobody.
+//! enrolled nodes could not hold even when idle blocks nobody. An elastic job takes as many nodes as are
+//! free, and a running one grows only while nothing waits.
 
 mod arrangement;
 mod candidates;
 mod demand;
+mod elastic;
 mod named_hosts;
 mod spawns;
 #[cfg(test)]
@@ -22,6 +24,7 @@ use mpictl_common::{capability, plan};
 use mpictl_proto::v1 as pb;
 
 use self::candidates::Basis;
+pub use self::elastic::GrowingJob;
 pub use self::spawns::{SpawnRun, SpawningJob};
 pub use self::wanted::{Lack, LackingJob};
 use super::attempt::RequestId;
@@ -45,6 +48,10 @@ pub struct WaitingJob<'a> {
     pub owner: &'a UserName,
     /// It may not start yet, and keeps its place meanwhile.
     pub is_delayed: bool,
+    /// It is elastic, and more nodes are about to join, so it starts only at its largest size.
+    pub is_gathering: bool,
+    /// It was stopped to grow from this many nodes, and takes no more if a job waits behind it.
+    pub grows_from: Option<u32>,
 }
 
 /// Where the ranks of world 0 go.
@@ -59,6 +66,8 @@ pub enum Decision {
     Start(JobPlacement),
     /// The job is first in line, and lacks this.
     Wait(String),
+    /// The job could have this many nodes, and is to be stopped for that.
+    Grow(u32),
     Spawn(RequestId, Vec<SpawnRun>),
     /// The spawn fails, for this cause.
     RefuseSpawn(RequestId, String),
@@ -82,19 +91,26 @@ impl<'a> Snapshot<'a> {
         mut self,
         spawning: impl Iterator<Item = SpawningJob<'j>>,
         waiting: impl Iterator<Item = WaitingJob<'j>>,
+        mut growing: impl Iterator<Item = GrowingJob<'j>>,
     ) -> Vec<(JobId, Decision)> {
-        let mut decisions = Vec::new();
+        let (mut decisions, mut spawns_wait) = (Vec::new(), false);
         for job in spawning {
-            decisions.extend(self.place_spawns(&job).into_iter().map(|it| (job.id, it)));
+            let decided = self.place_spawns(&job);
+            spawns_wait |= decided.len() < job.pending.len();
+            decisions.extend(decided.into_iter().map(|it| (job.id, it)));
         }
         // Until all agents of a fixed set have joined, where ranks went would depend on which were
         // quickest.
         if self.nodes.is_gathering() {
             return decisions;
         }
-        // No later job passes a delayed one, since its spawns could take the cores left for that.
-        for job in waiting.take_while(|job| !job.is_delayed) {
-            match self.place(job.spec, job.owner, Basis::Now) {
+        let mut waiting = waiting.peekable();
+        while let Some(job) = waiting.next() {
+            // No later job passes a delayed one, since its spawns could take the cores left for that.
+            if job.is_delayed {
+                return decisions;
+            }
+            match self.place_waiting(&job, spawns_wait || waiting.peek().is_some()) {
                 Ok(placement) => {
                     placement
                         .shares
@@ -104,9 +120,12 @@ impl<'a> Snapshot<'a> {
                 }
                 Err(shortfall) => {
                     decisions.push((job.id, Decision::Wait(shortfall)));
-                    break;
+                    return decisions;
                 }
             }
+        }
+        if !spawns_wait {
+            decisions.extend(growing.find_map(|job| Some((job.id, self.grow(&job)?))));
         }
         decisions
     }

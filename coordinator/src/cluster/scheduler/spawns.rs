@@ -17,6 +17,8 @@ pub struct SpawningJob<'a> {
     pub spec: &'a Spec,
     pub owner: &'a UserName,
     pub pending: &'a [PendingSpawn],
+    /// The nodes on which the attempt has lost a share, and which it cannot use again.
+    pub lost_nodes: Vec<&'a NodeName>,
     /// How many worlds the attempt has had so far, and how many ranks in all.
     pub worlds: usize,
     pub ranks: u32,
@@ -84,6 +86,7 @@ impl Snapshot<'_> {
                 [] => (0..candidates.nodes.len()).collect(),
                 _ => hosts.iter().flat_map(|host| candidates.meant_by(host)).collect(),
             };
+            usable.retain(|node| !job.lost_nodes.contains(&candidates.nodes[*node].name()));
             usable.sort_unstable();
             usable.dedup();
             let offers: Vec<_> = usable.iter().map(|&node| candidates.offers[node]).collect();

@@ -21,9 +21,16 @@ fn nodes(facts: impl IntoIterator<Item = pb::NodeFacts>) -> Nodes {
 
 fn schedule(nodes: &Nodes, specs: &[Spec]) -> Vec<(JobId, Decision)> {
     let owner = &"user".parse().unwrap();
-    let job = |(id, spec)| WaitingJob { id: JobId::from_bits(id), spec, owner, is_delayed: false };
+    let job = |(id, spec)| WaitingJob {
+        id: JobId::from_bits(id),
+        spec,
+        owner,
+        is_delayed: false,
+        is_gathering: false,
+        grows_from: None,
+    };
     let snapshot = Snapshot::new(nodes, Policy::STANDING, Time(0));
-    snapshot.schedule(std::iter::empty(), (0..).zip(specs).map(job))
+    snapshot.schedule(std::iter::empty(), (0..).zip(specs).map(job), std::iter::empty())
 }
 
 #[test]
@@ -60,6 +67,7 @@ fn ranks_with_gpus_are_spawned_only_on_agents_that_deal_them() {
             spec,
             owner: &"user".parse().unwrap(),
             pending: &[PendingSpawn { request, spawn, give_up_at: Time(0) }],
+            lost_nodes: Vec::new(),
             worlds: 1,
             ranks: 1,
             is_ending: false,

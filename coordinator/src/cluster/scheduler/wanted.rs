@@ -21,6 +21,8 @@ pub struct LackingJob<'a> {
 pub enum Lack {
     Nothing,
     FirstWorld,
+    /// It runs, and would grow if it had more nodes.
+    MoreNodes,
     /// This many ranks that it waits to spawn.
     SpawnedRanks(u32),
 }
@@ -39,12 +41,17 @@ impl Snapshot<'_> {
             }));
             wanted.ranks += match lack {
                 Lack::Nothing => 0,
-                Lack::FirstWorld => {
+                Lack::FirstWorld | Lack::MoreNodes => {
                     let candidates = self.candidates(spec, owner, Basis::Ever);
-                    wanted.unplaced = candidates.place().err();
                     let all = (0..candidates.nodes.len()).collect();
                     let usable = one_per_host(&whole, &candidates.labelled_offers(), all);
                     let offers: Vec<_> = usable.iter().map(|it| candidates.offers[*it]).collect();
+                    let mut optional = whole.lacking(&offers);
+                    if lack == Lack::FirstWorld {
+                        wanted.unplaced = candidates.place().err();
+                        optional -= Demand::least_of(spec).lacking(&offers);
+                    }
+                    wanted.optional_ranks += optional;
                     whole.lacking(&offers)
                 }
                 // Arrangements do not apply to spawned ranks.

@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use mpictl_common::demand::Wanted;
 use mpictl_common::ids::NodeName;
+use mpictl_common::spec::Spec;
 use mpictl_common::verdict;
 use mpictl_proto::v1::Verdict;
 use serde_json::Value;
@@ -114,7 +115,10 @@ struct Task {
 
 /// The state of one job's tasks, and of the offers that it has seen.
 pub struct Scheduler {
+    /// Its job has the size that is being gathered: an elastic one gets its smallest first.
     plan: Plan,
+    /// The job as it was submitted.
+    spec: Spec,
     wanted: Wanted,
     tasks: BTreeMap<NodeName, Task>,
     launched: u64,
@@ -151,6 +155,7 @@ impl Task {
 impl Scheduler {
     pub fn new(plan: Plan) -> Self {
         Self {
+            spec: plan.spec.clone(),
             plan,
             wanted: Wanted::default(),
             tasks: BTreeMap::new(),
@@ -202,6 +207,8 @@ impl Scheduler {
         let is_held = |node| self.tasks.get(node).is_some_and(|task| task.stage != Stage::Leaving);
         let strays = wanted.nodes.iter().filter(|(node, alive)| **alive && !is_held(*node));
         self.effects.lost.extend(strays.map(|(node, _)| (node.clone(), GIVEN_BACK.into())));
+        self.plan.spec =
+            if wanted.unplaced.is_some() { self.spec.smallest() } else { self.spec.clone() };
         self.wanted = wanted;
         useless.iter().for_each(|node| self.give_back(node));
     }
@@ -241,11 +248,17 @@ impl Scheduler {
         self.tasks.values().filter(|task| task.stage != Stage::Leaving)
     }
 
+    /// Whether the tasks that are wanted now are for a spawn, and not for world 0.
+    fn is_for_spawn(&self) -> bool {
+        self.wanted.unplaced.is_none() && self.wanted.optional_ranks == 0
+    }
+
     fn lack(&self) -> Lack {
-        let (mut lack, for_spawn) = match self.wanted.unplaced {
+        let for_spawn = self.is_for_spawn();
+        let mut lack = match for_spawn {
             _ if self.stopped => return Lack::Ranks(0),
-            Some(_) => (self.plan.whole(), false),
-            None => (Lack::Ranks(self.wanted.ranks), true),
+            false => self.plan.whole(),
+            true => Lack::Ranks(self.wanted.ranks),
         };
         for task in self.held().filter(|task| !for_spawn || task.stage == Stage::Starting) {
             lack.meet(task.ranks);
@@ -296,8 +309,8 @@ impl Scheduler {
             return;
         };
         let cause = status.cause();
-        if task.stage == Stage::Starting && status.outcome() == TaskOutcome::Failed && !self.stopped
-        {
+        let is_needed = !self.stopped && !self.wanted.are_all_optional();
+        if task.stage == Stage::Starting && status.outcome() == TaskOutcome::Failed && is_needed {
             self.stopped = true;
             let cause = format!("before its agent started, {cause}");
             self.effects.failure = Some(verdict::node_lost(&node, cause));
@@ -369,10 +382,14 @@ impl Scheduler {
         let (seen, surveyed) = (self.usable().collect(), self.surveyed);
         let candidates = Candidates { plan: &self.plan, batch, seen, surveyed };
         let held: Vec<_> = self.held().map(|task| (&*task.machine, task.ranks)).collect();
-        let choice = match self.wanted.unplaced {
-            Some(_) => candidates.for_job(&held),
-            None => candidates.for_spawn(self.lack()),
+        let choice = match self.is_for_spawn() {
+            false => candidates.for_job(&held),
+            true => candidates.for_spawn(self.lack()),
         };
+        // A job that can run keeps its tasks.
+        if choice.afresh && self.wanted.unplaced.is_none() {
+            return Vec::new();
+        }
         if choice.afresh {
             self.tasks.keys().cloned().collect::<Vec<_>>().iter().for_each(|it| self.give_back(it));
         }
@@ -388,7 +405,7 @@ impl Scheduler {
         let task = Task {
             machine: Arc::clone(&machine),
             ranks,
-            for_spawn: self.wanted.unplaced.is_none(),
+            for_spawn: self.is_for_spawn(),
             stage: Stage::Starting,
             confirmation: Confirmation::Awaited,
         };

@@ -53,6 +53,15 @@ impl Driver {
                     Effect::ReleaseCollective(release) => {
                         self.send_to_sidecar(to_sidecar::Message::Release(release))
                     }
+                    Effect::Deaths(deaths) => self.tell_of_deaths(deaths)?,
+                    Effect::RaiseEvent(event) => {
+                        self.send_to_sidecar(to_sidecar::Message::Event(event))
+                    }
+                    Effect::Committer(share) => {
+                        if let Some(stager) = &mut self.stager {
+                            stager.set_committer(share);
+                        }
+                    }
                     Effect::Inspect => {
                         self.shared_memory.mark_used_for_removal(descendants);
                         self.note_open_checkpoints();

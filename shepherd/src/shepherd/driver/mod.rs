@@ -3,6 +3,7 @@
 
 mod agent_events;
 mod commands;
+mod deaths;
 mod effects;
 mod exits;
 mod sidecar_messages;

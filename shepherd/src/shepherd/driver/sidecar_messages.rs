@@ -88,6 +88,7 @@ impl Driver {
             FromSidecar::Fetched(fetched) => {
                 self.effects.push(Effect::Send(news::Kind::Fetched(fetched)))
             }
+            FromSidecar::Event(event) => self.effects.push(Effect::Send(news::Kind::Event(event))),
             FromSidecar::Request(request) => self.ask_for_sidecar(request.number, request.kind?),
             FromSidecar::Spawn(spawn) => {
                 let slot = slot_of(spawn.parent)?;

@@ -81,6 +81,7 @@ pub struct RankLauncher {
     /// It is empty if that took no network.
     address: String,
     leader: Option<pb::Leader>,
+    restarts_spent: u32,
     container: pb::Container,
     programs: Vec<PreparedApp>,
     slots: Vec<Slot>,
@@ -113,6 +114,7 @@ impl RankLauncher {
             job_dir,
             address: String::new(),
             leader: None,
+            restarts_spent: 0,
             container: pb::Container::default(),
             programs,
             slots,

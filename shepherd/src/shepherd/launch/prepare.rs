@@ -43,7 +43,7 @@ impl RankLauncher {
         self.gpu_vendor = setup.has_gpus.then(|| setup.gpu_vendor());
         let shared = assign.address.filter(|address| !address.is_empty());
         self.address = shared.unwrap_or_else(|| setup.address.clone());
-        self.leader = assign.leader;
+        (self.leader, self.restarts_spent) = (assign.leader, assign.restarts_spent);
         if spec.torch && self.leader.as_ref().is_none_or(|leader| leader.port == 0) {
             return Err(self.internal_error("rank 0's node has no free port for --torch"));
         }

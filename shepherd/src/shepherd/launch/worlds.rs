@@ -34,6 +34,7 @@ impl RankLauncher {
             nodes: shares.len(),
             leader: self.leader.as_ref().filter(|_| world == 0),
             job_dir: &self.job_dir,
+            restarts_spent: self.restarts_spent,
         };
         let dealt = spawned.devices.clone().unwrap_or_default();
         let mut devices = dealt.ranks.into_iter();
@@ -57,6 +58,9 @@ impl RankLauncher {
             buffering::add_to(&mut env);
             self.hints.add_to(&mut env, if world == 0 { 0 } else { ranks.len() });
             open_mpi::add_to(&mut env, self.id, &spawned.apps, app, directory);
+            if self.spec.min_ranks.is_some() {
+                open_mpi::tolerate_faults(&mut env);
+            }
             frameworks::add_to(&mut env, &self.spec, local_world, &self.address);
             if let Some(variables) = &self.pmix {
                 variables.add_to(&mut env, world);

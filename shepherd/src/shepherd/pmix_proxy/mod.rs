@@ -16,7 +16,7 @@ mod scratch;
 mod sidecar_process;
 mod variables;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -66,6 +66,8 @@ pub struct PmixProxy {
     worlds: Vec<pb::SpawnedWorld>,
     /// Local processes whose posted data another share is waiting for.
     wanted: BTreeSet<ProcessId>,
+    /// The attempt's deaths, of which a sidecar that starts later must be told too.
+    deaths: BTreeMap<ProcessId, pb::Death>,
     running: Option<RunningSidecar>,
     scratch: Scratch,
     /// Connections that are accepted and not yet relayed. The limit on open files bounds them.
@@ -88,6 +90,7 @@ impl PmixProxy {
                 share: assign.share,
                 node: setup.node.clone(),
                 universe_size: assign.spec.as_ref().and_then(|spec| spec.universe_size),
+                outlives_ranks: assign.spec.iter().any(|spec| spec.min_ranks.is_some()),
                 ..Default::default()
             },
             scratch: Scratch::default(),
@@ -101,6 +104,7 @@ impl PmixProxy {
                 ..Default::default()
             }],
             wanted: BTreeSet::new(),
+            deaths: BTreeMap::new(),
             running: None,
             waiting: Vec::new(),
             ready: Vec::new(),
@@ -133,10 +137,22 @@ impl PmixProxy {
     }
 
     /// Asks for a local process's posted data. A `Fetched` follows once the process has posted it,
-    /// or the share's ranks are gone.
+    /// or is dead, or the share's ranks are gone.
     pub fn fetch(&mut self, process: ProcessId) {
-        if self.wanted.insert(process) {
+        if self.deaths.contains_key(&process) {
+            self.messages.push(nothing_from(process));
+        } else if self.wanted.insert(process) {
             self.send(ToSidecar::Fetch(process.into()));
+        }
+    }
+
+    /// Has the ranks told of these deaths, now or when they connect.
+    pub fn add_deaths(&mut self, deaths: Vec<pb::Death>) {
+        for death in deaths {
+            let process = ProcessId::from(death.process);
+            self.messages.extend(self.wanted.take(&process).map(nothing_from));
+            self.send(ToSidecar::Death(death.clone()));
+            self.deaths.insert(process, death);
         }
     }
 
@@ -183,10 +199,7 @@ impl PmixProxy {
         self.running = None;
         self.scratch.empty();
         self.waiting.clear();
-        let nothing = |process: ProcessId| {
-            FromSidecar::Fetched(pb::Fetched { process: Some(process.into()), data: None })
-        };
-        self.messages.extend(mem::take(&mut self.wanted).into_iter().map(nothing));
+        self.messages.extend(mem::take(&mut self.wanted).into_iter().map(nothing_from));
     }
 
     fn try_serve(&mut self, live_ranks: impl Iterator<Item = u32>) -> Result<(), String> {
@@ -267,7 +280,8 @@ impl PmixProxy {
         self.setup.predecessors += 1;
         let worlds = self.worlds.iter().cloned().map(ToSidecar::World);
         let fetches = self.wanted.iter().map(|process| ToSidecar::Fetch((*process).into()));
-        worlds.chain(fetches).try_for_each(|message| sidecar.send(message))?;
+        let deaths = self.deaths.values().cloned().map(ToSidecar::Death);
+        worlds.chain(fetches).chain(deaths).try_for_each(|message| sidecar.send(message))?;
         let give_up_at = now() + REGISTER_TIMEOUT;
         self.running =
             Some(RunningSidecar { sidecar, relays, library_port: 0, registered: 0, give_up_at });
@@ -284,6 +298,11 @@ impl PmixProxy {
         self.running = None;
         self.messages.push(FromSidecar::Failure(cause));
     }
+}
+
+/// Makes the answer to a fetch from a process that will never post anything.
+fn nothing_from(process: ProcessId) -> FromSidecar {
+    FromSidecar::Fetched(pb::Fetched { process: Some(process.into()), data: None })
 }
 
 fn listen(poller: &Poller) -> io::Result<TcpListener> {

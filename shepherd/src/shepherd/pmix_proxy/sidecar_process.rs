@@ -51,6 +51,8 @@ impl SidecarProcess {
             .envs(library.env.iter().cloned())
             // These match what the ranks' environment tells them to expect.
             .envs([("PMIX_MCA_gds", "hash"), ("PMIX_MCA_psec", "native")])
+            // Otherwise the library keeps a rank's lost connection from us for a second.
+            .env("PMIX_MCA_pmix_event_caching_window", "0")
             .stdin(OwnedFd::from(theirs))
             .stdout(output.try_clone()?)
             .stderr(output.try_clone()?)

@@ -6,16 +6,16 @@ use std::{ptr, slice};
 
 use bytes::Bytes;
 
-const BOOL: u16 = 1;
-const STRING: u16 = 3;
+pub const BOOL: u16 = 1;
+pub const STRING: u16 = 3;
 const SIZE: u16 = 4;
 const UINT16: u16 = 13;
 const UINT32: u16 = 14;
-const PROC: u16 = 22;
+pub const PROC: u16 = 22;
 const INFO: u16 = 24;
-const BYTE_OBJECT: u16 = 27;
+pub const BYTE_OBJECT: u16 = 27;
 const PERSISTENCE: u16 = 30;
-const DATA_ARRAY: u16 = 39;
+pub const DATA_ARRAY: u16 = 39;
 const RANK: u16 = 40;
 
 /// An owned `pmix_value_t`.
@@ -30,9 +30,11 @@ pub enum Value {
     Text(Bytes),
     Blob(Bytes),
     Proc(Box<Proc>),
-    /// This and `Infos` are only ever given to the library.
     Procs(Vec<Proc>),
+    /// This is only ever given to the library.
     Infos(Vec<Info>),
+    /// A number that is only passed on: the code of its type, and its bytes as they lie in memory.
+    Number(u16, [u8; 8]),
     /// A value of a type that the sidecar has no use for.
     Other,
 }
@@ -68,6 +70,7 @@ union Payload {
     short: u16,
     word: u32,
     size: usize,
+    number: [u8; 8],
     pointer: *const c_void,
     blob: Span,
     /// The size of the largest member, an environment variable.
@@ -191,9 +194,27 @@ impl Arena {
                     RawArray { kind: INFO, length: infos.len(), start: self.infos(infos).cast() };
                 (kind, payload.pointer) = (DATA_ARRAY, self.keep(vec![array]).cast());
             }
-            Value::Other => kind = 0,
+            Value::Number(code, bytes) if number_bytes(*code).is_some() => {
+                (kind, payload.number) = (*code, *bytes);
+            }
+            Value::Number(..) | Value::Other => kind = 0,
         }
         RawValue { kind, payload }
+    }
+}
+
+/// Returns the size of a type of number, and `None` for any other type.
+fn number_bytes(kind: u16) -> Option<usize> {
+    match kind {
+        // A byte, and the integers of 8 bits.
+        2 | 7 | 12 => Some(1),
+        8 | UINT16 => Some(2),
+        // A pid, the integers of 32 bits, a float and a status.
+        5 | 6 | 9 | 11 | UINT32 | 16 | 20 | RANK => Some(4),
+        // The integers of 64 bits, and a double.
+        10 | 15 | 17 => Some(8),
+        SIZE => Some(size_of::<usize>()),
+        _ => None,
     }
 }
 
@@ -242,7 +263,21 @@ pub unsafe fn infos(start: *const RawInfo, length: usize) -> Vec<Info> {
                 BYTE_OBJECT => {
                     Value::Blob(items(payload.blob.start, payload.blob.length).to_vec().into())
                 }
-                _ => Value::Other,
+                PROC => {
+                    let proc = payload.pointer.cast::<Proc>().as_ref();
+                    proc.map_or(Value::Other, |proc| Value::Proc(Box::new(*proc)))
+                }
+                DATA_ARRAY => match payload.pointer.cast::<RawArray>().as_ref() {
+                    Some(RawArray { kind: PROC, length, start }) => {
+                        Value::Procs(items(start.cast::<Proc>(), *length).to_vec())
+                    }
+                    _ => Value::Other,
+                },
+                _ => number_bytes(*kind).map_or(Value::Other, |length| {
+                    let mut bytes = [0; 8];
+                    bytes[..length].copy_from_slice(items(ptr::from_ref(payload).cast(), length));
+                    Value::Number(*kind, bytes)
+                }),
             };
             (text(key.as_ptr().cast()), value)
         };

@@ -18,7 +18,7 @@ use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
 use nix::unistd::{getegid, geteuid};
 
 use self::layout::{Arena, RawInfo};
-pub use self::layout::{Info, Proc, Value};
+pub use self::layout::{BOOL, BYTE_OBJECT, DATA_ARRAY, Info, PROC, Proc, STRING, Value};
 pub use self::replies::{DataFn, DoneFn, FoundFn, InfosFn, Reply, SpawnedFn};
 pub use self::upcalls::{App, Handler, Upcall};
 
@@ -36,9 +36,20 @@ impl Status {
     pub const NOT_FOUND: Self = Self(-46);
     pub const UNSUPPORTED: Self = Self(-47);
     pub const DUPLICATE_KEY: Self = Self(-53);
+    const UNREACHABLE: Self = Self(-25);
+    const LOST_CONNECTION: Self = Self(-61);
     /// Success, and no callback will follow.
     pub const DONE: Self = Self(-157);
     pub const FAILED_TO_LAUNCH: Self = Self(-181);
+}
+
+/// An event, with PMIx's own codes for its status and range.
+#[derive(Debug, PartialEq)]
+pub struct Event {
+    pub status: i32,
+    pub source: Proc,
+    pub range: u8,
+    pub infos: Vec<Info>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -57,8 +68,10 @@ pub enum LibraryError {
 
 type Context = *mut c_void;
 type PostedFn = unsafe extern "C" fn(c_int, *const u8, usize, Context);
+type RegisteredFn = unsafe extern "C" fn(c_int, usize, Context);
 
 /// The functions of a loaded libpmix that the sidecar calls.
+#[derive(Clone, Copy)]
 pub struct Library {
     version: unsafe extern "C" fn() -> *const c_char,
     init: unsafe extern "C" fn(*mut *const (), *mut RawInfo, usize) -> c_int,
@@ -79,6 +92,18 @@ pub struct Library {
         Context,
     ) -> c_int,
     fetch: unsafe extern "C" fn(&Proc, PostedFn, Context) -> c_int,
+    deregister_client: unsafe extern "C" fn(&Proc, DoneFn, Context),
+    notify: unsafe extern "C" fn(c_int, &Proc, u8, *mut RawInfo, usize, DoneFn, Context) -> c_int,
+    /// It returns nothing in PMIx 3.
+    handle_events: unsafe extern "C" fn(
+        *const c_int,
+        usize,
+        *mut RawInfo,
+        usize,
+        upcalls::EventFn,
+        RegisteredFn,
+        Context,
+    ),
 }
 
 impl Library {
@@ -96,6 +121,9 @@ impl Library {
                 register_namespace: *library.get(c"PMIx_server_register_nspace")?,
                 register_client: *library.get(c"PMIx_server_register_client")?,
                 fetch: *library.get(c"PMIx_server_dmodex_request")?,
+                deregister_client: *library.get(c"PMIx_server_deregister_client")?,
+                notify: *library.get(c"PMIx_Notify_event")?,
+                handle_events: *library.get(c"PMIx_Register_event_handler")?,
             })
         };
         let library = open().map_err(|error: libloading::Error| {
@@ -158,6 +186,48 @@ impl Library {
             check("PMIx_server_register_client", unsafe {
                 (self.register_client)(&proc, uid, gid, none, None, none)
             })
+        })
+    }
+
+    /// Has [`Upcall::Disconnected`] made from now on.
+    pub fn watch_connections(&self) {
+        extern "C" fn registered(_: c_int, _: usize, _: Context) {}
+        // PMIx 3 uses the first.
+        static CODES: [c_int; 2] = [Status::UNREACHABLE.0, Status::LOST_CONNECTION.0];
+        let (handler, none) = (upcalls::lost_connection, ptr::null_mut());
+        // SAFETY: the codes live for ever, and there are no infos.
+        unsafe {
+            (self.handle_events)(
+                CODES.as_ptr(),
+                CODES.len(),
+                ptr::null_mut(),
+                0,
+                handler,
+                registered,
+                none,
+            )
+        };
+    }
+
+    /// Makes the library forget a local rank, so that a collective which names it does not wait for it. It
+    /// does not wait for the library's thread.
+    pub fn forget(&self, proc: Proc) {
+        extern "C" fn forgotten(_: c_int, _: Context) {}
+        // SAFETY: the library copies `proc` before it returns.
+        unsafe { (self.deregister_client)(&proc, forgotten, ptr::null_mut()) };
+    }
+
+    /// Gives an event to the local ranks that have a handler for it, now or later.
+    pub fn raise(&self, event: &Event) -> Result<(), LibraryError> {
+        unsafe extern "C" fn raised(_: c_int, arena: Context) {
+            // SAFETY: the library calls this once, with the context that `lend` made.
+            unsafe { replies::release(arena) }
+        }
+        let (Event { status, source, range, infos }, mut arena) = (event, Arena::default());
+        let start = arena.infos(infos);
+        // SAFETY: the library copies `source`, and the infos live until it calls back.
+        check("PMIx_Notify_event", unsafe {
+            (self.notify)(*status, source, *range, start, infos.len(), raised, replies::lend(arena))
         })
     }
 

@@ -70,11 +70,11 @@ impl Reply<InfosFn> {
 }
 
 /// Gives an arena to the library, which frees it by calling `release`.
-fn lend(arena: Arena) -> *mut c_void {
+pub(super) fn lend(arena: Arena) -> *mut c_void {
     Box::into_raw(Box::new(arena)).cast()
 }
 
-unsafe extern "C" fn release(arena: *mut c_void) {
+pub(super) unsafe extern "C" fn release(arena: *mut c_void) {
     // SAFETY: it came from `lend`, and the library releases it once.
     drop(unsafe { Box::from_raw(arena.cast::<Arena>()) });
 }

@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 
 use bytes::Bytes;
 
-use super::Status;
-use super::layout::{Info, Proc, RawApp, RawInfo, infos, items, text, texts};
+use super::layout::{Info, Proc, RawApp, RawInfo, Value, infos, items, text, texts};
 use super::replies::{DataFn, DoneFn, FoundFn, InfosFn, Reply, SpawnedFn};
+use super::{Event, Status};
 
 /// Handles each upcall. It must not wait for the library. If it returns an error, the upcall's
 /// reply must not be sent.
@@ -38,6 +38,10 @@ pub enum Upcall {
     Lookup(Vec<Bytes>, Vec<Info>, Reply<FoundFn>),
     Unpublish(Vec<Bytes>, Reply<DoneFn>),
     Spawn(Proc, Vec<Info>, Vec<App>, Reply<SpawnedFn>),
+    /// A rank has raised an event that reaches beyond this node.
+    Raised(Box<Event>),
+    /// The library has lost the connection of a rank that had not finalized.
+    Disconnected(Proc),
     /// The answer to `Library::fetch`.
     Posted(Proc, Option<Bytes>),
 }
@@ -73,6 +77,7 @@ pub(super) fn table() -> [*const (); 64] {
         connect as _,
         disconnect as _,
     ]);
+    table[14] = notify as _;
     (table[17], table[19], table[25]) = (log as _, job_control as _, group as _);
     table
 }
@@ -239,6 +244,62 @@ unsafe extern "C" fn disconnect(
     // SAFETY: the library passes an array with its length.
     let procs = unsafe { items(procs, count) }.to_vec();
     pass(Upcall::Disconnect(procs, reply(callback, context)), Status::OK)
+}
+
+unsafe extern "C" fn notify(
+    status: c_int,
+    source: &Proc,
+    range: u8,
+    data: Infos,
+    count: usize,
+    _: Option<DoneFn>,
+    _: Context,
+) -> c_int {
+    // SAFETY: the library passes an array with its length.
+    let infos = unsafe { infos(data, count) };
+    let event = Event { status, source: *source, range, infos };
+    pass(Upcall::Raised(event.into()), Status::DONE)
+}
+
+/// What an event's handler calls when it has finished.
+type HandledFn = unsafe extern "C" fn(c_int, Infos, usize, Option<DoneFn>, Context, Context);
+pub(super) type EventFn = unsafe extern "C" fn(
+    usize,
+    c_int,
+    *const Proc,
+    Infos,
+    usize,
+    Infos,
+    usize,
+    Option<HandledFn>,
+    Context,
+);
+
+/// Handles the event of a lost connection. Where several were lost at once, the infos name the others.
+pub(super) unsafe extern "C" fn lost_connection(
+    _: usize,
+    _: c_int,
+    source: *const Proc,
+    data: Infos,
+    count: usize,
+    _: Infos,
+    _: usize,
+    handled: Option<HandledFn>,
+    context: Context,
+) {
+    // SAFETY: the library passes a process or null, and an array with its length.
+    let (source, infos) = unsafe { (source.as_ref().copied(), infos(data, count)) };
+    let others = infos.into_iter().filter_map(|(_, value)| match value {
+        Value::Proc(proc) => Some(*proc),
+        _ => None,
+    });
+    for proc in source.into_iter().chain(others) {
+        pass(Upcall::Disconnected(proc), Status::OK);
+    }
+    if let Some(handled) = handled {
+        // SAFETY: this is the callback's one call, with its own context and no results.
+        unsafe { handled(Status::OK.0, ptr::null(), 0, None, ptr::null_mut(), context) };
+    }
 }
 
 /// Refuses the request. The slot must still be filled, or the library does not remove the files

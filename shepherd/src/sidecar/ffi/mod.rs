@@ -66,14 +66,27 @@ pub enum LibraryError {
     Call { call: &'static str, status: c_int },
 }
 
+impl From<libloading::Error> for LibraryError {
+    fn from(error: libloading::Error) -> Self {
+        Self::Load(error.source().unwrap_or(&error).to_string())
+    }
+}
+
+/// Reads the major and the minor version from a text such as "OpenPMIx 4.2.2 (PMIx Standard: 4.2, ...)".
+fn version_numbers(text: &str) -> (u32, u32) {
+    let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|n| n.parse().ok());
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
 type Context = *mut c_void;
+type VersionFn = unsafe extern "C" fn() -> *const c_char;
 type PostedFn = unsafe extern "C" fn(c_int, *const u8, usize, Context);
 type RegisteredFn = unsafe extern "C" fn(c_int, usize, Context);
 
 /// The functions of a loaded libpmix that the sidecar calls.
 #[derive(Clone, Copy)]
 pub struct Library {
-    version: unsafe extern "C" fn() -> *const c_char,
+    version: (u32, u32),
     init: unsafe extern "C" fn(*mut *const (), *mut RawInfo, usize) -> c_int,
     register_namespace: unsafe extern "C" fn(
         *const c_char,
@@ -111,12 +124,18 @@ impl Library {
     pub fn load(name: &OsStr) -> Result<Self, LibraryError> {
         // SAFETY: the library is the job's own choice and runs as the job's user. The types are
         // those of pmix_server.h, and the functions stay mapped because it is never closed.
-        let open = || unsafe {
+        unsafe {
             // Its plugins look for its symbols in the global scope.
             let library =
                 mem::ManuallyDrop::new(unix::Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL)?);
+            // This comes first, since an unknown version may lack the other functions.
+            let get_version: VersionFn = *library.get(c"PMIx_Get_version")?;
+            let version = String::from_utf8_lossy(&layout::text(get_version())).into_owned();
+            if !KNOWN_VERSIONS.contains(&version_numbers(&version)) {
+                return Err(LibraryError::UnknownVersion { name: name.into(), version });
+            }
             Ok(Self {
-                version: *library.get(c"PMIx_Get_version")?,
+                version: version_numbers(&version),
                 init: *library.get(c"PMIx_server_init")?,
                 register_namespace: *library.get(c"PMIx_server_register_nspace")?,
                 register_client: *library.get(c"PMIx_server_register_client")?,
@@ -125,30 +144,12 @@ impl Library {
                 notify: *library.get(c"PMIx_Notify_event")?,
                 handle_events: *library.get(c"PMIx_Register_event_handler")?,
             })
-        };
-        let library = open().map_err(|error: libloading::Error| {
-            LibraryError::Load(error.source().unwrap_or(&error).to_string())
-        })?;
-        if !KNOWN_VERSIONS.contains(&library.version_numbers()) {
-            return Err(LibraryError::UnknownVersion {
-                name: name.into(),
-                version: library.version(),
-            });
         }
-        Ok(library)
-    }
-
-    /// Returns a text such as "OpenPMIx 4.2.2 (PMIx Standard: 4.2, ...)".
-    fn version(&self) -> String {
-        // SAFETY: it returns a static string.
-        String::from_utf8_lossy(&unsafe { layout::text((self.version)()) }).into_owned()
     }
 
     /// Returns the major and the minor version.
     pub fn version_numbers(&self) -> (u32, u32) {
-        let text = self.version();
-        let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|n| n.parse().ok());
-        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+        self.version
     }
 
     /// Starts the library's server, which calls `handler` from a thread of its own.

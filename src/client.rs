@@ -8,10 +8,10 @@ use std::time::Duration;
 use futures_util::TryFutureExt;
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
-use mpictl_common::task;
 use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route, Transport};
 use mpictl_common::trust::Credentials;
 use mpictl_common::units::show_duration;
+use mpictl_common::{job_filter, task};
 use mpictl_proto::v1::jobs_client::JobsClient;
 use mpictl_proto::v1::nodes_client::NodesClient;
 use mpictl_proto::v1::{
@@ -102,11 +102,25 @@ impl Client {
         })
     }
 
-    /// Lists every live job and the last `ended_limit` jobs to end, newest first.
-    pub async fn list_jobs(&self, ended_limit: u32) -> Result<Vec<JobStatus>, Status> {
-        let request = ListRequest { ended_limit };
+    /// Lists jobs, newest first. An older coordinator knows no filter, so its answer is filtered here.
+    pub async fn list_jobs(&self, request: &ListRequest) -> Result<ListResponse, Status> {
         let join = |all: &mut ListResponse, page: ListResponse| all.jobs.extend(page.jobs);
-        Ok(read_pages(self.jobs().list_pages(request), self.jobs().list(request), join).await?.jobs)
+        let (mut paged, mut plain) = (self.jobs(), self.jobs());
+        let mut listed =
+            read_pages(paged.list_pages(request.clone()), plain.list(request.clone()), join)
+                .await?;
+        if let Some(filter) = request.filter.as_ref().filter(|_| listed.left_out.is_none()) {
+            if filter.node.is_some() {
+                return Err(Status::failed_precondition(
+                    too_old(&self.route, "status --node").message,
+                ));
+            }
+            // It has blanked the commands of the jobs that we may not read.
+            listed
+                .jobs
+                .retain(|job| job_filter::passes_whole(filter, job, !job.command.is_empty()));
+        }
+        Ok(listed)
     }
 
     pub async fn list_nodes(&self) -> Result<ListNodesResponse, Failure> {
@@ -240,11 +254,15 @@ pub fn explain(route: &Route, status: &Status) -> Failure {
 /// Does what [`explain`] does, for a call that an older coordinator lacks. `command` is the one that makes it.
 pub fn explain_newer_call(route: &Route, status: &Status, command: &str) -> Failure {
     match status.code() {
-        Code::Unimplemented => Failure::refused(format!(
-            "the coordinator at {route} is too old for `mpictl {command}`; upgrade the coordinator"
-        )),
+        Code::Unimplemented => too_old(route, command),
         _ => explain(route, status),
     }
+}
+
+pub fn too_old(route: &Route, command: &str) -> Failure {
+    Failure::refused(format!(
+        "the coordinator at {route} is too old for `mpictl {command}`; upgrade the coordinator"
+    ))
 }
 
 #[cfg(test)]

@@ -7,6 +7,8 @@ mod commands;
 mod console;
 mod failure;
 mod job_holder;
+mod job_list;
+mod job_name;
 mod live_jobs;
 mod mpiexec;
 mod profile;

@@ -13,6 +13,8 @@ use mpictl_common::trust::{CredentialsError, JoinToken};
 use mpictl_common::units::{Size, show_duration};
 use mpictl_proto::v1::{Container, Variable};
 
+use crate::HealthConfig;
+
 const DEFAULT_CACHE_SIZE: Size = Size(10 << 30);
 
 /// The settings of one agent.
@@ -67,6 +69,8 @@ pub struct Config {
     pub staging_env: Vec<Variable>,
     /// What the provider's container offers to jobs that run as the agent's user.
     pub container: Option<Container>,
+    /// Makes the agent check its node, and drain it while it is unwell.
+    pub health: Option<HealthConfig>,
 }
 
 impl Config {

@@ -9,7 +9,7 @@ use mpictl_common::ids::NodeName;
 use mpictl_proto::v1::{CpuUnit, InterfaceAddress, NodeFacts, UnitCount};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
-use nix::unistd::{Uid, User};
+use nix::unistd::Uid;
 
 use crate::cgroup::Membership;
 use crate::{AgentError, Config};
@@ -43,8 +43,7 @@ pub fn default_name() -> Result<NodeName, AgentError> {
 /// may block on a directory service.
 pub fn only_user() -> Option<String> {
     let uid = Uid::effective();
-    let name = || User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
-    (!uid.is_root()).then(name)
+    (!uid.is_root()).then(|| crate::shares::name_of(uid))
 }
 
 /// Counts the node's threads, cores, NUMA nodes and sockets, which mpiexec maps ranks by. The list is

@@ -10,6 +10,7 @@
 //! | `lifecycle` | Starts and stops the agent. Begin reading at [`run`]. |
 //! | `config` | Holds the settings, and the errors that stop an agent. |
 //! | `facts` | Finds the node's cores, memory and names. |
+//! | `health` | Checks the node, and runs the operator's prolog and epilog. |
 //! | `link` | Enrols, and keeps the control link to the coordinator. |
 //! | `shares` | Supervises each share and its shepherd. |
 //! | `cgroup` | Makes and removes the shares' cgroups. |
@@ -25,6 +26,7 @@ mod cgroup;
 mod config;
 mod devices;
 mod facts;
+mod health;
 mod lifecycle;
 mod link;
 mod ports;
@@ -36,4 +38,5 @@ pub use cgroup::Cgroups;
 pub use config::{AgentError, Config, Join};
 pub use devices::count_gpus;
 pub use facts::gather as own_facts;
+pub use health::HealthConfig;
 pub use lifecycle::run;

@@ -14,6 +14,7 @@ use mpictl_proto::v1::{Container, Hello};
 
 use crate::cgroup::{Cgroups, Membership};
 use crate::devices::{Devices, Gpus};
+use crate::health::Health;
 use crate::link::{ControlLink, LinkWatch, Presence, enrolment};
 use crate::shares::{NodeContext, ShareSet, SpareSlot};
 use crate::store::{AgentStore, random_incarnation};
@@ -60,6 +61,7 @@ pub async fn run(
         devices,
         cgroups,
         spare: SpareSlot::default(),
+        health: Health::new(config.health.clone(), config.state_dir.as_deref()),
         staging_env: config.staging_env.clone(),
         container: config.container.clone().map(with_memory_limit),
         cache: config.cache(),
@@ -92,7 +94,9 @@ pub async fn run(
         let link = link.insert(prepare_link(&config, join, &context, &link_watch).await?);
         let presence =
             Presence::start(link.route(), config.presence_timeout, link_watch.clone()).await;
+        let name = link.name().clone();
         tokio::select! {
+            never = context.health.keep_checking(&name) => match never {},
             outcome = link.keep_connected(&mut shares, config.give_up_after) => outcome,
             Some(never) = OptionFuture::from(presence.map(Presence::watch)) => match never {},
         }
@@ -144,6 +148,7 @@ async fn prepare_link(
     };
     let mut facts = facts::gather(config);
     facts.set_enforcement(context.cgroups.enforcement());
+    facts.has_epilog = context.health.has_epilog();
     // A coordinator in our own process runs jobs as whoever we are, and its client sees our CPUs.
     if !matches!(route, Route::InProcess(_)) {
         facts.only_user = facts::only_user();

@@ -9,7 +9,7 @@ use mpictl_proto::v1 as pb;
 
 use crate::files;
 
-/// A feature that the coordinator and all of a job's agents must have.
+/// A feature that a job can need of its coordinator, and most often of its agents too.
 #[derive(Debug)]
 pub struct Capability {
     /// The name on the wire. It never changes.
@@ -26,8 +26,27 @@ pub const EXEC: Capability = Capability { name: "exec", since: 2, is_used_by: |_
 pub const SPAWN_GPUS: Capability =
     Capability { name: "spawn-gpus", since: 2, is_used_by: |_| false };
 
-/// Every capability of this release. Add a row for each new field of `JobSpec` that a peer must not
-/// ignore, and name it after its option.
+/// The capabilities that only a job's coordinator needs.
+pub const OF_COORDINATOR: &[Capability] = &[
+    Capability {
+        name: "after",
+        since: 2,
+        is_used_by: |spec| spec.queueing.iter().any(|it| !it.after.is_empty()),
+    },
+    Capability {
+        name: "array",
+        since: 2,
+        is_used_by: |spec| spec.queueing.iter().any(|it| it.array.is_some()),
+    },
+    Capability {
+        name: "priority",
+        since: 2,
+        is_used_by: |spec| spec.queueing.iter().any(|it| it.priority != 0),
+    },
+];
+
+/// The capabilities that all of a job's peers need. Add a row here or above for each new field of
+/// `JobSpec` that a peer must not ignore, and name it after its option.
 pub const ALL: &[Capability] = &[
     Capability {
         name: "checkpoint-uri",
@@ -86,17 +105,26 @@ const LAST_UNSTATED_VERSION: u32 = 1;
 
 /// What this release states to its peers.
 pub fn own() -> pb::Capabilities {
-    pb::Capabilities { names: ALL.iter().map(|it| it.name.to_owned()).collect() }
+    pb::Capabilities { names: known().map(|it| it.name.to_owned()).collect() }
 }
 
 /// Finds a capability by its name on the wire.
 pub fn named(name: &str) -> Option<&'static Capability> {
-    ALL.iter().find(|it| it.name == name)
+    known().find(|it| it.name == name)
 }
 
 /// The capabilities that a job's options use.
 pub fn used_by(spec: &pb::JobSpec) -> impl Iterator<Item = &'static Capability> {
+    known().filter(|it| (it.is_used_by)(spec))
+}
+
+/// Those of them that the job's agents must have.
+pub fn used_on_nodes_by(spec: &pb::JobSpec) -> impl Iterator<Item = &'static Capability> {
     ALL.iter().filter(|it| (it.is_used_by)(spec))
+}
+
+fn known() -> impl Iterator<Item = &'static Capability> {
+    ALL.iter().chain(OF_COORDINATOR)
 }
 
 fn is_s3(uri: &str) -> bool {
@@ -129,7 +157,7 @@ mod tests {
 
     #[test]
     fn this_release_has_every_capability_that_it_knows() {
-        for capability in ALL {
+        for capability in known() {
             assert!(capability.is_in(Some(&own())));
             assert!(capability.since <= mpictl_proto::PROTOCOL_VERSION);
         }

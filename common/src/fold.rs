@@ -24,6 +24,11 @@ pub fn ranks(processes: impl IntoIterator<Item = ProcessId>) -> String {
     names(written.iter().map(String::as_str))
 }
 
+/// Sorts numbers and folds them into ranges.
+pub fn numbers(numbers: impl IntoIterator<Item = u32>) -> String {
+    ranks(numbers.into_iter().map(|rank| ProcessId { world: 0, rank }))
+}
+
 /// Folds names into ranges of the last number in each. The names must already be in order.
 pub fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let ranges = ranges(names);

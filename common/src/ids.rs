@@ -46,6 +46,20 @@ impl JobId {
     pub fn from_bits(bits: u64) -> Self {
         Self(std::array::from_fn(|place| Self::DIGITS[(bits >> (5 * (11 - place))) as usize % 32]))
     }
+
+    /// The id of this array's member with this index. It is this id as a number, plus `index + 1` times an
+    /// odd constant, so no two members share one.
+    pub fn member(self, index: u32) -> Self {
+        let value = |digit: &u8| Self::DIGITS.iter().position(|it| it == digit).unwrap_or(0) as u64;
+        let bits = self.0.iter().fold(0, |bits: u64, digit| bits << 5 | value(digit));
+        let offset = (u64::from(index) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self::from_bits(bits.wrapping_add(offset))
+    }
+
+    /// Whether an id could start with this text, which must be in lower case.
+    pub fn is_prefix(text: &str) -> bool {
+        (1..=12).contains(&text.len()) && text.bytes().all(|digit| Self::DIGITS.contains(&digit))
+    }
 }
 
 impl FromStr for JobId {
@@ -231,6 +245,11 @@ mod tests {
         let id = JobId::from_bits(0x0123_4567_89ab_cdef);
         assert_eq!(id.to_string().to_uppercase().parse(), Ok(id));
         assert!("../../../etc".parse::<JobId>().is_err());
+    }
+
+    #[test]
+    fn a_members_id_never_changes() {
+        assert_eq!(JobId::from_bits(1).member(0), JobId::from_bits(0x9e37_79b9_7f4a_7c16));
     }
 
     #[test]

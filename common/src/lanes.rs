@@ -94,14 +94,14 @@ impl LinkMessage for pb::FromNode {
     const COPY_DELAY: Duration = Duration::from_millis(100);
 
     fn class(&self) -> Class {
+        use from_node::Message::{Fault, FreePort, Leaving};
         use news::Kind::{Contribution, Event, Fetched, Request, Traced};
         match (&self.message, news_in(self)) {
             (Some(from_node::Message::Ping(_)), _) => Class::Ping,
             (_, Some(Contribution(_) | Request(_) | Fetched(_) | Traced(_) | Event(_))) => {
                 Class::Bulk
             }
-            (Some(from_node::Message::FreePort(_) | from_node::Message::Leaving(_)), _)
-            | (_, Some(_)) => Class::Copied,
+            (Some(Fault(_) | FreePort(_) | Leaving(_)), _) | (_, Some(_)) => Class::Copied,
             (_, None) => Class::First,
         }
     }

@@ -1,5 +1,6 @@
 //! What the coordinator, agents and clients of mpictl must agree on.
 
+pub mod array;
 pub mod backoff;
 pub mod capability;
 pub mod collective;
@@ -13,6 +14,7 @@ pub mod host_names;
 pub mod hosts;
 pub mod identity;
 pub mod ids;
+pub mod job_filter;
 pub mod lanes;
 pub mod local_path;
 pub mod output;
@@ -30,4 +32,5 @@ pub mod topology;
 pub mod transport;
 pub mod trust;
 pub mod units;
+pub mod usage;
 pub mod verdict;

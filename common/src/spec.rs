@@ -2,6 +2,7 @@
 //! input starts nothing, and the coordinator checks again.
 
 mod elastic;
+mod queueing;
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use mpictl_proto::v1 as pb;
 use prost::Message;
 
 pub use self::elastic::MAX_GROWTHS;
+pub use self::queueing::{MAX_PREDECESSORS, PRIORITIES};
 use crate::capability::{self, Capability};
 use crate::constraint::Constraints;
 use crate::hosts::{self, MAX_HOSTS, MAX_RUNS};
@@ -24,6 +26,8 @@ pub const MAX_WORLDS: usize = 10_000;
 pub const MAX_BYTES: usize = 2 << 20;
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_RESTARTS: u32 = 10_000;
+/// How often a job may move away from nodes that could not prepare it, without spending a restart.
+pub const MAX_MOVES: u32 = 7;
 /// For each of a rank's CPUs and GPUs.
 pub const MAX_DEVICES_PER_RANK: u32 = 4096;
 /// Below this, no program gets through exec.
@@ -83,6 +87,7 @@ impl TryFrom<pb::JobSpec> for Spec {
         check_named_ranks(&message, least_size)?;
         message.layout.iter().try_for_each(|layout| check_hosts(layout, size))?;
         check_bounds(&message)?;
+        queueing::check(&message)?;
         crate::cpu_map::check(&message, size).map_err(SpecError)?;
         if let Some(files) = &message.files {
             let checkpoints =
@@ -244,9 +249,14 @@ impl Spec {
         &self.message
     }
 
-    /// The capabilities that the coordinator and every node of this job must have.
+    /// The capabilities that the job's coordinator must have.
     pub fn needs(&self) -> impl Iterator<Item = &'static Capability> {
         capability::used_by(&self.message)
+    }
+
+    /// Those of them that each of its nodes must have too.
+    pub fn needs_on_nodes(&self) -> impl Iterator<Item = &'static Capability> {
+        capability::used_on_nodes_by(&self.message)
     }
 
     /// The oldest protocol version that has all that this job needs.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mpictl_proto::v1::{JobState, Reason, Verdict};
 
-use crate::ids::{NodeName, ProcessId};
+use crate::ids::{JobId, NodeName, ProcessId};
 use crate::signal::Signal;
 use crate::states;
 use crate::units::{Size, show_duration};
@@ -38,7 +38,7 @@ fn new(reason: Reason, exit_code: impl Into<u32>, message: impl Into<String>) ->
 pub fn final_state(verdict: &Verdict) -> JobState {
     match Reason::try_from(verdict.reason) {
         Ok(Reason::None) => JobState::Finished,
-        Ok(Reason::Killed) => JobState::Killed,
+        Ok(Reason::Killed | Reason::Dependency) => JobState::Killed,
         Ok(_) | Err(_) => JobState::ErrorFinished,
     }
 }
@@ -124,6 +124,12 @@ pub fn timeout(limit: Duration) -> Verdict {
 
 pub fn killed(signal: Signal, by: impl fmt::Display) -> Verdict {
     new(Reason::Killed, signal.exit_code(), format!("the job was killed with {signal} by {by}"))
+}
+
+/// The verdict on a job that was to follow `predecessor`. `fate` says what became of that.
+pub fn dependency(predecessor: JobId, fate: &str) -> Verdict {
+    let message = format!("the job was to run --after {predecessor}, which {fate}");
+    new(Reason::Dependency, EXIT_LAUNCHER, message)
 }
 
 pub fn unschedulable(message: impl Into<String>) -> Verdict {

@@ -19,6 +19,7 @@ mod files;
 mod metrics;
 mod pages;
 mod plain_http;
+mod policy_file;
 mod server;
 mod services;
 pub mod standing;

@@ -1,5 +1,5 @@
-//! Serves figures for Prometheus. No label names a job, a user or a node, so the number of series
-//! is fixed.
+//! Serves figures for Prometheus. No label names a job or a user, and only a drained node has a series of
+//! its own, so the number of series is bounded.
 
 use axum::Router;
 use axum::extract::State as Given;
@@ -65,6 +65,7 @@ impl MetricsSnapshot {
             "Nodes by state",
             by_state(node_states, nodes.iter().map(NodeStatus::state)),
         );
+        registry.register("node_drained", "Each drained node, by whom and why", drained(nodes));
         let job_states = [JobState::Pending, JobState::Starting, JobState::Running];
         registry.register(
             "jobs",
@@ -124,6 +125,22 @@ fn by_state<S: State + PartialEq + Copy, const N: usize>(
     for state in states {
         let count = each.clone().filter(|it| *it == state).count();
         family.get_or_create(&[("state", state.name().to_owned())]).set(count as i64);
+    }
+    family
+}
+
+/// Makes a series for each drain of a node, by an admin or by its own agent.
+fn drained(nodes: &[NodeStatus]) -> Family<[(&'static str, String); 3], Gauge> {
+    let family = Family::<_, Gauge>::default();
+    for node in nodes {
+        let fault = Some(&node.fault).filter(|fault| !fault.is_empty());
+        for (by, reason) in [("admin", node.drain_reason.as_ref()), ("agent", fault)] {
+            let Some(reason) = reason else { continue };
+            // These would end the label or the line.
+            let reason = reason.replace('"', "'").replace('\\', "/").replace(char::is_control, " ");
+            let labels = [("node", node.name.clone()), ("by", by.to_owned()), ("reason", reason)];
+            family.get_or_create(&labels).set(1);
+        }
     }
     family
 }

@@ -21,7 +21,9 @@ use tonic::transport::Server;
 use tower::ServiceExt;
 
 use crate::clock::{Clock, ClockHistory};
-use crate::cluster::{Caps, Cluster, Policy, ProviderNews, RestoreError, Settings, Time, Timeouts};
+use crate::cluster::{
+    Caps, Cluster, Event, Policy, ProviderNews, RestoreError, Rules, Settings, Time, Timeouts,
+};
 use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
 use crate::expiry;
 use crate::files::{InputStore, ResultRelay, Suppliers};
@@ -131,7 +133,12 @@ impl Coordinator {
 
     /// Starts a standing coordinator that carries on from the state in `dir`. The caller must have
     /// locked that directory.
-    pub fn open(dir: &Path, standing: StandingSettings, trust: Trust) -> Result<Self, OpenError> {
+    pub fn open(
+        dir: &Path,
+        standing: StandingSettings,
+        rules: Rules,
+        trust: Trust,
+    ) -> Result<Self, OpenError> {
         let timeouts = Timeouts { node: standing.node_timeout, orphan: standing.orphan_timeout };
         let settings =
             Settings { timeouts, policy: Policy { caps: standing.caps, ..Policy::STANDING } };
@@ -142,6 +149,7 @@ impl Coordinator {
         let logs = LogStore::open(&dir.join("logs"), standing.log_caps)?;
         let streams = Streams::new(logs.clone());
 
+        // A member has no specification, and the cluster announces it.
         let attached = |job: &mpictl_proto::v1::StoredJob| {
             Some((job.id.parse().ok()?, !job.spec.as_ref()?.detached))
         };
@@ -152,6 +160,7 @@ impl Coordinator {
         let epoch_id = getrandom::u64().map_err(OpenError::Random)?;
         let mut cluster = Cluster::restore(settings, saved, epoch_id, clock.now())?;
         cluster.correct_times(|stored| history.correct(stored));
+        cluster.handle(Event::Rules(Box::new(rules)), clock.now());
         let listener = notify_streams(streams.clone());
         Engine::new(cluster, settings, clock, store.clone(), Some(trust.clone()), listener)
             .start(inbox, live);

@@ -4,16 +4,20 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::UserName;
 use mpictl_common::state_dir::{StateDir, StateDirError};
 use mpictl_common::task;
+use mpictl_common::text_file::FileError;
 use mpictl_common::trust::{Address, Credentials, CredentialsError};
 use mpictl_proto::v1::pages_server::PagesServer;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tonic::service::Routes;
 
+use crate::policy_file::PolicyFile;
 use crate::trust::{Trust, TrustError, own_address};
 use crate::web::{self, PageLinks};
 use crate::{Coordinator, OpenError, StandingSettings, clock, metrics, plain_http};
@@ -36,6 +40,8 @@ pub struct Config {
     /// The user name in `admin.toml`, when that file is first made.
     pub admin: UserName,
     pub settings: StandingSettings,
+    /// The file with the operator's rules. It is read again on SIGHUP.
+    pub policy: Option<PathBuf>,
     /// How long a peer's certificate is valid.
     pub certificate_life: Duration,
     /// Start even though a database is missing from the state directory, with an empty one.
@@ -58,6 +64,10 @@ pub enum ServeError {
         .1
     )]
     LostState(PathBuf, &'static str),
+    #[error(transparent)]
+    Policy(#[from] FileError),
+    #[error("cannot catch SIGHUP: {0}")]
+    Signal(io::Error),
     #[error("cannot listen on {0}: {1}; choose another address with {2}")]
     Listen(SocketAddr, io::Error, &'static str),
     #[error("cannot describe the gRPC services: {0}")]
@@ -82,14 +92,25 @@ pub async fn serve(
     if !config.accept_lost_state {
         check_databases(dir.path())?;
     }
+    let policy = config.policy.map(|path| Arc::new(PolicyFile::new(path, dir.path())));
+    let hangups = policy
+        .as_ref()
+        .map(|_| signal(SignalKind::hangup()))
+        .transpose()
+        .map_err(ServeError::Signal)?;
+    let rules = policy.as_ref().map(|file| file.read_or_recall()).transpose()?.unwrap_or_default();
     let (listener, bound) = listen(config.listen, "--listen")?;
     let page = config.web.map(|address| listen(address, "--web")).transpose()?;
     let scrapes = config.metrics.map(|address| listen(address, "--metrics")).transpose()?;
     let address =
         config.advertise.map_or_else(|| own_address(bound).map_err(ServeError::Advertise), Ok)?;
     let trust = Trust::open(dir.path(), address.clone(), config.certificate_life)?;
-    let coordinator = Coordinator::open(dir.path(), config.settings, trust.clone())
+    let coordinator = Coordinator::open(dir.path(), config.settings, rules, trust.clone())
         .map_err(|error| ServeError::Open(dir.path().to_owned(), error))?;
+
+    if let Some((file, hangups)) = policy.zip(hangups) {
+        task::spawn(reload_on(hangups, file, coordinator.clone()));
+    }
 
     let profile = dir.path().join("admin.toml");
     let mut checked_at = SystemTime::now();
@@ -127,6 +148,21 @@ pub async fn serve(
         () = shutdown(&coordinator) => {}
     }
     Ok(())
+}
+
+/// Reads the policy again at each signal.
+async fn reload_on(mut signals: Signal, file: Arc<PolicyFile>, coordinator: Coordinator) {
+    while signals.recv().await.is_some() {
+        let file = Arc::clone(&file);
+        let read = task::blocking(move || file.read().map_err(|error| error.to_string())).await;
+        match read.unwrap_or_else(|error| Err(error.to_string())) {
+            Ok(rules) => {
+                coordinator.engine.set_rules(rules).await;
+                tracing::info!("the policy is read again");
+            }
+            Err(error) => tracing::error!("{error}; the last good policy stays in force"),
+        }
+    }
 }
 
 /// Refuses a state directory that has lost a database. The first start makes its files in a fixed order,

@@ -27,7 +27,15 @@ pub fn start_of_command(command: &[Bytes]) -> (Vec<Bytes>, bool) {
 /// Makes the summary of a status.
 pub fn of(status: pb::JobStatus) -> pb::JobStatus {
     let (command, is_cut) = start_of_command(&status.command);
-    pb::JobStatus { command, truncated: status.truncated || is_cut, shares: Vec::new(), ..status }
+    let array =
+        status.array.map(|it| pb::ArrayStatus { live: Vec::new(), failures: Vec::new(), ..it });
+    pb::JobStatus {
+        command,
+        array,
+        truncated: status.truncated || is_cut,
+        shares: Vec::new(),
+        ..status
+    }
 }
 
 /// Makes the summary for a list, which also leaves out the later notices of a job that has many.

@@ -50,10 +50,12 @@ const METHODS: &[(&str, &[&str])] = &[
     ("mpictl.v1.Jobs/List", USERS),
     ("mpictl.v1.Jobs/ListPages", USERS),
     ("mpictl.v1.Jobs/Plan", USERS),
+    ("mpictl.v1.Jobs/SetPriority", USERS),
     ("mpictl.v1.Jobs/Signal", USERS),
     ("mpictl.v1.Jobs/Stacks", USERS),
     ("mpictl.v1.Jobs/Submit", USERS),
     ("mpictl.v1.Jobs/TakeOver", USERS),
+    ("mpictl.v1.Jobs/Usage", USERS),
     ("mpictl.v1.Jobs/Watch", USERS),
     ("mpictl.v1.Nodes/Drain", ADMINS),
     ("mpictl.v1.Nodes/List", USERS),
@@ -148,6 +150,7 @@ async fn start(dir: &std::path::Path, listen: SocketAddr) -> Credentials {
             cache_size: Size(1 << 20),
         },
         certificate_life: HOUR,
+        policy: None,
         web: None,
         metrics: None,
     };
@@ -166,7 +169,8 @@ async fn connect(credentials: Credentials) -> Transport {
 }
 
 async fn member(admin: &Credentials, user: Option<&str>) -> Transport {
-    let request = CreateTokenRequest { user: user.map(Into::into), uses: 1, ttl_ms: 3_600_000 };
+    let request =
+        CreateTokenRequest { user: user.map(Into::into), uses: 1, ttl_ms: 3_600_000, admin: false };
     let token = TokensClient::new(connect(admin.clone()).await)
         .create(request)
         .await

@@ -65,7 +65,7 @@ mod rig {
     /// How a user's call, an admin's call and a node's call are each answered.
     pub async fn codes(transport: Transport) -> [Code; 4] {
         let code = |status: Option<tonic::Status>| status.map_or(Code::Ok, |status| status.code());
-        let token = pb::CreateTokenRequest { user: None, uses: 1, ttl_ms: 1000 };
+        let token = pb::CreateTokenRequest { user: None, uses: 1, ttl_ms: 1000, admin: false };
         let hello = pb::FromNode {
             message: Some(pb::from_node::Message::Hello(Default::default())),
             number: 0,
@@ -309,7 +309,7 @@ async fn the_directory_records_keys_and_creators_but_no_secret() {
     let dir = tempfile::tempdir().unwrap();
     let trust = serve(Some(dir.path()));
     let (first, _second) = (admin(&trust), admin(&trust));
-    let request = pb::CreateTokenRequest { user: None, uses: 2, ttl_ms: 3_600_000 };
+    let request = pb::CreateTokenRequest { user: None, uses: 2, ttl_ms: 3_600_000, admin: false };
     let mut client = tokens_client::TokensClient::new(connect(&first).await.unwrap());
     let token: JoinToken =
         client.create(request).await.unwrap().into_inner().token.parse().unwrap();

@@ -15,10 +15,13 @@ use crate::report::{members, now_ms};
 #[derive(Subcommand)]
 pub enum Node {
     /// Let its jobs finish, and give it no others
-    #[command(after_help = "Example:\n  mpictl node drain n7")]
+    #[command(after_help = "Example:\n  mpictl node drain n7 --reason 'new fan'")]
     Drain {
         /// The node's name
         name: NodeName,
+        /// Why, to show in `mpictl nodes`
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
     },
     /// Put a drained node back in service
     #[command(after_help = "Example:\n  mpictl node resume n7")]
@@ -55,15 +58,33 @@ impl Node {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
         let client = Client::of_cluster(profiles).await?;
         let mut nodes = NodesClient::new(client.transport.clone());
-        let drain = |name: NodeName, draining| DrainRequest { node: name.to_string(), draining };
+        let drain = |name: &NodeName, draining, reason| DrainRequest {
+            node: name.to_string(),
+            draining,
+            reason,
+        };
         match self {
-            Self::Drain { name } => client.ask(nodes.drain(drain(name, true))).await,
-            Self::Resume { name } => client.ask(nodes.drain(drain(name, false))).await,
+            Self::Drain { name, reason } => {
+                let request = drain(&name, true, reason.clone().unwrap_or_default());
+                if client.ask(nodes.drain(request)).await?.node.is_none() && reason.is_some() {
+                    console::say(&format!(
+                        "{name} is drained, but its coordinator is too old to keep the reason"
+                    ));
+                }
+            }
+            Self::Resume { name } => {
+                let node = client.ask(nodes.drain(drain(&name, false, String::new()))).await?.node;
+                if let Some(fault) = node.map(|node| node.fault).filter(|fault| !fault.is_empty()) {
+                    console::say(&format!(
+                        "{name} takes no jobs until its own check passes: {fault}"
+                    ));
+                }
+            }
             Self::Remove { name } => {
-                client.ask(nodes.remove(RemoveNodeRequest { node: name.to_string() })).await
+                client.ask(nodes.remove(RemoveNodeRequest { node: name.to_string() })).await?;
             }
         }
-        .map(drop)
+        Ok(())
     }
 }
 

@@ -1,10 +1,11 @@
 //! `mpictl agent`, which offers this machine to a cluster as a node.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use mpictl_agent::{AgentError, Config, Join};
+use mpictl_agent::{AgentError, Config, HealthConfig, Join};
 use mpictl_common::ids::NodeName;
 use mpictl_common::units::{Size, parse_duration};
 use mpictl_providers::mesos::Attributes;
@@ -64,10 +65,45 @@ pub struct Agent {
     #[arg(long, value_name = "DUR", value_parser = parse_duration)]
     give_up_after: Option<Duration>,
     #[command(flatten)]
+    health: Health,
+    #[command(flatten)]
     logging: daemon::Logging,
     /// Stop when standard input closes, which ties the agent's life to its parent's
     #[arg(long, hide = true)]
     until_eof: bool,
+}
+
+#[derive(Args)]
+struct Health {
+    /// A shell command that is run at intervals; the node is drained while it fails
+    #[arg(long, value_name = "COMMAND")]
+    health_check: Option<OsString>,
+    /// The pause between the node's checks
+    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "30s")]
+    health_interval: Duration,
+    /// A shell command to run before each job; if it fails, the job moves and the node is drained
+    #[arg(long, value_name = "COMMAND")]
+    prolog: Option<OsString>,
+    /// A shell command to run after each job; if it fails, the node is drained
+    #[arg(long, value_name = "COMMAND")]
+    epilog: Option<OsString>,
+    /// How long each of those commands may take
+    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "1m")]
+    hook_timeout: Duration,
+}
+
+impl From<Health> for HealthConfig {
+    fn from(
+        Health { health_check, health_interval, prolog, epilog, hook_timeout }: Health,
+    ) -> Self {
+        Self {
+            check: health_check,
+            prolog,
+            epilog,
+            interval: health_interval,
+            timeout: hook_timeout,
+        }
+    }
 }
 
 /// The value of `--gpus`.
@@ -93,6 +129,9 @@ impl GpuCount {
 impl Agent {
     pub async fn execute(self) -> Result<(), Failure> {
         self.logging.start(if self.until_eof { LevelFilter::WARN } else { LevelFilter::INFO })?;
+        if self.health.hook_timeout.is_zero() {
+            return Err(Failure::usage("--hook-timeout must be at least 1ms"));
+        }
         let token = self.token.read()?;
         let (signalled, until_eof) = (daemon::shutdown()?, self.until_eof);
         let shutdown = async move {
@@ -119,6 +158,8 @@ impl Agent {
             cache_size: self.cache_size,
             give_up_joining: self.give_up_after,
             give_up_after: self.give_up_after,
+            // An agent of `--local-agents` has no operator, and its node never comes back.
+            health: (!until_eof).then(|| self.health.into()),
             ..base_agent_config()
         };
         mpictl_agent::run(config, Join::Token(token), shutdown).await.map_err(|error| match error {

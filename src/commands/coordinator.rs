@@ -44,6 +44,9 @@ pub struct Coordinator {
     /// How long ranks and clients wait for a coordinator that has gone
     #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "10m")]
     orphan_timeout: Duration,
+    /// A TOML file with the queue's order and the users' limits; SIGHUP has it read again
+    #[arg(long, value_name = "FILE", value_parser = local_path())]
+    policy: Option<PathBuf>,
     /// Stored output for each rank; the newest is kept
     #[arg(long, value_name = "SIZE", default_value = "64M")]
     log_cap_rank: Size,
@@ -97,6 +100,7 @@ impl Coordinator {
             admin: unix_user()?,
             certificate_life: self.certificate_life,
             accept_lost_state: self.accept_lost_state,
+            policy: self.policy,
             web: self.web,
             metrics: self.metrics,
             settings: StandingSettings {
@@ -116,6 +120,7 @@ impl Coordinator {
         };
         standing::serve(config, shutdown).await.map_err(|error| match error {
             ServeError::StateDir(_) | ServeError::LostState(..) => Failure::refused(error),
+            ServeError::Policy(_) => Failure::usage(error),
             _ => Failure::launcher(error),
         })
     }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use clap::Args;
-use mpictl_common::ids::JobId;
 use mpictl_common::stacks;
 use mpictl_common::units::{millis, parse_duration};
 use mpictl_proto::v1::pages_client::PagesClient;
@@ -14,6 +13,7 @@ use tonic::Status;
 use crate::client::{Client, explain};
 use crate::console::{self, escape};
 use crate::failure::Failure;
+use crate::job_name::JobName;
 use crate::profile::Profiles;
 
 /// How long to wait for stacks. It is longer than the 30 s that the coordinator gives the nodes.
@@ -28,7 +28,7 @@ pub struct Stacks {
 #[derive(Args)]
 pub struct Web {
     /// Open the page at this job
-    job: Option<JobId>,
+    job: Option<String>,
     /// How long the link lasts, up to 12h
     #[arg(long, value_name = "DUR", default_value = "15m", value_parser = parse_duration)]
     ttl: Duration,
@@ -62,8 +62,11 @@ impl Stacks {
 impl Web {
     pub async fn execute(self, profiles: &Profiles) -> Result<(), Failure> {
         let client = Client::of_cluster(profiles).await?;
-        if let Some(job) = self.job {
+        let mut fragment = String::new();
+        if let Some(job) = &self.job {
+            let job = JobName::resolve(job, profiles).await?.id();
             client.get(job).await?;
+            fragment = format!("&job={job}");
         }
         let link = client
             .ask(
@@ -71,10 +74,6 @@ impl Web {
                     .link(LinkRequest { ttl_ms: millis(self.ttl) }),
             )
             .await?;
-        console::print(&format!(
-            "{}{}",
-            escape(&link.url),
-            self.job.map(|job| format!("&job={job}")).unwrap_or_default()
-        ))
+        console::print(&(escape(&link.url) + &fragment))
     }
 }

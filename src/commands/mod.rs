@@ -13,8 +13,10 @@ mod init;
 mod inspect;
 mod logs;
 mod manual;
+mod selection;
 mod status;
 mod tokens;
+mod usage;
 mod watch;
 
 use std::ffi::OsString;
@@ -24,6 +26,7 @@ use clap::{Parser, Subcommand};
 use mpictl_providers::Provider;
 use tokio::runtime::Builder;
 
+pub use self::control::RECONNECT_TIMEOUT;
 use crate::failure::Failure;
 use crate::profile::Profiles;
 use crate::run::options::local_path;
@@ -73,15 +76,23 @@ enum Command {
     /// List a cluster's nodes
     #[command(after_help = "Example:\n  mpictl nodes --json")]
     Nodes(status::Nodes),
+    /// Show the core, GPU and memory hours that each user has booked and used
+    #[command(after_help = "Example:\n  mpictl usage --since 30d --csv > month.csv")]
+    Usage(usage::Usage),
     /// Print a job's output
     #[command(after_help = "Example:\n  mpictl logs 7k2m9x4bq0ta --rank 3 --tail 20 --follow")]
     Logs(logs::Logs),
-    /// Wait for a job to end, and exit with its code
+    /// Wait for jobs to end, and exit with the code of the first that fails
     #[command(after_help = "Example:\n  mpictl wait \"$(mpictl run --detach -n 64 ./solver)\"")]
     Wait(control::Wait),
-    /// End a job: SIGTERM, then SIGKILL after its grace
-    #[command(after_help = "Example:\n  mpictl kill 7k2m9x4bq0ta")]
+    /// End jobs: SIGTERM, then SIGKILL after their grace
+    #[command(
+        after_help = "Examples:\n  mpictl kill 7k2m9x4bq0ta\n  mpictl kill --name sweep --state pending"
+    )]
     Kill(control::Kill),
+    /// Move a waiting job forwards or backwards in the queue
+    #[command(after_help = "Example:\n  mpictl priority 7k2m9x4bq0ta -10")]
+    Priority(control::Priority),
     /// Deliver a signal to every rank of a job
     #[command(after_help = "Example:\n  mpictl signal 7k2m9x4bq0ta USR1")]
     Signal(control::Deliver),
@@ -178,10 +189,11 @@ fn block_on(
 impl Command {
     async fn execute(self, profiles: Profiles) -> Result<u8, Failure> {
         match self {
-            Self::Run(options) if options.is_dry_run() => {
-                return options.into_launch(&profiles)?.dry_run().await;
+            Self::Run(mut options) => {
+                options.resolve_predecessors(&profiles).await?;
+                let (is_dry_run, launch) = (options.is_dry_run(), options.into_launch(&profiles)?);
+                return if is_dry_run { launch.dry_run().await } else { launch.run().await };
             }
-            Self::Run(options) => return options.into_launch(&profiles)?.run().await,
             Self::Mpiexec { words } => return mpiexec::execute(words, profiles).await,
             Self::Bridge(bridge) => bridge.execute().await,
             Self::Chapel(chapel) => return chapel.execute(&profiles).await,
@@ -192,6 +204,8 @@ impl Command {
             Self::Detach(detach) => detach.execute(&profiles).await,
             Self::Status(status) => status.execute(&profiles).await,
             Self::Nodes(nodes) => nodes.execute(&profiles).await,
+            Self::Usage(usage) => usage.execute(&profiles).await,
+            Self::Priority(priority) => priority.execute(&profiles).await,
             Self::Logs(logs) => logs.execute(&profiles).await,
             Self::Kill(kill) => kill.execute(&profiles).await,
             Self::Signal(deliver) => deliver.execute(&profiles).await,

@@ -13,7 +13,7 @@ use mpictl_proto::v1::tokens_client::TokensClient;
 use mpictl_proto::v1::{CreateTokenRequest, ListTokensRequest, RevokeTokenRequest};
 use mpictl_providers::kubernetes;
 
-use crate::client::Client;
+use crate::client::{Client, too_old};
 use crate::console;
 use crate::failure::Failure;
 use crate::profile::Profiles;
@@ -30,6 +30,9 @@ pub enum Token {
         /// Make a token for this Unix user, and not for nodes
         #[arg(long, value_name = "NAME")]
         user: Option<UserName>,
+        /// Make that user an admin
+        #[arg(long, requires = "user")]
+        admin: bool,
         /// How many may join with it
         #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1_000_000))]
         uses: u32,
@@ -81,11 +84,15 @@ impl Token {
         };
         match self {
             Self::Pair { advertise } => pair(advertise),
-            Self::Create { user, uses, ttl } => {
+            Self::Create { user, admin, uses, ttl } => {
                 let (mut tokens, client) = connect().await?;
                 let user = user.as_ref().map(UserName::to_string);
-                let request = CreateTokenRequest { user, uses, ttl_ms: millis(ttl) };
-                console::print(&client.ask(tokens.create(request)).await?.token)
+                let request = CreateTokenRequest { user, uses, ttl_ms: millis(ttl), admin };
+                let made = client.ask(tokens.create(request)).await?;
+                if made.admin != admin {
+                    return Err(too_old(&client.route, "token create --admin"));
+                }
+                console::print(&made.token)
             }
             Self::List { json } => {
                 let (mut tokens, client) = connect().await?;

@@ -7,11 +7,12 @@ use mpictl_common::ids::ProcessId;
 use mpictl_common::units::{Size, count};
 use mpictl_common::verdict::{exit_code, reason_name};
 use mpictl_proto::v1::{
-    Application, JobState, JobStatus, NodeState, RankState, RankStatus, ShareState, ShareStatus,
+    Application, JobState, JobStatus, NodeState, RankState, RankStatus, Reservation, ShareState,
+    ShareStatus,
 };
 
 use super::states::{enforcement_name, has_ended, state_name};
-use super::{fold, table};
+use super::{fold, lists, table};
 use crate::console::escape;
 
 /// A job of up to this many ranks gets a row for each rank, even without `--ranks`.
@@ -73,12 +74,31 @@ fn header_fields(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
         state += &format!(", attempt {}", job.attempt);
     }
     let mut fields = vec![
-        ("Job", format!("{}, {}, submitted by {}", job.id, count(job.size, "rank"), job.user)),
+        (
+            "Job",
+            format!(
+                "{}, {}, submitted by {}",
+                table::job_name(job),
+                count(job.size, "rank"),
+                job.user
+            ),
+        ),
         ("Name", job.name.clone()),
         ("Command", table::shorten(&table::command(job))),
         ("State", state),
         ("Now", job.progress.clone()),
+        ("Queue", lists::place_in_queue(job, now_ms).unwrap_or_default()),
+        (
+            "Priority",
+            Some(job.priority).filter(|it| *it != 0).map(|it| it.to_string()).unwrap_or_default(),
+        ),
+        ("Reserved", job.reserved.map(reservation).unwrap_or_default()),
     ];
+    if let Some(array) = &job.array {
+        fields.push(("Members", lists::members(array)));
+        fields.push(("Live", fold::numbers(array.live.iter().copied())));
+        fields.push(("Failed", fold::numbers(array.failures.iter().map(|it| it.index))));
+    }
     if let Some(Application { id, tracking_url }) = job.application.clone() {
         fields.extend([("App", id), ("Tracking", tracking_url)]);
     }
@@ -94,6 +114,16 @@ fn header_fields(job: &JobStatus, now_ms: u64) -> Vec<(&'static str, String)> {
     let latest = job.notices.iter().skip(job.notices.len().saturating_sub(MAX_NOTICES));
     fields.extend(latest.map(|notice| ("Notice", notice.clone())));
     fields
+}
+
+fn reservation(Reservation { cores, memory_bytes, gpus, timeout_ms }: Reservation) -> String {
+    let parts = [
+        Some(count(cores, "core")),
+        (memory_bytes > 0).then(|| format!("{} of memory", Size(memory_bytes))),
+        (gpus > 0).then(|| count(gpus, "GPU")),
+        timeout_ms.map(|ms| format!("for at most {}", table::span(ms))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 /// Returns a line for each world that is in a barrier, which names the ranks that have not reached

@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use mpictl_common::ids::ProcessId;
 use mpictl_common::verdict::{exit_code, reason_name};
 use mpictl_proto::v1::{
-    ClientState, JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus, ShareState,
-    ShareStatus,
+    ArrayStatus, ClientState, JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus,
+    Reservation, ShareState, ShareStatus,
 };
 use serde::Serialize;
 
-use super::states::{enforcement_name, state_name};
+use super::states::{drain_reason, enforcement_name, state_name};
 use crate::failure::Failure;
 
 /// A job, as `status --json` and `--result-file` give it.
@@ -38,8 +38,40 @@ pub struct JobJson<'a> {
     detached: Option<bool>,
     application_id: Option<&'a str>,
     tracking_url: Option<&'a str>,
+    priority: i32,
+    queue_position: Option<u32>,
+    expected_start: Option<String>,
+    reserved: Option<ReservedJson>,
+    array: Option<ArrayJson<'a>>,
+    member_of: Option<&'a str>,
+    index: Option<u32>,
     nodes: Option<Vec<ShareJson<'a>>>,
     ranks: Option<Vec<RankJson<'a>>>,
+}
+
+#[derive(Serialize)]
+struct ReservedJson {
+    cores: u64,
+    memory_bytes: u64,
+    gpus: u64,
+    timeout_ms: Option<u64>,
+}
+
+/// An array's members. In a list, `live` and `failures` are null.
+#[derive(Serialize)]
+struct ArrayJson<'a> {
+    members: u32,
+    running: u32,
+    finished: u32,
+    failed: u32,
+    live: Option<&'a [u32]>,
+    failures: Option<Vec<FailureJson>>,
+}
+
+#[derive(Serialize)]
+struct FailureJson {
+    index: u32,
+    exit_code: u32,
 }
 
 /// An entry of a job's `nodes`: the job's share on one node.
@@ -73,6 +105,7 @@ pub struct NodeJson<'a> {
     host: String,
     address: String,
     state: &'static str,
+    reason: Option<String>,
     cores: u32,
     free_cores: u32,
     memory_bytes: u64,
@@ -126,6 +159,15 @@ pub fn summary(job: &JobStatus) -> JobJson<'_> {
         detached: job.client.map(|client| client.state != i32::from(ClientState::Attached)),
         application_id: job.application.as_ref().and_then(|it| non_empty(&it.id)),
         tracking_url: job.application.as_ref().and_then(|it| non_empty(&it.tracking_url)),
+        priority: job.priority,
+        queue_position: job.queue_position,
+        expected_start: time(job.expected_start_ms),
+        reserved: job.reserved.map(|Reservation { cores, memory_bytes, gpus, timeout_ms }| {
+            ReservedJson { cores, memory_bytes, gpus, timeout_ms }
+        }),
+        array: job.array.as_ref().map(array_counts),
+        member_of: job.membership.as_ref().map(|it| it.array.as_str()),
+        index: job.membership.as_ref().map(|it| it.index),
         nodes: None,
         ranks: None,
     }
@@ -139,6 +181,7 @@ pub fn job(job: &JobStatus) -> JobJson<'_> {
     JobJson {
         nodes: Some(job.shares.iter().map(share).collect()),
         ranks: Some(ranks),
+        array: job.array.as_ref().map(array),
         ..summary(job)
     }
 }
@@ -148,6 +191,7 @@ pub fn node(node: &NodeStatus) -> NodeJson<'_> {
     NodeJson {
         name: &node.name,
         state: state_name::<NodeState>(node.state),
+        reason: drain_reason(node),
         cores: facts.cores,
         free_cores: node.free_cores,
         memory_bytes: facts.memory_bytes,
@@ -162,6 +206,17 @@ pub fn node(node: &NodeStatus) -> NodeJson<'_> {
         allow_root: facts.allow_root,
         attributes: facts.attributes.into_iter().collect(),
     }
+}
+
+fn array_counts(array: &ArrayStatus) -> ArrayJson<'_> {
+    let ArrayStatus { members, running, finished, failed, .. } = *array;
+    ArrayJson { members, running, finished, failed, live: None, failures: None }
+}
+
+fn array(array: &ArrayStatus) -> ArrayJson<'_> {
+    let failures =
+        array.failures.iter().map(|it| FailureJson { index: it.index, exit_code: it.exit_code });
+    ArrayJson { live: Some(&array.live), failures: Some(failures.collect()), ..array_counts(array) }
 }
 
 fn share(share: &ShareStatus) -> ShareJson<'_> {

@@ -1,17 +1,17 @@
 //! Renders the tables of `mpictl status` and `mpictl nodes`.
 
-use mpictl_common::units::Size;
+use mpictl_common::units::{Size, count};
 use mpictl_common::verdict::exit_code;
-use mpictl_proto::v1::{JobState, JobStatus, NodeState, NodeStatus};
+use mpictl_proto::v1::{ArrayStatus, JobState, JobStatus, LeftOut, NodeState, NodeStatus};
 
-use super::states::{enforcement_name, state_name};
+use super::states::{drain_reason, enforcement_name, state_name};
 use super::table;
 
 /// Renders a table with a row for each job.
 pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
     let row = |job: &JobStatus| {
         [
-            job.id.clone(),
+            table::job_name(job),
             job.user.clone(),
             state_name::<JobState>(job.state).into(),
             job.verdict.as_ref().map(|verdict| exit_code(verdict).to_string()).unwrap_or_default(),
@@ -22,20 +22,49 @@ pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
             } else {
                 job.name.clone()
             }),
+            job.application.clone().unwrap_or_default().id,
+            job.array.as_ref().map(members).unwrap_or_default(),
+            place_in_queue(job, now_ms).unwrap_or_default(),
         ]
     };
-    if jobs.iter().all(|job| job.application.is_none()) {
-        return table::render(
-            ["JOB", "USER", "STATE", "EXIT", "RANKS", "TIME", "NAME"],
-            jobs.iter().map(row),
-        );
-    }
-    let with_application = |job: &JobStatus| {
-        let [id, user, state, exit, ranks, time, name] = row(job);
-        [id, user, state, exit, ranks, time, name, job.application.clone().unwrap_or_default().id]
+    let header = [
+        "JOB",
+        "USER",
+        "STATE",
+        "EXIT",
+        "RANKS",
+        "TIME",
+        "NAME",
+        "APPLICATION",
+        "MEMBERS",
+        "QUEUE",
+    ];
+    table::render_sparse(header, 3, jobs.iter().map(row))
+}
+
+/// Says how many jobs a list leaves out, if any.
+pub fn left_out(LeftOut { waiting, ended }: LeftOut) -> Option<String> {
+    let part = |(jobs, kind): (u64, &str)| {
+        (jobs > 0).then(|| format!("{} (see --{kind})", count(jobs, &format!("more {kind} job"))))
     };
-    let header = ["JOB", "USER", "STATE", "EXIT", "RANKS", "TIME", "NAME", "APPLICATION"];
-    table::render(header, jobs.iter().map(with_application))
+    let parts: Vec<_> =
+        [(waiting, "waiting"), (ended, "ended")].into_iter().filter_map(part).collect();
+    (!parts.is_empty()).then(|| format!("not listed: {}", parts.join(" and ")))
+}
+
+/// Counts an array's members, as in `5/200 finished, 1 failed, 8 running`.
+pub(super) fn members(array: &ArrayStatus) -> String {
+    let others = [(array.failed, "failed"), (array.running, "running")];
+    let others = others.into_iter().filter(|(members, _)| *members > 0);
+    let first = format!("{}/{} finished", array.finished, array.members);
+    others.fold(first, |all, (members, state)| format!("{all}, {members} {state}"))
+}
+
+/// Gives a waiting job's position, and its expected start if that is known.
+pub(super) fn place_in_queue(job: &JobStatus, now_ms: u64) -> Option<String> {
+    let left = job.expected_start_ms.map(|at| at.saturating_sub(now_ms).next_multiple_of(1000));
+    let start = left.map(|ms| format!(", to start within {}", table::span(ms)));
+    Some(format!("position {}{}", job.queue_position?, start.unwrap_or_default()))
 }
 
 /// Renders a table with a row for each node.
@@ -59,6 +88,7 @@ pub fn nodes(nodes: &[NodeStatus]) -> String {
             },
             enforcement_name(facts.enforcement).into(),
             table::shorten(&attributes.join(",")),
+            drain_reason(node).unwrap_or_default(),
         ]
     };
     let header = [
@@ -71,8 +101,9 @@ pub fn nodes(nodes: &[NodeStatus]) -> String {
         "FREE GPUS",
         "LIMITS",
         "ATTRIBUTES",
+        "REASON",
     ];
-    table::render(header, nodes.iter().map(row))
+    table::render_sparse(header, 1, nodes.iter().map(row))
 }
 
 #[cfg(test)]

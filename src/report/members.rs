@@ -8,11 +8,13 @@ use crate::failure::Failure;
 
 pub fn tokens(tokens: &[TokenStatus], as_json: bool, now_ms: u64) -> Result<String, Failure> {
     let object = |token: &TokenStatus| {
-        let TokenStatus { id, user, creator, uses, uses_left, expires_at_ms } = token;
-        json!({ "id": id, "user": user, "creator": creator, "uses": uses, "uses_left": uses_left, "expires_at": json::time(Some(*expires_at_ms)) })
+        let TokenStatus { id, user, creator, uses, uses_left, expires_at_ms, admin } = token;
+        json!({ "id": id, "user": user, "admin": admin, "creator": creator, "uses": uses, "uses_left": uses_left, "expires_at": json::time(Some(*expires_at_ms)) })
     };
     let row = |token: &TokenStatus| {
-        let holder = token.user.as_ref().map_or("nodes".to_owned(), |user| format!("user {user}"));
+        let role = if token.admin { "admin" } else { "user" };
+        let holder =
+            token.user.as_ref().map_or("nodes".to_owned(), |user| format!("{role} {user}"));
         let uses = format!("{}/{}", token.uses_left, token.uses);
         [
             token.id.clone(),

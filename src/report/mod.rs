@@ -9,6 +9,7 @@ pub mod members;
 mod snapshots;
 pub mod states;
 pub mod table;
+pub mod usage;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

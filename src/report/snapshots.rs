@@ -75,6 +75,7 @@ fn tokens_and_users(as_json: bool) -> [String; 2] {
         uses: 3,
         uses_left: 1,
         expires_at_ms,
+        admin: false,
     };
     let user = pb::UserStatus { name: "u1".into(), admin: false, keys: 2, expires_at_ms };
     [

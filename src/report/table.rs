@@ -21,8 +21,28 @@ pub fn render<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    render_rows(&header, rows.into_iter().map(Vec::from))
+}
+
+/// Does the same, and leaves out each of the last `optional` columns that is empty in every row.
+pub fn render_sparse<const N: usize>(
+    header: [&str; N],
+    optional: usize,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let is_shown =
+        |column: &usize| column + optional < N || rows.iter().any(|it| !it[*column].is_empty());
+    let shown: Vec<_> = (0..N).filter(is_shown).collect();
+    let header: Vec<_> = shown.iter().map(|column| header[*column]).collect();
+    let cells =
+        |mut row: [String; N]| shown.iter().map(|it| std::mem::take(&mut row[*it])).collect();
+    render_rows(&header, rows.into_iter().map(cells))
+}
+
+fn render_rows(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     let cell = |text: String| if text.is_empty() { "-".to_owned() } else { escape(&text) };
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(cell)).collect();
+    let rows: Vec<Vec<_>> = rows.map(|row| row.into_iter().map(cell).collect()).collect();
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
     for cells in &rows {
@@ -105,4 +125,11 @@ pub fn command(job: &JobStatus) -> String {
         }
     };
     job.command.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+/// Returns a job's id, or for a member of an array `ARRAY_INDEX`. Every command takes either.
+pub fn job_name(job: &JobStatus) -> String {
+    job.membership
+        .as_ref()
+        .map_or_else(|| job.id.clone(), |it| format!("{}_{}", it.array, it.index))
 }

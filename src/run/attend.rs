@@ -5,6 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
+use mpictl_common::units::count;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{AttachResponse, JobState, JobStatus, Reason, TakeOverResponse, Verdict};
 use nix::sys::signal::Signal::{self, *};
@@ -83,6 +84,8 @@ pub struct AttachedRun {
     detach_on_disconnect: bool,
     /// How we end, once the job is known to go on without us.
     parting: Option<Verdict>,
+    /// We have taken the job over, and have yet to hear how far it is.
+    has_just_taken_over: bool,
     /// There is one if a rank has a terminal.
     raw_permit: Option<RawPermit>,
 }
@@ -128,6 +131,7 @@ impl AttachedRun {
         let (attachment, size) =
             (Attachment::open(client.clone(), job, options.client), options.ranks);
         Self {
+            has_just_taken_over: options.replay.is_some(),
             collector: None,
             job,
             streams: AttachedStreams::start(
@@ -303,6 +307,18 @@ impl AttachedRun {
         self.cut = false;
         self.status = response.status.unwrap_or_default();
         self.parting = leaving::if_replaced(self.job, &self.status, self.attachment.number);
+        if let Some(array) = &self.status.array {
+            let ended = array.finished + array.failed;
+            if std::mem::take(&mut self.has_just_taken_over) && ended > 0 {
+                let (ended, job) = (count(ended, "member"), self.job);
+                let text = format!(
+                    "{ended} ended before this; `mpictl logs {job}_INDEX` has the output of each"
+                );
+                self.streams.notice(prefixed(&text));
+            }
+            let transport = self.attachment.clients().borrow().transport.clone();
+            self.streams.follow_members(&array.live, &transport);
+        }
         if let Some(collector) = &self.collector {
             collector.note_attempt(self.status.attempt);
         }

@@ -3,6 +3,7 @@
 mod locales;
 mod node_count;
 mod programs;
+mod queueing;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -23,6 +24,7 @@ use mpictl_storage::Uri;
 
 use self::node_count::NodeCount;
 use self::programs::NamedHosts;
+use self::queueing::Queueing;
 use super::Launch;
 use super::environment::{self, Assignment};
 use super::leaving::OnDisconnect;
@@ -49,6 +51,8 @@ pub struct Options {
     files: super::files::Options,
     #[command(flatten)]
     timing: Timing,
+    #[command(flatten)]
+    queueing: Queueing,
     #[command(flatten)]
     limits: Limits,
 }
@@ -287,6 +291,11 @@ impl Options {
         self.layout.dry_run
     }
 
+    /// Finds the jobs of `--after`. Call it before [`Self::into_launch`].
+    pub async fn resolve_predecessors(&mut self, profiles: &Profiles) -> Result<(), Failure> {
+        self.queueing.resolve_predecessors(profiles).await
+    }
+
     fn place(&self, profiles: &Profiles) -> Result<Place, Failure> {
         let variable = std::env::var_os("MPICTL_ON");
         let variable = variable.as_ref().map(|text| text.to_string_lossy());
@@ -328,7 +337,11 @@ impl Options {
             environment::set_default(&mut env, "TERM", term);
         }
         let saved_to = timing.checkpoint_dir.as_ref().filter(|uri| uri.is_reached_by_nodes());
+        let ranks: u64 = apps.iter().map(|app| u64::from(app.ranks)).sum();
         Ok(pb::JobSpec {
+            queueing: self
+                .queueing
+                .message(place, ranks * u64::from(limits.cpus_per_rank.unwrap_or(1)))?,
             cpu_map: None,
             needs: Vec::new(),
             torch: surroundings.torch,
@@ -359,7 +372,7 @@ impl Options {
                 grow_after_ms: timing.grow_after.map(millis),
             }),
             min_ranks: timing.min_ranks()?,
-            stdin_rank: surroundings.stdin_rank()?,
+            stdin_rank: surroundings.stdin_rank(self.queueing.is_array())?,
             stdout: stdout::choice(surroundings.stdout).into(),
             submitter_terminal: stdout::own_terminal(),
             log_dir: absolute(surroundings.log_dir.as_deref())?,
@@ -405,13 +418,13 @@ impl Layout {
 }
 
 impl Surroundings {
-    fn stdin_rank(&self) -> Result<Option<u32>, Failure> {
+    fn stdin_rank(&self, is_array: bool) -> Result<Option<u32>, Failure> {
         match (self.stdin, self.detach) {
             (Some(Stdin(Some(_))), true) => {
                 Err(Failure::usage("a detached job has no input: leave out --stdin or --detach"))
             }
             (Some(Stdin(rank)), _) => Ok(rank),
-            (None, detach) => Ok((!detach).then_some(0)),
+            (None, detach) => Ok((!detach && !is_array).then_some(0)),
         }
     }
 }
@@ -519,6 +532,11 @@ mod tests {
             ("--nodes 1:2 --grow-after 10ms", "at least 1s"),
             ("--min-ranks 1", "--on-rank-failure continue"),
             ("-n 2 --on-rank-failure continue --min-ranks 3", "from 1 to the 2"),
+            ("--array 3-1", "below its start"),
+            ("--array 1-3 --stdin 0", "no input"),
+            ("--array 1-3 --stage-out A=a", "MPICTL_INDEX"),
+            ("--after 7k2m9x4bq0ta", "standing cluster"),
+            ("--priority -1001", "-1000"),
             ("--env A", "NAME=VALUE"),
             ("--local-agents 257", "256"),
             ("--nodes 1048576 --ppn 1048576", "1048576 ranks"),

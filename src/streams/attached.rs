@@ -3,6 +3,7 @@
 //! A task keeps the `Terminal` call of the `Streams` service open until the job is over, and dials
 //! again whenever it breaks. The caller decides how long a lost coordinator is worth waiting for.
 
+use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use mpictl_common::task;
 use mpictl_common::transport::{Route, Transport};
 use mpictl_proto::v1::{self as pb, from_terminal, to_terminal};
 use tokio::sync::{mpsc, watch};
-use tokio::task::JoinHandle;
+use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -62,7 +63,13 @@ pub struct AttachedStreams {
     finishing: watch::Sender<bool>,
     reconnect_requests: watch::Sender<()>,
     input_failure: watch::Receiver<Option<String>>,
-    call_task: JoinHandle<()>,
+    /// The job's own call, and one for each live member if it is an array. Each yields its job if the
+    /// coordinator does not know that.
+    calls: JoinSet<Option<JobId>>,
+    /// The members that have had a call, by index.
+    members: HashMap<u32, JobId>,
+    /// The job's call before it began, which those of members are copies of.
+    model: CallTask,
 }
 
 impl AttachedStreams {
@@ -93,25 +100,45 @@ impl AttachedStreams {
         });
         let finishing = watch::Sender::new(false);
         let reconnect_requests = watch::Sender::new(());
-        let call_task = CallTask {
+        let model = CallTask {
             job,
             connection,
             client: options.client,
             replay: options.replay,
-            offsets: Offsets::for_ranks(options.ranks),
+            offsets: Offsets::default(),
             printer: printer.clone(),
             input,
             finishing: finishing.subscribe(),
             reconnect_requests: reconnect_requests.subscribe(),
             finish_time_left: FINISH_TIMEOUT,
         };
-        Self {
-            printer,
-            finishing,
-            reconnect_requests,
-            input_failure,
-            call_task: task::spawn(call_task.run()),
+        let mut calls = JoinSet::new();
+        let offsets = Offsets::for_ranks(options.ranks);
+        calls.spawn(model.copy(job, model.connection.with_transport(None), offsets).run());
+        let members = HashMap::new();
+        Self { printer, finishing, reconnect_requests, input_failure, calls, members, model }
+    }
+
+    /// Takes the output of these members of the array too, on `transport` at first. Each call ends with its
+    /// member.
+    pub fn follow_members(&mut self, live: &[u32], transport: &Transport) {
+        let mut called = std::mem::take(&mut self.members);
+        // A coordinator that has restarted may have yet to make a member again.
+        while let Some(ended) = self.calls.try_join_next() {
+            ended.into_iter().flatten().for_each(|unknown| called.retain(|_, job| *job != unknown));
         }
+        for &index in live {
+            let job = called.remove(&index).unwrap_or_else(|| {
+                let connection = self.model.connection.with_transport(Some(transport.clone()));
+                let job = self.model.job.member(index);
+                self.calls
+                    .spawn(self.model.copy(job, connection, Offsets::for_member(index)).run());
+                job
+            });
+            self.members.insert(index, job);
+        }
+        // All that later members write is new, so none of it is left out.
+        self.model.replay.iter_mut().for_each(|replay| replay.tail_lines = None);
     }
 
     /// Drops the connection and dials a new one. Call it when heartbeats go unanswered: this call
@@ -155,7 +182,8 @@ impl AttachedStreams {
     /// the error of [`Self::reader_closed`], which may have happened only now.
     pub async fn finish(self, final_message: Option<String>) -> io::Result<()> {
         self.finishing.send_replace(true);
-        let _ = self.call_task.await;
+        drop(self.model);
+        self.calls.join_all().await;
         self.printer.finish(final_message).await
     }
 }
@@ -176,11 +204,21 @@ struct CallTask {
 }
 
 impl CallTask {
-    async fn run(mut self) {
+    /// Makes the like of this call for a job.
+    fn copy(&self, job: JobId, connection: StreamsConnection, offsets: Offsets) -> Self {
+        let mut reconnect_requests = self.reconnect_requests.clone();
+        reconnect_requests.mark_unchanged();
+        let (printer, input, finishing) =
+            (self.printer.clone(), self.input.clone(), self.finishing.clone());
+        Self { job, connection, offsets, printer, input, finishing, reconnect_requests, ..*self }
+    }
+
+    /// Returns the job if the coordinator does not know it, or no longer has us as its client.
+    async fn run(mut self) -> Option<JobId> {
         let cause = loop {
             match self.call().await {
-                Ok(()) => return,
-                Err(status) if status.code() == Code::NotFound => return,
+                Ok(()) => return None,
+                Err(status) if status.code() == Code::NotFound => return Some(self.job),
                 Err(status) if !is_broken(&status) => break status.message().to_owned(),
                 Err(_) => {}
             }
@@ -196,7 +234,7 @@ impl CallTask {
                 biased;
                 _ = self.finishing.wait_for(|finishing| *finishing) => match self.replay {
                     Some(_) => break "the connection broke; `mpictl logs` shows all of it".to_owned(),
-                    None => return,
+                    None => return None,
                 },
                 dialled = dial => if let Err(refusal) = dialled {
                     break refusal.to_string();
@@ -205,6 +243,7 @@ impl CallTask {
             self.reconnect_requests.mark_unchanged();
         };
         self.printer.notice(format!("mpictl: cannot receive the job's output: {cause}"));
+        None
     }
 
     /// Makes the call once, and relays output and requests for input until it ends.
@@ -261,7 +300,11 @@ impl CallTask {
     async fn print_stored(&mut self, tail_lines: Option<u64>) -> Result<(), Status> {
         let (job, resume) = (self.job.to_string(), self.offsets.positions());
         let request = pb::LogsRequest { job, tail_lines, resume, ..Default::default() };
-        let mut responses = answer(self.connection.client().logs(request)).await?;
+        let mut responses = match answer(self.connection.client().logs(request)).await {
+            // An array has no output of its own.
+            Err(status) if status.code() == Code::FailedPrecondition => return Ok(()),
+            responses => responses?,
+        };
         while let Some(response) = answer(responses.message().map_ok(Response::new)).await? {
             print_response(response, &mut self.offsets, &self.printer).await;
         }

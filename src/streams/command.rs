@@ -47,7 +47,7 @@ impl CommandStreams {
     ) -> Result<pb::CommandEnd, Status> {
         let (process, node) = (start.process.into(), Arc::<str>::from(node));
         let chunk = |kind, data, closed| {
-            let source = Source::Rank(RankStream { attempt: 0, process, kind });
+            let source = Source::Rank(RankStream { member: None, attempt: 0, process, kind });
             let origin = Origin { node: Arc::clone(&node), ..Origin::default() };
             Chunk { origin, ..Chunk::new(source, data, closed) }
         };

@@ -16,6 +16,11 @@ impl StreamsConnection {
         Self { route, transport, backoff: Backoff::default() }
     }
 
+    /// Makes a connection by the same route, on another transport or else on this one's.
+    pub fn with_transport(&self, transport: Option<Transport>) -> Self {
+        Self::new(self.route.clone(), transport.unwrap_or_else(|| self.transport.clone()))
+    }
+
     pub fn client(&self) -> StreamsClient<Transport> {
         StreamsClient::new(self.transport.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }

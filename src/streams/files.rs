@@ -117,7 +117,8 @@ mod tests {
         for line in ["a\n", "b\n"] {
             for rank in ranks.clone() {
                 let process = ProcessId { world: 0, rank };
-                let stream = RankStream { attempt: 1, process, kind: StreamKind::Stdout };
+                let stream =
+                    RankStream { member: None, attempt: 1, process, kind: StreamKind::Stdout };
                 files.push(Chunk::new(Source::Rank(stream), line.into(), false), Duration::ZERO);
             }
             files.write(Duration::ZERO).unwrap();

@@ -30,6 +30,8 @@ const CHUNK_OVERHEAD_BYTES: usize = 256;
 /// Names the stdout or the stderr of one rank in one attempt.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RankStream {
+    /// The index of the rank's job, if that is a member of an array.
+    pub member: Option<u32>,
     pub attempt: u32,
     pub process: ProcessId,
     pub kind: StreamKind,
@@ -228,7 +230,12 @@ mod tests {
 
     fn chunk(rank: usize, data: impl AsRef<[u8]>, closed: bool) -> Chunk {
         let process = ProcessId { world: 0, rank: rank as u32 };
-        let source = Source::Rank(RankStream { attempt: 1, process, kind: StreamKind::Stdout });
+        let source = Source::Rank(RankStream {
+            member: None,
+            attempt: 1,
+            process,
+            kind: StreamKind::Stdout,
+        });
         Chunk::new(source, Bytes::copy_from_slice(data.as_ref()), closed)
     }
 

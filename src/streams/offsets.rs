@@ -14,6 +14,7 @@ const UNKNOWN_STREAM: &str = "output of an UNKNOWN stream is not shown; upgrade 
 /// The number of bytes received of each stream.
 #[derive(Default)]
 pub struct Offsets {
+    member: Option<u32>,
     received: HashMap<RankStream, u64>,
     reported_unknown_stream: bool,
 }
@@ -22,6 +23,11 @@ impl Offsets {
     /// Makes an empty record with room for this many ranks.
     pub fn for_ranks(ranks: u32) -> Self {
         Self { received: HashMap::with_capacity(ranks as usize), ..Self::default() }
+    }
+
+    /// Makes an empty record for the member of an array that has this index.
+    pub fn for_member(index: u32) -> Self {
+        Self { member: Some(index), ..Self::default() }
     }
 
     /// Records a piece, and returns the part of it that is new.
@@ -33,7 +39,8 @@ impl Offsets {
             let first = !std::mem::replace(&mut self.reported_unknown_stream, true);
             return first.then(|| Chunk::notice(prefixed(UNKNOWN_STREAM)));
         };
-        let stream = RankStream { attempt, process: piece.process.into(), kind };
+        let stream =
+            RankStream { member: self.member, attempt, process: piece.process.into(), kind };
         let pb::Piece { offset, mut data, closed, .. } = piece;
         let received = self.received.entry(stream).or_default();
         let repeated = received.saturating_sub(offset).min(data.len() as u64);

@@ -73,7 +73,7 @@ enum Part {
 /// Something about a stream that a pattern can show.
 #[derive(Debug, Clone, Copy)]
 pub enum Field {
-    /// Gives `RANK`, or `WORLD.RANK` in a spawned world.
+    /// Gives `RANK`, or `WORLD.RANK` in a spawned world. In an array, `INDEX:` comes first.
     Process,
     Rank,
     /// Gives the rank with zeros before it, up to this many digits.
@@ -147,11 +147,13 @@ impl Pattern {
     /// Fills in the pattern for one stream.
     pub(super) fn render(
         &self,
-        RankStream { process, kind, .. }: RankStream,
+        RankStream { member, process, kind, .. }: RankStream,
         origin: &Origin,
     ) -> Vec<u8> {
         let show = |field: Field| match field {
-            Field::Process => process.to_string(),
+            Field::Process => {
+                member.map_or_else(|| process.to_string(), |it| format!("{it}:{process}"))
+            }
             Field::Rank => process.rank.to_string(),
             Field::PaddedRank(width) => format!("{:0width$}", process.rank),
             Field::World => process.world.to_string(),
@@ -181,7 +183,7 @@ mod tests {
     #[test]
     fn every_field_is_filled_in_and_others_are_refused() {
         let process = ProcessId { world: 1, rank: 7 };
-        let stream = RankStream { attempt: 1, process, kind: StreamKind::Stderr };
+        let stream = RankStream { member: None, attempt: 1, process, kind: StreamKind::Stderr };
         let render = |pattern: Pattern| {
             pattern.render(stream, &Origin { share: 2, node: "n3".into(), received: None })
         };

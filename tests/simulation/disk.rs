@@ -54,7 +54,7 @@ impl Contents {
     pub fn saved_state(&self) -> SavedState {
         let (nodes, jobs) = (self.nodes.values().cloned(), self.live_jobs());
         let jobs = jobs.filter_map(|id| self.live(id)).cloned().collect();
-        SavedState { epoch: self.epoch, nodes: nodes.collect(), jobs }
+        SavedState { epoch: self.epoch, nodes: nodes.collect(), jobs, past_use: Vec::new() }
     }
 
     pub fn has_job(&self, id: JobId) -> bool {

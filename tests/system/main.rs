@@ -6,6 +6,7 @@
 
 mod rig;
 
+mod arrays;
 mod attributes;
 mod batch;
 mod buffering;
@@ -40,6 +41,7 @@ mod output;
 mod packaging;
 mod placement;
 mod pmix;
+mod policy;
 mod programs_and_hosts;
 mod queueing;
 mod rendezvous;
@@ -47,6 +49,7 @@ mod restarts;
 mod restores;
 mod scripts;
 mod sharing;
+mod sick_nodes;
 mod signal_masks;
 mod signals;
 mod sizes;

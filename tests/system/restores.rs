@@ -61,7 +61,7 @@ fn a_job_that_has_run_since_the_backup_gets_a_new_attempt_number_after_each_rest
         let notices = client.wait_for_state(&job, "FINISHED")["notices"].to_string();
         assert_eq!(notices.contains("may have run since"), restores > 0, "{notices}");
     }
-    assert_eq!(sandbox.read("attempts"), "1\n2\n3\n");
+    assert_eq!(sandbox.read("attempts"), "1\n9\n17\n");
     bed.assert_clean();
 }
 

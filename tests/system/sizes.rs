@@ -42,7 +42,12 @@ fn status_lists_jobs_with_long_arguments_and_shows_one_in_full() {
     let route = Route::Tls(Credentials::load(&cluster.admin_profile()).unwrap().into());
     let plain = tokio::runtime::Runtime::new().unwrap().block_on(async {
         let mut service = JobsClient::new(route.connect().await.unwrap().transport);
-        service.list(ListRequest { ended_limit: 20 }).await.unwrap().into_inner().jobs
+        service
+            .list(ListRequest { ended_limit: 20, ..Default::default() })
+            .await
+            .unwrap()
+            .into_inner()
+            .jobs
     });
     assert_eq!(plain.into_iter().map(|job| job.id).collect::<Vec<_>>(), jobs);
 }

@@ -65,6 +65,8 @@ struct LinkCall {
     urgent: UrgentInbound,
     arrivals: Arrivals,
     early: EarlyOrders,
+    /// The node's fault, marked as seen once this link has told of it.
+    faults: tokio::sync::watch::Receiver<String>,
 }
 
 /// Why a link must be made again.
@@ -73,6 +75,10 @@ struct LinkBroken(String);
 impl ControlLink {
     pub fn new(name: NodeName, route: Route, hello: pb::Hello, link_watch: LinkWatch) -> Self {
         Self { name, route, hello, link_watch, call: None }
+    }
+
+    pub fn name(&self) -> &NodeName {
+        &self.name
     }
 
     pub fn route(&self) -> Route {
@@ -148,6 +154,8 @@ impl ControlLink {
         let sent_at_ms = boot_clock_ms();
         let (held, last_epoch) = (shares.held(), shares.last_epoch());
         let mut hello = pb::Hello { shares: held, last_epoch, sent_at_ms, ..self.hello.clone() };
+        let mut faults = shares.faults();
+        hello.fault.clone_from(&faults.borrow_and_update());
         self.link_watch.address.send_replace(connection.local_address);
         let facts = hello.facts.get_or_insert_default();
         let shown = |address: Option<IpAddr>| address.map(|it| it.to_string()).unwrap_or_default();
@@ -192,6 +200,7 @@ impl ControlLink {
             urgent: urgent::open(self.route.clone(), link_name, lanes.urgent, dial_timeout),
             arrivals: Arrivals::default(),
             early: EarlyOrders::default(),
+            faults,
         };
         for id in welcome.stale.iter().filter_map(|id| id.try_into().ok()) {
             call.release(id, shares).map_err(|LinkBroken(cause)| self.unreachable(cause))?;
@@ -251,6 +260,12 @@ impl LinkCall {
                     main_silent_for += heartbeat;
                     let ping = pb::Heartbeat { sent_at_ms: boot_clock_ms(), epoch: None };
                     self.send(from_node(from_node::Message::Ping(ping)))?;
+                    continue;
+                }
+                // A failed epilog must be heard of before its share's cores are free.
+                Ok(()) = self.faults.changed() => {
+                    let fault = self.faults.borrow_and_update().clone();
+                    self.send(from_node(from_node::Message::Fault(fault)))?;
                     continue;
                 }
                 id = shares.next_released() => {

@@ -65,6 +65,7 @@ impl FakeCoordinator {
             cgroups: Cgroups::default(),
             spare: SpareSlot::default(),
             cache: None,
+            health: Default::default(),
         };
         let (sender, accepted) = oneshot::channel();
         let service = ControlServer::new(OneLink(Mutex::new(Some(sender))));
@@ -122,7 +123,10 @@ async fn a_share_that_needs_an_unknown_capability_is_reported_as_broken() {
          which this agent (mpictl {}) lacks; upgrade the agent",
         env!("CARGO_PKG_VERSION")
     )));
-    assert_eq!(coordinator.next_news().await, news::Kind::Broken(pb::Broken { verdict }));
+    assert_eq!(
+        coordinator.next_news().await,
+        news::Kind::Broken(pb::Broken { verdict, never_started: true, may_move: false })
+    );
     coordinator.release().await;
 }
 

@@ -1,5 +1,7 @@
 //! Decides whether this agent may run a job as the user that it names, and as which ids.
 
+mod expiry;
+
 use std::ffi::CString;
 
 use mpictl_common::ids::{NameError, UserName};
@@ -16,6 +18,8 @@ pub enum AccountError {
     Unknown(UserName),
     #[error("looking up the Unix user {0} failed: {1}")]
     Lookup(UserName, Errno),
+    #[error("the Unix account of {0} has expired there")]
+    Expired(UserName),
     #[error("user {0} has uid 0; submit as another user, or start the agent with --allow-root")]
     Root(UserName),
     #[error("its agent is neither root nor user {0}; run the agent as one of them")]
@@ -37,12 +41,20 @@ pub fn resolve(name: &str, agent: Uid, allow_root: bool) -> Result<Option<Accoun
         return Err(AccountError::Root(name));
     }
     let login = CString::new(user.name).map_err(|_| failed(Errno::EINVAL))?;
+    if expiry::has_passed(&login).map_err(failed)? {
+        return Err(AccountError::Expired(name));
+    }
     let groups = getgrouplist(&login, user.gid).map_err(failed)?;
     Ok(Some(Account {
         uid: user.uid.as_raw(),
         gid: user.gid.as_raw(),
         groups: groups.iter().map(|group| group.as_raw()).collect(),
     }))
+}
+
+/// Returns a user's name, or else the number. This may block on a directory service.
+pub fn name_of(uid: Uid) -> String {
+    User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name)
 }
 
 #[cfg(test)]

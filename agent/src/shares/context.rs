@@ -11,6 +11,7 @@ use mpictl_shepherd::shared_memory;
 use super::{SpareSlot, job_dir, strays};
 use crate::cgroup::Cgroups;
 use crate::devices::Devices;
+use crate::health::Health;
 use crate::store::AgentStore;
 
 /// What all the shares of an agent have in common. Most of it comes from [`crate::Config`].
@@ -27,6 +28,7 @@ pub struct NodeContext {
     pub devices: Devices,
     pub cgroups: Cgroups,
     pub spare: SpareSlot,
+    pub health: Health,
     /// The directory of the file cache, and the most that it may hold for each user.
     pub cache: Option<(PathBuf, Size)>,
 }

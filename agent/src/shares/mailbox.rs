@@ -116,6 +116,10 @@ impl Mailbox {
         }
     }
 
+    pub fn is_stopped(&self) -> bool {
+        self.kill_at.borrow().is_some()
+    }
+
     pub fn is_suspended(&self) -> bool {
         *self.suspended.borrow()
     }

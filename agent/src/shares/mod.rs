@@ -38,9 +38,11 @@ use mpictl_proto::v1 as pb;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+pub use self::account::name_of;
 pub use self::context::NodeContext;
 use self::mailbox::{Mailbox, Overflow};
 pub use self::spare::SpareSlot;
+pub use self::strays::own_children;
 use self::supervisor::{Origin, ShareSupervisor};
 use crate::AgentError;
 use crate::link::LinkWatch;
@@ -96,6 +98,11 @@ impl ShareSet {
     /// Returns a receiver of the number of shares.
     pub fn watch_count(&self) -> watch::Receiver<usize> {
         self.count.subscribe()
+    }
+
+    /// Follows the node's fault.
+    pub fn faults(&self) -> watch::Receiver<String> {
+        self.context.health.faults()
     }
 
     pub fn holds(&self, id: AttemptId) -> bool {

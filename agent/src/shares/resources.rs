@@ -73,6 +73,7 @@ impl Resources {
         let uid = account.map_or(Uid::current().as_raw(), |account| account.uid);
         let made = self.make_job_dir(&temp_dir::preferred(), node, uid);
         let (path, dir) = made.or_else(|error| {
+            self.context.health.check_soon();
             let mut others = temp_dir::candidates().skip(1).filter(|_| !holds_files);
             others.find_map(|temp| self.make_job_dir(&temp, node, uid).ok()).ok_or(error)
         })?;

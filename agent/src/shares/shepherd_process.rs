@@ -54,7 +54,7 @@ impl ShepherdProcess {
         // A shepherd may outlive us, and must not keep a reader of our caller's pipes waiting.
         close_fds::set_fds_cloexec_threadsafe(3, &[]);
         let stderr = output_file("shepherd-stderr")?;
-        let mut shepherds = strays::shepherds();
+        let mut children = strays::own_children();
         let mut child = Command::new("/proc/self/exe")
             .arg0("mpictl")
             .arg("shepherd")
@@ -67,7 +67,7 @@ impl ShepherdProcess {
             child.start_kill()?;
             return Err(io::Error::other("/proc does not show it; mount this pid namespace's own"));
         };
-        shepherds.insert(process.pid);
+        children.insert(process.pid);
         Ok(Self { process, handle: Handle::Child { child, stderr }, status: None })
     }
 
@@ -167,6 +167,6 @@ impl ShepherdProcess {
 
 impl Drop for ShepherdProcess {
     fn drop(&mut self) {
-        strays::shepherds().remove(&self.process.pid);
+        strays::own_children().remove(&self.process.pid);
     }
 }

@@ -19,14 +19,14 @@ use nix::unistd::{Pid, getpgid, getpgrp};
 /// die when it comes out.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The pids of the children that are shepherds. It is global because children belong to the whole
-/// process.
-static SHEPHERDS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
+/// The pids of the children that are shepherds or the operator's commands. It is global because children
+/// belong to the whole process.
+static OWN_CHILDREN: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
-/// Locks the list of the children that are shepherds. Hold the lock while starting one, so that it
+/// Locks the list of the children that this process has started. Hold the lock while starting one, so that it
 /// is never taken for an orphan.
-pub fn shepherds() -> MutexGuard<'static, BTreeSet<u32>> {
-    SHEPHERDS.lock().unwrap_or_else(PoisonError::into_inner)
+pub fn own_children() -> MutexGuard<'static, BTreeSet<u32>> {
+    OWN_CHILDREN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The user and the values of environment variables that tell one share's processes from all
@@ -100,12 +100,12 @@ pub fn kill(marks: &ShareMarks, shepherd: Option<DeadShepherd>) -> Vec<Process> 
 /// A shell may have started children before it became this program, such as the reader in `> >(tee
 /// log)`. Those are left out: they are older than the shepherd, or in our process group.
 fn orphans(table: &[Entry], shepherd: Process) -> Vec<Entry> {
-    let shepherds = shepherds();
+    let own = own_children();
     let adopted = |entry: &&Entry| {
         let Process { pid, started } = entry.process;
         entry.parent == std::process::id()
             && started >= shepherd.started
-            && !shepherds.contains(&pid)
+            && !own.contains(&pid)
             && getpgid(Some(Pid::from_raw(pid as i32))) != Ok(getpgrp())
     };
     table.iter().filter(adopted).copied().collect()

@@ -32,6 +32,7 @@ use super::shepherd_socket::ShepherdSocket;
 use super::watchdog::Watchdog;
 use super::{NodeContext, account, control_relay, exec_relay, file_relay, stream_relay};
 use crate::devices::DeviceError;
+use crate::health::HookSubject;
 use crate::link::{LinkWatch, on_each_link};
 use crate::store::ShareRecord;
 
@@ -71,8 +72,10 @@ pub enum StartError {
     UnknownCapability(String),
     #[error(transparent)]
     Account(#[from] account::AccountError),
-    #[error("it was stopped while the node was still looking up its user")]
-    UserLookUpStopped,
+    #[error("it was stopped while the node was still {0}")]
+    Stopped(&'static str),
+    #[error("{0}")]
+    Prolog(String),
     #[error(transparent)]
     Task(#[from] TaskError),
     #[error(transparent)]
@@ -85,6 +88,23 @@ pub enum StartError {
     Record(std::io::Error),
     #[error("cannot start a shepherd: {0}")]
     Shepherd(#[from] std::io::Error),
+}
+
+impl StartError {
+    /// Whether the cause lies with this node, and not with what the job asks for.
+    fn is_of_node(&self) -> bool {
+        match self {
+            Self::UnknownCapability(_) | Self::Stopped(_) | Self::Devices(_) | Self::TooLarge => {
+                false
+            }
+            Self::Account(_)
+            | Self::Prolog(_)
+            | Self::Task(_)
+            | Self::JobDir(..)
+            | Self::Record(_)
+            | Self::Shepherd(_) => true,
+        }
+    }
 }
 
 /// Undoes a share whose agent died before it had a shepherd. No rank of it can have started, so the
@@ -104,18 +124,30 @@ impl ShareSupervisor {
     /// is left.
     pub async fn run(self, origin: Origin) -> AttemptId {
         let mut resources = Resources::new(self.id, Arc::clone(&self.context));
-        let verdict = match origin {
+        let with = |verdict| pb::Broken { verdict: Some(verdict), ..Default::default() };
+        let mut subject = None;
+        let broken = match origin {
             Origin::Assigned(node, assign) => {
-                self.start(&node, *assign, &mut resources).await.unwrap_or_else(|error| {
-                    Some(verdict::internal(format!("node {node} cannot run the job: {error}")))
-                })
+                match self.start(&node, *assign, &mut resources, &mut subject).await {
+                    Ok(verdict) => verdict.map(with),
+                    Err(error) => Some(self.unstarted(&node, &error)),
+                }
             }
-            Origin::Recorded(record) => self.adopt(*record, &mut resources).await,
+            Origin::Recorded(record) => {
+                let (node, uid) = (record.node.parse().ok(), Uid::from_raw(record.uid));
+                let verdict = self.adopt(*record, &mut resources).await;
+                if let Some(node) = node.filter(|_| self.context.health.has_epilog()) {
+                    let user =
+                        task::blocking(move || account::name_of(uid)).await.unwrap_or_default();
+                    subject = Some(HookSubject { id: self.id, node, user });
+                }
+                verdict.map(with)
+            }
         };
         resources.clean().await;
         self.context.devices.free(self.id);
-        if let Some(verdict) = verdict {
-            let broken = &news::Kind::Broken(pb::Broken { verdict: Some(verdict) });
+        if let Some(broken) = broken {
+            let broken = &news::Kind::Broken(broken);
             let id = self.id;
             let repeat = on_each_link(&self.link_watch, |link| async move {
                 link.send_news(id, broken.clone()).await
@@ -126,6 +158,9 @@ impl ShareSupervisor {
                 never = repeat => match never {},
             }
         }
+        if let Some(subject) = &subject {
+            self.context.health.run_epilog(subject).await;
+        }
         if let Some(store) = &self.context.store {
             store.forget(self.id);
         }
@@ -133,13 +168,24 @@ impl ShareSupervisor {
         self.id
     }
 
+    /// Words the news of a share that could not be started, and has the node checked if it may be to blame.
+    fn unstarted(&self, node: &NodeName, error: &StartError) -> pb::Broken {
+        if error.is_of_node() {
+            tracing::warn!(share = %self.id, "cannot run the job: {error}");
+            self.context.health.check_soon();
+        }
+        let verdict = verdict::internal(format!("node {node} cannot run the job: {error}"));
+        pb::Broken { verdict: Some(verdict), never_started: true, may_move: error.is_of_node() }
+    }
+
     /// Prepares the share's resources, gives them to a shepherd, and supervises it. Returns a
-    /// verdict if the share broke, and `None` if it was released.
+    /// verdict if the share broke, and `None` if it was released. It sets `subject` once an epilog is owed.
     async fn start(
         &self,
         node: &NodeName,
         assign: pb::Assign,
         resources: &mut Resources,
+        subject: &mut Option<HookSubject>,
     ) -> Result<Option<Verdict>, StartError> {
         // A coordinator should never send such a job here. If one does, running the job would
         // silently ignore one of its options.
@@ -153,12 +199,21 @@ impl ShareSupervisor {
                 let resolve = move || account::resolve(&user, Uid::effective(), allow_root);
                 tokio::select! {
                     found = task::blocking(resolve) => found??,
-                    () = self.mailbox.grace_over() => return Err(StartError::UserLookUpStopped),
+                    () = self.mailbox.grace_over() => return Err(StartError::Stopped("looking up its user")),
                     () = self.mailbox.released() => None,
                 }
             }
             None => None,
         };
+        if !self.mailbox.is_released() {
+            let (id, node, user) = (self.id, node.clone(), assign.user().to_owned());
+            // No stop cuts it short, or a user could make the epilog fail and so drain the node.
+            let ran =
+                self.context.health.run_prolog(subject.insert(HookSubject { id, node, user }));
+            if ran.await.map_err(StartError::Prolog)? && self.mailbox.is_stopped() {
+                return Err(StartError::Stopped("running its prolog"));
+            }
+        }
         // This is read first, because a new link releases a share before it renews any lease.
         let renewed_at_ms = *self.link_watch.renewed_at_ms.borrow();
         if self.mailbox.is_released() {

@@ -61,9 +61,40 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Runs one job through the calls that `run --detach` and `wait` make, with an environment of an
-/// ordinary size.
-async fn run(transport: Transport, number: u32) -> Result<()> {
+/// Times the commands that a long queue could slow down. One job holds every core, so that the others wait.
+pub async fn long_queue(mpictl: &Path) -> Result<()> {
+    let mut cluster = Cluster::start(mpictl).await?;
+    cluster.add_agents(AGENTS, CORES).await?;
+    let held = cluster.output_of("run --detach --timeout 1h -n 32 sleep 3600").await?;
+    table(
+        "Four real agents, all busy: the median of five",
+        &["Command", "Jobs in the queue", "Time"],
+    );
+    let row = async |words: &str, queued: u32| {
+        let mut times = Vec::new();
+        for _ in 0..5 {
+            times.push(cluster.time(words).await? * 1000.0);
+        }
+        times.sort_by(f64::total_cmp);
+        println!("| `{words}` | {queued} | {:.0} ms |", times[2]);
+        Result::Ok(())
+    };
+    row("run --detach --array 1-100000 true", 0).await?;
+    cluster.output_of("kill --state pending").await?;
+    let transport = cluster.connect().await?;
+    let submissions = stream::iter(1..50_000).map(|number| submit(transport.clone(), number));
+    let jobs: Vec<_> = submissions.buffered(256).try_collect().await?;
+    for words in ["status", &format!("status {}", jobs[jobs.len() - 1]), "status --json"] {
+        row(words, jobs.len() as u32).await?;
+    }
+    for node in 1..=AGENTS {
+        cluster.output_of(&format!("node drain n{node}")).await?;
+    }
+    cluster.output_of(&format!("kill {}", held.trim())).await.map(drop)
+}
+
+/// Submits a job with an environment of an ordinary size, as `run --detach` does.
+async fn submit(transport: Transport, number: u32) -> Result<String> {
     let variable =
         |index| pb::Variable { name: format!("V{index}").into(), value: vec![b'v'; 60].into() };
     let spec = pb::JobSpec {
@@ -73,13 +104,17 @@ async fn run(transport: Transport, number: u32) -> Result<()> {
         detached: true,
         ..Default::default()
     };
-    let mut jobs = JobsClient::new(transport);
     let request = pb::SubmitRequest {
         request_id: number.to_string(),
         spec: Some(spec),
         protocol_version: mpictl_proto::PROTOCOL_VERSION,
     };
-    let job = jobs.submit(request).await?.into_inner().job;
+    Ok(JobsClient::new(transport).submit(request).await?.into_inner().job)
+}
+
+/// Runs one job through the calls that `run --detach` and `wait` make.
+async fn run(transport: Transport, number: u32) -> Result<()> {
+    let (job, mut jobs) = (submit(transport.clone(), number).await?, JobsClient::new(transport));
     let summaries: Vec<_> =
         jobs.watch(pb::WatchRequest { job }).await?.into_inner().try_collect().await?;
     match summaries.last() {

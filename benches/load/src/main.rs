@@ -1,11 +1,12 @@
 //! Measures one coordinator under load: `mpictl-load MPICTL [PART...]`.
 //!
 //! Simulated agents speak the real protocol over real mTLS, and start no process. The coordinator
-//! and the commands are always the real binary.
+//! and the commands are the real binary, except in `replay.rs`, which links the coordinator's decisions.
 
 mod cluster;
 mod jobs;
 mod nodes;
+mod replay;
 mod simulated;
 mod usage;
 
@@ -13,7 +14,8 @@ use std::path::PathBuf;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const PARTS: [&str; 5] = ["nodes", "launch", "barrier", "jobs", "logs"];
+const PARTS: [&str; 8] =
+    ["nodes", "launch", "barrier", "jobs", "logs", "replay", "passes", "queue"];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -30,6 +32,9 @@ async fn main() -> Result<()> {
             "barrier" => nodes::barrier(&mpictl).await?,
             "jobs" => jobs::rate(&mpictl).await?,
             "logs" => jobs::logs(&mpictl).await?,
+            "replay" => replay::waits()?,
+            "passes" => replay::passes()?,
+            "queue" => jobs::long_queue(&mpictl).await?,
             _ => {
                 return Err(
                     format!("no part is named {part}; choose from {}", PARTS.join(", ")).into()

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mpictl_proto::v1 as pb;
 
-use super::{Spec, SpecError, require};
+use super::{MAX_MOVES, Spec, SpecError, require};
 
 /// How often one job may be stopped to grow. After that it keeps its size until it restarts.
 pub const MAX_GROWTHS: u32 = 1000;
@@ -60,8 +60,8 @@ impl Spec {
         self.message.restart.as_ref()?.grow_after_ms.map(Duration::from_millis)
     }
 
-    /// The most attempts that the job can make, counting those that follow a growth.
+    /// The most attempts that the job can make, counting those that follow a move or a growth.
     pub fn most_attempts(&self) -> u32 {
-        1 + self.restarts() + self.grow_after().map_or(0, |_| MAX_GROWTHS)
+        1 + self.restarts() + MAX_MOVES + self.grow_after().map_or(0, |_| MAX_GROWTHS)
     }
 }

@@ -80,6 +80,11 @@ impl QueueUsage {
         }
     }
 
+    /// How many of a user's jobs are live. An array counts as one.
+    pub fn jobs_of(&self, owner: &UserName) -> u64 {
+        self.by_user.get(owner).map_or(0, |usage| usage.jobs)
+    }
+
     pub fn add(&mut self, owner: &UserName, spec: &Spec) {
         let bytes = spec_memory(spec);
         for usage in [&mut self.all, self.by_user.entry(owner.clone()).or_default()] {

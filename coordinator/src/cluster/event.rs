@@ -8,7 +8,7 @@ use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
 
-use super::{LargeResult, Record};
+use super::{LargeResult, Record, Rules};
 
 /// Something that has happened.
 #[derive(Debug, Clone)]
@@ -24,8 +24,15 @@ pub enum Event {
     News(NodeName, AttemptId, Box<pb::news::Kind>),
     /// The node is known to have ended, with its ranks, for this cause.
     NodeGone(NodeName, String),
-    /// An admin takes the node out of service (true) or puts it back (false).
-    Drain(NodeName, bool),
+    /// An admin takes the node out of service for this reason, or with `None` puts it back.
+    Drain(NodeName, Option<String>),
+    /// The agent says why its node can take no job, or with an empty text that it can.
+    Fault(NodeName, String),
+    /// These rules hold from now on. Jobs keep the defaults that they were given.
+    Rules(Box<Rules>),
+    SetPriority(JobId, i32),
+    /// The answer to an [`Effect::LookUpEnd`]. With no verdict, the store has no such ended job.
+    EndFound(JobId, Option<pb::Verdict>),
     /// An admin removes the node.
     Remove(NodeName),
     /// The agent is stopping for good, and has killed its ranks.
@@ -93,6 +100,10 @@ pub enum Effect {
     CloseLink(NodeName),
     /// Store the job, and then answer with [`Event::Saved`].
     Save(JobId, Record),
+    /// Read how a job has ended from the store, and answer with [`Event::EndFound`].
+    LookUpEnd(JobId),
+    /// The cluster has made or restored this member of an array. It is attached if its array was submitted so.
+    MemberAdded(JobId, bool),
     /// Store the node, and then answer with [`Event::NodeSaved`].
     SaveNode(NodeName, Box<pb::StoredNode>),
     /// Delete what `SaveNode` stored, and answer in the same way.
@@ -137,6 +148,7 @@ pub struct Hello {
     pub sent_at_ms: u64,
     pub last_epoch: Option<pb::Epoch>,
     pub free_ports: Vec<u32>,
+    pub fault: String,
 }
 
 impl TryFrom<pb::Hello> for Hello {
@@ -151,6 +163,7 @@ impl TryFrom<pb::Hello> for Hello {
             sent_at_ms: hello.sent_at_ms,
             last_epoch: hello.last_epoch,
             free_ports: hello.free_ports,
+            fault: hello.fault,
         })
     }
 }

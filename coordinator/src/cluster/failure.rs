@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use mpictl_common::ids::UserName;
 use mpictl_common::signal::{Signal, SignalError};
-use mpictl_common::spec::{MAX_GROWTHS, Spec};
+use mpictl_common::spec::{MAX_GROWTHS, MAX_MOVES, Spec};
 use mpictl_common::units::count;
 use mpictl_common::verdict;
-use mpictl_proto::v1::{self as pb, FailureKind, Reason};
+use mpictl_proto::v1::{self as pb, FailureKind, Reason, StoredMove};
 
 use super::Time;
 
@@ -27,6 +27,10 @@ pub fn tolerated(spec: &Spec) -> impl Iterator<Item = FailureKind> {
 pub enum Fault {
     /// A node reported this.
     Reported(FailureKind, pb::Verdict),
+    /// A node could not prepare its share, and the other nodes could hold the job.
+    Unprepared(pb::Verdict),
+    /// The fate of other jobs has decided this one's: its predecessors', its array's or its members'.
+    Inherited(pb::Verdict, Stop),
     /// Ranks have died in a job that may go on without them, and this many are left.
     Died {
         verdict: pb::Verdict,
@@ -77,7 +81,7 @@ pub struct Stop {
 }
 
 impl Stop {
-    const TERM: Self = Self::by(Signal::TERM);
+    pub const TERM: Self = Self::by(Signal::TERM);
 
     const fn by(signal: Signal) -> Self {
         Self { signal, skip_grace: false }
@@ -102,11 +106,15 @@ pub struct Outcome {
     growths: u32,
     /// The present attempt is stopped for that, and its verdict only says so.
     is_growing: bool,
+    /// How many earlier attempts were given up at no cost, since a node could not prepare them.
+    moves: u32,
+    /// Whether that is the present attempt's first failure, and what the next would then cost.
+    next_move: StoredMove,
 }
 
 /// A value that is different after each change of an [`Outcome`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Revision(u32, u32, Option<Stop>, bool, Option<Time>);
+pub struct Revision(u32, u32, Option<Stop>, bool, Option<Time>, StoredMove);
 
 impl Default for Outcome {
     fn default() -> Self {
@@ -121,6 +129,8 @@ impl Default for Outcome {
             kill_request_id,
             growths: 0,
             is_growing: false,
+            moves: 0,
+            next_move: StoredMove::None,
         }
     }
 }
@@ -139,6 +149,14 @@ impl Outcome {
                 }
                 self.end_attempt(sanitised(verdict), Stop::TERM);
             }
+            Fault::Unprepared(verdict) => {
+                if self.verdict.is_none() && self.ended_at.is_none() {
+                    let is_free = self.moves < MAX_MOVES;
+                    self.next_move = if is_free { StoredMove::Free } else { StoredMove::AsRestart };
+                }
+                self.end_attempt(sanitised(verdict), Stop::TERM);
+            }
+            Fault::Inherited(verdict, stop) => self.end_job(verdict, stop, spec),
             Fault::Died { ranks_left, .. } if can_go_on_with(ranks_left, spec) => {}
             Fault::Died { verdict, ranks_left } => {
                 let (verdict, fewest) = (sanitised(verdict), spec.min_ranks().unwrap_or(1));
@@ -217,6 +235,18 @@ impl Outcome {
         self.order_stop(Stop::TERM);
     }
 
+    /// Takes in that a rank of the attempt may have started, after which a move is a restart like any other.
+    pub fn note_rank_started(&mut self) {
+        if self.is_moving() {
+            self.next_move = StoredMove::AsRestart;
+        }
+    }
+
+    /// Whether the attempt is given up for one on other nodes, which spends no restart.
+    pub fn is_moving(&self) -> bool {
+        self.next_move == StoredMove::Free
+    }
+
     /// Whether another attempt will follow this one, as things stand.
     pub fn will_restart(&self, spec: &Spec) -> bool {
         let worth_retrying = self.reason().is_some_and(|reason| match reason {
@@ -234,9 +264,11 @@ impl Outcome {
             | Reason::Unschedulable
             | Reason::Timeout
             | Reason::Killed
+            | Reason::Dependency
             | Reason::ClientLost => false,
-        });
-        !self.last_attempt && (self.is_growing || (worth_retrying && self.restarts_left(spec) > 0))
+        }) || self.next_move == StoredMove::AsRestart;
+        let is_free = self.is_growing || self.is_moving();
+        !self.last_attempt && (is_free || (worth_retrying && self.restarts_left(spec) > 0))
     }
 
     /// Whether the present attempt may be stopped for a larger one.
@@ -252,7 +284,9 @@ impl Outcome {
     }
 
     pub fn restarts_spent(&self, spec: &Spec) -> u32 {
-        (self.place_in_series(spec) - 1).saturating_sub(self.growths).min(spec.restarts())
+        (self.place_in_series(spec) - 1)
+            .saturating_sub(self.growths + self.moves)
+            .min(spec.restarts())
     }
 
     pub fn restarts_left(&self, spec: &Spec) -> u32 {
@@ -272,6 +306,7 @@ impl Outcome {
     /// Whether the attempt failed in a way that shows that its ranks never all ran.
     pub fn failed_to_start(&self) -> bool {
         matches!(self.reason(), Some(Reason::ExecFailed | Reason::Staging | Reason::Unschedulable))
+            || self.next_move != StoredMove::None
     }
 
     /// Begins the next attempt, and returns the verdict on the last.
@@ -279,6 +314,7 @@ impl Outcome {
         self.attempt += 1;
         self.stop = None;
         self.growths += u32::from(std::mem::take(&mut self.is_growing));
+        self.moves += u32::from(std::mem::take(&mut self.next_move) == StoredMove::Free);
         self.verdict.take().unwrap_or_default()
     }
 
@@ -313,7 +349,14 @@ impl Outcome {
     }
 
     pub fn revision(&self) -> Revision {
-        Revision(self.attempt, self.verdicts, self.stop, self.last_attempt, self.ended_at)
+        Revision(
+            self.attempt,
+            self.verdicts,
+            self.stop,
+            self.last_attempt,
+            self.ended_at,
+            self.next_move,
+        )
     }
 
     pub fn write_to(&self, stored: &mut pb::StoredJob) {
@@ -325,6 +368,7 @@ impl Outcome {
         stored.ended_at_ms = self.ended_at.map(|time| time.0);
         stored.kill_request_id = self.kill_request_id.clone();
         (stored.growths, stored.is_growing) = (self.growths, self.is_growing);
+        (stored.moves, stored.next_move) = (self.moves, self.next_move.into());
     }
 
     pub fn restore(stored: &pb::StoredJob) -> Result<Self, SignalError> {
@@ -339,6 +383,8 @@ impl Outcome {
             kill_request_id: stored.kill_request_id.clone(),
             growths: stored.growths,
             is_growing: stored.is_growing,
+            moves: stored.moves,
+            next_move: stored.next_move(),
         })
     }
 
@@ -352,7 +398,7 @@ impl Outcome {
     }
 
     fn withdraw_verdict(&mut self) {
-        (self.verdict, self.is_growing) = (None, false);
+        (self.verdict, self.is_growing, self.next_move) = (None, false, StoredMove::None);
     }
 
     fn end_attempt(&mut self, verdict: pb::Verdict, stop: Stop) {

@@ -18,6 +18,8 @@ pub struct Jobs {
     by_id: HashMap<JobId, Job>,
     by_request: HashMap<(UserName, String), JobId>,
     edited: BTreeSet<JobId>,
+    /// Each job whose end is awaited, with a job that waits for it.
+    waiters: BTreeSet<(JobId, JobId)>,
     queue_usage: QueueUsage,
     barrier_usage: BarrierUsage,
 }
@@ -40,7 +42,10 @@ impl Jobs {
     }
 
     pub fn insert(&mut self, job: Job) {
-        self.queue_usage.add(job.owner(), job.spec());
+        // Members share the specification of their array.
+        if job.array_id().is_none() {
+            self.queue_usage.add(job.owner(), job.spec());
+        }
         self.edited.insert(job.id());
         self.by_request.insert(job.request(), job.id());
         self.by_id.insert(job.id(), job);
@@ -55,6 +60,24 @@ impl Jobs {
     pub fn edit_all(&mut self) -> impl Iterator<Item = &mut Job> {
         self.edited.extend(self.by_id.keys());
         self.by_id.values_mut()
+    }
+
+    /// Lends an array, to make its members and give them its lead. That is no edit of the array.
+    pub fn array_to_lead(&mut self, id: JobId) -> Option<&mut Job> {
+        self.by_id.get_mut(&id).filter(|job| job.is_array())
+    }
+
+    pub fn has_edited(&self) -> bool {
+        !self.edited.is_empty()
+    }
+
+    pub fn add_waiter(&mut self, awaited: JobId, waiter: JobId) {
+        self.waiters.insert((awaited, waiter));
+    }
+
+    pub fn take_waiters(&mut self, awaited: JobId) -> Vec<JobId> {
+        let all = (awaited, JobId::from_bits(0))..=(awaited, JobId::from_bits(u64::MAX));
+        self.waiters.extract_if(all, |_| true).map(|(_, waiter)| waiter).collect()
     }
 
     /// Gives every attached client a full timeout from now. That only moves deadlines later, so no
@@ -122,7 +145,10 @@ impl Jobs {
 
     fn remove(&mut self, id: JobId, context: &mut Context) {
         if let Some(job) = self.by_id.remove(&id) {
-            self.queue_usage.remove(job.owner(), job.spec());
+            if job.array_id().is_none() {
+                self.queue_usage.remove(job.owner(), job.spec());
+            }
+            job.awaited_jobs().into_iter().for_each(|other| _ = self.waiters.remove(&(other, id)));
             self.by_request.remove(&job.request());
         }
         context.alarms.set(Alarm::Job(id), None);

@@ -12,6 +12,7 @@ use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::{millis, show_duration};
 use mpictl_proto::v1::{self as pb, news::Kind, to_node::Message};
 
+use super::job::Job;
 use super::nodes::Node;
 use super::time::Alarm;
 use super::{Cluster, Effect, Hello};
@@ -130,6 +131,9 @@ impl Cluster {
         // The number comes from our own records, so a node can speak only for its own share.
         let share = self.context.nodes.get(name).and_then(|node| node.share_of(id.job));
         let is_present = self.jobs.get(id.job).is_some_and(|job| job.attempt_id() == id);
+        if matches!(news, Kind::Released(_)) {
+            self.context.nodes.epilog_done(name, id.job);
+        }
         match (news, share.filter(|_| is_present)) {
             // The node was already tearing the share down, on an order that the backup does not know.
             (Kind::Released(_), Some(share)) => {
@@ -151,7 +155,10 @@ impl Cluster {
                 self.edit(id.job, |job, context| job.hear_report(share, &report, context));
             }
             (Kind::Broken(broken), Some(share)) => {
-                self.edit(id.job, |job, context| job.hear_broken(share, broken, context));
+                let avoidable = (broken.may_move && self.could_move(id.job, name)).then_some(name);
+                self.edit(id.job, |job, context| {
+                    job.hear_broken(share, broken, avoidable, context)
+                });
             }
             (Kind::Event(event), Some(share)) => {
                 self.edit(id.job, |job, context| job.hear_event(share, &event, context));
@@ -164,6 +171,17 @@ impl Cluster {
             }
             (Kind::Traced(traced), Some(share)) => {
                 self.edit(id.job, |job, _| job.hear_traced(share, traced));
+            }
+        }
+    }
+
+    /// Takes in a change of a node's fault. The jobs that avoid a node may use it again once it is well.
+    pub(super) fn hear_fault(&mut self, name: &NodeName, fault: &str) {
+        self.context.nodes.set_fault(name, fault);
+        if fault.is_empty() {
+            let avoiding = self.jobs.iter().filter(|job| job.avoided_nodes().contains(name));
+            for id in avoiding.map(Job::id).collect::<Vec<_>>() {
+                self.edit(id, |job, _| job.change_avoided_nodes(|all| all.retain(|it| it != name)));
             }
         }
     }

@@ -11,13 +11,15 @@
 //! | `nodes` | Each node's facts, link and bookings |
 //! | `epoch` | This start's place in the cluster's history, and the roll call that follows a start |
 //! | `queue` | The order of waiting jobs |
+//! | `rules` | What the operator allows each user |
+//! | `users` | The cores that each user holds, and has held recently |
 //! | `caps` | The counts of what jobs hold in memory |
 //! | `scheduler` | Nothing. It is a function from a snapshot of the nodes and the queue to decisions. |
 //! | `job` | A job's life cycle, and when it is stored |
 //! | `failure` | The failure policy: what each fault does to a job |
 //! | `attempt` | A placed attempt: its shares, worlds, requests, collectives and orders |
 //!
-//! `exec`, `links`, `restores`, `scheduling` and `queries` connect these parts, and hold no state of their own.
+//! `exec`, `links`, `listing`, `relations`, `restores`, `scheduling` and `queries` connect these parts, and hold no state of their own.
 
 mod attempt;
 mod caps;
@@ -28,25 +30,30 @@ mod failure;
 mod job;
 mod jobs;
 mod links;
+mod listing;
 mod nodes;
 mod policy;
 mod queries;
 mod queue;
 mod record;
+mod relations;
 mod resources;
 mod restores;
+mod rules;
 mod saving;
 mod scheduler;
 mod scheduling;
 #[cfg(test)]
 mod tests;
 mod time;
+mod users;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
+use mpictl_proto::v1 as pb;
 
 pub use self::attempt::{BarrierData, LargeResult};
 pub use self::caps::{Caps, QueueFull};
@@ -59,12 +66,17 @@ use self::job::Job;
 pub use self::job::RestoreError;
 use self::jobs::Jobs;
 use self::links::Loss;
+pub use self::listing::JobQuery;
+pub use self::nodes::MAX_REASON_CHARS;
 use self::nodes::Nodes;
 pub use self::policy::{LeaseRule, Policy, Settings};
+pub use self::queries::LiveUsage;
 use self::queue::Queue;
-pub use self::record::{Change, Part, Record, SavedState};
+pub use self::record::{Change, Part, PastUse, Record, SavedState};
+pub use self::rules::{Order, Refusal, Rules, UserRules};
 use self::time::{Alarm, Alarms};
 pub use self::time::{Time, Timeouts};
+use self::users::Users;
 
 /// The state of all nodes and live jobs.
 pub struct Cluster {
@@ -80,7 +92,11 @@ pub(crate) struct Context {
     epoch: Epoch,
     nodes: Nodes,
     queue: Queue,
+    rules: Rules,
+    users: Users,
     alarms: Alarms,
+    /// The jobs that have just come to be over, for those that wait for them.
+    ended: Vec<(JobId, pb::Verdict)>,
     effects: Vec<Effect>,
 }
 
@@ -101,8 +117,9 @@ impl Context {
 
 impl Cluster {
     pub fn new(settings: Settings, now: Time) -> Self {
-        let (epoch, nodes, queue, alarms, effects) = Default::default();
-        let context = Context { settings, now, epoch, nodes, queue, alarms, effects };
+        let (epoch, nodes, queue, rules, users, alarms, ended, effects) = Default::default();
+        let context =
+            Context { settings, now, epoch, nodes, queue, rules, users, alarms, ended, effects };
         Self { jobs: Jobs::default(), context }
     }
 
@@ -110,7 +127,7 @@ impl Cluster {
     /// node and client gets a full timeout to come back.
     pub fn restore(
         settings: Settings,
-        SavedState { epoch, nodes, jobs }: SavedState,
+        SavedState { epoch, nodes, mut jobs, past_use }: SavedState,
         epoch_id: u64,
         now: Time,
     ) -> Result<Self, RestoreError> {
@@ -120,10 +137,24 @@ impl Cluster {
             cluster.check_silence(&name);
         }
         cluster.context.epoch = Epoch::start(epoch_id, epoch, cluster.context.nodes.iter(), now);
+        for PastUse { user, at, core_seconds } in past_use {
+            cluster.context.users.add_past_use(&user, core_seconds, at, now);
+        }
+        jobs.sort_by_key(|job| job.membership.is_some());
+        let mut restored = Vec::new();
         for stored in jobs {
-            let job = Job::restore(stored, cluster.context.queue.next_arrival(), now)?;
+            let array = stored.membership.as_ref().map(|it| it.array.parse()).transpose()?;
+            let booked = stored.meter.and_then(|it| it.usage?.booked).unwrap_or_default();
+            let (array, context) =
+                (array.and_then(|id| cluster.jobs.get(id)), &mut cluster.context);
+            let job = Job::restore(stored, array, context.queue.next_arrival(), now)?;
+            context.users.add_past_use(job.owner(), booked.core_seconds, now, now);
+            let attached = !job.spec().message().detached;
+            context.effects.extend(array.map(|_| Effect::MemberAdded(job.id(), attached)));
+            restored.push(job.id());
             cluster.admit(job);
         }
+        restored.into_iter().for_each(|job| cluster.await_others(job));
         Ok(cluster)
     }
 
@@ -131,6 +162,7 @@ impl Cluster {
     /// them, since the last coordinator's clock may differ from this one's. Call it before anything else.
     pub fn correct_times(&mut self, correct: impl Fn(Time) -> Time) {
         self.jobs.edit_all().for_each(|job| job.correct_times(&correct));
+        self.context.queue.correct_times(&correct);
     }
 
     /// Takes in one event. Its effects come from the next [`Self::drain_effects`].
@@ -143,7 +175,16 @@ impl Cluster {
             Event::FreePort(node, port) => self.hear_free_port(&node, port),
             Event::News(node, id, news) => self.hear_news(&node, id, *news),
             Event::NodeGone(node, cause) => self.give_up_node(&node, &cause, Loss::RanksGone),
-            Event::Drain(node, draining) => self.context.nodes.set_draining(&node, draining),
+            Event::Drain(node, reason) => self.context.nodes.set_drain(&node, reason),
+            Event::Fault(node, fault) => self.hear_fault(&node, &fault),
+            Event::Rules(rules) => {
+                self.context.rules = *rules;
+                self.context.queue.request_pass();
+            }
+            Event::SetPriority(job, priority) => {
+                self.edit(job, |job, context| job.set_priority(priority, context));
+            }
+            Event::EndFound(job, verdict) => self.announce_end(job, verdict.as_ref()),
             Event::Remove(node) => self.remove_node(&node),
             Event::Goodbye(node) => self.hear_goodbye(&node),
             Event::Submit { job, owner, request_id, spec } => {
@@ -153,16 +194,13 @@ impl Cluster {
                 let arrival = self.context.queue.next_arrival();
                 let restores = self.context.epoch.restores();
                 self.admit(Job::new(job, owner, request_id, spec, arrival, restores, now));
+                self.await_others(job);
             }
             Event::Kill { job, signal, now: skip_grace, by, request_id } => {
                 let fault = Fault::Killed { signal, skip_grace, by, request_id };
                 self.edit(job, |job, _| job.judge(fault));
             }
-            Event::Signal(job, signal) => {
-                if let Some(job) = self.jobs.get(job) {
-                    job.deliver(signal, &mut self.context.effects);
-                }
-            }
+            Event::Signal(job, signal) => self.deliver(job, signal),
             Event::Trace(job) => self.edit(job, Job::start_trace),
             Event::ClientSpoke { job, suspended } => {
                 self.edit(job, |job, _| job.client().spoke(suspended, now));
@@ -200,19 +238,34 @@ impl Cluster {
         self.check_roll_call();
         let retry_at = self.context.nodes.save_changed(now, &mut self.context.effects);
         self.context.alarms.set(Alarm::NodeRecords, retry_at);
-        // One job's move can free nodes for another, so this goes on until nothing moves.
+        loop {
+            let moved = self.move_jobs();
+            // Each job is stored and published after it has made every move that it can.
+            moved.iter().for_each(|job| self.jobs.follow_up(*job, &mut self.context));
+            self.pass_news_on(moved);
+            if !self.jobs.has_edited() {
+                return std::mem::take(&mut self.context.effects);
+            }
+        }
+    }
+
+    /// Schedules and advances jobs until nothing moves, since one job's move can free nodes for another. Returns
+    /// the jobs that were advanced.
+    fn move_jobs(&mut self) -> BTreeSet<JobId> {
         let mut moved = BTreeSet::new();
         loop {
             self.schedule();
             let advanced = self.jobs.advance_edited(&mut self.context);
             if advanced.is_empty() {
-                break;
+                return moved;
             }
             moved.extend(advanced);
         }
-        // Each job is stored and published once, after it has made every move that it can.
-        moved.into_iter().for_each(|job| self.jobs.follow_up(job, &mut self.context));
-        std::mem::take(&mut self.context.effects)
+    }
+
+    /// Notes the time, for the questions that are asked before the next event.
+    pub fn set_time(&mut self, now: Time) {
+        self.context.now = now;
     }
 
     /// When [`Self::drain_effects`] is next needed if no event comes.
@@ -235,7 +288,9 @@ impl Cluster {
 
     fn hear_provider(&mut self, news: &ProviderNews) {
         match news {
-            ProviderNews::Preempting(name, _) => self.context.nodes.set_draining(name, true),
+            ProviderNews::Preempting(name, cause) => {
+                self.context.nodes.set_drain(name, Some(cause.clone()))
+            }
             ProviderNews::Abandoned(name, cause) => {
                 self.give_up_node(name, cause, Loss::Unconfirmed)
             }

@@ -9,12 +9,17 @@ use mpictl_proto::v1 as pb;
 
 use super::job::Job;
 use super::nodes::Node;
-use super::{Cluster, QueueFull};
+use super::{Cluster, Refusal, Time};
+
+/// A live job's user, its start, and its usage so far.
+pub type LiveUsage = (UserName, Time, pb::Usage);
 
 impl Cluster {
     /// A job's status with its shares and ranks. `None` once the job is only in the store.
     pub fn status(&self, id: JobId) -> Option<pb::JobStatus> {
-        self.jobs.get(id).map(|job| job.status(&self.context.nodes))
+        let job = self.jobs.get(id)?;
+        let status = job.status(&self.context.nodes, self.context.now);
+        Some(if job.is_pending() { self.forecast().describe(job, status) } else { status })
     }
 
     /// A job's status without its shares.
@@ -22,11 +27,11 @@ impl Cluster {
         self.jobs.get(id).map(Job::summary)
     }
 
-    /// The summary of every job whose submission is stored, for a list.
+    /// The summary of every job whose submission is stored. An array is there only as its members.
     pub fn summaries(&self) -> Vec<pb::JobStatus> {
         self.jobs
             .iter()
-            .filter(|job| job.is_accepted())
+            .filter(|job| job.is_accepted() && !job.is_array())
             .map(Job::summary)
             .map(crate::summary::for_list)
             .collect()
@@ -53,9 +58,25 @@ impl Cluster {
         self.jobs.of_request(owner, request_id)
     }
 
-    /// Checks that the caps leave room for a job. Ask this before [`super::Event::Submit`].
-    pub fn check_room(&self, owner: &UserName, spec: &Spec) -> Result<(), QueueFull> {
-        self.jobs.queue_usage().check(owner, spec, self.context.settings.policy.caps)
+    /// Checks a new job against the caps and the rules, and fills in the rules' defaults. Do this before
+    /// [`super::Event::Submit`].
+    pub fn vet(&self, owner: &UserName, spec: Spec) -> Result<Spec, Refusal> {
+        let usage = self.jobs.queue_usage();
+        usage.check(owner, &spec, self.context.settings.policy.caps)?;
+        let queued = || {
+            let placed = self.context.queue.placed().filter_map(|id| self.jobs.get(id));
+            let own = placed.filter(|job| job.owner() == owner && job.array_id().is_none());
+            usage.jobs_of(owner).saturating_sub(own.count() as u64)
+        };
+        self.context.rules.of(owner).apply(spec, queued)
+    }
+
+    /// What each live job that has started has booked and used.
+    pub fn live_usage(&self) -> Vec<LiveUsage> {
+        let started = self.jobs.iter().filter(|job| !job.is_array() && !job.has_left_nodes());
+        let usage =
+            |job: &Job| Some((job.owner().clone(), job.started_at()?, job.usage(self.context.now)));
+        started.filter_map(usage).collect()
     }
 
     pub fn job_count(&self) -> usize {
@@ -64,6 +85,10 @@ impl Cluster {
 
     pub fn has_node(&self, name: &NodeName) -> bool {
         self.context.nodes.get(name).is_some()
+    }
+
+    pub fn node_status(&self, name: &NodeName) -> Option<pb::NodeStatus> {
+        self.context.nodes.get(name).map(Node::status)
     }
 
     pub fn node_statuses(&self) -> Vec<pb::NodeStatus> {
@@ -79,7 +104,10 @@ impl Cluster {
 
     /// The uploaded files that the user's jobs may still ask for.
     pub fn needed_content(&self, user: &UserName) -> HashSet<Digest> {
-        let own = self.jobs.iter().filter(|job| job.owner() == user && !job.has_ended());
+        let own = self
+            .jobs
+            .iter()
+            .filter(|job| job.owner() == user && !job.has_ended() && job.array_id().is_none());
         own.flat_map(|job| files::digests(job.spec().message())).collect()
     }
 }

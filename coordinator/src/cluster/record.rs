@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use mpictl_common::ids::UserName;
 use mpictl_proto::v1 as pb;
+
+use super::Time;
 
 /// What an earlier coordinator stored.
 #[derive(Debug, Clone, Default)]
@@ -13,6 +16,16 @@ pub struct SavedState {
     pub nodes: Vec<pb::StoredNode>,
     /// The live jobs in order of arrival, each with its parts merged into its head.
     pub jobs: Vec<pb::StoredJob>,
+    /// What the jobs that have recently ended had booked.
+    pub past_use: Vec<PastUse>,
+}
+
+/// The core seconds of a user's jobs that ended at about one time.
+#[derive(Debug, Clone)]
+pub struct PastUse {
+    pub user: UserName,
+    pub at: Time,
+    pub core_seconds: f64,
 }
 
 /// One write of a job.
@@ -42,6 +55,8 @@ pub struct Change {
 pub enum Part {
     Spec,
     Notice(u32),
+    /// Some of an array's failed members.
+    Failures(u32),
     /// A world, with the shares that it added to its attempt.
     World(u32),
     /// A published name, by its key.

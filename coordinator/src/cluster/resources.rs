@@ -23,6 +23,12 @@ impl Resources {
         }
     }
 
+    /// What all ranks of a job reserve, at the smallest size that it can start with.
+    pub fn least_of(spec: &Spec) -> Self {
+        let least = spec.node_range().map(|it| it.start() * spec.layout().ranks_per_node());
+        Self::of_rank(spec).times(least.unwrap_or(spec.size()))
+    }
+
     /// Combines each amount with the same amount of `other`.
     pub fn zip(self, other: Self, join: impl Fn(u64, u64) -> u64) -> Self {
         Self {

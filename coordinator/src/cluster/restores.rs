@@ -34,7 +34,7 @@ impl Cluster {
         context.epoch.end_roll_call();
         let after = Some(context.epoch.stored()).filter(|after| *after != before);
         context.effects.extend(after.map(Effect::SaveEpoch));
-        context.queue.deadline_passed();
+        context.queue.request_pass();
         self.jobs.edit_all().for_each(Job::end_roll_call);
     }
 

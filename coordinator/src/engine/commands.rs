@@ -15,7 +15,8 @@ use super::Engine;
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
 use crate::cluster::{
-    ClientChange, Event, ExecRefusal, Hello, ProviderNews, QueueFull, order_message,
+    ClientChange, Event, ExecRefusal, Hello, JobQuery, LiveUsage, ProviderNews, Refusal, Rules,
+    Time, order_message,
 };
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
@@ -62,28 +63,32 @@ pub enum NodeMessage {
     Ping(pb::Heartbeat),
     FreePort(u32),
     News(AttemptId, Box<pb::news::Kind>),
+    Fault(String),
     Leaving,
     Goodbye,
 }
 
 pub enum Command {
     // A user changes a job.
-    Submit(Box<Submission>, Reply<Result<(JobId, SaveReceipt), QueueFull>>),
+    Submit(Box<Submission>, Reply<Result<(JobId, SaveReceipt), Refusal>>),
     Kill(Kill, Reply<SaveReceipt>),
+    SetPriority(JobId, i32, Reply<SaveReceipt>),
     Signal(JobId, Signal),
     Stacks(JobId, Reply<Vec<pb::Stack>>),
     ChangeClient(JobId, ClientChange, Reply<Result<ClientChanged, NeedsSubmitter>>),
     OpenExec(AttemptId, NodeName, pb::OpenExec),
 
     // A service reads the state.
-    Plan(Box<Spec>, UserName, Reply<pb::PlanResponse>),
+    Plan(Box<Spec>, UserName, Reply<Result<pb::PlanResponse, Refusal>>),
     JobStatus(JobId, Reply<Option<pb::JobStatus>>),
     JobSummary(JobId, Reply<Option<pb::JobStatus>>),
-    LiveJobs(Reply<Vec<pb::JobStatus>>),
+    LiveJobs(Box<JobQuery>, Reply<(Vec<pb::JobStatus>, u64)>),
+    LiveUsage(Reply<(Time, Vec<LiveUsage>)>),
     WatchJob(JobId, Reply<Option<watch::Receiver<pb::JobStatus>>>),
     JobOnNode(NodeName, AttemptId, Reply<Option<(UserName, Spec)>>),
     ExecTarget(JobId, ProcessId, Reply<Result<(AttemptId, NodeName), ExecRefusal>>),
     NeededInputs(UserName, Reply<HashSet<Digest>>),
+    Node(NodeName, Reply<Option<pb::NodeStatus>>),
     Nodes(Reply<Vec<pb::NodeStatus>>),
     Metrics(Reply<MetricsSnapshot>),
     HealthCheck(Reply<()>),
@@ -98,8 +103,9 @@ pub enum Command {
     NodeSpoke(NodeName, LinkId, NodeMessage),
     LinkClosed(NodeName, LinkId),
 
-    // An admin changes a node.
-    DrainNode { node: NodeName, draining: bool, reply: Reply<Option<SaveReceipt>> },
+    // An admin changes the rules or a node.
+    SetRules(Box<Rules>),
+    DrainNode { node: NodeName, reason: Option<String>, reply: Reply<Option<SaveReceipt>> },
     RemoveNode(NodeName, Reply<Option<SaveReceipt>>),
 
     // A provider follows the demand, and reports on its agents.
@@ -123,6 +129,10 @@ impl Engine {
                 self.apply(Event::Kill { job, signal, now, by, request_id });
                 answer(reply, self.watchers.await_save(job));
             }
+            Command::SetPriority(job, priority, reply) => {
+                self.apply(Event::SetPriority(job, priority));
+                answer(reply, self.watchers.await_save(job));
+            }
             Command::Signal(job, signal) => self.apply(Event::Signal(job, signal)),
             Command::Stacks(job, reply) => {
                 self.watchers.await_stacks(job, reply);
@@ -141,10 +151,17 @@ impl Engine {
                 }
             }
 
-            Command::Plan(spec, owner, reply) => answer(reply, self.cluster.plan(&spec, &owner)),
-            Command::JobStatus(job, reply) => answer(reply, self.cluster.status(job)),
+            Command::Plan(spec, owner, reply) => {
+                let (cluster, _) = self.cluster_now();
+                answer(reply, cluster.vet(&owner, *spec).map(|spec| cluster.plan(&spec, &owner)));
+            }
+            Command::JobStatus(job, reply) => answer(reply, self.cluster_now().0.status(job)),
             Command::JobSummary(job, reply) => answer(reply, self.cluster.summary(job)),
-            Command::LiveJobs(reply) => answer(reply, self.cluster.summaries()),
+            Command::LiveJobs(query, reply) => answer(reply, self.cluster_now().0.list(&query)),
+            Command::LiveUsage(reply) => {
+                let (cluster, now) = self.cluster_now();
+                answer(reply, (now, cluster.live_usage()));
+            }
             Command::WatchJob(job, reply) => answer(reply, self.watchers.watch_summary(job)),
             Command::JobOnNode(node, id, reply) => {
                 answer(reply, self.cluster.job_on_node(&node, id))
@@ -153,6 +170,7 @@ impl Engine {
                 answer(reply, self.cluster.exec_target(job, process))
             }
             Command::NeededInputs(user, reply) => answer(reply, self.cluster.needed_content(&user)),
+            Command::Node(node, reply) => answer(reply, self.cluster.node_status(&node)),
             Command::Nodes(reply) => answer(reply, self.cluster.node_statuses()),
             Command::Metrics(reply) => {
                 let (nodes, jobs) = (self.cluster.node_statuses(), self.cluster.summaries());
@@ -186,8 +204,9 @@ impl Engine {
                 }
             }
 
-            Command::DrainNode { node, draining, reply } => {
-                answer(reply, self.change_node(node.clone(), Event::Drain(node, draining)));
+            Command::SetRules(rules) => self.apply(Event::Rules(rules)),
+            Command::DrainNode { node, reason, reply } => {
+                answer(reply, self.change_node(node.clone(), Event::Drain(node, reason)));
             }
             Command::RemoveNode(node, reply) => {
                 answer(reply, self.change_node(node.clone(), Event::Remove(node)));
@@ -204,11 +223,11 @@ impl Engine {
         }
     }
 
-    fn submit(&mut self, submission: Submission) -> Result<(JobId, SaveReceipt), QueueFull> {
-        let Submission { job, owner, request_id, spec } = submission;
+    fn submit(&mut self, submission: Submission) -> Result<(JobId, SaveReceipt), Refusal> {
+        let Submission { job, owner, request_id, mut spec } = submission;
         let first = self.cluster.job_of_request(&owner, &request_id);
         if first.is_none() {
-            self.cluster.check_room(&owner, &spec)?;
+            spec = self.cluster.vet(&owner, spec)?;
         }
         let attached = !spec.message().detached;
         self.apply(Event::Submit { job, owner, request_id, spec });
@@ -280,6 +299,13 @@ impl Engine {
                 NodeMessage::Ping(heartbeat) => Event::Ping(node, heartbeat),
                 NodeMessage::News(attempt, news) => Event::News(node, attempt, news),
                 NodeMessage::FreePort(port) => Event::FreePort(node, port),
+                NodeMessage::Fault(fault) => {
+                    match fault.is_empty() {
+                        true => tracing::info!(%node, "node has passed its check"),
+                        false => tracing::warn!(%node, ?fault, "node has drained itself"),
+                    }
+                    Event::Fault(node, fault)
+                }
                 NodeMessage::Leaving => Event::Provider(ProviderNews::Preempting(
                     node,
                     "its agent was told to stop".into(),

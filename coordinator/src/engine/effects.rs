@@ -36,6 +36,7 @@ impl Engine {
             match outcome {
                 WriteOutcome::Saved(job, result) => self.apply(Event::Saved(job, result)),
                 WriteOutcome::NodeSaved(node, result) => self.apply(Event::NodeSaved(node, result)),
+                WriteOutcome::EndFound(job, verdict) => self.apply(Event::EndFound(job, verdict)),
                 WriteOutcome::Expired(job) => (self.publish)(LifecycleEvent::JobExpired(job)),
             }
         }
@@ -45,6 +46,8 @@ impl Engine {
     fn carry_out(&mut self, effect: Effect, writes: &mut Vec<Write>) {
         match effect {
             Effect::Save(job, record) => writes.push(Write::SaveJob(job, record)),
+            Effect::LookUpEnd(job) => writes.push(Write::LookUpEnd(job)),
+            Effect::MemberAdded(job, attached) => self.track_job(job, attached),
             Effect::SaveNode(name, node) => {
                 log_node_state(&node);
                 writes.push(Write::SaveNode(name, node));
@@ -119,7 +122,9 @@ impl Engine {
     fn finish_job(&mut self, job: JobId) {
         (self.publish)(LifecycleEvent::JobOver(job));
         let Some(last) = self.watchers.remove(job) else { return };
-        self.totals.job_ended(&last);
+        if last.array.is_none() {
+            self.totals.job_ended(&last);
+        }
         let reason = last.verdict.as_ref().and_then(reason_name);
         tracing::info!(%job, user = last.user, state = last.state().name(), reason, "job ended");
     }

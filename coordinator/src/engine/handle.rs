@@ -19,7 +19,9 @@ use super::commands::{
 };
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
-use crate::cluster::{ClientChange, ExecRefusal, Hello, ProviderNews, QueueFull};
+use crate::cluster::{
+    ClientChange, ExecRefusal, Hello, JobQuery, LiveUsage, ProviderNews, Refusal, Rules, Time,
+};
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
 
@@ -55,13 +57,18 @@ impl EngineHandle {
     pub async fn submit(
         &self,
         submission: Submission,
-    ) -> Answer<Result<(JobId, SaveReceipt), QueueFull>> {
+    ) -> Answer<Result<(JobId, SaveReceipt), Refusal>> {
         self.request(|reply| Command::Submit(Box::new(submission), reply)).await
     }
 
     /// Ends a job.
     pub async fn kill(&self, kill: Kill) -> Answer<SaveReceipt> {
         self.request(|reply| Command::Kill(kill, reply)).await
+    }
+
+    /// Changes a job's priority.
+    pub async fn set_priority(&self, job: JobId, priority: i32) -> Answer<SaveReceipt> {
+        self.request(|reply| Command::SetPriority(job, priority, reply)).await
     }
 
     /// Delivers a signal to a job's ranks.
@@ -100,7 +107,11 @@ impl EngineHandle {
     }
 
     /// Says where a job would be placed, without submitting it.
-    pub async fn plan(&self, spec: Spec, owner: UserName) -> Answer<pb::PlanResponse> {
+    pub async fn plan(
+        &self,
+        spec: Spec,
+        owner: UserName,
+    ) -> Answer<Result<pb::PlanResponse, Refusal>> {
         self.request(|reply| Command::Plan(Box::new(spec), owner, reply)).await
     }
 
@@ -114,9 +125,14 @@ impl EngineHandle {
         self.request(|reply| Command::JobSummary(job, reply)).await
     }
 
-    /// Returns the summary of every live job.
-    pub async fn live_jobs(&self) -> Answer<Vec<pb::JobStatus>> {
-        self.request(Command::LiveJobs).await
+    /// Returns the summaries of the live jobs that a query asks for, and how many waiting ones are left out.
+    pub async fn live_jobs(&self, query: JobQuery) -> Answer<(Vec<pb::JobStatus>, u64)> {
+        self.request(|reply| Command::LiveJobs(Box::new(query), reply)).await
+    }
+
+    /// Returns the time, and the usage of each live job that has started.
+    pub async fn live_usage(&self) -> Answer<(Time, Vec<LiveUsage>)> {
+        self.request(Command::LiveUsage).await
     }
 
     /// Follows a live job's summary. The channel closes when the job is over.
@@ -136,6 +152,10 @@ impl EngineHandle {
     /// Returns the checksums of the uploaded files that a user's live jobs need.
     pub async fn needed_inputs(&self, user: UserName) -> Answer<HashSet<Digest>> {
         self.request(|reply| Command::NeededInputs(user, reply)).await
+    }
+
+    pub async fn node(&self, node: NodeName) -> Answer<Option<pb::NodeStatus>> {
+        self.request(|reply| Command::Node(node, reply)).await
     }
 
     /// Returns the status of every node.
@@ -195,9 +215,19 @@ impl EngineHandle {
         self.send(Command::LinkClosed(node, id)).await;
     }
 
-    /// Sets whether a node is kept from new jobs. Returns `None` if there is no such node.
-    pub async fn drain_node(&self, node: NodeName, draining: bool) -> Answer<Option<SaveReceipt>> {
-        self.request(|reply| Command::DrainNode { node, draining, reply }).await
+    /// Replaces the operator's rules.
+    pub async fn set_rules(&self, rules: Rules) {
+        self.send(Command::SetRules(Box::new(rules))).await;
+    }
+
+    /// Keeps a node from new jobs for this reason, or with `None` lets it have them. Returns `None` if there is
+    /// no such node.
+    pub async fn drain_node(
+        &self,
+        node: NodeName,
+        reason: Option<String>,
+    ) -> Answer<Option<SaveReceipt>> {
+        self.request(|reply| Command::DrainNode { node, reason, reply }).await
     }
 
     /// Takes a node out of the cluster. Returns `None` if there is no such node.

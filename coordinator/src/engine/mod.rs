@@ -139,6 +139,13 @@ impl Engine {
         self.cluster.handle(event, now);
     }
 
+    /// Returns the cluster for a question whose answer depends on the time, and that time.
+    fn cluster_now(&mut self) -> (&Cluster, Time) {
+        let now = self.read_clock();
+        self.cluster.set_time(now);
+        (&self.cluster, now)
+    }
+
     /// Returns the time to give the cluster. If that is well past its deadline, the coordinator itself was
     /// frozen and no peer is to blame, so the cluster is told that first. A freeze can come between any two
     /// readings.

@@ -18,7 +18,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{check_version, first_message, wrong_first_message};
 use crate::Coordinator;
-use crate::cluster::Hello;
+use crate::cluster::{Hello, MAX_REASON_CHARS};
 use crate::engine::{EngineHandle, NodeLink, NodeMessage};
 
 // The coordinator keeps a node's facts in memory and on disk, so a Hello past these limits is refused.
@@ -168,6 +168,9 @@ fn parse(message: pb::FromNode) -> Result<NodeMessage, MessageFault> {
         Message::Hello(_) | Message::UrgentLaneOf(_) => Err(MessageFault::Malformed),
         Message::Ping(heartbeat) => Ok(NodeMessage::Ping(heartbeat)),
         Message::FreePort(port) => Ok(NodeMessage::FreePort(port)),
+        Message::Fault(fault) => {
+            Ok(NodeMessage::Fault(fault.chars().take(MAX_REASON_CHARS).collect()))
+        }
         Message::Leaving(_) => Ok(NodeMessage::Leaving),
         Message::Goodbye(_) => Ok(NodeMessage::Goodbye),
         Message::News(pb::ShareNews { id, news }) => {

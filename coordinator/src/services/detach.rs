@@ -5,6 +5,7 @@ use mpictl_common::ids::JobId;
 use mpictl_proto::v1 as pb;
 use tonic::Status;
 
+use super::jobs::require_no_member;
 use super::wait_until_saved;
 use crate::Coordinator;
 use crate::cluster::ClientChange;
@@ -24,9 +25,11 @@ impl Coordinator {
         request: pb::DetachRequest,
     ) -> Result<pb::DetachResponse, Status> {
         let job = request.job.parse()?;
-        if self.authorize(caller, job).await?.verdict.is_some() {
+        let summary = self.authorize(caller, job).await?;
+        if summary.verdict.is_some() {
             return Err(Status::failed_precondition(format!("job {job} has ended")));
         }
+        require_no_member(&summary)?;
         let changed =
             self.change_client(job, ClientChange::Detach { client: request.client }).await?;
         self.audit(caller, "detach", job);
@@ -45,9 +48,10 @@ impl Coordinator {
         let has_verdict = summary.verdict.is_some();
         if !has_verdict {
             self.authorize_owner(caller, job).await?;
+            require_no_member(&summary)?;
         }
         // A job that has its verdict may still have output that waits for a client.
-        if caller.name.as_str() == summary.user {
+        if caller.name.as_str() == summary.user && summary.membership.is_none() {
             match self.change_client(job, ClientChange::TakeOver { detach_on_disconnect }).await {
                 Ok(ClientChanged { number: Some(client), pty_rank, receipt }) => {
                     self.audit(caller, "attach", job);

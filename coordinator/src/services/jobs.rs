@@ -2,7 +2,7 @@
 
 use mpictl_common::identity::{Caller, Identity};
 use mpictl_common::signal::Signal;
-use mpictl_common::spec::Spec;
+use mpictl_common::spec::{PRIORITIES, Spec};
 use mpictl_common::states::State;
 use mpictl_proto::v1::jobs_server::Jobs;
 use mpictl_proto::v1::{self as pb, JobState};
@@ -13,6 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::detach::is_former_client;
 use super::{check_version, wait_until_saved};
+use crate::cluster::{JobQuery, Refusal};
 use crate::engine::{Kill, Submission};
 use crate::{Coordinator, pages};
 
@@ -38,10 +39,28 @@ impl Coordinator {
     async fn visible_jobs(
         &self,
         request: Request<pb::ListRequest>,
-    ) -> Result<Vec<pb::JobStatus>, Status> {
-        let caller = Identity::user(&request)?;
-        let jobs = self.list_jobs(request.get_ref().ended_limit.min(MAX_LISTED_JOBS)).await?;
-        Ok(jobs.into_iter().map(|job| visible_to(&caller, job)).collect())
+    ) -> Result<pb::ListResponse, Status> {
+        let (caller, mut request) = (Identity::user(&request)?, request.into_inner());
+        request.ended_limit = request.ended_limit.min(MAX_LISTED_JOBS);
+        let listed = self.list_jobs(JobQuery { request, caller: Some(caller.clone()) }).await?;
+        let jobs = listed.jobs.into_iter().map(|job| visible_to(&caller, job)).collect();
+        Ok(pb::ListResponse { jobs, left_out: listed.left_out })
+    }
+
+    /// Checks that the caller may give a job its priority, and that its predecessors exist.
+    async fn check_queueing(&self, caller: &Caller, spec: &Spec) -> Result<(), Status> {
+        let queueing = spec.queueing();
+        check_priority(caller, queueing.priority, 0)?;
+        // Its provider would size the cluster for one member, and end it with the first.
+        if queueing.array.is_some() && self.settings.policy.has_provider {
+            return Err(Status::invalid_argument(
+                "--array needs a standing cluster or this machine",
+            ));
+        }
+        for predecessor in &queueing.after {
+            self.find_job(predecessor.job.parse()?, false).await?;
+        }
+        Ok(())
     }
 }
 
@@ -62,13 +81,14 @@ impl Jobs for Coordinator {
         check_version(protocol_version)?;
         check_request_id(&request_id, 1)?;
         let spec = Spec::try_from(spec.unwrap_or_default())?;
+        self.check_queueing(&caller, &spec).await?;
         let _submitting = self.inputs.submitting(&user, &spec);
         let job = self.new_job_id().map_err(|error| Status::internal(error.to_string()))?;
         let submission =
             Submission { job, owner: user.clone(), request_id: request_id.clone(), spec };
         let outcome = match self.engine.submit(submission).await? {
             Ok((made, receipt)) => wait_until_saved(receipt, "the job").await.map(|()| made),
-            Err(too_many) => Err(Status::resource_exhausted(too_many.to_string())),
+            Err(refusal) => Err(refusal.into()),
         };
         // The store refuses a repeat of an ended job's request, before any node has heard of the second
         // job. The caller then gets the id of the first.
@@ -88,7 +108,7 @@ impl Jobs for Coordinator {
     ) -> Result<Response<pb::PlanResponse>, Status> {
         let user = Identity::user(&request)?.name;
         let spec = Spec::try_from(request.into_inner().spec.unwrap_or_default())?;
-        Ok(Response::new(self.engine.plan(spec, user).await?))
+        Ok(Response::new(self.engine.plan(spec, user).await??))
     }
 
     async fn get(
@@ -116,16 +136,17 @@ impl Jobs for Coordinator {
         &self,
         request: Request<pb::ListRequest>,
     ) -> Result<Response<pb::ListResponse>, Status> {
-        let jobs = pages::as_many_as_fit(self.visible_jobs(request).await?);
-        Ok(Response::new(pb::ListResponse { jobs }))
+        let pb::ListResponse { jobs, left_out } = self.visible_jobs(request).await?;
+        Ok(Response::new(pb::ListResponse { jobs: pages::as_many_as_fit(jobs), left_out }))
     }
 
     async fn list_pages(
         &self,
         request: Request<pb::ListRequest>,
     ) -> Result<Response<Self::ListPagesStream>, Status> {
-        let jobs = self.visible_jobs(request).await?;
-        Ok(Response::new(pages::stream(jobs, |jobs| pb::ListResponse { jobs })))
+        let pb::ListResponse { jobs, mut left_out } = self.visible_jobs(request).await?;
+        let page = move |jobs| pb::ListResponse { jobs, left_out: left_out.take() };
+        Ok(Response::new(pages::stream(jobs, page)))
     }
 
     async fn watch(
@@ -194,7 +215,9 @@ impl Jobs for Coordinator {
     ) -> Result<Response<pb::StacksResponse>, Status> {
         let caller = Identity::user(&request)?;
         let job = request.get_ref().job.parse()?;
-        require_ranks(&self.authorize(&caller, job).await?, "trace")?;
+        let summary = self.authorize(&caller, job).await?;
+        require_no_array(&summary)?;
+        require_ranks(&summary, "trace")?;
         self.audit(&caller, "stacks", job);
         let stacks = self.engine.stacks(job).await?;
         Ok(Response::new(pb::StacksResponse { stacks }))
@@ -215,6 +238,61 @@ impl Jobs for Coordinator {
         let caller = Identity::user(&request)?;
         self.serve_take_over(&caller, request.into_inner()).await.map(Response::new)
     }
+
+    async fn set_priority(
+        &self,
+        request: Request<pb::SetPriorityRequest>,
+    ) -> Result<Response<pb::SetPriorityResponse>, Status> {
+        let caller = Identity::user(&request)?;
+        let (job, priority) = (request.get_ref().job.parse()?, request.get_ref().priority);
+        let summary = self.authorize(&caller, job).await?;
+        check_priority(&caller, priority, summary.priority.max(0))?;
+        if summary.verdict.is_some() {
+            return Err(Status::failed_precondition(format!("job {job} has ended")));
+        }
+        require_no_member(&summary)?;
+        self.audit(&caller, "priority", format!("{job} to {priority}"));
+        wait_until_saved(self.engine.set_priority(job, priority).await?, "the priority").await?;
+        Ok(Response::new(pb::SetPriorityResponse {}))
+    }
+
+    async fn usage(
+        &self,
+        request: Request<pb::UsageRequest>,
+    ) -> Result<Response<pb::UsageResponse>, Status> {
+        let caller = Identity::user(&request)?;
+        self.serve_usage(&caller, request.into_inner()).await.map(Response::new)
+    }
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Full(_) | Refusal::Queued(_) => Self::resource_exhausted(refusal.to_string()),
+            _ => Self::failed_precondition(refusal.to_string()),
+        }
+    }
+}
+
+/// Checks a priority. Only an admin may go above `most_for_user`.
+fn check_priority(caller: &Caller, priority: i32, most_for_user: i32) -> Result<(), Status> {
+    if !PRIORITIES.contains(&priority) {
+        return Err(Status::invalid_argument("a priority is from -1000 to 1000"));
+    }
+    if priority > most_for_user && !caller.admin {
+        let message = format!("only an admin may raise a job's priority above {most_for_user}");
+        return Err(Status::permission_denied(message));
+    }
+    Ok(())
+}
+
+/// Refuses a member of an array, which has the array's client and priority.
+pub(super) fn require_no_member(job: &pb::JobStatus) -> Result<(), Status> {
+    job.membership.as_ref().map_or(Ok(()), |pb::Membership { array, index }| {
+        Err(Status::failed_precondition(format!(
+            "job {array}_{index} is a member of an array; do this to all of {array}"
+        )))
+    })
 }
 
 fn check_request_id(id: &str, least_bytes: usize) -> Result<(), Status> {
@@ -235,4 +313,13 @@ pub(super) fn require_ranks(job: &pb::JobStatus, purpose: &str) -> Result<(), St
             state.name()
         ))),
     }
+}
+
+/// Refuses an array, which has no ranks of its own.
+pub(super) fn require_no_array(job: &pb::JobStatus) -> Result<(), Status> {
+    let Some(_) = job.array else { return Ok(()) };
+    Err(Status::failed_precondition(format!(
+        "job {0} is an array; name one of its members, as {0}_INDEX",
+        job.id
+    )))
 }

@@ -11,7 +11,9 @@ mod nodes;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod usage;
 
+use std::collections::HashSet;
 use std::fmt::Display;
 
 use mpictl_common::identity::Caller;
@@ -30,6 +32,7 @@ use tonic::{Status, Streaming};
 pub use self::control::UnopenedLanes;
 pub use self::exec::AwaitedNodes;
 use crate::Coordinator;
+use crate::cluster::JobQuery;
 use crate::engine::SaveReceipt;
 
 /// How long a streaming call may take to send its first message, which says what the call is about.
@@ -75,16 +78,14 @@ impl Coordinator {
         }
     }
 
-    /// Returns the summaries of every live job and of the last `ended` jobs to end, newest first.
-    pub(crate) async fn list_jobs(&self, ended: u32) -> Result<Vec<pb::JobStatus>, Status> {
-        let mut jobs = self.engine.live_jobs().await?;
-        let live: std::collections::HashSet<String> =
-            jobs.iter().map(|job| job.id.clone()).collect();
-        jobs.extend(
-            self.store.latest_ended(ended).await?.into_iter().filter(|job| !live.contains(&job.id)),
-        );
+    /// Returns the summaries of the live and the ended jobs that a query asks for, newest first.
+    pub(crate) async fn list_jobs(&self, query: JobQuery) -> Result<pb::ListResponse, Status> {
+        let (mut jobs, waiting) = self.engine.live_jobs(query.clone()).await?;
+        let live: HashSet<String> = jobs.iter().map(|job| job.id.clone()).collect();
+        let (latest, ended) = self.store.latest_ended(query).await?;
+        jobs.extend(latest.into_iter().filter(|job| !live.contains(&job.id)));
         jobs.sort_by_key(|job| std::cmp::Reverse(job.submitted_at_ms));
-        Ok(jobs)
+        Ok(pb::ListResponse { jobs, left_out: Some(pb::LeftOut { waiting, ended }) })
     }
 
     /// Writes an entry to the audit log, if this coordinator has one.

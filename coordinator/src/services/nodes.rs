@@ -9,6 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::wait_until_saved;
 use crate::clock::wall_clock_ms;
+use crate::cluster::MAX_REASON_CHARS;
 use crate::{Coordinator, pages};
 
 fn unknown(node: &NodeName) -> Status {
@@ -45,16 +46,20 @@ impl Nodes for Coordinator {
         request: Request<pb::DrainRequest>,
     ) -> Result<Response<pb::NodeResponse>, Status> {
         let admin = Identity::admin(&request)?;
-        let (node, draining): (NodeName, _) =
-            (request.get_ref().node.parse()?, request.get_ref().draining);
-        let receipt = self.engine.drain_node(node.clone(), draining).await?;
+        let pb::DrainRequest { node, draining, reason } = request.into_inner();
+        let node: NodeName = node.parse()?;
+        if reason.chars().count() > MAX_REASON_CHARS {
+            let message = format!("--reason takes at most {MAX_REASON_CHARS} characters");
+            return Err(Status::invalid_argument(message));
+        }
+        let receipt = self.engine.drain_node(node.clone(), draining.then_some(reason)).await?;
         wait_until_saved(receipt.ok_or_else(|| unknown(&node))?, "the change").await?;
         self.audit(
             Identity::Admin(admin),
             if draining { "node drain" } else { "node resume" },
-            node,
+            &node,
         );
-        Ok(Response::new(pb::NodeResponse {}))
+        Ok(Response::new(pb::NodeResponse { node: self.engine.node(node).await? }))
     }
 
     async fn remove(
@@ -76,6 +81,6 @@ impl Nodes for Coordinator {
         if let Some(receipt) = receipt {
             wait_until_saved(receipt, "the node's removal").await?;
         }
-        Ok(Response::new(pb::NodeResponse {}))
+        Ok(Response::new(pb::NodeResponse::default()))
     }
 }

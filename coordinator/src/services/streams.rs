@@ -8,6 +8,7 @@ use mpictl_proto::v1::{self as pb, from_ranks, from_terminal};
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::jobs::require_no_array;
 use super::{first_message, wrong_first_message};
 use crate::Coordinator;
 
@@ -53,6 +54,7 @@ impl Streams for Coordinator {
         let request = request.into_inner();
         let job = request.job.parse()?;
         let summary = self.authorize(&caller, job).await?;
+        require_no_array(&summary)?;
         let size = summary.size;
         // While the job lasts, a world may still be spawned.
         if let Some(world) =

@@ -28,6 +28,7 @@ async fn a_repeated_submission_makes_one_job_while_it_is_live_and_after_it_has_e
         .unwrap();
     coordinator.end_of_job().await.unwrap();
     assert_eq!(jobs.submit(request).await.unwrap().into_inner().job, job);
-    let listed = jobs.list(pb::ListRequest { ended_limit: 10 }).await.unwrap();
+    let listed =
+        jobs.list(pb::ListRequest { ended_limit: 10, ..Default::default() }).await.unwrap();
     assert_eq!(listed.into_inner().jobs.len(), 1);
 }

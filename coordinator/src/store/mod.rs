@@ -4,13 +4,15 @@
 mod memory;
 mod reserve;
 mod schema;
+mod usage;
 mod writer;
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use mpictl_common::ids::{JobId, UserName};
-use mpictl_common::task;
+use mpictl_common::{job_filter, task};
 use mpictl_proto::v1 as pb;
 use rusqlite::Connection;
 use tonic::Status;
@@ -18,8 +20,9 @@ use tonic::Status;
 use self::memory::MemoryStore;
 use self::reserve::Reserve;
 pub use self::schema::StoreError;
+use self::usage::UserUsage;
 pub use self::writer::{Write, WriteOutcome};
-use crate::cluster::SavedState;
+use crate::cluster::{JobQuery, SavedState, Time};
 
 /// A handle to the records. Clones share them.
 #[derive(Clone)]
@@ -85,23 +88,34 @@ impl Store {
                 read(reader, move |db| schema::ended(db, id, with_shares)).await
             }
             Self::Memory(memory) => {
-                let found =
-                    lock(memory).ended().find(|status| status.id == id.to_string()).cloned();
+                let found = lock(memory).find(id).cloned();
                 Ok(if with_shares { found } else { found.as_ref().map(schema::summary) })
             }
         }
     }
 
-    /// Returns the summaries of the jobs that ended last, newest first.
-    pub async fn latest_ended(&self, limit: u32) -> Result<Vec<pb::JobStatus>, Status> {
-        match self {
+    /// Returns the summaries of the last jobs to end that a query asks for, newest first, and how many more there
+    /// are.
+    pub async fn latest_ended(&self, query: JobQuery) -> Result<(Vec<pb::JobStatus>, u64), Status> {
+        let memory = match self {
+            _ if !job_filter::admits_ended(query.filter()) => return Ok((Vec::new(), 0)),
             Self::Disk { reader, .. } => {
-                read(reader, move |db| schema::latest_ended(db, limit)).await
+                return read(reader, move |db| schema::latest_ended(db, &query)).await;
             }
-            Self::Memory(memory) => {
-                Ok(lock(memory).ended().rev().take(limit as usize).map(schema::summary).collect())
-            }
-        }
+            Self::Memory(memory) => lock(memory),
+        };
+        let mut passing = memory.ended().rev().filter(|job| {
+            (job.membership.is_none() || query.lists_members())
+                && job_filter::passes_whole(query.filter(), job, query.may_read(&job.user))
+        });
+        let latest = passing.by_ref().take(query.request.ended_limit as usize).map(schema::summary);
+        Ok((latest.collect(), passing.count() as u64))
+    }
+
+    /// Returns each user's count of jobs that ended in this span, and the part of their usage that lies in it.
+    pub async fn usage(&self, span: RangeInclusive<Time>) -> Result<Vec<UserUsage>, Status> {
+        let Self::Disk { reader, .. } = self else { return Ok(Vec::new()) };
+        read(reader, move |db| usage::by_user(db, span)).await
     }
 
     /// Says whether the database surely has no record of the job, live or ended. An error gives

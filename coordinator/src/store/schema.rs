@@ -1,13 +1,15 @@
-//! The tables of `jobs.db` and every statement on them. Rows hold the messages of `stored.proto`.
+//! The tables of `jobs.db`, and the statements on those of jobs and nodes. Rows hold the messages of `stored.proto`.
 
 use std::path::Path;
 
 use mpictl_common::ids::{JobId, NameError, NodeName, UserName};
+use mpictl_common::job_filter;
 use mpictl_proto::v1 as pb;
 use prost::Message;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 
-use crate::cluster::{Change, Part, Record, SavedState, Time};
+use super::usage;
+use crate::cluster::{Change, JobQuery, Part, Record, SavedState, Time};
 use crate::database::{self, DatabaseError};
 
 /// The schema's history. Only add to its end. A job's row holds its head in `live` until the job ends,
@@ -40,6 +42,27 @@ const MIGRATIONS: &[&str] = &[
         awaits_nodes INTEGER NOT NULL
     ) STRICT;
     INSERT INTO epoch VALUES (0, 0, 0);
+",
+    "
+    ALTER TABLE jobs ADD COLUMN is_member INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX listed_jobs ON jobs (ended_at_ms) WHERE NOT is_member;
+    CREATE TABLE usage (
+        user TEXT NOT NULL,
+        -- Null in the row of one job. Otherwise the row sums up the jobs that ended on this day.
+        day INTEGER,
+        jobs INTEGER NOT NULL,
+        started_at_ms INTEGER NOT NULL,
+        ended_at_ms INTEGER NOT NULL,
+        -- Each of these is multiplied by seconds.
+        booked_cores REAL NOT NULL,
+        booked_memory REAL NOT NULL,
+        booked_gpus REAL NOT NULL,
+        used_cores REAL NOT NULL,
+        used_memory REAL NOT NULL,
+        used_gpus REAL NOT NULL
+    ) STRICT;
+    CREATE INDEX usage_by_end ON usage (day, ended_at_ms);
+    CREATE UNIQUE INDEX usage_by_day ON usage (user, day) WHERE day IS NOT NULL;
 ",
 ];
 
@@ -83,7 +106,8 @@ pub fn load(db: &Connection) -> Result<SavedState, StoreError> {
         let writes = row.get::<_, i64>(1)? as u64;
         Ok(pb::StoredEpoch { restores: row.get(0)?, writes, awaits_nodes: row.get(2)? })
     })?;
-    Ok(SavedState { epoch, nodes: messages(db, "SELECT node FROM nodes", [])?, jobs })
+    let nodes = messages(db, "SELECT node FROM nodes", [])?;
+    Ok(SavedState { epoch, nodes, jobs, past_use: usage::recent(db)? })
 }
 
 pub fn ended(
@@ -96,14 +120,35 @@ pub fn ended(
     Ok(messages(db, query, params![id.to_string(), with_shares])?.pop())
 }
 
-pub fn latest_ended(db: &Connection, limit: u32) -> Result<Vec<pb::JobStatus>, StoreError> {
-    let mut query = db.prepare_cached(
-        "SELECT summary FROM jobs WHERE ended_at_ms IS NOT NULL ORDER BY ended_at_ms DESC LIMIT ?1",
-    )?;
-    // Each is cut as it is read, since earlier releases stored summaries of any size.
-    let rows = query.query_map([limit], |row| row.get::<_, Vec<u8>>(0))?;
-    rows.map(|bytes| Ok(crate::summary::for_list(pb::JobStatus::decode(bytes?.as_slice())?)))
-        .collect()
+/// Returns the summaries of the last jobs to end that a query asks for, and how many more there are.
+pub fn latest_ended(
+    db: &Connection,
+    query: &JobQuery,
+) -> Result<(Vec<pb::JobStatus>, u64), StoreError> {
+    let (filter, most) = (query.filter(), query.request.ended_limit as usize);
+    // Only a whole status names nodes.
+    let (column, listed) =
+        if query.lists_members() { ("status", "1") } else { ("summary", "NOT is_member") };
+    let by_id = if filter.id_prefix.is_empty() { "?1 = ''" } else { "id BETWEEN ?1 AND ?1 || '~'" };
+    let chosen = format!("FROM jobs WHERE ended_at_ms IS NOT NULL AND {listed} AND {by_id}");
+    let mut select =
+        db.prepare_cached(&format!("SELECT {column} {chosen} ORDER BY ended_at_ms DESC"))?;
+    let (mut rows, mut latest, mut more) = (select.query([&filter.id_prefix])?, Vec::new(), 0);
+    while let Some(row) = rows.next()? {
+        if latest.len() == most && *filter == pb::JobFilter::default() {
+            let all: i64 =
+                db.query_row(&format!("SELECT count(*) {chosen}"), [""], |it| it.get(0))?;
+            return Ok((latest, (all as u64).saturating_sub(most as u64)));
+        }
+        let job = pb::JobStatus::decode(row.get::<_, Vec<u8>>(0)?.as_slice())?;
+        match job_filter::passes_whole(filter, &job, query.may_read(&job.user)) {
+            // Each is cut as it is read, since earlier releases stored summaries of any size.
+            true if latest.len() < most => latest.push(crate::summary::for_list(job)),
+            true => more += 1,
+            false => {}
+        }
+    }
+    Ok((latest, more))
 }
 
 pub fn job_of_request(
@@ -126,9 +171,13 @@ pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<()> {
     match record {
         Record::Live(change) => save_change(db, change),
         Record::Ended { request_id, status } => {
+            let was_counted = db
+                .prepare_cached("SELECT 1 FROM jobs WHERE id = ?1 AND ended_at_ms IS NOT NULL")?
+                .exists([&status.id])?;
             db.prepare_cached(
-                "INSERT INTO jobs (id, user, request_id, ended_at_ms, summary, status) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-                 ON CONFLICT (id) DO UPDATE SET live = NULL, ended_at_ms = ?4, summary = ?5, status = ?6",
+                "INSERT INTO jobs (id, user, request_id, ended_at_ms, summary, status, is_member)
+                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+                 ON CONFLICT (id) DO UPDATE SET live = NULL, ended_at_ms = ?4, summary = ?5, status = ?6, is_member = ?7",
             )?
             .execute(params![
                 status.id,
@@ -136,8 +185,12 @@ pub fn save_job(db: &Connection, record: &Record) -> rusqlite::Result<()> {
                 request_id,
                 status.ended_at_ms() as i64,
                 summary(status).encode_to_vec(),
-                status.encode_to_vec()
+                status.encode_to_vec(),
+                status.membership.is_some()
             ])?;
+            if !was_counted {
+                usage::add(db, status)?;
+            }
             delete_parts_from(db, &status.id, &Part::Spec)
         }
     }
@@ -177,6 +230,7 @@ fn key_of(part: &Part) -> Vec<u8> {
     match part {
         Part::Spec => vec![10],
         Part::Notice(index) => [&[20][..], &index.to_be_bytes()].concat(),
+        Part::Failures(number) => [&[25][..], &number.to_be_bytes()].concat(),
         Part::World(number) => [&[30][..], &number.to_be_bytes()].concat(),
         Part::Name(key) => [&[40][..], key].concat(),
         Part::Answer(share, number) => {

@@ -5,12 +5,12 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use mpictl_common::ids::{JobId, NodeName};
-use mpictl_common::task;
+use mpictl_common::{task, verdict};
 use mpictl_proto::v1 as pb;
 use rusqlite::{Connection, ErrorCode};
 
 use super::reserve::{Reserve, may_be_full};
-use super::schema;
+use super::{schema, usage};
 use crate::cluster::{Record, Time};
 
 /// The write-ahead log is emptied after this long without a write. An ended job's environment stays
@@ -24,8 +24,9 @@ const DISK_FULL: &str = "its disk is full";
 /// Why a job is refused whose request has made a job before.
 pub const REPEATED: &str = "an earlier job has this request id";
 
-/// One change to the database.
+/// One change to the database, or a question whose answer must follow the changes before it.
 pub enum Write {
+    LookUpEnd(JobId),
     SaveJob(JobId, Record),
     SaveNode(NodeName, Box<pb::StoredNode>),
     DeleteNode(NodeName),
@@ -39,6 +40,7 @@ pub enum WriteOutcome {
     Saved(JobId, Result<(), String>),
     NodeSaved(NodeName, Result<(), String>),
     Expired(JobId),
+    EndFound(JobId, Option<pb::Verdict>),
 }
 
 /// Starts the writer's thread, and returns its queue. The thread ends when every sender is dropped.
@@ -61,7 +63,9 @@ pub fn start(
                     if batch.iter().any(|write| matches!(write, Write::SaveJob(..))) {
                         unerased_since.get_or_insert_with(Instant::now);
                     }
-                    let outcomes = commit_what_fits(&mut db, &mut reserve, batch);
+                    let asked: Vec<_> = batch.iter().filter_map(Write::job_to_look_up).collect();
+                    let mut outcomes = commit_what_fits(&mut db, &mut reserve, batch);
+                    outcomes.extend(asked.into_iter().map(|job| look_up_end(&db, job)));
                     log_failures(&outcomes, &mut failing);
                     report(outcomes);
                     false
@@ -86,8 +90,12 @@ impl Write {
             Self::SaveNode(name, _) | Self::DeleteNode(name) => {
                 Some(WriteOutcome::NodeSaved(name.clone(), result))
             }
-            Self::SaveEpoch(_) | Self::Expire(_) => None,
+            Self::SaveEpoch(_) | Self::Expire(_) | Self::LookUpEnd(_) => None,
         }
+    }
+
+    fn job_to_look_up(&self) -> Option<JobId> {
+        if let Self::LookUpEnd(job) = self { Some(*job) } else { None }
     }
 
     fn begins_work(&self) -> bool {
@@ -98,6 +106,15 @@ impl Write {
 /// Makes the outcomes of a batch that could not be written.
 pub fn failed(batch: &[Write], cause: &str) -> Vec<WriteOutcome> {
     batch.iter().filter_map(|write| write.outcome(Err(cause.to_owned()))).collect()
+}
+
+/// Reads how a job has ended. A record that cannot be read counts as a failure.
+fn look_up_end(db: &Connection, job: JobId) -> WriteOutcome {
+    let verdict = match schema::ended(db, job, false) {
+        Ok(summary) => summary.map(|summary| summary.verdict.unwrap_or_default()),
+        Err(error) => Some(verdict::internal(error.to_string())),
+    };
+    WriteOutcome::EndFound(job, verdict)
 }
 
 /// Commits a batch. On a full disk, the writes that begin work are refused and the others use the reserve.
@@ -125,7 +142,7 @@ fn commit_what_fits(
 fn log_failures(outcomes: &[WriteOutcome], failing: &mut bool) {
     let results = outcomes.iter().filter_map(|outcome| match outcome {
         WriteOutcome::Saved(_, result) | WriteOutcome::NodeSaved(_, result) => Some(result),
-        WriteOutcome::Expired(_) => None,
+        WriteOutcome::Expired(_) | WriteOutcome::EndFound(..) => None,
     });
     let mut results = results.filter(|it| !it.as_ref().is_err_and(|cause| cause == REPEATED));
     let Some(result) = results.clone().find(|it| it.is_err()).or(results.next()) else { return };
@@ -152,9 +169,12 @@ fn commit(db: &mut Connection, batch: &[Write]) -> rusqlite::Result<Vec<WriteOut
             Write::SaveNode(_, node) => drop(schema::save_node(&transaction, node)?),
             Write::DeleteNode(node) => drop(schema::delete_node(&transaction, node)?),
             Write::SaveEpoch(epoch) => drop(schema::save_epoch(&transaction, epoch)?),
-            Write::Expire(cutoff) => outcomes.extend(
-                schema::expire(&transaction, *cutoff)?.into_iter().map(WriteOutcome::Expired),
-            ),
+            Write::Expire(cutoff) => {
+                let expired = schema::expire(&transaction, *cutoff)?;
+                outcomes.extend(expired.into_iter().map(WriteOutcome::Expired));
+                usage::merge_old(&transaction, *cutoff)?;
+            }
+            Write::LookUpEnd(_) => {}
         }
         outcomes.extend(write.outcome(result));
     }

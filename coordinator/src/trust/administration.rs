@@ -29,7 +29,10 @@ impl Tokens for Trust {
         request: Request<pb::CreateTokenRequest>,
     ) -> Result<Response<pb::CreateTokenResponse>, Status> {
         let admin = Identity::admin(&request)?;
-        let pb::CreateTokenRequest { user, uses, ttl_ms } = request.into_inner();
+        let pb::CreateTokenRequest { user, uses, ttl_ms, admin: for_admin } = request.into_inner();
+        if for_admin && user.is_none() {
+            return Err(Status::invalid_argument("a token for an admin must name its user"));
+        }
         let ttl = Duration::from_millis(ttl_ms);
         if !(1..=MAX_USES).contains(&uses) || ttl.is_zero() || ttl > MAX_DURATION {
             return Err(Status::invalid_argument(format!(
@@ -39,17 +42,19 @@ impl Tokens for Trust {
         let terms = TokenTerms {
             creator: Some(admin.clone()),
             user: user.as_deref().map(str::parse).transpose()?,
+            admin: for_admin,
             uses,
             ttl,
         };
         let token = self.issue_token(terms).await?;
-        let holder = user.map_or("nodes".to_owned(), |user| format!("user {user}"));
+        let role = if for_admin { "admin" } else { "user" };
+        let holder = user.map_or("nodes".to_owned(), |user| format!("{role} {user}"));
         self.audit.record(
             Identity::Admin(admin),
             "token create",
             format!("{} for {holder}", token_id(token.secret())),
         );
-        Ok(Response::new(pb::CreateTokenResponse { token: token.expose() }))
+        Ok(Response::new(pb::CreateTokenResponse { token: token.expose(), admin: for_admin }))
     }
 
     async fn list(

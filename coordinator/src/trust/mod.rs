@@ -108,7 +108,7 @@ impl Trust {
         secret: Secret,
         ttl: Duration,
     ) -> Result<(), TrustError> {
-        let terms = TokenTerms { creator: None, user: Some(user), uses, ttl };
+        let terms = TokenTerms { creator: None, admin: false, user: Some(user), uses, ttl };
         self.with_ledger(move |ledger| ledger.add_token(&secret, &terms)).await
     }
 
@@ -119,7 +119,7 @@ impl Trust {
         secret: Secret,
         ttl: Duration,
     ) -> Result<(), TrustError> {
-        let terms = TokenTerms { creator: None, user: None, uses, ttl };
+        let terms = TokenTerms { creator: None, admin: false, user: None, uses, ttl };
         self.with_ledger(move |ledger| ledger.add_token(&secret, &terms)).await
     }
 
@@ -169,7 +169,7 @@ impl Trust {
         uses: u32,
         ttl: Duration,
     ) -> Result<JoinToken, TrustError> {
-        self.issue_token(TokenTerms { creator: None, user, uses, ttl }).await
+        self.issue_token(TokenTerms { creator: None, admin: false, user, uses, ttl }).await
     }
 
     async fn issue_token(&self, terms: TokenTerms) -> Result<JoinToken, TrustError> {

@@ -20,6 +20,7 @@ use tonic::{Code, Status};
 
 pub use self::page_links::PageLinks;
 use crate::Coordinator;
+use crate::cluster::JobQuery;
 
 const ENDED_JOBS: u32 = 100;
 /// The most nodes, and the most jobs, that are sent to the page.
@@ -107,7 +108,9 @@ async fn cluster(State(page): State<Page>, headers: HeaderMap) -> Result<Json<Va
     let mut nodes = page.coordinator.engine.nodes().await.map_err(Status::from)?;
     // Nodes in trouble come first, so that they are among those shown.
     nodes.sort_by_key(|node| node.state() == pb::NodeState::Initialized);
-    let jobs = page.coordinator.list_jobs(ENDED_JOBS).await?;
+    let waiting_limit = Some(MAX_ROWS as u32);
+    let request = pb::ListRequest { ended_limit: ENDED_JOBS, waiting_limit, filter: None };
+    let jobs = page.coordinator.list_jobs(JobQuery { request, caller: None }).await?.jobs;
     Ok(Json(json!({
         "viewer": viewer.as_ref().map(ToString::to_string),
         "links": page.links.is_some(),

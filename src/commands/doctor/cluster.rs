@@ -13,11 +13,14 @@ use super::Finding::{self, Bad, Good, Skipped, Warning};
 use crate::client::Client;
 use crate::failure::Failure;
 use crate::profile::Profiles;
+use crate::report::states::drain_reason;
 use crate::report::{members, now_ms};
 
 /// Clocks that differ by this much get a warning. Certificates tolerate far more, but the times in
 /// logs and statuses become misleading.
 const SKEW_MS: u64 = 2000;
+/// For how many drained nodes the reason is given. `mpictl nodes` has them all.
+const MAX_REASONS: usize = 5;
 
 /// Runs the checks on the chosen cluster. Returns each finding with its subject.
 pub async fn check(profiles: &Profiles) -> Vec<(&'static str, Finding)> {
@@ -103,14 +106,19 @@ fn nodes(nodes: &[NodeStatus]) -> Finding {
         .map(|(state, names)| format!("{names} {}", state.name()))
         .collect();
     let drained = named(NodeState::Draining);
+    let reason = |node: &NodeStatus| Some(format!("; {}: {}", node.name, drain_reason(node)?));
+    let reasons: String = nodes.iter().filter_map(reason).take(MAX_REASONS).collect();
     match nodes.iter().filter(|node| node.state == i32::from(NodeState::Initialized)).count() {
-        0 => Bad("none is in service; start `mpictl agent` on one, or see `mpictl nodes`".into()),
-        _ if !absent.is_empty() => {
-            Warning(absent.join(", "), "read the agent's log there, or use `mpictl node remove`")
-        }
+        0 => Bad(format!(
+            "none is in service; start `mpictl agent` on one, or see `mpictl nodes`{reasons}"
+        )),
+        _ if !absent.is_empty() => Warning(
+            absent.join(", ") + &reasons,
+            "read the agent's log there, or use `mpictl node remove`",
+        ),
         _ if !drained.is_empty() => Warning(
-            format!("{drained} DRAINING"),
-            "a job that needs those holds up the queue until `mpictl node resume`",
+            format!("{drained} DRAINING{reasons}"),
+            "a job that needs those waits for `mpictl node resume`, or until their own check passes",
         ),
         serving => Good(format!("{} in service", count(serving, "node"))),
     }

@@ -146,7 +146,10 @@ impl Machine {
             }
             Some(Held { verdict, .. }) => {
                 env.checker.note(Situation::ShareBroken);
-                news::Kind::Broken(pb::Broken { verdict: Some(verdict.clone()) })
+                news::Kind::Broken(pb::Broken {
+                    verdict: Some(verdict.clone()),
+                    ..Default::default()
+                })
             }
         };
         self.send_news(id, news, env);

@@ -64,8 +64,8 @@ impl Coordinator {
         env.promises.reopen_node(node);
         let name = node_name(node);
         let event = match command {
-            NodeCommand::Drain => Event::Drain(name, true),
-            NodeCommand::Resume => Event::Drain(name, false),
+            NodeCommand::Drain => Event::Drain(name, Some(String::new())),
+            NodeCommand::Resume => Event::Drain(name, None),
             NodeCommand::Remove => {
                 self.revoke(node, env);
                 Event::Remove(name)

@@ -147,6 +147,7 @@ impl Coordinator {
             Some(Message::UrgentLaneOf(_)) => unreachable!("the network stands for both lanes"),
             Some(Message::Ping(heartbeat)) => Event::Ping(name, heartbeat),
             Some(Message::FreePort(port)) => Event::FreePort(name, port),
+            Some(Message::Fault(fault)) => Event::Fault(name, fault),
             Some(Message::Leaving(_)) => unreachable!("the simulated provider gives all warnings"),
             Some(Message::Goodbye(_)) => Event::Goodbye(name),
             Some(Message::News(pb::ShareNews { id, news })) => Event::News(

@@ -1,5 +1,6 @@
 //! A coordinator starts from an older copy of its store, while nodes hold what the copy lacks.
 
+use mpictl_common::spec::MAX_MOVES;
 use mpictl_proto::v1::Reason;
 
 use super::{LONG, SEEDS, cluster, long_job, short_job};
@@ -61,7 +62,7 @@ fn a_job_that_waits_in_the_copy_runs_on_a_node_that_is_cut_off() {
         run.run_for(10_000);
         run.inflict_for(Fault::Partition, 0, LONG);
         run.inflict_for(Fault::BackUpOrRestore, 0, 0);
-        assert_eq!(run.end_of(0), (Reason::None, 2));
+        assert_eq!(run.end_of(0), (Reason::None, 2 + MAX_MOVES));
     });
 }
 

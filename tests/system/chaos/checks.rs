@@ -98,8 +98,16 @@ impl JobCheck<'_> {
         for attempt in 1..last_attempt {
             let ending = format!("; starting attempt {} of ", attempt + 1);
             let notice = notices(status).find_map(|notice| notice.split_once(&ending));
-            let (cause, most) =
-                notice.unwrap_or_else(|| panic!("a restart has no notice: {status}"));
+            let Some((cause, most)) = notice else {
+                let ending = format!("; moving the job to other nodes, as attempt {}", attempt + 1);
+                let cause = notices(status).find_map(|notice| notice.strip_suffix(&ending));
+                let cause = cause.unwrap_or_else(|| panic!("a restart has no notice: {status}"));
+                let has_started = self.job.starts().iter().any(|it| it.attempt == attempt);
+                assert!(!has_started, "a job that had started was moved for free: {status}");
+                self.blame(attempt, cause);
+                last_allowed += 1;
+                continue;
+            };
             if self.job.work == Work::Elastic && cause.contains(", and can have ") {
                 last_allowed += 1;
                 self.tally.add(Section::Other, "attempts that were stopped to grow", 1);

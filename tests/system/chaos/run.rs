@@ -288,6 +288,8 @@ impl Run<'_> {
         self.wait_until("every node to be in service", |run| {
             let mut nodes = run.ask_for_nodes().unwrap_or_default();
             nodes.retain(|_, node| node["state"] == "INITIALIZED" || node["state"] == "DRAINING");
+            // A node that has drained itself must come back by itself.
+            nodes.retain(|_, node| node["reason"].is_null());
             nodes.iter().for_each(|(node, shown)| run.check_drain(*node, shown));
             nodes.len() == NODES.count()
         });

@@ -153,7 +153,8 @@ impl Ended {
     /// Checks the job's exit code and reason, and that its state agrees with them.
     #[track_caller]
     pub fn assert_is(&self, code: i32, reason: &str) {
-        let state = if reason == "killed" { "KILLED" } else { "ERROR_FINISHED" };
+        let state =
+            if ["killed", "dependency"].contains(&reason) { "KILLED" } else { "ERROR_FINISHED" };
         let job = &self.0;
         let agrees = job["state"] == state && job["exit_code"] == code && job["reason"] == reason;
         assert!(agrees, "expected {state}, {code}, {reason}: {job:#}");

@@ -156,6 +156,7 @@ impl Attempt {
                 let need = needs.entry((number, share.node.clone())).or_insert(each.times(living));
                 let kept = booking.zip(*need, u64::min);
                 nodes.unbook(&share.node, *booking - kept);
+                self.booked = self.booked - (*booking - kept);
                 (*need, *booking) = (*need - kept, kept);
             };
             let Some(spawned) = &mut world.spawned else {

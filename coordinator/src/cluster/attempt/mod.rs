@@ -47,6 +47,10 @@ pub struct Attempt {
     shares: Vec<Placement>,
     worlds: Vec<World>,
     progress: Progress,
+    /// What its worlds have booked in all, until its ranks are gone.
+    booked: Resources,
+    /// A rank has started, or a share has ended without saying that none did.
+    may_have_started: bool,
     /// Where the ranks can meet rank 0. It is absent until that is chosen.
     leader: Option<pb::Leader>,
     tally: Tally,
@@ -128,6 +132,8 @@ impl Attempt {
             shares,
             worlds: Vec::new(),
             progress: Progress::Starting,
+            booked: Resources::default(),
+            may_have_started: false,
             leader: None,
             tally: Tally::default(),
             results: Results::default(),
@@ -162,7 +168,6 @@ impl Attempt {
             let node = nodes.get(&share.node);
             let link = node.map_or(LinkState::Lost, |node| node.link());
             share.enforcement = node.map_or(share.enforcement, |node| node.facts().enforcement());
-            nodes.book(&share.node, share.booking);
             share.lease = share.lease.or(lease);
             if share.is_lost() {
                 continue;
@@ -174,11 +179,8 @@ impl Attempt {
                 LinkState::Lost => missing.push((number, share.node.clone())),
             }
         }
-        for (number, booking) in self.worlds.iter().flat_map(World::bookings) {
-            if let Some(share) = self.share(*number) {
-                nodes.book(&share.node, *booking);
-            }
-        }
+        self.bookings().for_each(|(node, booking)| nodes.book(node, booking));
+        self.booked = self.bookings().fold(Resources::default(), |sum, (_, it)| sum + it);
         missing
     }
 
@@ -194,12 +196,17 @@ impl Attempt {
 
     /// Gives world 0's bookings back once every rank is gone. Returns the nodes whose share was given
     /// up without their word, and nothing on later calls.
-    pub fn note_ranks_gone(&mut self, nodes: &mut Nodes, now: Time) -> Vec<NodeName> {
+    pub fn note_ranks_gone(&mut self, job: JobId, nodes: &mut Nodes, now: Time) -> Vec<NodeName> {
         if self.ranks_gone_at().is_some() || self.tally.ended < self.shares.len() {
             return Vec::new();
         }
         self.progress = Progress::RanksGone { at: now, has_run: self.has_run() };
-        self.shares.iter().for_each(|share| nodes.unbook(&share.node, share.booking));
+        for share in &self.shares {
+            nodes.unbook(&share.node, share.booking);
+            if share.assigned && !share.is_lost() {
+                nodes.await_epilog(&share.node, job, share.booking);
+            }
+        }
         let unconfirmed = self.shares.iter().filter(|share| share.is_lost() || !share.assigned);
         unconfirmed.map(|share| share.node.clone()).collect()
     }
@@ -315,6 +322,34 @@ impl Attempt {
         shares.filter(|it| it.ranks_of(0).next().is_some()).map(|it| (&it.node, it.booking))
     }
 
+    /// What each of its worlds has booked on each node.
+    pub fn bookings(&self) -> impl Iterator<Item = (&NodeName, Resources)> {
+        let spawned = self.worlds.iter().flat_map(World::bookings);
+        let spawned =
+            spawned.filter_map(|(number, booking)| Some((self.node_of(*number)?, *booking)));
+        self.shares.iter().map(|share| (&share.node, share.booking)).chain(spawned)
+    }
+
+    /// What the attempt holds in all. `None` once its ranks are gone.
+    pub fn booked(&self) -> Option<Resources> {
+        self.ranks_gone_at().is_none().then_some(self.booked)
+    }
+
+    /// Whether the user's program may have run, on any node.
+    pub fn may_have_started(&self) -> bool {
+        self.may_have_started || self.tally.lost > 0
+    }
+
+    /// How many ranks of all worlds are not known to have ended.
+    pub fn ranks_alive(&self) -> u32 {
+        self.worlds.iter().map(World::alive).sum()
+    }
+
+    /// Every rank of every world, as it was last reported.
+    pub fn ranks(&self) -> impl Iterator<Item = &pb::RankStatus> {
+        self.shares.iter().flat_map(|share| share.ranks.values())
+    }
+
     pub fn node_of(&self, number: u32) -> Option<&NodeName> {
         self.share(number).map(|share| &share.node)
     }
@@ -356,6 +391,7 @@ impl Attempt {
     pub fn update(&mut self, number: u32, report: &pb::Report) {
         let Some(share) = self.shares.get_mut(number as usize) else { return };
         for rank in &report.ranks {
+            self.may_have_started |= rank.pid.is_some();
             let process = ProcessId::from(rank.process);
             let known = share.ranks.get_mut(&process).filter(|known| !known.state().is_final());
             let Some(known) = known else { continue };
@@ -462,6 +498,12 @@ impl Attempt {
                 self.cut_short(number);
             }
         }
+    }
+
+    /// Ends a share that has no shepherd.
+    pub fn note_broken(&mut self, number: u32, never_started: bool) {
+        self.may_have_started |= !never_started;
+        self.cut_short(number);
     }
 
     /// Ends a share that will report no more.

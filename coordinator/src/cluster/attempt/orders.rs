@@ -31,6 +31,8 @@ const DEATHS_PER_ORDER: usize = 1024;
 pub struct Instructions<'a> {
     pub id: AttemptId,
     pub spec: &'a Spec,
+    /// The job's index, if it is a member of an array.
+    pub index: Option<u32>,
     /// The Unix user to run as, if that is not the agent's own.
     pub user: Option<&'a str>,
     pub epoch: pb::Epoch,
@@ -279,7 +281,7 @@ impl Attempt {
         let nodes = self.size() / job.spec.ranks_per_container();
         Kind::Assign(pb::Assign {
             share: number,
-            spec: Some(job.spec.on_nodes(nodes).message().clone()),
+            spec: Some(job.spec.on_nodes(nodes).for_nodes(job.index)),
             plan: self.worlds.first().map(|world| world.plan.clone()),
             user: job.user.map(str::to_owned),
             lease: self.lease_of(number),

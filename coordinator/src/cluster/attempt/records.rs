@@ -58,7 +58,7 @@ impl Attempt {
         // A running job of version 1 has no leader, and no share is left that needs one.
         attempt.leader = stored.leader.take().or_else(|| stored.running.then(Default::default));
         if stored.running {
-            attempt.progress = Progress::Running;
+            (attempt.progress, attempt.may_have_started) = (Progress::Running, true);
         }
         for spawned in stored.spawned.drain(..).map(Spawned::restore) {
             let plan = spawned.announcement.plan.clone().unwrap_or_default();

@@ -101,7 +101,7 @@ impl Requests {
                 let reply = self.answers.get(&request).filter(|reply| is_stored(reply))?;
                 stored.answers.push(request.stored(reply.clone()));
             }
-            Part::Spec | Part::Notice(_) | Part::World(_) => return None,
+            Part::Spec | Part::Notice(_) | Part::Failures(_) | Part::World(_) => return None,
         }
         Some(stored)
     }

@@ -141,6 +141,7 @@ impl Attempt {
             });
             nodes.add_share(&run.node, job, number);
             nodes.book(&run.node, run.booking);
+            self.booked = self.booked + run.booking;
             counts.push((number, run.ranks));
             bookings.push((number, run.booking));
         }
@@ -187,6 +188,7 @@ impl Attempt {
                 for (number, booking) in spawned.bookings.drain(..) {
                     if let Some(share) = share(number) {
                         nodes.unbook(&share.node, booking);
+                        self.booked = self.booked - booking;
                     }
                 }
             }

@@ -98,6 +98,10 @@ impl World {
         if is_over { 0 } else { plan::size(&self.plan).saturating_sub(self.dead) }
     }
 
+    pub fn alive(&self) -> u32 {
+        self.alive
+    }
+
     pub fn has_ended(&self) -> bool {
         self.alive == 0
     }

@@ -100,6 +100,12 @@ impl Job {
         }
     }
 
+    /// Gives a member the client that its array has stored.
+    pub(super) fn share_client(&mut self, client: pb::JobClient, context: &mut Context) {
+        self.attachment.decided = client;
+        self.show_client(context);
+    }
+
     /// Raises the client's number. Ranks that the former client had suspended go on.
     fn replace_client(&mut self, state: pb::ClientState, detach_on_disconnect: bool, now: Time) {
         let number = self.client_number().saturating_add(1);

@@ -69,16 +69,16 @@ impl Job {
                 self.deadline_of(attempt),
                 attempt.ranks_gone_at().is_none() || self.outcome.will_restart(&self.spec),
             ),
+            Phase::Held | Phase::Dealing => (None, false),
             Phase::Ended(_) => return [None; 5].into_iter().flatten(),
         };
         let can_time_out =
             has_work_left && !self.outcome.is_last_attempt() && !self.traces.delay_timeout();
-        let timeout = self
-            .corrected_start
-            .or(self.started_at)
-            .zip(self.spec.timeout())
-            .filter(|_| can_time_out);
-        let needs_client = settings.policy.watches_clients && self.attachment.is_attached();
+        let timeout = self.started_at().zip(self.spec.timeout()).filter(|_| can_time_out);
+        // A member's client speaks only to its array.
+        let needs_client = settings.policy.watches_clients
+            && self.attachment.is_attached()
+            && self.array_id().is_none();
         let client = self.client.silent_since().filter(|_| needs_client);
         let all = [
             timeout.map(|(start, limit)| (start + limit, Deadline::Timeout(limit))),
@@ -99,6 +99,7 @@ impl Job {
     /// Converts the stored times that the job's limits count from to this coordinator's clock.
     pub fn correct_times(&mut self, correct: impl Fn(Time) -> Time) {
         self.corrected_start = self.started_at.map(&correct);
+        self.meter.correct_time(&correct);
         if let Phase::Queued(waiting @ Waiting { delay: None, .. }) = &mut self.phase {
             waiting.corrected_since = Some(correct(self.since));
         }
@@ -147,7 +148,7 @@ impl Job {
                     if let Phase::Queued(waiting) = &mut self.phase {
                         waiting.delay = None;
                     }
-                    context.queue.deadline_passed();
+                    context.queue.request_pass();
                     advance = Advance::Again;
                 }
                 Deadline::Queue(limit) => {
@@ -163,7 +164,7 @@ impl Job {
                     self.give_up(format!("the job passed its --start-timeout of {limit}: {why}"));
                 }
                 // The scheduler refuses the spawn.
-                Deadline::Spawn => context.queue.deadline_passed(),
+                Deadline::Spawn => context.queue.request_pass(),
                 Deadline::Reader => self.outcome.finalise(now),
                 Deadline::Answer => self.abandon_silent_shares(context),
                 Deadline::LostRanks => self.declare_lost_ranks(context),
@@ -171,7 +172,7 @@ impl Job {
                     if let Phase::Queued(waiting) = &mut self.phase {
                         waiting.gathers_until = None;
                     }
-                    context.queue.deadline_passed();
+                    context.queue.request_pass();
                     advance = Advance::Again;
                 }
                 Deadline::Growth => self.growth = Growth::Due { is_ready: false },

@@ -5,7 +5,7 @@ use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::millis;
 use mpictl_proto::v1::{self as pb, Reason, order::Kind};
 
-use super::{Job, Phase, Shown};
+use super::{Job, Shown};
 use crate::cluster::attempt::{Attempt, Instructions};
 use crate::cluster::failure::Fault;
 use crate::cluster::nodes::Nodes;
@@ -35,7 +35,7 @@ impl Job {
             self.send_orders(context);
         }
         // A job that has left its nodes is shown as ended once they are clean.
-        let has_left_nodes = matches!(self.phase, Phase::Ended(_));
+        let has_left_nodes = self.has_left_nodes();
         let is_over = is_stored && has_left_nodes && self.teardowns.are_done();
         if is_over || (is_stored && self.has_ended() && !has_left_nodes) {
             self.shown = self.shown.max(Shown::Verdict);
@@ -43,6 +43,7 @@ impl Job {
         context.effects.push(Effect::Publish(self.id, Box::new(self.summary())));
         if is_over && std::mem::replace(&mut self.shown, Shown::Over) != Shown::Over {
             context.effects.push(Effect::Over(self.id));
+            context.ended.push((self.id, self.outcome.verdict().cloned().unwrap_or_default()));
         }
         let deadlines = self.deadlines(context.settings).map(|(at, _)| at);
         context.alarms.set(Alarm::Job(self.id), deadlines.chain(self.saving.retry_at()).min());
@@ -70,7 +71,8 @@ impl Job {
         result: Result<(), String>,
         context: &mut Context,
     ) -> Result<(), String> {
-        let was_submission = !self.is_accepted();
+        // A member was accepted with its array.
+        let was_submission = !self.is_accepted() && self.array_id().is_none();
         // The start timeout begins when the nodes can be told to start.
         if self.saving.is_failing() && self.phase.attempt().is_some_and(|it| !it.has_run()) {
             self.since = context.now;
@@ -108,6 +110,7 @@ impl Job {
         let instructions = Instructions {
             id: self.attempt_id(),
             spec: &self.spec,
+            index: self.role.index(),
             user: context.settings.policy.runs_as_submitter.then(|| self.owner.as_str()),
             epoch: context.epoch.current(),
             restarts_spent: self.outcome.restarts_spent(&self.spec),

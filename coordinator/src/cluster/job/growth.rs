@@ -38,8 +38,14 @@ impl Job {
     pub fn as_growing(&self) -> Option<GrowingJob<'_>> {
         let attempt = self.phase.attempt().filter(|attempt| attempt.is_in_mid_run())?;
         let is_ready = self.seeks_growth() && !self.is_growing() && !self.client.is_suspended();
-        let (id, spec, owner) = (self.id, &self.spec, &self.owner);
-        is_ready.then(|| GrowingJob { id, spec, owner, holdings: attempt.holdings().collect() })
+        let (id, spec, owner, avoided) = (self.id, &self.spec, &self.owner, &self.avoided_nodes);
+        is_ready.then(|| GrowingJob {
+            id,
+            spec,
+            owner,
+            avoided,
+            holdings: attempt.holdings().collect(),
+        })
     }
 
     /// Stops the attempt, since it could have this many nodes.

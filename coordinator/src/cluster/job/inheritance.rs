@@ -39,9 +39,9 @@ impl Job {
     /// If the store knew of no such attempt, returns how many restores the cluster had had at its start.
     pub fn restores_at_unknown(&self, attempt: u32) -> Option<u32> {
         let is_unknown = match self.phase {
-            Phase::Queued(_) => attempt >= self.outcome.attempt(),
+            Phase::Held | Phase::Queued(_) => attempt >= self.outcome.attempt(),
             Phase::Placed(_) => attempt > self.outcome.attempt(),
-            Phase::Ended(_) => false,
+            Phase::Dealing | Phase::Ended(_) => false,
         };
         let restores = self.restores_at_submission.saturating_add(series_of(attempt, &self.spec));
         (is_unknown && self.origin != Origin::Submitted && restores < MAX_RESTORES)
@@ -51,7 +51,8 @@ impl Job {
     /// Counts an attempt that began after the backup as lost. A placed job needs nothing, since its own
     /// shares turn out to be gone.
     pub fn lose_unknown_attempt(&mut self, attempt: u32, node: &NodeName) {
-        if matches!(self.phase, Phase::Queued(_)) && self.outcome.verdict().is_none() {
+        if matches!(self.phase, Phase::Held | Phase::Queued(_)) && self.outcome.verdict().is_none()
+        {
             self.hold_shown_attempt();
             self.outcome.skip_to(attempt);
             self.fail_for_restore(&format!("attempt {attempt} on node {node}"), node);

@@ -1,18 +1,23 @@
 //! Moves a job between its phases.
 //!
 //! ```text
+//! Held -> Queued     its predecessors have ended; an array goes to Dealing instead
+//! Dealing -> Ended   every member has ended
 //! Queued -> Placed   the scheduler has found room for all ranks
-//! Placed -> Queued   every share is done, and the failure is one to restart on, or the job grows
+//! Placed -> Queued   every share is done, and the failure is one to restart on, or the job grows or moves
 //! Placed -> Ended    every share is done
 //! Queued -> Queued   a node holds an attempt that a restored coordinator does not know
 //! Queued -> Ended    killed, timed out, or it cannot fit
 //! ```
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::growth::Growth;
 use super::{Delay, Job, Phase, Waiting};
 use crate::cluster::attempt::Attempt;
+use crate::cluster::queue::Ticket;
+use crate::cluster::resources::Resources;
 use crate::cluster::scheduler::JobPlacement;
 use crate::cluster::{Context, Effect};
 
@@ -34,11 +39,17 @@ impl Job {
     /// Puts a new or a restored job in the queue, or on its nodes.
     pub fn enter(&mut self, context: &mut Context) {
         let lease = self.lease(context.settings);
-        let Some(attempt) = self.phase.attempt_mut() else {
-            return context.queue.add(self.arrival, self.id);
+        let attempt = match &mut self.phase {
+            Phase::Placed(attempt) => attempt,
+            Phase::Queued(_) => return context.queue.add(self.arrival, self.ticket()),
+            Phase::Held | Phase::Dealing | Phase::Ended(_) => {
+                return context.queue.add_unassessed(self.id);
+            }
         };
+        context.queue.note_placed(self.arrival, self.id);
         self.size = attempt.size();
         let missing = attempt.book(self.id, &mut context.nodes, lease);
+        self.charge_user(context);
         if self.is_growing() {
             context.queue.add_growing(self.id);
         }
@@ -51,7 +62,7 @@ impl Job {
 
     /// Moves a queued job to the nodes that the scheduler chose.
     pub fn start(&mut self, placement: JobPlacement, context: &mut Context) {
-        context.queue.remove_placed(self.arrival);
+        self.read_meter(context);
         self.take_unused_number(&context.epoch);
         let mut attempt = Attempt::new(placement, &context.nodes);
         attempt.choose_leader(&mut context.nodes, &mut context.effects);
@@ -69,8 +80,20 @@ impl Job {
         // A deadline that stops the job can end shares that never started.
         self.note_progress(context);
         match &mut self.phase {
+            // Only the queue can restart a job that a restored coordinator finds to have run already.
+            Phase::Held if self.awaited.is_empty() || self.outcome.will_restart(&self.spec) => {
+                self.awaited.clear();
+                (self.phase, self.since) = (self.role.first_phase(), context.now);
+                self.enter(context);
+                return Advance::Again;
+            }
+            Phase::Dealing => {
+                if self.deal(context) {
+                    self.end(context);
+                }
+            }
             Phase::Queued(_) if self.outcome.will_restart(&self.spec) => self.restart(context),
-            Phase::Queued(_) if self.outcome.verdict().is_some() => self.end(context),
+            Phase::Held | Phase::Queued(_) if self.outcome.verdict().is_some() => self.end(context),
             Phase::Placed(attempt) => {
                 attempt.choose_leader(&mut context.nodes, &mut context.effects);
                 attempt.note_worlds(&mut context.nodes);
@@ -83,8 +106,9 @@ impl Job {
                     (false, _) => {}
                 }
             }
-            Phase::Queued(_) | Phase::Ended(_) => {}
+            Phase::Held | Phase::Queued(_) | Phase::Ended(_) => {}
         }
+        self.read_meter(context);
         advance.max(self.note_readiness(context))
     }
 
@@ -96,9 +120,18 @@ impl Job {
         }
     }
 
+    fn ticket(&self) -> Ticket {
+        let (job, owner, since) = (self.id, self.owner.clone(), self.since);
+        let cores = Resources::least_of(&self.spec).cores;
+        Ticket { job, owner, priority: Reverse(self.priority), cores, since }
+    }
+
     /// Notes when every share has started, and when every rank is gone.
     fn note_progress(&mut self, context: &mut Context) {
         let Some(attempt) = self.phase.attempt_mut() else { return };
+        if attempt.may_have_started() {
+            self.outcome.note_rank_started();
+        }
         if !self.outcome.failed_to_start() {
             attempt.note_started();
         }
@@ -108,7 +141,7 @@ impl Job {
         // A job that stops of its own accord keeps its nodes until it is back in the queue.
         let unconfirmed = match self.outcome.is_growing() && !attempt.is_over() {
             true => Vec::new(),
-            false => attempt.note_ranks_gone(&mut context.nodes, context.now),
+            false => attempt.note_ranks_gone(self.id, &mut context.nodes, context.now),
         };
         if attempt.has_run() {
             self.started_at.get_or_insert(context.now);
@@ -123,11 +156,11 @@ impl Job {
     }
 
     fn restart(&mut self, context: &mut Context) {
-        let now = context.now;
+        let (now, is_moving) = (context.now, self.outcome.is_moving());
         let grown = self.phase.attempt().filter(|_| self.is_growing());
         let grows_from = grown.map(|attempt| attempt.holdings().count() as u32);
         self.quick_failures = match now < self.since + QUICK_FAILURE {
-            _ if grows_from.is_some() => 0,
+            _ if grows_from.is_some() || is_moving => 0,
             true => self.quick_failures + 1,
             false => 1,
         };
@@ -140,7 +173,12 @@ impl Job {
             context,
         );
         let cause = self.outcome.restart().message;
-        self.notice_restart(&cause);
+        let attempt = self.outcome.attempt();
+        match is_moving {
+            true => self
+                .notice(&format!("{cause}; moving the job to other nodes, as attempt {attempt}")),
+            false => self.notice_restart(&cause),
+        }
         self.enter(context);
     }
 
@@ -154,9 +192,10 @@ impl Job {
 
     /// Takes the job out of the queue or off its nodes.
     fn leave_phase(&mut self, next: Phase, context: &mut Context) {
-        context.queue.withdraw(self.arrival);
+        context.queue.withdraw(self.arrival, self.id);
         self.growth = Growth::NotRunning;
         if let Phase::Placed(attempt) = std::mem::replace(&mut self.phase, next) {
+            self.meter_end_of(&attempt, context);
             self.unwritten.drop_attempt();
             for node in attempt.leave_nodes(self.id, &mut context.nodes) {
                 self.tear_down(&node, self.outcome.attempt(), &mut context.nodes);

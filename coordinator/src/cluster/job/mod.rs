@@ -11,8 +11,11 @@ mod follow_up;
 mod growth;
 mod inheritance;
 mod lifecycle;
+mod members;
+mod meter;
 mod news;
 mod records;
+mod relations;
 mod results;
 mod status;
 mod teardowns;
@@ -20,6 +23,7 @@ mod traces;
 mod waiting;
 
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 
 use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
 use mpictl_common::spec::Spec;
@@ -31,8 +35,10 @@ use self::deaths::EventCount;
 use self::growth::Growth;
 use self::inheritance::Origin;
 pub use self::lifecycle::Advance;
+use self::meter::Meter;
 pub use self::records::RestoreError;
 use self::records::{Revision, UnwrittenParts};
+use self::relations::Role;
 use self::status::ShownAttempt;
 use self::teardowns::Teardowns;
 use self::traces::Traces;
@@ -41,6 +47,7 @@ use super::attempt::Attempt;
 use super::failure::{self, Fault, Outcome};
 use super::queue::Arrival;
 use super::saving::Saving;
+use super::scheduler::{Obstacle, Shape};
 
 /// The most notices that a job collects. Later ones are dropped, except those of restarts and deaths.
 const MAX_NOTICES: usize = 32;
@@ -53,6 +60,16 @@ pub struct Job {
     request_id: String,
     spec: Spec,
     arrival: Arrival,
+    priority: i32,
+    role: Role,
+    /// The predecessors that have not ended, each with whether it may fail.
+    awaited: BTreeMap<JobId, bool>,
+    /// The nodes that could not prepare the job. It goes there again only if they have recovered.
+    avoided_nodes: Vec<NodeName>,
+    /// Counts the changes to the four fields above, which must be stored.
+    edits: u32,
+    shape: Shape,
+    meter: Meter,
     origin: Origin,
     /// The cluster's count of restores when the job was submitted.
     restores_at_submission: u32,
@@ -93,6 +110,10 @@ pub struct Job {
 }
 
 enum Phase {
+    /// The job waits for its predecessors.
+    Held,
+    /// The job is an array, and makes its members.
+    Dealing,
     Queued(Waiting),
     Placed(Box<Attempt>),
     /// The job waits for its end to be stored and for its nodes to clean up. These were its shares.
@@ -120,17 +141,6 @@ enum Delay {
     BackOff,
 }
 
-/// What a queued job waits for. Each text says what it lacks, as in "needs 8 cores, with 4 free".
-#[derive(Default)]
-enum Obstacle {
-    #[default]
-    EarlierJobs,
-    /// It is first in line.
-    BusyNodes(String),
-    /// The enrolled nodes could not hold it even when idle, so it does not block the queue.
-    MissingNodes(String),
-}
-
 /// How much of a job's end its watchers have been shown.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Shown {
@@ -150,8 +160,17 @@ impl Job {
         restores_at_submission: u32,
         now: Time,
     ) -> Self {
+        let (role, awaited) = (Role::of(id, &spec), predecessors(&spec.queueing().after));
         Self {
             id,
+            priority: spec.queueing().priority,
+            phase: if awaited.is_empty() { role.first_phase() } else { Phase::Held },
+            role,
+            awaited,
+            avoided_nodes: Vec::new(),
+            edits: 0,
+            shape: Shape::of(&spec, &owner, &[]),
+            meter: Meter::new(pb::StoredMeter { until_ms: now.0, ..Default::default() }),
             owner,
             request_id,
             attachment: Attachment::new(&spec, None),
@@ -163,7 +182,6 @@ impl Job {
             submitted_at: now,
             started_at: None,
             corrected_start: None,
-            phase: Phase::Queued(Waiting::default()),
             since: now,
             quick_failures: 0,
             growth: Growth::NotRunning,
@@ -219,9 +237,37 @@ impl Job {
         &self.spec
     }
 
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    pub fn avoided_nodes(&self) -> &[NodeName] {
+        &self.avoided_nodes
+    }
+
+    pub fn change_avoided_nodes(&mut self, change: impl FnOnce(&mut Vec<NodeName>)) {
+        change(&mut self.avoided_nodes);
+        self.shape = Shape::of(&self.spec, &self.owner, &self.avoided_nodes);
+        self.edits += 1;
+    }
+
     /// Whether the job's verdict is final.
     pub fn has_ended(&self) -> bool {
         self.outcome.ended_at().is_some()
+    }
+
+    /// Whether the job has ended, and is on no node.
+    pub fn has_left_nodes(&self) -> bool {
+        matches!(self.phase, Phase::Ended(_))
+    }
+
+    /// When the job was first `RUNNING`, by this coordinator's clock.
+    pub fn started_at(&self) -> Option<Time> {
+        self.corrected_start.or(self.started_at)
+    }
+
+    pub fn arrival(&self) -> Arrival {
+        self.arrival
     }
 
     /// The present attempt, while it is placed.
@@ -280,6 +326,16 @@ impl Job {
             Ordering::Greater => {}
         }
     }
+}
+
+/// Reads a list of predecessors. One that is named in both ways must finish well.
+fn predecessors(listed: &[pb::Predecessor]) -> BTreeMap<JobId, bool> {
+    let mut all = BTreeMap::new();
+    for (job, may_fail) in listed.iter().filter_map(|it| Some((it.job.parse().ok()?, it.may_fail)))
+    {
+        *all.entry(job).or_insert(true) &= may_fail;
+    }
+    all
 }
 
 impl Phase {

@@ -56,16 +56,28 @@ impl Job {
             .for_each(|notice| self.notice(notice));
     }
 
-    /// Takes in that a share has no shepherd.
-    pub fn hear_broken(&mut self, share: u32, broken: pb::Broken, context: &mut Context) {
+    /// Takes in that a share has no shepherd. `avoidable` is its node, if the job could move away from that.
+    pub fn hear_broken(
+        &mut self,
+        share: u32,
+        broken: pb::Broken,
+        avoidable: Option<&NodeName>,
+        context: &mut Context,
+    ) {
         let verdict = broken.verdict.unwrap_or_default();
         if self.spare_broken(share, &verdict, context) {
             return;
         }
         if let Some(attempt) = self.phase.attempt_mut() {
-            attempt.cut_short(share);
+            attempt.note_broken(share, broken.never_started);
         }
-        self.judge(Fault::Reported(FailureKind::Share, verdict));
+        let Some(node) = avoidable else {
+            return self.judge(Fault::Reported(FailureKind::Share, verdict));
+        };
+        if !self.avoided_nodes.contains(node) {
+            self.change_avoided_nodes(|all| all.push(node.clone()));
+        }
+        self.judge(Fault::Unprepared(verdict));
     }
 
     pub fn hear_fetched(&mut self, share: u32, fetched: pb::Fetched) {

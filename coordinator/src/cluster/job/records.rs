@@ -16,11 +16,15 @@ use mpictl_proto::v1 as pb;
 use super::attachment::Attachment;
 use super::client::ClientState;
 use super::inheritance::Origin;
+use super::members::Members;
+use super::meter::Meter;
+use super::relations::Role;
 use super::{Delay, Job, Phase, Shown, Waiting};
 use crate::cluster::attempt::{self, Attempt};
 use crate::cluster::failure::{self, Outcome};
 use crate::cluster::queue::Arrival;
 use crate::cluster::saving::Saving;
+use crate::cluster::scheduler::Shape;
 use crate::cluster::{Change, Part, Record, Time};
 
 /// A stored record that this version would not have written.
@@ -44,6 +48,7 @@ pub struct Revision {
     client: u32,
     client_number: u32,
     restores_at_submission: u32,
+    edits: u32,
 }
 
 /// The parts of a job that the store may lack. The present attempt lists its own until a write begins.
@@ -57,7 +62,8 @@ pub struct UnwrittenParts {
     work_in_progress: Option<Work>,
 }
 
-/// What a placed job has begun: its attempt's number, and how many worlds and names that has added.
+/// What a placed job has begun: its attempt's number, and how many worlds and names that has added. For an
+/// array it is the last index that it has opened.
 type Work = (u32, usize);
 
 impl Default for UnwrittenParts {
@@ -89,17 +95,18 @@ impl Job {
         Revision {
             outcome: self.outcome.revision(),
             attempt: self.phase.attempt().map(|attempt| attempt.revision()),
-            has_left_nodes: matches!(self.phase, Phase::Ended(_)),
+            has_left_nodes: self.has_left_nodes(),
             client: self.client.revision(),
             client_number: self.client_number(),
             restores_at_submission: self.restores_at_submission,
+            edits: self.edits,
         }
     }
 
     /// Makes the record for a write that begins now.
     pub(super) fn take_record(&mut self, now: Time) -> Record {
         if let Phase::Ended(shares) = &self.phase {
-            let status = pb::JobStatus { shares: shares.clone(), ..self.final_summary() };
+            let status = pb::JobStatus { shares: shares.clone(), ..self.final_summary(now) };
             return Record::Ended { request_id: self.request_id.clone(), status: status.into() };
         }
         self.unwritten.in_progress = self.take_changed_parts();
@@ -110,8 +117,10 @@ impl Job {
         Record::Live(Change { head: self.head(now), parts: parts.collect(), begins_work }.into())
     }
 
+    /// Takes a stored job up again. A member needs its `array`.
     pub fn restore(
         mut stored: pb::StoredJob,
+        array: Option<&Self>,
         arrival: Arrival,
         now: Time,
     ) -> Result<Self, RestoreError> {
@@ -119,20 +128,48 @@ impl Job {
         // Version 1 did not store the length of a fence, which was at most ten seconds.
         let fence_ms = if stored.in_parts { stored.fence_ms } else { 10_000 };
         let fence = stored.fenced.then(|| now + Duration::from_millis(fence_ms));
-        let spec = Spec::try_from(stored.spec.take().unwrap_or_default())?;
+        let spec = match array.and_then(Self::member_spec) {
+            Some(spec) => spec.clone(),
+            None => Spec::try_from(stored.spec.take().unwrap_or_default())?,
+        };
+        let (id, owner) = (stored.id.parse()?, stored.user.parse()?);
+        let index = stored.membership.as_ref().map_or(0, |it| it.index);
+        let (mut role, arrival) = match array {
+            Some(it) => (Role::Member { array: it.id, index }, it.arrival.of_member(index)),
+            None => (Role::of(id, &spec), arrival),
+        };
+        if let Some((members, indices)) = role.members_mut().zip(spec.queueing().array.clone()) {
+            let failures = std::mem::take(&mut stored.failed_members);
+            *members =
+                Members::restore(id, indices, stored.array.take().unwrap_or_default(), failures);
+        }
+        let avoided_nodes: Vec<_> =
+            stored.avoided_nodes.iter().map(|name| name.parse()).collect::<Result<_, _>>()?;
         let (phase, since) = match Attempt::restore(&mut stored, fence, spec.min_ranks().is_some())?
         {
             // The time that no coordinator ran must not count against the job's start.
             Some(attempt) => (Phase::Placed(attempt.into()), now),
+            None if !stored.awaited.is_empty() => (Phase::Held, now),
+            None if role.members().is_some() => (Phase::Dealing, now),
             None => {
                 let (delay, grows_from) = (fence.map(|_| Delay::Fence), stored.grows_from);
                 let waiting = Waiting { delay, grows_from, ..Waiting::default() };
                 (Phase::Queued(waiting), fence.unwrap_or(Time(stored.since_ms)))
             }
         };
-        let (id, owner) = (stored.id.parse()?, stored.user.parse()?);
+        // Version 1 measured nothing, so its jobs count from their start.
+        let unmetered = pb::StoredMeter {
+            until_ms: stored.started_at_ms.unwrap_or(now.0),
+            ..Default::default()
+        };
         let restores = stored.restores_at_submission;
         let mut job = Self {
+            priority: stored.priority,
+            role,
+            awaited: super::predecessors(&stored.awaited),
+            shape: Shape::of(&spec, &owner, &avoided_nodes),
+            avoided_nodes,
+            meter: Meter::new(stored.meter.unwrap_or(unmetered)),
             origin: Origin::AwaitingRollCall,
             submitted_at: Time(stored.submitted_at_ms),
             started_at: stored.started_at_ms.map(Time),
@@ -156,12 +193,19 @@ impl Job {
     }
 
     fn work(&self) -> Option<Work> {
-        self.phase.attempt().map(|attempt| (self.outcome.attempt(), attempt.additions()))
+        let of_attempt = self.phase.attempt().map(|it| (self.outcome.attempt(), it.additions()));
+        of_attempt.or_else(|| Some((self.role.members()?.last_opened()?, 0)))
+    }
+
+    /// The last index of an array that the store knows to be opened.
+    pub(super) fn last_stored_index(&self) -> Option<u32> {
+        self.unwritten.stored_work.map(|(index, _)| index)
     }
 
     fn take_changed_parts(&mut self) -> BTreeSet<Part> {
         let mut parts = std::mem::take(&mut self.unwritten.changed);
         parts.extend(self.phase.attempt_mut().into_iter().flat_map(Attempt::take_changed_parts));
+        parts.extend(self.role.members_mut().into_iter().flat_map(Members::take_changed_parts));
         let before = std::mem::replace(&mut self.unwritten.notices, self.notices.clone());
         let indices = 0..before.len().max(self.notices.len());
         let changed = indices.filter(|index| before.get(*index) != self.notices.get(*index));
@@ -173,8 +217,12 @@ impl Job {
         let fence = match &self.phase {
             Phase::Queued(waiting) => (waiting.delay == Some(Delay::Fence)).then_some(self.since),
             Phase::Placed(attempt) => attempt.fence(),
-            Phase::Ended(_) => None,
+            Phase::Held | Phase::Dealing | Phase::Ended(_) => None,
         };
+        let awaited = self
+            .awaited
+            .iter()
+            .map(|(job, it)| pb::Predecessor { job: job.to_string(), may_fail: *it });
         let mut head = pb::StoredJob {
             id: self.id.to_string(),
             user: self.owner.to_string(),
@@ -189,13 +237,19 @@ impl Job {
             fence_ms: fence.map_or(0, |end| millis(end.since(now))),
             quick_failures: self.quick_failures,
             restores_at_submission: self.restores_at_submission,
+            priority: self.priority,
+            awaited: awaited.collect(),
+            array: self.role.members().map(Members::stored),
+            membership: self.role.membership(),
+            avoided_nodes: self.avoided_nodes.iter().map(ToString::to_string).collect(),
+            meter: Some(self.meter.stored()),
             ..Default::default()
         };
         self.outcome.write_to(&mut head);
         match &self.phase {
             Phase::Queued(waiting) => head.grows_from = waiting.grows_from,
             Phase::Placed(attempt) => attempt.write_to(&mut head),
-            Phase::Ended(_) => {}
+            Phase::Held | Phase::Dealing | Phase::Ended(_) => {}
         }
         head
     }
@@ -204,6 +258,10 @@ impl Job {
     fn part(&self, part: &Part) -> Option<pb::StoredJob> {
         let mut stored = pb::StoredJob::default();
         match part {
+            Part::Spec if self.array_id().is_some() => return None,
+            Part::Failures(number) => {
+                stored.failed_members = self.role.members()?.failures_in_part(*number)?
+            }
             Part::Spec => stored.spec = Some(self.spec.message().clone()),
             Part::Notice(index) => stored.notices.push(self.notices.get(*index as usize)?.clone()),
             _ => return self.phase.attempt()?.part(part),

@@ -1,13 +1,17 @@
 //! Describes a job to clients.
 
 use bytes::Bytes;
-use mpictl_common::units::Size;
+use mpictl_common::units::{Size, count, millis};
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, JobState};
 
-use super::{Delay, Job, Obstacle, Phase, Shown, Waiting};
+use super::members::Members;
+use super::{Delay, Job, Phase, Shown, Waiting};
+use crate::cluster::Time;
 use crate::cluster::attempt::Attempt;
 use crate::cluster::nodes::{Node, Nodes};
+use crate::cluster::resources::Resources;
+use crate::cluster::scheduler::Obstacle;
 
 const AWAITING_LEASE: &str = "waiting for the lost node's lease to run out";
 
@@ -22,13 +26,13 @@ pub struct ShownAttempt {
 
 impl Job {
     /// The job's status with its shares and ranks.
-    pub fn status(&self, nodes: &Nodes) -> pb::JobStatus {
+    pub fn status(&self, nodes: &Nodes, now: Time) -> pb::JobStatus {
         let shares = match &self.phase {
-            Phase::Queued(_) => Vec::new(),
+            Phase::Held | Phase::Dealing | Phase::Queued(_) => Vec::new(),
             Phase::Placed(attempt) => attempt.share_statuses(|it| nodes.get(it).map(Node::state)),
             Phase::Ended(shares) => shares.clone(),
         };
-        self.with_whole_command(pb::JobStatus { shares, ..self.summary() })
+        self.with_details(pb::JobStatus { shares, ..self.summary() }, now)
     }
 
     /// The job's status without its shares, and with only the start of its command. It hides a verdict or an attempt that may not be shown yet.
@@ -51,6 +55,11 @@ impl Job {
         }
     }
 
+    /// Whether the job is shown as `PENDING`.
+    pub fn is_pending(&self) -> bool {
+        self.shown == Shown::Nothing && self.attempt_to_show().state == JobState::Pending
+    }
+
     /// Keeps showing the present attempt until the job is next stored. Call it before the number or the
     /// phase changes.
     pub(super) fn hold_shown_attempt(&mut self) {
@@ -59,7 +68,10 @@ impl Job {
 
     fn attempt_to_show(&self) -> ShownAttempt {
         let state = match &self.phase {
-            Phase::Queued(_) => JobState::Pending,
+            Phase::Dealing | Phase::Ended(_) if self.is_array() && self.started_at.is_some() => {
+                JobState::Running
+            }
+            Phase::Held | Phase::Dealing | Phase::Queued(_) => JobState::Pending,
             Phase::Ended(shares) if shares.is_empty() => JobState::Pending,
             Phase::Placed(attempt) if attempt.has_run() => JobState::Running,
             Phase::Ended(_) if self.started_at.is_some() => JobState::Running,
@@ -70,12 +82,19 @@ impl Job {
     }
 
     /// The status to store for a job that has ended, without its shares.
-    pub(super) fn final_summary(&self) -> pb::JobStatus {
-        self.with_whole_command(self.ended_summary())
+    pub(super) fn final_summary(&self, now: Time) -> pb::JobStatus {
+        self.with_details(self.ended_summary(), now)
     }
 
-    fn with_whole_command(&self, status: pb::JobStatus) -> pb::JobStatus {
-        pb::JobStatus { command: self.command().to_vec(), truncated: false, ..status }
+    /// Adds what is too long for a summary, or changes too often.
+    fn with_details(&self, status: pb::JobStatus, now: Time) -> pb::JobStatus {
+        pb::JobStatus {
+            command: self.command().to_vec(),
+            truncated: false,
+            array: self.role.members().map(Members::status),
+            usage: (!self.is_array()).then(|| self.usage(now)),
+            ..status
+        }
     }
 
     fn command(&self) -> &[Bytes] {
@@ -102,6 +121,14 @@ impl Job {
     fn facts(&self) -> pb::JobStatus {
         let spec = self.spec.message();
         let (command, truncated) = crate::summary::start_of_command(self.command());
+        let Resources { cores, memory: memory_bytes, gpus } =
+            Resources::of_rank(&self.spec).times(self.size);
+        let timeout_ms = self.spec.timeout().map(millis);
+        let array = |members: &Members| {
+            let live =
+                if self.attachment.is_attached() { members.live_indices() } else { Vec::new() };
+            pb::ArrayStatus { live, ..members.counts() }
+        };
         pb::JobStatus {
             id: self.id.to_string(),
             user: self.owner.to_string(),
@@ -115,12 +142,18 @@ impl Job {
             started_at_ms: self.started_at.map(|time| time.0),
             checkpoint_saved_at_ms: self.checkpoint_saved_at_ms,
             client: Some(self.attachment.shown()),
+            priority: self.priority,
+            reserved: Some(pb::Reservation { cores, memory_bytes, gpus, timeout_ms }),
+            array: self.role.members().map(array),
+            membership: self.role.membership(),
             ..Default::default()
         }
     }
 
     fn progress_ending_with(&self, transfer: Option<String>) -> String {
         let mut parts = match &self.phase {
+            Phase::Held => vec![self.describe_hold()],
+            Phase::Dealing => vec![self.describe_dealing()],
             Phase::Queued(waiting) => vec![Some(self.describe_wait(waiting))],
             Phase::Placed(it) => {
                 vec![self.describe_activity(it), it.describe_spawns(), it.describe_unlinked()]
@@ -130,6 +163,24 @@ impl Job {
         let unwritable = "the coordinator cannot write its state directory";
         parts.extend([self.saving.is_failing().then(|| unwritable.to_owned()), transfer]);
         parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    }
+
+    fn describe_hold(&self) -> Option<String> {
+        let first = self.awaited.keys().next()?;
+        Some(match self.awaited.len() - 1 {
+            0 => format!("waiting for job {first} to end"),
+            more => format!("waiting for job {first} and {} to end", count(more, "other")),
+        })
+    }
+
+    fn describe_dealing(&self) -> Option<String> {
+        match self.outcome.verdict() {
+            Some(verdict) => Some(format!("stopping: {}", verdict.message)),
+            None => self
+                .started_at
+                .is_none()
+                .then(|| "waiting for its first member to start".to_owned()),
+        }
     }
 
     fn describe_wait(&self, waiting: &Waiting) -> String {
@@ -146,6 +197,7 @@ impl Job {
             (None, Obstacle::BusyNodes(lacks) | Obstacle::MissingNodes(lacks)) => {
                 format!("waiting for nodes: it {lacks}")
             }
+            (None, Obstacle::OwnLimit(lacks)) => format!("waiting for cores: it {lacks}"),
             (None, Obstacle::EarlierJobs) => "waiting behind earlier jobs".to_owned(),
         }
     }

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
 
-use super::{Job, Obstacle, Phase, Waiting};
+use super::{Job, Phase, Waiting};
 use crate::cluster::Context;
 use crate::cluster::attempt::{PendingSpawn, RequestId};
 use crate::cluster::resources::Resources;
-use crate::cluster::scheduler::{Lack, LackingJob, Prospect, SpawnRun, SpawningJob, WaitingJob};
+use crate::cluster::scheduler::{
+    Lack, LackingJob, Obstacle, Prospect, RunningJob, SpawnRun, SpawningJob, WaitingJob,
+};
 
 /// How long a spawn waits for cores without `--queue-timeout`. It is enough for the children of the
 /// last spawn to finish exiting.
@@ -27,7 +30,39 @@ impl Job {
         let (id, spec, owner) = (self.id, &self.spec, &self.owner);
         let is_delayed = delay.is_some() || self.awaits_roll_call();
         let (is_gathering, grows_from) = (gathers_until.is_some(), *grows_from);
-        in_line.then_some(WaitingJob { id, spec, owner, is_delayed, is_gathering, grows_from })
+        let (avoided, shape, length) = (&self.avoided_nodes[..], self.shape, Self::length_of(spec));
+        in_line.then_some(WaitingJob {
+            id,
+            spec,
+            owner,
+            avoided,
+            shape,
+            length,
+            is_delayed,
+            is_gathering,
+            grows_from,
+        })
+    }
+
+    /// The longest that a job holds its nodes: its timeout and its grace, after the time to stage its inputs.
+    pub fn length_of(spec: &Spec) -> Option<Duration> {
+        let stages = spec.message().files.iter().any(|files| !files.inputs.is_empty());
+        Some(
+            spec.timeout()?
+                + spec.grace()
+                + if stages { spec.start_timeout() } else { Duration::ZERO },
+        )
+    }
+
+    /// The job as one that will give its nodes back by a known time.
+    pub fn as_running(&self) -> Option<RunningJob> {
+        let attempt = self.phase.attempt().filter(|attempt| attempt.booked().is_some())?;
+        let ends_at = match self.started_at() {
+            Some(start) => start + self.spec.timeout()? + self.spec.grace(),
+            None => self.since + Self::length_of(&self.spec)?,
+        };
+        let bookings = attempt.bookings().map(|(node, booking)| (node.clone(), booking));
+        Some(RunningJob { ends_at, bookings: bookings.collect() })
     }
 
     pub fn is_spawning(&self) -> bool {
@@ -97,9 +132,9 @@ impl Job {
         }
     }
 
-    /// Notes what the job lacks while it is first in line.
-    pub fn set_shortfall(&mut self, shortfall: String) {
-        self.set_obstacle(Obstacle::BusyNodes(shortfall));
+    /// What the job waits for, while it is queued.
+    pub fn obstacle(&self) -> Option<&Obstacle> {
+        if let Phase::Queued(waiting) = &self.phase { Some(&waiting.obstacle) } else { None }
     }
 
     /// Takes in a request from a rank. A spawn then waits for the scheduler.
@@ -132,7 +167,7 @@ impl Job {
         }
     }
 
-    fn set_obstacle(&mut self, obstacle: Obstacle) {
+    pub fn set_obstacle(&mut self, obstacle: Obstacle) {
         if let Phase::Queued(waiting) = &mut self.phase {
             waiting.obstacle = obstacle;
         }

@@ -18,6 +18,9 @@ use self::roster::RosterState;
 use super::resources::Resources;
 use super::{Hello, Time};
 
+/// The longest reason for which a node is drained.
+pub const MAX_REASON_CHARS: usize = 256;
+
 /// How far the nodes have changed since the scheduler last looked. Each value includes the one before.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NodeChange {
@@ -48,6 +51,10 @@ impl Nodes {
     /// All nodes, in natural order of name.
     pub fn iter(&self) -> impl Iterator<Item = &Node> {
         self.by_name.values()
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_name.len()
     }
 
     /// Whether a later Hello from the same agent has already been taken in.
@@ -100,6 +107,7 @@ impl Nodes {
         node.facts = hello.facts.clone();
         node.incarnation = hello.incarnation.clone();
         node.given_up = false;
+        node.awaiting_epilog.clear();
         node.stateful = hello.stateful;
         node.free_ports = ports::offered(&hello.free_ports);
         (node.link, node.heard_at, node.greeted_at_ms) = (LinkState::Up, now, hello.sent_at_ms);
@@ -110,6 +118,7 @@ impl Nodes {
             self.record_changed(name);
             self.note(NodeChange::Membership);
         }
+        self.set_fault(name, &hello.fault);
         self.note(NodeChange::Availability);
         self.check_roster();
     }
@@ -149,9 +158,18 @@ impl Nodes {
         self.by_name.values_mut().for_each(|node| node.heard_at = now);
     }
 
-    pub fn set_draining(&mut self, name: &NodeName, draining: bool) {
-        self.edit(name, NodeChange::Membership, |node| node.draining = draining);
+    /// Drains a node for this reason, or with `None` puts it back in service.
+    pub fn set_drain(&mut self, name: &NodeName, reason: Option<String>) {
+        self.edit(name, NodeChange::Membership, |node| node.drain = reason);
         self.record_changed(name);
+    }
+
+    /// Takes in why an agent takes no job. An empty text means that it does.
+    pub fn set_fault(&mut self, name: &NodeName, fault: &str) {
+        let fault: String = fault.chars().take(MAX_REASON_CHARS).collect();
+        if self.get(name).is_some_and(|node| node.fault != fault) {
+            self.edit(name, NodeChange::Membership, |node| node.fault = fault);
+        }
     }
 
     /// Makes a lost node due to be forgotten at once, even if its agent has state.
@@ -205,6 +223,19 @@ impl Nodes {
 
     pub fn unbook(&mut self, name: &NodeName, booking: Resources) {
         self.edit(name, NodeChange::Availability, |node| node.booked = node.booked - booking);
+    }
+
+    /// Keeps what a job has just given back from other jobs, if the node has an epilog to run first.
+    pub fn await_epilog(&mut self, name: &NodeName, job: JobId, booking: Resources) {
+        if let Some(node) = self.by_name.get_mut(name).filter(|node| node.facts.has_epilog) {
+            node.awaiting_epilog.insert(job, booking);
+        }
+    }
+
+    pub fn epilog_done(&mut self, name: &NodeName, job: JobId) {
+        if self.by_name.get_mut(name).is_some_and(|it| it.awaiting_epilog.remove(&job).is_some()) {
+            self.note(NodeChange::Availability);
+        }
     }
 
     /// Records that the job's present attempt has the share of this number on the node.

@@ -27,15 +27,20 @@ pub struct Node {
     pub(super) incarnation: String,
     pub(super) stateful: bool,
     pub(super) link: LinkState,
-    pub(super) draining: bool,
-    /// Whether the store says that it is draining. This is what users are shown.
-    pub(super) stored_draining: bool,
+    /// An admin's reason for draining it, if one has.
+    pub(super) drain: Option<String>,
+    /// What the store has for that. This is what users are shown.
+    pub(super) stored_drain: Option<String>,
+    /// Why its agent takes no job, or nothing. Each Hello says it again, so it is not stored.
+    pub(super) fault: String,
     /// Its provider has ended this incarnation of its agent, or is about to.
     pub(super) given_up: bool,
     pub(super) heard_at: Time,
     /// When its last Hello was sent, by its own clock.
     pub(super) greeted_at_ms: u64,
     pub(super) booked: Resources,
+    /// What jobs whose ranks are gone keep until the node has run its epilog.
+    pub(super) awaiting_epilog: BTreeMap<JobId, Resources>,
     pub(super) free_ports: FreePorts,
     /// The jobs whose present attempt has a share here, with the share's number.
     pub(super) shares: BTreeMap<JobId, u32>,
@@ -51,18 +56,21 @@ pub struct Node {
 
 impl Node {
     pub(super) fn restore(name: NodeName, stored: pb::StoredNode, now: Time) -> Self {
+        let drain = stored.draining.then_some(stored.drain_reason);
         Self {
             name,
             facts: stored.facts.unwrap_or_default(),
             incarnation: stored.incarnation,
             stateful: stored.stateful,
             link: if stored.lost { LinkState::Lost } else { LinkState::Down },
-            draining: stored.draining,
-            stored_draining: stored.draining,
+            stored_drain: drain.clone(),
+            drain,
+            fault: String::new(),
             given_up: false,
             heard_at: now,
             greeted_at_ms: 0,
             booked: Resources::default(),
+            awaiting_epilog: BTreeMap::new(),
             free_ports: None,
             shares: BTreeMap::new(),
             tearing_down: BTreeSet::new(),
@@ -78,7 +86,8 @@ impl Node {
             incarnation: self.incarnation.clone(),
             stateful: self.stateful,
             lost: self.link == LinkState::Lost,
-            draining: self.draining,
+            draining: self.drain.is_some(),
+            drain_reason: self.drain.clone().unwrap_or_default(),
         })
     }
 
@@ -93,12 +102,16 @@ impl Node {
             free_memory_bytes: free.memory,
             free_gpus: free.gpus as u32,
             jobs: self.shares.len() as u32,
+            drain_reason: self.stored_drain.clone(),
+            fault: self.fault.clone(),
         }
     }
 
     pub fn state(&self) -> pb::NodeState {
         match self.link {
-            LinkState::Up if self.stored_draining => pb::NodeState::Draining,
+            LinkState::Up if self.stored_drain.is_some() || !self.fault.is_empty() => {
+                pb::NodeState::Draining
+            }
             LinkState::Up => pb::NodeState::Initialized,
             LinkState::Down => pb::NodeState::Suspect,
             LinkState::Lost => pb::NodeState::Lost,
@@ -137,7 +150,7 @@ impl Node {
 
     /// Whether the node is to take no new shares.
     pub fn is_draining(&self) -> bool {
-        self.draining
+        self.drain.is_some() || !self.fault.is_empty()
     }
 
     /// When the agent last gave a sign of life.
@@ -191,6 +204,15 @@ impl Node {
     }
 
     pub fn free(&self) -> Resources {
-        self.capacity() - self.booked
+        self.capacity() - self.booked - self.kept_for_epilogs()
+    }
+
+    /// What will be free once the node has run the epilogs that it owes.
+    pub fn kept_for_epilogs(&self) -> Resources {
+        self.awaiting_epilog.values().fold(Resources::default(), |sum, kept| sum + *kept)
+    }
+
+    pub fn owes_epilog_for(&self, job: JobId) -> bool {
+        self.awaiting_epilog.contains_key(&job)
     }
 }

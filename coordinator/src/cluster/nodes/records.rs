@@ -12,8 +12,8 @@ use crate::cluster::{Effect, Time};
 pub struct Unsaved {
     revision: u64,
     saving: Saving<u64>,
-    /// Whether the write in progress says that the node is draining.
-    writes_draining: bool,
+    /// The node's drain, as the write in progress has it.
+    written_drain: Option<String>,
 }
 
 impl Nodes {
@@ -27,7 +27,7 @@ impl Nodes {
         for (name, unsaved) in &mut self.unsaved {
             if unsaved.saving.begin(unsaved.revision, now) {
                 let node = self.by_name.get(name);
-                unsaved.writes_draining = node.is_some_and(|node| node.draining);
+                unsaved.written_drain = node.and_then(|node| node.drain.clone());
                 effects.push(match node {
                     Some(node) => Effect::SaveNode(name.clone(), node.stored()),
                     None => Effect::ForgetNode(name.clone()),
@@ -47,7 +47,7 @@ impl Nodes {
         let unsaved = self.unsaved.get_mut(name)?;
         let mut node = self.by_name.get_mut(name);
         if let (Some(node), Ok(())) = (&mut node, &result) {
-            node.stored_draining = unsaved.writes_draining;
+            node.stored_drain = unsaved.written_drain.take();
         }
         unsaved.saving.finish(result, now);
         if unsaved.saving.has_stored(unsaved.revision) {
@@ -55,8 +55,8 @@ impl Nodes {
             return Some(Ok(()));
         }
         let cause = unsaved.saving.failure(unsaved.revision)?.to_owned();
-        if let Some(node) = node.filter(|node| node.draining != node.stored_draining) {
-            node.draining = node.stored_draining;
+        if let Some(node) = node.filter(|node| node.drain != node.stored_drain) {
+            node.drain.clone_from(&node.stored_drain);
             self.note(NodeChange::Membership);
         }
         Some(Err(cause))

@@ -3,7 +3,7 @@
 use mpictl_common::capability::Capability;
 use mpictl_common::host_names;
 use mpictl_common::identity::why_not_for;
-use mpictl_common::ids::UserName;
+use mpictl_common::ids::{NodeName, UserName};
 use mpictl_common::plan;
 use mpictl_common::spec::Spec;
 use mpictl_common::units::count;
@@ -11,7 +11,7 @@ use mpictl_proto::v1::Enforcement;
 
 use super::arrangement::{LabelledOffer, arrange};
 use super::demand::{Demand, Portion};
-use super::{Snapshot, named_hosts};
+use super::{JobPlacement, Snapshot, WaitingJob, named_hosts};
 use crate::cluster::nodes::{LinkState, Node};
 use crate::cluster::resources::Resources;
 
@@ -20,6 +20,8 @@ use crate::cluster::resources::Resources;
 pub enum Basis {
     /// What is free on the nodes that are in service.
     Now,
+    /// All of every node that is neither lost nor draining.
+    InService,
     /// All of every node that is not lost.
     Ever,
 }
@@ -29,7 +31,7 @@ impl Basis {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Now => "free",
-            Self::Ever => "in the cluster",
+            Self::InService | Self::Ever => "in the cluster",
         }
     }
 }
@@ -65,6 +67,30 @@ pub struct Allotment {
 }
 
 impl Candidates<'_> {
+    /// Leaves out the nodes that could not prepare the job.
+    pub fn avoiding(mut self, avoided: &[NodeName]) -> Self {
+        if !avoided.is_empty() {
+            self.leave_out("could not prepare the job", |node| avoided.contains(node));
+        }
+        self
+    }
+
+    pub fn leave_out(&mut self, why: &'static str, is_chosen: impl Fn(&NodeName) -> bool) {
+        let all = std::mem::take(&mut self.nodes).into_iter().zip(std::mem::take(&mut self.offers));
+        let (out, kept): (Vec<_>, Vec<_>) = all.partition(|(node, _)| is_chosen(node.name()));
+        (self.nodes, self.offers) = kept.into_iter().unzip();
+        self.left_out.extend((!out.is_empty()).then_some((Objection::Because(why), out.len())));
+        self.names_left_out.extend(out.into_iter().map(|(node, _)| node.name().as_str()));
+    }
+
+    /// Does what [`Self::place`] does, and names the nodes.
+    pub fn placement(&self) -> Result<JobPlacement, String> {
+        let allotment = self.place()?;
+        let portions = allotment.portions.iter();
+        let shares = portions.map(|it| (self.nodes[it.offer].name().clone(), it.booking));
+        Ok(JobPlacement { shares: shares.collect(), plan: plan::from_runs(0, allotment.runs) })
+    }
+
     /// Returns the positions of the nodes that a user means by this host.
     pub fn meant_by(&self, host: &str) -> Vec<usize> {
         // A node's own name never stands for its neighbours, even while it is left out.
@@ -145,6 +171,16 @@ impl Snapshot<'_> {
         self.candidates_with(None, spec, owner, basis)
     }
 
+    /// Finds the candidates of a waiting job, which is to start as `spec`.
+    pub(super) fn candidates_for<'a>(
+        &'a self,
+        job: &WaitingJob<'_>,
+        spec: &'a Spec,
+        basis: Basis,
+    ) -> Candidates<'a> {
+        self.candidates(spec, job.owner, basis).avoiding(job.avoided)
+    }
+
     /// Finds the candidates whose agents have `capability`, besides those that the job needs.
     pub(super) fn candidates_with<'a>(
         &'a self,
@@ -155,7 +191,7 @@ impl Snapshot<'_> {
     ) -> Candidates<'a> {
         let (nodes, offers, left_out, names_left_out) = Default::default();
         let mut candidates = Candidates { nodes, offers, spec, basis, left_out, names_left_out };
-        let needs: Vec<_> = spec.needs().chain(capability).collect();
+        let needs: Vec<_> = spec.needs_on_nodes().chain(capability).collect();
         for node in self.nodes.iter() {
             let lacked = || needs.iter().find(|it| !it.is_in(node.facts().capabilities.as_ref()));
             let objection = (self.unavailable(spec, owner, node, basis).map(Objection::Because))
@@ -177,8 +213,8 @@ impl Snapshot<'_> {
 
     fn offer(&self, node: &Node, basis: Basis) -> Resources {
         match basis {
-            Basis::Now => node.free() - self.promised.get(node.name()).copied().unwrap_or_default(),
-            Basis::Ever => node.capacity(),
+            Basis::Now => self.free_on(node),
+            Basis::InService | Basis::Ever => node.capacity(),
         }
     }
 
@@ -195,7 +231,9 @@ impl Snapshot<'_> {
             why_not_for(owner, node.facts()).filter(|_| self.policy.runs_as_submitter);
         match node.link() {
             LinkState::Lost => Some("LOST"),
-            _ if node.is_draining() && (is_now || !self.policy.drained_nodes_return) => {
+            _ if node.is_draining()
+                && (basis != Basis::Ever || !self.policy.drained_nodes_return) =>
+            {
                 Some("DRAINING")
             }
             LinkState::Down if is_now => Some("SUSPECT"),
@@ -209,7 +247,7 @@ impl Snapshot<'_> {
 
 /// The option, capability or constraint that keeps a job off a node for good, if one does.
 pub fn failed_test<'a>(spec: &'a Spec, node: &Node) -> Option<&'a str> {
-    let lacked = || spec.needs().find(|it| !it.is_in(node.facts().capabilities.as_ref()));
+    let lacked = || spec.needs_on_nodes().find(|it| !it.is_in(node.facts().capabilities.as_ref()));
     (lacks_cgroups(spec, node).then_some("--require-limits"))
         .or_else(|| lacked().map(|capability| capability.name))
         .or_else(|| unmet_constraint(spec, node))

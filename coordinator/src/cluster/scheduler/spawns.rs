@@ -7,7 +7,7 @@ use mpictl_proto::v1 as pb;
 
 use super::candidates::Basis;
 use super::demand::Demand;
-use super::{Decision, Snapshot};
+use super::{Decision, Snapshot, over_limit};
 use crate::cluster::attempt::PendingSpawn;
 use crate::cluster::resources::Resources;
 
@@ -50,8 +50,14 @@ impl Snapshot<'_> {
                 )));
                 continue;
             }
-            match self.fit(job, &pending.spawn, Basis::Now) {
+            let cores = Resources::of_rank(job.spec).times(pending.ranks()).cores;
+            let fitted = match self.cores_left(job.owner).filter(|(left, _)| cores > *left) {
+                Some((left, most)) => Err(over_limit(cores, left, most)),
+                None => self.fit(job, &pending.spawn, Basis::Now),
+            };
+            match fitted {
                 Ok(runs) => {
+                    self.charge(job.owner, cores);
                     runs.iter().for_each(|run| self.promise(&run.node, run.booking));
                     (worlds, ranks) = (worlds + 1, ranks + pending.ranks());
                     decisions.push(Decision::Spawn(pending.request, runs));

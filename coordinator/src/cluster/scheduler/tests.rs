@@ -1,5 +1,7 @@
 //! The scheduler alone, on nodes that no job runs on.
 
+use std::iter::empty;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -25,12 +27,16 @@ fn schedule(nodes: &Nodes, specs: &[Spec]) -> Vec<(JobId, Decision)> {
         id: JobId::from_bits(id),
         spec,
         owner,
+        avoided: &[],
+        shape: Shape::of(spec, owner, &[]),
+        length: None,
         is_delayed: false,
         is_gathering: false,
         grows_from: None,
     };
-    let snapshot = Snapshot::new(nodes, Policy::STANDING, Time(0));
-    snapshot.schedule(std::iter::empty(), (0..).zip(specs).map(job), std::iter::empty())
+    let (users, rules) = Default::default();
+    let snapshot = Snapshot::new(nodes, &users, &rules, Policy::STANDING, Time(0));
+    snapshot.schedule(Purpose::Start, empty(), (0..).zip(specs).map(job), empty(), empty())
 }
 
 #[test]
@@ -39,7 +45,7 @@ fn a_job_goes_only_to_agents_with_the_capabilities_that_it_needs() {
     let nodes = nodes([Some(Default::default()), None, Some(capability::own())].map(stating));
     let placed = |spec: Spec| match schedule(&nodes, &[spec]).remove(0).1 {
         Decision::Start(it) => it.shares.iter().map(|(node, _)| node.as_str()).collect(),
-        Decision::Wait(shortfall) => shortfall,
+        Decision::Wait(Obstacle::BusyNodes(shortfall)) => shortfall,
         _ => unreachable!(),
     };
     let logging = |spec: &mut pb::JobSpec| spec.log_dir = "/logs".into();
@@ -73,7 +79,11 @@ fn ranks_with_gpus_are_spawned_only_on_agents_that_deal_them() {
             is_ending: false,
             awaits_nodes: false,
         };
-        match Snapshot::new(&nodes, Policy::STANDING, Time(0)).place_spawns(&job).remove(0) {
+        let (users, rules) = Default::default();
+        match Snapshot::new(&nodes, &users, &rules, Policy::STANDING, Time(0))
+            .place_spawns(&job)
+            .remove(0)
+        {
             Decision::Spawn(_, runs) => format!("{} books {}", runs[0].node, runs[0].booking.gpus),
             Decision::RefuseSpawn(_, cause) => cause,
             _ => unreachable!(),
@@ -95,19 +105,21 @@ proptest! {
         let specs: Vec<_> = sizes.iter().map(|&ranks| spec(ranks, |_| ())).collect();
         let decisions = schedule(&nodes, &specs);
         let (mut booked, mut left) = (HashMap::<_, u64>::new(), cores.iter().sum::<u32>());
+        let mut is_blocked = false;
         for (index, (id, decision)) in decisions.iter().enumerate() {
             prop_assert_eq!(*id, JobId::from_bits(index as u64));
             let Decision::Start(placement) = decision else {
-                prop_assert!(index == decisions.len() - 1 && sizes[index] > left);
+                prop_assert!(sizes[index] > left);
+                is_blocked = true;
                 continue;
             };
+            prop_assert!(!is_blocked, "a job has passed one whose start is not known");
             left -= sizes[index];
             for (node, booking) in &placement.shares {
                 *booked.entry(node).or_default() += booking.cores;
                 prop_assert!(booked[node] <= nodes.get(node).unwrap().capacity().cores);
             }
         }
-        let blocked = matches!(decisions.last(), Some((_, Decision::Wait(_))));
-        prop_assert!(blocked || decisions.len() == sizes.len());
+        prop_assert!(is_blocked || decisions.len() == sizes.len());
     }
 }

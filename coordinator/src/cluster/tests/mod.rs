@@ -2,6 +2,7 @@
 
 mod restarts;
 mod results;
+mod sharing;
 mod storing;
 
 use std::collections::HashMap;
@@ -127,6 +128,7 @@ impl Rig {
             sent_at_ms: self.now.0,
             last_epoch: None,
             free_ports: Vec::new(),
+            fault: String::new(),
         };
         self.send(Event::LinkUp(name(node), Box::new(hello)));
     }

@@ -48,13 +48,13 @@ fn a_drain_that_cannot_be_stored_is_refused_and_has_no_effect() {
     let mut rig = Rig::new(1);
     rig.node_answers.clear();
     rig.disk = Err("disk full".into());
-    rig.send(Event::Drain(name(1), true));
+    rig.send(Event::Drain(name(1), Some(String::new())));
     assert_eq!(rig.node_answers, [rig.disk.clone()]);
     assert_eq!(rig.cluster.node_statuses()[0].state(), pb::NodeState::Initialized);
     rig.disk = Ok(());
     rig.submit(spec(1, |_| ()));
     assert_eq!(rig.orders(), ["n1 Assign"]);
-    rig.send(Event::Drain(name(1), true));
+    rig.send(Event::Drain(name(1), Some(String::new())));
     assert_eq!(rig.node_answers.last(), Some(&Ok(())));
     assert_eq!(rig.cluster.node_statuses()[0].state(), pb::NodeState::Draining);
 }

@@ -20,7 +20,8 @@ use rusqlite::{Connection, OptionalExtension, Result, params};
 use tokio::sync::watch;
 
 /// The schema's history. Only add to its end.
-pub const MIGRATIONS: &[&str] = &["
+pub const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE tokens (
         hash BLOB PRIMARY KEY,
         -- Names the token in listings, and tells nothing of its secret.
@@ -46,12 +47,16 @@ pub const MIGRATIONS: &[&str] = &["
         expires_at_ms INTEGER NOT NULL,
         PRIMARY KEY (role, name, key)
     ) STRICT;
-"];
+",
+    "ALTER TABLE tokens ADD COLUMN admin INTEGER NOT NULL DEFAULT 0;",
+];
 
 /// What a new token allows. It enrols `user`, or nodes if there is no user.
 pub struct TokenTerms {
     pub creator: Option<UserName>,
     pub user: Option<UserName>,
+    /// The user becomes an admin.
+    pub admin: bool,
     pub uses: u32,
     pub ttl: Duration,
 }
@@ -172,12 +177,15 @@ impl Ledger {
     }
 
     pub fn add_token(&self, secret: &[u8], terms: &TokenTerms) -> Result<()> {
-        let insert = "INSERT INTO tokens (hash, user, creator, uses, uses_left, expires_at_ms)
-            VALUES (?1, ?2, ?3, ?4, ?4, CAST(unixepoch('subsec') * 1000 AS INTEGER) + ?5)";
+        let insert =
+            "INSERT INTO tokens (hash, user, creator, uses, uses_left, expires_at_ms, admin)
+            VALUES (?1, ?2, ?3, ?4, ?4, CAST(unixepoch('subsec') * 1000 AS INTEGER) + ?5, ?6)";
         let [user, creator] =
             [&terms.user, &terms.creator].map(|name| name.as_ref().map(UserName::as_str));
         let ttl = millis(terms.ttl.min(MAX_DURATION)) as i64;
-        self.db().execute(insert, params![hash(secret), user, creator, terms.uses, ttl]).map(drop)
+        self.db()
+            .execute(insert, params![hash(secret), user, creator, terms.uses, ttl, terms.admin])
+            .map(drop)
     }
 
     /// Spends one use of a token, unless this key has already used it for this name.
@@ -189,16 +197,17 @@ impl Ledger {
     ) -> Result<Result<Identity, Refusal>> {
         let (mut db, token) = (self.db(), hash(secret));
         let transaction = db.transaction()?;
-        let query = "SELECT user, uses_left, expires_at_ms <= unixepoch('subsec') * 1000 FROM tokens WHERE hash = ?1";
+        let query = "SELECT user, uses_left, expires_at_ms <= unixepoch('subsec') * 1000, admin FROM tokens WHERE hash = ?1";
         let found = transaction
-            .query_row(query, [&token], |row| <(Option<String>, u32, bool)>::try_from(row));
+            .query_row(query, [&token], |row| <(Option<String>, u32, bool, bool)>::try_from(row));
         let (identity, uses_left) = match (found.optional()?, &node) {
             (None, _) => return Ok(Err(Refusal::Unknown)),
-            (Some((_, _, true)), _) => return Ok(Err(Refusal::Expired)),
+            (Some((_, _, true, _)), _) => return Ok(Err(Refusal::Expired)),
             (Some((Some(_), ..)), Some(_)) => return Ok(Err(Refusal::ForUser)),
             (Some((None, ..)), None) => return Ok(Err(Refusal::ForNode)),
-            (Some((None, uses, _)), Some(node)) => (Identity::Node(node.clone()), uses),
-            (Some((Some(user), uses, _)), None) => match user.parse() {
+            (Some((None, uses, ..)), Some(node)) => (Identity::Node(node.clone()), uses),
+            (Some((Some(user), uses, _, admin)), None) => match user.parse() {
+                Ok(user) if admin => (Identity::Admin(user), uses),
                 Ok(user) => (Identity::User(user), uses),
                 Err(_) => return Ok(Err(Refusal::Unknown)),
             },

@@ -11,12 +11,20 @@ use super::{Ledger, principal};
 
 impl Ledger {
     pub fn tokens(&self) -> Result<Vec<TokenStatus>> {
-        let query = "SELECT id, user, creator, uses, uses_left, expires_at_ms FROM tokens
+        let query = "SELECT id, user, creator, uses, uses_left, expires_at_ms, admin FROM tokens
             WHERE expires_at_ms > unixepoch('subsec') * 1000 ORDER BY expires_at_ms";
         let token = |row: &Row<'_>| {
-            let (id, user, creator, uses, uses_left, expires): (_, _, _, _, _, i64) =
+            let (id, user, creator, uses, uses_left, expires, admin): (_, _, _, _, _, i64, _) =
                 row.try_into()?;
-            Ok(TokenStatus { id, user, creator, uses, uses_left, expires_at_ms: expires as u64 })
+            Ok(TokenStatus {
+                id,
+                user,
+                creator,
+                uses,
+                uses_left,
+                expires_at_ms: expires as u64,
+                admin,
+            })
         };
         self.db().prepare(query)?.query_map([], token)?.collect()
     }

@@ -37,7 +37,7 @@ impl JobQuery {
 impl Cluster {
     /// Returns the summaries of the live jobs that a query asks for, and how many waiting ones it leaves out.
     pub fn list(&self, query: &JobQuery) -> (Vec<pb::JobStatus>, u64) {
-        let (filter, forecast) = (query.filter(), self.forecast());
+        let filter = query.filter();
         let is_unfiltered = *filter == pb::JobFilter::default();
         let passes = |job: &&Job| {
             let is_on = |node: &str| node.parse().is_ok_and(|node| job.is_placed_on(&node));
@@ -49,6 +49,7 @@ impl Cluster {
         };
         let (mut pending, mut listed): (Vec<_>, Vec<_>) =
             self.jobs.iter().filter(passes).partition(|job| job.is_pending());
+        let forecast = if pending.is_empty() { Forecast::default() } else { self.forecast() };
         let most = query.request.waiting_limit.map_or(usize::MAX, |most| most as usize);
         let left_out = pending.len().saturating_sub(most);
         if left_out > 0 {
@@ -75,6 +76,6 @@ impl Forecast {
     }
 
     fn position(&self, job: &Job) -> Option<u32> {
-        self.positions.get(&job.array_id().unwrap_or(job.id())).copied()
+        self.positions.get(&job.submitted_id()).copied()
     }
 }

@@ -1,5 +1,6 @@
 //! Amounts of what a node has and a rank needs.
 
+use std::iter::Sum;
 use std::ops::{Add, Sub};
 
 use mpictl_common::spec::Spec;
@@ -53,6 +54,12 @@ impl Add for Resources {
 }
 
 /// Subtraction stops at zero, since an agent may come back with less than is booked on it.
+impl Sum for Resources {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), Add::add)
+    }
+}
+
 impl Sub for Resources {
     type Output = Self;
 

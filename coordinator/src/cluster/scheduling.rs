@@ -87,16 +87,15 @@ impl Cluster {
     /// Works out each waiting job's position, and its start where that is known. Both change too often to be
     /// kept.
     pub(super) fn forecast(&self) -> Forecast {
-        let unit = |job: &Job| job.array_id().unwrap_or(job.id());
         let mut forecast = Forecast::default();
         for job in self.queued_jobs() {
             let next = forecast.positions.len() as u32 + 1;
-            forecast.positions.entry(unit(job)).or_insert(next);
+            forecast.positions.entry(job.submitted_id()).or_insert(next);
         }
         for (id, decision) in self.pass(Purpose::Forecast, None) {
             if let (Decision::Expect(at), Some(job)) = (decision, self.jobs.get(id)) {
                 forecast.starts.insert(id, at);
-                forecast.starts.entry(unit(job)).or_insert(at);
+                forecast.starts.entry(job.submitted_id()).or_insert(at);
             }
         }
         forecast

@@ -180,7 +180,7 @@ impl Attempt {
             }
         }
         self.bookings().for_each(|(node, booking)| nodes.book(node, booking));
-        self.booked = self.bookings().fold(Resources::default(), |sum, (_, it)| sum + it);
+        self.booked = self.bookings().map(|(_, booking)| booking).sum();
         missing
     }
 

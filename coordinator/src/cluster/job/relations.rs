@@ -78,6 +78,11 @@ impl Job {
         if let Role::Member { array, .. } = self.role { Some(array) } else { None }
     }
 
+    /// The job that was submitted, which for a member is its array.
+    pub fn submitted_id(&self) -> JobId {
+        self.array_id().unwrap_or(self.id)
+    }
+
     pub fn is_array(&self) -> bool {
         self.role.members().is_some()
     }

@@ -209,7 +209,7 @@ impl Node {
 
     /// What will be free once the node has run the epilogs that it owes.
     pub fn kept_for_epilogs(&self) -> Resources {
-        self.awaiting_epilog.values().fold(Resources::default(), |sum, kept| sum + *kept)
+        self.awaiting_epilog.values().copied().sum()
     }
 
     pub fn owes_epilog_for(&self, job: JobId) -> bool {

@@ -60,7 +60,7 @@ impl<'a> Calendar<'a> {
         ending.sort_by_key(|job| job.ends_at);
         let free = |node| (node, snapshot.free_on(node));
         let free: Vec<_> = snapshot.nodes.iter().map(free).collect();
-        let sum = free.iter().fold(Resources::default(), |sum, (_, free)| sum + *free);
+        let sum = free.iter().map(|(_, free)| *free).sum();
         let mut total = Timeline::new(now, sum);
         let timelines =
             free.into_iter().map(|(node, free)| (node.name(), Timeline::new(now, free)));

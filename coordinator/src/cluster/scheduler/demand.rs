@@ -111,7 +111,7 @@ impl Demand {
     /// Says in numbers why `place` failed. `have` follows an amount on offer, as in "4 free".
     pub fn shortfall(&self, offers: &[Resources], have: &str) -> String {
         let need = self.each.times(self.ranks);
-        let total = offers.iter().fold(Resources::default(), |sum, offer| sum + *offer);
+        let total: Resources = offers.iter().copied().sum();
         if offers.is_empty() {
             return format!("needs {}, and no node can take it", count(need.cores, "core"));
         }

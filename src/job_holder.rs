@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::Route;
+use mpictl_common::wording::has_ended;
 use mpictl_providers::RemoteJob;
 use tonic::Code;
 
@@ -14,7 +15,6 @@ use crate::failure::Failure;
 use crate::job_name::JobName;
 use crate::live_jobs;
 use crate::profile::{self, Profiles};
-use crate::report::states::has_ended;
 use crate::runtime::{find_remote_job, remote_job_lists};
 
 /// How often `wait` asks whether an array has made a member.

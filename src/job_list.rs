@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use mpictl_common::ids::JobId;
 use mpictl_common::job_filter;
 use mpictl_common::transport::Route;
+use mpictl_common::wording::has_ended;
 use mpictl_proto::v1::{JobStatus, ListRequest, ListResponse};
 use mpictl_providers::{RemoteJob, RemoteJobs, variable};
 use tokio::time::timeout;
@@ -15,7 +16,6 @@ use tokio::time::timeout;
 use crate::client::{Client, explain, is_broken};
 use crate::failure::Failure;
 use crate::profile::Profiles;
-use crate::report::states::has_ended;
 use crate::{console, live_jobs};
 
 /// How long to wait for each job's own coordinator. A `run` that Ctrl-Z has stopped never answers, and

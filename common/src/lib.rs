@@ -34,3 +34,4 @@ pub mod trust;
 pub mod units;
 pub mod usage;
 pub mod verdict;
+pub mod wording;

@@ -18,7 +18,7 @@ impl Coordinator {
     /// Waits for the cluster's one job to end, and returns its status. It must have been submitted.
     pub async fn end_of_job(&self) -> Result<pb::JobStatus, Status> {
         let request = pb::ListRequest { ended_limit: 1, ..Default::default() };
-        let summary = self.list_jobs(JobQuery { request, caller: None }).await?.jobs.pop();
+        let summary = self.list_jobs(JobQuery { request, ..Default::default() }).await?.jobs.pop();
         let job = summary.ok_or_else(|| Status::not_found("no job was submitted"))?.id.parse()?;
         let _ = self.watch_job(job).await?.wait_for(|summary| summary.state().is_final()).await;
         self.find_job(job, true).await

@@ -9,6 +9,7 @@ use mpictl_common::signal::Signal;
 use mpictl_common::transport::Route;
 use mpictl_common::units::count;
 use mpictl_common::verdict::exit_code;
+use mpictl_common::wording::{self, has_ended};
 use mpictl_proto::v1::{
     JobFilter, KillRequest, ListRequest, SetPriorityRequest, SignalRequest, Verdict, WatchRequest,
 };
@@ -22,8 +23,6 @@ use crate::failure::Failure;
 use crate::job_holder::JobHolder;
 use crate::job_list::JobList;
 use crate::profile::Profiles;
-use crate::report::states::has_ended;
-use crate::report::table;
 use crate::runtime::remote_job_lists;
 
 /// How long a command tries to reach a coordinator that has gone. This is the default orphan
@@ -145,7 +144,7 @@ async fn chosen_by(
     console::say(&format!("killing {}", count(own.len() + jobs.len(), "job")));
     jobs.sort_by_key(|job| job.state);
     let reached = jobs.iter().filter_map(|job| Some((cluster.clone()?, job.id.parse().ok()?)));
-    Ok((own.iter().map(table::job_name).collect(), reached.collect()))
+    Ok((own.iter().map(wording::job_name).collect(), reached.collect()))
 }
 
 /// Connects to a job's coordinator. If a provider holds the job and that fails, has the provider kill it.

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use mpictl_common::ids::JobId;
+use mpictl_common::wording::has_ended;
 use mpictl_proto::v1::{JobStatus, WatchRequest};
 use tokio::time::timeout;
 use tonic::Status;
@@ -15,7 +16,6 @@ use super::control::RECONNECT_TIMEOUT;
 use crate::client::{Client, answer};
 use crate::console;
 use crate::failure::Failure;
-use crate::report::states::has_ended;
 
 /// How often the status is fetched. The coordinator announces changes of a job, but not of its
 /// ranks or of the list.

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use mpictl_common::ids::ProcessId;
 use mpictl_common::verdict::{exit_code, reason_name};
+use mpictl_common::wording::{drain_reason, enforcement_name, state_name};
 use mpictl_proto::v1::{
     ArrayStatus, ClientState, JobState, JobStatus, NodeState, NodeStatus, RankState, RankStatus,
     Reservation, ShareState, ShareStatus,
 };
 use serde::Serialize;
 
-use super::states::{drain_reason, enforcement_name, state_name};
 use crate::failure::Failure;
 
 /// A job, as `status --json` and `--result-file` give it.

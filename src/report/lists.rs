@@ -2,23 +2,25 @@
 
 use mpictl_common::units::{Size, count};
 use mpictl_common::verdict::exit_code;
-use mpictl_proto::v1::{ArrayStatus, JobState, JobStatus, LeftOut, NodeState, NodeStatus};
+use mpictl_common::wording::{
+    self, drain_reason, enforcement_name, members, place_in_queue, state_name,
+};
+use mpictl_proto::v1::{JobState, JobStatus, LeftOut, NodeState, NodeStatus};
 
-use super::states::{drain_reason, enforcement_name, state_name};
 use super::table;
 
 /// Renders a table with a row for each job.
 pub fn jobs(jobs: &[JobStatus], now_ms: u64) -> String {
     let row = |job: &JobStatus| {
         [
-            table::job_name(job),
+            wording::job_name(job),
             job.user.clone(),
             state_name::<JobState>(job.state).into(),
             job.verdict.as_ref().map(|verdict| exit_code(verdict).to_string()).unwrap_or_default(),
             job.size.to_string(),
-            table::run_time(job, now_ms).unwrap_or_default(),
+            wording::run_time(job, now_ms).unwrap_or_default(),
             table::shorten(&if job.name.is_empty() {
-                table::command(job)
+                wording::command(job)
             } else {
                 job.name.clone()
             }),
@@ -50,21 +52,6 @@ pub fn left_out(LeftOut { waiting, ended }: LeftOut) -> Option<String> {
     let parts: Vec<_> =
         [(waiting, "waiting"), (ended, "ended")].into_iter().filter_map(part).collect();
     (!parts.is_empty()).then(|| format!("not listed: {}", parts.join(" and ")))
-}
-
-/// Counts an array's members, as in `5/200 finished, 1 failed, 8 running`.
-pub(super) fn members(array: &ArrayStatus) -> String {
-    let others = [(array.failed, "failed"), (array.running, "running")];
-    let others = others.into_iter().filter(|(members, _)| *members > 0);
-    let first = format!("{}/{} finished", array.finished, array.members);
-    others.fold(first, |all, (members, state)| format!("{all}, {members} {state}"))
-}
-
-/// Gives a waiting job's position, and its expected start if that is known.
-pub(super) fn place_in_queue(job: &JobStatus, now_ms: u64) -> Option<String> {
-    let left = job.expected_start_ms.map(|at| at.saturating_sub(now_ms).next_multiple_of(1000));
-    let start = left.map(|ms| format!(", to start within {}", table::span(ms)));
-    Some(format!("position {}{}", job.queue_position?, start.unwrap_or_default()))
 }
 
 /// Renders a table with a row for each node.

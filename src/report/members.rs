@@ -1,5 +1,6 @@
 //! Renders `mpictl token list` and `mpictl user list`, as a table or as JSON.
 
+use mpictl_common::wording;
 use mpictl_proto::v1::{TokenStatus, UserStatus};
 use serde_json::json;
 
@@ -53,5 +54,5 @@ pub fn users(users: &[UserStatus], as_json: bool, now_ms: u64) -> Result<String,
 /// Formats the time that is left until `until_ms`. More than an hour is rounded down to the minute.
 pub fn left(until_ms: u64, now_ms: u64) -> String {
     let ms = until_ms.saturating_sub(now_ms);
-    table::span(if ms > 3_600_000 { ms - ms % 60_000 } else { ms })
+    wording::span(if ms > 3_600_000 { ms - ms % 60_000 } else { ms })
 }

@@ -3,11 +3,12 @@
 
 pub mod job;
 pub mod json;
+#[cfg(test)]
+mod later_releases;
 pub mod lists;
 pub mod members;
 #[cfg(test)]
 mod snapshots;
-pub mod states;
 pub mod table;
 pub mod usage;
 

@@ -1,11 +1,6 @@
-//! Renders plain aligned tables with one row on each line, and formats the cells that several
-//! tables share.
-
-use std::time::Duration;
+//! Renders plain aligned tables with one row on each line.
 
 use comfy_table::{ColumnConstraint, Row, Table, Width, presets};
-use mpictl_common::units::show_duration;
-use mpictl_proto::v1::JobStatus;
 
 use crate::console::{self, Screen, escape};
 
@@ -102,34 +97,4 @@ pub fn shorten(text: &str) -> String {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.to_owned(),
     }
-}
-
-/// Formats a duration. From ten seconds on, it is rounded down to the second.
-pub fn span(ms: u64) -> String {
-    show_duration(Duration::from_millis(if ms < 10_000 { ms } else { ms - ms % 1000 }))
-}
-
-/// Formats how long the job has run, or ran. Returns `None` if it has not started.
-pub fn run_time(job: &JobStatus, now_ms: u64) -> Option<String> {
-    Some(span(job.ended_at_ms.unwrap_or(now_ms).saturating_sub(job.started_at_ms?)))
-}
-
-/// Formats the job's command, with quotes wherever the end of an argument would be unclear.
-pub fn command(job: &JobStatus) -> String {
-    let quote = |word: &bytes::Bytes| {
-        let word = String::from_utf8_lossy(word);
-        if word.is_empty() || word.contains(|c: char| c.is_whitespace() || c == '\'') {
-            format!("'{}'", word.replace('\'', r"'\''"))
-        } else {
-            word.into_owned()
-        }
-    };
-    job.command.iter().map(quote).collect::<Vec<_>>().join(" ")
-}
-
-/// Returns a job's id, or for a member of an array `ARRAY_INDEX`. Every command takes either.
-pub fn job_name(job: &JobStatus) -> String {
-    job.membership
-        .as_ref()
-        .map_or_else(|| job.id.clone(), |it| format!("{}_{}", it.array, it.index))
 }

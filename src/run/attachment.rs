@@ -10,6 +10,7 @@ use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
 use mpictl_common::transport::{Route, Transport};
+use mpictl_common::wording::has_ended;
 use mpictl_proto::v1::{AttachRequest, AttachResponse, DetachRequest, KillRequest, SignalRequest};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
@@ -20,7 +21,6 @@ use tonic::Status;
 
 use crate::client::{Client, answer, explain, is_broken};
 use crate::failure::Failure;
-use crate::report::states::has_ended;
 
 /// The stream counts as broken after this many heartbeats with no answer. Silence is not measured
 /// in time, since this process may have been stopped.

@@ -45,8 +45,11 @@ impl Cluster {
             old.kill().await?;
         }
         self.coordinator = Some(
-            self.daemon(&format!("coordinator --state-dir state --listen {}", self.address))?
-                .spawn()?,
+            self.daemon(&format!(
+                "coordinator --state-dir state --listen {} --web 0",
+                self.address
+            ))?
+            .spawn()?,
         );
         Ok(())
     }
@@ -69,6 +72,10 @@ impl Cluster {
 
     pub fn coordinator(&self) -> Usage {
         Usage(self.coordinator.as_ref().and_then(Child::id).unwrap_or_default())
+    }
+
+    pub fn home(&self) -> &Path {
+        self.home.path()
     }
 
     pub fn first_agent(&self) -> Usage {

@@ -6,6 +6,7 @@
 mod cluster;
 mod jobs;
 mod nodes;
+mod page;
 mod replay;
 mod simulated;
 mod usage;
@@ -14,8 +15,8 @@ use std::path::PathBuf;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const PARTS: [&str; 8] =
-    ["nodes", "launch", "barrier", "jobs", "logs", "replay", "passes", "queue"];
+const PARTS: [&str; 9] =
+    ["nodes", "launch", "barrier", "jobs", "logs", "replay", "passes", "queue", "page"];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -35,6 +36,7 @@ async fn main() -> Result<()> {
             "replay" => replay::waits()?,
             "passes" => replay::passes()?,
             "queue" => jobs::long_queue(&mpictl).await?,
+            "page" => page::cost(&mpictl).await?,
             _ => {
                 return Err(
                     format!("no part is named {part}; choose from {}", PARTS.join(", ")).into()

@@ -165,10 +165,10 @@ fn report(share: ShareState, ranks: &[u32], state: RankState) -> news::Kind {
         pid: Some(100_000 + rank),
         exit_code: ended.then_some(0),
         barriers: ended.into(),
-        died: false,
         later_programs: Some(0),
         cpu_ms: ended.then_some(1000),
         peak_memory_bytes: ended.then_some(1 << 30),
+        ..Default::default()
     };
     news::Kind::Report(pb::Report {
         state: share.into(),

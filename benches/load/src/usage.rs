@@ -44,6 +44,21 @@ impl Usage {
         ))
     }
 
+    /// Returns the CPU time of all threads, also of those that have ended, to a hundredth of a second.
+    pub fn all_cpu(self) -> Result<Duration> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0))?;
+        let times = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);
+        let ticks = times.map(str::parse::<u64>).sum::<std::result::Result<u64, _>>()?;
+        Ok(Duration::from_millis(ticks * 10))
+    }
+
+    /// Returns how much it has written to files and sockets, in MB.
+    pub fn written(self) -> Result<f64> {
+        let io = fs::read_to_string(format!("/proc/{}/io", self.0))?;
+        let bytes = io.lines().find_map(|line| line.strip_prefix("wchar: ")).ok_or("no count")?;
+        Ok(bytes.parse::<f64>()? / 1e6)
+    }
+
     pub fn first_child(self) -> Option<Self> {
         let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.0)).ok()?;
         children.split(' ').next()?.parse().ok().map(Self)

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use mpictl_common::files::{self, Digest};
-use mpictl_common::ids::{AttemptId, JobId, NodeName, UserName};
+use mpictl_common::ids::{AttemptId, JobId, NodeName, ProcessId, UserName};
 use mpictl_common::spec::Spec;
+use mpictl_common::states::State;
 use mpictl_proto::v1 as pb;
 
 use super::job::Job;
@@ -13,6 +14,25 @@ use super::{Cluster, Refusal, Time};
 
 /// A live job's user, its start, and its usage so far.
 pub type LiveUsage = (UserName, Time, pb::Usage);
+
+/// What a rank, or all ranks of a job, use at one moment.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Load {
+    pub cores: f32,
+    pub memory_bytes: f32,
+}
+
+/// A running job, and the load of each of its live ranks that has been measured.
+pub type RunningJob = (JobId, Vec<(ProcessId, Load)>);
+
+impl Load {
+    /// Returns `None` for a rank that has ended, or has not been measured.
+    pub fn of(rank: &pb::RankStatus) -> Option<Self> {
+        let cores = rank.current_millicores? as f32 / 1000.0;
+        let memory_bytes = rank.current_memory_bytes? as f32;
+        (!rank.state().is_final()).then_some(Self { cores, memory_bytes })
+    }
+}
 
 impl Cluster {
     /// A job's status with its shares and ranks. `None` once the job is only in the store.
@@ -77,6 +97,21 @@ impl Cluster {
         let usage =
             |job: &Job| Some((job.owner().clone(), job.started_at()?, job.usage(self.context.now)));
         started.filter_map(usage).collect()
+    }
+
+    /// Returns the load of each running job. An array is there only as its members.
+    pub fn loads(&self) -> Vec<RunningJob> {
+        self.running().map(|job| (job.id(), job.loads())).collect()
+    }
+
+    /// Counts the running jobs. An array counts only as its members.
+    pub fn running_count(&self) -> usize {
+        self.running().count()
+    }
+
+    fn running(&self) -> impl Iterator<Item = &Job> {
+        let placed = self.context.queue.placed().filter_map(|id| self.jobs.get(id));
+        placed.filter(|job| job.is_running() && !job.is_array())
     }
 
     pub fn job_count(&self) -> usize {

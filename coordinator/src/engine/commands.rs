@@ -16,7 +16,7 @@ use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
 use crate::cluster::{
     ClientChange, Event, ExecRefusal, Hello, JobQuery, LiveUsage, ProviderNews, Refusal, Rules,
-    Time, order_message,
+    RunningJob, Time, order_message,
 };
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
@@ -84,6 +84,9 @@ pub enum Command {
     JobSummary(JobId, Reply<Option<pb::JobStatus>>),
     LiveJobs(Box<JobQuery>, Reply<(Vec<pb::JobStatus>, u64)>),
     LiveUsage(Reply<(Time, Vec<LiveUsage>)>),
+    Loads(Reply<(Time, Vec<RunningJob>)>),
+    RunningCount(Reply<usize>),
+    Now(Reply<Time>),
     WatchJob(JobId, Reply<Option<watch::Receiver<pb::JobStatus>>>),
     JobOnNode(NodeName, AttemptId, Reply<Option<(UserName, Spec)>>),
     ExecTarget(JobId, ProcessId, Reply<Result<(AttemptId, NodeName), ExecRefusal>>),
@@ -162,6 +165,9 @@ impl Engine {
                 let (cluster, now) = self.cluster_now();
                 answer(reply, (now, cluster.live_usage()));
             }
+            Command::Loads(reply) => answer(reply, (self.clock.now(), self.cluster.loads())),
+            Command::RunningCount(reply) => answer(reply, self.cluster.running_count()),
+            Command::Now(reply) => answer(reply, self.clock.now()),
             Command::WatchJob(job, reply) => answer(reply, self.watchers.watch_summary(job)),
             Command::JobOnNode(node, id, reply) => {
                 answer(reply, self.cluster.job_on_node(&node, id))

@@ -20,7 +20,8 @@ use super::commands::{
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
 use crate::cluster::{
-    ClientChange, ExecRefusal, Hello, JobQuery, LiveUsage, ProviderNews, Refusal, Rules, Time,
+    ClientChange, ExecRefusal, Hello, JobQuery, LiveUsage, ProviderNews, Refusal, Rules,
+    RunningJob, Time,
 };
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
@@ -133,6 +134,20 @@ impl EngineHandle {
     /// Returns the time, and the usage of each live job that has started.
     pub async fn live_usage(&self) -> Answer<(Time, Vec<LiveUsage>)> {
         self.request(Command::LiveUsage).await
+    }
+
+    /// Returns the time, and what the ranks of each running job use now.
+    pub async fn loads(&self) -> Answer<(Time, Vec<RunningJob>)> {
+        self.request(Command::Loads).await
+    }
+
+    pub async fn running_count(&self) -> Answer<usize> {
+        self.request(Command::RunningCount).await
+    }
+
+    /// Reads the clock that the times of jobs are on.
+    pub async fn now(&self) -> Answer<Time> {
+        self.request(Command::Now).await
     }
 
     /// Follows a live job's summary. The channel closes when the job is over.

@@ -24,7 +24,7 @@ use mpictl_proto::v1 as pb;
 use tokio::sync::{oneshot, watch};
 
 pub use self::commands::{ClientChanged, Kill, NeedsSubmitter, NodeMessage, ONLOOKER, Submission};
-pub use self::handle::{EngineHandle, Inbox, channel};
+pub use self::handle::{EngineHandle, EngineStopped, Inbox, channel};
 use self::job_watchers::JobWatchers;
 pub use self::job_watchers::SaveReceipt;
 pub use self::node_links::NodeLink;

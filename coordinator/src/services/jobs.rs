@@ -42,7 +42,8 @@ impl Coordinator {
     ) -> Result<pb::ListResponse, Status> {
         let (caller, mut request) = (Identity::user(&request)?, request.into_inner());
         request.ended_limit = request.ended_limit.min(MAX_LISTED_JOBS);
-        let listed = self.list_jobs(JobQuery { request, caller: Some(caller.clone()) }).await?;
+        let query = JobQuery { request, caller: Some(caller.clone()), ..Default::default() };
+        let listed = self.list_jobs(query).await?;
         let jobs = listed.jobs.into_iter().map(|job| visible_to(&caller, job)).collect();
         Ok(pb::ListResponse { jobs, left_out: listed.left_out })
     }

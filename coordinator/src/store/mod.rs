@@ -104,10 +104,12 @@ impl Store {
             }
             Self::Memory(memory) => lock(memory),
         };
-        let mut passing = memory.ended().rev().filter(|job| {
+        let passing = memory.ended().rev().filter(|job| {
             (job.membership.is_none() || query.lists_members())
-                && job_filter::passes_whole(query.filter(), job, query.may_read(&job.user))
+                && query.ended_from.until.is_none_or(|until| job.ended_at_ms() <= until.0)
+                && query.passes_whole(job)
         });
+        let mut passing = passing.skip(query.ended_from.skip);
         let latest = passing.by_ref().take(query.request.ended_limit as usize).map(schema::summary);
         Ok((latest.collect(), passing.count() as u64))
     }

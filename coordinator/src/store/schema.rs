@@ -3,13 +3,12 @@
 use std::path::Path;
 
 use mpictl_common::ids::{JobId, NameError, NodeName, UserName};
-use mpictl_common::job_filter;
 use mpictl_proto::v1 as pb;
 use prost::Message;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 
 use super::usage;
-use crate::cluster::{Change, JobQuery, Part, Record, SavedState, Time};
+use crate::cluster::{Change, EndedFrom, JobQuery, Part, Record, SavedState, Time};
 use crate::database::{self, DatabaseError};
 
 /// The schema's history. Only add to its end. A job's row holds its head in `live` until the job ends,
@@ -130,18 +129,24 @@ pub fn latest_ended(
     let (column, listed) =
         if query.lists_members() { ("status", "1") } else { ("summary", "NOT is_member") };
     let by_id = if filter.id_prefix.is_empty() { "?1 = ''" } else { "id BETWEEN ?1 AND ?1 || '~'" };
-    let chosen = format!("FROM jobs WHERE ended_at_ms IS NOT NULL AND {listed} AND {by_id}");
+    let chosen = format!("FROM jobs WHERE ended_at_ms <= ?2 AND {listed} AND {by_id}");
     let mut select =
         db.prepare_cached(&format!("SELECT {column} {chosen} ORDER BY ended_at_ms DESC"))?;
-    let (mut rows, mut latest, mut more) = (select.query([&filter.id_prefix])?, Vec::new(), 0);
+    let EndedFrom { until, mut skip } = query.ended_from;
+    let chosen_by = params![filter.id_prefix, until.map_or(i64::MAX, |until| until.0 as i64)];
+    let (mut rows, mut latest, mut more) = (select.query(chosen_by)?, Vec::new(), 0);
     while let Some(row) = rows.next()? {
-        if latest.len() == most && *filter == pb::JobFilter::default() {
+        if latest.len() == most && query.is_unfiltered() {
             let all: i64 =
-                db.query_row(&format!("SELECT count(*) {chosen}"), [""], |it| it.get(0))?;
-            return Ok((latest, (all as u64).saturating_sub(most as u64)));
+                db.query_row(&format!("SELECT count(*) {chosen}"), chosen_by, |it| it.get(0))?;
+            return Ok((
+                latest,
+                (all as u64).saturating_sub((query.ended_from.skip + most) as u64),
+            ));
         }
         let job = pb::JobStatus::decode(row.get::<_, Vec<u8>>(0)?.as_slice())?;
-        match job_filter::passes_whole(filter, &job, query.may_read(&job.user)) {
+        match query.passes_whole(&job) {
+            true if skip > 0 => skip -= 1,
             // Each is cut as it is read, since earlier releases stored summaries of any size.
             true if latest.len() < most => latest.push(crate::summary::for_list(job)),
             true => more += 1,

@@ -25,6 +25,7 @@ use tonic::codegen::BoxStream;
 
 use relay::Relay;
 pub use store::{LogCaps, LogStore, LogStoreError};
+pub(crate) use store::{StreamKey, excerpt};
 
 /// The log store and the relay of each live job. Clones share them.
 #[derive(Clone)]
@@ -132,6 +133,11 @@ impl Streams {
         request: pb::LogsRequest,
     ) -> Result<BoxStream<pb::LogsResponse>, Status> {
         logs::serve(self.store.clone(), job, request)
+    }
+
+    /// Returns the store, for reading excerpts.
+    pub(crate) fn store(&self) -> &LogStore {
+        &self.store
     }
 
     fn relay(&self, job: JobId) -> Option<Arc<Relay>> {

@@ -1,6 +1,7 @@
 //! The `Pages` service, which makes the links of `mpictl web`. A link holds a short-lived secret
 //! that lets a browser see what the link's maker may. Links are not stored.
 
+use std::collections::VecDeque;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,14 +18,15 @@ use crate::trust::Trust;
 
 const MAX_TTL: Duration = Duration::from_secs(12 * 3600);
 const MAX_LINKS_PER_USER: usize = 100;
+const MAX_AUDITED_JOBS: usize = 32;
 
 struct PageLink {
     caller: Caller,
     /// The certificate that made the link. Revoking it ends the link.
     maker: (Identity, KeyHash),
     expires: Instant,
-    /// The job whose logs were read last through this link.
-    reading: Option<JobId>,
+    /// The last jobs whose reading through this link was written to the audit log.
+    audited: VecDeque<JobId>,
 }
 
 /// The links that are in use. Clones share them.
@@ -48,12 +50,14 @@ impl PageLinks {
             .then(|| link.caller.clone())
     }
 
-    /// Writes to the audit log that a job's logs were read. The page asks every second, so only a
-    /// change of job is written.
+    /// Writes to the audit log that a job's logs were read. The page asks every second, so a job that
+    /// was written lately is not written again.
     pub(super) fn note_reading(&self, secret: &str, job: JobId) {
         if let Some(mut link) = self.by_secret.get_mut(secret)
-            && link.reading.replace(job) != Some(job)
+            && !link.audited.contains(&job)
         {
+            link.audited.push_front(job);
+            link.audited.truncate(MAX_AUDITED_JOBS);
             self.trust.audit.record(&link.caller, "logs", job);
         }
     }
@@ -90,7 +94,7 @@ impl Pages for PageLinks {
         let maker = (Identity::of(&request)?.clone(), key);
         self.by_secret.insert(
             secret.clone(),
-            PageLink { caller, maker, expires: Instant::now() + ttl, reading: None },
+            PageLink { caller, maker, expires: Instant::now() + ttl, audited: VecDeque::new() },
         );
         if page.ip().is_unspecified() {
             page.set_ip(self.trust.advertised_ip().unwrap_or(Ipv4Addr::LOCALHOST.into()));

@@ -72,17 +72,23 @@ pub enum RankEvent {
     },
     /// It sent something that is not PMI.
     Violated(String),
-    /// It has used this much CPU time so far, and this many bytes at its peak.
-    Used {
-        cpu: Duration,
-        peak: u64,
-    },
+    Used(RankUsage),
     /// It passed its limit, and it or one of its processes has been killed for that.
     OutOfMemory {
         limit: Size,
         peak: Size,
     },
     Exited(Exit),
+}
+
+/// What a live rank has used so far, and what it uses now.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct RankUsage {
+    pub cpu: Duration,
+    pub peak_bytes: u64,
+    /// The thousandths of a core that it has used since the last report.
+    pub millicores: u32,
+    pub held_bytes: u64,
 }
 
 /// Something that the driver must do.

@@ -38,7 +38,7 @@ use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use self::barriers::Barriers;
 use self::deaths::Deaths;
-pub use self::events::{Effect, Event, RankEvent};
+pub use self::events::{Effect, Event, RankEvent, RankUsage};
 pub use self::files::FileEvent;
 use self::files::Files;
 use self::lease::Lease;

@@ -210,8 +210,11 @@ impl Ranks {
             RankEvent::Violated(cause) => {
                 Some(verdict::internal(format!("{who} broke the PMI protocol: {cause}")))
             }
-            RankEvent::Used { cpu, peak } => {
-                (status.cpu_ms, status.peak_memory_bytes) = (Some(millis(cpu)), Some(peak));
+            RankEvent::Used(usage) => {
+                status.cpu_ms = Some(millis(usage.cpu));
+                status.peak_memory_bytes = Some(usage.peak_bytes);
+                status.current_millicores = Some(usage.millicores);
+                status.current_memory_bytes = Some(usage.held_bytes);
                 None
             }
             RankEvent::OutOfMemory { limit, peak } => {
@@ -233,6 +236,7 @@ impl Ranks {
                 });
                 status.cpu_ms = Some(millis(exit.cpu));
                 status.peak_memory_bytes = Some(exit.peak_memory_bytes);
+                (status.current_millicores, status.current_memory_bytes) = (None, None);
                 let kind = match state {
                     RankState::Finalized => FailureKind::RankEndedAfterFinalize,
                     _ => FailureKind::RankEnded,

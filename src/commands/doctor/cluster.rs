@@ -7,13 +7,13 @@ use mpictl_common::states::State;
 use mpictl_common::transport::Route;
 use mpictl_common::trust::Credentials;
 use mpictl_common::units::{count, millis, show_duration};
+use mpictl_common::wording::drain_reason;
 use mpictl_proto::v1::{ListNodesResponse, NodeState, NodeStatus};
 
 use super::Finding::{self, Bad, Good, Skipped, Warning};
 use crate::client::Client;
 use crate::failure::Failure;
 use crate::profile::Profiles;
-use crate::report::states::drain_reason;
 use crate::report::{members, now_ms};
 
 /// Clocks that differ by this much get a warning. Certificates tolerate far more, but the times in

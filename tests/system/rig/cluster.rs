@@ -91,6 +91,10 @@ impl<'a> Cluster<'a> {
         coordinator.finish();
     }
 
+    pub fn signal_coordinator(&self, signal: Signal) {
+        self.coordinator.as_ref().unwrap().signal(signal);
+    }
+
     /// Returns what the running coordinator has logged.
     pub fn log(&self) -> String {
         self.coordinator.as_ref().unwrap().stderr()

@@ -1,17 +1,18 @@
 //! Describes a job to clients.
 
 use bytes::Bytes;
+use mpictl_common::ids::ProcessId;
 use mpictl_common::units::{Size, count, millis};
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, JobState};
 
 use super::members::Members;
 use super::{Delay, Job, Phase, Shown, Waiting};
-use crate::cluster::Time;
 use crate::cluster::attempt::Attempt;
 use crate::cluster::nodes::{Node, Nodes};
 use crate::cluster::resources::Resources;
 use crate::cluster::scheduler::Obstacle;
+use crate::cluster::{Load, Time};
 
 const AWAITING_LEASE: &str = "waiting for the lost node's lease to run out";
 
@@ -58,6 +59,17 @@ impl Job {
     /// Whether the job is shown as `PENDING`.
     pub fn is_pending(&self) -> bool {
         self.shown == Shown::Nothing && self.attempt_to_show().state == JobState::Pending
+    }
+
+    /// Whether the job is shown as `RUNNING`.
+    pub fn is_running(&self) -> bool {
+        self.shown < Shown::Verdict && self.attempt_to_show().state == JobState::Running
+    }
+
+    /// Returns the load of each live rank that has been measured.
+    pub fn loads(&self) -> Vec<(ProcessId, Load)> {
+        let ranks = self.phase.attempt().into_iter().flat_map(Attempt::ranks);
+        ranks.filter_map(|rank| Some((rank.process.into(), Load::of(rank)?))).collect()
     }
 
     /// Keeps showing the present attempt until the job is next stored. Call it before the number or the

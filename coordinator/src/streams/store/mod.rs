@@ -6,6 +6,7 @@
 
 mod backend;
 mod disk;
+pub mod excerpt;
 mod index;
 mod timestamps;
 mod writer;

@@ -1,5 +1,6 @@
 //! Drives [`Streams`] as the engine, the agents and the client do.
 
+mod excerpts;
 mod relay;
 mod store;
 

@@ -24,7 +24,7 @@ use self::process_owners::{COMMANDS, ProcessOwners};
 use crate::cgroup::rank::RankGroups;
 use crate::cgroup::{CgroupError, demands, read_container_memory};
 use crate::process_tree::Entry;
-use crate::rank_set::{Event, Exit, RankEvent};
+use crate::rank_set::{Event, Exit, RankEvent, RankUsage};
 use crate::spawn::Ending;
 
 /// The time between reports of what ranks use, and between samples unless memory is limited.
@@ -43,10 +43,25 @@ struct Usage {
     peak: u64,
     /// The CPU time of its orphans that we have reaped.
     orphans_cpu: Duration,
-    /// The CPU time and peak that were last reported.
-    reported: (Duration, u64),
+    /// The bytes that it held when it was last measured.
+    held: u64,
+    /// The last report, and when it was due. Before the first, that is when the rank started.
+    reported: RankUsage,
+    reported_at: Duration,
     /// Whether the last sample found it over a memory limit that is enforced by polling.
     was_over_limit: bool,
+}
+
+impl Usage {
+    /// Makes a report, unless it would repeat the last one.
+    fn report(&mut self, now: Duration) -> Option<RankUsage> {
+        let passed = now.saturating_sub(std::mem::replace(&mut self.reported_at, now));
+        let spent = self.cpu.saturating_sub(self.reported.cpu);
+        let millicores = spent.as_micros().checked_div(passed.as_millis()).unwrap_or(0) as u32;
+        let report =
+            RankUsage { cpu: self.cpu, peak_bytes: self.peak, millicores, held_bytes: self.held };
+        (std::mem::replace(&mut self.reported, report) != report).then_some(report)
+    }
 }
 
 /// Enforces limits through cgroups where there are any. Otherwise it polls the ranks' memory.
@@ -129,6 +144,7 @@ impl LimitEnforcer {
     pub fn started(&mut self, slot: usize, process: ProcessId, pid: u32, now: Duration) {
         self.process_owners.add_rank(slot, process, pid);
         self.usage.resize_with(self.usage.len().max(slot + 1), Usage::default);
+        self.usage[slot].reported_at = now;
         // A job that keeps spawning must not put its samples off for ever.
         let planned = self.sample_at.filter(|_| process.world > 0);
         self.sample_at = planned.or(Some(now + self.sampling_rate().0));
@@ -148,18 +164,17 @@ impl LimitEnforcer {
         let (start, mut events) = (cpu_time(), Vec::new());
         let trees = self.process_owners.scan();
         self.limit_commands(trees.get(&COMMANDS).map_or(&[], Vec::as_slice));
+        let is_report_due = self.report_at <= now;
         for (&slot, tree) in &trees {
-            if let Some(event) = self.measure(slot, tree) {
+            if let Some(event) = self.measure(slot, tree, is_report_due) {
                 tree.iter().for_each(|entry| _ = entry.process.kill());
                 events.push(Event::Rank(slot, event));
             }
         }
-        if self.report_at <= now {
+        if is_report_due {
             self.report_at = now + REPORT_INTERVAL;
             events.extend(self.usage.iter_mut().enumerate().filter_map(|(slot, usage)| {
-                let (cpu, peak) = (usage.cpu, usage.peak);
-                let changed = std::mem::replace(&mut usage.reported, (cpu, peak)) != (cpu, peak);
-                changed.then_some(Event::Rank(slot, RankEvent::Used { cpu, peak }))
+                Some(Event::Rank(slot, RankEvent::Used(usage.report(now)?)))
             }));
         }
         let (interval, cost_factor) = self.sampling_rate();
@@ -205,14 +220,18 @@ impl LimitEnforcer {
     }
 
     /// Updates a rank's usage from its processes. Returns an event if it is out of memory.
-    fn measure(&mut self, slot: usize, tree: &[Entry]) -> Option<RankEvent> {
+    fn measure(&mut self, slot: usize, tree: &[Entry], is_report_due: bool) -> Option<RankEvent> {
         let usage = self.usage.get_mut(slot)?;
         usage.cpu =
             usage.cpu.max(usage.orphans_cpu + tree.iter().map(|entry| entry.cpu).sum::<Duration>());
         if self.groups.enforces(Controller::Memory, slot) {
+            if is_report_due {
+                usage.held = MemoryUse::of(tree, self.limits.memory_bytes).held;
+            }
             return self.check_cgroup_memory(slot);
         }
         let MemoryUse { held, high_water } = MemoryUse::of(tree, self.limits.memory_bytes);
+        usage.held = held;
         let limit = self.limits.memory_bytes.filter(|limit| held > *limit);
         // Between `vfork` and `exec` a child shows all of its parent's memory as its own.
         let sure = std::mem::replace(&mut usage.was_over_limit, limit.is_some()) || tree.len() == 1;

@@ -109,7 +109,7 @@ fn the_lists_explain_an_empty_cluster_the_queue_and_a_drained_node() {
     assert_mentions(&browser.wait_for_text(&format!("Drained: {HTML}")), &["4 of 8 cores free"]);
     let array = admin.detach(
         "--array 1-50 -n 2",
-        "[ $MPICTL_ARRAY_INDEX = 1 ] && exit 3; echo member $MPICTL_ARRAY_INDEX; exec sleep 600",
+        "[ $MPICTL_INDEX = 1 ] && exit 3; echo member $MPICTL_INDEX; exec sleep 600",
     );
     browser.wait_for_text("array, 0/50 finished, 1 failed, 2 running");
     let waiting = admin.detach("-n 4", "true");

@@ -94,8 +94,10 @@ async function refreshJob(cluster) {
     return refreshJob(cluster);
   }
   shownJob = choice.job;
-  drawJob(job, choice);
+  // A job's end must not show before its last lines. A new choice shows at once.
+  if (output?.address !== address(choice)) drawJob(job, choice);
   await refreshOutput(job, choice, cluster);
+  if (asked === location.hash) drawJob(job, choice);
 }
 
 async function refresh() {

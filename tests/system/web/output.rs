@@ -63,7 +63,7 @@ fn a_line_is_whole_wherever_it_was_split_and_attempts_are_apart() {
     let job = admin.detach("--restarts 1 --restart-on any", &script);
     open(&browser, &admin, &job);
     for (shown, file) in
-        [("value = 12", "a"), ("[0] price", "b"), ("[0] in", "c"), ("[0] unfinished", "d")]
+        [("[0] value = 12", "a"), ("[0] price", "b"), ("[0] in", "c"), ("[0] unfinished", "d")]
     {
         browser.wait_for_text(shown);
         sandbox.write(file, "");
@@ -154,4 +154,24 @@ fn a_flood_keeps_the_pane_small_and_at_its_newest() {
     browser.wait_until(IS_AT_BOTTOM);
     assert!(browser.texts("#logs .line").len() < 8000);
     browser.wait_for_text("Earlier output");
+}
+
+#[test]
+fn earlier_output_of_a_live_job_stays_and_has_each_dropped_line_whole() {
+    let sandbox = Sandbox::new();
+    let Some(Scene { browser, admin, cluster: _cluster }) = Scene::new(&sandbox) else { return };
+    let steps = ["printf 'value = 12'", "echo 34; seq 2000", "seq 2001 2500", "seq 2501 4000"];
+    let script: String = steps.iter().enumerate().map(|(number, step)| format!("{step}; {};", gate(&format!("go{number}")))).collect();
+    let job = admin.detach("", &script);
+    open(&browser, &admin, &job);
+    for (number, shown) in ["[0] value = 12", "[0] 2000", "[0] 2500"].into_iter().enumerate() {
+        browser.wait_for_text(shown);
+        sandbox.write(&format!("go{number}"), "");
+    }
+    browser.wait_for_text("[0] 4000");
+    browser.click("#earlier");
+    browser.wait_for_text("[0] value");
+    browser.wait_for_refresh();
+    let numbers = (1..=4000).map(|number| format!("[0] {number}"));
+    assert_eq!(browser.texts("#logs .line"), Vec::from_iter(["[0] value = 1234".to_owned()].into_iter().chain(numbers)));
 }

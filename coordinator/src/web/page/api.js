@@ -29,17 +29,23 @@ export class Refusal extends Error {}
 /** @param {{[name: string]: ?(string | number)}} values Those that are absent or empty are left out. */
 const encode = (values) => new URLSearchParams(Object.entries(values).flatMap(([name, value]) => (value ? [[name, `${value}`]] : [])));
 
+/** When the coordinator last answered, when it was first asked after that, and whether a request has failed since. @type {{answeredAt: ?number, askedAt: ?number, hasFailed: boolean}} */
+export const contact = { answeredAt: null, askedAt: null, hasFailed: false };
+
 /** Fetches a route's JSON. @param {string} path @param {{[name: string]: ?(string | number)}} query @returns {Promise<any>} */
 export async function ask(path, query) {
   const key = localStorage.getItem(KEY);
+  contact.askedAt ??= performance.now();
   const response = await fetch(`api/${path}?${encode(query)}`, {
     headers: key ? { Authorization: `Bearer ${key}` } : {},
     signal: AbortSignal.timeout(REQUEST_TIMEOUT_MS),
   });
-  if (response.ok) return response.json();
   // A proxy's own error is a page of HTML.
-  const isOurs = response.status < 500 && response.headers.get("Content-Type")?.startsWith("text/plain");
-  throw isOurs ? new Refusal(await response.text()) : new Error(response.statusText);
+  if (!response.ok && !response.headers.get("Content-Type")?.startsWith("text/plain")) throw new Error(response.statusText);
+  const answer = await (response.ok ? response.json() : response.text());
+  Object.assign(contact, { answeredAt: performance.now(), askedAt: null, hasFailed: false });
+  if (!response.ok) throw new Refusal(answer);
+  return answer;
 }
 
 /** @param {string} job */

@@ -66,3 +66,9 @@ export function contentOf(line, isLabelled) {
     pen.colour === null && !pen.isBold ? text : view("span", { "data-colour": pen.colour, class: pen.isBold && "bold" }, text);
   return [isLabelled && view("b", {}, `[${line.rank}] `), ...line.runs.map(run)];
 }
+
+/** Names a line's stream as a bookmark does. @param {Line} line */
+export const streamOf = ({ rank, stderr }) => `${rank}${stderr ? "e" : "o"}`;
+
+/** @param {Piece[]} pieces */
+export const bytesIn = (pieces) => pieces.reduce((sum, piece) => sum + piece.length, 0);

@@ -3,17 +3,19 @@
 import { ask, jobPath, oneRank } from "./api.js";
 import { build, draw, part, pointerReleased, view } from "./dom.js";
 import { count } from "./format.js";
-import { LineJoiner, classOf, contentOf } from "./lines.js";
+import { LineJoiner, bytesIn, classOf, contentOf, streamOf } from "./lines.js";
 
 /** @import {Choice, OutputWindow} from "./api.js" */
 /** @import {Line} from "./lines.js" */
 
-/** One window on the page. @typedef {{element: HTMLElement, heading: HTMLElement, attempt: number, start: string, end: string, lines: number, characters: number}} Block */
+/** One window on the page. `firstLines` has the offset of each stream's first line in it. @typedef {{element: HTMLElement, heading: HTMLElement, attempt: number, firstLines: Map<string, number>, end: string, lines: number, characters: number}} Block */
 
 /** While the reader follows, the oldest blocks are dropped past these. */
 const KEPT = { lines: 3000, characters: 1 << 20 };
 /** While the reader looks elsewhere nothing is dropped. Past these, nothing is added until they ask. */
 const FULL = { lines: 30_000, characters: 8 << 20 };
+/** A window of this size that is not the last shows a flood. */
+const FLOOD_BYTES = 64 << 10;
 /** A new pane reads back until it has this many lines, in at most this many windows. */
 const FIRST = { lines: 200, windows: 4 };
 
@@ -51,13 +53,16 @@ export class OutputPane {
   follow(attempts) {
     return this.#inTurn(async () => {
       this.#pane.classList.toggle("attempts", attempts > 1);
-      if (this.#end === null) return this.#choice.at ? this.#openAt(this.#choice.at) : this.#openNewest();
+      if (this.#end === null) return this.#choice.at ? this.#openAt(this.#choice.at) : this.#openNewest(await this.#read({}));
       const isDone = this.#edge.isComplete && !this.#edge.hasLater;
       if (isDone || (this.#isPinned && this.#edge.hasLater) || (this.#exceeds(FULL) && !this.#isFollowing())) return;
       const window = await this.#read({ after: this.#end });
       const isFollowing = this.#isFollowing();
       // A flood is skipped. What is skipped is then earlier output.
-      if (isFollowing && window.hasLater && window.pieces.at(-1).attempt === attempts && window.start === this.#end) return this.#openNewest();
+      if (isFollowing && window.hasLater && bytesIn(window.pieces) >= FLOOD_BYTES) {
+        const newest = await this.#read({});
+        return this.#isFollowing() ? this.#openNewest(newest) : this.#append(window);
+      }
       this.#append(window);
       if (!isFollowing) return;
       this.#trim(KEPT, "oldest");
@@ -69,6 +74,7 @@ export class OutputPane {
     return this.#inTurn(async () => {
       await this.#prepend();
       this.#trim(FULL, "newest");
+      this.#pane.scrollTop = (this.#blocks[0]?.element.offsetHeight ?? 0) - this.#pane.clientHeight / 2;
     });
   }
 
@@ -80,7 +86,7 @@ export class OutputPane {
   }
 
   showNewest() {
-    return this.#inTurn(() => this.#openNewest());
+    return this.#inTurn(async () => this.#openNewest(await this.#read({})));
   }
 
   /** Shows the buttons and the note that fit what the pane holds. */
@@ -120,12 +126,12 @@ export class OutputPane {
     this.#append(window);
   }
 
-  async #openNewest() {
-    this.#reset(await this.#read({}));
+  /** @param {OutputWindow} newest */
+  async #openNewest(newest) {
+    this.#reset(newest);
     this.#isPinned = false;
     this.#pane.scrollTop = this.#pane.scrollHeight;
     for (let windows = 1; windows < FIRST.windows && this.#sum("lines") < FIRST.lines; windows++) await this.#prepend();
-    this.#pane.scrollTop = this.#pane.scrollHeight;
   }
 
   /** Shows the line that starts at a bookmark, with those around it. @param {string} bookmark */
@@ -150,9 +156,18 @@ export class OutputPane {
     this.#drawHeadings();
   }
 
+  /** Returns the bookmark before the lines that are shown. A dropped line may have had its end in a block that is kept. */
+  #top() {
+    const blocks = this.#blocks.filter((block) => block.attempt === this.#blocks[0].attempt);
+    const [attempt, ...ends] = (blocks.at(-1)?.end ?? this.#end).split(",");
+    const offsets = new Map(ends.map((end) => /** @type {[string, string | number]} */ (end.split(/(?<=[oe])/))));
+    for (const block of blocks.toReversed()) block.firstLines.forEach((offset, stream) => offsets.set(stream, offset));
+    return [attempt, ...[...offsets].map(([stream, offset]) => stream + offset)].join();
+  }
+
   async #prepend() {
     if (!this.#edge.hasEarlier) return;
-    const window = await this.#read({ before: this.#blocks[0]?.start ?? this.#end });
+    const window = await this.#read({ before: this.#top() });
     const block = this.#makeBlock(window, new LineJoiner());
     this.#edge.hasEarlier = window.hasEarlier;
     this.#keepingPlace(() => {
@@ -184,9 +199,9 @@ export class OutputPane {
   }
 
   /** Makes the block of a window. Its first pieces may extend lines of earlier blocks. @param {OutputWindow} window @param {LineJoiner} joiner @returns {Block} */
-  #makeBlock({ pieces, attempt, start, end }, joiner) {
+  #makeBlock({ pieces, attempt, end }, joiner) {
     const heading = build(view("h4", {}, `Attempt ${attempt}`));
-    const block = { element: build(view("div", {})), heading, attempt, start, end, lines: 0, characters: 0 };
+    const block = { element: build(view("div", {})), heading, attempt, firstLines: new Map(), end, lines: 0, characters: 0 };
     block.element.append(heading);
     for (const piece of pieces) {
       block.characters += piece.data?.length ?? 0;
@@ -196,6 +211,7 @@ export class OutputPane {
         if (!known?.isConnected && known?.parentNode !== block.element) {
           this.#elements.set(line, block.element.appendChild(build(view("div", { class: classOf(line) }))));
           block.lines++;
+          if (!block.firstLines.has(streamOf(line))) block.firstLines.set(streamOf(line), line.offset);
         }
         draw(this.#elements.get(line), contentOf(line, !oneRank(this.#choice)));
       }

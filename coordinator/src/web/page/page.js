@@ -1,6 +1,6 @@
 // Asks the coordinator once a second, and passes the answers to the parts of the page.
 
-import { Refusal, address, ask, forgetKey, jobPath, oneRank, readChoice, replaceChoice, takeKey } from "./api.js";
+import { Refusal, address, ask, contact, forgetKey, jobPath, oneRank, readChoice, replaceChoice, takeKey } from "./api.js";
 import { draw, field, part, pointerReleased } from "./dom.js";
 import { span } from "./format.js";
 import { drawJob, drawNoJob, firstChoice, whyNoOutput } from "./job.js";
@@ -12,6 +12,7 @@ import { clearScan, download, search } from "./scan.js";
 /** @import {Choice, Cluster, Job} from "./api.js" */
 
 const INTERVAL_MS = 1000;
+const FILTER_INTERVAL_MS = 10_000;
 /** After waiting this long for an answer, the page warns that what it shows is old. */
 const WARN_AFTER_MS = 3000;
 
@@ -19,16 +20,14 @@ const WARN_AFTER_MS = 3000;
 let shownJob = null;
 /** The pane of output, and the address that it was made for. @type {?{pane: OutputPane, address: string}} */
 let output = null;
-/** When the coordinator last answered, and when it was first asked after that. @type {{answeredAt: ?number, askedAt: ?number, hasFailed: boolean}} */
-const contact = { answeredAt: null, askedAt: null, hasFailed: false };
+/** The last answer about the lists. @type {?{asked: string, answer: Cluster | Refusal, at: number}} */
+let lists = null;
 /** Ends the pause before the next refresh, or leaves it out if a refresh is under way. */
 let wake = () => {};
 
 /** Asks a route. A refusal is an answer too. @type {(path: string, query: Parameters<typeof ask>[1]) => Promise<any>} */
 async function askOrRefusal(path, query) {
-  contact.askedAt ??= performance.now();
   const answer = await ask(path, query).catch((error) => (error instanceof Refusal ? error : Promise.reject(error)));
-  Object.assign(contact, { answeredAt: performance.now(), askedAt: null, hasFailed: false });
   drawWarning();
   await pointerReleased();
   return answer;
@@ -76,9 +75,7 @@ async function refreshOutput(job, choice, cluster) {
     draw(part("output-title"), [oneRank(choice) ? `Output of rank ${choice.rank}` : "Output of all ranks"]);
   }
   part("output").hidden = false;
-  contact.askedAt ??= performance.now();
-  await output.pane.follow(job.attempt).catch((error) => (error instanceof Refusal ? closeOutput(error.message) : Promise.reject(error)));
-  contact.askedAt = null;
+  await output.pane.follow(job.attempt).catch(noteFailure);
 }
 
 /** @param {Cluster} cluster */
@@ -100,11 +97,19 @@ async function refreshJob(cluster) {
   if (asked === location.hash) drawJob(job, choice);
 }
 
+/** Asks for the lists. A filter reads every job that is kept, so its answer is used for longer. @param {ReturnType<typeof listQuery>} query @returns {Promise<Cluster | Refusal>} */
+async function askForLists(query) {
+  const asked = JSON.stringify(query);
+  if (!query.search || lists?.asked !== asked || performance.now() - lists.at > FILTER_INTERVAL_MS) {
+    lists = { asked, answer: await askOrRefusal("cluster", query), at: performance.now() };
+  }
+  return lists.answer;
+}
+
 async function refresh() {
   takeKey();
   const query = listQuery();
-  /** @type {Cluster | Refusal} */
-  const cluster = await askOrRefusal("cluster", query);
+  const cluster = await askForLists(query);
   if (cluster instanceof Refusal) return closeJob(cluster.message);
   takeKey();
   // The plain link opens the first job, and the address then holds it there.
@@ -113,7 +118,9 @@ async function refresh() {
   await refreshJob(cluster);
 }
 
-function noteFailure() {
+/** @param {unknown} error */
+function noteFailure(error) {
+  if (error instanceof Refusal) return closeOutput(error.message);
   contact.hasFailed = true;
   drawWarning();
 }
@@ -138,7 +145,7 @@ function watchReader() {
     }
     wake();
   });
-  part("forget").onclick = () => (forgetKey(), wake());
+  part("forget").onclick = () => (forgetKey(), (lists = null), wake());
   part("to-job").onclick = () => part("job").focus();
   part("to-lists").onclick = () => part("lists").focus();
   part("stream").onchange = () => (location.hash = address({ ...readChoice(), stream: field("stream").value, at: undefined }));

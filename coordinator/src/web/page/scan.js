@@ -3,7 +3,7 @@
 import { Refusal, address, ask, jobPath, oneRank } from "./api.js";
 import { build, draw, part, view } from "./dom.js";
 import { count, size } from "./format.js";
-import { LineJoiner, bytesOf, classOf, contentOf, describeGap, textOf } from "./lines.js";
+import { LineJoiner, bytesIn, bytesOf, classOf, contentOf, describeGap, streamOf, textOf } from "./lines.js";
 
 /** @import {Choice, Piece, ScanPart} from "./api.js" */
 /** @import {Line} from "./lines.js" */
@@ -42,7 +42,7 @@ async function scan(choice, take, finish) {
       if (next.storedBytes > MAX_BYTES) {
         throw new Refusal(`This output is ${size(next.storedBytes)}, and the page reads at most ${size(MAX_BYTES)}. Choose a rank, or use "mpictl logs".`);
       }
-      read += next.pieces.reduce((sum, piece) => sum + piece.length, 0);
+      read += bytesIn(next.pieces);
       after = take(next) && next.next;
     } while (after);
     say(finish());
@@ -54,7 +54,7 @@ async function scan(choice, take, finish) {
 /** Describes a link to a line. @param {Choice} choice @param {Line} line */
 function match({ job }, line) {
   const { attempt, rank, stderr, offset } = line;
-  const href = address({ job, rank, stream: stderr ? "stderr" : "stdout", at: `${attempt},${rank}${stderr ? "e" : "o"}${offset}` });
+  const href = address({ job, rank, stream: stderr ? "stderr" : "stdout", at: `${attempt},${streamOf(line)}${offset}` });
   return view("a", { href, class: classOf(line) }, attempt > 1 && view("b", {}, `Attempt ${attempt} `), contentOf(line, true));
 }
 

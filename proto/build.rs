@@ -1,7 +1,9 @@
 //! Compiles the `.proto` files with protox, so that no system `protoc` is needed.
 
-const FILES: [&str; 10] =
-    ["job", "client", "node", "streams", "exec", "files", "trust", "shepherd", "pmix", "stored"];
+const FILES: [&str; 11] = [
+    "job", "client", "node", "streams", "exec", "files", "trust", "shepherd", "pmix", "stored",
+    "backup",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=mpictl");
@@ -15,7 +17,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .bytes(".")
         .build_transport(false)
         .skip_debug(
-            ["EnrolRequest", "CreateTokenResponse", "LinkResponse", "Variable"]
+            ["EnrolRequest", "CreateTokenResponse", "LinkResponse", "Variable", "BackupHeader"]
                 .map(|name| format!(".mpictl.v1.{name}")),
         )
         .compile_fds(descriptors)?;

@@ -69,15 +69,20 @@ impl Client {
 
     /// Connects to the job's coordinator, or else to one that answers for the ended job.
     async fn of_remote_job(found: Arc<dyn RemoteJob>) -> Result<(Self, JobId), Failure> {
-        let unreached = match found.live_route() {
-            Ok((route, job)) => match Self::connect(route).await {
-                Ok(client) => return Ok((Self { remote: Some(found), ..client }, job)),
-                Err(error) => Failure::launcher(error),
-            },
-            Err(error) => error.into(),
+        let connect_live = async || {
+            let (route, job) = found.live_route()?;
+            Ok::<_, Failure>((Self::connect(route).await.map_err(Failure::launcher)?, job))
         };
-        let (route, job) = found.ended_route().await?.ok_or(unreached)?;
-        Ok((Self { remote: Some(found), ..Self::connect(route).await? }, job))
+        let shown = || found.live_route().ok().map(|(route, _)| route.to_string());
+        let (first, mut reached) = (shown(), connect_live().await);
+        if reached.is_err() {
+            if let Some((route, job)) = found.ended_route().await? {
+                reached = Ok((Self::connect(route).await?, job));
+            } else if shown() != first {
+                reached = connect_live().await;
+            }
+        }
+        reached.map(|(client, job)| (Self { remote: Some(found), ..client }, job))
     }
 
     pub fn jobs(&self) -> JobsClient<Transport> {

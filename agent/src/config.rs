@@ -9,7 +9,7 @@ use mpictl_common::identity::Identity;
 use mpictl_common::ids::{NameError, NodeName};
 use mpictl_common::state_dir::StateDirError;
 use mpictl_common::transport::{DialError, Route};
-use mpictl_common::trust::{CredentialsError, JoinToken};
+use mpictl_common::trust::{CredentialsError, JoinToken, Locator};
 use mpictl_common::units::{Size, show_duration};
 use mpictl_proto::v1::{Container, Variable};
 
@@ -57,6 +57,8 @@ pub struct Config {
     /// Lets jobs outlast a suspension that comes without warning. A silent coordinator then counts as
     /// gone only once its process has ended, or its host has not answered for this long.
     pub presence_timeout: Option<Duration>,
+    /// Finds a coordinator that has taken over at another address. It is asked while there is no link.
+    pub locator: Option<Locator>,
     /// Where users' files are cached. The default is in the state directory, or else in `~/.cache`.
     pub cache_dir: Option<PathBuf>,
     /// The most that the file cache may hold for each user.

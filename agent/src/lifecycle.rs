@@ -143,6 +143,9 @@ async fn prepare_link(
             )
             .await?;
             task::spawn(credentials.clone().keep_fresh());
+            if let Some(locator) = config.locator.clone() {
+                task::spawn(link_watch.clone().keep_locating(locator, credentials.clone()));
+            }
             (name, Route::Tls(Arc::new(credentials)))
         }
     };

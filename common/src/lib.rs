@@ -24,6 +24,7 @@ pub mod signal;
 pub mod spec;
 pub mod stacks;
 pub mod state_dir;
+pub mod state_folder;
 pub mod states;
 pub mod task;
 pub mod temp_dir;

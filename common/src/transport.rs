@@ -139,7 +139,7 @@ impl Route {
 impl std::fmt::Display for Route {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Tls(credentials) => credentials.address().fmt(formatter),
+            Self::Tls(credentials) => credentials.current_address().fmt(formatter),
             Self::Unix(path) => path.display().fmt(formatter),
             Self::InProcess(_) => formatter.write_str("this process"),
         }

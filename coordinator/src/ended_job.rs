@@ -5,7 +5,7 @@
 //! have.
 
 use futures_util::TryStreamExt;
-use mpictl_common::ids::{AttemptId, JobId};
+use mpictl_common::ids::JobId;
 use mpictl_common::states::State;
 use mpictl_proto::v1 as pb;
 use tonic::Status;
@@ -15,11 +15,17 @@ use crate::cluster::JobQuery;
 use crate::store::Store;
 
 impl Coordinator {
-    /// Waits for the cluster's one job to end, and returns its status. It must have been submitted.
-    pub async fn end_of_job(&self) -> Result<pb::JobStatus, Status> {
+    /// Returns the cluster's one job, if it has been submitted.
+    pub async fn only_job(&self) -> Result<Option<JobId>, Status> {
         let request = pb::ListRequest { ended_limit: 1, ..Default::default() };
         let summary = self.list_jobs(JobQuery { request, ..Default::default() }).await?.jobs.pop();
-        let job = summary.ok_or_else(|| Status::not_found("no job was submitted"))?.id.parse()?;
+        Ok(summary.map(|summary| summary.id.parse()).transpose()?)
+    }
+
+    /// Waits for the cluster's one job to end, and returns its status. It must have been submitted.
+    pub async fn end_of_job(&self) -> Result<pb::JobStatus, Status> {
+        let job =
+            self.only_job().await?.ok_or_else(|| Status::not_found("no job was submitted"))?;
         let _ = self.watch_job(job).await?.wait_for(|summary| summary.state().is_final()).await;
         self.find_job(job, true).await
     }
@@ -36,17 +42,7 @@ impl Coordinator {
     pub async fn from_exported_job(job: JobId, remains: pb::Remains) -> Result<Self, Status> {
         let status = pb::JobStatus { id: job.to_string(), ..remains.status.unwrap_or_default() };
         let coordinator = Self { store: Store::with_ended_job(status), ..Self::in_memory() };
-        coordinator.streams.job_live(job, false);
-        for pb::LogsResponse { attempt, piece, received_at_ms, .. } in remains.logs {
-            coordinator
-                .streams
-                .restore(
-                    AttemptId { job, attempt },
-                    piece.into_iter().collect(),
-                    received_at_ms.unwrap_or_default(),
-                )
-                .await?;
-        }
+        coordinator.streams.restore_all(job, remains.logs).await?;
         coordinator.streams.job_over(job);
         Ok(coordinator)
     }

@@ -8,14 +8,17 @@
 #![cfg_attr(test, allow(clippy::disallowed_methods, reason = "tests may start bare tasks"))]
 
 mod audit;
+pub mod backup;
 mod clock;
 pub mod cluster;
 mod connection_limit;
-mod database;
+pub mod database;
 mod ended_job;
 mod engine;
+pub mod etcd;
 mod expiry;
 mod files;
+mod log_history;
 mod metrics;
 mod pages;
 mod plain_http;

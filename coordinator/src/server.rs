@@ -24,9 +24,11 @@ use crate::clock::{Clock, ClockHistory};
 use crate::cluster::{
     Caps, Cluster, Event, Policy, ProviderNews, RestoreError, Rules, Settings, Time, Timeouts,
 };
+use crate::database::{Database, DatabaseError};
 use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
 use crate::expiry;
 use crate::files::{InputStore, ResultRelay, Suppliers};
+use crate::log_history::LogHistory;
 use crate::services::{AwaitedNodes, UnopenedLanes};
 use crate::store::{Store, StoreError};
 use crate::streams::{LogCaps, LogStore, LogStoreError, Streams};
@@ -35,6 +37,10 @@ use crate::trust::Trust;
 /// How long clients of the Unix socket may delay the end of a `run` while they read their last
 /// answers.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How long the client of a job that may outlive its coordinator waits for a successor. YARN takes ten minutes to
+/// give up a silent ApplicationMaster.
+const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// The settings of a coordinator with a state directory.
 #[derive(Debug, Clone, Copy)]
@@ -54,12 +60,18 @@ pub struct StandingSettings {
 pub enum OpenError {
     #[error(transparent)]
     Store(#[from] StoreError),
-    #[error("jobs.db holds a damaged record: {0}")]
+    #[error("the database holds a damaged record: {0}")]
     Restore(#[from] RestoreError),
     #[error(transparent)]
     Logs(#[from] LogStoreError),
     #[error("cannot get a random number: {0}")]
     Random(getrandom::Error),
+    #[error(transparent)]
+    Database(#[from] DatabaseError),
+    #[error("cannot name the store of logs: {0}")]
+    LogId(std::io::Error),
+    #[error("{}", .0.message())]
+    Output(#[from] tonic::Status),
 }
 
 /// A handle to a running coordinator, which implements the gRPC services. Clones share the
@@ -70,6 +82,7 @@ pub struct Coordinator {
     pub(crate) settings: Settings,
     pub(crate) store: Store,
     pub(crate) streams: Streams,
+    pub(crate) log_history: LogHistory,
     pub(crate) inputs: InputStore,
     pub(crate) suppliers: Suppliers,
     pub(crate) results: ResultRelay,
@@ -97,6 +110,31 @@ impl Coordinator {
         Self::unstored(Settings { timeouts, policy: Policy::ONE_JOB })
     }
 
+    /// Does what [`Self::for_one_job`] does, for a job whose state is in a database that a successor can take over.
+    /// It carries on from what the database holds.
+    pub async fn for_lasting_job(
+        job: JobId,
+        node_timeout: Duration,
+        database: Database,
+    ) -> Result<Self, OpenError> {
+        let timeouts = Timeouts { node: node_timeout, orphan: SUCCESSOR_TIMEOUT };
+        let settings = Settings { timeouts, policy: Policy::ONE_JOB };
+        let streams = Streams::with_archive(job, database.clone()).await?;
+        let coordinator = Self::restore(
+            settings,
+            database,
+            streams,
+            Clock::start(),
+            |time| time,
+            Rules::default(),
+            None,
+        )?;
+        if coordinator.engine.job_summary(job).await.map_err(tonic::Status::from)?.is_none() {
+            coordinator.streams.job_over(job);
+        }
+        Ok(coordinator)
+    }
+
     /// Gives the next job this id in place of a random one.
     pub fn name_next_job(&self, job: JobId) {
         *self.next_job.lock().unwrap_or_else(PoisonError::into_inner) = Some(job);
@@ -115,26 +153,14 @@ impl Coordinator {
         let cluster = Cluster::new(settings, clock.now());
         Engine::new(cluster, settings, clock, store.clone(), None, notify_streams(streams.clone()))
             .start(inbox, Vec::new());
-        let (inputs, suppliers, results, unopened_lanes) = Default::default();
-        Self {
-            engine: handle,
-            settings,
-            store,
-            streams,
-            inputs,
-            suppliers,
-            results,
-            unopened_lanes,
-            awaited_nodes: AwaitedNodes::default(),
-            trust: None,
-            next_job: Arc::default(),
-        }
+        Self::new(handle, settings, store, streams, None)
     }
 
-    /// Starts a standing coordinator that carries on from the state in `dir`. The caller must have
-    /// locked that directory.
-    pub fn open(
-        dir: &Path,
+    /// Starts a standing coordinator that carries on from the state in the database. `state_dir` is its own
+    /// directory, and `data_dir` holds the logs and the uploaded files.
+    pub async fn open(
+        database: Database,
+        [state_dir, data_dir]: [&Path; 2],
         standing: StandingSettings,
         rules: Rules,
         trust: Trust,
@@ -142,44 +168,84 @@ impl Coordinator {
         let timeouts = Timeouts { node: standing.node_timeout, orphan: standing.orphan_timeout };
         let settings =
             Settings { timeouts, policy: Policy { caps: standing.caps, ..Policy::STANDING } };
+        let logs = LogStore::open(&data_dir.join("logs"), standing.log_caps)?;
+        let clock = Clock::start();
+        let log_history =
+            LogHistory::open(&database, &data_dir.join("logs"), &trust.address(), clock.now())
+                .await;
+        let log_history = log_history
+            .inspect_err(|error| tracing::warn!(%error, "`logs` may not report every gap"));
+        let history =
+            ClockHistory::open(database.clone(), state_dir, clock, timeouts.orphaned_after()).await;
+        let (streams, correct) = (Streams::new(logs.clone()), |stored| history.correct(stored));
+        let coordinator = Self::restore(
+            settings,
+            database,
+            streams.clone(),
+            clock,
+            correct,
+            rules,
+            Some(trust.clone()),
+        )?;
+        task::spawn(finish_expiry(coordinator.store.clone(), logs, streams));
+        task::spawn(expiry::run(history, coordinator.store.clone(), trust, standing.keep_jobs));
+        let inputs = InputStore::open(data_dir.join("files"), standing.cache_size);
+        Ok(Self { inputs, log_history: log_history.unwrap_or_default(), ..coordinator })
+    }
+
+    /// Starts the engine on what the database holds. `correct` converts a stored time to this clock.
+    fn restore(
+        settings: Settings,
+        database: Database,
+        streams: Streams,
+        clock: Clock,
+        correct: impl Fn(Time) -> Time,
+        rules: Rules,
+        trust: Option<Trust>,
+    ) -> Result<Self, OpenError> {
         let (handle, inbox) = engine::channel();
         let reporter = handle.clone();
         let (store, mut saved) =
-            Store::open(&dir.join("jobs.db"), move |outcomes| reporter.report_writes(outcomes))?;
-        let logs = LogStore::open(&dir.join("logs"), standing.log_caps)?;
-        let streams = Streams::new(logs.clone());
-
+            Store::open(database, move |outcomes| reporter.report_writes(outcomes))?;
         // A member has no specification, and the cluster announces it.
         let attached = |job: &mpictl_proto::v1::StoredJob| {
             Some((job.id.parse().ok()?, !job.spec.as_ref()?.detached))
         };
         let live: Vec<_> = saved.jobs.iter().filter_map(attached).collect();
-        let clock = Clock::start();
-        let history = ClockHistory::open(dir, clock, timeouts.orphaned_after());
-        saved.jobs.sort_by_key(|job| history.correct(Time(job.submitted_at_ms)));
+        saved.jobs.sort_by_key(|job| correct(Time(job.submitted_at_ms)));
         let epoch_id = getrandom::u64().map_err(OpenError::Random)?;
         let mut cluster = Cluster::restore(settings, saved, epoch_id, clock.now())?;
-        cluster.correct_times(|stored| history.correct(stored));
+        cluster.correct_times(correct);
         cluster.handle(Event::Rules(Box::new(rules)), clock.now());
         let listener = notify_streams(streams.clone());
-        Engine::new(cluster, settings, clock, store.clone(), Some(trust.clone()), listener)
+        Engine::new(cluster, settings, clock, store.clone(), trust.clone(), listener)
             .start(inbox, live);
-        task::spawn(finish_expiry(store.clone(), logs, streams.clone()));
-        task::spawn(expiry::run(history, store.clone(), trust.clone(), standing.keep_jobs));
-        let inputs = InputStore::open(dir.join("files"), standing.cache_size);
-        Ok(Self {
-            engine: handle,
+        Ok(Self::new(handle, settings, store, streams, trust))
+    }
+
+    fn new(
+        engine: EngineHandle,
+        settings: Settings,
+        store: Store,
+        streams: Streams,
+        trust: Option<Trust>,
+    ) -> Self {
+        let (log_history, inputs, suppliers, results, unopened_lanes, awaited_nodes, next_job) =
+            Default::default();
+        Self {
+            engine,
             settings,
             store,
             streams,
+            log_history,
             inputs,
-            suppliers: Suppliers::default(),
-            results: ResultRelay::default(),
-            unopened_lanes: UnopenedLanes::default(),
-            awaited_nodes: AwaitedNodes::default(),
-            trust: Some(trust),
-            next_job: Arc::default(),
-        })
+            suppliers,
+            results,
+            unopened_lanes,
+            awaited_nodes,
+            trust,
+            next_job,
+        }
     }
 
     /// Returns a transport that calls this coordinator directly, as `identity`, with no socket or

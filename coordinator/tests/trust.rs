@@ -26,7 +26,11 @@ mod rig {
         let listener = Trust::listen("127.0.0.1:0".parse().unwrap()).unwrap();
         let address = listener.local_addr().unwrap().to_string().parse().unwrap();
         let trust = match dir {
-            Some(dir) => Trust::open(dir, address, HOUR).unwrap(),
+            Some(dir) => {
+                let database =
+                    mpictl_coordinator::database::Database::open(&dir.join("state.db")).unwrap();
+                Trust::new(Key::generate().unwrap(), database, address, HOUR).unwrap()
+            }
             None => Trust::ephemeral(address).unwrap(),
         };
         let (served, routes) =
@@ -35,8 +39,8 @@ mod rig {
         trust
     }
 
-    pub fn admin(trust: &Trust) -> Credentials {
-        trust.admin_credentials("ada".parse().unwrap()).unwrap()
+    pub async fn admin(trust: &Trust) -> Credentials {
+        trust.admin_credentials("ada".parse().unwrap()).await.unwrap()
     }
 
     pub async fn token(trust: &Trust, user: Option<&str>, uses: u32) -> JoinToken {
@@ -117,7 +121,7 @@ async fn each_role_reaches_only_its_own_calls() {
     let user = join(&token(&trust, Some("bo"), 1).await, None).await.unwrap();
     let node = join(&token(&trust, None, 1).await, Some("n1")).await.unwrap();
     assert_eq!(user.identity(), Identity::User("bo".parse().unwrap()));
-    assert_eq!(codes(connect(&admin(&trust)).await.unwrap()).await, [Ok, Ok, Ok, No]);
+    assert_eq!(codes(connect(&admin(&trust).await).await.unwrap()).await, [Ok, Ok, Ok, No]);
     assert_eq!(codes(connect(&user).await.unwrap()).await, [Ok, Ok, No, No]);
     assert_eq!(codes(connect(&node).await.unwrap()).await, [No, No, No, Ok]);
     assert_eq!(codes(without_certificate(&user).await).await, [Unauthenticated; 4]);
@@ -126,7 +130,7 @@ async fn each_role_reaches_only_its_own_calls() {
 #[tokio::test]
 async fn another_ca_is_refused_in_both_directions() {
     let (ours, theirs) = (serve(None), serve(None));
-    let (member, stranger) = (admin(&ours), admin(&theirs));
+    let (member, stranger) = (admin(&ours).await, admin(&theirs).await);
     let (ca, certificate) = (member.ca_pem().to_owned(), stranger.certificate_pem());
     let forged =
         Credentials::new(member.address().clone(), ca, certificate, stranger.key().clone())
@@ -138,7 +142,8 @@ async fn another_ca_is_refused_in_both_directions() {
     );
 
     let real = token(&ours, None, 1).await;
-    let wrong_pin = JoinToken::new(real.address().clone(), admin(&theirs).pin(), *real.secret());
+    let wrong_pin =
+        JoinToken::new(real.address().clone(), admin(&theirs).await.pin(), *real.secret());
     assert!(refusal(join(&wrong_pin, Some("n1")).await).contains("not the pinned one"));
     join(&real, Some("n1")).await.expect("the secret was never sent, so its one use is left");
 }
@@ -158,7 +163,8 @@ async fn a_member_cannot_pose_as_the_coordinator() {
         .with_single_cert(chain.into(), node.key().expose_der())
         .unwrap();
     let listener = Trust::listen("127.0.0.1:0".parse().unwrap()).unwrap();
-    let victim = admin(&trust).at(listener.local_addr().unwrap().to_string().parse().unwrap());
+    let victim =
+        admin(&trust).await.at(listener.local_addr().unwrap().to_string().parse().unwrap());
     tokio::spawn(async move {
         tokio_rustls::TlsAcceptor::from(Arc::new(config)).accept(listener.accept().await?.0).await
     });
@@ -193,7 +199,7 @@ async fn a_node_name_belongs_to_one_key_across_restarts() {
     let first = join(&old_token, Some("n1")).await.unwrap();
 
     let trust = serve(Some(dir.path()));
-    let address = admin(&trust).address().clone();
+    let address = admin(&trust).await.address().clone();
     let (first, token) =
         (first.at(address.clone()), JoinToken::new(address, old_token.pin(), *old_token.secret()));
     assert!(refusal(join(&token, Some("n1")).await).contains("bound to another key"));
@@ -207,7 +213,7 @@ async fn a_node_name_belongs_to_one_key_across_restarts() {
 
 #[tokio::test]
 async fn garbage_and_stalled_handshakes_keep_nobody_out() {
-    let member = admin(&serve(None));
+    let member = admin(&serve(None)).await;
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
     let mut stalled = Vec::new();
@@ -275,7 +281,7 @@ async fn tls_1_2_is_refused() {
         &[0, 0, 2, 0xc0, 0x2b, 1, 0], // with one of that version's suites,
         &[0, 8, 0, 13, 0, 4, 0, 2, 8, 7], // which accepts Ed25519 signatures.
     ];
-    let mut socket = socket(&admin(&serve(None))).await;
+    let mut socket = socket(&admin(&serve(None)).await).await;
     socket.write_all(&hello.concat()).await.unwrap();
     let mut answer = Vec::new();
     socket.read_to_end(&mut answer).await.unwrap();
@@ -284,7 +290,7 @@ async fn tls_1_2_is_refused() {
 
 #[tokio::test]
 async fn dialling_tries_each_address_and_names_the_cause() {
-    let member = admin(&serve(None));
+    let member = admin(&serve(None)).await;
     let at = |address: String| member.clone().at(address.parse().unwrap());
     let closed = tokio::net::TcpSocket::new_v4().unwrap();
     closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
@@ -308,14 +314,14 @@ async fn dialling_tries_each_address_and_names_the_cause() {
 async fn the_directory_records_keys_and_creators_but_no_secret() {
     let dir = tempfile::tempdir().unwrap();
     let trust = serve(Some(dir.path()));
-    let (first, _second) = (admin(&trust), admin(&trust));
+    let (first, _second) = (admin(&trust).await, admin(&trust).await);
     let request = pb::CreateTokenRequest { user: None, uses: 2, ttl_ms: 3_600_000, admin: false };
     let mut client = tokens_client::TokensClient::new(connect(&first).await.unwrap());
     let token: JoinToken =
         client.create(request).await.unwrap().into_inner().token.parse().unwrap();
     let node = join(&token, Some("n1")).await.unwrap();
 
-    let db = rusqlite::Connection::open(dir.path().join("trust.db")).unwrap();
+    let db = rusqlite::Connection::open(dir.path().join("state.db")).unwrap();
     let query = "SELECT length(id), creator, uses, uses_left, (SELECT count(*) FROM principals),
         (SELECT key FROM principals WHERE role = 'node') FROM tokens";
     let row = db.query_row(query, [], |row| <(u8, String, u8, u8, u8, [u8; 32])>::try_from(row));
@@ -324,17 +330,13 @@ async fn the_directory_records_keys_and_creators_but_no_secret() {
         let bytes = std::fs::read(file.unwrap().path()).unwrap();
         assert!(memchr::memmem::find(&bytes, token.secret()).is_none());
     }
-
-    std::fs::remove_file(dir.path().join("ca.key")).unwrap();
-    let error = Trust::open(dir.path(), first.address().clone(), HOUR).err().unwrap();
-    assert!(error.to_string().contains("is missing"), "{error}");
 }
 
 #[tokio::test]
 async fn a_profile_survives_an_editor_and_its_errors_hide_the_key() {
     use std::os::unix::fs::MetadataExt;
     let (dir, trust) = (tempfile::tempdir().unwrap(), serve(None));
-    let (path, member) = (dir.path().join("new/profile.toml"), admin(&trust));
+    let (path, member) = (dir.path().join("new/profile.toml"), admin(&trust).await);
     member.save(&path).unwrap();
     assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o600);
     let text = std::fs::read_to_string(&path).unwrap();
@@ -349,6 +351,6 @@ async fn a_profile_survives_an_editor_and_its_errors_hide_the_key() {
     let error = load(text.replace("key = \"\"\"", "key = \"\"")).unwrap_err().to_string();
     assert!(error.contains("profile.toml") && error.contains("line "), "{error}");
     assert!(!error.contains(&key.lines().nth(1).unwrap()[24..40]), "{error}");
-    let swapped = load(text.replace(&key, &admin(&trust).key().expose_pem())).unwrap_err();
+    let swapped = load(text.replace(&key, &admin(&trust).await.key().expose_pem())).unwrap_err();
     assert!(swapped.to_string().contains("does not belong"), "{swapped}");
 }

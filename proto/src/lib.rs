@@ -26,4 +26,4 @@ macro_rules! redacted {
     )*};
 }
 
-redacted!(EnrolRequest, CreateTokenResponse, LinkResponse, Variable);
+redacted!(BackupHeader, EnrolRequest, CreateTokenResponse, LinkResponse, Variable);

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::hosting::Hosting;
 use crate::link::{self, ProviderLink};
-use crate::runtime::HostedCoordinator;
+use crate::runtime::{HostedCoordinator, LastingState};
 use crate::{ProviderError, Runtime};
 
 /// How long the coordinator waits for `run` to learn its address and dial.
@@ -54,9 +54,10 @@ impl CoordinatorSecret {
         &self,
         job: JobId,
         hosting: &Hosting,
+        lasting: Option<LastingState>,
         runtime: &dyn Runtime,
     ) -> Result<Arc<dyn HostedCoordinator>, ProviderError> {
-        let coordinator = runtime.host_coordinator(hosting, self.ca()?).await?;
+        let coordinator = runtime.host_coordinator(hosting, self.ca()?, lasting).await?;
         let user = self.user.parse().map_err(ProviderError::internal)?;
         coordinator.admit_user(user, MAX_ENROLMENTS, self.enrolment, MAX_DURATION).await?;
         coordinator.name_job(job);

@@ -69,7 +69,8 @@ pub trait RemoteJob: Send + Sync {
     fn live_route(&self) -> Result<(Route, JobId), ProviderError>;
 
     /// Returns a route to a coordinator in this process that answers for the ended job. Returns
-    /// `None` if the cluster still shows the job as live, after it has had time to learn otherwise.
+    /// `None` if the cluster still shows the job as live, after it has had time to learn otherwise. By then the
+    /// live route leads to any coordinator that has taken the job over.
     async fn ended_route(&self) -> Result<Option<(Route, JobId)>, ProviderError>;
 
     /// Says whether this account has never had a certificate for the job. Its coordinator cannot then

@@ -10,8 +10,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::ids::{JobId, NodeName, UserName};
+use mpictl_common::state_folder::StateFolder;
 use mpictl_common::transport::Route;
-use mpictl_common::trust::{Address, JoinToken, Key, Secret};
+use mpictl_common::trust::{Address, JoinToken, Key, Locator, Secret};
 use mpictl_common::units::Size;
 use mpictl_proto::v1::{Container, JobStatus, Remains};
 use tokio::net::TcpListener;
@@ -32,11 +33,12 @@ pub trait Runtime: Send + Sync {
     fn local_coordinator(&self) -> Arc<dyn LocalCoordinator>;
 
     /// Starts a coordinator in this process for one job, with `ca` as the key of its CA. Its port
-    /// is served until the process exits.
+    /// is served until the process exits. With `lasting`, it carries on from what that folder holds.
     async fn host_coordinator(
         &self,
         hosting: &Hosting,
         ca: Key,
+        lasting: Option<LastingState>,
     ) -> Result<Arc<dyn HostedCoordinator>, ProviderError>;
 
     /// Starts a coordinator in this process that answers questions about a job that has ended.
@@ -154,6 +156,14 @@ pub trait HostedCoordinator: Send + Sync {
     async fn remains(&self, status: JobStatus) -> Option<Remains>;
 }
 
+/// Where the coordinator of one job saves its state, so that a successor can take the job over.
+pub struct LastingState {
+    pub job: JobId,
+    pub folder: Arc<dyn StateFolder>,
+    /// A path on this host for the coordinator's working copy.
+    pub working_copy: PathBuf,
+}
+
 /// A listening socket.
 pub struct OpenPort {
     pub listener: TcpListener,
@@ -187,6 +197,8 @@ pub struct AgentOptions {
     pub stop_at_end_of_input: bool,
     /// After SIGTERM, the agent waits for the coordinator to end its jobs.
     pub stops_when_idle: bool,
+    /// Finds a coordinator that has taken over at another address.
+    pub locator: Option<Locator>,
     /// What the provider's container offers to the job.
     pub container: Option<Container>,
 }

@@ -16,6 +16,7 @@ use mpictl_coordinator::streams::LogCaps;
 use tracing::level_filters::LevelFilter;
 
 use super::daemon;
+use super::standby::{self, EtcdOptions};
 use crate::failure::Failure;
 use crate::profile::unix_user;
 use crate::run::options::local_path;
@@ -71,6 +72,12 @@ pub struct Coordinator {
     /// Start with an empty database in place of one that is missing from the state directory
     #[arg(long)]
     accept_lost_state: bool,
+    /// Start from this file of `mpictl backup`, unless it has been restored here before
+    #[arg(long, value_name = "FILE", value_parser = local_path())]
+    restore: Option<PathBuf>,
+    /// Keep output and uploaded files here, where every coordinator can reach them [default: --state-dir]
+    #[arg(long, value_name = "DIR", value_parser = local_path())]
+    shared_dir: Option<PathBuf>,
     /// Serve the read-only web page, at PORT on loopback or at IP:PORT
     #[arg(long, value_name = "ADDR", value_parser = http_address, num_args = 0..=1, default_missing_value = "7734")]
     web: Option<SocketAddr>,
@@ -79,6 +86,8 @@ pub struct Coordinator {
     metrics: Option<SocketAddr>,
     #[command(flatten)]
     logging: daemon::Logging,
+    #[command(flatten)]
+    etcd: EtcdOptions,
 }
 
 impl Coordinator {
@@ -93,6 +102,9 @@ impl Coordinator {
         let advertise = self.advertise.map(|text| Address::with_default_port(&text, listen.port()));
         let config = standing::Config {
             state_dir: self.state_dir,
+            shared_dir: self.shared_dir,
+            etcd: self.etcd.into_config()?,
+            restore: self.restore,
             listen,
             advertise: advertise
                 .transpose()
@@ -115,12 +127,19 @@ impl Coordinator {
         self.logging.start(LevelFilter::INFO)?;
         descriptors::raise_limit();
         let signalled = daemon::shutdown()?;
-        let shutdown = async |coordinator: &mpictl_coordinator::Coordinator| {
-            systemd::report_until(signalled, async || coordinator.is_healthy().await).await;
+        if config.etcd.is_some() {
+            standby::keep_process_name();
+        }
+        let shutdown = async |health: &standing::Health| {
+            systemd::report_until(signalled, async || health.is_good().await).await;
         };
         standing::serve(config, shutdown).await.map_err(|error| match error {
-            ServeError::StateDir(_) | ServeError::LostState(..) => Failure::refused(error),
-            ServeError::Policy(_) => Failure::usage(error),
+            ServeError::Replaced(_) => standby::start_again(&error),
+            ServeError::StateDir(_)
+            | ServeError::LostState(..)
+            | ServeError::WrongState(_)
+            | ServeError::Backup(_) => Failure::refused(error),
+            ServeError::Policy(_) | ServeError::EtcdFiles(_) => Failure::usage(error),
             _ => Failure::launcher(error),
         })
     }

@@ -3,6 +3,7 @@
 mod admin;
 mod agent;
 mod attach;
+mod backup;
 mod chapel;
 mod control;
 mod coordinator;
@@ -14,6 +15,7 @@ mod inspect;
 mod logs;
 mod manual;
 mod selection;
+mod standby;
 mod status;
 mod tokens;
 mod usage;
@@ -129,10 +131,13 @@ enum Command {
     /// Turn a user token into a profile
     #[command(after_help = "Example:\n  mpictl login --token-file analyst.token")]
     Login(tokens::Login),
+    /// Copy all that a running coordinator keeps into one file, for `coordinator --restore`
+    #[command(after_help = "Example:\n  mpictl backup cluster.backup")]
+    Backup(backup::Backup),
     /// Run a standing cluster's coordinator
     #[command(after_help = "Example:
   mpictl coordinator --state-dir /var/lib/mpictl --advertise head.example.org")]
-    Coordinator(coordinator::Coordinator),
+    Coordinator(Box<coordinator::Coordinator>),
     /// Offer this machine to a cluster as a node
     #[command(after_help = "Example:
   mpictl agent --token-file nodes.token --state-dir /var/lib/mpictl-agent --attr rack=r1")]
@@ -204,6 +209,7 @@ impl Command {
             Self::Detach(detach) => detach.execute(&profiles).await,
             Self::Status(status) => status.execute(&profiles).await,
             Self::Nodes(nodes) => nodes.execute(&profiles).await,
+            Self::Backup(backup) => backup.execute(&profiles).await,
             Self::Usage(usage) => usage.execute(&profiles).await,
             Self::Priority(priority) => priority.execute(&profiles).await,
             Self::Logs(logs) => logs.execute(&profiles).await,

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use mpictl_common::demand::{Roster, Wanted};
@@ -12,12 +13,13 @@ use mpictl_common::transport::Route;
 use mpictl_common::trust::{Address, Key, Secret};
 use mpictl_coordinator::Coordinator;
 use mpictl_coordinator::cluster::ProviderNews;
+use mpictl_coordinator::database::{Cipher, Database, FolderMirror};
 use mpictl_coordinator::trust::{Trust, own_address};
 use mpictl_proto::v1::{JobStatus, Remains};
 use mpictl_providers::ProviderError;
 use mpictl_providers::hosting::Hosting;
 use mpictl_providers::link::ProviderMessage;
-use mpictl_providers::runtime::{HostedCoordinator, OpenPort};
+use mpictl_providers::runtime::{HostedCoordinator, LastingState, OpenPort};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tonic::async_trait;
@@ -39,12 +41,25 @@ impl Hosted {
         process: ThisProcess,
         hosting: &Hosting,
         ca: Key,
+        lasting: Option<LastingState>,
     ) -> Result<Self, ProviderError> {
         let OpenPort { listener, port, address } = open_port(hosting)?;
         descriptors::raise_limit();
-        let trust = Trust::ephemeral_with(ca, address).map_err(ProviderError::internal)?;
-        let coordinator = Coordinator::for_one_job(hosting.node_timeout);
-        let wanted = coordinator.wanted().await.map_err(ProviderError::internal)?;
+        let (database, coordinator) = match lasting {
+            Some(lasting) => take_over(lasting, &ca, hosting.node_timeout).await?,
+            None => (
+                Database::in_memory().map_err(ProviderError::internal)?,
+                Coordinator::for_one_job(hosting.node_timeout),
+            ),
+        };
+        // A database that is mirrored may be busy for as long as its folder takes.
+        let trust =
+            task::blocking_or_inline(move || Trust::for_one_job(ca, database, address)).await;
+        let trust = trust.map_err(ProviderError::internal)?.map_err(ProviderError::internal)?;
+        let mut wanted = coordinator.wanted().await.map_err(ProviderError::internal)?;
+        if coordinator.only_job().await.map_err(ProviderError::internal)?.is_some() {
+            wanted.mark_changed();
+        }
         let (server, routes) = (trust.clone(), trust.add_services(coordinator.routes()));
         task::spawn(async move { task::fatal(server.serve(listener, routes).await) });
         Ok(Self { process, coordinator, trust, port, wanted })
@@ -128,6 +143,29 @@ impl HostedCoordinator for Hosted {
     async fn remains(&self, status: JobStatus) -> Option<Remains> {
         self.coordinator.export_job(status).await.ok()
     }
+}
+
+/// Starts a coordinator on the state that a folder holds, if it holds any.
+async fn take_over(
+    lasting: LastingState,
+    ca: &Key,
+    node_timeout: Duration,
+) -> Result<(Database, Coordinator), ProviderError> {
+    let LastingState { job, folder, working_copy } = lasting;
+    let open = async {
+        let (mirror, held) = FolderMirror::open(folder, Cipher::new(ca)?).await?;
+        let database = task::blocking(move || {
+            Database::take_over(&working_copy, Arc::new(mirror), held, Vec::new())
+        })
+        .await??;
+        Ok::<_, Box<dyn std::error::Error>>((
+            database.clone(),
+            Coordinator::for_lasting_job(job, node_timeout, database).await?,
+        ))
+    };
+    open.await.map_err(|error| {
+        ProviderError::internal(format!("cannot take over the job's state: {error}"))
+    })
 }
 
 /// Listens on the first free port that the settings allow, and works out how agents reach it.

@@ -17,7 +17,9 @@ use mpictl_common::verdict::EXIT_USAGE;
 use mpictl_coordinator::Coordinator;
 use mpictl_proto::v1::Remains;
 use mpictl_providers::hosting::Hosting;
-use mpictl_providers::runtime::{AgentOptions, HostedCoordinator, LocalCoordinator, OpenPort};
+use mpictl_providers::runtime::{
+    AgentOptions, HostedCoordinator, LastingState, LocalCoordinator, OpenPort,
+};
 use mpictl_providers::settings::Settings;
 use mpictl_providers::{AgentHost, PROVIDERS, ProviderError, RemoteJob, RemoteJobs, Runtime};
 use nix::sys::signal::Signal::{SIGUSR1, SIGUSR2};
@@ -65,8 +67,9 @@ impl Runtime for ThisProcess {
         &self,
         hosting: &Hosting,
         ca: Key,
+        lasting: Option<LastingState>,
     ) -> Result<Arc<dyn HostedCoordinator>, ProviderError> {
-        Ok(Arc::new(hosted::Hosted::open(self.clone(), hosting, ca).await?))
+        Ok(Arc::new(hosted::Hosted::open(self.clone(), hosting, ca, lasting).await?))
     }
 
     async fn recall_job(&self, job: JobId, remains: Remains) -> Result<Route, ProviderError> {
@@ -103,6 +106,7 @@ impl Runtime for ThisProcess {
             flat_logs: options.flat_log_dir.is_some(),
             log_dir: options.flat_log_dir,
             container: options.container,
+            locator: options.locator,
             stops_when_idle: options.stops_when_idle,
             give_up_joining: options.join_timeout,
             give_up_after: options.reconnect_timeout,

@@ -100,11 +100,13 @@ impl LogReader {
 
 /// Prints what is new of one piece of stored output, after a notice of any bytes that are gone before it.
 pub(super) async fn print_response(
-    pb::LogsResponse { attempt, piece, gone_bytes, received_at_ms }: pb::LogsResponse,
+    pb::LogsResponse { attempt, piece, gone_bytes, received_at_ms, missing }: pb::LogsResponse,
     offsets: &mut Offsets,
     printer: &Printer,
 ) {
-    let piece = piece.unwrap_or_default();
+    let Some(piece) = piece else {
+        return printer.print(vec![Chunk::notice(crate::console::prefixed(&missing))], || ()).await;
+    };
     let gone = (gone_bytes > 0).then(|| Chunk::notice(gone_notice(attempt, &piece, gone_bytes)));
     let mut chunk = offsets.admit(attempt, piece);
     if let Some(chunk) = &mut chunk {
@@ -125,6 +127,6 @@ fn gone_notice(attempt: u32, piece: &pb::Piece, bytes: u64) -> String {
     let attempt = if attempt > 1 { format!(" in attempt {attempt}") } else { String::new() };
     format!(
         "mpictl: {bytes} of rank {rank}'s {stream}{attempt} gone \
-         (the coordinator's logs were over a cap, or its disk was full)"
+         (the coordinator's logs were over a cap, its disk was full, or another coordinator took them)"
     )
 }

@@ -17,6 +17,7 @@ pub enum Write {
     /// `None` deletes the node.
     Node(NodeName, Option<Box<pb::StoredNode>>),
     Epoch(pb::StoredEpoch),
+    Term(u64),
 }
 
 #[derive(Clone)]
@@ -45,6 +46,8 @@ pub struct Disk {
     pub full_until: Ms,
     /// Until then, no write succeeds.
     pub broken_until: Ms,
+    /// Until then, no commit ends.
+    pub out_of_reach_until: Ms,
     committing: Vec<Write>,
     pub due: Option<Ms>,
     waiting: Vec<Write>,
@@ -86,7 +89,11 @@ impl Contents {
             Write::Job(id, record) => return self.save_job(id, record),
             Write::Node(name, Some(node)) => drop(self.nodes.insert(name, *node)),
             Write::Node(name, None) => drop(self.nodes.remove(&name)),
-            Write::Epoch(it) => self.epoch = pb::StoredEpoch { writes: self.epoch.writes, ..it },
+            Write::Epoch(it) => {
+                self.epoch =
+                    pb::StoredEpoch { writes: self.epoch.writes, term: self.epoch.term, ..it }
+            }
+            Write::Term(term) => self.epoch.term = self.epoch.term.max(term),
         }
         Ok(())
     }
@@ -139,7 +146,10 @@ impl Disk {
         self.waiting.extend(writes);
         if self.due.is_none() && !self.waiting.is_empty() {
             self.committing.append(&mut self.waiting);
-            self.due = Some(env.now + if env.kind.is_standing() { delay(&mut env.rng) } else { 0 });
+            self.due = Some(
+                env.now.max(self.out_of_reach_until)
+                    + if env.kind.is_standing() { delay(&mut env.rng) } else { 0 },
+            );
         }
     }
 
@@ -172,6 +182,9 @@ impl Disk {
                 Write::Job(id, _) => Some(Event::Saved(*id, self.try_write(write, env))),
                 Write::Node(name, _) => {
                     Some(Event::NodeSaved(name.clone(), self.try_write(write, env)))
+                }
+                &Write::Term(term) => {
+                    self.try_write(write, env).ok().and(Some(Event::TermSaved(term)))
                 }
                 Write::Epoch(_) => self.try_write(write, env).ok().and(None),
             });

@@ -23,6 +23,10 @@ pub enum Fault {
 
     CrashCoordinator(Ending),
     FreezeCoordinator,
+    /// The leader loses its store, and a standby takes over.
+    CutLeaderOff,
+    /// The same, and the leader is frozen meanwhile.
+    FreezeLeader,
     /// The store is left with its reserve.
     FillDisk,
     /// No write succeeds.
@@ -109,7 +113,12 @@ fn survivable(kind: Kind) -> Vec<Fault> {
     if kind.is_standing() {
         faults.extend([Ending::Reset, Ending::Silence].map(Fault::CrashCoordinator));
         faults.extend([Fault::FillDisk, Fault::BreakDisk, Fault::LengthenTimeouts, Fault::Drain]);
-        faults.extend([Fault::KillAgent, Fault::StopAgent]);
+        faults.extend([
+            Fault::KillAgent,
+            Fault::StopAgent,
+            Fault::CutLeaderOff,
+            Fault::FreezeLeader,
+        ]);
     }
     faults
 }

@@ -31,6 +31,11 @@ impl Simulation {
             Fault::Partition => env.network.partition(node, until),
             Fault::CrashCoordinator(ending) => coordinator.crash(until, ending, env),
             Fault::FreezeCoordinator => coordinator.freeze(until),
+            Fault::CutLeaderOff => coordinator.cut_off_from_store(until),
+            Fault::FreezeLeader => {
+                coordinator.freeze(until);
+                coordinator.cut_off_from_store(until);
+            }
             Fault::FillDisk => coordinator.disk.full_until = until,
             Fault::BreakDisk => coordinator.disk.broken_until = until,
             // A copy does not know the leases that were granted after it was made.

@@ -286,7 +286,7 @@ fn a_state_directory_that_is_in_use_newer_or_another_roles_is_refused() {
 
 #[test]
 fn a_state_directory_that_has_lost_a_database_is_refused_until_that_is_accepted() {
-    for (name, truncated) in [("jobs.db", false), ("jobs.db", true), ("trust.db", false)] {
+    for (name, truncated) in [("state.db", false), ("state.db", true)] {
         let sandbox = Sandbox::new();
         let mut cluster = Cluster::with_agents(&sandbox, 0);
         cluster.stop_coordinator(SIGKILL);
@@ -301,6 +301,17 @@ fn a_state_directory_that_has_lost_a_database_is_refused_until_that_is_accepted(
         cluster.set_options("--accept-lost-state");
         cluster.start_coordinator();
     }
+}
+
+#[test]
+fn a_state_directory_that_has_lost_its_key_is_refused() {
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 0);
+    cluster.stop_coordinator(SIGKILL);
+    let state = sandbox.root().join("coordinator");
+    fs::remove_file(state.join("ca.key")).unwrap();
+    let start = sandbox.client().mpictl(&format!("coordinator --listen {}", cluster.address));
+    start.arg("--state-dir").arg(&state).finish().assert_refused(&["ca.key", "is missing"]);
 }
 
 #[test]

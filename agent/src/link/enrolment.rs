@@ -42,7 +42,10 @@ pub async fn credentials(
     if let (None, Some(dir)) = (&saved, state_dir) {
         crate::store::forget_epoch(dir)?;
     }
-    let saved = saved.map(|saved| saved.at(token.address().clone()));
+    let saved = saved.map(|saved| {
+        let address = token.address().followed_by(saved.address());
+        saved.at(address)
+    });
 
     // The key is saved first, so that a crash after the token is spent does not lock us out.
     let key_file = state_dir.map(|dir| dir.join(KEY_FILE));

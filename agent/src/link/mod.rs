@@ -190,6 +190,10 @@ impl ControlLink {
             timeout(welcome_timeout, greeting).await.map_err(|_| silent(welcome_timeout))?;
         let (inbound, welcome) = greeted.map_err(|status| self.classify_status(&status))?;
 
+        if welcome.epoch.zip(last_epoch).is_some_and(|(new, last)| new.term < last.term) {
+            return Err(self.unreachable("another coordinator has taken over from it".into()));
+        }
+
         let heartbeat =
             Duration::from_millis(welcome.heartbeat_ms).clamp(FASTEST_HEARTBEAT, MAX_DURATION);
         shares.note_epoch(welcome.epoch);

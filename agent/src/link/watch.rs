@@ -10,12 +10,15 @@ use std::time::Duration;
 use mpictl_common::ids::AttemptId;
 use mpictl_common::lanes::Outbox;
 use mpictl_common::transport::{DialError, Route, Transport};
+use mpictl_common::trust::{Credentials, Locator};
 use mpictl_proto::v1::{Beat, FromNode, Leaving, News, ShareNews, from_node, news};
 use tokio::sync::{Mutex, watch};
 
 /// The shortest interval that a coordinator asks for. The agent uses it until a Welcome gives the
 /// real one.
 pub const FASTEST_HEARTBEAT: Duration = Duration::from_millis(100);
+
+const LOCATE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Values that the control link publishes and the shares watch. Clones share them.
 #[derive(Clone, Default)]
@@ -63,6 +66,20 @@ impl LinkWatch {
             let last = *renewals.borrow_and_update();
             let _ = renewals.wait_for(|at| *at != last).await;
             counted += self.heartbeat.borrow().unwrap_or(FASTEST_HEARTBEAT);
+        }
+    }
+
+    /// Looks for the coordinator's new address, for as long as each outage lasts.
+    pub async fn keep_locating(self, locator: Locator, credentials: Credentials) {
+        let mut links = self.current.subscribe();
+        loop {
+            let _ = links.wait_for(Option::is_none).await;
+            tokio::time::sleep(LOCATE_INTERVAL).await;
+            if links.borrow().is_none()
+                && let Some(address) = locator.locate().await
+            {
+                credentials.move_to(address);
+            }
         }
     }
 

@@ -9,7 +9,7 @@ pub const DEFAULT_PORT: u16 = 7733;
 
 const MAX_HOSTS: usize = 8;
 
-/// One to eight ways to reach the same coordinator, the preferred one first.
+/// One to eight ways to reach a coordinator or its standbys, the preferred one first.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Address(Vec<Host>);
 
@@ -36,6 +36,21 @@ impl Address {
             .filter(|hosts| hosts.len() <= MAX_HOSTS)
             .map(Self)
             .ok_or_else(|| AddressError(text.chars().take(80).collect()))
+    }
+
+    /// Returns these hosts, and after them those of `other` that are new, as far as there is room.
+    pub fn followed_by(&self, other: &Self) -> Self {
+        let new = other.0.iter().filter(|host| !self.0.contains(host));
+        Self(self.0.iter().chain(new).take(MAX_HOSTS).cloned().collect())
+    }
+
+    /// Joins the addresses of several coordinators. Each one's preferred host comes before the others' further
+    /// ones, since there may be no room for all.
+    pub fn joined_with(&self, others: &[Self]) -> Self {
+        let all = || [self].into_iter().chain(others);
+        let hosts =
+            (0..MAX_HOSTS).flat_map(|place| all().filter_map(move |address| address.0.get(place)));
+        hosts.fold(Self(Vec::new()), |joined, host| joined.followed_by(&Self(vec![host.clone()])))
     }
 
     /// Splits the address into one for each of its hosts.
@@ -102,6 +117,15 @@ impl fmt::Display for Address {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_coordinator_has_a_place_in_a_joined_address() {
+        let [a, b, c] =
+            ["a1,a2,a3,a4,a5", "b1,a2,b3,b4,b5", "c1"].map(|text| text.parse::<Address>().unwrap());
+        let names = |address: Address| address.names().collect::<Vec<_>>().join(" ");
+        assert_eq!(names(c.followed_by(&b).followed_by(&c)), "c1 b1 a2 b3 b4 b5");
+        assert_eq!(names(a.joined_with(&[b, c])), "a1 b1 c1 a2 a3 b3 a4 b4");
+    }
 
     #[test]
     fn hosts_take_the_default_port_and_ipv6_takes_brackets() {

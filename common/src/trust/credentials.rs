@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::SystemTime;
@@ -11,6 +11,7 @@ use rustls::ClientConfig;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::certificate::Principal;
 use super::{Address, Key, KeyHash, Tunnel, tls};
@@ -21,10 +22,13 @@ use crate::state_dir::write_private;
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// A coordinator's address and CA, with a certificate and the key that it certifies.
-/// Clones share the certificate, so all of them see a renewal.
+/// Clones share the certificate and the current address, so all of them see a renewal or a move.
 #[derive(Clone)]
 pub struct Credentials {
     address: Address,
+    current_address: Arc<RwLock<Address>>,
+    /// The term that a coordinator has last announced.
+    pub(super) term: watch::Sender<u64>,
     ca_pem: String,
     key: Key,
     pin: KeyHash,
@@ -92,7 +96,18 @@ impl Credentials {
             .map_err(|_| invalid("the key does not belong to the certificate"))?;
         let issued =
             Arc::new(RwLock::new(Arc::new(Issued { pem: certificate_pem, principal, tls })));
-        Ok(Self { address, ca_pem, key, pin, issued, file: None, tunnel: None })
+        let (current_address, term) = (Arc::new(address.clone().into()), watch::Sender::default());
+        Ok(Self {
+            address,
+            current_address,
+            term,
+            ca_pem,
+            key,
+            pin,
+            issued,
+            file: None,
+            tunnel: None,
+        })
     }
 
     /// Reads a profile. A renewed certificate is later written back to the same file.
@@ -130,7 +145,7 @@ impl Credentials {
     /// Writes the profile atomically with mode 0600, making its directory if need be.
     pub fn save(&self, path: &Path) -> Result<(), CredentialsError> {
         let profile = toml::to_string(&Profile {
-            address: self.address.to_string(),
+            address: self.current_address().to_string(),
             ca: self.ca_pem.clone(),
             certificate: self.certificate_pem(),
             key: self.key.expose_pem(),
@@ -157,13 +172,40 @@ impl Credentials {
         self.principal().identity
     }
 
+    /// Returns the address that the credentials were made or loaded with.
     pub fn address(&self) -> &Address {
         &self.address
     }
 
+    /// Returns the address that is dialled now.
+    pub fn current_address(&self) -> Address {
+        self.current_address.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Has all clones dial this address from now on, and saves it in the profile.
+    pub fn move_to(&self, address: Address) {
+        let mut current = self.current_address.write().unwrap_or_else(PoisonError::into_inner);
+        let has_moved = std::mem::replace(&mut *current, address) != *current;
+        drop(current);
+        if has_moved && let Err(error) = self.save_if_ours() {
+            tracing::debug!(%error, "cannot save the coordinator's address");
+        }
+    }
+
+    /// Saves the profile where it came from, unless a later login has replaced that file or it is another
+    /// user's. Replacing theirs, as root could, would lock them out of it.
+    pub(super) fn save_if_ours(&self) -> Result<(), CredentialsError> {
+        let is_ours = |file: &PathBuf| {
+            file.metadata().is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw())
+                && Self::load(file).is_ok_and(|saved| saved.key.hash() == self.key.hash())
+        };
+        let file = self.file.as_ref().and_then(|file| file.canonicalize().ok());
+        file.filter(is_ours).map_or(Ok(()), |file| self.save(&file))
+    }
+
     /// Returns the same credentials with a new address, for a coordinator that has moved.
     pub fn at(self, address: Address) -> Self {
-        Self { address, ..self }
+        Self { current_address: Arc::new(address.clone().into()), address, ..self }
     }
 
     pub fn expires(&self) -> SystemTime {

@@ -23,6 +23,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::address::Host;
+use super::announcement::Listener;
 use super::certificate::{SERVER_NAME, role_and_name};
 use super::{Address, ByteStream, Credentials, Tunnel, tls};
 use crate::task;
@@ -47,12 +48,16 @@ const SYN_INTERVAL: Duration = Duration::from_secs(1);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(80);
 
+const NO_LEADER: &str =
+    "a standby answers, but no coordinator leads; if this lasts, check that etcd has a quorum";
+
 /// Why one try failed. Later variants tell the user more, and the greatest is the one that is
 /// reported.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Failure {
     Dns(String),
     Unreachable(String),
+    NoLeader,
     Refused(String),
     NameTaken,
 }
@@ -64,6 +69,7 @@ impl Failure {
             Self::Dns(cause) | Self::Unreachable(cause) => {
                 DialError::Unreachable { address, cause }
             }
+            Self::NoLeader => DialError::Unreachable { address, cause: NO_LEADER.into() },
             Self::Refused(cause) => DialError::Refused { address, cause },
             Self::NameTaken => DialError::NameTaken { address, name: name.to_owned() },
         }
@@ -73,7 +79,8 @@ impl Failure {
 pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, DialError> {
     let identity = credentials.identity();
     let (tunnel, name) = (credentials.tunnel.as_ref(), role_and_name(&identity).1);
-    match dial(credentials.address(), tunnel, credentials.tls(), name).await {
+    let listener = Some(Listener::new(credentials));
+    match dial(&credentials.current_address(), tunnel, credentials.tls(), name, listener).await {
         Err(DialError::Refused { address, cause })
             if cause == EXPIRED && credentials.expires() > SystemTime::now() =>
         {
@@ -90,10 +97,11 @@ pub(super) async fn dial(
     tunnel: Option<&Tunnel>,
     config: Arc<ClientConfig>,
     name: &str,
+    listener: Option<Listener>,
 ) -> Result<Connection, DialError> {
     let connection = match tunnel {
         Some(tunnel) => dial_tunnel(tunnel, config).await,
-        None => dial_hosts(address, config).await,
+        None => dial_hosts(address, config, listener).await,
     };
     connection.map_err(|failure| failure.into_error(address, name))
 }
@@ -115,13 +123,23 @@ async fn first_host(
     first_of(attempts.collect()).await
 }
 
-async fn dial_hosts(address: &Address, config: Arc<ClientConfig>) -> Result<Connection, Failure> {
+async fn dial_hosts(
+    address: &Address,
+    config: Arc<ClientConfig>,
+    listener: Option<Listener>,
+) -> Result<Connection, Failure> {
     let stream = first_host(address, config).await?;
     let ip =
         |end: io::Result<SocketAddr>| end.map(|it| Some(it.ip().to_canonical())).map_err(explain);
     let socket = stream.get_ref().0;
     let (local_address, remote_address) = (ip(socket.local_addr())?, ip(socket.peer_addr())?);
-    let transport = speak_http2(stream, None).await.map_err(explain)?;
+    let transport = match listener {
+        Some(listener) => {
+            speak_http2(listener.guard(stream), None).await.map(|it| listener.listen_on(it))
+        }
+        None => speak_http2(stream, None).await,
+    };
+    let transport = transport.map_err(explain)?;
     Ok(Connection { transport, local_address, remote_address })
 }
 
@@ -244,6 +262,7 @@ fn explain(error: io::Error) -> Failure {
             "its certificate is not that of this cluster's coordinator; check the address"
         }
         Error::AlertReceived(Alert::AccessDenied) => return Failure::NameTaken,
+        Error::AlertReceived(Alert::InternalError) => return Failure::NoLeader,
         Error::AlertReceived(Alert::CertificateRevoked) => crate::transport::REVOKED,
         Error::AlertReceived(Alert::CertificateExpired) => EXPIRED,
         Error::AlertReceived(

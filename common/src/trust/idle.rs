@@ -22,7 +22,7 @@ pub struct IdleConnection(TlsStream<TcpStream>);
 impl IdleConnection {
     /// Makes one try at a connection, which breaks once the peer's host has not answered for `timeout`.
     pub async fn open(credentials: &Credentials, timeout: Duration) -> Result<Self, DialError> {
-        let (address, identity) = (credentials.address(), credentials.identity());
+        let (address, identity) = (&credentials.current_address(), credentials.identity());
         let stream = dial::open_tls(address, credentials.tls(), role_and_name(&identity).1).await?;
         let interval = (timeout / PROBES).clamp(PROBE_INTERVALS.0, PROBE_INTERVALS.1);
         let socket = SockRef::from(stream.get_ref().0);

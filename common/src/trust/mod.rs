@@ -5,12 +5,14 @@
 //! of its CA, never by the address that was dialled.
 
 mod address;
+mod announcement;
 pub mod certificate;
 mod credentials;
 mod dial;
 mod enrol;
 mod idle;
 mod key;
+mod locator;
 mod renewal;
 pub mod tls;
 mod token;
@@ -18,11 +20,13 @@ mod token_source;
 mod tunnel;
 
 pub use address::{Address, AddressError, DEFAULT_PORT};
+pub use announcement::Announcement;
 pub use credentials::{Credentials, CredentialsError};
 pub(crate) use dial::connect;
 pub use enrol::{enrol, enrol_through};
 pub use idle::IdleConnection;
 pub use key::{Key, KeyHash};
+pub use locator::Locator;
 pub use token::{JoinToken, Secret, TokenError};
 pub use token_source::{TokenSourceError, read_token};
 pub use tunnel::{ByteStream, Tunnel};

@@ -1,6 +1,5 @@
 //! Keeps a certificate from expiring. The key stays the same, and open connections are not touched.
 
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use mpictl_proto::v1::RenewRequest;
@@ -29,26 +28,23 @@ impl Credentials {
         if !self.replace_certificate(renewed.into_inner().certificate_pem)? {
             return Ok(());
         }
-        // Replacing another user's file, as root could, would lock them out of it.
-        let ours = |file: &&std::path::Path| {
-            file.metadata().is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw())
-        };
-        match self.file.as_deref().filter(ours) {
-            Some(file) => Ok(self.save(&file.canonicalize()?)?),
-            None => Ok(()),
-        }
+        Ok(self.save_if_ours()?)
     }
 
-    /// Renews the certificate whenever that is due, and never returns. Its waits have jitter, so
-    /// peers that enrolled together renew at different times.
+    /// Renews the certificate whenever that is due, and follows a change of the leading coordinator. It never returns.
     pub async fn keep_fresh(self) {
+        tokio::join!(self.keep_renewing(), self.follow_leader());
+    }
+
+    /// Its waits have jitter, so peers that enrolled together renew at different times.
+    async fn keep_renewing(&self) {
         loop {
             let principal = self.principal();
             let retry = (principal.life / 30).clamp(Duration::from_millis(200), LONGEST_SLEEP);
             sleep(principal.renewal_in().min(LONGEST_SLEEP) + retry.mul_f64(0.5 + fastrand::f64()))
                 .await;
             if self.principal().renewal_in().is_zero() {
-                let renewal = async { self.renew_if_due(connect(&self).await?.transport).await };
+                let renewal = async { self.renew_if_due(connect(self).await?.transport).await };
                 if let Err(error) = renewal.await {
                     tracing::warn!(%error, "cannot renew the certificate; trying again later");
                 }

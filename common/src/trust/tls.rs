@@ -43,6 +43,15 @@ pub fn tune(socket: &TcpStream) -> io::Result<()> {
     SockRef::from(socket).set_tcp_keepalive(&probes)
 }
 
+/// Opens a tuned TCP connection to the first host of an address.
+pub async fn open_socket(address: &super::Address) -> io::Result<TcpStream> {
+    let found =
+        crate::task::lookup_host(address.names().next().unwrap_or_default(), address.port())
+            .await?;
+    let socket = TcpStream::connect(&found[..]).await?;
+    tune(&socket).map(|()| socket)
+}
+
 /// Makes the settings of a client that accepts only a coordinator whose CA has the pinned key.
 /// `certified` is the client's own certificate and key, which a peer that is still enrolling lacks.
 pub fn client_config(

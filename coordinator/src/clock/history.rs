@@ -1,23 +1,23 @@
-//! Keeps `clock.json`, a standing coordinator's record of what its clocks have read. With it, no
+//! Keeps a standing coordinator's record of what its clocks have read. With it, no
 //! single reading decides that something has expired.
 
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 use std::time::Duration;
-use std::{fs, io};
 
-use mpictl_common::state_dir::write_private;
-use mpictl_common::task;
 use mpictl_common::units::show_duration;
+use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 
 use super::timeline::Timeline;
 use super::{Clock, wall_clock_ms};
 use crate::cluster::Time;
+use crate::database::{Database, DatabaseError};
 
-/// The file is written at least this often. Running time since the last write is lost at a stop.
+/// The history is stored at least this often. Running time since the last write is lost at a stop.
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The content of the file.
+/// What is stored, as JSON.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Timelines {
     /// The engine's [`Clock`], which gives jobs their times.
@@ -27,10 +27,10 @@ struct Timelines {
 }
 
 pub struct ClockHistory {
-    file: PathBuf,
+    database: Database,
     timelines: Timelines,
     clock: Clock,
-    /// When the clocks were last read, and when the file was last written, by `clock`.
+    /// When the clocks were last read, and when the history was last stored, by `clock`.
     read_at: Time,
     saved_at: Time,
     /// The longest time without a coordinator that is believed.
@@ -38,15 +38,21 @@ pub struct ClockHistory {
 }
 
 impl ClockHistory {
-    /// Reads the history in `dir`, and records this start. A history that is missing or damaged
-    /// begins again, which only delays expiry.
-    pub fn open(dir: &Path, clock: Clock, longest_outage: Duration) -> Self {
+    /// Reads the history, and records this start. One that is missing or damaged begins again, which only delays
+    /// expiry. An older layout kept it in a file in `dir`, which is taken over.
+    pub async fn open(
+        database: Database,
+        dir: &Path,
+        clock: Clock,
+        longest_outage: Duration,
+    ) -> Self {
         let (file, now) = (dir.join("clock.json"), clock.start_time);
-        let read = fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
-        let mut timelines: Timelines = read.unwrap_or_else(|error: io::Error| {
-            if error.kind() != io::ErrorKind::NotFound {
-                tracing::warn!(%error, "cannot read clock.json, so nothing expires for a while");
-            }
+        let stored = database.write_async(|db| {
+            db.query_row("SELECT history FROM clock", [], |row| row.get(0)).optional()
+        });
+        let text = fs::read_to_string(&file).ok().or(stored.await.ok().flatten());
+        let mut timelines: Timelines = text.map_or(Ok(Timelines::default()), |text| serde_json::from_str(&text)).unwrap_or_else(|error| {
+            tracing::warn!(%error, "cannot read the clock's history, so nothing expires for a while");
             Timelines::default()
         });
         if let Some(last) = timelines.system.last_reading()
@@ -59,13 +65,14 @@ impl ClockHistory {
         }
         timelines.jobs.begin(now);
         timelines.system.begin(now);
-        if let Err(error) = save(&file, &timelines) {
-            tracing::warn!(%error, "cannot write clock.json");
+        match save(&database, &timelines).await {
+            Ok(()) => drop(fs::remove_file(file)),
+            Err(error) => tracing::warn!(%error, "cannot store the clock's history"),
         }
-        Self { file, timelines, clock, read_at: now, saved_at: now, longest_outage }
+        Self { database, timelines, clock, read_at: now, saved_at: now, longest_outage }
     }
 
-    /// Reads the clocks. It writes the file if the system's clock was set, or if `save_within` has
+    /// Reads the clocks. It stores the history if the system's clock was set, or if `save_within` has
     /// passed since the last write.
     pub async fn update(&mut self, save_within: Duration) {
         let now = self.clock.now();
@@ -79,11 +86,9 @@ impl ClockHistory {
         }
         if expected.is_some() || now >= self.saved_at + save_within.min(SAVE_INTERVAL) {
             self.saved_at = now;
-            let (file, timelines) = (self.file.clone(), self.timelines.clone());
-            let saved = task::blocking(move || save(&file, &timelines)).await;
             // The store reports a disk that is full, and the next write makes up for this one.
-            if let Err(error) = saved.unwrap_or_else(|error| Err(error.into())) {
-                tracing::debug!(%error, "cannot write clock.json");
+            if let Err(error) = save(&self.database, &self.timelines).await {
+                tracing::debug!(%error, "cannot store the clock's history");
             }
         }
     }
@@ -104,8 +109,10 @@ impl ClockHistory {
     }
 }
 
-fn save(file: &Path, timelines: &Timelines) -> io::Result<()> {
-    write_private(file, &serde_json::to_vec(timelines)?)
+async fn save(database: &Database, timelines: &Timelines) -> Result<(), DatabaseError> {
+    let text = serde_json::to_string(timelines).unwrap_or_default();
+    let replace = "INSERT OR REPLACE INTO clock (rowid, history) VALUES (1, ?1)";
+    database.write_async(move |db| db.execute(replace, [text]).map(drop)).await
 }
 
 /// Says how `reading` differs from `expected`, as in `2h later`.

@@ -11,6 +11,10 @@
 //! | After a restore | every node has answered and a short lease has run out, or else the longest lease has |
 //!
 //! A node has answered once it has said Hello and has torn down the shares that are over.
+//!
+//! The epoch's term tells a coordinator from one that it took over from. A node that knows a later term is turned
+//! away, and the coordinator tries to store a term above that. If it started from a backup, that succeeds and the
+//! node is welcome. If it has been replaced, the store refuses.
 
 use std::collections::BTreeSet;
 
@@ -23,6 +27,9 @@ use super::{Time, Timeouts};
 /// The most restores that are counted. A node that claims more is not believed. With this many, attempt
 /// numbers still fit their type.
 pub const MAX_RESTORES: u32 = 100_000;
+
+/// A node that claims a later term than this is not believed.
+const MAX_TERM: u64 = 1 << 48;
 
 /// A coordinator that stores nothing has the default, and never finds a restore.
 #[derive(Default)]
@@ -57,7 +64,12 @@ impl Epoch {
         let (lost, others): (Vec<_>, Vec<_>) = nodes.partition(|node| node.is_lost());
         let names = |nodes: Vec<&Node>| nodes.into_iter().map(|it| it.name().clone()).collect();
         Self {
-            current: pb::Epoch { id, restores: stored.restores, writes: stored.writes },
+            current: pb::Epoch {
+                id,
+                restores: stored.restores,
+                writes: stored.writes,
+                term: stored.term,
+            },
             writes_at_start: stored.writes,
             started_at: now,
             unheard: names(others),
@@ -79,9 +91,20 @@ impl Epoch {
     }
 
     pub fn stored(&self) -> pb::StoredEpoch {
-        let pb::Epoch { restores, writes, .. } = self.current;
+        let pb::Epoch { restores, writes, term, .. } = self.current;
         let awaits_nodes = matches!(self.roll_call, RollCall::AfterRestore { .. });
-        pb::StoredEpoch { restores, writes, awaits_nodes }
+        pb::StoredEpoch { restores, writes, awaits_nodes, term }
+    }
+
+    /// Returns the term that must be stored before a node that was told `seen` can be welcomed, if there is one.
+    pub fn term_needed_for(&self, seen: Option<pb::Epoch>) -> Option<u64> {
+        seen.map(|seen| seen.term)
+            .filter(|term| (self.current.term + 1..MAX_TERM).contains(term))
+            .map(|term| term + 1)
+    }
+
+    pub fn term_saved(&mut self, term: u64) {
+        self.current.term = self.current.term.max(term);
     }
 
     /// Counts a write of a job that has succeeded.

@@ -70,6 +70,10 @@ pub enum Event {
     Saved(JobId, Result<(), String>),
     /// The outcome of the node's one outstanding [`Effect::SaveNode`] or [`Effect::ForgetNode`].
     NodeSaved(NodeName, Result<(), String>),
+    /// A Hello with this epoch did not become a link.
+    TurnedAway(Option<pb::Epoch>),
+    /// An [`Effect::SaveTerm`] has succeeded.
+    TermSaved(u64),
     Provider(ProviderNews),
     /// The agents will be this fixed set. This must come before the job is submitted.
     Expect(Roster),
@@ -110,9 +114,11 @@ pub enum Effect {
     ForgetNode(NodeName),
     /// Everything asked of the node so far is stored, or it could not be for this cause.
     AnswerNode(NodeName, Result<(), String>),
-    /// Store all of this but `writes`, which the store counts. It needs no answer: if it is lost, the
+    /// Store all of this but `term` and `writes`, which the store counts. It needs no answer: if it is lost, the
     /// nodes tell the next coordinator.
     SaveEpoch(pb::StoredEpoch),
+    /// Raise the stored term to this, and answer with [`Event::TermSaved`] if that succeeds.
+    SaveTerm(u64),
     /// A node with no state is lost, so another agent may take its name.
     FreeName(NodeName),
     /// Everything asked of the job so far is stored, so those who asked may be answered.

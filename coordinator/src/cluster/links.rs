@@ -39,12 +39,15 @@ impl Cluster {
     /// down yet, and a link would renew the lease that the job is waiting out.
     ///
     /// An agent may outlive its provider's word by seconds. A job that was placed on it would be lost.
+    ///
+    /// A node may know a later term, so that this coordinator may have been replaced.
     pub fn turns_away(&self, name: &NodeName, hello: &Hello) -> bool {
         let loss_is_unstored = |id: &AttemptId| {
             self.jobs.get(id.job).is_some_and(|job| !job.is_stored() && job.relies_on_leases())
         };
         let is_lost = self.context.nodes.get(name).is_some_and(Node::is_lost);
-        self.context.nodes.is_overtaken(name, hello)
+        self.context.epoch.term_needed_for(hello.last_epoch).is_some()
+            || self.context.nodes.is_overtaken(name, hello)
             || self.context.nodes.is_given_up(name, hello)
             || (is_lost && hello.shares.iter().any(loss_is_unstored))
     }

@@ -214,6 +214,12 @@ impl Cluster {
                 let answer = self.context.nodes.saved(&node, result, now);
                 self.context.effects.extend(answer.map(|it| Effect::AnswerNode(node, it)));
             }
+            Event::TurnedAway(seen) => {
+                self.context
+                    .effects
+                    .extend(self.context.epoch.term_needed_for(seen).map(Effect::SaveTerm));
+            }
+            Event::TermSaved(term) => self.context.epoch.term_saved(term),
             Event::Provider(news) => self.hear_provider(&news),
             Event::Expect(roster) => self.context.nodes.expect(roster),
             Event::Dismiss => self.dismiss_roster(),

@@ -292,6 +292,7 @@ impl Engine {
         // Whatever is still to be sent was meant for the old link, so it goes out first.
         self.drain_effects();
         if self.cluster.turns_away(&node, &hello) {
+            self.apply(Event::TurnedAway(hello.last_epoch));
             return None;
         }
         let id = self.links.insert(node.clone(), link);

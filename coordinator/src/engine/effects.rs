@@ -37,6 +37,7 @@ impl Engine {
                 WriteOutcome::Saved(job, result) => self.apply(Event::Saved(job, result)),
                 WriteOutcome::NodeSaved(node, result) => self.apply(Event::NodeSaved(node, result)),
                 WriteOutcome::EndFound(job, verdict) => self.apply(Event::EndFound(job, verdict)),
+                WriteOutcome::TermSaved(term) => self.apply(Event::TermSaved(term)),
                 WriteOutcome::Expired(job) => (self.publish)(LifecycleEvent::JobExpired(job)),
             }
         }
@@ -66,6 +67,7 @@ impl Engine {
                 }
                 writes.push(Write::SaveEpoch(epoch));
             }
+            Effect::SaveTerm(term) => writes.push(Write::SaveTerm(term)),
             Effect::ForgetNode(node) => writes.push(Write::DeleteNode(node)),
             Effect::Send(node, message) => {
                 // A node that is this far behind gets everything again on a new link.

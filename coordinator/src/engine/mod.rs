@@ -125,6 +125,10 @@ impl Engine {
                 count = inbox.recv_many(&mut commands, MAX_QUEUED_COMMANDS) => if count == 0 { return },
                 () = tokio::time::sleep_until(wake), if deadline.is_some() => {}
             }
+            // A coordinator that may have been replaced must renew no lease. Its process is about to step down.
+            if self.store.database().is_some_and(|database| !database.is_ours()) {
+                return std::future::pending().await;
+            }
             self.due = deadline;
             for command in commands.drain(..) {
                 self.execute(command);

@@ -131,7 +131,7 @@ async fn wait_until_saved(receipt: SaveReceipt, what: &str) -> Result<(), Status
         receipt.await.map_err(|_| Status::unavailable("the coordinator is shutting down"))?;
     outcome.map_err(|cause| {
         Status::resource_exhausted(format!(
-            "the coordinator cannot store {what} ({cause}); free space in its state directory"
+            "the coordinator cannot store {what} ({cause}); free space in its state directory, or in etcd if it uses that"
         ))
     })
 }

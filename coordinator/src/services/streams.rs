@@ -78,6 +78,12 @@ impl Streams for Coordinator {
             )));
         }
         self.audit(&caller, "logs", job);
-        self.streams.logs(job, request).map(Response::new)
+        let missing = self.log_history.missing(&summary);
+        let missing = missing.map(|missing| Ok(pb::LogsResponse { missing, ..Default::default() }));
+        let logs = self.streams.logs(job, request)?;
+        Ok(Response::new(Box::pin(futures_util::StreamExt::chain(
+            tokio_stream::iter(missing),
+            logs,
+        ))))
     }
 }

@@ -1,14 +1,12 @@
-//! Keeps the records of jobs and nodes: in SQLite for a standing coordinator, and in memory for one
-//! inside `run`.
+//! Keeps the records of jobs and nodes: in the database, or in memory for a coordinator that nothing outlives.
 
 mod memory;
+mod records;
 mod reserve;
-mod schema;
 mod usage;
 mod writer;
 
 use std::ops::RangeInclusive;
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use mpictl_common::ids::{JobId, UserName};
@@ -18,11 +16,12 @@ use rusqlite::Connection;
 use tonic::Status;
 
 use self::memory::MemoryStore;
+pub use self::records::StoreError;
 use self::reserve::Reserve;
-pub use self::schema::StoreError;
 use self::usage::UserUsage;
 pub use self::writer::{Write, WriteOutcome};
 use crate::cluster::{JobQuery, SavedState, Time};
+use crate::database::Database;
 
 /// A handle to the records. Clones share them.
 #[derive(Clone)]
@@ -31,6 +30,7 @@ pub enum Store {
     /// Writes go to the writer's thread. Reads have their own connection, so they never wait for a
     /// commit.
     Disk {
+        database: Database,
         writes: mpsc::Sender<Vec<Write>>,
         reader: Arc<Mutex<Connection>>,
     },
@@ -46,18 +46,23 @@ impl Store {
         Self::Memory(Arc::new(Mutex::new(MemoryStore::with_ended_job(ended))))
     }
 
-    /// Opens the database, and returns what the last coordinator saved. `report` is called on the
+    /// Starts to use the database, and returns what the last coordinator saved. `report` is called on the
     /// writer's thread with the outcomes of each commit.
     pub fn open(
-        path: &Path,
+        database: Database,
         report: impl Fn(Vec<WriteOutcome>) + Send + 'static,
     ) -> Result<(Self, SavedState), StoreError> {
-        let (writer, reader) = (schema::open(path)?, schema::open(path)?);
-        let saved = schema::load(&reader)?;
-        let reserve =
-            Reserve::open(&path.with_extension("reserve")).map_err(StoreError::Reserve)?;
-        let writes = writer::start(writer, reserve, report)?;
-        Ok((Self::Disk { writes, reader: Arc::new(Mutex::new(reader)) }, saved))
+        let reader = database.reader()?;
+        let saved = records::load(&reader)?;
+        let reserve = Reserve::open(&database.path().with_extension("reserve"))
+            .map_err(StoreError::Reserve)?;
+        let writes = writer::start(database.clone(), reserve, report)?;
+        Ok((Self::Disk { database, writes, reader: Arc::new(Mutex::new(reader)) }, saved))
+    }
+
+    /// Returns the database, if there is one.
+    pub fn database(&self) -> Option<&Database> {
+        if let Self::Disk { database, .. } = self { Some(database) } else { None }
     }
 
     /// Commits the writes together, without waiting. Returns the outcomes that are known at once,
@@ -85,11 +90,11 @@ impl Store {
     ) -> Result<Option<pb::JobStatus>, Status> {
         match self {
             Self::Disk { reader, .. } => {
-                read(reader, move |db| schema::ended(db, id, with_shares)).await
+                read(reader, move |db| records::ended(db, id, with_shares)).await
             }
             Self::Memory(memory) => {
                 let found = lock(memory).find(id).cloned();
-                Ok(if with_shares { found } else { found.as_ref().map(schema::summary) })
+                Ok(if with_shares { found } else { found.as_ref().map(records::summary) })
             }
         }
     }
@@ -100,7 +105,7 @@ impl Store {
         let memory = match self {
             _ if !job_filter::admits_ended(query.filter()) => return Ok((Vec::new(), 0)),
             Self::Disk { reader, .. } => {
-                return read(reader, move |db| schema::latest_ended(db, &query)).await;
+                return read(reader, move |db| records::latest_ended(db, &query)).await;
             }
             Self::Memory(memory) => lock(memory),
         };
@@ -110,7 +115,8 @@ impl Store {
                 && query.passes_whole(job)
         });
         let mut passing = passing.skip(query.ended_from.skip);
-        let latest = passing.by_ref().take(query.request.ended_limit as usize).map(schema::summary);
+        let latest =
+            passing.by_ref().take(query.request.ended_limit as usize).map(records::summary);
         Ok((latest.collect(), passing.count() as u64))
     }
 
@@ -124,7 +130,7 @@ impl Store {
     /// false.
     pub async fn is_known_absent(&self, id: JobId) -> bool {
         let Self::Disk { reader, .. } = self else { return false };
-        read(reader, move |db| schema::contains(db, id)).await.is_ok_and(|held| !held)
+        read(reader, move |db| records::contains(db, id)).await.is_ok_and(|held| !held)
     }
 
     /// Finds the job that an earlier copy of this request made.
@@ -138,7 +144,7 @@ impl Store {
             Self::Memory(it) => return Ok(lock(it).job_of_request(user.as_str(), request_id)),
         };
         let (user, request_id) = (user.clone(), request_id.to_owned());
-        read(reader, move |db| schema::job_of_request(db, &user, &request_id)).await
+        read(reader, move |db| records::job_of_request(db, &user, &request_id)).await
     }
 }
 

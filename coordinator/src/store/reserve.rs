@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use rusqlite::ErrorCode;
+use crate::database::DatabaseError;
 
 /// The size of the reserve. The end of a small job takes about 20 KiB of it until the next checkpoint.
 const MOST_BYTES: u64 = 16 << 20;
@@ -54,11 +54,11 @@ impl Reserve {
     /// Runs `write`, and again with more of the reserve given up for as long as it finds no room.
     pub fn spend_on<T>(
         &mut self,
-        mut write: impl FnMut() -> rusqlite::Result<T>,
-    ) -> rusqlite::Result<T> {
+        mut write: impl FnMut() -> Result<T, DatabaseError>,
+    ) -> Result<T, DatabaseError> {
         loop {
             let result = write();
-            if !result.as_ref().is_err_and(may_be_full) || self.steps_held == 0 {
+            if !result.as_ref().is_err_and(DatabaseError::may_be_full) || self.steps_held == 0 {
                 return result;
             }
             self.steps_held -= 1;
@@ -67,9 +67,4 @@ impl Reserve {
             }
         }
     }
-}
-
-/// Whether more room might cure the error. SQLite reports a full quota as a failure of I/O.
-pub fn may_be_full(error: &rusqlite::Error) -> bool {
-    matches!(error.sqlite_error_code(), Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
 }

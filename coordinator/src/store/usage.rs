@@ -117,7 +117,10 @@ mod tests {
     #[test]
     fn merging_old_rows_changes_no_total_and_a_span_takes_its_part() {
         let dir = tempfile::tempdir().unwrap();
-        let db = crate::store::schema::open(&dir.path().join("jobs.db")).unwrap();
+        let db = crate::database::Database::open(&dir.path().join("state.db"))
+            .unwrap()
+            .reader()
+            .unwrap();
         let record = |started, ended| {
             let booked = Some(pb::ResourceTime { core_seconds: 8.0, ..Default::default() });
             let job = pb::JobStatus {

@@ -1,4 +1,4 @@
-//! The one thread that writes `jobs.db`. Whatever arrives during one commit goes into the next, so
+//! The one thread that writes jobs and nodes to the database. Whatever arrives during one commit goes into the next, so
 //! many jobs share each wait for the disk.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -9,9 +9,10 @@ use mpictl_common::{task, verdict};
 use mpictl_proto::v1 as pb;
 use rusqlite::{Connection, ErrorCode};
 
-use super::reserve::{Reserve, may_be_full};
-use super::{schema, usage};
+use super::reserve::Reserve;
+use super::{records, usage};
 use crate::cluster::{Record, Time};
+use crate::database::{Database, DatabaseError};
 
 /// The write-ahead log is emptied after this long without a write. An ended job's environment stays
 /// in the log until then, and emptying it costs as much as a few commits.
@@ -31,6 +32,7 @@ pub enum Write {
     SaveNode(NodeName, Box<pb::StoredNode>),
     DeleteNode(NodeName),
     SaveEpoch(pb::StoredEpoch),
+    SaveTerm(u64),
     /// Delete jobs that ended before this.
     Expire(Time),
 }
@@ -39,13 +41,14 @@ pub enum Write {
 pub enum WriteOutcome {
     Saved(JobId, Result<(), String>),
     NodeSaved(NodeName, Result<(), String>),
+    TermSaved(u64),
     Expired(JobId),
     EndFound(JobId, Option<pb::Verdict>),
 }
 
 /// Starts the writer's thread, and returns its queue. The thread ends when every sender is dropped.
 pub fn start(
-    mut db: Connection,
+    db: Database,
     mut reserve: Reserve,
     report: impl Fn(Vec<WriteOutcome>) + Send + 'static,
 ) -> std::io::Result<mpsc::Sender<Vec<Write>>> {
@@ -64,18 +67,18 @@ pub fn start(
                         unerased_since.get_or_insert_with(Instant::now);
                     }
                     let asked: Vec<_> = batch.iter().filter_map(Write::job_to_look_up).collect();
-                    let mut outcomes = commit_what_fits(&mut db, &mut reserve, batch);
+                    let mut outcomes = commit_what_fits(&db, &mut reserve, batch);
                     outcomes.extend(asked.into_iter().map(|job| look_up_end(&db, job)));
                     log_failures(&outcomes, &mut failing);
                     report(outcomes);
                     false
                 }
             };
-            if unerased_since.take_if(|since| quiet || since.elapsed() > ERASE_AT_LEAST).is_some()
-                && let Err(error) =
-                    reserve.spend_on(|| db.pragma_update(None, "wal_checkpoint", "TRUNCATE"))
-            {
-                tracing::debug!(%error, "cannot empty the write-ahead log");
+            if unerased_since.take_if(|since| quiet || since.elapsed() > ERASE_AT_LEAST).is_some() {
+                match reserve.spend_on(|| db.erase_old_versions()) {
+                    Ok(is_erased) => unerased_since = (!is_erased).then(Instant::now),
+                    Err(error) => tracing::debug!(%error, "cannot empty the write-ahead log"),
+                }
             }
         }
     })?;
@@ -90,6 +93,7 @@ impl Write {
             Self::SaveNode(name, _) | Self::DeleteNode(name) => {
                 Some(WriteOutcome::NodeSaved(name.clone(), result))
             }
+            Self::SaveTerm(term) => result.is_ok().then_some(WriteOutcome::TermSaved(*term)),
             Self::SaveEpoch(_) | Self::Expire(_) | Self::LookUpEnd(_) => None,
         }
     }
@@ -109,25 +113,24 @@ pub fn failed(batch: &[Write], cause: &str) -> Vec<WriteOutcome> {
 }
 
 /// Reads how a job has ended. A record that cannot be read counts as a failure.
-fn look_up_end(db: &Connection, job: JobId) -> WriteOutcome {
-    let verdict = match schema::ended(db, job, false) {
-        Ok(summary) => summary.map(|summary| summary.verdict.unwrap_or_default()),
-        Err(error) => Some(verdict::internal(error.to_string())),
-    };
+fn look_up_end(db: &Database, job: JobId) -> WriteOutcome {
+    let verdict =
+        match db.write(|db| Ok(records::ended(db, job, false))).unwrap_or_else(|it| Err(it.into()))
+        {
+            Ok(summary) => summary.map(|summary| summary.verdict.unwrap_or_default()),
+            Err(error) => Some(verdict::internal(error.to_string())),
+        };
     WriteOutcome::EndFound(job, verdict)
 }
 
-/// Commits a batch. On a full disk, the writes that begin work are refused and the others use the reserve.
-fn commit_what_fits(
-    db: &mut Connection,
-    reserve: &mut Reserve,
-    batch: Vec<Write>,
-) -> Vec<WriteOutcome> {
-    let mut cause = DISK_FULL.to_owned();
-    if reserve.refill() {
+/// Commits a batch. When room is short, the writes that begin work are refused and the others use the reserve.
+fn commit_what_fits(db: &Database, reserve: &mut Reserve, batch: Vec<Write>) -> Vec<WriteOutcome> {
+    let lack = if reserve.refill() { db.lack_of_room() } else { Some(DISK_FULL.to_owned()) };
+    let mut cause = lack.clone().unwrap_or_default();
+    if lack.is_none() {
         match commit(db, &batch) {
             Ok(outcomes) => return outcomes,
-            Err(error) if may_be_full(&error) => cause = error.to_string(),
+            Err(error) if error.may_be_full() => cause = error.to_string(),
             Err(error) => return failed(&batch, &error.to_string()),
         }
     }
@@ -142,7 +145,7 @@ fn commit_what_fits(
 fn log_failures(outcomes: &[WriteOutcome], failing: &mut bool) {
     let results = outcomes.iter().filter_map(|outcome| match outcome {
         WriteOutcome::Saved(_, result) | WriteOutcome::NodeSaved(_, result) => Some(result),
-        WriteOutcome::Expired(_) | WriteOutcome::EndFound(..) => None,
+        WriteOutcome::TermSaved(_) | WriteOutcome::Expired(_) | WriteOutcome::EndFound(..) => None,
     });
     let mut results = results.filter(|it| !it.as_ref().is_err_and(|cause| cause == REPEATED));
     let Some(result) = results.clone().find(|it| it.is_err()).or(results.next()) else { return };
@@ -153,34 +156,37 @@ fn log_failures(outcomes: &[WriteOutcome], failing: &mut bool) {
     }
 }
 
-fn commit(db: &mut Connection, batch: &[Write]) -> rusqlite::Result<Vec<WriteOutcome>> {
-    let transaction = db.transaction()?;
+fn commit(db: &Database, batch: &[Write]) -> Result<Vec<WriteOutcome>, DatabaseError> {
+    db.write(|db| apply(db, batch))
+}
+
+fn apply(db: &Connection, batch: &[Write]) -> rusqlite::Result<Vec<WriteOutcome>> {
     let (mut outcomes, mut job_writes) = (Vec::new(), 0);
     for write in batch {
         let mut result = Ok(());
         match write {
-            Write::SaveJob(_, record) => match schema::save_job(&transaction, record) {
+            Write::SaveJob(_, record) => match records::save_job(db, record) {
                 Ok(()) => job_writes += 1,
                 Err(error) if error.sqlite_error_code() == Some(ErrorCode::ConstraintViolation) => {
                     result = Err(REPEATED.to_owned());
                 }
                 Err(error) => return Err(error),
             },
-            Write::SaveNode(_, node) => drop(schema::save_node(&transaction, node)?),
-            Write::DeleteNode(node) => drop(schema::delete_node(&transaction, node)?),
-            Write::SaveEpoch(epoch) => drop(schema::save_epoch(&transaction, epoch)?),
+            Write::SaveNode(_, node) => drop(records::save_node(db, node)?),
+            Write::DeleteNode(node) => drop(records::delete_node(db, node)?),
+            Write::SaveEpoch(epoch) => drop(records::save_epoch(db, epoch)?),
+            Write::SaveTerm(term) => drop(records::save_term(db, *term)?),
             Write::Expire(cutoff) => {
-                let expired = schema::expire(&transaction, *cutoff)?;
+                let expired = records::expire(db, *cutoff)?;
                 outcomes.extend(expired.into_iter().map(WriteOutcome::Expired));
-                usage::merge_old(&transaction, *cutoff)?;
+                usage::merge_old(db, *cutoff)?;
             }
             Write::LookUpEnd(_) => {}
         }
         outcomes.extend(write.outcome(result));
     }
     if job_writes > 0 {
-        schema::count_writes(&transaction, job_writes)?;
+        records::count_writes(db, job_writes)?;
     }
-    transaction.commit()?;
     Ok(outcomes)
 }

@@ -194,7 +194,8 @@ impl Reader {
             closed,
             lz4_length: None,
         });
-        let response = pb::LogsResponse { attempt: key.attempt, piece, gone_bytes, received_at_ms };
+        let (attempt, missing) = (key.attempt, String::new());
+        let response = pb::LogsResponse { attempt, piece, gone_bytes, received_at_ms, missing };
         self.responses.send(Ok(response)).await.map_err(|_| Status::cancelled("the reader left"))
     }
 }

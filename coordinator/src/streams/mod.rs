@@ -5,6 +5,7 @@
 //! service checks role and ownership, reads the `open` message, and hands over the rest of the
 //! call.
 
+mod archive;
 mod attached_client;
 mod logs;
 mod relay;
@@ -23,6 +24,7 @@ use tokio_stream::Stream;
 use tonic::Status;
 use tonic::codegen::BoxStream;
 
+use archive::Backlog;
 use relay::Relay;
 pub use store::{LogCaps, LogStore, LogStoreError};
 pub(crate) use store::{StreamKey, excerpt};
@@ -32,17 +34,21 @@ pub(crate) use store::{StreamKey, excerpt};
 pub struct Streams {
     store: LogStore,
     relays: Arc<DashMap<JobId, Arc<Relay>>>,
+    /// There is one if output that no client takes must reach the database before it is acknowledged.
+    backlog: Option<Backlog>,
 }
 
 impl Streams {
     pub fn new(store: LogStore) -> Self {
-        Self { store, relays: Arc::default() }
+        Self { store, relays: Arc::default(), backlog: None }
     }
 
     /// Prepares for a job that was submitted, or was found unfinished after a restart.
     pub fn job_live(&self, job: JobId, attached: bool) {
         self.store.job_live(job);
-        self.relays.entry(job).or_insert_with(|| Arc::new(Relay::new(attached)));
+        self.relays
+            .entry(job)
+            .or_insert_with(|| Arc::new(Relay::new(attached, self.backlog.clone())));
     }
 
     /// Lets these nodes upload an attempt's output. A node's index is the number of its share. A
@@ -94,6 +100,20 @@ impl Streams {
         let share =
             pieces.first().and_then(|piece| piece.process).map_or(0, |process| process.rank);
         self.store.append_as_of(id, share, pieces, at_ms).await.map(drop)
+    }
+
+    /// Does the same for what a reader of the logs was sent.
+    pub async fn restore_all(&self, job: JobId, logs: Vec<pb::LogsResponse>) -> Result<(), Status> {
+        self.store.job_live(job);
+        for pb::LogsResponse { attempt, piece, received_at_ms, .. } in logs {
+            self.restore(
+                AttemptId { job, attempt },
+                piece.into_iter().collect(),
+                received_at_ms.unwrap_or_default(),
+            )
+            .await?;
+        }
+        Ok(())
     }
 
     /// Deletes the stored output of a job that is over.

@@ -12,6 +12,8 @@ use mpictl_proto::v1 as pb;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tonic::Status;
 
+use super::archive::Backlog;
+
 /// How many batches may be on their way to the client. Past this, uploads wait.
 const OUTPUT_QUEUE: usize = 4;
 
@@ -37,6 +39,8 @@ fn former_client() -> Status {
 pub struct Relay {
     state: Mutex<State>,
     client_changed: Notify,
+    /// If there is one, output that no client takes is acknowledged only once it is archived.
+    backlog: Option<Backlog>,
 }
 
 struct State {
@@ -90,6 +94,8 @@ struct Upload {
     serial: u64,
     /// The sequence number of the last batch that was given to a client.
     sent: u64,
+    /// That of the last batch that was left to the archive.
+    stored: u64,
     delivered: watch::Sender<u64>,
     input: mpsc::UnboundedSender<(pb::Input, OwnedSemaphorePermit)>,
     input_room: Arc<Semaphore>,
@@ -121,11 +127,12 @@ pub struct ClientChannels {
 }
 
 impl Relay {
-    pub fn new(attached: bool) -> Self {
+    pub fn new(attached: bool, backlog: Option<Backlog>) -> Self {
         let client_state = if attached { ClientState::Awaited } else { ClientState::Detached };
         Self {
             state: Mutex::new(State { client_state, client_number: 0, attempt: None, serial: 0 }),
             client_changed: Notify::new(),
+            backlog,
         }
     }
 
@@ -180,7 +187,16 @@ impl Relay {
         attempt.end_upload(share, Status::aborted("a newer upload has replaced this one"));
         attempt.uploads.insert(
             share,
-            Upload { node: node.clone(), serial, sent: 0, delivered, input, input_room, end },
+            Upload {
+                node: node.clone(),
+                serial,
+                sent: 0,
+                stored: 0,
+                delivered,
+                input,
+                input_room,
+                end,
+            },
         );
         let id = UploadId { share, serial };
         Ok(UploadChannels { id, delivered: delivered_port, input: input_port, end: end_port })
@@ -195,7 +211,7 @@ impl Relay {
     }
 
     /// Hands a batch to the client, waiting for one to connect and to have room. A detached job's
-    /// batch is acknowledged at once.
+    /// batch is acknowledged at once, or left to the archive.
     pub async fn forward(&self, from: UploadId, batch: pb::Batch) -> Result<(), Status> {
         let pb::Batch { sequence, pieces } = batch;
         let (client, node, attempt) = loop {
@@ -206,7 +222,13 @@ impl Relay {
                 let upload = attempt.upload(from).ok_or_else(send_again)?;
                 match client_state {
                     ClientState::Detached | ClientState::GivenUp => {
-                        upload.acknowledge(sequence);
+                        match &self.backlog {
+                            Some(backlog) => {
+                                upload.stored = sequence;
+                                backlog.add(&pieces);
+                            }
+                            None => upload.acknowledge(sequence),
+                        }
                         return Ok(());
                     }
                     ClientState::Present(client) => {
@@ -220,6 +242,24 @@ impl Relay {
         };
         let id = Some(pb::BatchId { attempt, share: from.share, sequence });
         client.send(pb::Output { id, pieces, node }).await.map_err(|_| send_again())
+    }
+
+    /// Returns a function that acknowledges the batches which have been left to the archive by now.
+    pub fn acknowledgement(self: Arc<Self>) -> impl FnOnce() {
+        let state = self.state();
+        let uploads = state.attempt.iter().flat_map(|attempt| &attempt.uploads);
+        let stored: Vec<_> = uploads
+            .map(|(&share, it)| (UploadId { share, serial: it.serial }, it.stored))
+            .collect();
+        drop(state);
+        move || {
+            let Some(attempt) = &mut self.state().attempt else { return };
+            for (id, sequence) in stored.into_iter().filter(|(_, sequence)| *sequence > 0) {
+                if let Some(upload) = attempt.upload(id) {
+                    upload.acknowledge(sequence);
+                }
+            }
+        }
     }
 
     /// Makes this upload the reader of input, and passes its request to the client.

@@ -62,7 +62,7 @@ impl Tokens for Trust {
         request: Request<pb::ListTokensRequest>,
     ) -> Result<Response<pb::ListTokensResponse>, Status> {
         Identity::admin(&request)?;
-        let mut tokens = self.with_ledger(Ledger::tokens).await?;
+        let mut tokens = self.ledger_thread.run(Ledger::tokens).await?;
         tokens.truncate(MAX_LISTED);
         Ok(Response::new(pb::ListTokensResponse { tokens }))
     }
@@ -72,7 +72,7 @@ impl Tokens for Trust {
         request: Request<pb::ListTokensRequest>,
     ) -> Result<Response<Self::ListPagesStream>, Status> {
         Identity::admin(&request)?;
-        let tokens = self.with_ledger(Ledger::tokens).await?;
+        let tokens = self.ledger_thread.run(Ledger::tokens).await?;
         Ok(Response::new(pages::stream(tokens, |tokens| pb::ListTokensResponse { tokens })))
     }
 
@@ -84,7 +84,7 @@ impl Tokens for Trust {
         let id = request.into_inner().id.trim().to_ascii_lowercase();
         let wanted = id.clone();
         // The error does not quote the id, because the caller may have given a whole token by mistake.
-        if !self.with_ledger(move |ledger| ledger.revoke_token(&wanted)).await? {
+        if !self.ledger_thread.run(move |ledger, db| ledger.revoke_token(db, &wanted)).await? {
             return Err(Status::not_found(
                 "no token has that id; `mpictl token list` shows the ids",
             ));
@@ -103,7 +103,7 @@ impl Users for Trust {
         request: Request<pb::ListUsersRequest>,
     ) -> Result<Response<pb::ListUsersResponse>, Status> {
         Identity::admin(&request)?;
-        let mut users = self.with_ledger(Ledger::users).await?;
+        let mut users = self.ledger_thread.run(Ledger::users).await?;
         users.truncate(MAX_LISTED);
         Ok(Response::new(pb::ListUsersResponse { users }))
     }
@@ -113,7 +113,7 @@ impl Users for Trust {
         request: Request<pb::ListUsersRequest>,
     ) -> Result<Response<Self::ListPagesStream>, Status> {
         Identity::admin(&request)?;
-        let users = self.with_ledger(Ledger::users).await?;
+        let users = self.ledger_thread.run(Ledger::users).await?;
         Ok(Response::new(pages::stream(users, |users| pb::ListUsersResponse { users })))
     }
 
@@ -125,7 +125,8 @@ impl Users for Trust {
             (Identity::admin(&request)?, request.extensions().get::<KeyHash>().copied());
         let name: UserName = request.into_inner().name.parse()?;
         let user = name.clone();
-        if !self.with_ledger(move |ledger| ledger.revoke_user(&user, own_key)).await? {
+        if !self.ledger_thread.run(move |ledger, db| ledger.revoke_user(db, &user, own_key)).await?
+        {
             return Err(Status::not_found(format!(
                 "{name} has no token, and no certificate but the one in use here; `mpictl user list` shows who has"
             )));

@@ -35,6 +35,10 @@ impl Authority {
         self.key.hash()
     }
 
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
     pub fn pem(&self) -> String {
         self.certificate.pem()
     }

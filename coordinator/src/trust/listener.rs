@@ -16,7 +16,7 @@ use mpictl_common::ids::NodeName;
 use mpictl_common::task;
 use mpictl_common::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
 use mpictl_common::trust::certificate::Principal;
-use mpictl_common::trust::{Key, KeyHash, tls};
+use mpictl_common::trust::{Announcement, Key, KeyHash, tls};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{Error, RootCertStore, ServerConfig};
 use socket2::{Domain, Socket, Type};
@@ -233,8 +233,12 @@ impl Port {
         let (audit, who, method) =
             (self.trust.audit.clone(), identity.clone(), request.uri().clone());
         let answer = answer(&self.routes, address, request);
+        let announcement = self.trust.advertised.borrow().header.clone();
         async move {
-            let Ok(response) = answer.await;
+            let Ok(mut response) = answer.await;
+            if let Some(announcement) = announcement {
+                response.headers_mut().insert(Announcement::HEADER, announcement);
+            }
             if let Some(refusal) = response
                 .extensions()
                 .get::<Status>()
@@ -255,7 +259,7 @@ impl Port {
     ) -> Result<impl Future<Output = ()> + use<>, tower::BoxError> {
         if self.trust.ledger.bound_key(node).is_none() {
             let node = node.clone();
-            self.trust.with_ledger(move |ledger| ledger.bind(&node, key)).await?;
+            self.trust.ledger_thread.run(move |ledger, db| ledger.bind(db, &node, key)).await?;
         }
         let lost = "the node's name changed hands during the handshake";
         Ok(self.trust.ledger.watch_binding(node, key).ok_or(lost)?)

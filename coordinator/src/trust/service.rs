@@ -56,7 +56,10 @@ impl Trust {
         let node = node.map(|name| name.parse()).transpose()?;
         let (key, token) = (key_of(&signing_request)?, token_id(&secret));
         let hash = KeyHash::of(&key);
-        let redeemed = self.with_ledger(move |ledger| ledger.redeem(&secret, hash, node)).await?;
+        let redeemed = self
+            .ledger_thread
+            .run(move |ledger, db| ledger.redeem(db, &secret, hash, node))
+            .await?;
         let identity = redeemed.map_err(|refusal| match refusal {
             Refusal::NameTaken => Status::already_exists(refusal.to_string()),
             Refusal::Expired if is_far_behind(now_ms) => Status::unavailable(
@@ -134,7 +137,9 @@ impl Certificates for Trust {
         let key = key_of(&request.get_ref().signing_request)?;
         let (hash, holder) = (KeyHash::of(&key), identity.clone());
         let own = request.extensions().get() == Some(&hash);
-        if !own || !self.with_ledger(move |ledger| ledger.extend(&holder, hash)).await? {
+        if !own
+            || !self.ledger_thread.run(move |ledger, db| ledger.extend(db, &holder, hash)).await?
+        {
             return Err(Status::permission_denied(
                 "only the key of the caller's own certificate can be renewed",
             ));

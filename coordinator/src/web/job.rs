@@ -105,6 +105,13 @@ pub async fn serve(
     let is_planned =
         |it: ProcessId| it.world == 0 && it.rank < status.size && status.array.is_none();
     let mut facts = wording::facts(&status, &ranks, &status.notices, now);
+    facts.extend(
+        page.coordinator
+            .log_history
+            .missing(&status)
+            .filter(|_| summary.private.is_some())
+            .map(|text| ("Output", text)),
+    );
     let shares = wording::share_groups(&status.shares).into_iter();
     facts.extend(shares.map(|group| ("Nodes", format!("{}: {}", group.members, group.state))));
     let (samples, rank_samples) = page.samples.of(id, process);

@@ -104,7 +104,7 @@ impl Deployer for Allocation {
         deployment: &mut Deployment,
     ) -> Result<Route, ProviderError> {
         let ca = Key::generate().map_err(ProviderError::internal)?;
-        let coordinator = runtime.host_coordinator(&self.hosting, ca).await?;
+        let coordinator = runtime.host_coordinator(&self.hosting, ca, None).await?;
         coordinator.expect_roster(self.roster(spec.limits().cpus.unwrap_or(1))).await;
         let (allocation, spec) = (self.clone(), spec.clone());
         deployment.provide_for(coordinator, |link| agents::provide(allocation, spec, link))

@@ -61,7 +61,8 @@ pub async fn run(runtime: &dyn Runtime) -> Result<(), ProviderError> {
         true => Some(handover::read_binary(Path::new(SENT_BINARY)).await?),
         false => None,
     };
-    let coordinator = secret.start_coordinator(name.0, &hosting(node_timeout)?, runtime).await?;
+    let coordinator =
+        secret.start_coordinator(name.0, &hosting(node_timeout)?, None, runtime).await?;
     handover::confirm();
 
     let own_pod =

@@ -81,7 +81,7 @@ impl Deployer for MountedDeployer {
     ) -> Result<Route, ProviderError> {
         let (Pair { key, token }, hosting) = self.open_secret().map_err(ProviderError::usage)?;
         let (workers, ttl) = (self.workers, spec.queue_timeout().unwrap_or(spec.start_timeout()));
-        let coordinator = runtime.host_coordinator(&hosting, key).await?;
+        let coordinator = runtime.host_coordinator(&hosting, key, None).await?;
         // Workers are already dialling, so nothing may be awaited before their token is known.
         coordinator.admit_nodes(workers, *token.secret(), ttl).await?;
         coordinator.expect_roster(Roster { size: workers as usize, ..Roster::default() }).await;

@@ -84,7 +84,7 @@ impl Deployer for MesosDeployer {
     ) -> Result<Route, ProviderError> {
         let (framework, binary) = (self.framework(spec), self.prepare_binary(runtime).await?);
         let ca = Key::generate().map_err(ProviderError::internal)?;
-        let coordinator = runtime.host_coordinator(&self.hosting, ca).await?;
+        let coordinator = runtime.host_coordinator(&self.hosting, ca, None).await?;
         let node_timeout = self.hosting.node_timeout;
         deployment.provide_for(coordinator, move |link| async move {
             framework.provide(link, binary, node_timeout).await;

@@ -13,7 +13,7 @@ use super::Error;
 use super::bridge::{Field, Raw, Row};
 use super::container::WORKER_COMMAND;
 use super::exits::{self, Role};
-use super::gather::ContainerSet;
+use super::gather::{ContainerSet, Granted};
 use super::master::{BINARY, Master, WorkerSecret, archive_link, command, json};
 use super::patience::{Move, PartialSet, Patience};
 use super::plan::{Host, Plan, mib};
@@ -29,7 +29,12 @@ const SHUN_TIME: Duration = Duration::from_secs(10);
 const TOKEN_LIFE: Duration = Duration::from_secs(600);
 
 /// Keeps the job supplied with containers until it is over. They are given back by [`Master::finish`].
-pub async fn provide(master: &Master, mut link: ProviderLink) -> Result<(), Verdict> {
+/// `kept` are those of earlier masters.
+pub async fn provide(
+    master: &Master,
+    kept: Vec<Granted>,
+    mut link: ProviderLink,
+) -> Result<(), Verdict> {
     let mut allocator = Allocator {
         master,
         containers: ContainerSet::new(master.brief.plan.clone()),
@@ -43,6 +48,7 @@ pub async fn provide(master: &Master, mut link: ProviderLink) -> Result<(), Verd
         headroom: None,
         warned: BTreeSet::new(),
     };
+    allocator.take_over(kept, &link).await?;
     let mut told = String::new();
     loop {
         let wanted = link.wanted.borrow_and_update().clone();
@@ -94,6 +100,24 @@ struct Allocator<'a> {
 }
 
 impl Allocator<'_> {
+    /// Goes on with the containers of an earlier master, and tells the user that there was one.
+    async fn take_over(&mut self, kept: Vec<Granted>, link: &ProviderLink) -> Result<(), Error> {
+        let wanted = link.wanted.borrow().clone();
+        for container in kept {
+            if !self.containers.adopt(&container, &wanted) {
+                self.master.bridge.call("master.release", &[&container.id]).await?;
+            }
+        }
+        if let attempt @ 2.. = self.master.attempt {
+            let notice = format!(
+                "the ApplicationMaster was lost, and number {attempt} has taken over on {}",
+                self.master.host
+            );
+            link.tell(ProviderMessage::Notice(notice)).await;
+        }
+        Ok(())
+    }
+
     /// Releases every container if the job has waited too long for the rest of them.
     async fn give_back_if_stuck(
         &mut self,
@@ -161,7 +185,7 @@ impl Allocator<'_> {
         let wanted = link.wanted.borrow().clone();
         let (cause, fatal) = match kind.as_str() {
             "granted" => {
-                return self.start(&id, &event.text(), event.parse()?, &wanted, link).await;
+                return self.start(&Granted::read(id, event)?, &wanted, link).await;
             }
             "headroom" => {
                 self.headroom = id.parse().ok();
@@ -216,14 +240,13 @@ impl Allocator<'_> {
     /// Starts an agent in a container that was granted, or else gives the container back.
     async fn start(
         &mut self,
-        id: &str,
-        name: &str,
-        port: u16,
+        granted: &Granted,
         wanted: &Wanted,
         link: &ProviderLink,
     ) -> Result<(), Verdict> {
         let Master { bridge, brief, .. } = self.master;
-        let accepted = (!self.is_pausing).then(|| self.containers.accept(id, name, port, wanted));
+        let (id, accepted) =
+            (&granted.id, (!self.is_pausing).then(|| self.containers.accept(granted, wanted)));
         let Some((node, host)) = accepted.flatten() else {
             return Ok(bridge.call("master.release", &[&id]).await.map(drop)?);
         };
@@ -237,6 +260,7 @@ impl Allocator<'_> {
             gpus: brief.plan.gpus,
             attributes: host.attributes,
             archives: self.archives.keys().copied().collect(),
+            address_file: self.master.address_file(),
         };
         self.unpacking.extend((!self.archives.is_empty()).then_some(node));
         let (command, secret) = (command(WORKER_COMMAND), json(&secret));

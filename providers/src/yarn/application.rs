@@ -114,6 +114,7 @@ impl Prepared {
             application: application.id.clone(),
             gather_timeout: config.gather_timeout,
             archives,
+            has_successors: config.master_attempts > 1,
         };
         bridge.call("fs.put", &[&jar, &setup.jar.display()]).await.map_err(unstaged)?;
         bridge
@@ -123,6 +124,7 @@ impl Prepared {
         let (name, command) =
             (config.name.clone().unwrap_or_else(|| name(spec)), master::command(MASTER_COMMAND));
         let fields: [&(dyn bridge::Field + Sync); _] = [
+            &config.master_attempts,
             &name,
             &config.queue(),
             &config.priority,
@@ -218,8 +220,8 @@ impl Application {
 
     /// Reads a file. Returns `None` if it is missing, or is another user's and private.
     async fn read(&self, uri: &str) -> Result<Option<Vec<u8>>, Error> {
-        match self.yarn.bridge.ask("fs.read", &[&uri]).await {
-            Ok(mut row) => Ok(Some(row.bytes())),
+        match self.yarn.bridge.read(uri).await {
+            Ok(bytes) => Ok(Some(bytes)),
             Err(error)
                 if error.is("FileNotFoundException") || error.is("AccessControlException") =>
             {

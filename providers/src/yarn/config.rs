@@ -7,13 +7,14 @@ use mpictl_common::units::{Size, parse_duration};
 
 use crate::settings::{Settings, SettingsError, memory};
 
-pub const KEYS: [&str; 14] = [
+pub const KEYS: [&str; 15] = [
     "yarn.queue",
     "yarn.priority",
     "yarn.node-label",
     "yarn.name",
     "yarn.tags",
     "yarn.master-memory",
+    "yarn.master-attempts",
     "yarn.rank-memory",
     "yarn.overhead",
     "yarn.gather-timeout",
@@ -37,6 +38,8 @@ pub struct Config {
     pub name: Option<String>,
     pub tags: Vec<String>,
     pub master_memory: Size,
+    /// How many masters YARN may start, one after another. With 1, a master saves nothing for a successor.
+    pub master_attempts: u16,
     /// What a container holds for each rank of a job without `--mem-per-rank`.
     pub rank_memory: Size,
     /// What a container holds besides, for the agent and the shepherd.
@@ -68,6 +71,7 @@ impl Config {
             name: text("yarn.name"),
             tags: settings.parse("yarn.tags", tags)?.unwrap_or_default(),
             master_memory: size("yarn.master-memory", 1024)?,
+            master_attempts: settings.parse("yarn.master-attempts", attempts)?.unwrap_or(2),
             rank_memory: size("yarn.rank-memory", 768)?,
             overhead: size("yarn.overhead", 256)?,
             gather_timeout: settings
@@ -84,6 +88,13 @@ impl Config {
 
 fn list(text: &str) -> Vec<String> {
     text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+}
+
+fn attempts(text: &str) -> Result<u16, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=1000).contains(count))
+        .ok_or("write a number from 1 to 1000")
 }
 
 fn gather_timeout(text: &str) -> Result<Duration, String> {

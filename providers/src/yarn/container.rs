@@ -10,7 +10,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::java::variable;
 use super::master::{Master, WorkerSecret, archive_link};
-use super::{allocator, secret};
+use super::{allocator, secret, succession};
 use crate::cluster_coordinator::{
     CoordinatorSecret, ended_with, is_unwatched, keeps_output, linger, serve_job,
 };
@@ -35,9 +35,11 @@ pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
     let secret: CoordinatorSecret = secret::of_container()?;
     let hosting = Hosting { advertise: Some(master.host.clone()), ..master.brief.hosting.clone() };
     let job = master.brief.application.job_id();
-    let coordinator = secret.start_coordinator(job, &hosting, runtime).await?;
+    let lasting = master.lasting_state().await?;
+    let has_state = lasting.is_some();
+    let coordinator = secret.start_coordinator(job, &hosting, lasting, runtime).await?;
 
-    let status = serve(&master, &*coordinator).await.unwrap_or_else(ended_with);
+    let status = serve(&master, &*coordinator, has_state).await.unwrap_or_else(ended_with);
     let unwatched = is_unwatched(&status, master.brief.detached);
     linger(&*coordinator, unwatched).await;
     let is_kept = keeps_output(&status, master.brief.detached);
@@ -47,7 +49,11 @@ pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
 }
 
 /// Registers with YARN, waits for the job, and keeps it supplied with containers until it ends.
-async fn serve(master: &Master, coordinator: &dyn HostedCoordinator) -> Result<JobStatus, Verdict> {
+async fn serve(
+    master: &Master,
+    coordinator: &dyn HostedCoordinator,
+    has_state: bool,
+) -> Result<JobStatus, Verdict> {
     let page = tokio::net::TcpListener::bind((master.brief.hosting.listen, 0))
         .await
         .and_then(|it| Ok((it.local_addr()?.port(), it)));
@@ -56,16 +62,25 @@ async fn serve(master: &Master, coordinator: &dyn HostedCoordinator) -> Result<J
         coordinator.serve_page(listener);
         tracking_url = format!("http://{}:{port}/", master.host);
     }
-    master.register(coordinator.port(), &tracking_url).await?;
+    let kept = master.register(coordinator.port(), &tracking_url, has_state).await?;
     let title = format!("the ApplicationMaster at {}:{}", master.host, coordinator.port());
-    serve_job(coordinator, &title, |link| allocator::provide(master, link)).await
+    serve_job(coordinator, &title, |link| allocator::provide(master, kept, link)).await
 }
 
 /// Runs the agent of one container, as the master's secret describes it.
 pub async fn run_worker(runtime: &dyn Runtime) -> Result<(), ProviderError> {
     runtime.start_log(LevelFilter::WARN)?;
-    let WorkerSecret { token, node, host, cores, memory_bytes, gpus, attributes, archives } =
-        secret::of_container()?;
+    let WorkerSecret {
+        token,
+        node,
+        host,
+        cores,
+        memory_bytes,
+        gpus,
+        attributes,
+        archives,
+        address_file,
+    } = secret::of_container()?;
     let log_dirs = std::env::var("LOG_DIRS").unwrap_or_default();
     let options = AgentOptions {
         name: Some(node.parse().map_err(ProviderError::internal)?),
@@ -75,6 +90,7 @@ pub async fn run_worker(runtime: &dyn Runtime) -> Result<(), ProviderError> {
         gpus,
         attributes,
         container: Some(offer_to_job(&archives)?),
+        locator: address_file.map(succession::locator),
         flat_log_dir: log_dirs.split(',').find(|dir| !dir.is_empty()).map(Into::into),
         ..AgentOptions::default()
     };

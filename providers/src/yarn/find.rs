@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use mpictl_common::ids::JobId;
 use mpictl_common::transport::Route;
-use mpictl_common::trust::{Key, enrol};
+use mpictl_common::trust::{JoinToken, Key, enrol};
 use mpictl_proto::v1::jobs_client::JobsClient;
 use mpictl_proto::v1::{self as pb, JobStatus, Remains};
 use tokio::sync::OnceCell;
@@ -18,7 +18,7 @@ use super::Error;
 use super::application::Application;
 use super::provider::reconnect;
 use super::record::JobRecord;
-use super::report::{ApplicationId, Report, State};
+use super::report::{ApplicationId, Report};
 use crate::{ProviderError, RemoteJob, Runtime};
 
 const POLL: Duration = Duration::from_millis(250);
@@ -35,6 +35,8 @@ pub struct YarnJob {
     record: Option<JobRecord>,
     /// The route to the master of such a job, once it has been adopted.
     adopted: OnceLock<Route>,
+    /// The route that the record gave. All callers share it, so that all follow the job to a new master.
+    recorded: OnceLock<Route>,
     /// This starts a JVM, so it is filled only when YARN must be asked.
     application: OnceCell<Application>,
     /// The latest that is known of the job, other than from its master.
@@ -69,11 +71,12 @@ impl YarnJob {
             application,
             ..ended.or(described).unwrap_or_default()
         };
-        let (adopted, application, is_reported, has_logs) = Default::default();
+        let (adopted, recorded, application, is_reported, has_logs) = Default::default();
         Self {
             id,
             record,
             adopted,
+            recorded,
             application,
             known: known.into(),
             is_reported,
@@ -115,12 +118,11 @@ impl YarnJob {
     /// Enrols with the master by the token in the staging directory, once the master has its job.
     async fn enrol(&self) -> Option<Route> {
         let (application, report) = (self.connected().await.ok()?, self.report().await.ok()?);
-        let (State::Running(..), status) = (&report.state, self.update(application, &report).await)
-        else {
-            return None;
-        };
-        let credentials =
-            enrol(&application.token().await.ok()??, &Key::generate().ok()?, None).await.ok()?;
+        let status = self.update(application, &report).await;
+        // The token has the first master's address.
+        let (address, token) = (report.master_address()?, application.token().await.ok()??);
+        let token = JoinToken::new(address, token.pin(), *token.secret());
+        let credentials = enrol(&token, &Key::generate().ok()?, None).await.ok()?;
         let route = Route::Tls(Arc::new(credentials.clone()));
         let mut jobs = JobsClient::new(route.connect().await.ok()?.transport);
         jobs.watch(pb::WatchRequest { job: status.id.clone() }).await.ok()?;
@@ -139,6 +141,7 @@ impl YarnJob {
         let status = loop {
             match self.report().await? {
                 report if report.has_ended() => break self.update(application, &report).await,
+                report if self.follow_master(&report) => return Ok(None),
                 _ if Instant::now() >= deadline => return Ok(None),
                 _ => sleep(POLL).await,
             }
@@ -153,6 +156,18 @@ impl YarnJob {
             record.save_remains(&remains);
         }
         Ok(Some(remains))
+    }
+
+    /// Points the route at the master in this report. Returns whether that is another than it led to.
+    fn follow_master(&self, report: &Report) -> bool {
+        let route = self.adopted.get().or(self.recorded.get());
+        let (Some(Route::Tls(credentials)), Some(address)) = (route, report.master_address())
+        else {
+            return false;
+        };
+        let has_moved = credentials.current_address() != address;
+        credentials.move_to(address);
+        has_moved
     }
 
     async fn report(&self) -> Result<Report, ProviderError> {
@@ -203,7 +218,9 @@ impl RemoteJob for YarnJob {
     }
 
     fn live_route(&self) -> Result<(Route, JobId), ProviderError> {
-        let route = self.adopted.get().cloned().or_else(|| self.record.as_ref()?.route());
+        let recorded =
+            || self.record.as_ref()?.route().map(|route| self.recorded.get_or_init(|| route));
+        let route = self.adopted.get().or_else(recorded).cloned();
         let cause = match self.known().progress.as_str() {
             "" => "it is another user's, or its ApplicationMaster cannot be reached".to_owned(),
             phase => phase.to_owned(),

@@ -5,7 +5,41 @@ use std::collections::{BTreeMap, BTreeSet};
 use mpictl_common::demand::Wanted;
 use mpictl_common::ids::NodeName;
 
+use super::Error;
+use super::bridge::Row;
 use super::plan::{Host, Plan};
+
+/// A container that YARN has granted, and its NodeManager.
+pub struct Granted {
+    pub id: String,
+    pub host: String,
+    pub port: u16,
+}
+
+impl Granted {
+    /// Reads what follows the id in a row.
+    pub fn read(id: String, mut row: Row) -> Result<Self, Error> {
+        Ok(Self { id, host: row.text(), port: row.parse()? })
+    }
+
+    /// Names the container's node, so that any master finds the same name. Ranks are dealt in order of name, so
+    /// those of one host come together.
+    fn node(&self) -> Option<NodeName> {
+        // The first container of each attempt is its master.
+        let number = match numbers_of(&self.id)? {
+            (1, number) => format!("{}", number.checked_sub(1)?),
+            (attempt, number) => format!("{}.{attempt}", number.checked_sub(1)?),
+        };
+        format!("{}-{number}", self.host).parse().or_else(|_| format!("c{number}").parse()).ok()
+    }
+}
+
+/// Returns the last two numbers of a container's id: the application's attempt, and the container's number in that.
+pub fn numbers_of(id: &str) -> Option<(u32, u64)> {
+    let mut parts = id.rsplit('_');
+    let number = parts.next()?.parse().ok()?;
+    Some((parts.next()?.parse().ok()?, number))
+}
 
 struct Held {
     node: NodeName,
@@ -17,14 +51,13 @@ pub struct ContainerSet {
     plan: Plan,
     /// The key is the container's id. Each of these has been told to start an agent.
     held: BTreeMap<String, Held>,
-    started: u32,
     /// The hosts of the containers that have ended or died since this was last taken.
     failed_hosts: Vec<Host>,
 }
 
 impl ContainerSet {
     pub fn new(plan: Plan) -> Self {
-        Self { plan, held: BTreeMap::new(), started: 0, failed_hosts: Vec::new() }
+        Self { plan, held: BTreeMap::new(), failed_hosts: Vec::new() }
     }
 
     /// Counts the containers that are still to be asked for.
@@ -43,13 +76,26 @@ impl ContainerSet {
 
     /// Takes a container that was granted, and returns the node to start in it. Returns `None` if
     /// it is to be given back.
-    pub fn accept(
-        &mut self,
-        id: &str,
-        name: &str,
-        port: u16,
-        wanted: &Wanted,
-    ) -> Option<(NodeName, Host)> {
+    pub fn accept(&mut self, granted: &Granted, wanted: &Wanted) -> Option<(NodeName, Host)> {
+        let (node, host) = (granted.node()?, self.host_of(granted)?);
+        let is_taken = self.held.contains_key(&granted.id) || wanted.nodes.contains_key(&node);
+        if self.lacking(wanted) == 0 || is_taken || !self.has_room(wanted)(&host) {
+            return None;
+        }
+        self.held.insert(granted.id.clone(), Held { node: node.clone(), host: host.clone() });
+        Some((node, host))
+    }
+
+    /// Takes a container of an earlier master. Returns false if it is to be given back, since its agent had not joined.
+    pub fn adopt(&mut self, kept: &Granted, wanted: &Wanted) -> bool {
+        let node = kept.node().filter(|node| wanted.nodes.contains_key(node));
+        let held = node.zip(self.host_of(kept)).map(|(node, host)| Held { node, host });
+        held.map(|held| self.held.insert(kept.id.clone(), held)).is_some()
+    }
+
+    /// Finds a container's host. Returns `None` if the job cannot use it.
+    fn host_of(&self, granted: &Granted) -> Option<Host> {
+        let (name, port) = (granted.host.as_str(), granted.port);
         let known = |hosts: &[Host]| {
             hosts.iter().find(|host| host.name == name && host.port == port).cloned()
         };
@@ -62,20 +108,8 @@ impl ContainerSet {
                 ..Host::default()
             })
         };
-        let host = known(&self.plan.hosts)
-            .or_else(|| by_name().or_else(new).filter(|_| known(&self.plan.unfit).is_none()))?;
-        if self.lacking(wanted) == 0 || self.held.contains_key(id) || !self.has_room(wanted)(&host)
-        {
-            return None;
-        }
-        self.started += 1;
-        // Ranks are dealt in order of name, so those of one host come together.
-        let node: NodeName = format!("{name}-{}", self.started)
-            .parse()
-            .or_else(|_| format!("c{}", self.started).parse())
-            .ok()?;
-        self.held.insert(id.to_owned(), Held { node: node.clone(), host: host.clone() });
-        Some((node, host))
+        known(&self.plan.hosts)
+            .or_else(|| by_name().or_else(new).filter(|_| known(&self.plan.unfit).is_none()))
     }
 
     pub fn node(&self, id: &str) -> Option<&NodeName> {
@@ -181,7 +215,12 @@ mod tests {
                         let name = format!("h{}", random.u8(..5));
                         let avoided = gather.to_avoid(&wanted).any(|host| host.name == name);
                         let needed = gather.lacking(&wanted) > 0 && name != "h4";
-                        let kept = gather.accept(&step.to_string(), &name, 1, &wanted).is_some();
+                        let granted = Granted {
+                            id: format!("container_7_0001_01_{}", step + 2),
+                            host: name,
+                            port: 1,
+                        };
+                        let kept = gather.accept(&granted, &wanted).is_some();
                         assert_eq!(kept, needed && !avoided, "seed {seed}");
                     }
                 }

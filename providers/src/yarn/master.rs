@@ -9,6 +9,7 @@ use mpictl_proto::v1::{JobState, JobStatus, Verdict};
 use serde::{Deserialize, Serialize};
 
 use super::bridge::{Bridge, Raw};
+use super::gather::{Granted, numbers_of};
 use super::java::{Java, variable};
 use super::plan::Plan;
 use super::report::ApplicationId;
@@ -35,6 +36,9 @@ pub struct Brief {
     pub(super) gather_timeout: Duration,
     /// The URIs of the archives that NodeManagers unpack, by the index of each input.
     pub(super) archives: BTreeMap<u32, String>,
+    /// Whether another master may take the job over. An older client does not say.
+    #[serde(default)]
+    pub(super) has_successors: bool,
 }
 
 /// A single-use join token, and what the agent is to offer.
@@ -49,6 +53,8 @@ pub struct WorkerSecret {
     pub attributes: BTreeMap<String, String>,
     /// The inputs that the NodeManager has unpacked, each under its [`archive_link`].
     pub archives: Vec<u32>,
+    /// The URI of the file in which another master will give its address.
+    pub address_file: Option<String>,
 }
 
 /// The ApplicationMaster's connection to YARN.
@@ -57,6 +63,8 @@ pub struct Master {
     pub brief: Brief,
     /// The name by which YARN knows this host.
     pub host: String,
+    /// YARN's count of the application's masters, from 1.
+    pub attempt: u32,
 }
 
 /// Returns a container's command. It holds no text of the user's, since YARN passes it through two
@@ -84,24 +92,35 @@ impl Master {
         let brief = std::fs::read(BRIEF).map_err(|error| unread(&error))?;
         let brief = serde_json::from_slice(&brief).map_err(|error| unread(&error))?;
         let bridge = Bridge::start(&Java::of_container(), Path::new(JAR), true)?;
-        Ok(Self { bridge, brief, host: variable("NM_HOST").unwrap_or_default() })
+        let attempt = numbers_of(&variable("CONTAINER_ID").unwrap_or_default())
+            .map_or(1, |(attempt, _)| attempt);
+        Ok(Self { bridge, brief, host: variable("NM_HOST").unwrap_or_default(), attempt })
     }
 
-    /// Registers with the ResourceManager. Fails if the job must not run. Call [`Self::finish`] in
-    /// either case.
-    pub async fn register(&self, port: u16, tracking_url: &str) -> Result<(), Verdict> {
-        let mut largest =
-            self.bridge.ask("master.register", &[&self.host, &port, &tracking_url]).await?;
-        // YARN starts a master again after some losses, whatever the limit on attempts.
-        let container = variable("CONTAINER_ID").unwrap_or_default();
-        if container.rsplit('_').nth(1).and_then(|attempt| attempt.parse().ok()) > Some(1u32) {
+    /// Registers with the ResourceManager, and returns the containers that earlier masters have left. Fails if the
+    /// job must not run. `has_state` says that an earlier master has left its state. Call [`Self::finish`] in either case.
+    pub async fn register(
+        &self,
+        port: u16,
+        tracking_url: &str,
+        has_state: bool,
+    ) -> Result<Vec<Granted>, Verdict> {
+        let rows = self.bridge.call("master.register", &[&self.host, &port, &tracking_url]).await?;
+        let mut rows = rows.into_iter();
+        let mut largest = rows.next().ok_or(Error::Garbled)?;
+        if self.attempt == 1 {
+            // A queue's own maximum is known only now.
+            self.brief.plan.check_size(largest.parse()?, largest.parse()?)?;
+        } else if has_state {
+            self.leave_address(port).await?;
+        } else {
+            // YARN starts a master again after some losses, whatever the limit on attempts.
             let lost = verdict::internal(
-                "the ApplicationMaster was lost to preemption or with its host; run the job again",
+                "the ApplicationMaster was lost, and had saved nothing for another; run the job again",
             );
             return Err(Verdict { reason: mpictl_proto::v1::Reason::NodeLost.into(), ..lost });
         }
-        // A queue's own maximum is known only now.
-        Ok(self.brief.plan.check_size(largest.parse()?, largest.parse()?)?)
+        Ok(rows.map(|mut row| Granted::read(row.text(), row)).collect::<Result<_, _>>()?)
     }
 
     /// Saves `result` for `status` and `logs`, removes the staged files, and ends the application.

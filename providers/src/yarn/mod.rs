@@ -4,7 +4,7 @@
 //! |---|---|
 //! | In `run`, on the edge node | `provider`, then `submission`, which uses `client`, `application`, `plan` and `archives` |
 //! | In later commands | `find` and `list`, with the `record` that `run` left |
-//! | In the ApplicationMaster | `container::run_master` holds the coordinator. `allocator` asks for the containers that `gather` chooses, as long as `patience` allows. |
+//! | In the ApplicationMaster | `container::run_master` holds the coordinator. `allocator` asks for the containers that `gather` chooses, as long as `patience` allows. `succession` lets another master take over. |
 //! | In each other container | `container::run_worker` runs an agent |
 //!
 //! Hadoop's own classes make every call, through a Java `bridge` that makes no decisions.
@@ -31,6 +31,7 @@ mod report;
 mod scheduler_page;
 mod secret;
 mod submission;
+mod succession;
 
 use mpictl_common::verdict;
 use mpictl_proto::v1::Verdict;

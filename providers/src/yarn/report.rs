@@ -6,6 +6,7 @@ use std::str::FromStr;
 use mpictl_common::files::Hasher;
 use mpictl_common::ids::JobId;
 use mpictl_common::signal::Signal;
+use mpictl_common::trust::Address;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{Application, JobState, JobStatus, Reason, Verdict};
 use serde::{Deserialize, Serialize};
@@ -101,6 +102,12 @@ impl Report {
             ..JobStatus::default()
         };
         Ok(Self { state: State::read(&id, row)?, id, queue, facts })
+    }
+
+    /// Returns where the application's master listens, if one does.
+    pub fn master_address(&self) -> Option<Address> {
+        let State::Running(host, port) = &self.state else { return None };
+        Address::with_default_port(host, *port).ok()
     }
 
     pub fn has_ended(&self) -> bool {

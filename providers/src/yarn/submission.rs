@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::transport::Route;
-use mpictl_common::trust::{Address, Key, enrol};
+use mpictl_common::trust::{Address, Credentials, Key, enrol};
 use mpictl_common::units::show_duration;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, JobStatus, Remains, Verdict};
@@ -48,8 +48,12 @@ pub(super) async fn submit(
 
     let SharedArchives { uris, copies } = archives::share(spec, &application, runtime).await;
     deployment.input_copies = copies;
-    let submission =
-        |description| Submission { application: application.clone(), description, record: None };
+    let submission = |description| Submission {
+        application: application.clone(),
+        description,
+        record: None,
+        credentials: None,
+    };
     deployment.set_remote(submission(description.clone()));
     let plan = prepared.plan.clone();
     prepared.submit(spec, &deployer.config, deployer.hosting.clone(), &secret, uris).await?;
@@ -89,6 +93,8 @@ struct Submission {
     description: JobStatus,
     /// It is written once the job has an id.
     record: Option<JobRecord>,
+    /// Those of `run`, which must follow the job to each new master.
+    credentials: Option<Arc<Credentials>>,
 }
 
 #[async_trait(?Send)]
@@ -106,6 +112,7 @@ impl RemoteCoordinator for Submission {
         runtime: &dyn Runtime,
     ) -> Result<(), ProviderError> {
         if let Route::Tls(credentials) = route {
+            self.credentials = Some(Arc::clone(credentials));
             self.record = Some(JobRecord::create(
                 &self.application,
                 job,
@@ -118,7 +125,8 @@ impl RemoteCoordinator for Submission {
     }
 
     async fn died(&self) -> Verdict {
-        let verdict = await_end(&self.application, SLOW_POLL).await.verdict;
+        let verdict =
+            await_end(&self.application, SLOW_POLL, self.credentials.as_deref()).await.verdict;
         verdict.filter(|verdict| verdict::exit_code(verdict) != 0).unwrap_or_else(|| {
             let id = &self.application.id;
             verdict::internal(format!("{id} ended before all of the job's output was read"))
@@ -129,7 +137,9 @@ impl RemoteCoordinator for Submission {
     async fn close(self: Box<Self>, status: JobStatus, runtime: &dyn Runtime) {
         let Self { application, record, .. } = *self;
         let finishes = status.ended_at_ms.is_some();
-        if !finishes || timeout(CLOSE_TIMEOUT, await_end(&application, FAST_POLL)).await.is_err() {
+        if !finishes
+            || timeout(CLOSE_TIMEOUT, await_end(&application, FAST_POLL, None)).await.is_err()
+        {
             let why = status.verdict.as_ref().map_or("", |verdict| &verdict.message);
             match timeout(CLOSE_TIMEOUT, application.kill(why)).await {
                 Ok(Ok(())) => {}
@@ -180,10 +190,21 @@ async fn await_master(
     })
 }
 
-/// Waits until YARN shows the application as ended. It keeps asking while the ResourceManager is away.
-async fn await_end(application: &Application, interval: Duration) -> JobStatus {
+/// Waits until YARN shows the application as ended, and meanwhile points `credentials` at each new master. It keeps
+/// asking while the ResourceManager is away.
+async fn await_end(
+    application: &Application,
+    interval: Duration,
+    credentials: Option<&Credentials>,
+) -> JobStatus {
     loop {
-        if let Ok(Report { state: State::Ended(status), .. }) = application.report().await {
+        let report = application.report().await.ok();
+        if let Some((credentials, address)) =
+            credentials.zip(report.as_ref().and_then(Report::master_address))
+        {
+            credentials.move_to(address);
+        }
+        if let Some(Report { state: State::Ended(status), .. }) = report {
             return *status;
         }
         sleep(interval).await;

@@ -138,7 +138,13 @@ impl Machine {
         if let Link::Up { unanswered, .. } = &mut self.link {
             *unanswered = 0;
         }
+        let term = |epoch: Option<pb::Epoch>| epoch.unwrap_or_default().term;
         match (message, self.link) {
+            (to_node::Message::Welcome(welcome), _)
+                if term(welcome.epoch) < term(self.last_epoch) =>
+            {
+                panic!("n{} was welcomed by a former leader", self.node)
+            }
             (to_node::Message::Welcome(welcome), Link::Greeting { connection, sent_at }) => {
                 (self.heartbeat, self.last_epoch) = (welcome.heartbeat_ms, welcome.epoch);
                 let ping_at = env.now + self.heartbeat;

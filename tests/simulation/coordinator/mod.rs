@@ -1,6 +1,7 @@
 //! The real [`Cluster`], driven as `coordinator/src/engine` drives it. A crash keeps only the disk.
 
 mod calls;
+mod standby;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,6 +11,7 @@ use mpictl_coordinator::cluster::{Cluster, Effect, Event, Hello, Settings, Time,
 use mpictl_proto::v1::{self as pb, from_node::Message, order, to_node};
 
 use self::calls::Calls;
+use self::standby::Succession;
 use crate::checker::Situation;
 use crate::disk::{Disk, Write};
 use crate::environment::{Environment, Ms, TIMEOUTS, earliest, node_index, node_name};
@@ -26,6 +28,7 @@ pub struct Coordinator {
     pub timeouts: Timeouts,
     pub longest_timeouts: Timeouts,
     pub calls: Calls,
+    succession: Succession,
     links: BTreeMap<usize, Connection>,
     /// It is dead or frozen until then.
     pub absent_until: Ms,
@@ -47,6 +50,7 @@ impl Coordinator {
             timeouts: TIMEOUTS,
             longest_timeouts: TIMEOUTS,
             calls: Calls::default(),
+            succession: Succession::default(),
             links: BTreeMap::new(),
             absent_until: 0,
             wanted: Wanted::default(),
@@ -64,10 +68,11 @@ impl Coordinator {
         let Some(cluster) = &self.cluster else { return Some(self.absent_until) };
         let deadline = cluster.next_deadline().map(|time| time.0.saturating_sub(CLOCK_OFFSET));
         let due = earliest([deadline, self.disk.due, env.network.up_due()]);
-        due.map(|due| due.max(self.absent_until))
+        earliest([due.map(|due| due.max(self.absent_until)), self.succession.due()])
     }
 
     pub fn step(&mut self, env: &mut Environment) {
+        self.take_over_if_due(env);
         if self.cluster.is_none() {
             return self.start(env);
         }
@@ -89,6 +94,7 @@ impl Coordinator {
     pub fn crash(&mut self, until: Ms, ending: Ending, env: &mut Environment) {
         (self.cluster, self.absent_until, env.network.listening) = (None, until, false);
         self.links.clear();
+        self.succession.cancel();
         self.calls = Calls::default();
         self.disk.crash(env);
         (0..env.network.nodes()).for_each(|node| env.network.turn_away(node, ending, env.now));
@@ -165,7 +171,11 @@ impl Coordinator {
         if self.links.get(&connection.node).is_some_and(|present| *present > connection) {
             env.checker.note(Situation::HelloOvertaken);
         }
-        if env.network.is_banned(connection) || self.cluster().turns_away(&name, &hello) {
+        if env.network.is_banned(connection) || self.reaches_former_leader(&name, &hello, env) {
+            return env.network.end(connection, Ending::Reset, env.now);
+        }
+        if self.cluster().turns_away(&name, &hello) {
+            self.handle(Event::TurnedAway(hello.last_epoch), env);
             return env.network.end(connection, Ending::Reset, env.now);
         }
         if let Some(replaced) = self.links.insert(connection.node, connection) {
@@ -225,6 +235,10 @@ impl Coordinator {
             Effect::SaveEpoch(epoch) => {
                 env.trace(format_args!("the coordinator saves {epoch:?}"));
                 return Some(Write::Epoch(epoch));
+            }
+            Effect::SaveTerm(term) => {
+                env.checker.note(Situation::TermRaised);
+                return Some(Write::Term(term));
             }
             Effect::AnswerNode(node, result) => self.answer_node(node_index(&node), &result, env),
             Effect::Send(node, message) => self.send(&node, *message, env),

@@ -134,7 +134,8 @@ impl Writer {
         }
         let counts = &mut self.live.get_mut(&job)?.stream_counts;
         let count = counts.entry((stream.attempt, share)).or_default();
-        (!piece.data.is_empty() && *count < MAX_STREAMS_PER_SHARE).then(|| {
+        // An empty piece that closes a stream may be all that shows what an earlier coordinator took.
+        (piece.offset + piece.data.len() as u64 > 0 && *count < MAX_STREAMS_PER_SHARE).then(|| {
             *count += 1;
             Extent::default()
         })

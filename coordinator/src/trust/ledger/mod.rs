@@ -1,12 +1,12 @@
-//! The ledger is `trust.db`. It holds join tokens by the hash of their secret, who made and used
+//! The ledger is the database's part on trust. It holds join tokens by the hash of their secret, who made and used
 //! each, every key that was certified, and which key each node name is bound to.
 //!
-//! Every method may wait for the disk, except [`Ledger::bound_key`], [`Ledger::watch_binding`] and
-//! [`Ledger::watch_certificate`].
+//! The methods that take a connection run in a transaction on the ledger's thread. The others read a copy in memory.
 
 mod revocation;
+pub mod thread;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -18,38 +18,6 @@ use mpictl_common::trust::certificate::{self, role_and_name};
 use mpictl_common::units::{MAX_DURATION, millis};
 use rusqlite::{Connection, OptionalExtension, Result, params};
 use tokio::sync::watch;
-
-/// The schema's history. Only add to its end.
-pub const MIGRATIONS: &[&str] = &[
-    "
-    CREATE TABLE tokens (
-        hash BLOB PRIMARY KEY,
-        -- Names the token in listings, and tells nothing of its secret.
-        id TEXT NOT NULL AS (lower(hex(substr(hash, 1, 6)))),
-        user TEXT,
-        -- Null when the coordinator's own process made it.
-        creator TEXT,
-        uses INTEGER NOT NULL,
-        uses_left INTEGER NOT NULL,
-        expires_at_ms INTEGER NOT NULL
-    ) STRICT;
-    CREATE TABLE enrolments (
-        token BLOB NOT NULL,
-        key BLOB NOT NULL,
-        name TEXT NOT NULL,
-        PRIMARY KEY (token, key, name)
-    ) STRICT;
-    CREATE TABLE nodes (name TEXT PRIMARY KEY, key BLOB NOT NULL) STRICT;
-    CREATE TABLE principals (
-        role TEXT NOT NULL,
-        name TEXT NOT NULL,
-        key BLOB NOT NULL,
-        expires_at_ms INTEGER NOT NULL,
-        PRIMARY KEY (role, name, key)
-    ) STRICT;
-",
-    "ALTER TABLE tokens ADD COLUMN admin INTEGER NOT NULL DEFAULT 0;",
-];
 
 /// What a new token allows. It enrols `user`, or nodes if there is no user.
 pub struct TokenTerms {
@@ -81,8 +49,7 @@ pub enum Refusal {
 }
 
 pub struct Ledger {
-    db: Mutex<Connection>,
-    /// A copy of `nodes`, for handshakes to read. It changes only under the lock on `db`.
+    /// A copy of `node_keys`, for handshakes to read. Only the ledger's thread changes it.
     bindings: DashMap<NodeName, Binding>,
     /// A copy of `principals`, kept in the same way. Receivers learn of a revocation when the
     /// sender is dropped.
@@ -104,26 +71,34 @@ impl Binding {
 }
 
 impl Ledger {
-    pub fn load(db: Connection, life: Duration) -> Result<Self> {
-        let bindings = DashMap::new();
+    pub fn new(life: Duration) -> Self {
+        Self { bindings: DashMap::new(), certified: DashMap::new(), life }
+    }
+
+    /// Makes the copy in memory agree with the database: at the start, and after a transaction has failed.
+    pub fn load(&self, db: &Connection) -> Result<()> {
+        let mut bound = HashMap::new();
         for row in db
-            .prepare("SELECT name, key FROM nodes")?
+            .prepare("SELECT name, key FROM node_keys")?
             .query_map([], |row| <(String, [u8; 32])>::try_from(row))?
         {
             let (name, key) = row?;
-            if let Ok(name) = name.parse() {
-                bindings.insert(name, Binding::to(KeyHash(key)));
-            }
+            bound.extend(name.parse::<NodeName>().map(|name| (name, KeyHash(key))));
         }
-        let certified = DashMap::new();
-        for held in
-            db.prepare("SELECT role, name, key FROM principals")?.query_map([], principal)?
-        {
-            if let Some(held) = held? {
-                certified.insert(held, watch::Sender::new(()));
-            }
+        self.bindings.retain(|name, binding| bound.get(name) == Some(&binding.key));
+        for (name, key) in bound {
+            self.bindings.entry(name).or_insert_with(|| Binding::to(key));
         }
-        Ok(Self { db: Mutex::new(db), bindings, certified, life })
+        let mut select = db.prepare("SELECT role, name, key FROM principals")?;
+        let certified: HashSet<_> = select
+            .query_map([], principal)?
+            .filter_map(Result::transpose)
+            .collect::<Result<_>>()?;
+        self.certified.retain(|held, _| certified.contains(held));
+        for held in certified {
+            self.certified.entry(held).or_default();
+        }
+        Ok(())
     }
 
     pub fn life(&self) -> Duration {
@@ -142,11 +117,10 @@ impl Ledger {
     }
 
     /// Records that a certificate is renewed. Returns false if the key has been revoked.
-    pub fn extend(&self, identity: &Identity, key: KeyHash) -> Result<bool> {
-        let db = self.db();
+    pub fn extend(&self, db: &Connection, identity: &Identity, key: KeyHash) -> Result<bool> {
         let certified = self.watch_certificate(identity, key).is_some();
         if certified {
-            store_principal(&db, identity, key, self.life)?;
+            store_principal(db, identity, key, self.life)?;
         }
         Ok(certified)
     }
@@ -169,37 +143,35 @@ impl Ledger {
     }
 
     /// Records a key that is certified without a token.
-    pub fn add_principal(&self, identity: &Identity, key: KeyHash) -> Result<()> {
-        let db = self.db();
-        store_principal(&db, identity, key, self.life)?;
+    pub fn add_principal(&self, db: &Connection, identity: &Identity, key: KeyHash) -> Result<()> {
+        store_principal(db, identity, key, self.life)?;
         self.certified.entry((identity.clone(), key)).or_default();
         Ok(())
     }
 
-    pub fn add_token(&self, secret: &[u8], terms: &TokenTerms) -> Result<()> {
+    pub fn add_token(&self, db: &Connection, secret: &[u8], terms: &TokenTerms) -> Result<()> {
         let insert =
             "INSERT INTO tokens (hash, user, creator, uses, uses_left, expires_at_ms, admin)
             VALUES (?1, ?2, ?3, ?4, ?4, CAST(unixepoch('subsec') * 1000 AS INTEGER) + ?5, ?6)";
         let [user, creator] =
             [&terms.user, &terms.creator].map(|name| name.as_ref().map(UserName::as_str));
         let ttl = millis(terms.ttl.min(MAX_DURATION)) as i64;
-        self.db()
-            .execute(insert, params![hash(secret), user, creator, terms.uses, ttl, terms.admin])
+        db.execute(insert, params![hash(secret), user, creator, terms.uses, ttl, terms.admin])
             .map(drop)
     }
 
     /// Spends one use of a token, unless this key has already used it for this name.
     pub fn redeem(
         &self,
+        db: &Connection,
         secret: &[u8],
         key: KeyHash,
         node: Option<NodeName>,
     ) -> Result<Result<Identity, Refusal>> {
-        let (mut db, token) = (self.db(), hash(secret));
-        let transaction = db.transaction()?;
+        let token = hash(secret);
         let query = "SELECT user, uses_left, expires_at_ms <= unixepoch('subsec') * 1000, admin FROM tokens WHERE hash = ?1";
-        let found = transaction
-            .query_row(query, [&token], |row| <(Option<String>, u32, bool, bool)>::try_from(row));
+        let found =
+            db.query_row(query, [&token], |row| <(Option<String>, u32, bool, bool)>::try_from(row));
         let (identity, uses_left) = match (found.optional()?, &node) {
             (None, _) => return Ok(Err(Refusal::Unknown)),
             (Some((_, _, true, _)), _) => return Ok(Err(Refusal::Expired)),
@@ -212,23 +184,24 @@ impl Ledger {
                 Err(_) => return Ok(Err(Refusal::Unknown)),
             },
         };
-        let record = "INSERT OR IGNORE INTO enrolments VALUES (?1, ?2, ?3)";
-        let first_use =
-            transaction.execute(record, params![token, key.0, role_and_name(&identity).1])? == 1;
-        if first_use && uses_left == 0 {
+        let enrolment = params![token, key.0, role_and_name(&identity).1];
+        let is_repeat = db
+            .prepare_cached("SELECT 1 FROM enrolments WHERE (token, key, name) = (?1, ?2, ?3)")?
+            .exists(enrolment)?;
+        if !is_repeat && uses_left == 0 {
             return Ok(Err(Refusal::Spent));
         }
-        transaction.execute(
-            "UPDATE tokens SET uses_left = uses_left - ?2 WHERE hash = ?1",
-            params![token, first_use],
-        )?;
         if let Some(node) = &node
-            && !store_binding(&transaction, node, key)?
+            && !store_binding(db, node, key)?
         {
             return Ok(Err(Refusal::NameTaken));
         }
-        store_principal(&transaction, &identity, key, self.life)?;
-        transaction.commit()?;
+        if !is_repeat {
+            db.prepare_cached("INSERT INTO enrolments VALUES (?1, ?2, ?3)")?.execute(enrolment)?;
+            db.prepare_cached("UPDATE tokens SET uses_left = uses_left - 1 WHERE hash = ?1")?
+                .execute([&token])?;
+        }
+        store_principal(db, &identity, key, self.life)?;
         self.certified.entry((identity.clone(), key)).or_default();
         if let Some(node) = node {
             self.bindings.entry(node).or_insert_with(|| Binding::to(key));
@@ -237,29 +210,23 @@ impl Ledger {
     }
 
     /// Binds a name that is free. Returns false if another key holds it.
-    pub fn bind(&self, node: &NodeName, key: KeyHash) -> Result<bool> {
-        let db = self.db();
-        let bound = store_binding(&db, node, key)?;
+    pub fn bind(&self, db: &Connection, node: &NodeName, key: KeyHash) -> Result<bool> {
+        let bound = store_binding(db, node, key)?;
         if bound {
             self.bindings.entry(node.clone()).or_insert_with(|| Binding::to(key));
         }
         Ok(bound)
     }
 
-    pub fn unbind(&self, node: &NodeName) -> Result<()> {
-        let db = self.db();
-        db.execute("DELETE FROM nodes WHERE name = ?1", [node.as_str()])?;
+    pub fn unbind(&self, db: &Connection, node: &NodeName) -> Result<()> {
+        db.execute("DELETE FROM node_keys WHERE name = ?1", [node.as_str()])?;
         self.bindings.remove(node);
         Ok(())
-    }
-
-    fn db(&self) -> MutexGuard<'_, Connection> {
-        self.db.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 fn store_binding(db: &Connection, node: &NodeName, key: KeyHash) -> Result<bool> {
-    let insert = "INSERT INTO nodes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET key = key WHERE key = ?2";
+    let insert = "INSERT INTO node_keys VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET key = key WHERE key = ?2";
     Ok(db.execute(insert, params![node.as_str(), key.0])? == 1)
 }
 

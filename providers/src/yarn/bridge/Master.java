@@ -9,8 +9,12 @@ import java.util.List;
 import java.util.Map;
 import java.util.Queue;
 import java.util.concurrent.ConcurrentLinkedQueue;
+import java.util.concurrent.ExecutionException;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
+import java.util.concurrent.Future;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.TimeoutException;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.security.Credentials;
 import org.apache.hadoop.security.UserGroupInformation;
@@ -36,6 +40,8 @@ final class Master {
   /** Starts are made apart from the heartbeat, since a dead NodeManager is tried for minutes. */
   private static final int STARTERS = 16;
 
+  private static final int HEARTBEAT_WAIT_MS = 200;
+
   private final Storage storage;
   private final AMRMClient<ContainerRequest> scheduler = AMRMClient.createAMRMClient();
   private final NMClient nodes = NMClient.createNMClient();
@@ -43,6 +49,8 @@ final class Master {
   private final Deque<ContainerRequest> asks = new ArrayDeque<>();
   private final Map<String, Container> granted = new HashMap<>();
   private final Queue<Object[]> unstarted = new ConcurrentLinkedQueue<>();
+  private final ExecutorService heart = Executors.newSingleThreadExecutor();
+  private Future<AllocateResponse> pending;
 
   Master(Configuration conf, Storage storage) {
     this.storage = storage;
@@ -61,6 +69,9 @@ final class Master {
         ResourceUtils.reinitializeResources(answer.getResourceTypes());
         Resource largest = answer.getMaximumResourceCapability();
         call.row(largest.getMemorySize(), largest.getVirtualCores());
+        for (Container kept : answer.getContainersFromPreviousAttempts()) {
+          call.row(kept.getId(), kept.getNodeId().getHost(), kept.getNodeId().getPort());
+        }
         break;
       case "master.ask":
         ask(call);
@@ -106,7 +117,10 @@ final class Master {
   }
 
   private void allocate(Bridge.Call call) throws IOException, YarnException {
-    AllocateResponse response = scheduler.allocate(0);
+    AllocateResponse response = heartbeat();
+    if (response == null) {
+      return;
+    }
     for (Container container : response.getAllocatedContainers()) {
       if (!asks.isEmpty()) {
         scheduler.removeContainerRequest(asks.pop());
@@ -125,6 +139,26 @@ final class Master {
     }
     if (response.getAvailableResources() != null) {
       call.row("headroom", response.getAvailableResources().getMemorySize());
+    }
+  }
+
+  /** Returns null while the ResourceManager has not answered, so that other calls need not wait for it. */
+  private AllocateResponse heartbeat() throws IOException, YarnException {
+    if (pending == null) {
+      pending = heart.submit(() -> scheduler.allocate(0));
+    }
+    try {
+      AllocateResponse response = pending.get(HEARTBEAT_WAIT_MS, TimeUnit.MILLISECONDS);
+      pending = null;
+      return response;
+    } catch (TimeoutException | InterruptedException late) {
+      return null;
+    } catch (ExecutionException failed) {
+      pending = null;
+      if (failed.getCause() instanceof YarnException) {
+        throw (YarnException) failed.getCause();
+      }
+      throw new IOException(failed.getCause().getMessage(), failed.getCause());
     }
   }
 

@@ -1,6 +1,5 @@
 package mpictl;
 
-import java.io.ByteArrayOutputStream;
 import java.io.FileInputStream;
 import java.io.IOException;
 import java.io.InputStream;
@@ -9,6 +8,7 @@ import java.nio.ByteBuffer;
 import java.security.DigestInputStream;
 import java.security.MessageDigest;
 import java.security.NoSuchAlgorithmException;
+import java.util.Arrays;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.zip.GZIPInputStream;
@@ -33,6 +33,8 @@ final class Storage {
   private static final Text SECRET = new Text("mpictl");
   private final Configuration conf;
   private final Map<String, LocalResource> resources = new HashMap<>();
+  /** The file that fs.begin has opened. */
+  private OutputStream draft;
 
   Storage(Configuration conf) {
     this.conf = conf;
@@ -65,12 +67,30 @@ final class Storage {
           out.write(call.bytes());
         }
         break;
+      case "fs.begin":
+        IOUtils.closeStream(draft);
+        // A directory that has been deleted must not come back.
+        draft =
+            fs.createNonRecursive(
+                path, new FsPermission((short) 0600), true, 1 << 16,
+                fs.getDefaultReplication(path), fs.getDefaultBlockSize(path), null);
+        break;
+      case "fs.add":
+        draft.write(call.bytes());
+        break;
+      case "fs.finish":
+        draft.close();
+        Path name = new Path(call.text());
+        // HDFS renames onto no file that exists, but other file systems do.
+        call.row(!fs.exists(name) && fs.rename(path, name));
+        break;
       case "fs.read":
-        ByteArrayOutputStream bytes = new ByteArrayOutputStream();
         try (InputStream in = fs.open(path)) {
-          IOUtils.copyBytes(in, bytes, 1 << 16);
+          byte[] buffer = new byte[1 << 20];
+          for (int count = in.read(buffer); count >= 0; count = in.read(buffer)) {
+            call.row((Object) Arrays.copyOf(buffer, count));
+          }
         }
-        call.row((Object) bytes.toByteArray());
         break;
       case "fs.list":
         for (FileStatus entry : fs.listStatus(path)) {
@@ -86,7 +106,7 @@ final class Storage {
   }
 
   /** Copies a local file by way of a draft, unless it is damaged or no longer has this SHA-256. */
-  private static void keep(FileSystem fs, Path path, Path draft, String local, byte[] sha256) throws IOException {
+  private static void keep(FileSystem fs, Path path, Path copy, String local, byte[] sha256) throws IOException {
     // A NodeManager does not notice a wrong checksum of gzip's.
     if (path.getName().endsWith(".gz")) {
       try (InputStream in = new GZIPInputStream(new FileInputStream(local), 1 << 16)) {
@@ -100,14 +120,14 @@ final class Storage {
       throw new IOException(error);
     }
     try (InputStream in = new DigestInputStream(new FileInputStream(local), digest);
-        OutputStream out = fs.create(draft)) {
+        OutputStream out = fs.create(copy)) {
       IOUtils.copyBytes(in, out, 1 << 16);
     }
     if (!MessageDigest.isEqual(digest.digest(), sha256)) {
       throw new IOException("it has changed since it was read");
     }
     // Another run may have got there first.
-    if (!fs.rename(draft, path) && !fs.exists(path)) {
+    if (!fs.rename(copy, path) && !fs.exists(path)) {
       throw new IOException("cannot make " + path);
     }
   }

@@ -178,7 +178,9 @@ final class Submitter {
 
   private void submit(Bridge.Call call) throws IOException, YarnException {
     created.setApplicationType(TYPE);
-    created.setMaxAppAttempts(1);
+    // The ResourceManager lowers this to its own limit.
+    created.setMaxAppAttempts(call.number());
+    created.setKeepContainersAcrossApplicationAttempts(created.getMaxAppAttempts() > 1);
     created.setApplicationName(call.text());
     created.setQueue(call.text());
     created.setPriority(Priority.newInstance(call.number()));

@@ -92,6 +92,16 @@ impl Bridge {
         answer.await.map_err(|_| Error::Garbled)?
     }
 
+    /// Reads a whole file of Hadoop's.
+    pub async fn read(&self, uri: &str) -> Result<Vec<u8>, Error> {
+        Ok(self
+            .call("fs.read", &[&uri])
+            .await?
+            .into_iter()
+            .flat_map(|mut row| row.bytes())
+            .collect())
+    }
+
     /// Makes a call whose answer is one row.
     pub async fn ask(&self, verb: &str, fields: &[&(dyn Field + Sync)]) -> Result<Row, Error> {
         self.call(verb, fields).await?.pop().ok_or(Error::Garbled)

@@ -1,6 +1,4 @@
-//! The tables of `jobs.db`, and the statements on those of jobs and nodes. Rows hold the messages of `stored.proto`.
-
-use std::path::Path;
+//! The statements on the tables of jobs and nodes. Rows hold the messages of `stored.proto`.
 
 use mpictl_common::ids::{JobId, NameError, NodeName, UserName};
 use mpictl_proto::v1 as pb;
@@ -9,61 +7,7 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 
 use super::usage;
 use crate::cluster::{Change, EndedFrom, JobQuery, Part, Record, SavedState, Time};
-use crate::database::{self, DatabaseError};
-
-/// The schema's history. Only add to its end. A job's row holds its head in `live` until the job ends,
-/// and then `summary` and `status`. The rest of a live job is in `job_parts`.
-const MIGRATIONS: &[&str] = &[
-    "
-    CREATE TABLE jobs (
-        id TEXT NOT NULL UNIQUE,
-        user TEXT NOT NULL,
-        request_id TEXT NOT NULL,
-        ended_at_ms INTEGER,
-        summary BLOB,
-        status BLOB,
-        live BLOB,
-        UNIQUE (user, request_id)
-    ) STRICT;
-    CREATE INDEX jobs_by_end ON jobs (ended_at_ms);
-    CREATE TABLE nodes (name TEXT PRIMARY KEY, node BLOB NOT NULL) STRICT;
-",
-    "
-    CREATE TABLE job_parts (
-        job TEXT NOT NULL,
-        key BLOB NOT NULL,
-        part BLOB NOT NULL,
-        PRIMARY KEY (job, key)
-    ) STRICT;
-    CREATE TABLE epoch (
-        restores INTEGER NOT NULL,
-        writes INTEGER NOT NULL,
-        awaits_nodes INTEGER NOT NULL
-    ) STRICT;
-    INSERT INTO epoch VALUES (0, 0, 0);
-",
-    "
-    ALTER TABLE jobs ADD COLUMN is_member INTEGER NOT NULL DEFAULT 0;
-    CREATE INDEX listed_jobs ON jobs (ended_at_ms) WHERE NOT is_member;
-    CREATE TABLE usage (
-        user TEXT NOT NULL,
-        -- Null in the row of one job. Otherwise the row sums up the jobs that ended on this day.
-        day INTEGER,
-        jobs INTEGER NOT NULL,
-        started_at_ms INTEGER NOT NULL,
-        ended_at_ms INTEGER NOT NULL,
-        -- Each of these is multiplied by seconds.
-        booked_cores REAL NOT NULL,
-        booked_memory REAL NOT NULL,
-        booked_gpus REAL NOT NULL,
-        used_cores REAL NOT NULL,
-        used_memory REAL NOT NULL,
-        used_gpus REAL NOT NULL
-    ) STRICT;
-    CREATE INDEX usage_by_end ON usage (day, ended_at_ms);
-    CREATE UNIQUE INDEX usage_by_day ON usage (user, day) WHERE day IS NOT NULL;
-",
-];
+use crate::database::DatabaseError;
 
 /// The most jobs that one commit deletes, so that expiry never holds up a submission for long.
 const EXPIRY_BATCH: u32 = 2000;
@@ -72,23 +16,16 @@ const EXPIRY_BATCH: u32 = 2000;
 pub enum StoreError {
     #[error(transparent)]
     Open(#[from] DatabaseError),
-    #[error("jobs.db: {0}")]
+    #[error("the database: {0}")]
     Sql(#[from] rusqlite::Error),
-    #[error("jobs.db holds a damaged record: {0}")]
+    #[error("the database holds a damaged record: {0}")]
     Record(#[from] prost::DecodeError),
-    #[error("jobs.db holds a damaged record: {0}")]
+    #[error("the database holds a damaged record: {0}")]
     Name(#[from] NameError),
-    #[error("cannot keep room in reserve for jobs.db: {0}")]
+    #[error("cannot keep room in reserve for the database: {0}")]
     Reserve(std::io::Error),
     #[error("cannot start the database writer: {0}")]
     Thread(#[from] std::io::Error),
-}
-
-pub fn open(path: &Path) -> Result<Connection, StoreError> {
-    let db = database::open(path, MIGRATIONS)?;
-    // Old versions of a row hold the environment of its job, so SQLite must overwrite them.
-    db.pragma_update(None, "secure_delete", true)?;
-    Ok(db)
 }
 
 pub fn load(db: &Connection) -> Result<SavedState, StoreError> {
@@ -101,10 +38,11 @@ pub fn load(db: &Connection) -> Result<SavedState, StoreError> {
             job.merge(part?.as_slice())?;
         }
     }
-    let epoch = db.query_row("SELECT restores, writes, awaits_nodes FROM epoch", [], |row| {
-        let writes = row.get::<_, i64>(1)? as u64;
-        Ok(pb::StoredEpoch { restores: row.get(0)?, writes, awaits_nodes: row.get(2)? })
-    })?;
+    let epoch =
+        db.query_row("SELECT restores, writes, awaits_nodes, term FROM epoch", [], |row| {
+            let (restores, writes, awaits_nodes, term): (_, i64, _, i64) = row.try_into()?;
+            Ok(pb::StoredEpoch { restores, writes: writes as u64, awaits_nodes, term: term as u64 })
+        })?;
     let nodes = messages(db, "SELECT node FROM nodes", [])?;
     Ok(SavedState { epoch, nodes, jobs, past_use: usage::recent(db)? })
 }
@@ -247,6 +185,10 @@ fn key_of(part: &Part) -> Vec<u8> {
 pub fn save_epoch(db: &Connection, epoch: &pb::StoredEpoch) -> rusqlite::Result<usize> {
     db.prepare_cached("UPDATE epoch SET restores = ?1, awaits_nodes = ?2")?
         .execute(params![epoch.restores, epoch.awaits_nodes])
+}
+
+pub fn save_term(db: &Connection, term: u64) -> rusqlite::Result<usize> {
+    db.execute("UPDATE epoch SET term = max(term, ?1)", [term as i64])
 }
 
 /// Adds to the count of jobs' writes, which tells a backup from the state that it was copied from.

@@ -146,6 +146,9 @@ pub trait HostedCoordinator: Send + Sync {
     /// Serves the job's read-only web page.
     fn serve_page(&self, listener: TcpListener);
 
+    /// Waits until a user has connected, if none has yet.
+    async fn user_came(&self);
+
     /// Waits until no user is connected.
     async fn users_gone(&self);
 

@@ -132,6 +132,10 @@ impl HostedCoordinator for Hosted {
         self.coordinator.serve_page(listener);
     }
 
+    async fn user_came(&self) {
+        self.trust.user_came().await;
+    }
+
     async fn users_gone(&self) {
         self.trust.users_gone().await;
     }

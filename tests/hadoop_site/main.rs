@@ -13,6 +13,8 @@ pub mod rig;
 mod java;
 mod kerberos;
 mod queues;
+#[path = "../hadoop/yarn/succession.rs"]
+mod succession;
 
 use self::edge_node::EdgeNode;
 

@@ -5,6 +5,8 @@
  *   mpi allreduce [FILE] each rank prints those, the sum of rank + 1 over the world, the first rank
  *                        and the number of ranks that share its node, and its host. Given a file,
  *                        it then waits for that to exist, reduces again and prints "done".
+ *   mpi barriers FILE    each rank prints its pid and a number after each barrier, until rank 0 finds
+ *                        the file
  *   mpi late FILE        rank 0 finalizes at once. Rank 1 answers it for as long as the file is
  *                        missing, and only then finalizes.
  *   mpi abort RANK CODE  that rank writes to stderr and calls MPI_Abort
@@ -41,6 +43,15 @@ static void allreduce(const char *gate) {
     if (gate) {
         while (access(gate, F_OK)) usleep(10000);
         printf("rank %d of %d: done\n", rank, reduce(1, MPI_SUM, MPI_COMM_WORLD));
+    }
+}
+
+static void pass_barriers(const char *gate) {
+    for (int round = 0; !reduce(rank == 0 && !access(gate, F_OK), MPI_MAX, MPI_COMM_WORLD); round++) {
+        MPI_Barrier(MPI_COMM_WORLD);
+        printf("rank %d of %d, pid %d, round %d\n", rank, size, (int)getpid(), round);
+        fflush(stdout);
+        usleep(100000);
     }
 }
 
@@ -82,6 +93,8 @@ int main(int argc, char **argv) {
         printf("rank %d of %d\n", rank, size);
     } else if (!strcmp(argv[1], "allreduce")) {
         allreduce(argv[2]);
+    } else if (!strcmp(argv[1], "barriers")) {
+        pass_barriers(argv[2]);
     } else if (!strcmp(argv[1], "late")) {
         finalize_late(argv[2]);
     } else {

@@ -56,6 +56,7 @@ mod sizes;
 mod spawn;
 mod stalled_logs;
 mod stalls;
+mod standbys;
 mod status;
 mod storage;
 mod survival;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use mpictl_proto::v1::stored_cell::Value;
 use mpictl_proto::v1::{StoredCell, StoredRow};
-use rusqlite::types::{ToSqlOutput, ValueRef};
+use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OptionalExtension, Result, params_from_iter};
 
 use super::{DatabaseError, schema};
@@ -120,7 +120,7 @@ pub fn load(
             inserts
                 .get_mut(&row.table)
                 .ok_or_else(unknown)?
-                .execute(params_from_iter(cells.map(ToSqlOutput::Borrowed)))?;
+                .execute(params_from_iter(cells))?;
         }
         transaction.commit()?;
     }

@@ -180,12 +180,12 @@ async fn connect(
     endpoint: Endpoint,
     tls: Option<Arc<ClientConfig>>,
 ) -> io::Result<TokioIo<Box<dyn ByteStream>>> {
-    let host = endpoint.address.names().next().unwrap_or_default();
+    let host = endpoint.address.names().next().unwrap_or_default().to_owned();
     let socket = tls::open_socket(&endpoint.address).await?;
     let Some(tls) = tls.filter(|_| endpoint.is_secure) else {
         return Ok(TokioIo::new(Box::new(socket)));
     };
-    let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+    let name = ServerName::try_from(host).map_err(io::Error::other)?;
     Ok(TokioIo::new(Box::new(TlsConnector::from(tls).connect(name, socket).await?)))
 }
 

@@ -199,6 +199,7 @@ impl Port {
                     Identity::Admin(_) | Identity::User(_) => None,
                 };
                 let _present = binding.is_none().then(|| self.trust.users.subscribe());
+                self.trust.has_had_user.send_modify(|has| *has |= binding.is_none());
                 let unbound = async {
                     match binding {
                         Some(binding) => binding.await,

@@ -67,6 +67,7 @@ pub struct Trust {
     pub(crate) audit: Audit,
     /// Counts the connections of users and admins, each of which holds a receiver.
     users: watch::Sender<()>,
+    has_had_user: watch::Sender<bool>,
 }
 
 impl Trust {
@@ -107,6 +108,11 @@ impl Trust {
         self.ledger_thread.run(move |ledger, db| ledger.add_token(db, &secret, &terms)).await
     }
 
+    /// Waits until a user or an admin has connected, if none has yet.
+    pub async fn user_came(&self) {
+        let _ = self.has_had_user.subscribe().wait_for(|has| *has).await;
+    }
+
     /// Waits until no user or admin is connected.
     pub async fn users_gone(&self) {
         self.users.closed().await;
@@ -128,6 +134,7 @@ impl Trust {
             throttle: Arc::default(),
             audit: Audit::default(),
             users: watch::Sender::new(()),
+            has_had_user: watch::Sender::new(false),
         })
     }
 

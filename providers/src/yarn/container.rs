@@ -41,6 +41,10 @@ pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
 
     let status = serve(&master, &*coordinator, has_state).await.unwrap_or_else(ended_with);
     let unwatched = is_unwatched(&status, master.brief.detached);
+    if has_state && !unwatched && master.attempt > 1 {
+        // The job may have ended before its `run` has found this master.
+        let _ = tokio::time::timeout(hosting.node_timeout, coordinator.user_came()).await;
+    }
     linger(&*coordinator, unwatched).await;
     let is_kept = keeps_output(&status, master.brief.detached);
     let remains = if is_kept { coordinator.remains(status.clone()).await } else { None };

@@ -38,9 +38,9 @@ fn a_container_that_yarn_kills_for_memory_is_named_with_the_remedy() {
 }
 
 #[test]
-fn a_killed_application_master_ends_the_run_and_is_not_started_again() {
+fn a_killed_application_master_with_one_attempt_ends_the_run() {
     let Some(edge) = EdgeNode::new() else { return };
-    let mut run = edge.run("-n 2").sh(HOLD).start();
+    let mut run = edge.run("-n 2 --set yarn.master-attempts=1").sh(HOLD).start();
     run.wait_for_output("ready", 2);
     let waiting = edge.mpictl("wait").arg(edge.application_id()).start();
     edge.kill_container("yarn-master");

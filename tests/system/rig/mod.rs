@@ -8,6 +8,7 @@ mod cgroup;
 mod client;
 mod cluster;
 mod command;
+mod etcd;
 mod fake_clock;
 mod half_commit;
 mod isolated;
@@ -20,6 +21,7 @@ pub mod regrowth;
 mod relay;
 mod sandbox;
 mod small_disk;
+mod standbys;
 mod terminal;
 mod testbed;
 mod thread_disk;
@@ -33,6 +35,7 @@ pub use cgroup::TestCgroup;
 pub use client::{Client, Ended};
 pub use cluster::Cluster;
 pub use command::{Invocation, Outcome, Process};
+pub use etcd::Etcd;
 pub use fake_clock::FakeClock;
 pub use half_commit::HalfCommit;
 pub use libraries::Library;
@@ -45,6 +48,7 @@ pub use processes::{
 pub use relay::{Direction, StallingRelay};
 pub use sandbox::Sandbox;
 pub use small_disk::SmallDisk;
+pub use standbys::Standbys;
 pub use terminal::Terminal;
 pub use testbed::Testbed;
 pub use thread_disk::ThreadDisk;
@@ -64,6 +68,12 @@ pub fn binary() -> PathBuf {
     std::env::var_os("MPICTL_TEST_BINARY").map_or(env!("CARGO_BIN_EXE_mpictl").into(), |path| {
         std::fs::canonicalize(path).expect("MPICTL_TEST_BINARY names a file")
     })
+}
+
+/// Returns where the scripts install the program or library `name` for the tests.
+fn installed(name: &str) -> PathBuf {
+    let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache");
+    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("mpictl-tests").join(name)
 }
 
 /// Returns the first value that `probe` gives, or panics after [`WAIT_TIMEOUT`].

@@ -2,12 +2,14 @@
 //! archive for each release into `tests/states`.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use mpictl_common::trust::Key;
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::rig::{Cluster, Sandbox};
+use crate::rig::{Cluster, Etcd, Sandbox};
+use crate::standbys::PATIENT;
 
 /// Tells whether everything in `old` is in `new`, which may have gained fields and entries.
 fn is_within(old: &Value, new: &Value) -> bool {
@@ -24,9 +26,11 @@ fn is_within(old: &Value, new: &Value) -> bool {
     }
 }
 
-/// Starts today's daemons on a recorded state, and checks that commands show what they showed then.
-fn assert_opens(archive: &Path) {
-    let sandbox = Sandbox::new();
+/// Starts today's daemons on a recorded state, and checks that commands show what they showed then. With `etcd`,
+/// it first moves the state there, from a backup into a new directory.
+fn assert_opens(sandbox: &Sandbox, archive: &Path, etcd: Option<&Etcd>) {
+    let moved = etcd.map(|etcd| format!("--keep-jobs 3650d --restore backup {PATIENT} {}", etcd.options()));
+    eprintln!("opening {}", archive.display());
     let root = sandbox.root();
     sandbox.command("tar --no-same-owner -xzf").arg(archive).arg("-C").arg(root).succeed();
     Key::load_or_create(&root.join("coordinator/ca.key")).unwrap();
@@ -37,6 +41,16 @@ fn assert_opens(archive: &Path) {
         "--keep-jobs 3650d",
     );
     let admin = cluster.admin();
+    if let Some(options) = &moved {
+        admin.mpictl("backup backup").succeed();
+        cluster.stop_coordinator(Signal::SIGTERM);
+        fs::remove_dir_all(root.join("coordinator")).unwrap();
+        cluster.set_options(options);
+        cluster.start_coordinator();
+        // The next leader has only what etcd holds.
+        cluster.stop_coordinator(Signal::SIGTERM);
+        cluster.start_coordinator();
+    }
 
     let shown: Vec<_> = fs::read_dir(root.join("shown")).unwrap().flatten().collect();
     assert!(!shown.is_empty());
@@ -67,14 +81,24 @@ fn assert_opens(archive: &Path) {
     }
 }
 
-#[test]
-fn the_state_of_every_release_opens_whole() {
+fn archives() -> Vec<PathBuf> {
     let states = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/states");
     let archives: Vec<_> = fs::read_dir(states).unwrap().map(|it| it.unwrap().path()).collect();
     assert!(!archives.is_empty());
-    for archive in archives {
-        eprintln!("opening {}", archive.display());
-        assert_opens(&archive);
+    archives
+}
+
+#[test]
+fn the_state_of_every_release_opens_whole() {
+    archives().iter().for_each(|archive| assert_opens(&Sandbox::new(), archive, None));
+}
+
+#[test]
+fn the_state_of_every_release_moves_to_etcd_whole() {
+    for archive in archives() {
+        let sandbox = Sandbox::new();
+        let Some(etcd) = Etcd::on_loopback(&sandbox, 1) else { return };
+        assert_opens(&sandbox, &archive, Some(&etcd));
     }
 }
 

@@ -31,6 +31,7 @@ const METHODS: &[(&str, &[&str])] = &[
     ("grpc.health.v1.Health/Watch", ANYONE),
     ("grpc.reflection.v1.ServerReflection/ServerReflectionInfo", MEMBERS),
     ("grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", MEMBERS),
+    ("mpictl.v1.Backups/Take", ADMINS),
     ("mpictl.v1.Certificates/Renew", MEMBERS),
     ("mpictl.v1.Control/Link", NODES),
     ("mpictl.v1.Control/Urgent", NODES),
@@ -136,6 +137,9 @@ async fn each_role_gets_through_to_its_own_methods_and_no_others() {
 async fn start(dir: &std::path::Path, listen: SocketAddr) -> Credentials {
     let log_caps = LogCaps { per_rank: Size(1 << 20), total: Size(1 << 20) };
     let config = standing::Config {
+        etcd: None,
+        restore: None,
+        shared_dir: None,
         state_dir: dir.join("state"),
         listen,
         advertise: None,
@@ -154,7 +158,10 @@ async fn start(dir: &std::path::Path, listen: SocketAddr) -> Credentials {
         web: None,
         metrics: None,
     };
-    let server = tokio::spawn(standing::serve(config, async |_| std::future::pending().await));
+    let server = std::thread::spawn(|| {
+        let serve = standing::serve(config, async |_| std::future::pending().await);
+        tokio::runtime::Runtime::new().unwrap().block_on(serve).is_ok()
+    });
     loop {
         match Credentials::load(&dir.join("state/admin.toml")) {
             Ok(admin) => return admin,

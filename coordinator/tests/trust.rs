@@ -254,7 +254,7 @@ async fn freeing_a_name_closes_the_connections_of_its_old_key() {
 #[tokio::test]
 async fn an_expired_certificate_is_refused() {
     let dir = tempfile::tempdir().unwrap();
-    let member = admin(&serve(Some(dir.path())));
+    let member = admin(&serve(Some(dir.path()))).await;
     let ca_key = Key::load_or_create(&dir.path().join("ca.key")).unwrap();
     let issuer = rcgen::Issuer::from_ca_cert_pem(member.ca_pem(), ca_key.pair()).unwrap();
     let until = |year| {

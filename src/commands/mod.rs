@@ -141,7 +141,7 @@ enum Command {
     /// Offer this machine to a cluster as a node
     #[command(after_help = "Example:
   mpictl agent --token-file nodes.token --state-dir /var/lib/mpictl-agent --attr rack=r1")]
-    Agent(agent::Agent),
+    Agent(Box<agent::Agent>),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(mpictl completions bash)")]
     Completions(manual::Completions),

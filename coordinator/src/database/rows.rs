@@ -117,10 +117,7 @@ pub fn load(
             let unknown = || rusqlite::Error::InvalidColumnName(row.table.clone());
             let cells =
                 [ValueRef::Integer(row.id)].into_iter().chain(row.cells.iter().map(value_of));
-            inserts
-                .get_mut(&row.table)
-                .ok_or_else(unknown)?
-                .execute(params_from_iter(cells))?;
+            inserts.get_mut(&row.table).ok_or_else(unknown)?.execute(params_from_iter(cells))?;
         }
         transaction.commit()?;
     }

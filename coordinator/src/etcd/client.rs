@@ -158,8 +158,8 @@ impl Client {
             None => {
                 let (endpoint, tls) = (self.endpoints[self.current].clone(), self.tls.clone());
                 let connector = tower::service_fn(move |_| connect(endpoint.clone(), tls.clone()));
-                let channel = tonic::transport::Endpoint::from_static("http://etcd")
-                    .connect_with_connector(connector);
+                let etcd = tonic::transport::Endpoint::from_static("http://etcd");
+                let channel = etcd.connect_with_connector(connector);
                 self.channel.insert(channel.await.map_err(broken)?).clone()
             }
         };

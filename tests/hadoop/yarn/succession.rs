@@ -13,7 +13,9 @@ fn kill_master_and_end(edge: &EdgeNode, output: impl Fn() -> String) {
     wait_until("the first barriers", || lines() > 10 * RANKS);
     let (master, ranks) = (edge.processes("yarn-master"), edge.processes("barriers"));
     edge.kill_container("yarn-master");
-    wait_until("another master", || edge.processes("yarn-master").iter().any(|pid| !master.contains(pid)));
+    wait_until("another master", || {
+        edge.processes("yarn-master").iter().any(|pid| !master.contains(pid))
+    });
     let enough = lines() + 100 * RANKS;
     wait_until("more barriers", || lines() > enough);
     assert!(ranks.len() >= RANKS && edge.processes("barriers") == ranks);
@@ -35,8 +37,16 @@ fn assert_whole(output: &str) {
 
 #[test]
 fn the_same_ranks_carry_on_for_an_attached_run() {
-    let (Some(edge), Some(program)) = (EdgeNode::new(), Library::SystemOpenMpi.program("mpi")) else { return };
-    let run = edge.run(&format!("-n {RANKS}")).arg(program).arg("barriers").arg(edge.sandbox.path("halt")).start();
+    let (Some(edge), Some(program)) = (EdgeNode::new(), Library::SystemOpenMpi.program("mpi"))
+    else {
+        return;
+    };
+    let run = edge
+        .run(&format!("-n {RANKS}"))
+        .arg(program)
+        .arg("barriers")
+        .arg(edge.sandbox.path("halt"))
+        .start();
     kill_master_and_end(&edge, || run.stdout());
     assert_whole(&run.finish().finished());
     edge.assert_ended("SUCCEEDED");
@@ -44,12 +54,18 @@ fn the_same_ranks_carry_on_for_an_attached_run() {
 
 #[test]
 fn the_same_ranks_carry_on_in_a_detached_job() {
-    let (Some(edge), Some(program)) = (EdgeNode::new(), Library::SystemOpenMpi.program("mpi")) else { return };
-    let script = format!("exec {} barriers {}", program.display(), edge.sandbox.path("halt").display());
+    let (Some(edge), Some(program)) = (EdgeNode::new(), Library::SystemOpenMpi.program("mpi"))
+    else {
+        return;
+    };
+    let script =
+        format!("exec {} barriers {}", program.display(), edge.sandbox.path("halt").display());
     let job = edge.detach(&format!("-n {RANKS}"), &script);
     kill_master_and_end(&edge, || edge.mpictl("logs").arg(&job).finish().text());
     edge.mpictl("wait").arg(&job).finish().finished();
-    wait_until("the application to end", || edge.application().unwrap().final_status != "UNDEFINED");
+    wait_until("the application to end", || {
+        edge.application().unwrap().final_status != "UNDEFINED"
+    });
     assert_whole(&edge.mpictl("logs").arg(&job).succeed());
     edge.assert_ended("SUCCEEDED");
 }

@@ -59,9 +59,11 @@ impl<'a> Etcd<'a> {
     }
 
     pub fn start_member(&mut self, member: usize) {
-        let peer = |(number, host): (_, &EtcdHost)| format!("m{number}=http://{}", host.peer_address);
+        let peer =
+            |(number, host): (_, &EtcdHost)| format!("m{number}=http://{}", host.peer_address);
         let peers = Vec::from_iter(self.hosts.iter().enumerate().map(peer)).join(",");
-        let (EtcdHost { client, address, peer_address }, dir) = (&self.hosts[member], self.dir.display());
+        let (EtcdHost { client, address, peer_address }, dir) =
+            (&self.hosts[member], self.dir.display());
         let options = format!(
             "--name m{member} --data-dir {dir}/m{member} --initial-cluster {peers}
              --listen-peer-urls http://{peer_address} --initial-advertise-peer-urls http://{peer_address}
@@ -82,14 +84,19 @@ impl<'a> Etcd<'a> {
     /// Returns the options with which a coordinator keeps its state here.
     pub fn options(&self) -> String {
         let (urls, dir) = (self.urls(), self.dir.display());
-        format!("--etcd {urls} --etcd-ca {dir}/ca.pem --etcd-cert {dir}/cert.pem --etcd-key {dir}/key.pem")
+        format!(
+            "--etcd {urls} --etcd-ca {dir}/ca.pem --etcd-cert {dir}/cert.pem --etcd-key {dir}/key.pem"
+        )
     }
 
     /// Builds a command of etcd's own client, on the last member's host.
     pub fn etcdctl(&self, words: &str) -> Invocation<'a> {
         let (urls, dir) = (self.urls(), self.dir.display());
-        let options = format!("--endpoints {urls} --cacert {dir}/ca.pem --cert {dir}/cert.pem --key {dir}/key.pem");
-        let command = self.hosts.last().unwrap().client.command("").arg(self.programs.join("etcdctl"));
+        let options = format!(
+            "--endpoints {urls} --cacert {dir}/ca.pem --cert {dir}/cert.pem --key {dir}/key.pem"
+        );
+        let command =
+            self.hosts.last().unwrap().client.command("").arg(self.programs.join("etcdctl"));
         command.words(&options).words(words)
     }
 

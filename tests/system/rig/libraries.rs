@@ -122,9 +122,7 @@ impl Library {
 
 /// Returns where scripts/install-mpi puts a package of conda-forge.
 fn package_prefix(name: &str) -> PathBuf {
-    let cache = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty());
-    let cache = cache.map_or_else(|| std::env::home_dir().unwrap().join(".cache"), Into::into);
-    cache.join("mpictl-tests/mpi").join(name)
+    super::installed("mpi").join(name)
 }
 
 fn is_installed(prefix: &Path) -> bool {

@@ -72,8 +72,9 @@ pub fn binary() -> PathBuf {
 
 /// Returns where the scripts install the program or library `name` for the tests.
 fn installed(name: &str) -> PathBuf {
-    let home = || PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache");
-    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("mpictl-tests").join(name)
+    let cache = std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty());
+    let cache = cache.map_or_else(|| std::env::home_dir().unwrap().join(".cache"), Into::into);
+    cache.join("mpictl-tests").join(name)
 }
 
 /// Returns the first value that `probe` gives, or panics after [`WAIT_TIMEOUT`].

@@ -54,7 +54,8 @@ impl<'a> Standbys<'a> {
         options: &str,
     ) -> Self {
         let (options, coordinators) = (format!("{} {options}", etcd.options()), [None, None]);
-        let mut bed = Self { sandbox, options, addresses, coordinators, agents: Vec::new(), etcd, network };
+        let mut bed =
+            Self { sandbox, options, addresses, coordinators, agents: Vec::new(), etcd, network };
         bed.start_coordinator(0);
         bed.wait_for_leader(0);
         sandbox.command("cp ../state0/admin.toml ../admin.toml").succeed();
@@ -62,7 +63,9 @@ impl<'a> Standbys<'a> {
         sandbox.command("cp -p ../state0/ca.key ../state1").succeed();
         // The agents join before there is a standby, so they must learn of it.
         for (number, host) in (1..).zip(AGENT_HOSTS) {
-            let agent = format!("agent --token-file - --cores 4 --allow-root --name n{number} --state-dir ../n{number}");
+            let agent = format!(
+                "agent --token-file - --cores 4 --allow-root --name n{number} --state-dir ../n{number}"
+            );
             let token = bed.admin().mpictl("token create").succeed();
             bed.agents.push(bed.host(host).mpictl(&agent).input(token).start_resident());
         }
@@ -95,13 +98,20 @@ impl<'a> Standbys<'a> {
     #[track_caller]
     pub fn log_in(&self, name: &str, token: &str) -> Client<'a> {
         let profile: PathBuf = self.sandbox.root().join(format!("{name}.toml"));
-        self.stranger().mpictl("login --token-file - --profile").arg(&profile).input(token).finish().finished();
+        self.stranger()
+            .mpictl("login --token-file - --profile")
+            .arg(&profile)
+            .input(token)
+            .finish()
+            .finished();
         self.stranger().with_profile(profile)
     }
 
     pub fn start_coordinator(&mut self, number: usize) {
-        let command = format!("coordinator --listen {} --state-dir ../state{number}", self.addresses[number]);
-        self.coordinators[number] = Some(self.host(number).mpictl(&command).words(&self.options).start_resident());
+        let command =
+            format!("coordinator --listen {} --state-dir ../state{number}", self.addresses[number]);
+        self.coordinators[number] =
+            Some(self.host(number).mpictl(&command).words(&self.options).start_resident());
     }
 
     pub fn signal_coordinator(&self, number: usize, signal: Signal) {
@@ -138,7 +148,11 @@ impl<'a> Standbys<'a> {
     #[track_caller]
     fn wait_for_role(&mut self, number: usize, role: &str, other_role: &str) {
         wait_until(&format!("coordinator {number} to log {role:?}"), || {
-            assert!(self.coordinators[number].as_mut().unwrap().is_running(), "{}", self.log(number));
+            assert!(
+                self.coordinators[number].as_mut().unwrap().is_running(),
+                "{}",
+                self.log(number)
+            );
             let log = self.log(number);
             log.rfind(role) > log.rfind(other_role)
         });
@@ -148,7 +162,8 @@ impl<'a> Standbys<'a> {
     #[track_caller]
     pub fn wait_for_nodes(&self) {
         wait_until("both nodes to be in service", || {
-            self.admin().mpictl("nodes").finish().text().matches("INITIALIZED").count() == AGENT_HOSTS.len()
+            self.admin().mpictl("nodes").finish().text().matches("INITIALIZED").count()
+                == AGENT_HOSTS.len()
         });
     }
 }
@@ -157,7 +172,9 @@ impl Drop for Standbys<'_> {
     fn drop(&mut self) {
         // After a panic the sandbox reports on them as they are, and then kills them.
         if !std::thread::panicking() {
-            for daemon in self.agents.drain(..).chain(self.coordinators.iter_mut().flat_map(Option::take)) {
+            for daemon in
+                self.agents.drain(..).chain(self.coordinators.iter_mut().flat_map(Option::take))
+            {
                 let outcome = daemon.terminate();
                 assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
             }

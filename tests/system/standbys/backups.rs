@@ -47,14 +47,19 @@ fn only_an_admin_takes_a_backup_and_only_a_whole_one_is_restored_into_a_new_dire
     cluster.stop_coordinator(SIGKILL);
 
     let restore = |file: &str, state: &str| {
-        let command = format!("coordinator --listen {} --restore {file} --state-dir ../{state}", cluster.address);
+        let command = format!(
+            "coordinator --listen {} --restore {file} --state-dir ../{state}",
+            cluster.address
+        );
         sandbox.client().mpictl(&command).finish()
     };
     restore("backup", "coordinator").assert_refused(&["holds a cluster already"]);
     let whole = std::fs::read(sandbox.path("backup")).unwrap();
     let mut flipped = whole.clone();
     flipped[whole.len() / 2] ^= 1;
-    for (name, bytes) in [("short", &whole[..whole.len() - 20]), ("flipped", &flipped), ("empty", &[])] {
+    for (name, bytes) in
+        [("short", &whole[..whole.len() - 20]), ("flipped", &flipped), ("empty", &[])]
+    {
         sandbox.write(name, bytes);
         restore(name, "new").assert_refused(&[name]);
         assert!(!sandbox.path("../new/state.db").exists());

@@ -6,7 +6,8 @@ use super::PATIENT;
 use crate::rig::{Cluster, Etcd, Outcome, Sandbox};
 
 fn coordinator(sandbox: &Sandbox, state: &str, options: &str) -> Outcome {
-    let command = format!("coordinator --listen {} --state-dir ../{state}", Cluster::free_address());
+    let command =
+        format!("coordinator --listen {} --state-dir ../{state}", Cluster::free_address());
     sandbox.client().mpictl(&command).words(options).finish()
 }
 
@@ -29,10 +30,12 @@ fn a_directory_and_an_etcd_that_do_not_belong_together_are_refused() {
     let Some(etcd) = Etcd::on_loopback(&sandbox, 1) else { return };
     let options = format!("{} {PATIENT}", etcd.options());
     for (state, options) in [("alone", ""), ("first", &options)] {
-        Cluster::start(sandbox.client(), Cluster::free_address(), state, options).stop_coordinator(SIGTERM);
+        Cluster::start(sandbox.client(), Cluster::free_address(), state, options)
+            .stop_coordinator(SIGTERM);
     }
     coordinator(&sandbox, "alone", &options).assert_refused(&["not in etcd", "--restore"]);
     coordinator(&sandbox, "keyless", &options).assert_refused(&["copy ca.key"]);
     coordinator(&sandbox, "first", "").assert_refused(&["would be lost"]);
-    coordinator(&sandbox, "first", &format!("{options} --etcd-prefix /typo")).assert_refused(&["would be lost"]);
+    coordinator(&sandbox, "first", &format!("{options} --etcd-prefix /typo"))
+        .assert_refused(&["would be lost"]);
 }

@@ -14,7 +14,8 @@ fn assert_outlived(lose: impl FnOnce(&mut Standbys), regain: impl FnOnce(&mut St
     let admin = bed.admin();
     let mut busy = BusyJob::start(admin.clone());
     let pids = admin.rank_pids(&busy.id);
-    let restartable = admin.detach("--restarts 3 --nodes 2", &format!("echo $MPICTL_RANK >>starts; {GATE}"));
+    let restartable =
+        admin.detach("--restarts 3 --nodes 2", &format!("echo $MPICTL_RANK >>starts; {GATE}"));
     admin.rank_pids(&restartable);
     let queued = admin.detach(&format!("--after {restartable}"), "echo queued >>starts");
     let token = |user| admin.mpictl("token create --user").arg(user).succeed();
@@ -47,7 +48,10 @@ fn the_leader_is_killed() {
 
 #[test]
 fn the_leader_is_frozen() {
-    assert_outlived(|bed| bed.signal_coordinator(0, SIGSTOP), |bed| bed.signal_coordinator(0, SIGCONT));
+    assert_outlived(
+        |bed| bed.signal_coordinator(0, SIGSTOP),
+        |bed| bed.signal_coordinator(0, SIGCONT),
+    );
 }
 
 #[test]
@@ -91,7 +95,8 @@ fn a_standby_passes_callers_on_to_the_leader() {
 fn logs_names_the_coordinator_that_kept_the_output_unless_their_storage_is_shared() {
     for is_shared in [false, true] {
         let sandbox = Sandbox::new();
-        let options = format!("{PATIENT} {}", if is_shared { "--shared-dir ../shared" } else { "" });
+        let options =
+            format!("{PATIENT} {}", if is_shared { "--shared-dir ../shared" } else { "" });
         let Some(mut bed) = Standbys::on_loopback(&sandbox, 1, &options) else { return };
         let admin = bed.admin();
         let job = admin.detach("", "echo kept");

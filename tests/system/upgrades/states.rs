@@ -29,7 +29,8 @@ fn is_within(old: &Value, new: &Value) -> bool {
 /// Starts today's daemons on a recorded state, and checks that commands show what they showed then. With `etcd`,
 /// it first moves the state there, from a backup into a new directory.
 fn assert_opens(sandbox: &Sandbox, archive: &Path, etcd: Option<&Etcd>) {
-    let moved = etcd.map(|etcd| format!("--keep-jobs 3650d --restore backup {PATIENT} {}", etcd.options()));
+    let moved =
+        etcd.map(|etcd| format!("--keep-jobs 3650d --restore backup {PATIENT} {}", etcd.options()));
     eprintln!("opening {}", archive.display());
     let root = sandbox.root();
     sandbox.command("tar --no-same-owner -xzf").arg(archive).arg("-C").arg(root).succeed();

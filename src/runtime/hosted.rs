@@ -158,10 +158,8 @@ async fn take_over(
     let LastingState { job, folder, working_copy } = lasting;
     let open = async {
         let (mirror, held) = FolderMirror::open(folder, Cipher::new(ca)?).await?;
-        let database = task::blocking(move || {
-            Database::take_over(&working_copy, Arc::new(mirror), held, Vec::new())
-        })
-        .await??;
+        let database =
+            Database::take_over(working_copy, Arc::new(mirror), held, Vec::new()).await?;
         Ok::<_, Box<dyn std::error::Error>>((
             database.clone(),
             Coordinator::for_lasting_job(job, node_timeout, database).await?,

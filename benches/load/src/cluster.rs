@@ -1,6 +1,8 @@
 //! A real coordinator on loopback, with a state directory on disk, and any real agents.
 
+use std::fs::{self, DirBuilder};
 use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -18,18 +20,27 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct Cluster {
     mpictl: PathBuf,
     address: SocketAddr,
+    /// Further options for each coordinator.
+    options: String,
     coordinator: Option<Child>,
+    standby: Option<Child>,
     agents: Vec<Child>,
     home: TempDir,
 }
 
 impl Cluster {
     pub async fn start(mpictl: &Path) -> Result<Self> {
+        Self::with_options(mpictl, "--web 0").await
+    }
+
+    pub async fn with_options(mpictl: &Path, options: &str) -> Result<Self> {
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let mut cluster = Self {
             mpictl: mpictl.into(),
             address,
+            options: options.into(),
             coordinator: None,
+            standby: None,
             agents: Vec::new(),
             home: tempfile::tempdir()?,
         };
@@ -46,12 +57,28 @@ impl Cluster {
         }
         self.coordinator = Some(
             self.daemon(&format!(
-                "coordinator --state-dir state --listen {} --web 0",
-                self.address
+                "coordinator --state-dir state --listen {} {}",
+                self.address, self.options
             ))?
             .spawn()?,
         );
         Ok(())
+    }
+
+    /// Starts a second coordinator, and waits until the admin's profile names it.
+    pub async fn add_standby(&mut self) -> Result<()> {
+        let (address, dir) =
+            (TcpListener::bind("127.0.0.1:0")?.local_addr()?, self.home().join("standby"));
+        DirBuilder::new().mode(0o700).create(&dir)?;
+        fs::copy(self.home().join("state/ca.key"), dir.join("ca.key"))?;
+        let words = format!("coordinator --state-dir standby --listen {address} {}", self.options);
+        self.standby = Some(self.daemon(&words)?.spawn()?);
+        until("the standby", async || {
+            let _ = self.output_of("nodes").await;
+            fs::read_to_string(self.home().join("state/admin.toml"))
+                .is_ok_and(|it| it.contains(&address.to_string()))
+        })
+        .await
     }
 
     pub async fn add_agents(&mut self, count: usize, cores: u32) -> Result<()> {
@@ -121,10 +148,7 @@ impl Cluster {
     fn daemon(&self, words: &str) -> Result<Command> {
         let mut command = self.command(words);
         command.stderr(
-            std::fs::File::options()
-                .append(true)
-                .create(true)
-                .open(self.home.path().join("log"))?,
+            fs::File::options().append(true).create(true).open(self.home.path().join("log"))?,
         );
         Ok(command)
     }

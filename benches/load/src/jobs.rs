@@ -1,5 +1,6 @@
 //! Measures the rate of jobs and the speed of logs, with real agents.
 
+use std::ops::Range;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Instant;
@@ -13,8 +14,8 @@ use crate::cluster::{Cluster, until};
 use crate::usage::Usage;
 use crate::{Result, table};
 
-const AGENTS: usize = 4;
-const CORES: u32 = 8;
+pub const AGENTS: usize = 4;
+pub const CORES: u32 = 8;
 const AT_ONCE: usize = 32;
 
 pub async fn rate(mpictl: &Path) -> Result<()> {
@@ -44,13 +45,7 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
     );
     let transport = cluster.connect().await?;
     for (from, to) in [(0, 2000), (2000, 10_000), (10_000, 20_000), (20_000, 22_000)] {
-        let start = Instant::now();
-        stream::iter(from..to)
-            .map(|number| run(transport.clone(), number))
-            .buffer_unordered(AT_ONCE)
-            .try_collect::<()>()
-            .await?;
-        let rate = f64::from(to - from) / start.elapsed().as_secs_f64();
+        let rate = run_many(&transport, from..to).await?;
         println!(
             "| {} to {to} | {rate:.0} | {:.1} MB | {:.1} MB |",
             from + 1,
@@ -59,6 +54,14 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Runs a job for each number, several at a time, and returns how many ended each second.
+pub async fn run_many(transport: &Transport, numbers: Range<u32>) -> Result<f64> {
+    let (start, count) = (Instant::now(), numbers.len());
+    let jobs = stream::iter(numbers).map(|number| run(transport.clone(), number));
+    jobs.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+    Ok(count as f64 / start.elapsed().as_secs_f64())
 }
 
 /// Times the commands that a long queue could slow down. One job holds every core, so that the others wait.

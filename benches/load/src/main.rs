@@ -9,14 +9,15 @@ mod nodes;
 mod page;
 mod replay;
 mod simulated;
+mod standbys;
 mod usage;
 
 use std::path::PathBuf;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const PARTS: [&str; 9] =
-    ["nodes", "launch", "barrier", "jobs", "logs", "replay", "passes", "queue", "page"];
+const PARTS: [&str; 10] =
+    ["nodes", "launch", "barrier", "jobs", "logs", "replay", "passes", "queue", "page", "standbys"];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -37,6 +38,7 @@ async fn main() -> Result<()> {
             "passes" => replay::passes()?,
             "queue" => jobs::long_queue(&mpictl).await?,
             "page" => page::cost(&mpictl).await?,
+            "standbys" => standbys::takeover(&mpictl).await?,
             _ => {
                 return Err(
                     format!("no part is named {part}; choose from {}", PARTS.join(", ")).into()

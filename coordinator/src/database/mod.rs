@@ -95,9 +95,20 @@ impl Database {
 
     /// Takes over the state that a mirror holds, and begins a new term. `held` are the mirror's rows. If there are
     /// none, it is given the rows of `seed`, or else those of a new cluster. `path` is for the working copy.
-    pub fn take_over(
+    pub async fn take_over(
+        path: PathBuf,
+        mirror: Arc<dyn Mirror>,
+        held: Vec<StoredRow>,
+        seed: Vec<StoredRow>,
+    ) -> Result<Self, DatabaseError> {
+        let runtime = Handle::current();
+        task::blocking(move || Self::begin_term(&path, mirror, runtime, held, seed)).await?
+    }
+
+    fn begin_term(
         path: &Path,
         mirror: Arc<dyn Mirror>,
+        runtime: Handle,
         held: Vec<StoredRow>,
         seed: Vec<StoredRow>,
     ) -> Result<Self, DatabaseError> {
@@ -116,7 +127,6 @@ impl Database {
         if !is_current {
             changes.extend(rows::all(&writer)?);
         }
-        let runtime = Handle::current();
         runtime
             .block_on(mirror.commit(rows::last_of_each(changes)))
             .map_err(DatabaseError::Mirror)?;

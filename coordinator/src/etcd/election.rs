@@ -22,6 +22,8 @@ const KNOWN: &str = "coordinators/known/";
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A leader renews its lease this many times in each timeout. Each call gets that long too.
 const RENEWALS_PER_TIMEOUT: u32 = 5;
+/// It also renews this often, since that is when it learns of new standbys.
+const MAX_RENEWAL_PAUSE: Duration = Duration::from_secs(1);
 /// How long a coordinator's address is given out after it was last seen, and how often it says that it is there.
 const KNOWN_FOR: Duration = Duration::from_secs(7 * 86_400);
 const REGISTER_INTERVAL: Duration = Duration::from_secs(86_400);
@@ -116,12 +118,8 @@ impl Candidate {
         loop {
             let renewal = self.renew(leadership).await;
             let has_renewed = self.note(renewal).is_some();
-            sleep(if has_renewed {
-                self.call_limit()
-            } else {
-                POLL_INTERVAL.min(self.call_limit())
-            })
-            .await;
+            let pause = if has_renewed { MAX_RENEWAL_PAUSE } else { POLL_INTERVAL };
+            sleep(pause.min(self.call_limit())).await;
         }
     }
 

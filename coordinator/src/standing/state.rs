@@ -131,19 +131,14 @@ impl State {
         }
         let (backup, [dir, data_dir]) =
             (self.backup.clone(), self.directories().map(PathBuf::from));
-        let open = move || {
-            let seed = backup
-                .as_ref()
+        let unpack = move || {
+            backup
                 .map(|backup| backup.unpack([&dir, &data_dir]).and_then(|()| backup.rows()))
-                .transpose()?;
-            Ok::<_, ServeError>(Database::take_over(
-                &dir.join(WORKING_COPY),
-                Arc::new(mirror),
-                held,
-                seed.unwrap_or_default(),
-            )?)
+                .transpose()
         };
-        let database = task::blocking(open).await.map_err(DatabaseError::from)??;
+        let seed = task::blocking(unpack).await.map_err(DatabaseError::from)??.unwrap_or_default();
+        let database =
+            Database::take_over(self.dir.join(WORKING_COPY), Arc::new(mirror), held, seed).await?;
         if self.backup.is_some() {
             // The backup has taken its place, and it would keep the environments of jobs for ever.
             let old = two_files::NAMES.iter().chain([&DATABASE]);

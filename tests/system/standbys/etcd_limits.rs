@@ -24,7 +24,7 @@ fn a_job_larger_than_a_request_and_a_commit_of_more_rows_than_a_transaction_outl
 
     bed.stop_coordinator(0, SIGTERM);
     bed.wait_for_leader(1);
-    let jobs = admin.json("status --all");
+    let jobs = admin.json("status");
     assert_eq!(jobs.as_array().unwrap().iter().filter(|job| job["state"] == "KILLED").count(), 151);
     admin.mpictl("node resume n1").succeed();
     assert_eq!(

@@ -76,7 +76,7 @@ fn without_a_quorum_nothing_is_accepted_and_running_jobs_carry_on() {
     let outcome = run.finish();
     assert_eq!(outcome.finished(), "ready\nready\ndone\ndone\n");
     assert_eq!(outcome.ended().0["attempt"], 1);
-    assert_eq!(admin.json("status --all").as_array().unwrap().len(), 1);
+    assert_eq!(admin.json("status").as_array().unwrap().len(), 1);
     assert!(!sandbox.path("accepted").exists());
 }
 

@@ -91,7 +91,7 @@ pub fn can_repeat(fault: &Fault) -> bool {
 pub fn explains_refusal(fault: &Fault) -> bool {
     let stops_calls =
         matches!(fault.kind.action, Kill | Cut | Reset | FillDisk | LimitPids | StepClock);
-    stops_calls && matches!(fault.host, COORDINATOR | CLIENT)
+    (stops_calls || fault.kind.replaces_leader) && matches!(fault.host, COORDINATOR | CLIENT)
 }
 
 /// Whether the fault can make the daemon on its host exit by itself, with these last words.

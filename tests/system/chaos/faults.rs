@@ -50,6 +50,8 @@ pub struct Kind {
     hosts: RangeInclusive<usize>,
     /// Whether it lasts until nodes are lost or leases have run out.
     pub long: bool,
+    /// Whether it lasts until the standby has taken over.
+    pub replaces_leader: bool,
     /// How often it is chosen, relative to the other kinds.
     weight: usize,
 }
@@ -60,11 +62,15 @@ const fn brief(
     hosts: RangeInclusive<usize>,
     weight: usize,
 ) -> Kind {
-    Kind { name, action, hosts, long: false, weight }
+    Kind { name, action, hosts, long: false, replaces_leader: false, weight }
 }
 
 const fn long(name: &'static str, action: Action, hosts: RangeInclusive<usize>) -> Kind {
-    Kind { name, action, hosts, long: true, weight: 1 }
+    Kind { name, action, hosts, long: true, replaces_leader: false, weight: 1 }
+}
+
+const fn takeover(name: &'static str, action: Action) -> Kind {
+    Kind { replaces_leader: true, ..brief(name, action, HEAD, 12) }
 }
 
 const HEAD: RangeInclusive<usize> = COORDINATOR..=COORDINATOR;
@@ -98,6 +104,18 @@ pub const KINDS: &[Kind; 24] = &[
     brief("job-signal", SignalJob, USER, 5),
     brief("stop-run", StopRun, USER, 3),
 ];
+
+const TAKEOVERS: &[Kind; 3] = &[
+    takeover("kill-leader", Kill),
+    takeover("freeze-leader", Freeze),
+    takeover("cut-leader", Cut),
+];
+
+/// Lists the kinds for a cluster with a standby. Takeovers stand in for the faults of a lone coordinator.
+pub fn kinds_with_standby() -> impl Iterator<Item = &'static Kind> {
+    let fits = |kind: &&Kind| !kind.hosts.contains(&COORDINATOR) || kind.action == Reset;
+    TAKEOVERS.iter().chain(KINDS.iter().filter(fits))
+}
 
 /// One fault.
 #[derive(Debug, Clone, Copy)]

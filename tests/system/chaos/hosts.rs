@@ -8,22 +8,26 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use crate::rig::{
-    Client, FakeClock, Network, Outcome, Process, Sandbox, TestCgroup, ThreadDisk, command_line,
-    is_spare, wait_until,
+    Client, Etcd, EtcdHost, FakeClock, Network, Outcome, Process, Role, Sandbox, TestCgroup,
+    ThreadDisk, command_line, is_spare, wait_until,
 };
 
-/// The host of the coordinator.
+/// The host of the coordinator. With a standby, it is that of the one that led before the present faults.
 pub const COORDINATOR: usize = 0;
 /// The hosts of the agents. Host K is node nK.
 pub const NODES: RangeInclusive<usize> = 1..=3;
 /// The host on which the user submits jobs and types commands.
 pub const CLIENT: usize = 4;
+/// The hosts of the standby and of etcd, if the cluster has them. No fault hits these.
+const STANDBY: usize = 5;
+const ETCD: usize = 6;
 pub const PORT: u16 = 7000;
 pub const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The caches are small, so that they are usually full. With these caps, the coordinator's disk always has
 /// more room than its logs must leave free.
 const COORDINATOR_OPTIONS: &str = "--cache-size 4M --log-cap-total 16M";
+const STANDBY_OPTIONS: &str = "--shared-dir ../shared --leader-timeout 4s";
 const COORDINATOR_DISK: &str = "128m";
 const AGENT_OPTIONS: &str = "--cores 4 --allow-root --cache-size 2M";
 const AGENT_DISK: &str = "16m";
@@ -92,14 +96,15 @@ pub struct Hosts<'a> {
     pub network: Network<'a>,
     /// The daemons, by host.
     pub daemons: Vec<Daemon<'a>>,
+    standby: Option<(Daemon<'a>, Etcd<'a>)>,
 }
 
 impl<'a> Hosts<'a> {
     /// Makes the hosts, and starts no daemon. Skips the test and returns `None` if this machine cannot have them.
-    pub fn new(sandbox: &'a Sandbox) -> Option<Self> {
+    pub fn new(sandbox: &'a Sandbox, has_standby: bool) -> Option<Self> {
         let make_daemon = |host| {
             let name = Self::name(host);
-            let size = if host == COORDINATOR { COORDINATOR_DISK } else { AGENT_DISK };
+            let size = if NODES.contains(&host) { AGENT_DISK } else { COORDINATOR_DISK };
             Some(Daemon {
                 process: None,
                 started: Instant::now(),
@@ -112,15 +117,67 @@ impl<'a> Hosts<'a> {
         };
         // The disks come first, since a host sees only the mounts that are older than it.
         let daemons = (COORDINATOR..CLIENT).map(make_daemon).collect::<Option<_>>()?;
-        let network = Network::new(sandbox, CLIENT)?;
+        let standby = if has_standby { Some(make_daemon(STANDBY)?) } else { None };
+        let network = Network::new(sandbox, if has_standby { ETCD } else { CLIENT })?;
         network.can_cut()?;
-        Some(Self { sandbox, network, daemons })
+        let with_etcd = |daemon| {
+            let [address, peer_address] =
+                [2379, 2380].map(|port| (network.address(ETCD), port).into());
+            let host = EtcdHost { client: network.client(ETCD), address, peer_address };
+            Some((daemon, Etcd::start(sandbox, vec![host])?))
+        };
+        let standby = match standby {
+            Some(daemon) => Some(with_etcd(daemon)?),
+            None => None,
+        };
+        Some(Self { sandbox, network, daemons, standby })
+    }
+
+    /// Starts the standby, if the cluster has one, and waits until it stands by. The coordinator must lead.
+    pub fn start_standby(&mut self) {
+        let Some((standby, _)) = &self.standby else { return };
+        let [from, to] =
+            [&self.daemons[COORDINATOR], standby].map(|it| it.disk.path.join("ca.key"));
+        fs::copy(from, to).unwrap();
+        self.swap_coordinators();
+        self.start(COORDINATOR);
+        self.swap_coordinators();
+        self.follow_leader();
+    }
+
+    pub fn standby_role(&self) -> Option<Role> {
+        Role::in_log(&self.standby.as_ref()?.0.process.as_ref()?.stderr())
+    }
+
+    /// Makes the leader the one that the next faults hit, and waits until the other stands by.
+    pub fn follow_leader(&mut self) {
+        if self.standby_role() == Some(Role::Leader) {
+            self.swap_coordinators();
+        }
+        wait_until("a standby", || {
+            self.standby.is_none() || self.standby_role() == Some(Role::Standby)
+        });
+    }
+
+    /// Stops the standby, if the cluster has one. It must not have panicked.
+    pub fn stop_standby(&mut self) {
+        if let Some((standby, _)) = &mut self.standby {
+            standby.signal(Signal::SIGTERM);
+            standby.reap();
+            assert!(!standby.log().contains("panicked"), "{}", standby.log());
+        }
+    }
+
+    fn swap_coordinators(&mut self) {
+        std::mem::swap(&mut self.daemons[COORDINATOR], &mut self.standby.as_mut().unwrap().0);
+        self.network.swap(COORDINATOR, STANDBY);
     }
 
     pub fn name(host: usize) -> String {
         match host {
             COORDINATOR => "coordinator".to_owned(),
             CLIENT => "client".to_owned(),
+            STANDBY => "standby".to_owned(),
             node => format!("n{node}"),
         }
     }
@@ -135,10 +192,13 @@ impl<'a> Hosts<'a> {
     pub fn start(&mut self, host: usize) {
         let (client, address) = (self.network.client(host), self.network.address(host));
         let daemon = &mut self.daemons[host];
+        let etcd =
+            self.standby.as_ref().map(|(_, etcd)| format!("{} {STANDBY_OPTIONS}", etcd.options()));
         let command = match host {
             COORDINATOR => client
                 .mpictl(&format!("coordinator --listen {address}:{PORT} {COORDINATOR_OPTIONS}"))
-                .words(&format!("--node-timeout {}", NODE_TIMEOUT.as_secs())),
+                .words(&format!("--node-timeout {}", NODE_TIMEOUT.as_secs()))
+                .words(&etcd.unwrap_or_default()),
             _ => client
                 .mpictl(&format!("agent --name n{host} --token-file - {AGENT_OPTIONS}"))
                 .input(&daemon.token),

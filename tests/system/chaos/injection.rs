@@ -11,6 +11,7 @@ use super::faults::Fault;
 use super::hosts::{COORDINATOR, NODE_TIMEOUT, PORT};
 use super::jobs::Job;
 use super::run::Run;
+use crate::rig::Role;
 
 /// How far a clock is stepped. Certificates renew after 10 days and last 30, and ended jobs are kept for 7.
 const CLOCK_STEPS: [&str; 7] = ["-40d", "-2d", "-1h", "+1h", "+8d", "+12d", "+40d"];
@@ -83,6 +84,11 @@ impl Run<'_> {
         let host = fault.host;
         if fault.kind.long {
             self.outlast_leases(fault);
+        }
+        if fault.kind.replaces_leader {
+            self.wait_until("the standby to lead", |run| {
+                run.hosts.standby_role() == Some(Role::Leader)
+            });
         }
         match fault.kind.action {
             Kill => self.hosts.start(host),

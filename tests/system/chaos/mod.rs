@@ -33,12 +33,12 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect("a whole number"))
 }
 
-fn chosen_kinds() -> Vec<&'static Kind> {
-    let Ok(names) = std::env::var("CHAOS_KINDS") else { return KINDS.iter().collect() };
+fn chosen_kinds(all: Vec<&'static Kind>) -> Vec<&'static Kind> {
+    let Ok(names) = std::env::var("CHAOS_KINDS") else { return all };
     let named = |name| {
-        let found = KINDS.iter().find(|kind| kind.name == name);
+        let found = all.iter().copied().find(|kind| kind.name == name);
         found.unwrap_or_else(|| {
-            panic!("{name:?} is none of {:?}", KINDS.each_ref().map(|kind| kind.name))
+            panic!("{name:?} is none of {:?}", Vec::from_iter(all.iter().map(|kind| kind.name)))
         })
     };
     names.split(',').map(named).collect()
@@ -46,16 +46,27 @@ fn chosen_kinds() -> Vec<&'static Kind> {
 
 #[test]
 fn every_promise_holds_under_random_faults() {
-    let (faults, seed) = (setting("CHAOS_FAULTS", 36), setting("CHAOS_SEED", 1));
-    let clusters = setting("CHAOS_CLUSTERS", 4).clamp(1, faults);
+    assert_promises_hold(KINDS.iter().collect(), 36, 4);
+}
+
+#[test]
+fn every_promise_holds_with_a_standby() {
+    assert_promises_hold(faults::kinds_with_standby().collect(), 8, 1);
+}
+
+/// Carries out a run. The variables override its arguments.
+fn assert_promises_hold(kinds: Vec<&'static Kind>, faults: u64, clusters: u64) {
+    let has_standby = kinds.iter().any(|kind| kind.replaces_leader);
+    let (faults, seed) = (setting("CHAOS_FAULTS", faults), setting("CHAOS_SEED", 1));
+    let clusters = setting("CHAOS_CLUSTERS", clusters).clamp(1, faults);
     let (mut random, start) = (Rng::with_seed(seed), Instant::now());
-    let plans = faults::deal(&chosen_kinds(), faults as usize, clusters as usize, &mut random);
+    let plans = faults::deal(&chosen_kinds(kinds), faults as usize, clusters as usize, &mut random);
 
     // Each cluster has a thread, because its disks are in that thread's mount namespace.
     let start_cluster = |(number, plan)| {
         let (name, random) = (format!("chaos-{seed}-{number}"), random.fork());
         let builder = thread::Builder::new().name(name.clone());
-        builder.spawn(move || Run::carry_out(&name, plan, random)).unwrap()
+        builder.spawn(move || Run::carry_out(&name, plan, has_standby, random)).unwrap()
     };
     let threads: Vec<_> = (1..).zip(plans).map(start_cluster).collect();
     let (mut tally, mut failed) = (Tally::default(), 0);

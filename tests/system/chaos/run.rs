@@ -63,10 +63,10 @@ pub struct Run<'a> {
 
 impl Run<'_> {
     /// Makes a cluster and takes it through the plan. Skips the test and returns `None` if this machine cannot.
-    pub fn carry_out(name: &str, plan: Plan, random: Rng) -> Option<Ending> {
+    pub fn carry_out(name: &str, plan: Plan, has_standby: bool, random: Rng) -> Option<Ending> {
         let sandbox = Sandbox::new();
         let mut run = Run {
-            hosts: Hosts::new(&sandbox)?,
+            hosts: Hosts::new(&sandbox, has_standby)?,
             mpi: Library::SystemOpenMpi.program("mpi")?,
             random,
             journal: Journal::default(),
@@ -87,6 +87,7 @@ impl Run<'_> {
     fn follow(&mut self, mut plan: Plan) -> Ending {
         self.hosts.start(COORDINATOR);
         self.look_at_jobs();
+        self.hosts.start_standby();
         NODES.for_each(|node| self.hosts.enrol(node));
         self.wait_for_nodes();
         let (first_turn, mut idle_groups) = (self.random.usize(..TURNS.len()), 0);
@@ -139,6 +140,7 @@ impl Run<'_> {
             self.type_command(Request::Status);
         }
         self.end_faults((first..self.history.len()).collect());
+        self.hosts.follow_leader();
         self.finish_commands();
     }
 
@@ -393,6 +395,7 @@ impl Run<'_> {
             run.ask_for_nodes().is_some_and(|nodes| nodes.values().all(is_free))
         });
         self.jobs.iter().for_each(check_starts);
+        self.hosts.stop_standby();
         for host in (COORDINATOR..CLIENT).rev() {
             self.hosts.daemons[host].signal(Signal::SIGTERM);
             self.reap(host);

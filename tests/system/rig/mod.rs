@@ -35,7 +35,7 @@ pub use cgroup::TestCgroup;
 pub use client::{Client, Ended};
 pub use cluster::Cluster;
 pub use command::{Invocation, Outcome, Process};
-pub use etcd::Etcd;
+pub use etcd::{Etcd, EtcdHost};
 pub use fake_clock::FakeClock;
 pub use half_commit::HalfCommit;
 pub use libraries::Library;
@@ -48,7 +48,7 @@ pub use processes::{
 pub use relay::{Direction, StallingRelay};
 pub use sandbox::Sandbox;
 pub use small_disk::SmallDisk;
-pub use standbys::Standbys;
+pub use standbys::{Role, Standbys};
 pub use terminal::Terminal;
 pub use testbed::Testbed;
 pub use thread_disk::ThreadDisk;

@@ -34,6 +34,7 @@ pub struct Network<'a> {
     sandbox: &'a Sandbox,
     /// The process that holds each host's namespaces.
     holders: Vec<Process>,
+    addresses: Vec<Ipv4Addr>,
 }
 
 impl<'a> Network<'a> {
@@ -50,7 +51,9 @@ impl<'a> Network<'a> {
         let mut switch = sandbox.command("unshare --net").sh(bridge).start_resident();
         switch.wait_for_output("ready", 1);
 
-        let mut network = Self { sandbox, holders: Vec::new() };
+        // This range is reserved for documentation.
+        let addresses = (0..=nodes).map(|host| Ipv4Addr::new(192, 0, 2, 10 + host as u8)).collect();
+        let mut network = Self { sandbox, holders: Vec::new(), addresses };
         for host in 0..=nodes {
             let unshare = sandbox.command("unshare --net --uts --ipc --mount");
             let mut holder = unshare.sh(SET_UP_HOST).arg(Self::name(host)).start_resident();
@@ -98,9 +101,14 @@ impl<'a> Network<'a> {
         format!("host{host}")
     }
 
-    /// Returns a host's address, from a range that is reserved for documentation.
     pub fn address(&self, host: usize) -> Ipv4Addr {
-        Ipv4Addr::new(192, 0, 2, 10 + host as u8)
+        self.addresses[host]
+    }
+
+    /// Gives two hosts each other's number. They keep their addresses and processes.
+    pub fn swap(&mut self, first: usize, second: usize) {
+        self.holders.swap(first, second);
+        self.addresses.swap(first, second);
     }
 
     /// Returns the words that run a command on a host.

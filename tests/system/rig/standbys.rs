@@ -11,9 +11,21 @@ use super::{Client, Cluster, Network, Process, Sandbox, wait_until};
 /// In namespaces, hosts 0 and 1 hold the coordinators. They and the client's host each hold a member of etcd.
 const AGENT_HOSTS: [usize; 2] = [2, 3];
 const CLIENT_HOST: usize = 4;
-/// What a coordinator logs when it takes up each of its two roles.
-const LEADS: &str = "this coordinator leads";
-const STANDS_BY: &str = "standing by";
+
+/// What a coordinator with etcd does.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    Leader,
+    Standby,
+}
+
+impl Role {
+    /// Reads from a coordinator's log which role it took up last.
+    pub fn in_log(log: &str) -> Option<Self> {
+        let (leads, stands_by) = (log.rfind("this coordinator leads"), log.rfind("standing by"));
+        stands_by.map(|_| if leads > stands_by { Self::Leader } else { Self::Standby })
+    }
+}
 
 pub struct Standbys<'a> {
     sandbox: &'a Sandbox,
@@ -132,12 +144,12 @@ impl<'a> Standbys<'a> {
 
     #[track_caller]
     pub fn wait_for_leader(&mut self, number: usize) {
-        self.wait_for_role(number, LEADS, STANDS_BY);
+        self.wait_for_role(number, Role::Leader);
     }
 
     #[track_caller]
     pub fn wait_for_standby(&mut self, number: usize) {
-        self.wait_for_role(number, STANDS_BY, LEADS);
+        self.wait_for_role(number, Role::Standby);
     }
 
     /// Returns what a running coordinator has logged.
@@ -146,15 +158,14 @@ impl<'a> Standbys<'a> {
     }
 
     #[track_caller]
-    fn wait_for_role(&mut self, number: usize, role: &str, other_role: &str) {
-        wait_until(&format!("coordinator {number} to log {role:?}"), || {
+    fn wait_for_role(&mut self, number: usize, role: Role) {
+        wait_until(&format!("coordinator {number} to be a {role:?}"), || {
             assert!(
                 self.coordinators[number].as_mut().unwrap().is_running(),
                 "{}",
                 self.log(number)
             );
-            let log = self.log(number);
-            log.rfind(role) > log.rfind(other_role)
+            Role::in_log(&self.log(number)) == Some(role)
         });
     }
 

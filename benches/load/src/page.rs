@@ -25,9 +25,9 @@ pub async fn cost(mpictl: &Path) -> Result<()> {
     let run =
         cluster.command(&format!("run --detach -n {RANKS} sh -c")).arg(SCRIPT).output().await?;
     let job = String::from_utf8(run.stdout)?.trim().to_owned();
-    let logs = format!("logs --stderr {job}");
+    let logs = format!("logs --stdout {job}");
     until("the ranks", async || {
-        cluster.output_of(&logs).await.is_ok_and(|it| it.lines().count() == RANKS)
+        cluster.output_of(&logs).await.is_ok_and(|it| it.matches("started").count() == RANKS)
     })
     .await?;
     let link = cluster.output_of(&format!("web {job}")).await?;

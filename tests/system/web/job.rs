@@ -13,7 +13,7 @@ fn a_large_failed_job_opens_at_the_failed_ranks_stderr_and_any_rank_can_be_reach
     );
     let job = admin.detach("-n 600 --oversubscribe", &script);
     wait_until("all ranks to write", || {
-        admin.mpictl("logs --stderr").arg(&job).succeed().lines().count() == 600
+        admin.mpictl("logs --stderr").arg(&job).finish().stderr.lines().count() == 600
     });
     sandbox.write("go", "");
     admin.wait_for_state(&job, "ERROR_FINISHED");

@@ -161,7 +161,11 @@ fn earlier_output_of_a_live_job_stays_and_has_each_dropped_line_whole() {
     let sandbox = Sandbox::new();
     let Some(Scene { browser, admin, cluster: _cluster }) = Scene::new(&sandbox) else { return };
     let steps = ["printf 'value = 12'", "echo 34; seq 2000", "seq 2001 2500", "seq 2501 4000"];
-    let script: String = steps.iter().enumerate().map(|(number, step)| format!("{step}; {};", gate(&format!("go{number}")))).collect();
+    let script: String = steps
+        .iter()
+        .enumerate()
+        .map(|(number, step)| format!("{step}; {};", gate(&format!("go{number}"))))
+        .collect();
     let job = admin.detach("", &script);
     open(&browser, &admin, &job);
     for (number, shown) in ["[0] value = 12", "[0] 2000", "[0] 2500"].into_iter().enumerate() {
@@ -173,5 +177,8 @@ fn earlier_output_of_a_live_job_stays_and_has_each_dropped_line_whole() {
     browser.wait_for_text("[0] value");
     browser.wait_for_refresh();
     let numbers = (1..=4000).map(|number| format!("[0] {number}"));
-    assert_eq!(browser.texts("#logs .line"), Vec::from_iter(["[0] value = 1234".to_owned()].into_iter().chain(numbers)));
+    assert_eq!(
+        browser.texts("#logs .line"),
+        Vec::from_iter(["[0] value = 1234".to_owned()].into_iter().chain(numbers))
+    );
 }

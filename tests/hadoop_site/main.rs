@@ -12,6 +12,7 @@ pub mod rig;
 
 mod java;
 mod kerberos;
+mod page;
 mod queues;
 
 use self::edge_node::EdgeNode;

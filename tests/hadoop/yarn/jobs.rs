@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::edge_node::{CLUSTER, EdgeNode};
 use crate::rig::regrowth::lose_a_node_and_grow_back;
-use crate::rig::{Browser, HOLD, Library, assert_mentions, programs, skip, wait_for};
+use crate::rig::{HOLD, Library, assert_mentions, programs, skip, wait_for};
 
 /// The hosts of the nodes that the lines name after `before`.
 fn hosts<'a>(text: &'a str, before: &str) -> Vec<&'a str> {
@@ -113,28 +113,6 @@ fn a_job_reads_split_input_from_hdfs_and_writes_its_model_back() {
     let models = edge.tool("hadoop", &format!("fs -cat {dir}/model-*/weights")).finish();
     assert_eq!(models.sorted_lines(), ["ONE", "TWO"]);
     edge.assert_ended("SUCCEEDED");
-}
-
-#[test]
-fn the_page_works_under_the_proxys_prefix() {
-    let Some(edge) = EdgeNode::new() else { return };
-    let Some(browser) = Browser::open(&edge.sandbox) else { return };
-    let job = edge.detach("-n 2", HOLD);
-    wait_for("the job to run", || (edge.status(&job)["state"] == "RUNNING").then_some(()));
-    let url = edge.application().unwrap().tracking_url;
-    assert_mentions(&url, &["/proxy/application_"]);
-    browser.visit(&url);
-    let page = browser.wait_for_text("STARTED 2");
-    assert_mentions(&page, &[&job, "This page shows states only"]);
-    assert!(!page.contains("sleep"), "{page}");
-    browser.click("#grid [data-rank='1']");
-    browser.wait_for_text("Memory of rank 1");
-    let styled =
-        "getComputedStyle(grid).display == 'grid' && location.pathname.startsWith('/proxy/')";
-    assert_eq!(browser.evaluate(styled), true);
-    edge.mpictl("kill").arg(&job).succeed();
-    edge.assert_ended("KILLED");
-    browser.wait_for_text("The coordinator does not answer.");
 }
 
 #[test]

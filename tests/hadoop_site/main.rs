@@ -12,6 +12,7 @@ pub mod rig;
 
 mod java;
 mod kerberos;
+mod page;
 mod queues;
 #[path = "../hadoop/yarn/succession.rs"]
 mod succession;

@@ -245,9 +245,11 @@ fn an_agent_on_a_full_disk_fails_only_the_jobs_that_it_cannot_record() {
     let refused = client.run("true").finish();
     refused.ended().assert_is(125, "internal");
     assert_mentions(refused.refusal(125), &["node n1", "state directory", "No space left"]);
+    wait_until("n1 to drain itself", || client.json("nodes")[0]["state"] == "DRAINING");
     sandbox.write("go", "");
     assert_eq!(run.finish().success(), "ready\nunharmed\n");
     disk.free();
+    wait_until("n1 to take jobs", || client.json("nodes")[0]["state"] == "INITIALIZED");
     count_to(&client, 10);
     sandbox.assert_nothing_left();
 }

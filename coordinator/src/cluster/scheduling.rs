@@ -79,7 +79,8 @@ impl Cluster {
         self.context.queue.retain_growing(|id| self.jobs.get(*id).is_some_and(Job::seeks_growth));
 
         if self.context.settings.policy.has_provider {
-            let wanted = self.snapshot().wanted(self.jobs.iter().map(Job::as_lacking));
+            let accepted = self.jobs.iter().filter(|job| job.is_accepted());
+            let wanted = self.snapshot().wanted(accepted.map(Job::as_lacking));
             self.context.effects.push(Effect::Wanted(wanted));
         }
     }

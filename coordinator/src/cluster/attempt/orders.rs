@@ -157,16 +157,21 @@ impl Attempt {
     /// A death is no decision, so this does not wait until the job is stored.
     pub fn announce_deaths(&mut self, id: AttemptId, effects: &mut Vec<Effect>) {
         for number in 0..self.shares.len() as u32 {
-            let share = &self.shares[number as usize];
-            if share.assigned && !share.is_lost() && !self.unlinked.contains(&number) {
-                let node = share.node.clone();
-                let orders = self.untold_deaths(number).into_iter();
-                effects.extend(orders.map(|order| Effect::order(&node, id, order)));
-            }
+            self.tell_deaths(id, number, effects);
         }
         let shares = &self.shares;
         for result in self.collectives.excuse(|it, id| shares[it as usize].is_excused_from(id)) {
             self.send_result(id, result, effects);
+        }
+    }
+
+    /// Tells a share of the deaths that are new to it, if it can be told anything.
+    fn tell_deaths(&mut self, id: AttemptId, number: u32, effects: &mut Vec<Effect>) {
+        let share = &self.shares[number as usize];
+        if share.assigned && !share.is_lost() && !self.unlinked.contains(&number) {
+            let node = share.node.clone();
+            let orders = self.untold_deaths(number).into_iter();
+            effects.extend(orders.map(|order| Effect::order(&node, id, order)));
         }
     }
 
@@ -220,8 +225,13 @@ impl Attempt {
         Ok(())
     }
 
-    fn send_result(&self, id: AttemptId, result: BarrierResult, effects: &mut Vec<Effect>) {
+    /// Sends a collective's result. It lacks the parts of the dead, so each share first hears of those, even
+    /// in a job that is being stopped.
+    fn send_result(&mut self, id: AttemptId, result: BarrierResult, effects: &mut Vec<Effect>) {
         let BarrierResult { id: collective, data, shares } = result;
+        if !self.deaths.declared.is_empty() {
+            shares.iter().for_each(|number| self.tell_deaths(id, *number, effects));
+        }
         let nodes = shares.iter().filter_map(|number| Some(&self.share(*number)?.node));
         if !data.is_quick_to_pack() {
             let nodes = nodes.cloned().collect();

@@ -77,6 +77,10 @@ impl Job {
         if self.saving.is_failing() && self.phase.attempt().is_some_and(|it| !it.has_run()) {
             self.since = context.now;
         }
+        // A provider hears of a job only once it is accepted.
+        if was_submission && context.settings.policy.has_provider {
+            context.queue.request_pass();
+        }
         self.unwritten.finish_write(result.is_ok());
         self.saving.finish(result.clone(), context.now);
         let rejection = result.err().filter(|_| was_submission);

@@ -17,6 +17,8 @@ const STICKY: u32 = 0o1000;
 pub struct StateDir {
     path: PathBuf,
     lock: File,
+    ours: Layout,
+    has_older_layout: bool,
 }
 
 impl Drop for StateDir {
@@ -53,7 +55,7 @@ pub enum Problem {
     Io(#[from] io::Error),
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Layout {
     role: String,
     version: u32,
@@ -63,8 +65,33 @@ impl StateDir {
     /// Locks the directory for `role`, and first makes it if it is missing. A directory of an older
     /// layout is marked with `version`, and one of a newer layout is refused.
     pub fn open(path: &Path, role: &'static str, version: u32) -> Result<Self, StateDirError> {
-        Self::claim(path, &Layout { role: role.to_owned(), version })
+        let mut dir = Self::open_to_convert(path, role, version)?;
+        dir.mark_converted().map(|()| dir)
+    }
+
+    /// Does the same, but leaves an older layout as it is marked until [`Self::mark_converted`]. So the older
+    /// mpictl can still use a directory that could not be converted.
+    pub fn open_to_convert(
+        path: &Path,
+        role: &'static str,
+        version: u32,
+    ) -> Result<Self, StateDirError> {
+        Self::claim(path, Layout { role: role.to_owned(), version })
             .map_err(|problem| StateDirError { path: path.to_owned(), problem })
+    }
+
+    pub fn has_older_layout(&self) -> bool {
+        self.has_older_layout
+    }
+
+    /// Marks the directory with this mpictl's layout, after which an older one refuses it.
+    pub fn mark_converted(&mut self) -> Result<(), StateDirError> {
+        if std::mem::take(&mut self.has_older_layout) {
+            write_layout(&self.path.join(LAYOUT_FILE), &self.ours).map_err(|error| {
+                StateDirError { path: self.path.clone(), problem: error.into() }
+            })?;
+        }
+        Ok(())
     }
 
     /// Returns the directory's absolute path.
@@ -72,7 +99,7 @@ impl StateDir {
         &self.path
     }
 
-    fn claim(path: &Path, ours: &Layout) -> Result<Self, Problem> {
+    fn claim(path: &Path, ours: Layout) -> Result<Self, Problem> {
         let path = std::path::absolute(path)?;
         fs::create_dir_all(path.parent().unwrap_or(&path))?;
         DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
@@ -83,18 +110,23 @@ impl StateDir {
             TryLockError::Error(error) => error.into(),
         })?;
         let file = path.join(LAYOUT_FILE);
-        match read_layout(&file)? {
-            Some(found) if found == *ours => {}
+        let found = read_layout(&file)?;
+        match &found {
             Some(found) if found.role != ours.role => {
                 return Err(Problem::OtherRole(found.role.escape_debug().to_string()));
             }
             Some(found) if found.version > ours.version => {
                 return Err(Problem::Newer { found: found.version, known: ours.version });
             }
-            _ => write_private(&file, toml::to_string(ours).map_err(io::Error::other)?.as_bytes())?,
+            Some(_) => {}
+            None => write_layout(&file, &ours)?,
         }
-        Ok(Self { path, lock })
+        Ok(Self { has_older_layout: found.is_some_and(|found| found != ours), path, lock, ours })
     }
+}
+
+fn write_layout(file: &Path, layout: &Layout) -> io::Result<()> {
+    write_private(file, toml::to_string(layout).map_err(io::Error::other)?.as_bytes())
 }
 
 fn read_layout(file: &Path) -> Result<Option<Layout>, Problem> {

@@ -15,6 +15,6 @@ pub trait StateFolder: Send + Sync {
 
     async fn remove(&self, name: &str) -> Result<(), String>;
 
-    /// Removes the folder with all of its files, in one step.
+    /// Puts the folder with all of its files out of any successor's reach, in one step.
     async fn remove_all(&self) -> Result<(), String>;
 }

@@ -17,7 +17,7 @@ mod ended_job;
 mod engine;
 pub mod etcd;
 mod expiry;
-mod files;
+pub mod files;
 mod log_history;
 mod metrics;
 mod pages;

@@ -27,7 +27,7 @@ use crate::cluster::{
 use crate::database::{Database, DatabaseError};
 use crate::engine::{self, Engine, EngineHandle, LifecycleEvent};
 use crate::expiry;
-use crate::files::{InputStore, ResultRelay, Suppliers};
+use crate::files::{InputCopies, InputStore, ResultRelay, Suppliers};
 use crate::log_history::LogHistory;
 use crate::services::{AwaitedNodes, UnopenedLanes};
 use crate::store::{Store, StoreError};
@@ -84,6 +84,8 @@ pub struct Coordinator {
     pub(crate) streams: Streams,
     pub(crate) log_history: LogHistory,
     pub(crate) inputs: InputStore,
+    /// Only a coordinator of one job that may have a successor has them.
+    pub(crate) input_copies: Option<Arc<InputCopies>>,
     pub(crate) suppliers: Suppliers,
     pub(crate) results: ResultRelay,
     pub(crate) unopened_lanes: UnopenedLanes,
@@ -116,6 +118,7 @@ impl Coordinator {
         job: JobId,
         node_timeout: Duration,
         database: Database,
+        input_copies: InputCopies,
     ) -> Result<Self, OpenError> {
         let timeouts = Timeouts { node: node_timeout, orphan: SUCCESSOR_TIMEOUT };
         let settings = Settings { timeouts, policy: Policy::ONE_JOB };
@@ -132,7 +135,7 @@ impl Coordinator {
         if coordinator.engine.job_summary(job).await.map_err(tonic::Status::from)?.is_none() {
             coordinator.streams.job_over(job);
         }
-        Ok(coordinator)
+        Ok(Self { input_copies: Some(Arc::new(input_copies)), ..coordinator })
     }
 
     /// Gives the next job this id in place of a random one.
@@ -189,7 +192,9 @@ impl Coordinator {
         )?;
         task::spawn(finish_expiry(coordinator.store.clone(), logs, streams));
         task::spawn(expiry::run(history, coordinator.store.clone(), trust, standing.keep_jobs));
-        let inputs = InputStore::open(data_dir.join("files"), standing.cache_size);
+        let files = data_dir.join("files");
+        let inputs = task::blocking_or_inline(move || InputStore::open(files, standing.cache_size));
+        let inputs = inputs.await.map_err(DatabaseError::from)?;
         Ok(Self { inputs, log_history: log_history.unwrap_or_default(), ..coordinator })
     }
 
@@ -239,6 +244,7 @@ impl Coordinator {
             streams,
             log_history,
             inputs,
+            input_copies: None,
             suppliers,
             results,
             unopened_lanes,

@@ -78,8 +78,19 @@ impl Wait {
             if let Some(found) = holder.remote().filter(|found| found.is_foreign()) {
                 found.wait_for_end().await?;
             }
-            let (client, job) = connect(holder, &cluster).await?;
-            await_verdict(client, job).await
+            let remote = holder.remote();
+            let verdict_of = async |holder| {
+                let (client, job) = connect(holder, &cluster).await?;
+                await_verdict(client, job).await
+            };
+            match (verdict_of(holder).await, remote) {
+                // The job may be between two coordinators.
+                (Err(_), Some(found)) => {
+                    found.wait_for_end().await?;
+                    verdict_of(JobHolder::Provider(found)).await
+                }
+                (verdict, _) => verdict,
+            }
         };
         let mut ends =
             stream::iter(&self.jobs).map(wait).buffered(JOBS_AT_ONCE).zip(stream::iter(&self.jobs));

@@ -157,7 +157,10 @@ impl Launch {
                 shipment.spec = shipment.spec.without_attribute_tests();
             }
             shipment.use_copies(environment.take_input_copies()).map_err(unstaged)?;
-            shipment.send(&mut client, environment).await.map_err(unstaged)?;
+            tokio::select! {
+                sent = shipment.send(&mut client, environment) => sent.map_err(unstaged)?,
+                verdict = environment.coordinator_died() => return Err(Unstarted::Judged(verdict)),
+            }
             Ok::<_, Unstarted>((client, shipment))
         };
         let (mut client, sent) = tokio::select! {
@@ -168,6 +171,7 @@ impl Launch {
             let mut submitted = std::pin::pin!(submit(&mut client, &sent.spec));
             tokio::select! {
                 job = &mut submitted => (job?, None),
+                verdict = environment.coordinator_died() => return Err(Unstarted::Judged(verdict)),
                 // The job may exist already, and only its id lets us end it.
                 signal = signals.next_of(attend::ends_job) => {
                     match timeout(attend::LAST_ANSWER_TIMEOUT, submitted).await {

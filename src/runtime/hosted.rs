@@ -14,6 +14,7 @@ use mpictl_common::trust::{Address, Key, Secret};
 use mpictl_coordinator::Coordinator;
 use mpictl_coordinator::cluster::ProviderNews;
 use mpictl_coordinator::database::{Cipher, Database, FolderMirror};
+use mpictl_coordinator::files::InputCopies;
 use mpictl_coordinator::trust::{Trust, own_address};
 use mpictl_proto::v1::{JobStatus, Remains};
 use mpictl_providers::ProviderError;
@@ -157,12 +158,13 @@ async fn take_over(
 ) -> Result<(Database, Coordinator), ProviderError> {
     let LastingState { job, folder, working_copy } = lasting;
     let open = async {
+        let copies = InputCopies::new(Arc::clone(&folder), Cipher::new(ca)?);
         let (mirror, held) = FolderMirror::open(folder, Cipher::new(ca)?).await?;
         let database =
             Database::take_over(working_copy, Arc::new(mirror), held, Vec::new()).await?;
         Ok::<_, Box<dyn std::error::Error>>((
             database.clone(),
-            Coordinator::for_lasting_job(job, node_timeout, database).await?,
+            Coordinator::for_lasting_job(job, node_timeout, database, copies).await?,
         ))
     };
     open.await.map_err(|error| {

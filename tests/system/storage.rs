@@ -288,7 +288,8 @@ fn a_state_directory_that_is_in_use_newer_or_another_roles_is_refused() {
 
 #[test]
 fn a_state_directory_that_has_lost_a_database_is_refused_until_that_is_accepted() {
-    for (name, truncated) in [("state.db", false), ("state.db", true)] {
+    let name = "state.db";
+    for truncated in [false, true] {
         let sandbox = Sandbox::new();
         let mut cluster = Cluster::with_agents(&sandbox, 0);
         cluster.stop_coordinator(SIGKILL);

@@ -25,7 +25,7 @@ use tokio::runtime::Handle;
 
 pub use self::folder::FolderMirror;
 pub use self::mirror::{Cipher, Mirror};
-pub use self::rows::VERSION_TABLE;
+pub use self::rows::{VERSION_TABLE, progress_of};
 use self::schema::MIGRATIONS;
 
 #[derive(Debug, thiserror::Error)]
@@ -186,6 +186,11 @@ impl Database {
     /// Opens a connection for reading, which never waits for a commit.
     pub fn reader(&self) -> Result<Connection, DatabaseError> {
         connect(self.path())
+    }
+
+    /// Returns every row.
+    pub fn rows(&self) -> Result<Vec<StoredRow>, DatabaseError> {
+        rows::all(&self.writer())
     }
 
     pub fn snapshot(&self) -> Result<Snapshot, DatabaseError> {

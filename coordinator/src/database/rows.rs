@@ -94,6 +94,12 @@ pub fn version_of(rows: &[StoredRow]) -> Option<usize> {
     }
 }
 
+/// Returns the epoch's counts of restores and of writes, which order two copies of one cluster.
+pub fn progress_of(rows: &[StoredRow]) -> Vec<i64> {
+    let cells = rows.iter().find(|row| row.table == "epoch").into_iter().flat_map(|row| &row.cells);
+    cells.take(2).filter_map(|cell| value_of(cell).as_i64().ok()).collect()
+}
+
 /// Fills a new database with rows of any earlier schema, and brings it up to date. With no rows, it is a new cluster's.
 pub fn load(
     db: &Connection,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::io;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
@@ -25,6 +25,8 @@ use super::messages::{Entries, Entry, Outcome, Range, Transaction};
 const DEFAULT_PORT: u16 = 2379;
 /// The most entries that are asked for at once, and the largest answer. A page that is too large is asked for again.
 const PAGE_ENTRIES: i64 = 4096;
+/// A page that takes too long is also asked for again, until it has only this many.
+const FEW_ENTRIES: i64 = 64;
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 /// One member's client URL.
@@ -133,8 +135,12 @@ impl Client {
         let mut all = Vec::new();
         range.limit = PAGE_ENTRIES;
         loop {
+            let asked_at = Instant::now();
             match self.call::<Entries>("KV/Range", range.clone(), limit).await {
                 Err(status) if status.code() == Code::OutOfRange && range.limit > 1 => {
+                    range.limit /= 8
+                }
+                Err(_) if asked_at.elapsed() >= limit && range.limit > FEW_ENTRIES => {
                     range.limit /= 8
                 }
                 page => {

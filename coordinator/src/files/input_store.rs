@@ -220,6 +220,10 @@ impl InputStore {
         }
     }
 
+    pub fn has(&self, user: &UserName, digest: Digest) -> bool {
+        self.find(user, digest).is_ok()
+    }
+
     fn find(&self, user: &UserName, digest: Digest) -> Result<Arc<StoredFile>, InputError> {
         self.lock().user_files(user).get(digest).cloned().ok_or(InputError::Gone)
     }
@@ -270,6 +274,10 @@ impl PartialUpload {
         self.hasher.update(data);
         self.written += data.len() as u64;
         Ok(())
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.written == self.reservation.size
     }
 
     /// Checks the size and the checksum, and makes the file available to nodes.

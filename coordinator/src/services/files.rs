@@ -24,6 +24,8 @@ use crate::files::{InputError, PartialUpload};
 
 /// An upload that is silent for this long is dropped.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a submission waits for the copy of its uploads.
+const COPY_WAIT: Duration = Duration::from_secs(3);
 /// How long a part of a result waits for the client's receipt. After this, the node is told to send
 /// it again, perhaps to a new client.
 const RECEIPT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -41,6 +43,15 @@ impl Coordinator {
         self.inputs.lend(user, digest, path, range);
     }
 
+    /// Copies a detached job's uploads for a successor. A large copy goes on after this has returned.
+    pub(super) async fn copy_inputs(&self, user: &UserName, spec: &Spec) {
+        if let Some(copies) = self.input_copies.clone().filter(|_| spec.message().detached) {
+            let (inputs, user, spec) = (self.inputs.clone(), user.clone(), spec.clone());
+            let copying = task::spawn(async move { copies.save(&inputs, &user, &spec).await });
+            let _ = timeout(COPY_WAIT, copying).await;
+        }
+    }
+
     /// Reads one chunk of a file that the job's specification lists. If the copy is gone, the job's
     /// client is asked for a new one, and the node is told to call again.
     async fn read(
@@ -51,6 +62,11 @@ impl Coordinator {
         at: pb::ReadChunk,
     ) -> Result<Bytes, Status> {
         let ((digest, size), inputs) = (content(spec, at)?, self.inputs.clone());
+        if let Some(copies) = self.input_copies.clone().filter(|_| !inputs.has(&user, digest)) {
+            // The loading goes on if this node stops waiting for it.
+            let (inputs, user) = (inputs.clone(), user.clone());
+            let _ = task::spawn(async move { copies.load(&inputs, &user).await }).await;
+        }
         match on_disk(move || inputs.read(&user, digest, size, at.offset)).await? {
             Err(InputError::Gone) if !spec.message().detached => {
                 Err(match self.suppliers.ask(job, digest).await {

@@ -84,6 +84,7 @@ impl Jobs for Coordinator {
         let spec = Spec::try_from(spec.unwrap_or_default())?;
         self.check_queueing(&caller, &spec).await?;
         let _submitting = self.inputs.submitting(&user, &spec);
+        self.copy_inputs(&user, &spec).await;
         let job = self.new_job_id().map_err(|error| Status::internal(error.to_string()))?;
         let submission =
             Submission { job, owner: user.clone(), request_id: request_id.clone(), spec };

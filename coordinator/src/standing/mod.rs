@@ -122,7 +122,7 @@ impl Health {
 /// A coordinator with no standbys calls `shutdown` once the port is open and the admin's profile is written. One
 /// with etcd calls it before it waits for etcd.
 pub async fn serve(config: Config, shutdown: impl AsyncFnOnce(&Health)) -> Result<(), ServeError> {
-    let dir = StateDir::open(&config.state_dir, "coordinator", LAYOUT_VERSION)?;
+    let dir = StateDir::open_to_convert(&config.state_dir, "coordinator", LAYOUT_VERSION)?;
     let policy = config.policy.clone().map(|path| Arc::new(PolicyFile::new(path, dir.path())));
     let hangups = policy
         .as_ref()
@@ -135,7 +135,7 @@ pub async fn serve(config: Config, shutdown: impl AsyncFnOnce(&Health)) -> Resul
         .advertise
         .clone()
         .map_or_else(|| own_address(bound).map_err(ServeError::Advertise), Ok)?;
-    let (state, health) = (State::find(&config, dir.path())?, Health::default());
+    let (mut state, health) = (State::find(&config, dir)?, Health::default());
     let services = Services {
         config: &config,
         listener,

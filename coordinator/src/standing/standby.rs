@@ -33,7 +33,7 @@ const NO_LEADER_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
 /// Serves until `shutdown` returns, or until this coordinator has led and no longer does.
 pub async fn serve(
     etcd: &EtcdConfig,
-    state: State,
+    mut state: State,
     services: Services<'_>,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), ServeError> {

@@ -13,7 +13,7 @@ use super::Error;
 use super::bridge::{Field, Raw, Row};
 use super::container::WORKER_COMMAND;
 use super::exits::{self, Role};
-use super::gather::{ContainerSet, Granted};
+use super::gather::{ContainerSet, Granted, earlier_node};
 use super::master::{BINARY, Master, WorkerSecret, archive_link, command, json};
 use super::patience::{Move, PartialSet, Patience};
 use super::plan::{Host, Plan, mib};
@@ -215,7 +215,8 @@ impl Allocator<'_> {
                 true,
             ),
         };
-        let Some(node) = self.containers.forget(&id) else { return Ok(()) };
+        let earlier = || earlier_node(&id, &wanted).filter(|_| self.master.attempt > 1);
+        let Some(node) = self.containers.forget(&id).or_else(earlier) else { return Ok(()) };
         tracing::warn!(%node, container = id, cause, "lost");
         // Another container would most likely fail in the same way, for ever.
         if fatal && !wanted.nodes.contains_key(&node) {

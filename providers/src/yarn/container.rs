@@ -2,10 +2,12 @@
 
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use mpictl_common::units::Size;
 use mpictl_proto::v1::{Container, JobStatus, Variable, Verdict};
 use prost::Message;
+use tokio::time::{sleep, timeout};
 use tracing::level_filters::LevelFilter;
 
 use super::java::variable;
@@ -27,6 +29,8 @@ const CONTAINER_VARIABLES: [&str; 3] = ["CONTAINER_ID", "LOCAL_DIRS", "LOG_DIRS"
 const DEFAULT_VARIABLES: [&str; 2] = ["HADOOP_CONF_DIR", "HADOOP_USER_NAME"];
 /// The file in the container's directory that holds the ranks' tokens.
 const TOKEN_FILE: &str = "rank_tokens";
+/// Within this time of its first connection to a new master, a client has made all of them.
+const REDIAL_TIME: Duration = Duration::from_secs(5);
 
 /// Runs the ApplicationMaster, which holds the job's coordinator.
 pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
@@ -39,11 +43,15 @@ pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
     let has_state = lasting.is_some();
     let coordinator = secret.start_coordinator(job, &hosting, lasting, runtime).await?;
 
+    let began = Instant::now();
     let status = serve(&master, &*coordinator, has_state).await.unwrap_or_else(ended_with);
     let unwatched = is_unwatched(&status, master.brief.detached);
-    if has_state && !unwatched && master.attempt > 1 {
-        // The job may have ended before its `run` has found this master.
-        let _ = tokio::time::timeout(hosting.node_timeout, coordinator.user_came()).await;
+    // The job may have ended before its users have found this master.
+    if has_state && master.attempt > 1 && began.elapsed() < hosting.node_timeout {
+        if !unwatched {
+            let _ = timeout(hosting.node_timeout, coordinator.user_came()).await;
+        }
+        sleep(REDIAL_TIME).await;
     }
     linger(&*coordinator, unwatched).await;
     let is_kept = keeps_output(&status, master.brief.detached);

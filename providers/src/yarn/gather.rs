@@ -25,13 +25,30 @@ impl Granted {
     /// Names the container's node, so that any master finds the same name. Ranks are dealt in order of name, so
     /// those of one host come together.
     fn node(&self) -> Option<NodeName> {
-        // The first container of each attempt is its master.
-        let number = match numbers_of(&self.id)? {
-            (1, number) => format!("{}", number.checked_sub(1)?),
-            (attempt, number) => format!("{}.{attempt}", number.checked_sub(1)?),
-        };
+        let number = node_number(&self.id)?;
         format!("{}-{number}", self.host).parse().or_else(|_| format!("c{number}").parse()).ok()
     }
+}
+
+/// Returns what ends the name of a container's node. The first container of each attempt is its master.
+fn node_number(id: &str) -> Option<String> {
+    Some(match numbers_of(id)? {
+        (1, number) => format!("{}", number.checked_sub(1)?),
+        (attempt, number) => format!("{}.{attempt}", number.checked_sub(1)?),
+    })
+}
+
+/// Finds the live node of a container that this master does not hold, since it ended under an earlier one.
+pub fn earlier_node(id: &str, wanted: &Wanted) -> Option<NodeName> {
+    let number = node_number(id)?;
+    let is_named = |node: &NodeName| {
+        node.as_str().strip_suffix(&number).is_some_and(|host| host == "c" || host.ends_with('-'))
+    };
+    wanted
+        .nodes
+        .iter()
+        .find(|(node, is_alive)| **is_alive && is_named(node))
+        .map(|(node, _)| node.clone())
 }
 
 /// Returns the last two numbers of a container's id: the application's attempt, and the container's number in that.
@@ -187,6 +204,20 @@ mod tests {
 
     use super::super::plan::tests::plan;
     use super::*;
+
+    #[test]
+    fn a_container_of_an_earlier_master_is_known_by_its_number() {
+        let nodes = [("h-1", true), ("h-11", true), ("h-1.2", true), ("h-2", false)];
+        let nodes = nodes.map(|(name, is_alive)| (name.parse().unwrap(), is_alive)).into();
+        let wanted = Wanted { nodes, ..Wanted::default() };
+        let found = ["01_000002", "01_000012", "02_000002", "01_000003", "01_000001"].map(|end| {
+            earlier_node(&format!("container_7_0001_{end}"), &wanted).map(|it| it.to_string())
+        });
+        assert_eq!(
+            found.each_ref().map(Option::as_deref),
+            [Some("h-1"), Some("h-11"), Some("h-1.2"), None, None]
+        );
+    }
 
     /// A scheduler that grants at random, surplus and avoided hosts included, while agents dial and die.
     #[test]

@@ -46,6 +46,9 @@ pub enum Error {
     /// Something is wrong on this host or in the settings. The text gives the remedy.
     #[error("{0}")]
     Setup(String),
+    /// The JVM has gone. The text says how.
+    #[error("the Java bridge ended {0}; check yarn.classpath")]
+    BridgeEnded(String),
     #[error("the job can never fit: {0}")]
     NeverFits(String),
     /// Hadoop threw an exception. `class` is the simple name of its class.
@@ -111,7 +114,9 @@ impl From<Error> for Verdict {
         match error {
             Error::NeverFits(_) => verdict::unschedulable(error.to_string()),
             Error::Hadoop { message, .. } => verdict::internal(format!("YARN: {message}")),
-            Error::Setup(_) | Error::Garbled => verdict::internal(error.to_string()),
+            Error::Setup(_) | Error::BridgeEnded(_) | Error::Garbled => {
+                verdict::internal(error.to_string())
+            }
         }
     }
 }

@@ -48,13 +48,13 @@ pub(super) async fn submit(
 
     let SharedArchives { uris, copies } = archives::share(spec, &application, runtime).await;
     deployment.input_copies = copies;
-    let submission = |description| Submission {
+    let submission = |description, credentials| Submission {
         application: application.clone(),
         description,
         record: None,
-        credentials: None,
+        credentials,
     };
-    deployment.set_remote(submission(description.clone()));
+    deployment.set_remote(submission(description.clone(), None));
     let plan = prepared.plan.clone();
     prepared.submit(spec, &deployer.config, deployer.hosting.clone(), &secret, uris).await?;
     // The master takes seconds to start, so this work costs no time.
@@ -68,7 +68,8 @@ pub(super) async fn submit(
     }
 
     let (address, report) = await_master(&application, spec, runtime).await?;
-    deployment.set_remote(submission(report.status(Some(description))));
+    let description = report.status(Some(description));
+    deployment.set_remote(submission(description.clone(), None));
     let key = Key::generate().map_err(ProviderError::internal)?;
     let token = secret.token(address)?;
     let (enrolled, saved) = tokio::join!(enrol(&token, &key, None), application.save_token(&token));
@@ -76,7 +77,11 @@ pub(super) async fn submit(
         runtime.say(&format!("other home directories will know less of this job: {error}"));
     }
     match enrolled {
-        Ok(credentials) => Ok(Route::Tls(Arc::new(credentials))),
+        Ok(credentials) => {
+            let credentials = Arc::new(credentials);
+            deployment.set_remote(submission(description, Some(Arc::clone(&credentials))));
+            Ok(Route::Tls(credentials))
+        }
         Err(error) => {
             // If the master has just died, YARN soon gives a better cause.
             let died = timeout(SLOW_POLL * 3, deployment.coordinator_died()).await;
@@ -112,7 +117,6 @@ impl RemoteCoordinator for Submission {
         runtime: &dyn Runtime,
     ) -> Result<(), ProviderError> {
         if let Route::Tls(credentials) = route {
-            self.credentials = Some(Arc::clone(credentials));
             self.record = Some(JobRecord::create(
                 &self.application,
                 job,

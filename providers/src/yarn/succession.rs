@@ -9,6 +9,7 @@ use mpictl_common::state_folder::StateFolder;
 use mpictl_common::task;
 use mpictl_common::trust::{Address, Locator};
 use mpictl_storage::{Storages, Uri};
+use tokio::sync::Mutex;
 
 use super::Error;
 use super::bridge::{Bridge, Field, Raw, Row};
@@ -28,8 +29,8 @@ const MAX_ADDRESS_BYTES: u64 = 4096;
 struct Folder {
     bridge: Bridge,
     uri: String,
-    /// Each master writes its files under a name of its own first.
-    draft: String,
+    /// Each master writes its files under a name of its own first, and one at a time.
+    draft: Mutex<String>,
 }
 
 impl Master {
@@ -39,7 +40,7 @@ impl Master {
         let uri = format!("{}/{STATE}", self.brief.staging);
         let folder = Folder {
             bridge: self.bridge.clone(),
-            draft: format!("{uri}/draft-{}", self.attempt),
+            draft: format!("{uri}/draft-{}", self.attempt).into(),
             uri,
         };
         let is_there = match self.attempt {
@@ -103,7 +104,15 @@ fn read_address(file: &str) -> Result<Address, String> {
 
 impl Folder {
     async fn call(&self, verb: &str, fields: &[&(dyn Field + Sync)]) -> Result<Vec<Row>, String> {
-        self.bridge.call(verb, fields).await.map_err(|error| format!("{}: {error}", self.uri))
+        self.bridge.call(verb, fields).await.map_err(|error| self.cause_of(&error))
+    }
+
+    /// Words an error. If the bridge has gone, nothing can be saved any more, so it makes way for a successor.
+    fn cause_of(&self, error: &Error) -> String {
+        if matches!(error, Error::BridgeEnded(_)) {
+            task::fatal(error);
+        }
+        format!("{}: {error}", self.uri)
     }
 }
 
@@ -119,15 +128,19 @@ impl StateFolder for Folder {
     }
 
     async fn read(&self, name: &str) -> Result<Vec<u8>, String> {
-        self.bridge.read(&format!("{}/{name}", self.uri)).await.map_err(|error| error.to_string())
+        self.bridge
+            .read(&format!("{}/{name}", self.uri))
+            .await
+            .map_err(|error| self.cause_of(&error))
     }
 
     async fn create(&self, name: &str, content: &[u8]) -> Result<bool, String> {
-        self.call("fs.begin", &[&self.draft]).await?;
+        let draft = self.draft.lock().await;
+        self.call("fs.begin", &[&*draft]).await?;
         for part in content.chunks(PART_BYTES) {
-            self.call("fs.add", &[&self.draft, &Raw(part)]).await?;
+            self.call("fs.add", &[&*draft, &Raw(part)]).await?;
         }
-        let rows = self.call("fs.finish", &[&self.draft, &format!("{}/{name}", self.uri)]).await?;
+        let rows = self.call("fs.finish", &[&*draft, &format!("{}/{name}", self.uri)]).await?;
         Ok(rows.into_iter().any(|mut row| row.text() == "true"))
     }
 
@@ -136,6 +149,10 @@ impl StateFolder for Folder {
     }
 
     async fn remove_all(&self) -> Result<(), String> {
-        self.call("fs.delete", &[&self.uri]).await.map(drop)
+        match self.bridge.call("fs.delete", &[&self.uri]).await {
+            // The job's tokens have expired, so no successor can read the folder either.
+            Err(error) if error.is("InvalidToken") => Ok(()),
+            deleted => deleted.map(drop).map_err(|error| self.cause_of(&error)),
+        }
     }
 }

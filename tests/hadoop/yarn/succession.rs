@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
+use nix::sys::signal::kill;
+
 use super::edge_node::EdgeNode;
-use crate::rig::{Library, wait_until};
+use crate::rig::{Library, Outcome, wait_until};
 
 const RANKS: usize = 2;
 
@@ -68,4 +71,73 @@ fn the_same_ranks_carry_on_in_a_detached_job() {
     });
     assert_whole(&edge.mpictl("logs").arg(&job).succeed());
     edge.assert_ended("SUCCEEDED");
+}
+
+/// Runs a job whose first attempt never ends, and replaces its master only once the ranks' lease has run out.
+fn replace_master_late(edge: &EdgeNode, options: &str) -> Outcome {
+    let run = edge.run(&format!("-n {RANKS} --set coordinator.node-timeout=10s {options}"));
+    let mut run =
+        run.sh("echo attempt $MPICTL_ATTEMPT; [ $MPICTL_ATTEMPT = 2 ] || exec sleep 601").start();
+    run.wait_for_output("attempt 1", RANKS);
+    outlast_lease(edge);
+    run.finish()
+}
+
+/// Freezes the master until the ranks' lease has run out, and then kills it.
+fn outlast_lease(edge: &EdgeNode) {
+    wait_until("the ranks to sleep", || edge.processes("601").len() == RANKS);
+    kill(edge.processes("yarn-master")[0], SIGSTOP).unwrap();
+    wait_until("the lease to run out", || edge.processes("601").is_empty());
+    edge.kill_container("yarn-master");
+}
+
+#[test]
+fn a_detached_job_restarts_with_its_files_under_the_next_master() {
+    let Some(edge) = EdgeNode::new() else { return };
+    edge.sandbox.command("").sh("head -c 9M /dev/urandom >large; echo small >small").succeed();
+    let options = "--restarts 1 --file large --file small --set coordinator.node-timeout=10s";
+    let script = "[ $MPICTL_ATTEMPT = 2 ] || exec sleep 601; cat large small | cksum";
+    let job = edge.detach(&format!("-n {RANKS} {options}"), script);
+    outlast_lease(&edge);
+    edge.mpictl("wait").arg(&job).finish().finished();
+    let sum = edge.sandbox.command("").sh("cat large small | cksum").succeed();
+    assert_eq!(edge.mpictl("logs").arg(&job).succeed(), sum.repeat(RANKS));
+}
+
+#[test]
+fn a_job_whose_next_master_comes_late_restarts_if_it_may() {
+    let Some(edge) = EdgeNode::new() else { return };
+    let output = replace_master_late(&edge, "--restarts 1").finished();
+    assert_eq!(output, "attempt 1\n".repeat(RANKS) + &"attempt 2\n".repeat(RANKS));
+    edge.assert_ended("SUCCEEDED");
+}
+
+#[test]
+fn a_job_whose_next_master_comes_late_otherwise_fails_with_the_cause() {
+    let Some(edge) = EdgeNode::new() else { return };
+    let outcome = replace_master_late(&edge, "");
+    edge.assert_failed(&outcome, 125, "node_lost", &["was lost"]);
+    assert!(outcome.stderr.contains("the ApplicationMaster was lost"), "{}", outcome.stderr);
+    assert_eq!(outcome.text(), "attempt 1\n".repeat(RANKS));
+    edge.assert_ended("FAILED");
+}
+
+#[test]
+fn a_job_that_has_ended_is_not_run_again_by_the_next_master() {
+    let Some(edge) = EdgeNode::new() else { return };
+    let (runs, go) = (edge.sandbox.path("runs"), edge.sandbox.path("go"));
+    let script =
+        format!("echo ran >>{runs:?}; echo ready; until [ -e {go:?} ]; do sleep 0.1; done");
+    let mut run = edge.run("--restarts 3").sh(&script).start();
+    run.wait_for_output("ready", 1);
+    // The master stays for as long as its `run` is connected.
+    run.signal(SIGSTOP);
+    edge.sandbox.write("go", "");
+    let job = edge.application_id();
+    wait_until("the job to end", || edge.status(&job)["state"] == "FINISHED");
+    edge.kill_container("yarn-master");
+    run.signal(SIGCONT);
+    assert_eq!(run.finish().finished(), "ready\n");
+    edge.assert_ended("SUCCEEDED");
+    assert_eq!(std::fs::read_to_string(runs).unwrap(), "ran\n");
 }

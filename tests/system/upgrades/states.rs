@@ -104,6 +104,15 @@ fn the_state_of_every_release_moves_to_etcd_whole() {
 }
 
 #[test]
+fn a_second_upgrade_after_a_return_to_the_first_release_takes_that_releases_state() {
+    let sandbox = Sandbox::new();
+    Cluster::with_agents(&sandbox, 0).stop_coordinator(Signal::SIGTERM);
+    fs::remove_file(sandbox.root().join("coordinator/admin.toml")).unwrap();
+    let first = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/states/0.1.0.tar.gz");
+    assert_opens(&sandbox, &first, None);
+}
+
+#[test]
 fn the_state_of_this_version_is_recorded() {
     let archive = concat!("tests/states/", env!("CARGO_PKG_VERSION"), ".tar.gz");
     let exists = Path::new(env!("CARGO_MANIFEST_DIR")).join(archive).exists();

@@ -89,6 +89,11 @@ impl Backend {
         }
     }
 
+    /// Adds up the output on a disk. A store in memory starts empty.
+    pub fn measure(&self) -> io::Result<u64> {
+        if let Self::Disk(disk) = self { disk.measure() } else { Ok(0) }
+    }
+
     pub fn jobs(&self) -> io::Result<Vec<JobId>> {
         match self {
             Self::Disk(disk) => disk.jobs(),

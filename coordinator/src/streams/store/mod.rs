@@ -77,8 +77,7 @@ impl LogStore {
         Self { backend, writer: WriterHandle::Inline(Arc::new(Mutex::new(writer))) }
     }
 
-    /// Opens a store on disk. It makes the directory if need be, and blocks while it measures what
-    /// is there.
+    /// Opens a store on disk. It makes the directory if need be. Writes wait until what is there has been measured.
     pub fn open(directory: &Path, caps: LogCaps) -> Result<Self, LogStoreError> {
         Self::open_with_reserve(directory, caps, RESERVE)
     }
@@ -90,11 +89,15 @@ impl LogStore {
     ) -> Result<Self, LogStoreError> {
         let failed = |cause| LogStoreError { path: directory.into(), cause };
         let disk = Disk::open(directory, reserve).map_err(failed)?;
-        let used = disk.measure().map_err(failed)?;
         let backend = Arc::new(Backend::Disk(disk));
-        let mut writer = Writer::new(Arc::clone(&backend), caps, used);
-        let (tasks, queue) = mpsc::channel::<Task>();
-        task::thread("log-store", move || queue.into_iter().for_each(|task| task(&mut writer)))
+        let ((tasks, queue), written) = (mpsc::channel::<Task>(), Arc::clone(&backend));
+        task::thread("log-store", move || {
+            let used = written.measure().inspect_err(|error| {
+                tracing::warn!(%error, "cannot measure the stored logs, so they may pass their cap");
+            });
+            let mut writer = Writer::new(written, caps, used.unwrap_or(0));
+            queue.into_iter().for_each(|task| task(&mut writer));
+        })
             .map_err(|error| failed(error.into()))?;
         Ok(Self { backend, writer: WriterHandle::Thread(tasks) })
     }

@@ -13,6 +13,7 @@ import java.util.Base64;
 import java.util.Deque;
 import java.util.List;
 import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.ipc.RemoteException;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
 
 /**
@@ -104,7 +105,8 @@ public final class Bridge {
       } catch (Exception | LinkageError error) {
         error.printStackTrace();
         Throwable told = error.getMessage() == null && error.getCause() != null ? error.getCause() : error;
-        call.say("error", told.getClass().getSimpleName(), told.getMessage());
+        String type = told instanceof RemoteException ? ((RemoteException) told).getClassName() : told.getClass().getName();
+        call.say("error", type.replaceAll(".*[.$]", ""), told.getMessage());
       }
       out.flush();
     }

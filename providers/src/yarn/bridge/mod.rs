@@ -133,7 +133,7 @@ impl Jvm {
         let log = String::from_utf8_lossy(&log);
         let last =
             log.lines().rfind(|line| !line.starts_with(char::is_whitespace)).unwrap_or_default();
-        Err(Error::Setup(format!("the Java bridge ended ({status}): {last}; check yarn.classpath")))
+        Err(Error::BridgeEnded(format!("({status}): {last}")))
     }
 }
 

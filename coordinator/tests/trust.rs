@@ -29,7 +29,8 @@ mod rig {
             Some(dir) => {
                 let database =
                     mpictl_coordinator::database::Database::open(&dir.join("state.db")).unwrap();
-                Trust::new(Key::generate().unwrap(), database, address, HOUR).unwrap()
+                let key = Key::load_or_create(&dir.join("ca.key")).unwrap();
+                Trust::new(key, database, address, HOUR).unwrap()
             }
             None => Trust::ephemeral(address).unwrap(),
         };

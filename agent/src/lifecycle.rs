@@ -68,7 +68,7 @@ pub async fn run(
     });
 
     if !config.no_early_shepherd {
-        context.spare.fill();
+        context.spare.fill().await;
     }
 
     let link_watch = LinkWatch::default();
@@ -106,7 +106,6 @@ pub async fn run(
         () = shutdown => Ok(()),
         outcome = serve => outcome,
         never = link_watch.send_beats() => match never {},
-        never = context.spare.keep_filled() => match never {},
     };
     context.spare.kill().await;
     let removed = matches!(&outcome, Err(AgentError::Refused(error)) if error.is_revoked());

@@ -137,10 +137,15 @@ fn an_agent_keeps_one_shepherd_ready_and_does_not_depend_on_it() {
     let first = spare();
     assert_eq!(parent_of_a_rank(), format!("{first}\n"));
 
+    // Later shepherds are forked from one that stays, and are the agent's children too.
+    let agent_of_a_rank = || cluster.admin().run("").sh("ps -o ppid= $PPID").succeed();
+    let agent = agent_of_a_rank();
     let second = spare();
+    assert_eq!(crate::rig::parent(second).unwrap().to_string(), agent.trim());
+    assert_eq!((agent_of_a_rank(), spare()), (agent.clone(), second));
     nix::sys::signal::kill(second, nix::sys::signal::Signal::SIGKILL).unwrap();
     crate::rig::wait_until("it to die", || sandbox.mark().spares().is_empty());
-    assert_ne!(parent_of_a_rank(), format!("{second}\n"));
+    assert_eq!([agent_of_a_rank(), agent_of_a_rank()], [agent.clone(), agent]);
 
     let third = spare();
     drop(cluster);

@@ -15,8 +15,10 @@ use mpictl_proto::v1::Verdict;
 use mpictl_shepherd::process_tree::{self, EXIT_POLL_INTERVAL, Process};
 use mpictl_shepherd::spawn::output_file;
 use nix::sys::signal::Signal;
+use rustix::process::{Pid, WaitOptions, waitpid};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
+use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
@@ -40,6 +42,12 @@ pub struct ShepherdProcess {
 enum Handle {
     Child {
         child: Child,
+        stderr: File,
+    },
+    /// A template has forked it, and has left it to this process.
+    Forked {
+        /// Wakes at the end of any child.
+        ends: unix::Signal,
         stderr: File,
     },
     /// Holds a pidfd, if the kernel gives one. It is never read: the pipe type is tokio's safe way to
@@ -71,6 +79,14 @@ impl ShepherdProcess {
         Ok(Self { process, handle: Handle::Child { child, stderr }, status: None })
     }
 
+    /// Starts to watch a shepherd that a template has forked.
+    pub fn of_fork(pid: u32, stderr: File) -> io::Result<Self> {
+        let ends = unix::signal(SignalKind::child())?;
+        let process = Process::identify(pid).ok_or(io::ErrorKind::NotFound)?;
+        strays::own_children().insert(pid);
+        Ok(Self { process, handle: Handle::Forked { ends, stderr }, status: None })
+    }
+
     /// Starts to watch a shepherd of an earlier agent. Returns `None` if it is gone.
     pub fn adopt(process: Process) -> Option<Self> {
         let pidfd = process.pidfd().and_then(pipe::Receiver::from_owned_fd_unchecked).ok();
@@ -82,13 +98,13 @@ impl ShepherdProcess {
     }
 
     pub fn is_child(&self) -> bool {
-        matches!(self.handle, Handle::Child { .. })
+        !matches!(self.handle, Handle::Adopted(_))
     }
 
     pub fn is_running(&mut self) -> bool {
         match &mut self.handle {
             Handle::Child { child, .. } => matches!(child.try_wait(), Ok(None)),
-            Handle::Adopted(_) => true,
+            Handle::Forked { .. } | Handle::Adopted(_) => self.process.is_alive(),
         }
     }
 
@@ -102,6 +118,18 @@ impl ShepherdProcess {
     pub async fn exit(&mut self) {
         match &mut self.handle {
             Handle::Child { child, .. } => self.status = child.wait().await.ok(),
+            Handle::Forked { ends, .. } => {
+                let pid = Pid::from_raw(self.process.pid as i32);
+                while self.status.is_none() {
+                    match waitpid(pid, WaitOptions::NOHANG) {
+                        Ok(Some((_, status))) => {
+                            self.status = Some(ExitStatus::from_raw(status.as_raw()))
+                        }
+                        Ok(None) => drop(ends.recv().await),
+                        Err(_) => break,
+                    }
+                }
+            }
             Handle::Adopted(Some(pidfd)) => drop(pidfd.readable().await),
             Handle::Adopted(None) => {
                 while self.process.is_alive() {
@@ -158,7 +186,9 @@ impl ShepherdProcess {
     }
 
     fn stderr_excerpt(&self) -> String {
-        let Handle::Child { stderr, .. } = &self.handle else { return String::new() };
+        let (Handle::Child { stderr, .. } | Handle::Forked { stderr, .. }) = &self.handle else {
+            return String::new();
+        };
         let mut bytes = [0; STDERR_EXCERPT_BYTES];
         let length = stderr.read_at(&mut bytes, 0).unwrap_or(0);
         String::from_utf8_lossy(&bytes[..length]).split_whitespace().collect::<Vec<_>>().join(" ")

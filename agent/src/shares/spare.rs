@@ -1,21 +1,26 @@
-//! Starts a shepherd before there is a job for it, so that a launch does not wait for the binary to
-//! load.
+//! Has a shepherd ready when a job comes, so that a launch does not wait for the binary to load.
 //!
-//! Its standard input is a socket that is not bound yet, and its standard output a pipe on which it
-//! waits for one byte. If the pipe closes instead, it exits.
+//! The first is started before there is a job, and many agents need no other. Later ones are forked from a template.
+//! A shepherd's standard input is a socket that is not bound yet, and its standard output a pipe on which it waits
+//! for one byte. If the pipe closes instead, it exits.
 
+use std::fs::File;
 use std::io::{self, PipeWriter, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use mpictl_shepherd::spawn::{output_file, template};
+use nix::sys::prctl::get_child_subreaper;
 use socket2::{Domain, Socket, Type};
-use tokio::sync::Notify;
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
 
 use super::shepherd_process::ShepherdProcess;
 
-/// The time from a share's end to the next spare's start, which keeps that start from competing
-/// with the job's ending.
-const REFILL_DELAY: Duration = Duration::from_millis(100);
+/// A template that has not answered within this time is replaced.
+const FORK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A shepherd that has started and waits for a job.
 pub struct SpareShepherd {
@@ -26,11 +31,18 @@ pub struct SpareShepherd {
 }
 
 impl SpareShepherd {
-    fn start() -> io::Result<Self> {
+    /// Makes the standard input and output, and has `start` start a process on them.
+    async fn start(
+        start: impl AsyncFnOnce(OwnedFd, OwnedFd) -> io::Result<ShepherdProcess>,
+    ) -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         let (wake_reader, wake_pipe) = io::pipe()?;
-        let shepherd = ShepherdProcess::start(socket.try_clone()?.into(), wake_reader.into())?;
+        let shepherd = start(socket.try_clone()?.into(), wake_reader.into()).await?;
         Ok(Self { socket, shepherd, wake_pipe })
+    }
+
+    async fn load() -> io::Result<Self> {
+        Self::start(async |stdin, stdout| ShepherdProcess::start(stdin, stdout)).await
     }
 
     /// Tells the shepherd that its socket is ready.
@@ -41,52 +53,83 @@ impl SpareShepherd {
     }
 }
 
-/// Holds at most one spare shepherd.
+/// A process that forks shepherds. [`template`] gives the protocol.
+struct Template {
+    process: ShepherdProcess,
+    socket: UnixStream,
+}
+
+impl Template {
+    fn start() -> io::Result<Self> {
+        let (socket, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let process = ShepherdProcess::start(theirs.into(), File::open("/dev/null")?.into())?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { process, socket: UnixStream::from_std(socket)? })
+    }
+
+    async fn fork(&mut self, stdin: OwnedFd, stdout: OwnedFd) -> io::Result<ShepherdProcess> {
+        let (stderr, mut answers) = (output_file("shepherd-stderr")?, [[0; 4]; 2]);
+        template::request(self.socket.as_fd(), [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
+        timeout(FORK_TIMEOUT, self.socket.read_exact(answers.as_flattened_mut())).await??;
+        match i32::from_ne_bytes(answers[0]) {
+            pid @ 1.. => ShepherdProcess::of_fork(pid as u32, stderr),
+            error => Err(io::Error::from_raw_os_error(-error)),
+        }
+    }
+}
+
+/// Holds the one process that waits for jobs, if there is any.
 #[derive(Default)]
-pub struct SpareSlot {
-    ready: Mutex<Option<SpareShepherd>>,
-    wanted: Notify,
+pub struct SpareSlot(Mutex<Waiting>);
+
+#[derive(Default)]
+struct Waiting {
+    first: Option<SpareShepherd>,
+    has_had_job: bool,
+    template: Option<Template>,
 }
 
 impl SpareSlot {
-    /// Takes the waiting shepherd, or starts one if none is alive.
-    pub fn take(&self) -> io::Result<SpareShepherd> {
-        let alive = |mut spare: SpareShepherd| spare.shepherd.is_running().then_some(spare);
-        self.ready().take().and_then(alive).map_or_else(SpareShepherd::start, Ok)
+    /// Starts the first shepherd. A failure is ignored here, because the first job will meet it and report it.
+    pub async fn fill(&self) {
+        self.0.lock().await.first = SpareShepherd::load().await.ok();
     }
 
-    /// Starts a spare if there is none. A failure is ignored here, because the next job will meet
-    /// it and report it.
-    pub fn fill(&self) {
-        let mut ready = self.ready();
-        if ready.is_none() {
-            *ready = SpareShepherd::start().ok();
+    /// Returns a shepherd for a job. If none waits and none can be forked, it loads one.
+    pub async fn take(&self) -> io::Result<SpareShepherd> {
+        let mut waiting = self.0.lock().await;
+        let spare = match std::mem::replace(&mut waiting.has_had_job, true) {
+            false => waiting.first.take().and_then(|mut it| it.shepherd.is_running().then_some(it)),
+            true => waiting.fork().await,
+        };
+        match spare {
+            Some(spare) => Ok(spare),
+            None => SpareShepherd::load().await,
         }
     }
 
-    /// Asks `keep_filled` for a new spare.
-    pub fn share_ended(&self) {
-        self.wanted.notify_one();
-    }
-
-    /// Starts a new spare shortly after each share ends.
-    pub async fn keep_filled(&self) -> std::convert::Infallible {
-        loop {
-            self.wanted.notified().await;
-            tokio::time::sleep(REFILL_DELAY).await;
-            self.fill();
-        }
-    }
-
-    /// Kills the waiting shepherd, if there is one.
+    /// Kills the waiting process, if there is one.
     pub async fn kill(&self) {
-        let spare = self.ready().take();
-        if let Some(mut spare) = spare {
-            spare.shepherd.kill_alone().await;
+        let Waiting { first, template, .. } = std::mem::take(&mut *self.0.lock().await);
+        if let Some(mut process) = first.map(|it| it.shepherd).or(template.map(|it| it.process)) {
+            process.kill_alone().await;
         }
     }
+}
 
-    fn ready(&self) -> MutexGuard<'_, Option<SpareShepherd>> {
-        self.ready.lock().unwrap_or_else(PoisonError::into_inner)
+impl Waiting {
+    /// Has the template fork a shepherd. One that fails is killed, which also frees its place among a limited number
+    /// of processes.
+    async fn fork(&mut self) -> Option<SpareShepherd> {
+        // Only a subreaper becomes the parent of what the template forks.
+        get_child_subreaper().ok().filter(|is_one| *is_one)?;
+        let mut template = self.template.take().map_or_else(Template::start, Ok).ok()?;
+        let spare =
+            SpareShepherd::start(async |stdin, stdout| template.fork(stdin, stdout).await).await;
+        match spare {
+            Ok(_) => self.template = Some(template),
+            Err(_) => template.process.kill_alone().await,
+        }
+        spare.ok()
     }
 }

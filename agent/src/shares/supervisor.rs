@@ -164,7 +164,6 @@ impl ShareSupervisor {
         if let Some(store) = &self.context.store {
             store.forget(self.id);
         }
-        self.context.spare.share_ended();
         self.id
     }
 
@@ -226,7 +225,7 @@ impl ShareSupervisor {
         if !planned.is_empty() {
             drop(self.context.cgroups.move_to_leaf());
         }
-        let spare = self.context.spare.take()?;
+        let spare = self.context.spare.take().await?;
         let has_files = assign.spec.as_ref().is_some_and(|spec| spec.files.is_some());
         let (shepherd_socket, job_dir) =
             resources.acquire(node, account.as_ref(), &spare.socket, has_files)?;

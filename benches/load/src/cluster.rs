@@ -124,7 +124,8 @@ impl Cluster {
             .args(words.split(' '))
             .current_dir(&self.home)
             .env("MPICTL_PROFILE", "state/admin.toml");
-        command.env("TMPDIR", self.home.path()).stdin(Stdio::null()).kill_on_drop(true);
+        command.envs(["TMPDIR", "XDG_STATE_HOME"].map(|name| (name, self.home.path())));
+        command.stdin(Stdio::null()).kill_on_drop(true);
         command
     }
 

@@ -17,6 +17,7 @@ use crate::{Result, table};
 pub const AGENTS: usize = 4;
 pub const CORES: u32 = 8;
 const AT_ONCE: usize = 32;
+const MEMBERS: u32 = 4000;
 
 pub async fn rate(mpictl: &Path) -> Result<()> {
     let mut cluster = Cluster::start(mpictl).await?;
@@ -44,7 +45,7 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
         &["Jobs", "Ended each second", "Coordinator", "Agent"],
     );
     let transport = cluster.connect().await?;
-    for (from, to) in [(0, 2000), (2000, 10_000), (10_000, 20_000), (20_000, 22_000)] {
+    for (from, to) in [(0, 2000), (2000, 20_000), (20_000, 22_000)] {
         let rate = run_many(&transport, from..to).await?;
         println!(
             "| {} to {to} | {rate:.0} | {:.1} MB | {:.1} MB |",
@@ -52,6 +53,12 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
             coordinator.resident()?,
             agent.resident()?
         );
+    }
+    let start = Instant::now();
+    // Release 0.1.0 has no arrays.
+    if let Ok(array) = cluster.output_of(&format!("run --detach --array 1-{MEMBERS} true")).await {
+        cluster.output_of(&format!("wait {}", array.trim())).await?;
+        println!("| An array of {MEMBERS} | {:.0} | | |", f64::from(MEMBERS) / start.elapsed().as_secs_f64());
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Measures the figures that need many nodes, with simulated agents.
 
+use std::cell::Cell;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ pub async fn enrolment(mpictl: &Path) -> Result<()> {
         "Simulated agents, all dialling at once",
         &["Agents", "Enrolled in", "Back after a restart in", "Peak memory", "Idle CPU"],
     );
-    for size in [410, 4096] {
+    for size in [410, 4096, 10_000] {
         let (mut cluster, mut agents) = (Cluster::start(mpictl).await?, SimulatedAgents::default());
         let start = Instant::now();
         agents.grow_to(&cluster, size).await?;
@@ -51,16 +52,16 @@ pub async fn launch(mpictl: &Path) -> Result<()> {
         cluster.coordinator().reset_peak()?;
         let (mut times, mut slowest, words) = (Vec::new(), 0.0f64, job(size, 100));
         for _ in 0..RUNS {
+            let has_ended = Cell::new(false);
+            let run = async { (cluster.time(&words).await, has_ended.set(true)).0 };
             let watch = async {
-                loop {
-                    match cluster.time("status").await {
-                        Ok(time) => slowest = slowest.max(time),
-                        Err(error) => return error,
-                    }
+                while !has_ended.get() {
+                    slowest = slowest.max(cluster.time("status").await?);
                     sleep(Duration::from_millis(20)).await;
                 }
+                Ok(())
             };
-            tokio::select! { time = cluster.time(&words) => times.push(time?), error = watch => return Err(error) }
+            times.push(tokio::try_join!(run, watch)?.0);
         }
         times.sort_by(f64::total_cmp);
         let (ranks, peak) = (size as u32 * CORES, cluster.coordinator().peak()?);

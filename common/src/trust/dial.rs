@@ -3,11 +3,13 @@
 //! A connection is returned only when each end has accepted the other. It never reconnects: once
 //! it breaks, its calls fail with `UNAVAILABLE`, and the caller dials again.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::OptionFuture;
 use http::uri::{Authority, Scheme, Uri};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -38,6 +40,9 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long one candidate is tried alone before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
+
+/// The pause before a candidate that could not be reached is tried again, while another is silent.
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// How often a connection that gets no answer is tried afresh. The kernel repeats a lost SYN ever
 /// more slowly, and would miss a network that is repaired just in time.
@@ -119,8 +124,7 @@ async fn first_host(
     address: &Address,
     config: Arc<ClientConfig>,
 ) -> Result<TlsStream<TcpStream>, Failure> {
-    let attempts = address.hosts().iter().map(|host| dial_host(host.clone(), config.clone()));
-    first_of(attempts.collect()).await
+    first_of(address.hosts(), |host| dial_host(host.clone(), config.clone())).await
 }
 
 async fn dial_hosts(
@@ -161,26 +165,44 @@ fn silence() -> String {
     format!("no answer within {}", show_duration(DIAL_TIMEOUT))
 }
 
-/// Starts the attempts one after another, each with a head start on the next. Returns the first
-/// success, or else the failure that tells the user most.
-async fn first_of<T: Send + 'static>(
-    attempts: Vec<impl Future<Output = Result<T, Failure>> + Send + 'static>,
-) -> Result<T, Failure> {
-    let mut waiting = attempts.into_iter();
-    let mut running = JoinSet::new();
+/// Tries the candidates one after another, each with a head start on the next. Returns the first success, or else the
+/// failure that tells the user most. While a silent one is still waited for, those that could not be reached are
+/// tried again: a standby may have taken over from it.
+async fn first_of<C, T: Send + 'static, F>(
+    candidates: &[C],
+    attempt: impl Fn(&C) -> F,
+) -> Result<T, Failure>
+where
+    F: Future<Output = Result<T, Failure>> + Send + 'static,
+{
+    let start = |index: usize, pause: Option<Duration>| {
+        let attempt = attempt(&candidates[index]);
+        async move {
+            OptionFuture::from(pause.map(sleep)).await;
+            (index, attempt.await)
+        }
+    };
+    let (mut waiting, mut running, mut failed) =
+        (0..candidates.len(), JoinSet::new(), BTreeSet::new());
     let mut worst = Failure::Dns("DNS has no address for it".into());
-    loop {
-        running.extend(waiting.next());
+    while failed.len() < candidates.len() {
+        running.extend(waiting.next().map(|index| start(index, None)));
         tokio::select! {
-            ended = running.join_next() => match ended {
-                Some(Ok(Ok(success))) => return Ok(success),
-                Some(Ok(Err(failure))) => worst = worst.max(failure),
-                Some(Err(error)) => worst = worst.max(Failure::Unreachable(error.to_string())),
-                None => return Err(worst),
+            Some(ended) = running.join_next() => match ended {
+                Ok((_, Ok(success))) => return Ok(success),
+                Ok((index, Err(failure))) => {
+                    if matches!(failure, Failure::Unreachable(_) | Failure::NoLeader) {
+                        running.spawn(start(index, Some(RETRY_PAUSE)));
+                    }
+                    failed.insert(index);
+                    worst = worst.max(failure);
+                }
+                Err(error) => return Err(worst.max(Failure::Unreachable(error.to_string()))),
             },
-            () = sleep(HEAD_START), if waiting.len() > 0 => {}
+            () = sleep(HEAD_START), if !waiting.is_empty() => {}
         }
     }
+    Err(worst)
 }
 
 async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<TcpStream>, Failure> {
@@ -192,7 +214,7 @@ async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<Tc
         .map_err(|error| {
             dns(error.to_string().replace("failed to lookup address information: ", ""))
         })?;
-    let attempts = found.into_iter().map(|address| {
+    let attempt = |&address: &SocketAddr| {
         let config = config.clone();
         let connect = async move {
             let socket = open_socket(address).await?;
@@ -205,8 +227,8 @@ async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<Tc
                 Err(_) => Err(Failure::Unreachable(silence())),
             }
         }
-    });
-    first_of(attempts.collect()).await
+    };
+    first_of(&found, attempt).await
 }
 
 /// Opens a TCP connection, with a fresh try in each `SYN_INTERVAL`. The first try stays open beside

@@ -26,7 +26,7 @@ const FAST_POLL: Duration = Duration::from_millis(50);
 /// How often it is asked while the job runs.
 const SLOW_POLL: Duration = Duration::from_secs(1);
 /// How long a master has to finish by itself, and then how long each step of ending it may take.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Hadoop's default for the longest life of a delegation token.
 const TOKEN_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
@@ -139,10 +139,9 @@ impl RemoteCoordinator for Submission {
 
     /// Waits for a master whose job has ended to finish, and kills any other application.
     async fn close(self: Box<Self>, status: JobStatus, runtime: &dyn Runtime) {
-        let Self { application, record, .. } = *self;
+        let Self { application, record, credentials, .. } = *self;
         let finishes = status.ended_at_ms.is_some();
-        if !finishes
-            || timeout(CLOSE_TIMEOUT, await_end(&application, FAST_POLL, None)).await.is_err()
+        if !finishes || timeout(CLOSE_TIMEOUT, let_finish(&application, credentials)).await.is_err()
         {
             let why = status.verdict.as_ref().map_or("", |verdict| &verdict.message);
             match timeout(CLOSE_TIMEOUT, application.kill(why)).await {
@@ -192,6 +191,18 @@ async fn await_master(
             show_duration(limit)
         )))
     })
+}
+
+/// Waits for the master of an ended job to finish. A successor first waits for its user, so it is shown one.
+async fn let_finish(application: &Application, credentials: Option<Arc<Credentials>>) {
+    while timeout(SLOW_POLL * 2, await_end(application, FAST_POLL, credentials.as_deref()))
+        .await
+        .is_err()
+    {
+        if let Some(credentials) = credentials.clone() {
+            let _ = timeout(SLOW_POLL, Route::Tls(credentials).connect()).await;
+        }
+    }
 }
 
 /// Waits until YARN shows the application as ended, and meanwhile points `credentials` at each new master. It keeps

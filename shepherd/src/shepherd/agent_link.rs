@@ -104,11 +104,16 @@ impl AgentLink {
         is_socket.map(drop).map_err(|_| io::Error::other("only an agent can start this command"))
     }
 
+    /// Gives this process the name by which `ps` shows that it has no job.
+    pub fn name_as_spare() -> io::Result<()> {
+        Ok(set_name(c"mpictl-spare")?)
+    }
+
     /// Waits as a spare until the agent has a job for us and has made our socket listen. The agent
     /// says so with one byte on the wake pipe, which is our standard output. Returns false if the
     /// agent has gone.
     pub fn wait_on_wake_pipe() -> io::Result<bool> {
-        set_name(c"mpictl-spare")?;
+        Self::name_as_spare()?;
         let woken = nix::unistd::read(io::stdout(), &mut [0])? == 1;
         set_name(c"mpictl-shepherd")?;
         nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?;

@@ -9,6 +9,7 @@ mod inheritance;
 mod output_file;
 mod pmi_socket;
 mod program;
+pub mod template;
 mod wait;
 
 pub use inheritance::{

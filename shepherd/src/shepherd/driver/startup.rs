@@ -38,6 +38,12 @@ const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 /// job.
 pub fn run() -> io::Result<()> {
     AgentLink::check_stdin()?;
+    if spawn::template::is_template() {
+        AgentLink::name_as_spare()?;
+        if !spawn::template::serve()? {
+            return Ok(());
+        }
+    }
     let mut limit = spawn::prepare()?;
     let poller = Rc::new(Poller::new()?);
     if !AgentLink::wait_on_wake_pipe()? {

@@ -127,14 +127,14 @@ fn ends_like_a_prompt(tail: &[u8]) -> bool {
 }
 
 /// Whether `tail` starts as one of `lines` does, apart from numbers and spaces. A program's reports
-/// repeat a few forms, and a prompt has a form of its own.
+/// repeat a few forms, and a prompt has a form of its own. Only the last block is searched, which keeps a flood cheap.
 fn starts_like_one_of(tail: &[u8], lines: &[u8]) -> bool {
     fn form(text: &[u8]) -> impl Iterator<Item = &u8> {
         text.iter().filter(|byte| !byte.is_ascii_digit() && !b" \t.+-".contains(byte))
     }
     let start: Vec<_> = form(tail).take(COMPARED_CHARACTERS).collect();
     let is_alike = |line| form(line).take(start.len()).eq(start.iter().copied());
-    lines.rsplit(|byte| *byte == b'\n').any(is_alike)
+    lines[lines.len().saturating_sub(STDIO_BLOCK)..].rsplit(|byte| *byte == b'\n').any(is_alike)
 }
 
 #[cfg(test)]

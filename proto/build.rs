@@ -16,6 +16,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         .bytes(".")
         .build_transport(false)
+        .codec_path("crate::codec::Codec")
         .skip_debug(
             ["EnrolRequest", "CreateTokenResponse", "LinkResponse", "Variable", "BackupHeader"]
                 .map(|name| format!(".mpictl.v1.{name}")),

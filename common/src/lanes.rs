@@ -158,12 +158,13 @@ impl<M> Stream for Outbound<M> {
     }
 }
 
+/// A channel takes room for 32 entries at once, so messages are boxed.
 struct Queues<M> {
-    main_first: mpsc::Sender<M>,
+    main_first: mpsc::Sender<Box<M>>,
     /// Each entry holds a permit of `slots` or of `bytes`, which bounds this queue.
     in_order: mpsc::UnboundedSender<(Entry<M>, OwnedSemaphorePermit)>,
-    urgent_first: mpsc::Sender<M>,
-    copies: mpsc::Sender<M>,
+    urgent_first: mpsc::Sender<Box<M>>,
+    copies: mpsc::Sender<Box<M>>,
     slots: Arc<Semaphore>,
     bytes: Arc<Semaphore>,
     state: Mutex<State>,
@@ -225,11 +226,13 @@ impl<M: LinkMessage> Outbox<M> {
             return self.queue_in_order(message, self.take_slot()?);
         }
         let is_open = self.0.state().urgent_is_open;
-        if is_open && self.0.urgent_first.try_send(message.clone()).is_ok() && class == Class::Ping
+        if is_open
+            && self.0.urgent_first.try_send(Box::new(message.clone())).is_ok()
+            && class == Class::Ping
         {
             return Ok(());
         }
-        self.0.main_first.try_send(message).map_err(|_| CannotSend)
+        self.0.main_first.try_send(Box::new(message)).map_err(|_| CannotSend)
     }
 
     /// Queues a message behind the earlier ones, and waits while too many bytes are queued.
@@ -259,7 +262,7 @@ impl<M: LinkMessage> Outbox<M> {
             if let Ok(slot) = self.0.copies.try_reserve()
                 && message.encoded_len() <= COPY_BATCH_BYTES
             {
-                slot.send(message.clone());
+                slot.send(Box::new(message.clone()));
             }
         }
         self.0.in_order.send((stream::iter([message]).boxed(), room)).map_err(|_| CannotSend)
@@ -279,12 +282,17 @@ fn is_still_wanted<M: LinkMessage>(queues: &Weak<Queues<M>>, message: &M) -> boo
 }
 
 /// Yields whatever waits in `first` before each item of `rest`.
-fn ahead_of<M>(first: mpsc::Receiver<M>, rest: impl Stream<Item = M>) -> impl Stream<Item = M> {
-    select_with_strategy(ReceiverStream::new(first), rest, |(): &mut ()| PollNext::Left)
+fn ahead_of<M>(
+    first: mpsc::Receiver<Box<M>>,
+    rest: impl Stream<Item = M>,
+) -> impl Stream<Item = M> {
+    select_with_strategy(ReceiverStream::new(first).map(|message| *message), rest, |(): &mut ()| {
+        PollNext::Left
+    })
 }
 
 /// Yields the copies in small batches, each after a delay.
-fn in_batches<M: LinkMessage>(copies: mpsc::Receiver<M>) -> impl Stream<Item = M> {
+fn in_batches<M: LinkMessage>(copies: mpsc::Receiver<Box<M>>) -> impl Stream<Item = M> {
     let batches = stream::unfold(copies, |mut copies| async move {
         let first = copies.recv().await?;
         tokio::time::sleep(M::COPY_DELAY).await;
@@ -295,7 +303,7 @@ fn in_batches<M: LinkMessage>(copies: mpsc::Receiver<M>) -> impl Stream<Item = M
             bytes += next.encoded_len();
             batch.push(next);
         }
-        Some((stream::iter(batch), copies))
+        Some((stream::iter(batch).map(|message| *message), copies))
     });
     batches.flatten()
 }

@@ -1,5 +1,7 @@
 //! The wire protocol and stored records of mpictl. The `.proto` files are the specification.
 
+mod codec;
+
 use std::fmt;
 
 /// Package `mpictl.v1`.

@@ -58,7 +58,10 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
     // Release 0.1.0 has no arrays.
     if let Ok(array) = cluster.output_of(&format!("run --detach --array 1-{MEMBERS} true")).await {
         cluster.output_of(&format!("wait {}", array.trim())).await?;
-        println!("| An array of {MEMBERS} | {:.0} | | |", f64::from(MEMBERS) / start.elapsed().as_secs_f64());
+        println!(
+            "| An array of {MEMBERS} | {:.0} | | |",
+            f64::from(MEMBERS) / start.elapsed().as_secs_f64()
+        );
     }
     Ok(())
 }

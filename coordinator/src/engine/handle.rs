@@ -41,15 +41,23 @@ type Answer<T> = Result<T, EngineStopped>;
 
 /// The sending end of the engine's queue of commands. Clones share the queue.
 #[derive(Clone)]
-pub struct EngineHandle(mpsc::Sender<Command>);
+pub struct EngineHandle {
+    commands: mpsc::Sender<Command>,
+    /// A second queue, for the commands that only show a user something. They need not wait behind the nodes' news.
+    questions: mpsc::Sender<Command>,
+}
 
 /// The receiving end of the engine's queue of commands.
-pub struct Inbox(pub(super) mpsc::Receiver<Command>);
+pub struct Inbox {
+    pub(super) commands: mpsc::Receiver<Command>,
+    pub(super) questions: mpsc::Receiver<Command>,
+}
 
 /// Makes the engine's queue. It comes before the engine, because the engine's store needs a handle.
 pub fn channel() -> (EngineHandle, Inbox) {
     let (sender, receiver) = mpsc::channel(MAX_QUEUED_COMMANDS);
-    (EngineHandle(sender), Inbox(receiver))
+    let (asker, questions) = mpsc::channel(MAX_QUEUED_COMMANDS);
+    (EngineHandle { commands: sender, questions: asker }, Inbox { commands: receiver, questions })
 }
 
 impl EngineHandle {
@@ -80,7 +88,7 @@ impl EngineHandle {
     /// Has a job's ranks traced, and waits for their stacks. There are none if the job ends first.
     pub async fn stacks(&self, job: JobId) -> Answer<Vec<pb::Stack>> {
         let (reply, stacks) = oneshot::channel();
-        self.0.send(Command::Stacks(job, reply)).await.map_err(|_| EngineStopped)?;
+        self.commands.send(Command::Stacks(job, reply)).await.map_err(|_| EngineStopped)?;
         Ok(stacks.await.unwrap_or_default())
     }
 
@@ -118,7 +126,7 @@ impl EngineHandle {
 
     /// Returns a live job's status, with its shares and ranks.
     pub async fn job_status(&self, job: JobId) -> Answer<Option<pb::JobStatus>> {
-        self.request(|reply| Command::JobStatus(job, reply)).await
+        request(&self.questions, |reply| Command::JobStatus(job, reply)).await
     }
 
     /// Returns a live job's summary, which is its status without shares and ranks.
@@ -128,7 +136,7 @@ impl EngineHandle {
 
     /// Returns the summaries of the live jobs that a query asks for, and how many waiting ones are left out.
     pub async fn live_jobs(&self, query: JobQuery) -> Answer<(Vec<pb::JobStatus>, u64)> {
-        self.request(|reply| Command::LiveJobs(Box::new(query), reply)).await
+        request(&self.questions, |reply| Command::LiveJobs(Box::new(query), reply)).await
     }
 
     /// Returns the time, and the usage of each live job that has started.
@@ -175,7 +183,7 @@ impl EngineHandle {
 
     /// Returns the status of every node.
     pub async fn nodes(&self) -> Answer<Vec<pb::NodeStatus>> {
-        self.request(Command::Nodes).await
+        request(&self.questions, Command::Nodes).await
     }
 
     /// Returns everything that the metrics show, as of one moment.
@@ -282,18 +290,25 @@ impl EngineHandle {
 
     /// Reports the outcomes of a commit. It blocks, so only the store's own thread may call it.
     pub fn report_writes(&self, outcomes: Vec<WriteOutcome>) {
-        let _ = self.0.blocking_send(Command::ReportWrites(outcomes));
+        let _ = self.commands.blocking_send(Command::ReportWrites(outcomes));
     }
 
     /// Queues a command, waiting for room. If the engine has stopped, the command is dropped.
     async fn send(&self, command: Command) {
-        let _ = self.0.send(command).await;
+        let _ = self.commands.send(command).await;
     }
 
     /// Queues a command that has a reply channel, and waits for the answer.
     async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
-        let (reply, answer) = oneshot::channel();
-        self.send(command(reply)).await;
-        answer.await.map_err(|_| EngineStopped)
+        request(&self.commands, command).await
     }
+}
+
+async fn request<T>(
+    queue: &mpsc::Sender<Command>,
+    command: impl FnOnce(Reply<T>) -> Command,
+) -> Answer<T> {
+    let (reply, answer) = oneshot::channel();
+    let _ = queue.send(command(reply)).await;
+    answer.await.map_err(|_| EngineStopped)
 }

@@ -116,13 +116,14 @@ impl Engine {
     }
 
     /// Runs commands and wakes the cluster at its deadlines, until every handle is dropped.
-    async fn run(mut self, Inbox(mut inbox): Inbox) {
+    async fn run(mut self, mut inbox: Inbox) {
         let mut commands = Vec::new();
         loop {
             let deadline = self.cluster.next_deadline();
             let wake = self.clock.instant(deadline.unwrap_or_default());
             tokio::select! {
-                count = inbox.recv_many(&mut commands, MAX_QUEUED_COMMANDS) => if count == 0 { return },
+                count = inbox.commands.recv_many(&mut commands, MAX_QUEUED_COMMANDS) => if count == 0 { return },
+                Some(question) = inbox.questions.recv() => commands.push(question),
                 () = tokio::time::sleep_until(wake), if deadline.is_some() => {}
             }
             // A coordinator that may have been replaced must renew no lease. Its process is about to step down.

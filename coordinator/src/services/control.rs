@@ -67,7 +67,7 @@ impl Control for Coordinator {
         if let Some(key) = key.clone() {
             unopened.lock().insert(key, UnopenedLane { outbound: lanes.urgent, inbound: open });
         }
-        let link = serve_link(self.engine.clone(), node, hello, inbound, opened, outbox);
+        let link = Box::pin(serve_link(self.engine.clone(), node, hello, inbound, opened, outbox));
         // The link has its own task, so that the engine hears of its end even if this call is dropped.
         task::spawn(async move {
             link.await;

@@ -87,6 +87,8 @@ pub enum ServeError {
     Replaced(String),
     #[error(transparent)]
     Policy(#[from] FileError),
+    #[error("cannot start the threads that serve users: {0}")]
+    Threads(io::Error),
     #[error("cannot catch SIGHUP: {0}")]
     Signal(io::Error),
     #[error("cannot listen on {0}: {1}; choose another address with {2}")]

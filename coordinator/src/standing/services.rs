@@ -120,7 +120,9 @@ impl Serving {
     pub async fn run(self) -> Result<Infallible, ServeError> {
         let Self { trust, listener, routes, profile, admin, profile_checked_at } = self;
         tokio::select! {
-            error = trust.serve(listener, routes) => Err(error.into()),
+            failed = trust.serve_in_front(listener, routes) => {
+                Err(failed.map_or_else(ServeError::Threads, ServeError::Trust))
+            }
             never = admin_profile::keep_fresh(&profile, &trust, &admin, profile_checked_at) => Ok(never),
         }
     }

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
@@ -21,14 +22,16 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{Error, RootCertStore, ServerConfig};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Handle;
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
 use super::client_verifier::ClientVerifier;
-use super::{Trust, TrustError};
+use super::{Trust, TrustError, front_runtime};
 use crate::clock;
 use crate::connection_limit::{ConnectionLimit, Slot};
 
@@ -70,6 +73,8 @@ struct Port {
     routes: Routes,
     anonymous_routes: Routes,
     anonymous: ConnectionLimit,
+    /// Where nodes' connections run, if not where they are accepted.
+    node_runtime: Option<Handle>,
 }
 
 impl Trust {
@@ -88,6 +93,15 @@ impl Trust {
     /// Serves `routes` to peers with a certificate, and enrolment to anyone. It returns only if no
     /// certificate can be made for the coordinator.
     pub async fn serve(&self, listener: TcpListener, routes: Routes) -> TrustError {
+        self.accept(listener, routes, None).await
+    }
+
+    pub(super) async fn accept(
+        &self,
+        listener: TcpListener,
+        routes: Routes,
+        node_runtime: Option<Handle>,
+    ) -> TrustError {
         let refuse = || async {
             Status::unauthenticated("this call needs a client certificate").into_http::<Body>()
         };
@@ -98,6 +112,7 @@ impl Trust {
             routes: routes.prepare(),
             anonymous_routes: Routes::from(public).prepare(),
             anonymous: ConnectionLimit::new(MAX_ANONYMOUS, ANONYMOUS_GRACE, ANONYMOUS_LIFETIME),
+            node_runtime,
         });
         let handshakes = ConnectionLimit::new(MAX_HANDSHAKES, HANDSHAKE_GRACE, HANDSHAKE_TIMEOUT);
         let mut issued: Option<(SystemTime, TlsAcceptor)> = None;
@@ -115,13 +130,10 @@ impl Trust {
             match (std::mem::replace(&mut failing, accepted.is_err()), accepted) {
                 (_, Ok((socket, peer))) => {
                     let Ok(slot) = handshakes.acquire().await else { continue };
-                    let connection = port.clone().serve_connection(slot, acceptor, socket, peer);
-                    task::spawn(async move {
-                        // A panic ends only this connection, and has been logged.
-                        if let Ok(Err(error)) = task::catch(connection).await {
-                            tracing::debug!(%peer, %error, "connection ended");
-                        }
-                    });
+                    spawn_connection(
+                        peer,
+                        Box::pin(port.clone().admit(slot, acceptor, socket, peer)),
+                    );
                 }
                 (was_failing, Err(error)) => {
                     if !was_failing {
@@ -159,9 +171,18 @@ impl Trust {
     }
 }
 
+/// Runs one stage of a connection on a task of its own. A panic ends only that connection, and is logged.
+fn spawn_connection(peer: SocketAddr, stage: BoxFuture<'static, Result<(), tower::BoxError>>) {
+    task::spawn(async move {
+        if let Ok(Err(error)) = task::catch(stage).await {
+            tracing::debug!(%peer, %error, "connection ended");
+        }
+    });
+}
+
 impl Port {
-    /// Does the handshake, and serves one connection until it closes or its peer loses its rights.
-    async fn serve_connection(
+    /// Does the handshake, and has the connection served.
+    async fn admit(
         self: Arc<Self>,
         slot: Slot,
         acceptor: TlsAcceptor,
@@ -180,7 +201,25 @@ impl Port {
             };
             Ok::<_, tower::BoxError>((stream, peer))
         };
-        let (stream, peer) = slot.hold_while(Box::pin(admission)).await??;
+        let (mut stream, peer) = slot.hold_while(Box::pin(admission)).await??;
+        let is_node =
+            matches!(peer, Peer::Certified(Principal { identity: Identity::Node(_), .. }));
+        let runtime = self.node_runtime.clone().filter(|_| is_node);
+        let inside = runtime.as_ref().map(Handle::enter);
+        if inside.is_some() {
+            front_runtime::take_over(stream.get_mut().0)?;
+        }
+        spawn_connection(address, Box::pin(self.serve(Box::new(stream), peer, address)));
+        Ok(())
+    }
+
+    /// Serves one connection until it closes or its peer loses its rights.
+    async fn serve(
+        self: Arc<Self>,
+        stream: Box<TlsStream<TcpStream>>,
+        peer: Peer,
+        address: SocketAddr,
+    ) -> Result<(), tower::BoxError> {
         let mut http = http2::Builder::new(TokioExecutor::new());
         match peer {
             Peer::Anonymous(slot) => {
@@ -189,7 +228,9 @@ impl Port {
                     .max_concurrent_streams(ANONYMOUS_STREAMS);
                 let service =
                     service_fn(|request| answer(&self.anonymous_routes, address, request));
-                Ok(slot.hold_while(http.serve_connection(TokioIo::new(stream), service)).await??)
+                Ok(slot
+                    .hold_while(Box::pin(http.serve_connection(TokioIo::new(stream), service)))
+                    .await??)
             }
             Peer::Certified(Principal { identity, key, .. }) => {
                 let revoked =

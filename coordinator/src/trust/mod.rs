@@ -4,6 +4,7 @@
 mod administration;
 mod authority;
 mod client_verifier;
+mod front_runtime;
 mod ledger;
 mod listener;
 mod own_address;

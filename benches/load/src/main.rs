@@ -7,6 +7,7 @@ mod cluster;
 mod jobs;
 mod nodes;
 mod page;
+mod recording;
 mod replay;
 mod simulated;
 mod standbys;

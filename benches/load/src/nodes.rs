@@ -1,13 +1,15 @@
 //! Measures the figures that need many nodes, with simulated agents.
 
 use std::cell::Cell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
+use crate::recording::{self, RANKS_PER_NODE};
 use crate::simulated::{CORES, SimulatedAgents};
 use crate::{Result, table};
 
@@ -24,7 +26,7 @@ pub async fn enrolment(mpictl: &Path) -> Result<()> {
         let start = Instant::now();
         agents.grow_to(&cluster, size).await?;
         let (enrolled, peak) = (start.elapsed().as_secs_f64(), cluster.coordinator().peak()?);
-        let (start, welcomes) = (Instant::now(), agents.counts.welcomes.load(Relaxed));
+        let (start, welcomes) = (Instant::now(), agents.common.welcomes.load(Relaxed));
         cluster.restart().await?;
         agents.welcomed(welcomes + size as u64).await?;
         let (back, usage) = (start.elapsed().as_secs_f64(), cluster.coordinator());
@@ -39,18 +41,24 @@ pub async fn enrolment(mpictl: &Path) -> Result<()> {
     Ok(())
 }
 
-fn job(nodes: usize, bytes: usize) -> String {
-    format!("run --nodes {nodes} --ppn {CORES} --name {bytes} simulated")
+fn job(nodes: usize) -> String {
+    format!("run --nodes {nodes} --ppn {CORES} simulated")
+}
+
+/// Makes a contribution of random hexadecimal digits for each of many nodes.
+fn random_contributions(bytes: usize) -> Vec<Bytes> {
+    (0..4096).map(|_| (0..bytes).map(|_| fastrand::digit(16) as u8).collect()).collect()
 }
 
 pub async fn launch(mpictl: &Path) -> Result<()> {
     let columns = ["Agents", "Ranks", "Submission to exit", "Slowest `status`", "Peak memory"];
     table("Simulated agents: a job through one barrier of 100 bytes a node", &columns);
     let (cluster, mut agents) = (Cluster::start(mpictl).await?, SimulatedAgents::default());
+    agents.contribute(random_contributions(100));
     for size in [16, 102, 256, 1024, 2048, 4096] {
         agents.grow_to(&cluster, size).await?;
         cluster.coordinator().reset_peak()?;
-        let (mut times, mut slowest, words) = (Vec::new(), 0.0f64, job(size, 100));
+        let (mut times, mut slowest, words) = (Vec::new(), 0.0f64, job(size));
         for _ in 0..RUNS {
             let has_ended = Cell::new(false);
             let run = async { (cluster.time(&words).await, has_ended.set(true)).0 };
@@ -75,21 +83,41 @@ pub async fn launch(mpictl: &Path) -> Result<()> {
 }
 
 pub async fn barrier(mpictl: &Path) -> Result<()> {
+    let installed = PathBuf::from(std::env::var("MPI_PREFIXES")?);
+    let mut kinds = vec![("Random hexadecimal", random_contributions(5000))];
+    for (title, prefix) in [("MPICH 5", "mpich-5"), ("Open MPI 5", "openmpi-5")] {
+        kinds.push((title, recording::contributions(mpictl, &installed.join(prefix)).await?));
+    }
     table(
-        "Simulated agents: a job through one barrier of 5 KB a node",
-        &["Agents", "Submission to exit", "Sent", "Coordinator's CPU", "Peak memory"],
+        &format!(
+            "Simulated agents: a job through one barrier, with the data of {RANKS_PER_NODE} ranks on each node"
+        ),
+        &[
+            "Data",
+            "Bytes of a node",
+            "Agents",
+            "Submission to exit",
+            "Sent",
+            "Coordinator's CPU",
+            "Peak memory",
+        ],
     );
     let (cluster, mut agents) = (Cluster::start(mpictl).await?, SimulatedAgents::default());
-    for size in [102, 256, 512, 1024] {
+    for size in [256, 1024, 4096] {
         agents.grow_to(&cluster, size).await?;
-        let usage = cluster.coordinator();
-        usage.reset_peak()?;
-        let (before, time) = (usage.cpu()?, cluster.time(&job(size, 5000)).await?);
-        let (sent, cpu) = (
-            agents.counts.released_bytes.swap(0, Relaxed) / 1_000_000,
-            usage.cpu()?.saturating_sub(before).as_secs_f64(),
-        );
-        println!("| {size} | {time:.2} s | {sent} MB | {cpu:.2} s | {:.0} MB |", usage.peak()?);
+        // Random data for the most nodes would come to 48 GB.
+        for (title, contributions) in &kinds[usize::from(size > 1024)..] {
+            let usage = cluster.coordinator();
+            agents.contribute(contributions.clone());
+            usage.reset_peak()?;
+            let (before, time) = (usage.cpu()?, cluster.time(&job(size)).await?);
+            let sent = agents.common.released_bytes.swap(0, Relaxed) / 1_000_000;
+            let (cpu, peak) = (usage.cpu()?.saturating_sub(before).as_secs_f64(), usage.peak()?);
+            let bytes = contributions.iter().map(Bytes::len).sum::<usize>() / contributions.len();
+            println!(
+                "| {title} | {bytes} | {size} | {time:.2} s | {sent} MB | {cpu:.2} s | {peak:.0} MB |"
+            );
+        }
     }
     Ok(())
 }

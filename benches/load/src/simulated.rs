@@ -1,8 +1,7 @@
-//! An agent that starts nothing. Its ranks "run" through one barrier and finish. The job's name says
-//! how many bytes each node brings to that barrier.
+//! An agent that starts nothing. Its ranks "run" through one barrier and finish.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,31 +22,38 @@ use crate::cluster::{Cluster, until};
 
 pub const CORES: u32 = 64;
 
+/// What all simulated agents share.
 #[derive(Default)]
-pub struct Counts {
+pub struct Common {
     pub welcomes: AtomicU64,
     pub released_bytes: AtomicU64,
+    /// What nodes bring to a barrier. They take these in turn.
+    contributions: Mutex<Vec<Bytes>>,
 }
 
 /// A set of simulated agents. Dropping it ends them.
 #[derive(Default)]
 pub struct SimulatedAgents {
     agents: JoinSet<Result<()>>,
-    pub counts: Arc<Counts>,
+    pub common: Arc<Common>,
 }
 
 impl SimulatedAgents {
+    pub fn contribute(&self, contributions: Vec<Bytes>) {
+        *self.common.contributions.lock().unwrap_or_else(PoisonError::into_inner) = contributions;
+    }
+
     /// Starts agents, all at once, until there are `size`, and waits until each is in service.
     pub async fn grow_to(&mut self, cluster: &Cluster, size: usize) -> Result<()> {
         let (token, welcomes) = (
             cluster.token(size).await?,
-            self.counts.welcomes.load(Relaxed) + (size - self.agents.len()) as u64,
+            self.common.welcomes.load(Relaxed) + (size - self.agents.len()) as u64,
         );
         for number in self.agents.len()..size {
             self.agents.spawn(run_agent(
                 format!("s{number}").parse()?,
                 token.clone(),
-                self.counts.clone(),
+                self.common.clone(),
             ));
         }
         self.welcomed(welcomes).await
@@ -55,11 +61,11 @@ impl SimulatedAgents {
 
     /// Waits until the agents have been welcomed this many times in all.
     pub async fn welcomed(&self, times: u64) -> Result<()> {
-        until("the simulated agents", async || self.counts.welcomes.load(Relaxed) >= times).await
+        until("the simulated agents", async || self.common.welcomes.load(Relaxed) >= times).await
     }
 }
 
-async fn run_agent(name: NodeName, token: JoinToken, counts: Arc<Counts>) -> Result<()> {
+async fn run_agent(name: NodeName, token: JoinToken, common: Arc<Common>) -> Result<()> {
     let (key, mut backoff) = (Key::generate()?, Backoff::default());
     let route = loop {
         match enrol(&token, &key, Some(&name)).await {
@@ -69,7 +75,7 @@ async fn run_agent(name: NodeName, token: JoinToken, counts: Arc<Counts>) -> Res
     };
     loop {
         let mut welcomed = false;
-        let _ = link(&name, &route, &counts, &mut welcomed).await;
+        let _ = link(&name, &route, &common, &mut welcomed).await;
         if welcomed {
             backoff = Backoff::default();
         }
@@ -77,7 +83,7 @@ async fn run_agent(name: NodeName, token: JoinToken, counts: Arc<Counts>) -> Res
     }
 }
 
-async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bool) -> Result<()> {
+async fn link(name: &NodeName, route: &Route, common: &Common, welcomed: &mut bool) -> Result<()> {
     let (sender, outbound) = mpsc::unbounded_channel();
     let send =
         |message| sender.send(pb::FromNode { message: Some(message), number: 0 }).or(Err("closed"));
@@ -105,7 +111,7 @@ async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bo
         return Err("no welcome".into());
     };
     *welcomed = true;
-    counts.welcomes.fetch_add(1, Relaxed);
+    common.welcomes.fetch_add(1, Relaxed);
     let heartbeat = Duration::from_millis(welcome.heartbeat_ms);
     let (mut pings, mut ranks) = (interval_at(Instant::now() + heartbeat, heartbeat), Vec::new());
     loop {
@@ -113,7 +119,7 @@ async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bo
             _ = pings.tick() => send(from_node::Message::Ping(pb::Heartbeat::default()))?,
             message = inbound.message() => {
                 let Some(to_node::Message::Order(pb::ShareOrder { id, order })) = message?.ok_or("closed")?.message else { continue };
-                for kind in order.and_then(|order| order.kind).map(|kind| answer_order(kind, &mut ranks, counts)).unwrap_or_default() {
+                for kind in order.and_then(|order| order.kind).map(|kind| answer_order(kind, &mut ranks, common)).unwrap_or_default() {
                     send(from_node::Message::News(pb::ShareNews { id: id.clone(), news: Some(pb::News { kind: Some(kind) }) }))?;
                 }
             }
@@ -121,14 +127,12 @@ async fn link(name: &NodeName, route: &Route, counts: &Counts, welcomed: &mut bo
     }
 }
 
-fn answer_order(order: order::Kind, ranks: &mut Vec<u32>, counts: &Counts) -> Vec<news::Kind> {
+fn answer_order(order: order::Kind, ranks: &mut Vec<u32>, common: &Common) -> Vec<news::Kind> {
     match order {
         order::Kind::Assign(assign) => {
             *ranks = plan::ranks_of(&assign.plan.unwrap_or_default(), assign.share).collect();
-            // MPI libraries send addresses in hexadecimal. Real ones have far more in common than these.
-            let bytes = assign.spec.and_then(|spec| spec.name.parse().ok()).unwrap_or(0);
-            let data: Bytes =
-                std::iter::repeat_with(|| fastrand::digit(16) as u8).take(bytes).collect();
+            let all = common.contributions.lock().unwrap_or_else(PoisonError::into_inner);
+            let data = all[assign.share as usize % all.len()].clone();
             let id = pb::CollectiveId {
                 participants: vec![pb::Participants::default()],
                 sequence: 1,
@@ -144,7 +148,7 @@ fn answer_order(order: order::Kind, ranks: &mut Vec<u32>, counts: &Counts) -> Ve
                 .collect()
         }
         order::Kind::ReleaseChunk(chunk) => {
-            counts.released_bytes.fetch_add(chunk.data.len() as u64, Relaxed);
+            common.released_bytes.fetch_add(chunk.data.len() as u64, Relaxed);
             chunk
                 .last
                 .then(|| report(ShareState::Finished, ranks, RankState::Finished))

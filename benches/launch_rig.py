@@ -52,10 +52,12 @@ def resident(words: list[str], **variables: str) -> Iterator[int]:
 
 
 def leave_host_network() -> None:
-    """Moves this process into a network namespace with only loopback, where no launcher can wait for DNS."""
+    """Moves this process into a network namespace of its own, where no launcher can wait for DNS."""
     if ctypes.CDLL(None).unshare(CLONE_NEWNET):
         sys.exit("cannot make a network namespace; run this as root")
-    subprocess.run("ip link set lo up".split(), check=True)
+    # Open MPI 5's daemons do not use loopback.
+    steps = "link set lo up;link add v0 type veth;address add 10.77.1.1/24 dev v0;link set v0 up;link set veth0 up"
+    subprocess.run(["ip", "-batch", "-"], input=steps.replace(";", "\n"), text=True, check=True)
 
 
 def succeeds(words: list[str]) -> bool:
@@ -65,7 +67,7 @@ def succeeds(words: list[str]) -> bool:
 @contextmanager
 def namespace() -> Iterator[list[str]]:
     """Makes a network namespace, and gives the words that enter it."""
-    with resident("unshare --net sleep infinity".split()) as pid:
+    with resident(["unshare", "--net", "sleep", "infinity"]) as pid:
         wait_until("a namespace", lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
         yield ["nsenter", f"--net=/proc/{pid}/ns/net"]
 
@@ -83,8 +85,9 @@ def network(delay_ms: int) -> Iterator[Network]:
         yield Network()
         return
     with namespace() as head, namespace() as nodes:
-        plug = ["vde_plug", "tap://slow"]
-        with resident(["dpipe", *head, *plug, "=", "wirefilter", "-d", str(delay_ms), "=", *nodes, *plug]):
+        ends = [" ".join([*enter, "vde_plug", "tap://slow"]) for enter in (head, nodes)]
+        wire = f"wirefilter -d {delay_ms}"
+        with resident(["sh", "-c", f"rm -f back; mkfifo back; {ends[0]} <back | {wire} | {ends[1]} | {wire} >back"]):
             bring_up(head, "10.77.0.1")
             bring_up(nodes, "10.77.0.2")
             yield Network("10.77.0.1", head, nodes)

@@ -23,6 +23,8 @@ pub fn chunks(id: &pb::CollectiveId, data: &Bytes) -> impl Iterator<Item = pb::C
 /// The fewest nodes for which a release is compressed. Compressing costs as much as sending to this
 /// many.
 const DEFLATED_FROM_NODES: usize = 32;
+/// From this many nodes, the bytes that a slower search saves cost more to send than the search does.
+const THOROUGH_FROM_NODES: usize = 512;
 /// The sizes of release that are compressed. Shepherds refuse to decompress a larger one.
 const DEFLATED_SIZES: std::ops::Range<usize> = 4 << 10..32 << 20;
 
@@ -36,9 +38,9 @@ pub struct Packed {
 impl Packed {
     /// Prepares a release for `nodes` nodes, and compresses it if that is worth the time.
     pub fn new(data: Bytes, nodes: usize) -> Self {
-        let mut smaller = Vec::new();
+        let (mut smaller, level) = (Vec::new(), if nodes < THOROUGH_FROM_NODES { 2 } else { 7 });
         let deflated = Self::is_worth_deflating(data.len(), nodes)
-            && DeflateEncoder::new(&data[..], Compression::new(2))
+            && DeflateEncoder::new(&data[..], Compression::new(level))
                 .read_to_end(&mut smaller)
                 .is_ok_and(|length| length < data.len());
         Self { data: if deflated { smaller.into() } else { data }, deflated }

@@ -118,18 +118,8 @@ impl ShepherdProcess {
     pub async fn exit(&mut self) {
         match &mut self.handle {
             Handle::Child { child, .. } => self.status = child.wait().await.ok(),
-            Handle::Forked { ends, .. } => {
-                let pid = Pid::from_raw(self.process.pid as i32);
-                while self.status.is_none() {
-                    match waitpid(pid, WaitOptions::NOHANG) {
-                        Ok(Some((_, status))) => {
-                            self.status = Some(ExitStatus::from_raw(status.as_raw()))
-                        }
-                        Ok(None) => drop(ends.recv().await),
-                        Err(_) => break,
-                    }
-                }
-            }
+            Handle::Forked { .. } if self.status.is_some() => {}
+            Handle::Forked { ends, .. } => self.status = reap(self.process, ends).await,
             Handle::Adopted(Some(pidfd)) => drop(pidfd.readable().await),
             Handle::Adopted(None) => {
                 while self.process.is_alive() {
@@ -196,7 +186,29 @@ impl ShepherdProcess {
 }
 
 impl Drop for ShepherdProcess {
+    /// Has a forked shepherd reaped whenever it exits, as tokio does for one that it has started.
     fn drop(&mut self) {
-        strays::own_children().remove(&self.process.pid);
+        let process = self.process;
+        let forget = move || _ = strays::own_children().remove(&process.pid);
+        match std::mem::replace(&mut self.handle, Handle::Adopted(None)) {
+            Handle::Forked { mut ends, .. } if self.status.is_none() => {
+                drop(task::spawn(async move {
+                    reap(process, &mut ends).await;
+                    forget();
+                }))
+            }
+            _ => forget(),
+        }
+    }
+}
+
+/// Waits for a child to exit. `ends` wakes at the end of any.
+async fn reap(child: Process, ends: &mut unix::Signal) -> Option<ExitStatus> {
+    let pid = Pid::from_raw(child.pid as i32)?;
+    loop {
+        if let Some((_, status)) = waitpid(Some(pid), WaitOptions::NOHANG).ok()? {
+            return Some(ExitStatus::from_raw(status.as_raw()));
+        }
+        ends.recv().await?;
     }
 }

@@ -3,6 +3,7 @@
 //! The engine knows only live jobs. A job that has ended must be looked for in the store.
 
 use std::collections::HashSet;
+use std::sync::{Arc, OnceLock, Weak};
 
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::files::Digest;
@@ -10,15 +11,15 @@ use mpictl_common::ids::{AttemptId, JobId, NodeName, ProcessId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
 use mpictl_proto::v1 as pb;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tonic::Status;
 
-use super::MAX_QUEUED_COMMANDS;
 use super::commands::{
     ClientChanged, Command, Kill, NeedsSubmitter, NodeMessage, Reply, Submission,
 };
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
+use super::{Engine, MAX_QUEUED_COMMANDS};
 use crate::cluster::{
     ClientChange, ExecRefusal, Hello, JobQuery, LiveUsage, ProviderNews, Refusal, Rules,
     RunningJob, Time,
@@ -43,21 +44,26 @@ type Answer<T> = Result<T, EngineStopped>;
 #[derive(Clone)]
 pub struct EngineHandle {
     commands: mpsc::Sender<Command>,
-    /// A second queue, for the commands that only show a user something. They need not wait behind the nodes' news.
-    questions: mpsc::Sender<Command>,
+    /// The engine itself, once it has started.
+    engine: EngineSlot,
 }
 
 /// The receiving end of the engine's queue of commands.
 pub struct Inbox {
     pub(super) commands: mpsc::Receiver<Command>,
-    pub(super) questions: mpsc::Receiver<Command>,
+    pub(super) engine: EngineSlot,
 }
+
+type EngineSlot = Arc<OnceLock<Weak<Mutex<Engine>>>>;
 
 /// Makes the engine's queue. It comes before the engine, because the engine's store needs a handle.
 pub fn channel() -> (EngineHandle, Inbox) {
     let (sender, receiver) = mpsc::channel(MAX_QUEUED_COMMANDS);
-    let (asker, questions) = mpsc::channel(MAX_QUEUED_COMMANDS);
-    (EngineHandle { commands: sender, questions: asker }, Inbox { commands: receiver, questions })
+    let engine = EngineSlot::default();
+    (
+        EngineHandle { commands: sender, engine: engine.clone() },
+        Inbox { commands: receiver, engine },
+    )
 }
 
 impl EngineHandle {
@@ -126,7 +132,7 @@ impl EngineHandle {
 
     /// Returns a live job's status, with its shares and ranks.
     pub async fn job_status(&self, job: JobId) -> Answer<Option<pb::JobStatus>> {
-        request(&self.questions, |reply| Command::JobStatus(job, reply)).await
+        self.ask(|reply| Command::JobStatus(job, reply)).await
     }
 
     /// Returns a live job's summary, which is its status without shares and ranks.
@@ -136,7 +142,7 @@ impl EngineHandle {
 
     /// Returns the summaries of the live jobs that a query asks for, and how many waiting ones are left out.
     pub async fn live_jobs(&self, query: JobQuery) -> Answer<(Vec<pb::JobStatus>, u64)> {
-        request(&self.questions, |reply| Command::LiveJobs(Box::new(query), reply)).await
+        self.ask(|reply| Command::LiveJobs(Box::new(query), reply)).await
     }
 
     /// Returns the time, and the usage of each live job that has started.
@@ -183,7 +189,7 @@ impl EngineHandle {
 
     /// Returns the status of every node.
     pub async fn nodes(&self) -> Answer<Vec<pb::NodeStatus>> {
-        request(&self.questions, Command::Nodes).await
+        self.ask(Command::Nodes).await
     }
 
     /// Returns everything that the metrics show, as of one moment.
@@ -300,15 +306,17 @@ impl EngineHandle {
 
     /// Queues a command that has a reply channel, and waits for the answer.
     async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
-        request(&self.commands, command).await
+        let (reply, answer) = oneshot::channel();
+        self.send(command(reply)).await;
+        answer.await.map_err(|_| EngineStopped)
     }
-}
 
-async fn request<T>(
-    queue: &mpsc::Sender<Command>,
-    command: impl FnOnce(Reply<T>) -> Command,
-) -> Answer<T> {
-    let (reply, answer) = oneshot::channel();
-    let _ = queue.send(command(reply)).await;
-    answer.await.map_err(|_| EngineStopped)
+    /// Runs a command that only shows a user something, on the caller's task. The engine's own task may be waiting
+    /// for its turn behind those of thousands of nodes.
+    async fn ask<T>(&self, question: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
+        let (reply, answer) = oneshot::channel();
+        let engine = self.engine.get().and_then(Weak::upgrade).ok_or(EngineStopped)?;
+        engine.lock().await.run_batch([question(reply)]).await;
+        answer.await.map_err(|_| EngineStopped)
+    }
 }

@@ -1,4 +1,4 @@
-//! The one task that owns the [`Cluster`]. It gives the cluster events and the time, and carries out
+//! The task that drives the [`Cluster`]. It gives the cluster events and the time, and carries out
 //! the cluster's effects. It never waits for a peer or a disk.
 //!
 //! A request passes through these files in order:
@@ -16,12 +16,17 @@ mod job_watchers;
 mod node_links;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use mpictl_common::demand::Wanted;
 use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_common::task;
 use mpictl_proto::v1 as pb;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Mutex, oneshot, watch};
+use tokio::time::{Instant, sleep_until};
+
+use self::commands::Command;
 
 pub use self::commands::{ClientChanged, Kill, NeedsSubmitter, NodeMessage, ONLOOKER, Submission};
 pub use self::handle::{EngineHandle, EngineStopped, Inbox, channel};
@@ -112,29 +117,39 @@ impl Engine {
             self.track_job(job, attached);
         }
         self.drain_effects();
-        task::spawn(self.run(inbox));
+        let engine = Arc::new(Mutex::new(self));
+        let _ = inbox.engine.set(Arc::downgrade(&engine));
+        task::spawn(Self::run(engine, inbox));
     }
 
     /// Runs commands and wakes the cluster at its deadlines, until every handle is dropped.
-    async fn run(mut self, mut inbox: Inbox) {
-        let mut commands = Vec::new();
+    async fn run(engine: Arc<Mutex<Self>>, mut inbox: Inbox) {
+        let (mut commands, mut wake) = (Vec::new(), engine.lock().await.next_wake());
         loop {
-            let deadline = self.cluster.next_deadline();
-            let wake = self.clock.instant(deadline.unwrap_or_default());
             tokio::select! {
                 count = inbox.commands.recv_many(&mut commands, MAX_QUEUED_COMMANDS) => if count == 0 { return },
-                Some(question) = inbox.questions.recv() => commands.push(question),
-                () = tokio::time::sleep_until(wake), if deadline.is_some() => {}
+                Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}
             }
-            // A coordinator that may have been replaced must renew no lease. Its process is about to step down.
-            if self.store.database().is_some_and(|database| !database.is_ours()) {
-                return std::future::pending().await;
-            }
-            self.due = deadline;
-            for command in commands.drain(..) {
-                self.execute(command);
-            }
-            self.drain_effects();
+            let mut engine = engine.lock().await;
+            engine.run_batch(commands.drain(..)).await;
+            engine.drain_effects();
+            wake = engine.next_wake();
+        }
+    }
+
+    fn next_wake(&self) -> Option<Instant> {
+        self.cluster.next_deadline().map(|deadline| self.clock.instant(deadline))
+    }
+
+    /// Runs commands. Their effects are left for the engine's task.
+    async fn run_batch(&mut self, commands: impl IntoIterator<Item = Command>) {
+        // A coordinator that may have been replaced must renew no lease. Its process is about to step down.
+        if self.store.database().is_some_and(|database| !database.is_ours()) {
+            return std::future::pending().await;
+        }
+        self.due = self.cluster.next_deadline();
+        for command in commands {
+            self.execute(command);
         }
     }
 

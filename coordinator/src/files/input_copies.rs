@@ -1,9 +1,9 @@
 //! Copies the uploads of a detached job into the folder that a successor takes over, since no client can send
 //! them again. They lie there as the messages of their uploads, one after another, in numbered files.
 
-use std::collections::HashMap;
 use std::error::Error;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use mpictl_common::files::{self, CHUNK_BYTES, Digest};
@@ -20,6 +20,8 @@ use crate::database::Cipher;
 
 /// A file is closed once it has this many bytes. The job's decisions wait while one is written.
 const FILE_BYTES: usize = 4 << 20;
+const TRIES: u32 = 5;
+const PAUSE: Duration = Duration::from_secs(1);
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -52,10 +54,13 @@ impl InputCopies {
     }
 
     async fn try_save(&self, inputs: &InputStore, user: &UserName, spec: &Spec) -> Result<()> {
-        let sizes: HashMap<Digest, u64> = files::entries(spec.message())
+        // The order is fixed, so that a repeated submission makes the same files.
+        let mut sizes: Vec<(Digest, u64)> = files::entries(spec.message())
             .filter_map(|entry| Some((Digest::from_bytes(&entry.sha256)?, entry.size)))
             .filter(|(digest, _)| inputs.has(user, *digest))
             .collect();
+        sizes.sort_by_key(|(digest, _)| digest.to_bytes());
+        sizes.dedup();
         let mut chunks = sizes
             .into_iter()
             .flat_map(|(digest, size)| {
@@ -70,9 +75,8 @@ impl InputCopies {
                 .encode_length_delimited(&mut bytes)?;
             if bytes.len() >= FILE_BYTES || chunks.peek().is_none() {
                 let name = name_of(number);
-                self.folder
-                    .create(&name, &self.cipher.encrypt(&name, std::mem::take(&mut bytes))?)
-                    .await?;
+                let content = self.cipher.encrypt(&name, std::mem::take(&mut bytes))?;
+                persist(|| self.folder.create(&name, &content)).await?;
                 number += 1;
             }
         }
@@ -80,14 +84,27 @@ impl InputCopies {
     }
 
     async fn try_load(&self, inputs: &InputStore, user: &UserName) -> Result<()> {
-        let (listed, mut open) = (self.folder.list().await?, None);
+        let (listed, mut open) = (persist(|| self.folder.list()).await?, None);
         for name in (0..).map(name_of).take_while(|name| listed.contains(name)) {
-            let bytes = self.cipher.decrypt(&name, self.folder.read(&name).await?)?;
+            let bytes = self.cipher.decrypt(&name, persist(|| self.folder.read(&name)).await?)?;
             let (inputs, user) = (inputs.clone(), user.clone());
             open = task::blocking(move || upload(&inputs, &user, bytes.into(), open)).await??;
         }
         Ok(())
     }
+}
+
+/// Makes a call of the folder, and again after each of a few failures.
+async fn persist<T, F: Future<Output = std::result::Result<T, String>>>(
+    call: impl Fn() -> F,
+) -> Result<T> {
+    for _ in 1..TRIES {
+        if let Ok(answer) = call().await {
+            return Ok(answer);
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+    Ok(call().await?)
 }
 
 fn name_of(number: u32) -> String {

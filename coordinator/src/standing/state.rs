@@ -123,6 +123,12 @@ impl State {
                 "{dir:?} holds a cluster that is not in etcd; move it there with `mpictl backup` and --restore"
             ));
         }
+        if self.has_database() && !has_moved && self.data_dir != self.dir && self.has("logs") {
+            return refuse(format!(
+                "move the folders logs and files from {dir:?} to {:?} first",
+                self.data_dir
+            ));
+        }
         match &self.backup {
             Some(_) if has_state => return refuse(etcd_is_taken()),
             // This finds a damaged backup before etcd is changed.
@@ -175,12 +181,17 @@ impl State {
         let Some(backup) = self.backup.clone() else {
             return self.check_may_found().map(|()| Vec::new());
         };
-        let own = self.has_database().then(|| self.open_own_database()).transpose()?;
+        let damaged = |error: ServeError| {
+            ServeError::WrongState(format!("{error}; restore into a new directory"))
+        };
+        let own =
+            self.has_database().then(|| self.open_own_database()).transpose().map_err(damaged)?;
         let [dir, data_dir] = self.directories().map(PathBuf::from);
         self.mark(IN_ETCD, "")?;
         let read = move || {
             backup.unpack([&dir, &data_dir])?;
-            let own = own.map(|database| database.rows()).transpose()?;
+            let own =
+                own.map(|database| database.rows()).transpose().map_err(|it| damaged(it.into()))?;
             let copies = [backup.rows()?].into_iter().chain(own);
             Ok(copies.max_by_key(|rows| database::progress_of(rows)).unwrap_or_default())
         };

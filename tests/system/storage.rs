@@ -98,7 +98,8 @@ fn an_ended_jobs_environment_is_erased_from_every_state_directory() {
         let command = client.mpictl("run --detach").env("SECRET", "swordfish".repeat(repeats));
         let job = command.sh(HOLD).succeed();
         client.wait_for_state(job.trim(), "RUNNING");
-        assert!(is_stored());
+        // One look can miss it, while a checkpoint moves it from the write-ahead log into the database.
+        wait_until("the environment to be stored", is_stored);
         client.mpictl(&format!("kill {job}")).succeed();
         bed.cluster.stop_coordinator(SIGKILL);
         bed.cluster.start_coordinator();

@@ -152,6 +152,9 @@ pub trait HostedCoordinator: Send + Sync {
     /// Waits until no user is connected.
     async fn users_gone(&self);
 
+    /// Refuses new connections. Those that are open stay.
+    fn close_port(&self);
+
     /// Waits for the job to end, and returns its last status or why there is none.
     async fn end_of_job(&self) -> Result<JobStatus, String>;
 

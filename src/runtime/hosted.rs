@@ -32,6 +32,7 @@ pub struct Hosted {
     coordinator: Coordinator,
     trust: Trust,
     port: u16,
+    accepting: tokio::task::JoinHandle<()>,
     /// This receiver is never marked as seen, so that each clone of it learns of the submission.
     wanted: watch::Receiver<Wanted>,
 }
@@ -62,8 +63,9 @@ impl Hosted {
             wanted.mark_changed();
         }
         let (server, routes) = (trust.clone(), trust.add_services(coordinator.routes()));
-        task::spawn(async move { task::fatal(server.serve(listener, routes).await) });
-        Ok(Self { process, coordinator, trust, port, wanted })
+        let accepting =
+            task::spawn(async move { task::fatal(server.serve(listener, routes).await) });
+        Ok(Self { process, coordinator, trust, port, accepting, wanted })
     }
 }
 
@@ -135,6 +137,10 @@ impl HostedCoordinator for Hosted {
 
     async fn user_came(&self) {
         self.trust.user_came().await;
+    }
+
+    fn close_port(&self) {
+        self.accepting.abort();
     }
 
     async fn users_gone(&self) {

@@ -54,6 +54,8 @@ pub async fn run_master(runtime: &dyn Runtime) -> Result<(), ProviderError> {
         sleep(REDIAL_TIME).await;
     }
     linger(&*coordinator, unwatched).await;
+    // A command that comes later would be cut off by this process's exit. Once refused, it asks YARN instead.
+    coordinator.close_port();
     let is_kept = keeps_output(&status, master.brief.detached);
     let remains = if is_kept { coordinator.remains(status.clone()).await } else { None };
     let remains = remains.map(|remains| remains.encode_to_vec());

@@ -27,7 +27,7 @@ pub const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The caches are small, so that they are usually full. With these caps, the coordinator's disk always has
 /// more room than its logs must leave free.
 const COORDINATOR_OPTIONS: &str = "--cache-size 4M --log-cap-total 16M";
-const STANDBY_OPTIONS: &str = "--shared-dir ../shared --leader-timeout 4s";
+const STANDBY_OPTIONS: &str = "--shared-dir ../both-heads --leader-timeout 4s";
 const COORDINATOR_DISK: &str = "128m";
 const AGENT_OPTIONS: &str = "--cores 4 --allow-root --cache-size 2M";
 const AGENT_DISK: &str = "16m";

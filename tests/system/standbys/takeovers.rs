@@ -9,7 +9,7 @@ use crate::rig::{GATE, Sandbox, Standbys, assert_mentions, wait_until};
 /// Loses the leader with `lose`, and later brings it back with `regain`. Nothing that was acknowledged may be lost.
 fn assert_outlived(lose: impl FnOnce(&mut Standbys), regain: impl FnOnce(&mut Standbys)) {
     let sandbox = Sandbox::new();
-    let options = "--shared-dir ../shared --leader-timeout 10s --node-timeout 2m";
+    let options = "--shared-dir ../both-heads --leader-timeout 10s --node-timeout 2m";
     let Some(mut bed) = Standbys::in_namespaces(&sandbox, options) else { return };
     let admin = bed.admin();
     let mut busy = BusyJob::start(admin.clone());
@@ -96,7 +96,7 @@ fn logs_names_the_coordinator_that_kept_the_output_unless_their_storage_is_share
     for is_shared in [false, true] {
         let sandbox = Sandbox::new();
         let options =
-            format!("{PATIENT} {}", if is_shared { "--shared-dir ../shared" } else { "" });
+            format!("{PATIENT} {}", if is_shared { "--shared-dir ../both-heads" } else { "" });
         let Some(mut bed) = Standbys::on_loopback(&sandbox, 1, &options) else { return };
         let admin = bed.admin();
         let job = admin.detach("", "echo kept");

@@ -49,13 +49,18 @@ final class Yarn {
     this.conf = conf;
     boolean two = conf.getBoolean("rig.yarn.ha", false);
     managerIds = two ? List.of("rm1", "rm2") : List.of("");
+    // All are held until the last is chosen, so that no port is chosen twice.
+    List<ServerSocket> held = new ArrayList<>();
     for (String id : managerIds) {
       for (String service : SERVICES) {
-        try (ServerSocket free = new ServerSocket(0, 1, InetAddress.getLoopbackAddress())) {
-          String key = "yarn.resourcemanager." + service + "address" + (two ? "." + id : "");
-          conf.set(key, "localhost:" + free.getLocalPort());
-        }
+        ServerSocket free = new ServerSocket(0, 1, InetAddress.getLoopbackAddress());
+        held.add(free);
+        String key = "yarn.resourcemanager." + service + "address" + (two ? "." + id : "");
+        conf.set(key, "localhost:" + free.getLocalPort());
       }
+    }
+    for (ServerSocket free : held) {
+      free.close();
     }
     if (two) {
       conf.set(YarnConfiguration.RM_HA_ENABLED, "true");

@@ -64,6 +64,9 @@ fn a_quota_refuses_a_job_unless_that_may_wait() {
         let verdict = namespace.assert_failed(&outcome, 125, "unschedulable");
         assert_mentions(&verdict, &["exceeded quota: small", amount, "--queue-timeout"]);
     }
+    namespace.as_admin(&format!(
+        "kubectl -n {name} wait quota/small --for 'jsonpath={{.status.used.pods}}=0' --timeout 90s"
+    ));
     let elastic = namespace.client.run("--nodes 1:3").sh("echo $MPICTL_SIZE").finish();
     assert_eq!(namespace.assert_finished(&elastic), ["1"]);
     let run = namespace.client.run("-n 2 --queue-timeout 10m").sh("echo $MPICTL_SIZE").start();

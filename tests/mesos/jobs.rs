@@ -78,7 +78,7 @@ on_both! {
     fn a_restart_revives_offers_and_replaces_the_lost_task(master) {
         let stop_agent = "kill $(awk '/^PPid/ { print $2 }' /proc/$PPID/status); exec sleep 600";
         let script = format!("[ $MPICTL_ATTEMPT = 2 ] || {{ {stop_agent}; }}; echo $MPICTL_NODE");
-        let outcome = master.run("--restarts 1 --set coordinator.node-timeout=3s").sh(&script).finish();
+        let outcome = master.run("--restarts 1").sh(&script).finish();
         assert_eq!((outcome.code, outcome.text().as_str()), (0, "localhost-2\n"), "{}", outcome.stderr);
         assert_mentions(&outcome.stderr, &["localhost-1 was lost: Mesos reports TASK_FINISHED"]);
         master.assert_empty();

@@ -45,7 +45,7 @@ fn an_outage_that_lasts_fails_the_job_and_leaves_no_result() {
     let run = bucket.run(&client, "--stage-out OUT=s3://@/out").env("AWS_ENDPOINT_URL", &proxy.url);
     let job = run.sh("echo small > {OUT}/a; cp noise {OUT}").start();
     wait_until("the node to give up", || {
-        client.json("status").to_string().contains("cannot stage out")
+        client.mpictl("status --json").finish().finished().contains("cannot stage out")
     });
     proxy.end_outage();
     let ended = job.finish().ended();

@@ -76,11 +76,12 @@ fn uneven_slots_are_filled_and_other_steps_still_run() {
     let sandbox = Sandbox::new();
     sandbox.write("where", "echo $MPICTL_RANK $MPICTL_NODE $(hostname) $SLURM_PROCID");
     sandbox.write("one", "n3:1");
+    // Later jobs name their nodes, since Slurm passes over one that is still cleaning up.
     let script = "set -e
         salloc -Q -N 2 -n 3 -c 2 mpictl run sh where >uneven
         salloc -Q -N 3 mpictl run --set batch.hostfile=one sh where >listed
-        salloc -Q -N 2 srun -N 1 -n 1 -w n2 mpictl run sh where >nested
-        salloc -Q -N 2 mpictl run -n 1 srun --overlap -n 2 hostname >step";
+        salloc -Q -N 2 -w n1,n2 srun -N 1 -n 1 -w n2 mpictl run sh where >nested
+        salloc -Q -N 2 -w n1,n2 mpictl run -n 1 srun --overlap -n 2 hostname >step";
     let Some(command) = beside_slurm(&sandbox, script) else { return };
     assert_eq!(command.finish().code, 0);
     assert_eq!(results(&sandbox.read("uneven")), ["0 n1 n1", "1 n1 n1", "2 n2 n2"]);

@@ -27,7 +27,7 @@ fn ranks_get_all_that_the_job_holds_however_it_was_asked_for() {
     let script = r#"set -e
         number=0
         for request; do
-            salloc -Q -N 2 $request mpictl run --ppn 1 sh -c ". ./held; . ./totals" - $number >out-$number
+            salloc -Q -N 2 -w n1,n2 $request mpictl run --ppn 1 sh -c ". ./held; . ./totals" - $number >out-$number
             number=$((number + 1))
         done
         salloc -Q -N 3 --exclusive mpictl run --ppn 1 sh held >mixed

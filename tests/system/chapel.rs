@@ -65,7 +65,7 @@ fn locales_wire_up_with_the_pmi_2_client_that_gasnet_uses_and_with_mpi() {
         let Some(program) = library.program(source) else { return };
         let check =
             format!("[ $GASNET_IBV_SPAWNER = {spawner} ] && exec {} {words}", program.display());
-        sandbox.write("bin/prog_real", format!("#!/bin/sh\n{check}"));
+        sandbox.write_program("bin/prog_real", format!("#!/bin/sh\n{check}"));
         let run = sandbox.client().mpictl("chapel --locales 3 bin/prog").env("CONDUIT", "ibv");
         let output = run.env("GASNET_IBV_SPAWNER", spawner).succeed();
         assert_eq!(output.matches(" of 3").count(), 3, "{output}");
@@ -77,7 +77,7 @@ fn locales_get_the_users_variables_unchanged_and_none_is_on_their_command_line()
     let sandbox = sandbox_with_program();
     let show =
         "echo $FI_PROVIDER $A ${SECRET-none} ${LANG-none} ${LC_ALL-none} $CHPL_RT_FROM_LAUNCHER";
-    sandbox.write("bin/prog_real", format!("#!/bin/sh\n{show}"));
+    sandbox.write_program("bin/prog_real", format!("#!/bin/sh\n{show}"));
     let cluster = Cluster::with_agents(&sandbox, 1);
     let chapel = |options: &str, conduit| {
         let run =
@@ -99,7 +99,7 @@ fn the_launcher_gets_its_own_settings_and_may_put_several_locales_on_a_node() {
     let sandbox = sandbox_with_program();
     let script =
         "#!/bin/sh\necho $MPICTL_RANK $MPICTL_NODE $GASNET_UCX_SPAWNER $GASNET_WORKER_RANK";
-    sandbox.write("bin/prog_real", script);
+    sandbox.write_program("bin/prog_real", script);
     let run = sandbox.client().mpictl("chapel --locales 4 --env GASNET_OFI_SPAWNER=mpi bin/prog");
     let lines = run.env("CONDUIT", "ofi").env("NODES", "2").finish().sorted_lines();
     assert_eq!(lines, ["0 n1", "1 n1", "2 n2", "3 n2"].map(|it| format!("{it} mpi MPICTL_RANK")));
@@ -108,7 +108,7 @@ fn the_launcher_gets_its_own_settings_and_may_put_several_locales_on_a_node() {
 #[test]
 fn an_lsf_allocation_keeps_its_slots_and_does_not_limit_a_job_that_runs_elsewhere() {
     let sandbox = sandbox_with_program();
-    sandbox.write("bin/prog_real", "#!/bin/sh\necho $MPICTL_NODE $LSB_MCPU_HOSTS");
+    sandbox.write_program("bin/prog_real", "#!/bin/sh\necho $MPICTL_NODE $LSB_MCPU_HOSTS");
     sandbox.write("start", "shift; exec sh -c \"exec $*\"");
     let chapel = |options| {
         let run = sandbox.client().mpictl("chapel --set coordinator.listen=127.0.0.1 --set");
@@ -125,7 +125,7 @@ fn an_lsf_allocation_keeps_its_slots_and_does_not_limit_a_job_that_runs_elsewher
 fn the_job_outlives_a_udp_launcher_and_neither_ones_failure_is_lost() {
     let sandbox = sandbox_with_program();
     let script = format!("#!/bin/sh\necho ready; {GATE}; echo last words");
-    sandbox.write("bin/prog_real", script);
+    sandbox.write_program("bin/prog_real", script);
     let chapel =
         |words| sandbox.client().mpictl("chapel --locales 1").words(words).env("CONDUIT", "udp");
     let refused = chapel("--constraint a=b bin/prog").finish();
@@ -159,7 +159,7 @@ fn failures_and_mistakes_keep_their_codes() {
     assert_mentions(chapel("bin/prog").refusal(2), &["--locales"]);
     assert_mentions(&chapel("--locales 2 --dry-run bin/prog").success(), &["n1", "n2"]);
     let alone = sandbox.client().mpictl("chapel --locales 1 bin/prog");
-    sandbox.write("bin/prog", "#!/bin/sh\nexit 7");
+    sandbox.write_program("bin/prog", "#!/bin/sh\nexit 7");
     assert_eq!(alone.finish().code, 7);
     sandbox.client().mpictl("chapel-spawn 1 true").finish().assert_refused(&["mpictl chapel"]);
 }
@@ -180,7 +180,7 @@ fn an_argument_that_holds_the_programs_path_arrives_unchanged() {
 #[test]
 fn a_launcher_that_stays_ends_with_the_command_and_its_job_cannot_be_detached() {
     let sandbox = sandbox_with_program();
-    sandbox.write("bin/prog_real", format!("#!/bin/sh\n{HOLD}"));
+    sandbox.write_program("bin/prog_real", format!("#!/bin/sh\n{HOLD}"));
     let mut run =
         sandbox.client().mpictl("chapel --locales 2 bin/prog").env("CONDUIT", "udp").start();
     run.wait_for_output("ready", 2);
@@ -196,7 +196,7 @@ fn a_launcher_that_stays_ends_with_the_command_and_its_job_cannot_be_detached() 
 fn a_launcher_gets_our_signals_until_it_calls_back_and_may_not_make_an_allocation() {
     let sandbox = sandbox_with_program();
     let chapel = |launcher: &str| {
-        sandbox.write("bin/prog", format!("#!/bin/sh\n{launcher}"));
+        sandbox.write_program("bin/prog", format!("#!/bin/sh\n{launcher}"));
         sandbox.client().mpictl("chapel --locales 1 bin/prog").env("CONDUIT", "ofi").start()
     };
     let mut waiting = chapel("trap 'exit 7' TERM; echo ready; while :; do sleep 0.1; done");

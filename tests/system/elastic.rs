@@ -53,7 +53,8 @@ fn the_example_goes_from_four_nodes_to_three_and_back_to_four() {
 
     let outcome = run.finish();
     let text = outcome.finished();
-    let step = text.lines().filter_map(|line| line.strip_prefix("saved step ")).next().unwrap();
+    let second_attempt = text.split(" of 4 starts ").nth(4).unwrap();
+    let step = second_attempt.lines().rev().find_map(|it| it.strip_prefix("saved step ")).unwrap();
     let resumed = format!("rank 3 of 4 starts on node n4 at step {step}\n");
     assert_mentions(&text, &[&resumed, "the sum is 333333833333500000\n"]);
     let grown = "the job has 3 nodes, and can have 4; starting attempt 3 of 3";

@@ -52,6 +52,8 @@ fn a_shepherd_whose_loop_is_stuck_ends_its_ranks_without_its_agent() {
     let Some(()) = root() else { return };
     let sandbox = Sandbox::new();
     let bed = Testbed::on_loopback(&sandbox, 3, SHORT_TIMEOUT);
+    // It is compiled now, so that this takes none of the lease.
+    freeze();
     let (run, shepherd) = start_job(&bed);
     bed.signal_agent(2, SIGSTOP);
     let holder = hold_threads(&sandbox, shepherd, "main");

@@ -93,6 +93,7 @@ fn a_job_that_ran_before_the_backup_and_still_does_carries_on() {
     run.wait_for_output("ready", 2);
     client.running_job();
     back_up(&mut bed, &sandbox);
+    (1..=2).for_each(|node| bed.wait_for_node(node, "INITIALIZED"));
     client.run("true").succeed();
     restore(&mut bed, &sandbox);
     wait_until("the restore to be noticed", || bed.cluster.log().contains("taken for a backup"));

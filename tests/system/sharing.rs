@@ -102,7 +102,9 @@ fn a_drained_node_finishes_its_job_and_takes_no_other_until_resumed() {
     sandbox.write("go", "");
     admin.mpictl("wait").arg(&running).succeed();
     assert_eq!(admin.json("nodes")[0]["state"], "DRAINING");
-    assert_mentions(admin.status(&waiting)["progress"].as_str().unwrap(), &["DRAINING"]);
+    wait_until("the job to wait for the drained node", || {
+        admin.status(&waiting)["progress"].as_str().unwrap().contains("DRAINING")
+    });
 
     admin.mpictl("node resume n1").succeed();
     admin.mpictl("wait").arg(&waiting).succeed();

@@ -284,6 +284,7 @@ fn a_state_directory_that_is_in_use_newer_or_another_roles_is_refused() {
     }
     bed.cluster.start_coordinator();
     bed.start_agent(1);
+    bed.wait_for_node(1, "INITIALIZED");
     count_to(&bed.user(), 10);
 }
 

@@ -154,7 +154,7 @@ fn a_job_shows_in_the_metrics_and_adds_two_lines_of_json_to_the_log() {
         sandbox.client(),
         Cluster::free_address(),
         "state",
-        "--metrics 0 --log-format json --node-timeout 5s",
+        "--metrics 0 --log-format json",
     );
     cluster.add_agent("n1", "");
     let log = || {

@@ -67,6 +67,7 @@ fn a_job_that_yarn_has_killed_is_still_described() {
     let job = edge.detach("-n 2 --name doomed", HOLD);
     let application = edge.application_id();
     assert_eq!(edge.tool("yarn", "application -kill").arg(&application).finish().code, 0);
+    wait_until("the master to be gone", || edge.processes("yarn-master").is_empty());
     for status in [json(elsewhere(&edge, &format!("status --json {job}"))), edge.status(&job)] {
         assert_eq!(
             [

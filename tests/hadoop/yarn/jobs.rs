@@ -130,6 +130,9 @@ fn a_detached_job_is_found_by_either_id_while_it_runs_and_afterwards() {
     let waiting = edge.mpictl("wait").arg(&job).start();
     edge.mpictl("kill").arg(&application).succeed();
     assert_eq!(waiting.finish().code, 143);
+    wait_until("the application to end", || {
+        edge.application().is_some_and(|it| it.final_status != "UNDEFINED" && !it.staged)
+    });
     edge.assert_ended("KILLED");
 
     let status = edge.status(&application);

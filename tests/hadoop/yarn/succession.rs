@@ -9,6 +9,8 @@ use super::edge_node::EdgeNode;
 use crate::rig::{Library, Outcome, wait_until};
 
 const RANKS: usize = 2;
+/// On a busy machine, YARN can take longer than the default lease to start the next master.
+const LONG_LEASE: &str = "--set coordinator.node-timeout=10m";
 
 /// Kills the ApplicationMaster while an MPI job passes barriers. `output` returns what the job has written so far.
 fn kill_master_and_end(edge: &EdgeNode, output: impl Fn() -> String) {
@@ -45,7 +47,7 @@ fn the_same_ranks_carry_on_for_an_attached_run() {
         return;
     };
     let run = edge
-        .run(&format!("-n {RANKS}"))
+        .run(&format!("-n {RANKS} {LONG_LEASE}"))
         .arg(program)
         .arg("barriers")
         .arg(edge.sandbox.path("halt"))
@@ -63,7 +65,7 @@ fn the_same_ranks_carry_on_in_a_detached_job() {
     };
     let script =
         format!("exec {} barriers {}", program.display(), edge.sandbox.path("halt").display());
-    let job = edge.detach(&format!("-n {RANKS}"), &script);
+    let job = edge.detach(&format!("-n {RANKS} {LONG_LEASE}"), &script);
     kill_master_and_end(&edge, || edge.mpictl("logs").arg(&job).finish().text());
     edge.mpictl("wait").arg(&job).finish().finished();
     wait_until("the application to end", || {
@@ -126,10 +128,10 @@ fn a_job_whose_next_master_comes_late_otherwise_fails_with_the_cause() {
 fn a_job_that_has_ended_is_not_run_again_by_the_next_master() {
     let Some(edge) = EdgeNode::new() else { return };
     let (runs, go) = (edge.sandbox.path("runs"), edge.sandbox.path("go"));
-    let script =
-        format!("echo ran >>{runs:?}; echo ready; until [ -e {go:?} ]; do sleep 0.1; done");
-    let mut run = edge.run("--restarts 3").sh(&script).start();
-    run.wait_for_output("ready", 1);
+    // The rank prints nothing, since a job does not end while a stopped `run` owes an acknowledgement.
+    let script = format!("echo ran >>{runs:?}; until [ -e {go:?} ]; do sleep 0.1; done");
+    let run = edge.run("--restarts 3").sh(&script).start();
+    wait_until("the rank", || runs.exists());
     // The master stays for as long as its `run` is connected.
     run.signal(SIGSTOP);
     edge.sandbox.write("go", "");
@@ -137,7 +139,7 @@ fn a_job_that_has_ended_is_not_run_again_by_the_next_master() {
     wait_until("the job to end", || edge.status(&job)["state"] == "FINISHED");
     edge.kill_container("yarn-master");
     run.signal(SIGCONT);
-    assert_eq!(run.finish().finished(), "ready\n");
+    assert_eq!(run.finish().finished(), "");
     edge.assert_ended("SUCCEEDED");
     assert_eq!(std::fs::read_to_string(runs).unwrap(), "ran\n");
 }

@@ -100,6 +100,7 @@ fn only_the_owner_may_and_each_try_is_audited() {
     let cluster = Cluster::with_agents(&sandbox, 1);
     let owner = cluster.user("nobody");
     let job = owner.detach("", HOLD);
+    owner.wait_for_state(&job, "RUNNING");
     assert_eq!(owner.mpictl(&format!("exec {job} id -un")).succeed(), "nobody\n");
 
     let (other, admin) = (cluster.user("daemon"), cluster.admin());

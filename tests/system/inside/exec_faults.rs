@@ -43,11 +43,13 @@ fn a_flood_to_a_stalled_client_delays_no_kill() {
     let bed = Testbed::on_loopback(&sandbox, 1, "");
     let user = bed.user();
     let job = user.detach("--grace 10m", HOLD);
+    user.wait_for_state(&job, "RUNNING");
     let exec = |script: &str| user.mpictl("exec").arg(&job).sh(script);
-    let stalled = exec("trap '' HUP; touch began; yes").stdout(Stdio::piped()).start();
+    let mut stalled = exec("trap '' HUP; yes").stdout(Stdio::piped()).start();
     let mut quiet = exec(HOLD).start();
     quiet.wait_for_output("ready", 1);
-    wait_until("the flood", || sandbox.path("began").exists());
+    let pipe = stalled.take_stdout();
+    wait_until("the flood to fill the pipe", || rustix::io::ioctl_fionread(&pipe).unwrap() > 32 << 10);
 
     user.mpictl("kill").arg(&job).succeed();
     let quiet = quiet.finish();
@@ -63,6 +65,7 @@ fn a_command_ends_when_its_node_is_lost() {
     let mut bed = Testbed::on_loopback(&sandbox, 1, "");
     let user = bed.user();
     let job = user.detach("", HOLD);
+    user.wait_for_state(&job, "RUNNING");
     let mut exec = user.mpictl("exec").arg(&job).sh(HOLD).start();
     exec.wait_for_output("ready", 1);
     bed.stop_agent(1, SIGKILL);

@@ -27,8 +27,9 @@ fn use_remote_shell(terminal: &mut Terminal) {
     terminal.press("echo $TERM $(stty size) $((6 * 7)) >/dev/tty\r");
     terminal.expect("vt100 30 100 42\r\n");
 
+    // Dash starts commands with vfork, and never stops if Ctrl-Z catches one before its exec.
     terminal
-        .press("sh -c 'trap \"stty size\" WINCH; echo be''gun; while :; do sleep 0.05; done'\r");
+        .press("bash -c 'trap \"stty size\" WINCH; echo be''gun; while :; do sleep 0.05; done'\r");
     terminal.expect("begun");
     terminal.resize(120, 40);
     terminal.expect("40 120");

@@ -1,6 +1,6 @@
 //! A standing cluster, set up with the commands that an admin would type.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
@@ -44,11 +44,11 @@ impl<'a> Cluster<'a> {
         cluster
     }
 
-    /// Returns a free port on a random loopback address. No other test uses that address, so none can
-    /// take the port while it is unbound.
+    /// Returns a port on a random loopback address. No other test uses that address, and the kernel gives
+    /// the port to no socket that asks for any, so it stays free while it is unbound.
     pub fn free_address() -> SocketAddr {
         let ip = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
-        TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
+        (ip, fastrand::u16(20_000..32_000)).into()
     }
 
     /// Starts a coordinator with no agents. `state` names its state directory, so the same name gives

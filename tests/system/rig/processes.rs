@@ -53,8 +53,15 @@ pub fn is_spare(pid: Pid) -> bool {
         && parent(pid).is_some_and(|agent| command_line(agent).contains("mpictl"))
 }
 
+/// Whether the process runs no more until it is continued. A shell that waits in vfork for a stopped child
+/// cannot take its own SIGSTOP, so a pending one counts too.
 pub fn is_stopped(pid: Pid) -> bool {
-    field(pid, "status", "State:").is_some_and(|state| state == "T")
+    let pending = || u64::from_str_radix(&field(pid, "status", "ShdPnd:")?, 16).ok();
+    match field(pid, "status", "State:").as_deref() {
+        Some("T") => true,
+        Some("D") => pending().is_some_and(|mask| mask >> (nix::libc::SIGSTOP - 1) & 1 == 1),
+        _ => false,
+    }
 }
 
 /// Returns the most resident memory that the process has had, in bytes. It leaves out the pages of the

@@ -56,6 +56,14 @@ impl Sandbox {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Writes a program. Another process makes the file, since one that this process has written may still be
+    /// open in another test's child, and could then not be executed.
+    pub fn write_program(&self, name: &str, content: impl AsRef<[u8]>) {
+        self.write("draft", content);
+        self.command("install -D draft").arg(name).succeed();
+        fs::remove_file(self.path("draft")).unwrap();
+    }
+
     #[track_caller]
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))

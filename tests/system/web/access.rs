@@ -121,7 +121,7 @@ fn the_pane_is_emptied_and_says_why_when_there_is_nothing_to_show() {
         "localStorage.setItem('mpictl-key', '{}')",
         brief.trim().split_once("key=").unwrap().1
     ));
-    assert_emptied("need a link");
+    assert_emptied("The command and the output need a link");
     assert_mentions(&browser.wait_for_text("Your link has expired"), &[&job]);
     let all = browser.evaluate("[document.title, document.body.textContent, window.broken].join()");
     assert!(

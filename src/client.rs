@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::TryFutureExt;
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::JobId;
-use mpictl_common::transport::{DialError, MAX_MESSAGE_BYTES, Route, Transport};
+use mpictl_common::transport::{Acceptance, DialError, MAX_MESSAGE_BYTES, Route, Transport};
 use mpictl_common::trust::Credentials;
 use mpictl_common::units::show_duration;
 use mpictl_common::{job_filter, task};
@@ -41,7 +41,11 @@ pub struct Client {
 impl Client {
     /// Dials the coordinator. Over TLS, it also keeps the user's certificate renewed.
     pub async fn connect(route: Route) -> Result<Self, DialError> {
-        let transport = route.connect().await?.transport;
+        Self::connect_with(route, Acceptance::Awaited).await
+    }
+
+    pub async fn connect_with(route: Route, acceptance: Acceptance) -> Result<Self, DialError> {
+        let transport = route.connect_with(acceptance).await?.transport;
         if let Route::Tls(credentials) = &route {
             // A certificate that cannot be renewed now is still good, and this is tried again.
             let _ = credentials.renew_if_due(transport.clone()).await;

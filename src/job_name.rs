@@ -23,8 +23,7 @@ pub struct JobName {
 impl JobName {
     /// Ids are opaque to users, so text that cannot be one is an unknown job like any other.
     pub async fn resolve(text: &str, profiles: &Profiles) -> Result<Self, Failure> {
-        let member = text.trim().rsplit_once('_').and_then(|(id, it)| Some((id, it.parse().ok()?)));
-        let (stem, index) = member.map_or((text, None), |(id, index)| (id, Some(index)));
+        let (stem, index) = JobId::split_member(text);
         let prefix = stem.trim().to_ascii_lowercase();
         let submitted = match stem.parse() {
             Ok(whole) => whole,

@@ -23,6 +23,8 @@ pub const MAX_ENTRIES: usize = 50_000;
 pub const MAX_MANIFEST_BYTES: usize = 4 << 20;
 /// The most content that one message carries.
 pub const CHUNK_BYTES: usize = 512 << 10;
+/// The most files that travel in one message. Together they are at most [`CHUNK_BYTES`].
+pub const MAX_GROUP_FILES: usize = 64;
 /// The part of a job directory that holds named inputs and outputs.
 pub const OWN_DIR: &str = ".mpictl";
 /// The message for a file that two nodes wrote in a result that they share.
@@ -290,6 +292,23 @@ fn check_name<'a>(name: &'a [u8], seen: &mut HashSet<&'a [u8]>) -> Result<(), St
     Err(format!("\"{}\" {complaint}", name.escape_ascii()))
 }
 
+/// Whether files of these sizes can travel in one message.
+pub fn is_group(sizes: impl ExactSizeIterator<Item = u64>) -> bool {
+    sizes.len() <= MAX_GROUP_FILES && sizes.fold(0, u64::saturating_add) <= CHUNK_BYTES as u64
+}
+
+/// Cuts a list of files into runs that can travel in one message. A file that fits with no other is alone.
+pub fn in_groups<T>(mut files: &[T], size: impl Fn(&T) -> u64) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let totals = files.iter().take(MAX_GROUP_FILES).scan(0, |total: &mut u64, file| {
+            *total = total.saturating_add(size(file));
+            Some(*total)
+        });
+        let count = totals.take_while(|total| *total <= CHUNK_BYTES as u64).count();
+        files.split_off(..count.max(1))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -321,6 +340,17 @@ mod tests {
                 assert_eq!(check(&files, 1, true, &[]).is_ok(), reached_by_nodes, "{files:?}");
             }
         }
+    }
+
+    #[test]
+    fn groups_keep_the_order_and_the_limits() {
+        let chunk = CHUNK_BYTES as u64;
+        let sizes = [vec![1; 65], vec![chunk - 1, 1, chunk + 1, u64::MAX, 2, 3]].concat();
+        let groups: Vec<_> = in_groups(&sizes, |size| *size).collect();
+        assert_eq!(groups.concat(), sizes);
+        assert!(groups.iter().map(|group| group.len()).eq([64, 2, 1, 1, 1, 2]));
+        assert!(groups.iter().all(|group| group.len() == 1 || is_group(group.iter().copied())));
+        assert!(!is_group([1; 65].into_iter()) && !is_group([u64::MAX, 1].into_iter()));
     }
 
     #[test]

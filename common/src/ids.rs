@@ -56,6 +56,12 @@ impl JobId {
         Self::from_bits(bits.wrapping_add(offset))
     }
 
+    /// Splits a name such as `ARRAY_3` into the array's part and the member's index, if it has one.
+    pub fn split_member(name: &str) -> (&str, Option<u32>) {
+        let member = name.trim().rsplit_once('_').and_then(|(id, it)| Some((id, it.parse().ok()?)));
+        member.map_or((name, None), |(array, index)| (array, Some(index)))
+    }
+
     /// Whether an id could start with this text, which must be in lower case.
     pub fn is_prefix(text: &str) -> bool {
         (1..=12).contains(&text.len()) && text.bytes().all(|digit| Self::DIGITS.contains(&digit))

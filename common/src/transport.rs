@@ -23,6 +23,10 @@ pub const STREAM_WINDOW: u32 = 1 << 20;
 /// stalled streams do not hold up the others.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 
+/// The largest HTTP/2 frame that each end takes from an authenticated peer. Each frame costs a write, and this
+/// is as much as TLS takes at once.
+pub const MAX_HTTP2_FRAME: u32 = 64 << 10;
+
 /// One connection. Clones share it, and it closes with the last of them and their calls.
 pub type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
 
@@ -49,6 +53,15 @@ pub enum Route {
     Unix(PathBuf),
     /// Direct calls of a coordinator in this process.
     InProcess(Transport),
+}
+
+/// Whether a dial waits to hear that the coordinator has accepted our certificate.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Acceptance {
+    Awaited,
+    /// This saves a round trip. A refusal then looks like a broken connection, and only a dial that awaits
+    /// it tells the cause.
+    Presumed,
 }
 
 /// A new connection to a coordinator.
@@ -112,8 +125,13 @@ impl DialError {
 impl Route {
     /// Makes one try at a new connection.
     pub async fn connect(&self) -> Result<Connection, DialError> {
+        self.connect_with(Acceptance::Awaited).await
+    }
+
+    /// Does the same, and may return before the coordinator has accepted us.
+    pub async fn connect_with(&self, acceptance: Acceptance) -> Result<Connection, DialError> {
         let transport = match self {
-            Self::Tls(credentials) => return trust::connect(credentials).await,
+            Self::Tls(credentials) => return trust::connect_with(credentials, acceptance).await,
             Self::InProcess(transport) => transport.clone(),
             Self::Unix(path) => {
                 let socket = path.clone();

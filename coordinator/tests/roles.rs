@@ -42,6 +42,7 @@ const METHODS: &[(&str, &[&str])] = &[
     ("mpictl.v1.Files/Exchange", NODES),
     ("mpictl.v1.Files/Missing", USERS),
     ("mpictl.v1.Files/Put", USERS),
+    ("mpictl.v1.Files/PutGroup", USERS),
     ("mpictl.v1.Files/Supply", USERS),
     ("mpictl.v1.Jobs/Attach", USERS),
     ("mpictl.v1.Jobs/Detach", USERS),

@@ -1,11 +1,12 @@
-//! The codec of every call. It differs from tonic's only in starting with small buffers, since a coordinator has two
-//! for each lane of each node.
+//! The codec of every call. It starts with small buffers, since a coordinator has two for each lane of each node, and
+//! grows them once for a message instead of step by step.
 
 use std::marker::PhantomData;
 
 use prost::Message;
-use tonic::codec::BufferSettings;
-use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
+use tonic::Status;
+use tonic::codec::{BufferSettings, EncodeBuf};
+use tonic_prost::{ProstCodec, ProstDecoder};
 
 /// A buffer grows to hold a larger message.
 const BUFFER_BYTES: usize = 1 << 10;
@@ -22,14 +23,31 @@ where
 {
     type Encode = Sent;
     type Decode = Received;
-    type Encoder = ProstEncoder<Sent>;
+    type Encoder = Encoder<Sent>;
     type Decoder = ProstDecoder<Received>;
 
     fn encoder(&mut self) -> Self::Encoder {
-        ProstCodec::<Sent, Received>::raw_encoder(BufferSettings::new(BUFFER_BYTES, BATCH_BYTES))
+        Encoder(PhantomData)
     }
 
     fn decoder(&mut self) -> Self::Decoder {
         ProstCodec::<Sent, Received>::raw_decoder(BufferSettings::new(BUFFER_BYTES, BATCH_BYTES))
+    }
+}
+
+pub struct Encoder<Sent>(PhantomData<Sent>);
+
+impl<Sent: Message> tonic::codec::Encoder for Encoder<Sent> {
+    type Item = Sent;
+    type Error = Status;
+
+    fn encode(&mut self, message: Sent, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        buffer.reserve(message.encoded_len());
+        message.encode_raw(buffer);
+        Ok(())
+    }
+
+    fn buffer_settings(&self) -> BufferSettings {
+        BufferSettings::new(BUFFER_BYTES, BATCH_BYTES)
     }
 }

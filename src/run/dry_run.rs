@@ -3,6 +3,7 @@
 use mpictl_common::demand::Roster;
 use mpictl_common::ids::ProcessId;
 use mpictl_common::plan;
+use mpictl_common::transport::Acceptance;
 use mpictl_coordinator::cluster::{Cluster, Event, Policy, Settings, Time, Timeouts};
 use mpictl_proto::v1::{Enforcement, Hello, JobStatus, NodeFacts, PlanRequest, PlanResponse};
 use mpictl_providers::{DryRun, PlannedContainer};
@@ -98,7 +99,7 @@ impl Launch {
         &self,
         environment: &mut RunEnvironment,
     ) -> Result<PlanResponse, Failure> {
-        let client = environment.open(&self.place, &self.spec).await?;
+        let client = environment.open(&self.place, &self.spec, Acceptance::Awaited).await?;
         let request = PlanRequest { spec: Some(self.spec.message().clone()) };
         answer(client.jobs().plan(request)).await.map_err(|status| explain(&client.route, &status))
     }

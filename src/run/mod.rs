@@ -23,6 +23,7 @@ use std::time::Duration;
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
 use mpictl_common::task;
+use mpictl_common::transport::{Acceptance, DialError};
 use mpictl_common::verdict;
 use mpictl_proto::v1::{JobStatus, SubmitRequest, Verdict};
 use mpictl_providers::{Deployer, ProviderError};
@@ -36,7 +37,7 @@ use self::outcome::Outcome;
 use self::place::Place;
 use self::result_file::ResultFile;
 use self::run_environment::RunEnvironment;
-use crate::client::{Client, answer, explain};
+use crate::client::{Client, answer, explain, is_broken};
 use crate::console;
 use crate::failure::Failure;
 use crate::report::json;
@@ -148,11 +149,16 @@ impl Launch {
         environment: &mut RunEnvironment,
         signals: &mut Signals,
     ) -> Result<(Client, JobId, Shipment, Option<Signal>), Unstarted> {
+        // Where the submission is the first call, it follows the handshake at once.
+        let acceptance = match (&self.place, &self.spec.message().files) {
+            (Place::Cluster(_), None) => Acceptance::Presumed,
+            _ => Acceptance::Awaited,
+        };
         let prepare = async {
             let unstaged = |message| Unstarted::Judged(verdict::staging(message));
             let mut shipment =
                 Shipment::survey(&self.spec, &self.cut_inputs).await.map_err(unstaged)?;
-            let mut client = environment.open(&self.place, &shipment.spec).await?;
+            let mut client = environment.open(&self.place, &shipment.spec, acceptance).await?;
             if self.place.deployer().is_some_and(Deployer::tests_attributes) {
                 shipment.spec = shipment.spec.without_attribute_tests();
             }
@@ -168,7 +174,7 @@ impl Launch {
             signal = signals.next_of(attend::ends_job) => return Err(Unstarted::by(signal)),
         };
         let (job, signal) = {
-            let mut submitted = std::pin::pin!(submit(&mut client, &sent.spec));
+            let mut submitted = std::pin::pin!(submit(&mut client, &sent.spec, acceptance));
             tokio::select! {
                 job = &mut submitted => (job?, None),
                 verdict = environment.coordinator_died() => return Err(Unstarted::Judged(verdict)),
@@ -257,7 +263,11 @@ fn new_request_id() -> Result<String, Failure> {
 
 /// Submits the job, and tries again if the connection breaks. Every try carries the same request
 /// id, so at most one job is made.
-async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
+async fn submit(
+    client: &mut Client,
+    spec: &Spec,
+    mut acceptance: Acceptance,
+) -> Result<JobId, Failure> {
     let request_id = new_request_id()?;
     let deadline = Instant::now() + SUBMIT_TIMEOUT;
     loop {
@@ -268,6 +278,17 @@ async fn submit(client: &mut Client, spec: &Spec) -> Result<JobId, Failure> {
         };
         match answer(client.jobs().submit(request)).await {
             Ok(response) => return response.job.parse().map_err(Failure::launcher),
+            Err(status) if acceptance == Acceptance::Presumed && is_broken(&status) => {
+                acceptance = Acceptance::Awaited;
+                match client.route.connect().await {
+                    Ok(connection) => client.transport = connection.transport,
+                    // It may have stored the job before it went away.
+                    Err(DialError::Unreachable { .. }) => {
+                        client.recover(&status, SUBMIT_TIMEOUT).await?
+                    }
+                    Err(refusal) => return Err(refusal.into()),
+                }
+            }
             Err(status) if Instant::now() < deadline => {
                 client.recover(&status, SUBMIT_TIMEOUT).await?
             }

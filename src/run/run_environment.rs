@@ -12,7 +12,7 @@ use mpictl_common::files::Digest;
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::JobId;
 use mpictl_common::spec::Spec;
-use mpictl_common::transport::Route;
+use mpictl_common::transport::{Acceptance, Route};
 use mpictl_proto::v1::{Application, JobStatus, Verdict};
 use mpictl_providers::Deployment;
 use mpictl_storage::Uri;
@@ -38,7 +38,12 @@ pub struct RunEnvironment {
 
 impl RunEnvironment {
     /// Connects to the place's coordinator, after its provider has started one.
-    pub async fn open(&mut self, place: &Place, spec: &Spec) -> Result<Client, Unstarted> {
+    pub async fn open(
+        &mut self,
+        place: &Place,
+        spec: &Spec,
+        acceptance: Acceptance,
+    ) -> Result<Client, Unstarted> {
         self.is_this_machine = place.is_this_machine();
         let route = match place {
             Place::Cluster(profile) => profile::route(profile)?,
@@ -47,7 +52,7 @@ impl RunEnvironment {
                 deployer.deploy(spec, &self.process, &mut self.deployment).await?
             }
         };
-        Ok(Client::connect(route).await.map_err(Failure::from)?)
+        Ok(Client::connect_with(route, acceptance).await.map_err(Failure::from)?)
     }
 
     /// Lets the coordinator read a file in place, which saves its upload. Returns false, and does

@@ -1,7 +1,8 @@
 //! Makes one TLS connection to a coordinator, and says plainly why when it cannot.
 //!
-//! A connection is returned only when each end has accepted the other. It never reconnects: once
-//! it breaks, its calls fail with `UNAVAILABLE`, and the caller dials again.
+//! A connection is returned only when we have accepted the coordinator, and [`Acceptance`] says whether
+//! it must have accepted us. It never reconnects: once it breaks, its calls fail with `UNAVAILABLE`, and
+//! the caller dials again.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -30,8 +31,8 @@ use super::certificate::{SERVER_NAME, role_and_name};
 use super::{Address, ByteStream, Credentials, Tunnel, tls};
 use crate::task;
 use crate::transport::{
-    CONNECTION_WINDOW, COORDINATOR_OUT_OF_DATE, Connection, DialError, EXPIRED, EXPIRED_ONLY_THERE,
-    STREAM_WINDOW, Transport, boxed,
+    Acceptance, CONNECTION_WINDOW, COORDINATOR_OUT_OF_DATE, Connection, DialError, EXPIRED,
+    EXPIRED_ONLY_THERE, MAX_HTTP2_FRAME, STREAM_WINDOW, Transport, boxed,
 };
 use crate::units::show_duration;
 
@@ -82,10 +83,18 @@ impl Failure {
 }
 
 pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, DialError> {
+    connect_with(credentials, Acceptance::Awaited).await
+}
+
+pub(crate) async fn connect_with(
+    credentials: &Credentials,
+    acceptance: Acceptance,
+) -> Result<Connection, DialError> {
     let identity = credentials.identity();
     let (tunnel, name) = (credentials.tunnel.as_ref(), role_and_name(&identity).1);
     let listener = Some(Listener::new(credentials));
-    match dial(&credentials.current_address(), tunnel, credentials.tls(), name, listener).await {
+    let handshake = Handshake { config: credentials.tls(), acceptance };
+    match dial(&credentials.current_address(), tunnel, handshake, name, listener).await {
         Err(DialError::Refused { address, cause })
             if cause == EXPIRED && credentials.expires() > SystemTime::now() =>
         {
@@ -100,13 +109,13 @@ pub(crate) async fn connect(credentials: &Credentials) -> Result<Connection, Dia
 pub(super) async fn dial(
     address: &Address,
     tunnel: Option<&Tunnel>,
-    config: Arc<ClientConfig>,
+    handshake: Handshake,
     name: &str,
     listener: Option<Listener>,
 ) -> Result<Connection, DialError> {
     let connection = match tunnel {
-        Some(tunnel) => dial_tunnel(tunnel, config).await,
-        None => dial_hosts(address, config, listener).await,
+        Some(tunnel) => dial_tunnel(tunnel, handshake).await,
+        None => dial_hosts(address, handshake, listener).await,
     };
     connection.map_err(|failure| failure.into_error(address, name))
 }
@@ -117,22 +126,26 @@ pub(super) async fn open_tls(
     config: Arc<ClientConfig>,
     name: &str,
 ) -> Result<TlsStream<TcpStream>, DialError> {
-    first_host(address, config).await.map_err(|failure| failure.into_error(address, name))
+    first_host(address, config.into()).await.map_err(|failure| failure.into_error(address, name))
 }
 
 async fn first_host(
     address: &Address,
-    config: Arc<ClientConfig>,
+    mut handshake: Handshake,
 ) -> Result<TlsStream<TcpStream>, Failure> {
-    first_of(address.hosts(), |host| dial_host(host.clone(), config.clone())).await
+    // Only its refusal tells a standby from the leader.
+    if address.hosts().len() > 1 {
+        handshake.acceptance = Acceptance::Awaited;
+    }
+    first_of(address.hosts(), |host| dial_host(host.clone(), handshake.clone())).await
 }
 
 async fn dial_hosts(
     address: &Address,
-    config: Arc<ClientConfig>,
+    handshake: Handshake,
     listener: Option<Listener>,
 ) -> Result<Connection, Failure> {
-    let stream = first_host(address, config).await?;
+    let stream = first_host(address, handshake).await?;
     let ip =
         |end: io::Result<SocketAddr>| end.map(|it| Some(it.ip().to_canonical())).map_err(explain);
     let socket = stream.get_ref().0;
@@ -147,13 +160,13 @@ async fn dial_hosts(
     Ok(Connection { transport, local_address, remote_address })
 }
 
-async fn dial_tunnel(tunnel: &Tunnel, config: Arc<ClientConfig>) -> Result<Connection, Failure> {
+async fn dial_tunnel(tunnel: &Tunnel, handshake: Handshake) -> Result<Connection, Failure> {
     let connect = async {
         let stream = tunnel.open().await.map_err(|error| match error.kind() {
             io::ErrorKind::PermissionDenied => Failure::Refused(error.to_string()),
             _ => Failure::Unreachable(error.to_string()),
         })?;
-        let stream = handshake(stream, config).await.map_err(explain)?;
+        let stream = handshake.make(stream).await.map_err(explain)?;
         speak_http2(stream, Some(PING_INTERVAL)).await.map_err(explain)
     };
     let transport =
@@ -205,7 +218,7 @@ where
     Err(worst)
 }
 
-async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<TcpStream>, Failure> {
+async fn dial_host(host: Host, handshake: Handshake) -> Result<TlsStream<TcpStream>, Failure> {
     let deadline = tokio::time::Instant::now() + DIAL_TIMEOUT;
     let dns = |cause| Failure::Dns(format!("DNS cannot resolve {} ({cause})", host.name));
     let found = timeout(DIAL_TIMEOUT, task::lookup_host(&host.name, host.port))
@@ -215,11 +228,11 @@ async fn dial_host(host: Host, config: Arc<ClientConfig>) -> Result<TlsStream<Tc
             dns(error.to_string().replace("failed to lookup address information: ", ""))
         })?;
     let attempt = |&address: &SocketAddr| {
-        let config = config.clone();
+        let handshake = handshake.clone();
         let connect = async move {
             let socket = open_socket(address).await?;
             tls::tune(&socket)?;
-            handshake(socket, config).await
+            handshake.make(socket).await
         };
         async move {
             match tokio::time::timeout_at(deadline, connect).await {
@@ -249,18 +262,30 @@ async fn open_socket(address: SocketAddr) -> io::Result<TcpStream> {
     }
 }
 
-async fn handshake<S: ByteStream>(
-    socket: S,
+/// Our side of a TLS handshake.
+#[derive(Clone)]
+pub(super) struct Handshake {
     config: Arc<ClientConfig>,
-) -> io::Result<TlsStream<S>> {
-    let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
-    let mut stream = TlsConnector::from(config).connect(name, socket).await?;
-    // In TLS 1.3 the server judges our certificate after our side of the handshake has ended.
-    // What it sends next is either an alert or its HTTP/2 settings.
-    if stream.fill_buf().await?.is_empty() {
-        return Err(io::ErrorKind::UnexpectedEof.into());
+    acceptance: Acceptance,
+}
+
+impl From<Arc<ClientConfig>> for Handshake {
+    fn from(config: Arc<ClientConfig>) -> Self {
+        Self { config, acceptance: Acceptance::Awaited }
     }
-    Ok(stream)
+}
+
+impl Handshake {
+    async fn make<S: ByteStream>(self, socket: S) -> io::Result<TlsStream<S>> {
+        let name = ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?;
+        let mut stream = TlsConnector::from(self.config).connect(name, socket).await?;
+        // In TLS 1.3 the server judges our certificate after our side of the handshake has ended.
+        // What it sends next is either an alert or its HTTP/2 settings.
+        if self.acceptance == Acceptance::Awaited && stream.fill_buf().await?.is_empty() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(stream)
+    }
 }
 
 /// Turns an error of TCP or TLS into a cause and a remedy for the user.
@@ -313,6 +338,7 @@ async fn speak_http2(
         .keep_alive_timeout(PING_TIMEOUT)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(MAX_HTTP2_FRAME)
         .handshake(TokioIo::new(stream))
         .await
         .map_err(io::Error::other)?;

@@ -49,7 +49,7 @@ pub async fn enrol_through(
     };
     let config =
         tls::client_config(token.pin(), None).map_err(|error| refused(error.to_string()))?;
-    let connection = dial(token.address(), tunnel.as_ref(), config, name, None).await?;
+    let connection = dial(token.address(), tunnel.as_ref(), config.into(), name, None).await?;
     let mut client = EnrolmentClient::new(connection.transport);
     let answer = tokio::time::timeout(ANSWER_TIMEOUT, client.enrol(request))
         .await

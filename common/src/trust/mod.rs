@@ -22,7 +22,7 @@ mod tunnel;
 pub use address::{Address, AddressError, DEFAULT_PORT};
 pub use announcement::Announcement;
 pub use credentials::{Credentials, CredentialsError};
-pub(crate) use dial::connect;
+pub(crate) use dial::{connect, connect_with};
 pub use enrol::{enrol, enrol_through};
 pub use idle::IdleConnection;
 pub use key::{Key, KeyHash};

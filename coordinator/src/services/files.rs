@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use mpictl_common::files::{Digest, MAX_ENTRIES};
+use mpictl_common::files::{Digest, MAX_ENTRIES, is_group};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::{AttemptId, JobId, UserName};
 use mpictl_common::spec::Spec;
@@ -20,7 +20,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::first_message;
 use crate::Coordinator;
-use crate::files::{InputError, PartialUpload};
+use crate::files::{InputError, InputStore};
 
 /// An upload that is silent for this long is dropped.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -91,22 +91,41 @@ impl Coordinator {
         }
     }
 
-    /// Starts an upload. It asks which content live jobs need only if it must make room.
-    async fn begin_upload(
+    /// Reads a group of whole files that the job's specification lists.
+    async fn read_group(
         &self,
         user: UserName,
-        digest: Digest,
-        size: u64,
-    ) -> Result<PartialUpload, Status> {
-        let begin = |needed: Option<HashSet<Digest>>| {
-            let (inputs, user) = (self.inputs.clone(), user.clone());
-            on_disk(move || inputs.begin(&user, digest, size, needed.as_ref()))
+        spec: &Spec,
+        group: pb::ReadGroup,
+    ) -> Result<Bytes, Status> {
+        let contents = group.entries.iter().map(|at| content(spec, *at));
+        let (contents, inputs) = (contents.collect::<Result<Vec<_>, _>>()?, self.inputs.clone());
+        check_group(contents.iter().map(|(_, size)| *size))?;
+        let read = move |(digest, size)| inputs.read(&user, digest, size, 0);
+        let all = on_disk(move || contents.into_iter().map(read).collect::<Result<Vec<_>, _>>());
+        Ok(all.await??.concat().into())
+    }
+
+    /// Does work that takes room within the user's limit, and gives it the content that live jobs need only if
+    /// it fails without that.
+    async fn with_room<T: Send + 'static>(
+        &self,
+        user: UserName,
+        work: impl Fn(&InputStore, &UserName, Option<&HashSet<Digest>>) -> Result<T, InputError>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+    ) -> Result<T, Status> {
+        let attempt = |needed: Option<HashSet<Digest>>| {
+            let (work, inputs, user) = (work.clone(), self.inputs.clone(), user.clone());
+            on_disk(move || work(&inputs, &user, needed.as_ref()))
         };
-        match begin(None).await? {
+        match attempt(None).await? {
             Err(InputError::OverLimit(_)) => {
-                Ok(begin(Some(self.engine.needed_inputs(user.clone()).await?)).await??)
+                Ok(attempt(Some(self.engine.needed_inputs(user.clone()).await?)).await??)
             }
-            begun => Ok(begun?),
+            done => Ok(done?),
         }
     }
 }
@@ -138,7 +157,10 @@ impl Files for Coordinator {
         let user = Identity::user(&request)?.name;
         let mut inbound = request.into_inner();
         let first = first_message(&mut inbound).await?;
-        let mut upload = self.begin_upload(user, digest(&first.sha256)?, first.size).await?;
+        let (digest, size) = (digest(&first.sha256)?, first.size);
+        let mut upload = self
+            .with_room(user, move |inputs, user, needed| inputs.begin(user, digest, size, needed))
+            .await?;
         let mut next = Some(first);
         while let Some(pb::PutRequest { data, .. }) = next {
             upload = on_disk(move || upload.write(&data).map(|()| upload)).await??;
@@ -146,6 +168,26 @@ impl Files for Coordinator {
             next = heard.map_err(|_| Status::aborted("the upload fell silent"))??;
         }
         on_disk(move || upload.commit()).await??;
+        Ok(Response::new(pb::PutResponse {}))
+    }
+
+    async fn put_group(
+        &self,
+        request: Request<pb::PutGroupRequest>,
+    ) -> Result<Response<pb::PutResponse>, Status> {
+        let user = Identity::user(&request)?.name;
+        let contents = request.into_inner().contents;
+        check_group(contents.iter().map(|content| content.size))?;
+        let digests: Vec<_> =
+            contents.iter().map(|it| digest(&it.sha256)).collect::<Result<_, _>>()?;
+        self.with_room(user, move |inputs, user, needed| {
+            digests.iter().zip(&contents).try_for_each(|(digest, content)| {
+                let mut upload = inputs.begin(user, *digest, content.size, needed)?;
+                upload.write(&content.data)?;
+                upload.commit()
+            })
+        })
+        .await?;
         Ok(Response::new(pb::PutResponse {}))
     }
 
@@ -162,6 +204,9 @@ impl Files for Coordinator {
         Ok(Response::new(match request.and_then(|request| request.kind) {
             Some(file_request::Kind::Read(at)) => {
                 pb::FileReply { data: self.read(id.job, user, &spec, at).await?, error: None }
+            }
+            Some(file_request::Kind::ReadGroup(group)) => {
+                pb::FileReply { data: self.read_group(user, &spec, group).await?, error: None }
             }
             Some(file_request::Kind::Check(at)) => {
                 self.check(user, &spec, at).await?;
@@ -209,6 +254,12 @@ fn content(spec: &Spec, at: pb::ReadChunk) -> Result<(Digest, u64), Status> {
     let listed = spec.message().files.as_ref().map_or(&[][..], |files| &files.inputs);
     let entry = listed.get(at.input as usize).and_then(|it| it.entries.get(at.entry as usize));
     Ok((digest(entry.map_or(&[], |entry| &entry.sha256))?, entry.map_or(0, |entry| entry.size)))
+}
+
+fn check_group(sizes: impl ExactSizeIterator<Item = u64>) -> Result<(), Status> {
+    let too_large =
+        || Status::invalid_argument("a group has at most 64 files, of 512 KiB together");
+    is_group(sizes).then_some(()).ok_or_else(too_large)
 }
 
 fn digest(bytes: &[u8]) -> Result<Digest, Status> {

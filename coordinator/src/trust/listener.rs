@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use mpictl_common::identity::Identity;
 use mpictl_common::ids::NodeName;
 use mpictl_common::task;
-use mpictl_common::transport::{CONNECTION_WINDOW, STREAM_WINDOW};
+use mpictl_common::transport::{CONNECTION_WINDOW, MAX_HTTP2_FRAME, STREAM_WINDOW};
 use mpictl_common::trust::certificate::Principal;
 use mpictl_common::trust::{Announcement, Key, KeyHash, tls};
 use rustls::server::WebPkiClientVerifier;
@@ -249,6 +249,7 @@ impl Port {
                 };
                 http.initial_stream_window_size(STREAM_WINDOW)
                     .initial_connection_window_size(CONNECTION_WINDOW)
+                    .max_frame_size(MAX_HTTP2_FRAME)
                     .max_concurrent_streams(MAX_STREAMS);
                 let service =
                     service_fn(|request| self.answer_certified(&identity, key, address, request));

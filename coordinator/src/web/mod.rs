@@ -122,10 +122,8 @@ fn secret(headers: &HeaderMap) -> Option<&str> {
 
 /// Parses a job's id, or `ARRAY_INDEX` for a member of an array.
 fn parse_job(text: &str) -> Result<JobId, NameError> {
-    match text.rsplit_once('_').and_then(|(array, index)| Some((array, index.parse().ok()?))) {
-        Some((array, index)) => Ok(array.parse::<JobId>()?.member(index)),
-        None => text.parse(),
-    }
+    let (submitted, index) = JobId::split_member(text);
+    submitted.parse().map(|job: JobId| index.map_or(job, |index| job.member(index)))
 }
 
 impl From<NameError> for HttpError {

@@ -76,6 +76,11 @@ impl PmiHost {
         self.serve_dead_list(number);
     }
 
+    /// Whether there are events or requests for the caller to take.
+    pub fn has_news(&self) -> bool {
+        !self.events.is_empty() || !self.requests.is_empty()
+    }
+
     /// Adds to the dead that ranks can ask about.
     pub fn list_dead(&mut self, processes: &[ProcessId]) {
         for process in processes {

@@ -5,60 +5,23 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
 use std::rc::Rc;
 
-use mpictl_common::files::{self, CHUNK_BYTES, Digest, Hasher, entry_uri};
+use mpictl_common::files::{self, CHUNK_BYTES, Digest, Hasher};
 use mpictl_common::units::Size;
-use mpictl_proto::v1::{self as pb, InputKind, file_request};
-use mpictl_storage::Uri;
+use mpictl_proto::v1::{self as pb, InputKind};
 
 use super::cache::{self, Cache, Lookup};
+use super::input_file::InputFile;
 use super::unpacked::{self, Origin};
 use super::{StepError, StepRunner, archive, parse_uri};
 
-/// How often a file is downloaded before a wrong checksum fails the job.
-const MAX_DOWNLOADS: usize = 3;
 const DISK_FULL_REMEDY: &str = "free some space, or set TMPDIR for the agent";
-
-/// One file of an input that is not empty, and the place in the job directory for its content.
-struct InputFile<'a> {
-    /// The request for the first chunk, if the content comes from the coordinator.
-    request: pb::ReadChunk,
-    /// The URI of the whole input.
-    source: Rc<Uri>,
-    entry: &'a pb::FileEntry,
-    path: PathBuf,
-    /// Where the content starts in `path`. It is above zero only if the input is joined.
-    start: u64,
-}
-
-impl InputFile<'_> {
-    fn uri(&self) -> String {
-        entry_uri(self.source.as_str(), &self.entry.path)
-    }
-
-    fn digest(&self) -> Option<Digest> {
-        Digest::from_bytes(&self.entry.sha256)
-    }
-
-    fn open(&self) -> Result<File, String> {
-        let file = OpenOptions::new().write(true).custom_flags(libc::O_NOFOLLOW).open(&self.path);
-        file.map_err(|error| unwritable(&self.path, &error))
-    }
-
-    fn write(&self, offset: u64, data: &[u8]) -> Result<(), String> {
-        self.write_to(&self.open()?, offset, data)
-    }
-
-    fn write_to(&self, file: &File, offset: u64, data: &[u8]) -> Result<(), String> {
-        file.write_all_at(data, self.start + offset).map_err(|error| unwritable(&self.path, &error))
-    }
-}
 
 /// Describes a failed write, with a remedy if the disk is full.
 pub(super) fn unwritable(path: &Path, error: &io::Error) -> String {
@@ -249,50 +212,6 @@ impl StepRunner<'_> {
             offset += count as u64;
         }
         Ok(Some(hasher.finish()) == file.digest())
-    }
-
-    /// Fills files from the coordinator. If one arrives wrong, the coordinator checks its copy, and
-    /// the file is downloaded again.
-    fn download(&self, files: &[&InputFile]) -> Result<(), StepError> {
-        let mut left = files.to_vec();
-        for _ in 0..MAX_DOWNLOADS {
-            left = self.download_once(&left)?;
-            let checks = left.iter().map(|it| Ok((*it, file_request::Kind::Check(it.request))));
-            self.exchange.run(checks, |file, checked| {
-                checked.map(drop).map_err(|cause| StepError::at(file.uri(), cause))
-            })?;
-        }
-        let cause = format!(
-            "the coordinator's copy of it arrived damaged {MAX_DOWNLOADS} times; check the disks and \
-             the memory of the coordinator and this node"
-        );
-        left.first().map_or(Ok(()), |file| Err(StepError::at(file.uri(), cause)))
-    }
-
-    /// Fills files from the coordinator. Returns those whose digests are wrong.
-    fn download_once<'a>(
-        &self,
-        files: &[&'a InputFile<'a>],
-    ) -> Result<Vec<&'a InputFile<'a>>, StepError> {
-        let requests = files.iter().flat_map(|file| {
-            let request =
-                |offset| file_request::Kind::Read(pb::ReadChunk { offset, ..file.request });
-            (0..file.entry.size).step_by(CHUNK_BYTES).map(move |at| Ok(((*file, at), request(at))))
-        });
-        let (mut hasher, mut wrong) = (Hasher::default(), Vec::new());
-        self.exchange.run(requests, |(file, offset), data| {
-            let failed = |cause| StepError::at(file.uri(), cause);
-            let data = data.map_err(failed)?;
-            file.write(offset, &data).map_err(failed)?;
-            hasher.update(&data);
-            self.progress.add(data.len() as u64);
-            let last = offset + CHUNK_BYTES as u64 >= file.entry.size;
-            if last && Some(std::mem::take(&mut hasher).finish()) != file.digest() {
-                wrong.push(file);
-            }
-            Ok(())
-        })?;
-        Ok(wrong)
     }
 
     /// Puts what an archive holds in the job directory. It copies that from where this host has it

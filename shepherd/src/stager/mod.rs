@@ -7,8 +7,10 @@
 mod archive;
 pub(crate) mod cache;
 mod checkpoints;
+mod download;
 mod exchange;
 mod fetch;
+mod input_file;
 pub(crate) mod layout;
 mod results;
 mod unpacked;

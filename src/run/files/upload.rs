@@ -3,17 +3,18 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use mpictl_common::files::{CHUNK_BYTES, Digest};
+use mpictl_common::files::{CHUNK_BYTES, Digest, in_groups};
 use mpictl_common::task;
 use mpictl_common::transport::MAX_MESSAGE_BYTES;
 use mpictl_proto::v1::files_client::FilesClient;
-use mpictl_proto::v1::{MissingRequest, PutRequest};
+use mpictl_proto::v1::{MissingRequest, PutGroupRequest, PutRequest};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -22,10 +23,10 @@ use tonic::Status;
 use super::progress::TransferProgress;
 use super::survey::input_error;
 use super::{LocalFile, Shipment};
-use crate::client::{Client, answer};
+use crate::client::{Client, answer, is_broken};
 use crate::run::run_environment::RunEnvironment;
 
-const FILES_AT_ONCE: usize = 8;
+const CALLS_AT_ONCE: usize = 8;
 /// How long the coordinator may be unreachable before the upload fails.
 const REDIAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The upload fails when the connection breaks this many times in a row with no file finished.
@@ -93,19 +94,62 @@ async fn upload_missing(
     *left = missing.collect();
     progress.set_total(size(left));
 
+    let mut all = Vec::from_iter(left.clone());
+    all.sort_by_key(|(_, content)| content.size());
+    let groups = Vec::from_iter(in_groups(&all, |(_, content)| content.size()).map(<[_]>::to_vec));
     let put =
-        |(digest, content)| async move { (digest, put(client, digest, content, progress).await) };
-    let mut puts = stream::iter(left.clone()).map(put).buffer_unordered(FILES_AT_ONCE);
+        |group: Vec<_>| async move { put_all(client, &group, progress).await.map(|()| group) };
+    let mut puts = stream::iter(groups).map(put).buffer_unordered(CALLS_AT_ONCE);
     loop {
         let before = progress.done();
         match timeout(STALL_TIMEOUT, puts.next()).await {
             Ok(None) => return Ok(()),
-            Ok(Some((digest, Ok(())))) => drop(left.remove(&digest)),
-            Ok(Some((digest, Err(status)))) => return Err((Some(digest), status)),
+            Ok(Some(Ok(group))) => group.iter().for_each(|(digest, _)| drop(left.remove(digest))),
+            Ok(Some(Err((digest, status)))) => return Err((Some(digest), status)),
             Err(_) if progress.done() > before => {}
             Err(_) => return Err((None, Status::unavailable("it takes no more data"))),
         }
     }
+}
+
+/// Uploads a group of files in one call. If that is refused, each is sent alone, which shows the file at fault,
+/// and works with a coordinator that knows no groups.
+async fn put_all(
+    client: &Client,
+    group: &[(Digest, LocalFile)],
+    progress: &TransferProgress,
+) -> Result<(), (Digest, Status)> {
+    if let [(first, _), _, ..] = group {
+        match put_group(client, group.to_vec()).await {
+            Ok(()) => {
+                progress.add(group.iter().map(|(_, content)| content.size()).sum());
+                return Ok(());
+            }
+            Err(status) if is_broken(&status) => return Err((*first, status)),
+            Err(_) => {}
+        }
+    }
+    for (digest, content) in group {
+        put(client, *digest, content.clone(), progress)
+            .await
+            .map_err(|status| (*digest, status))?;
+    }
+    Ok(())
+}
+
+async fn put_group(client: &Client, group: Vec<(Digest, LocalFile)>) -> Result<(), Status> {
+    let read = |(digest, content): (Digest, LocalFile)| {
+        let mut data = vec![0; content.size() as usize];
+        File::open(&content.path)?.read_exact_at(&mut data, content.range.start)?;
+        Ok(PutRequest { sha256: digest.to_bytes(), size: content.size(), data: data.into() })
+    };
+    let contents = task::blocking(move || group.into_iter().map(read).collect::<io::Result<_>>());
+    let contents =
+        contents.await?.map_err(|error| Status::failed_precondition(error.to_string()))?;
+    FilesClient::new(client.transport.clone())
+        .put_group(PutGroupRequest { contents })
+        .await
+        .map(drop)
 }
 
 /// Uploads one file in chunks.
@@ -130,7 +174,7 @@ pub(super) async fn put(
                 break;
             }
         }
-        std::io::Result::Ok(())
+        io::Result::Ok(())
     };
     let mut files = FilesClient::new(client.transport.clone());
     tokio::select! {

@@ -49,7 +49,9 @@ fn a_flood_to_a_stalled_client_delays_no_kill() {
     let mut quiet = exec(HOLD).start();
     quiet.wait_for_output("ready", 1);
     let pipe = stalled.take_stdout();
-    wait_until("the flood to fill the pipe", || rustix::io::ioctl_fionread(&pipe).unwrap() > 32 << 10);
+    wait_until("the flood to fill the pipe", || {
+        rustix::io::ioctl_fionread(&pipe).unwrap() > 32 << 10
+    });
 
     user.mpictl("kill").arg(&job).succeed();
     let quiet = quiet.finish();

@@ -133,16 +133,22 @@ impl Driver {
         ];
         self.own_process.set_alarm(deadlines.into_iter().flatten().min())?;
         let idle = self.rank_set.next_to_start(now()).is_none();
-        let mut signalled = false;
-        for token in self.poller.ready(idle)? {
-            match token {
-                PollToken::Signals => signalled = true,
-                PollToken::Pmi(slot) => self.pmi.serve(slot)?,
-                PollToken::PmixPort | PollToken::Sidecar | PollToken::Relay(_) => {
-                    self.pmix.mark_ready(token)
+        let (mut signalled, mut has_news) = (false, false);
+        // Most PMI requests are answered with no effect on the job, so they need no turn of the loop.
+        while !has_news {
+            let tokens = self.poller.ready(idle)?;
+            let is_all_pmi = tokens.iter().all(|token| matches!(token, PollToken::Pmi(_)));
+            for &token in &tokens {
+                match token {
+                    PollToken::Signals => signalled = true,
+                    PollToken::Pmi(slot) => self.pmi.serve(slot)?,
+                    PollToken::PmixPort | PollToken::Sidecar | PollToken::Relay(_) => {
+                        self.pmix.mark_ready(token)
+                    }
+                    other => self.agent.receive(other, &mut self.agent_events)?,
                 }
-                other => self.agent.receive(other, &mut self.agent_events)?,
             }
+            has_news = !idle || tokens.is_empty() || !is_all_pmi || self.pmi.has_news();
         }
         self.take_pmi_events();
         self.serve_pmix();

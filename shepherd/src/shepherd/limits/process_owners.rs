@@ -10,6 +10,7 @@ use std::fs;
 use std::os::unix::fs::DirEntryExt;
 
 use mpictl_common::ids::ProcessId;
+use nix::unistd::{Pid, getsid};
 
 use crate::process_tree::{self, Entry, Process};
 
@@ -76,14 +77,24 @@ impl ProcessOwners {
     }
 
     /// Reads the processes that may be ours. It lists `/proc` itself, because `procfs` opens every
-    /// process's directory, and the aim here is to make no system call for an unrelated process.
+    /// process's directory, and the aim here is to spend as little as possible on unrelated ones.
     fn read_table(&mut self) -> Vec<Entry> {
         let (mut table, mut unrelated) = (Vec::new(), HashMap::new());
+        let own_session = getsid(None);
         for name in fs::read_dir("/proc").into_iter().flatten().flatten() {
             let Some(pid) = name.file_name().to_str().and_then(|it| it.parse().ok()) else {
                 continue;
             };
-            if self.unrelated.get(&pid) != Some(&name.ino()) {
+            // A process cannot join a session, so none of ours is in one that an unrelated process leads.
+            // Session 0 is that of the kernel's threads, or lies outside our pid namespace.
+            let is_in_foreign_session = || {
+                let session = getsid(Some(Pid::from_raw(pid as i32)));
+                session.is_ok_and(|it| {
+                    Ok(it) != own_session
+                        && (it.as_raw() == 0 || unrelated.contains_key(&(it.as_raw() as u32)))
+                })
+            };
+            if self.unrelated.get(&pid) != Some(&name.ino()) && !is_in_foreign_session() {
                 let Some(entry) = Entry::read(pid) else { continue };
                 // One whose parent comes later in the list, as after pids wrap, is read each time.
                 let foreign = entry.parent == 0 || unrelated.contains_key(&entry.parent);

@@ -61,6 +61,7 @@ fn revoking_a_user_closes_their_streams_for_good_and_is_recorded() {
     cluster.stop_coordinator(Signal::SIGKILL);
     cluster.start_coordinator();
     assert_mentions(user.mpictl("status").finish().refusal(1), &["revoked"]);
+    assert_mentions(user.run("true").finish().refusal(125), &["revoked"]);
     assert_eq!(sandbox.client().mpictl("login --token-file -").input(&spare).finish().code, 1);
     assert!(!admin.mpictl("user list").succeed().contains("u1"));
     other.mpictl("status").succeed();

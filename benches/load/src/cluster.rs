@@ -97,6 +97,12 @@ impl Cluster {
         .await
     }
 
+    /// Returns the newest protocol that the coordinator speaks, so that the first release can be measured too.
+    pub async fn protocol_version(&self) -> Result<u32> {
+        let is_first_release = self.output_of("--version").await?.contains(" 0.1.");
+        Ok(if is_first_release { 1 } else { mpictl_proto::PROTOCOL_VERSION })
+    }
+
     pub fn coordinator(&self) -> Usage {
         Usage(self.coordinator.as_ref().and_then(Child::id).unwrap_or_default())
     }

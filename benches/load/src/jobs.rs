@@ -1,4 +1,4 @@
-//! Measures the rate of jobs and the speed of logs, with real agents.
+//! Measures the rate of jobs and the speed of logs.
 
 use std::ops::Range;
 use std::path::Path;
@@ -11,6 +11,7 @@ use mpictl_proto::v1 as pb;
 use mpictl_proto::v1::jobs_client::JobsClient;
 
 use crate::cluster::{Cluster, until};
+use crate::simulated::SimulatedAgents;
 use crate::usage::Usage;
 use crate::{Result, table};
 
@@ -18,6 +19,7 @@ pub const AGENTS: usize = 4;
 pub const CORES: u32 = 8;
 const AT_ONCE: usize = 32;
 const MEMBERS: u32 = 4000;
+const SIMULATED_JOBS: u32 = 20_000;
 
 pub async fn rate(mpictl: &Path) -> Result<()> {
     let mut cluster = Cluster::start(mpictl).await?;
@@ -54,16 +56,34 @@ pub async fn rate(mpictl: &Path) -> Result<()> {
             agent.resident()?
         );
     }
-    let start = Instant::now();
-    // Release 0.1.0 has no arrays.
-    if let Ok(array) = cluster.output_of(&format!("run --detach --array 1-{MEMBERS} true")).await {
-        cluster.output_of(&format!("wait {}", array.trim())).await?;
-        println!(
-            "| An array of {MEMBERS} | {:.0} | | |",
-            f64::from(MEMBERS) / start.elapsed().as_secs_f64()
-        );
+    if let Some(rate) = run_array(&cluster, MEMBERS).await? {
+        println!("| An array of {MEMBERS} | {rate:.0} | | |");
     }
     Ok(())
+}
+
+/// Measures the coordinator alone, since the forks of real agents take most of a small machine.
+pub async fn simulated_rate(mpictl: &Path) -> Result<()> {
+    let (cluster, mut agents) = (Cluster::start(mpictl).await?, SimulatedAgents::default());
+    agents.grow_to(&cluster, AGENTS).await?;
+    table("Four simulated agents: jobs of one rank", &["Jobs", "Ended each second"]);
+    let rate = run_many(&cluster.connect().await?, 0..SIMULATED_JOBS).await?;
+    println!("| {SIMULATED_JOBS}, {AT_ONCE} at a time | {rate:.0} |");
+    if let Some(rate) = run_array(&cluster, SIMULATED_JOBS).await? {
+        println!("| An array of {SIMULATED_JOBS} | {rate:.0} |");
+    }
+    Ok(())
+}
+
+/// Runs an array, and returns how many members ended each second. Release 0.1.0 has no arrays.
+async fn run_array(cluster: &Cluster, members: u32) -> Result<Option<f64>> {
+    if cluster.protocol_version().await? == 1 {
+        return Ok(None);
+    }
+    let start = Instant::now();
+    let array = cluster.output_of(&format!("run --detach --array 1-{members} true")).await?;
+    cluster.output_of(&format!("wait {}", array.trim())).await?;
+    Ok(Some(f64::from(members) / start.elapsed().as_secs_f64()))
 }
 
 /// Runs a job for each number, several at a time, and returns how many ended each second.
@@ -117,11 +137,9 @@ async fn submit(transport: Transport, number: u32) -> Result<String> {
         detached: true,
         ..Default::default()
     };
-    let request = pb::SubmitRequest {
-        request_id: number.to_string(),
-        spec: Some(spec),
-        protocol_version: mpictl_proto::PROTOCOL_VERSION,
-    };
+    // The job uses nothing newer, and every release takes this version.
+    let request =
+        pb::SubmitRequest { request_id: number.to_string(), spec: Some(spec), protocol_version: 1 };
     Ok(JobsClient::new(transport).submit(request).await?.into_inner().job)
 }
 

@@ -17,8 +17,10 @@ use std::path::PathBuf;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const PARTS: [&str; 10] =
-    ["nodes", "launch", "barrier", "jobs", "logs", "replay", "passes", "queue", "page", "standbys"];
+const PARTS: [&str; 11] = [
+    "nodes", "launch", "barrier", "rate", "jobs", "logs", "replay", "passes", "queue", "page",
+    "standbys",
+];
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -33,6 +35,7 @@ async fn main() -> Result<()> {
             "nodes" => nodes::enrolment(&mpictl).await?,
             "launch" => nodes::launch(&mpictl).await?,
             "barrier" => nodes::barrier(&mpictl).await?,
+            "rate" => jobs::simulated_rate(&mpictl).await?,
             "jobs" => jobs::rate(&mpictl).await?,
             "logs" => jobs::logs(&mpictl).await?,
             "replay" => replay::waits()?,

@@ -1,4 +1,5 @@
-//! An agent that starts nothing. Its ranks "run" through one barrier and finish.
+//! An agent that starts nothing. Its ranks "run" through one barrier and finish, and a job of one rank
+//! finishes at once.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,7 +9,7 @@ use bytes::Bytes;
 use mpictl_common::backoff::{Backoff, LONGEST_PAUSE};
 use mpictl_common::ids::NodeName;
 use mpictl_common::transport::{MAX_MESSAGE_BYTES, Route};
-use mpictl_common::trust::{JoinToken, Key, enrol};
+use mpictl_common::trust::{JoinToken, Key, enrol_speaking};
 use mpictl_common::{collective, plan};
 use mpictl_proto::v1::control_client::ControlClient;
 use mpictl_proto::v1::{self as pb, RankState, ShareState, from_node, news, order, to_node};
@@ -49,9 +50,11 @@ impl SimulatedAgents {
             cluster.token(size).await?,
             self.common.welcomes.load(Relaxed) + (size - self.agents.len()) as u64,
         );
+        let protocol_version = cluster.protocol_version().await?;
         for number in self.agents.len()..size {
             self.agents.spawn(run_agent(
                 format!("s{number}").parse()?,
+                protocol_version,
                 token.clone(),
                 self.common.clone(),
             ));
@@ -65,17 +68,22 @@ impl SimulatedAgents {
     }
 }
 
-async fn run_agent(name: NodeName, token: JoinToken, common: Arc<Common>) -> Result<()> {
+async fn run_agent(
+    name: NodeName,
+    protocol_version: u32,
+    token: JoinToken,
+    common: Arc<Common>,
+) -> Result<()> {
     let (key, mut backoff) = (Key::generate()?, Backoff::default());
     let route = loop {
-        match enrol(&token, &key, Some(&name)).await {
+        match enrol_speaking(protocol_version, None, &token, &key, Some(&name)).await {
             Ok(credentials) => break Route::Tls(credentials.into()),
             Err(_) => backoff.pause(LONGEST_PAUSE).await,
         }
     };
     loop {
         let mut welcomed = false;
-        let _ = link(&name, &route, &common, &mut welcomed).await;
+        let _ = link(&name, protocol_version, &route, &common, &mut welcomed).await;
         if welcomed {
             backoff = Backoff::default();
         }
@@ -83,7 +91,13 @@ async fn run_agent(name: NodeName, token: JoinToken, common: Arc<Common>) -> Res
     }
 }
 
-async fn link(name: &NodeName, route: &Route, common: &Common, welcomed: &mut bool) -> Result<()> {
+async fn link(
+    name: &NodeName,
+    protocol_version: u32,
+    route: &Route,
+    common: &Common,
+    welcomed: &mut bool,
+) -> Result<()> {
     let (sender, outbound) = mpsc::unbounded_channel();
     let send =
         |message| sender.send(pb::FromNode { message: Some(message), number: 0 }).or(Err("closed"));
@@ -94,11 +108,10 @@ async fn link(name: &NodeName, route: &Route, common: &Common, welcomed: &mut bo
         allow_root: true,
         ..Default::default()
     };
-    let (protocol_version, incarnation) = (mpictl_proto::PROTOCOL_VERSION, name.to_string());
     send(from_node::Message::Hello(pb::Hello {
         protocol_version,
         facts: Some(facts),
-        incarnation,
+        incarnation: name.to_string(),
         stateful: true,
         ..Default::default()
     }))?;
@@ -130,7 +143,11 @@ async fn link(name: &NodeName, route: &Route, common: &Common, welcomed: &mut bo
 fn answer_order(order: order::Kind, ranks: &mut Vec<u32>, common: &Common) -> Vec<news::Kind> {
     match order {
         order::Kind::Assign(assign) => {
-            *ranks = plan::ranks_of(&assign.plan.unwrap_or_default(), assign.share).collect();
+            let plan = assign.plan.unwrap_or_default();
+            *ranks = plan::ranks_of(&plan, assign.share).collect();
+            if plan::size(&plan) == 1 {
+                return vec![report(ShareState::Finished, ranks, RankState::Finished)];
+            }
             let all = common.contributions.lock().unwrap_or_else(PoisonError::into_inner);
             let data = all[assign.share as usize % all.len()].clone();
             let id = pb::CollectiveId {

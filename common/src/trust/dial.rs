@@ -131,12 +131,8 @@ pub(super) async fn open_tls(
 
 async fn first_host(
     address: &Address,
-    mut handshake: Handshake,
+    handshake: Handshake,
 ) -> Result<TlsStream<TcpStream>, Failure> {
-    // Only its refusal tells a standby from the leader.
-    if address.hosts().len() > 1 {
-        handshake.acceptance = Acceptance::Awaited;
-    }
     first_of(address.hosts(), |host| dial_host(host.clone(), handshake.clone())).await
 }
 

@@ -32,6 +32,17 @@ pub async fn enrol_through(
     key: &Key,
     node: Option<&NodeName>,
 ) -> Result<Credentials, DialError> {
+    enrol_speaking(PROTOCOL_VERSION, tunnel, token, key, node).await
+}
+
+/// Does what [`enrol_through`] does, for a peer that speaks this version of the protocol.
+pub async fn enrol_speaking(
+    protocol_version: u32,
+    tunnel: Option<Tunnel>,
+    token: &JoinToken,
+    key: &Key,
+    node: Option<&NodeName>,
+) -> Result<Credentials, DialError> {
     let address = || token.address().to_string();
     let refused = |cause: String| DialError::Refused { address: address(), cause };
     let unreachable =
@@ -44,7 +55,7 @@ pub async fn enrol_through(
         secret: token.secret().to_vec().into(),
         signing_request: signing_request.into(),
         node: node.map(NodeName::to_string),
-        protocol_version: PROTOCOL_VERSION,
+        protocol_version,
         now_ms: SystemTime::UNIX_EPOCH.elapsed().ok().map(millis),
     };
     let config =

@@ -23,7 +23,7 @@ pub use address::{Address, AddressError, DEFAULT_PORT};
 pub use announcement::Announcement;
 pub use credentials::{Credentials, CredentialsError};
 pub(crate) use dial::{connect, connect_with};
-pub use enrol::{enrol, enrol_through};
+pub use enrol::{enrol, enrol_speaking, enrol_through};
 pub use idle::IdleConnection;
 pub use key::{Key, KeyHash};
 pub use locator::Locator;

@@ -47,7 +47,7 @@ impl Policy {
         runs_as_submitter: false,
         drained_nodes_return: false,
         has_provider: false,
-        more_nodes_hint: "for more nodes with --local-agents",
+        more_nodes_hint: "use --local-agents if it lacks only nodes",
         caps: Caps::DEFAULT,
     };
 

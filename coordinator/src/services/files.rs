@@ -22,7 +22,7 @@ use super::first_message;
 use crate::Coordinator;
 use crate::files::{InputError, InputStore};
 
-/// An upload that is silent for this long is dropped.
+/// An upload that holds room and is silent for this long is dropped.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a submission waits for the copy of its uploads.
 const COPY_WAIT: Duration = Duration::from_secs(3);
@@ -181,11 +181,14 @@ impl Files for Coordinator {
         let digests: Vec<_> =
             contents.iter().map(|it| digest(&it.sha256)).collect::<Result<_, _>>()?;
         self.with_room(user, move |inputs, user, needed| {
-            digests.iter().zip(&contents).try_for_each(|(digest, content)| {
-                let mut upload = inputs.begin(user, *digest, content.size, needed)?;
-                upload.write(&content.data)?;
-                upload.commit()
-            })
+            let all = digests.iter().zip(&contents);
+            all.filter(|(digest, _)| !inputs.has(user, **digest)).try_for_each(
+                |(digest, content)| {
+                    let mut upload = inputs.begin(user, *digest, content.size, needed)?;
+                    upload.write(&content.data)?;
+                    upload.commit()
+                },
+            )
         })
         .await?;
         Ok(Response::new(pb::PutResponse {}))

@@ -16,7 +16,7 @@ use std::pin::pin;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use clap::Args;
+use clap::{Arg, Args};
 use mpictl_common::verdict;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -39,12 +39,19 @@ const LAUNCHER_EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 const LAUNCHER_FAILURE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
+#[command(mut_args = hide_if_refused)]
 pub struct Chapel {
     /// How many locales, each on a node of its own
     #[arg(long, value_name = "N", value_parser = rank_count())]
     locales: u32,
     #[command(flatten)]
     options: Options,
+}
+
+/// Leaves out of the help those options of `run` that `--locales` replaces.
+fn hide_if_refused(option: Arg) -> Arg {
+    let is_refused = ["ranks", "ppn", "nodes", "programs"].contains(&option.get_id().as_str());
+    if is_refused { option.hide(true) } else { option }
 }
 
 impl Chapel {

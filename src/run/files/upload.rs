@@ -1,11 +1,12 @@
-//! Sends the coordinator the content that it lacks. A file that a broken connection cuts short is
-//! sent again.
+//! Sends the coordinator the content that it lacks. Small files go in groups. What a broken connection cuts
+//! short is sent again.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,7 +19,7 @@ use mpictl_proto::v1::{MissingRequest, PutGroupRequest, PutRequest};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::progress::TransferProgress;
 use super::survey::input_error;
@@ -58,7 +59,11 @@ impl Shipment {
         loop {
             let mut left = self.contents.clone();
             progress.restart();
-            let Err((digest, status)) = upload_missing(client, &mut left, progress).await else {
+            // A link may be too slow to finish a group in time, and still carry single files.
+            let sends_groups = AtomicBool::new(breaks == 0);
+            let Err((digest, status)) =
+                upload_missing(client, &mut left, &sends_groups, progress).await
+            else {
                 return Ok(());
             };
             breaks = if left.len() < fewest_left { 1 } else { breaks + 1 };
@@ -82,6 +87,7 @@ impl Shipment {
 async fn upload_missing(
     client: &Client,
     left: &mut HashMap<Digest, LocalFile>,
+    sends_groups: &AtomicBool,
     progress: &TransferProgress,
 ) -> Result<(), (Option<Digest>, Status)> {
     let mut files =
@@ -96,9 +102,13 @@ async fn upload_missing(
 
     let mut all = Vec::from_iter(left.clone());
     all.sort_by_key(|(_, content)| content.size());
-    let groups = Vec::from_iter(in_groups(&all, |(_, content)| content.size()).map(<[_]>::to_vec));
-    let put =
-        |group: Vec<_>| async move { put_all(client, &group, progress).await.map(|()| group) };
+    let groups: Vec<_> = match sends_groups.load(Relaxed) {
+        true => in_groups(&all, |(_, content)| content.size()).map(<[_]>::to_vec).collect(),
+        false => all.into_iter().map(|file| vec![file]).collect(),
+    };
+    let put = |group: Vec<_>| async move {
+        put_all(client, &group, sends_groups, progress).await.map(|()| group)
+    };
     let mut puts = stream::iter(groups).map(put).buffer_unordered(CALLS_AT_ONCE);
     loop {
         let before = progress.done();
@@ -117,15 +127,21 @@ async fn upload_missing(
 async fn put_all(
     client: &Client,
     group: &[(Digest, LocalFile)],
+    sends_groups: &AtomicBool,
     progress: &TransferProgress,
 ) -> Result<(), (Digest, Status)> {
-    if let [(first, _), _, ..] = group {
+    if let [(first, _), _, ..] = group
+        && sends_groups.load(Relaxed)
+    {
         match put_group(client, group.to_vec()).await {
             Ok(()) => {
                 progress.add(group.iter().map(|(_, content)| content.size()).sum());
                 return Ok(());
             }
             Err(status) if is_broken(&status) => return Err((*first, status)),
+            Err(status) if status.code() == Code::Unimplemented => {
+                sends_groups.store(false, Relaxed)
+            }
             Err(_) => {}
         }
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::edge_node::{CLUSTER, EdgeNode};
 use crate::rig::regrowth::lose_a_node_and_grow_back;
-use crate::rig::{HOLD, Library, assert_mentions, programs, skip, wait_for};
+use crate::rig::{HOLD, Library, assert_mentions, programs, skip, wait_for, wait_until};
 
 /// The hosts of the nodes that the lines name after `before`.
 fn hosts<'a>(text: &'a str, before: &str) -> Vec<&'a str> {

@@ -117,6 +117,26 @@ fn a_damaged_upload_is_sent_again_and_the_users_file_is_not_blamed() {
 }
 
 #[test]
+fn a_bad_copy_among_many_small_files_is_sent_again() {
+    let sandbox = Sandbox::new();
+    let mut cluster = Cluster::with_agents(&sandbox, 0);
+    cluster.add_agent("n1", "--cache-dir cache");
+    let admin = cluster.admin();
+    shell(&sandbox, "mkdir many; head -c 300K /dev/urandom | split -b 2K - many/");
+    let check = format!("diff -r many {}", sandbox.path("many").display());
+    for how in ["printf damage | dd conv=notrunc status=none of=$f", "rm $f"] {
+        admin.wait_for_state(&admin.detach("-n 4", GATE), "RUNNING");
+        let run = admin.run("-n 4 --file many").sh(&check).start();
+        wait_until("the job to be queued", || admin.json("status")[0]["state"] == "PENDING");
+        assert_eq!(files_in(&sandbox, "coordinator/files").len(), 150);
+        let choose = "rm -rf cache/*/*; f=$(ls ../coordinator/files/*/* | head -n 1)";
+        shell(&sandbox, &format!("{choose}; {how}; touch go"));
+        assert_eq!(run.finish().code, 0);
+        shell(&sandbox, "rm go");
+    }
+}
+
+#[test]
 fn a_full_disk_on_a_node_names_the_file_and_leaves_nothing() {
     let sandbox = Sandbox::new();
     let Some(disk) = SmallDisk::new(&sandbox, "1m") else { return };

@@ -1,4 +1,4 @@
-"""The standing cluster of benches/launch, and the slow link that it may have."""
+"""The binary and the standing cluster that the benchmarks time, and the slow link that the cluster may have."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parent.parent
 CLONE_NEWNET = 0x40000000
 AGENTS = 64
 CORES = 4
@@ -29,6 +30,12 @@ class Network:
     address: str = "127.0.0.1"
     on_head: list[str] = field(default_factory=list)
     on_nodes: list[str] = field(default_factory=list)
+
+
+def find_mpictl(given: Path | None) -> str:
+    """Returns the absolute path of the given binary, or else builds the one that is shipped."""
+    binary = given or subprocess.check_output([ROOT / "scripts/dist-binary"], text=True).strip()
+    return str(Path(binary).resolve())
 
 
 def wait_until(what: str, holds: Callable[[], bool]) -> None:

@@ -44,6 +44,7 @@ impl Client {
         Self::connect_with(route, Acceptance::Awaited).await
     }
 
+    /// Does the same, and may return before the coordinator has accepted us.
     pub async fn connect_with(route: Route, acceptance: Acceptance) -> Result<Self, DialError> {
         let transport = route.connect_with(acceptance).await?.transport;
         if let Route::Tls(credentials) = &route {

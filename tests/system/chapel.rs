@@ -14,8 +14,7 @@ exit ${FAIL:-0}"#;
 fn sandbox_with_program() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.command("install -D").arg(STAND_IN).arg("bin/prog").succeed();
-    sandbox.write("locale", LOCALE);
-    sandbox.command("install locale bin/prog_real").succeed();
+    sandbox.write_program("bin/prog_real", LOCALE);
     sandbox
 }
 

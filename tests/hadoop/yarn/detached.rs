@@ -128,9 +128,7 @@ fn a_job_that_is_detached_later_is_entered_and_kept_like_any_detached_one() {
     assert_eq!((attached.code, attached.text()), (3, format!("{job}\nbye\n")));
 
     // Only the `run` that submitted a job waits for the end of its application.
-    wait_until("the application to end", || {
-        edge.application().is_some_and(|it| it.final_status != "UNDEFINED" && !it.staged)
-    });
+    edge.wait_for_end();
     edge.assert_ended("FAILED");
     assert_eq!(
         elsewhere(&edge, &format!("logs --stdout {job}")).success(),

@@ -152,6 +152,13 @@ impl EdgeNode {
         application
     }
 
+    /// Waits until YARN shows the application as ended, and its staged files are gone.
+    pub fn wait_for_end(&self) {
+        wait_until("the application to end", || {
+            self.application().is_some_and(|it| it.final_status != "UNDEFINED" && !it.staged)
+        });
+    }
+
     /// Checks the exit code and the reason, and that the verdict is the last thing on stderr.
     #[track_caller]
     pub fn assert_failed(&self, outcome: &Outcome, code: i32, reason: &str, mentions: &[&str]) {

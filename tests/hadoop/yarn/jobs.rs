@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::edge_node::{CLUSTER, EdgeNode};
 use crate::rig::regrowth::lose_a_node_and_grow_back;
-use crate::rig::{HOLD, Library, assert_mentions, programs, skip, wait_for, wait_until};
+use crate::rig::{HOLD, Library, assert_mentions, programs, skip, wait_for};
 
 /// The hosts of the nodes that the lines name after `before`.
 fn hosts<'a>(text: &'a str, before: &str) -> Vec<&'a str> {
@@ -130,9 +130,7 @@ fn a_detached_job_is_found_by_either_id_while_it_runs_and_afterwards() {
     let waiting = edge.mpictl("wait").arg(&job).start();
     edge.mpictl("kill").arg(&application).succeed();
     assert_eq!(waiting.finish().code, 143);
-    wait_until("the application to end", || {
-        edge.application().is_some_and(|it| it.final_status != "UNDEFINED" && !it.staged)
-    });
+    edge.wait_for_end();
     edge.assert_ended("KILLED");
 
     let status = edge.status(&application);

@@ -68,9 +68,7 @@ fn the_same_ranks_carry_on_in_a_detached_job() {
     let job = edge.detach(&format!("-n {RANKS} {LONG_LEASE}"), &script);
     kill_master_and_end(&edge, || edge.mpictl("logs").arg(&job).finish().text());
     edge.mpictl("wait").arg(&job).finish().finished();
-    wait_until("the application to end", || {
-        edge.application().unwrap().final_status != "UNDEFINED"
-    });
+    edge.wait_for_end();
     assert_whole(&edge.mpictl("logs").arg(&job).succeed());
     edge.assert_ended("SUCCEEDED");
 }

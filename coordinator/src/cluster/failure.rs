@@ -15,6 +15,9 @@ use super::Time;
 
 /// Texts from a node are cut to this many characters.
 const MAX_TEXT_CHARS: usize = 2000;
+/// The message of a verdict that was learnt from [`Fault::Recalled`].
+const RECALLED: &str =
+    "the job was stopped just before the coordinator restarted, which lost the details";
 
 /// Lists the kinds of failure after which the other ranks are left to run. Shepherds are sent this
 /// list, so that after any other kind they do not start ranks that are about to be stopped.
@@ -56,8 +59,9 @@ pub enum Fault {
     Preempted(pb::Verdict),
     /// The ranks that were left to finish have done so, and their shares wait to upload results.
     NothingLeftToFinish,
-    /// A share was told to stop, and the coordinator has no record of why. A stop is sent even while
-    /// the store is failing, so a restart of the coordinator can lose its cause.
+    /// A share was told to stop for this cause, and the coordinator restarted before that was stored.
+    Recalled(pb::StopCause, Stop),
+    /// The same, where the share does not know the cause either.
     StoppedForLostCause,
     /// The job's submission could not be stored.
     NotStored(String),
@@ -196,6 +200,10 @@ impl Outcome {
             }
             Fault::Preempted(verdict) => self.end_attempt(verdict, Stop::by(spec.timeout_signal())),
             Fault::NothingLeftToFinish => self.order_stop(Stop::TERM),
+            Fault::Recalled(pb::StopCause { reason, exit_code }, stop) => {
+                let verdict = pb::Verdict { reason, exit_code, message: RECALLED.to_owned() };
+                self.end_attempt(sanitised(verdict), stop);
+            }
             Fault::StoppedForLostCause => {
                 self.last_attempt = true;
                 let verdict = verdict::internal(
@@ -213,7 +221,7 @@ impl Outcome {
                 self.end_job(verdict::client_lost(silence), Stop::TERM, spec);
             }
             Fault::Killed { signal, skip_grace, by, request_id } => {
-                let was_killed = self.reason() == Some(Reason::Killed);
+                let was_killed = self.reason() == Some(Reason::Killed) && !self.is_recalled();
                 let is_repeat = !request_id.is_empty() && request_id == self.kill_request_id;
                 let stop = Stop {
                     signal: if signal == Signal::PIPE { Signal::TERM } else { signal },
@@ -340,6 +348,14 @@ impl Outcome {
         self.stop
     }
 
+    /// The cause that goes with the stop. There is none where a restarted coordinator would need to know more
+    /// to make the same decisions.
+    pub fn stop_cause(&self) -> Option<pb::StopCause> {
+        let is_plain =
+            self.stop.is_some() && !self.is_growing && self.next_move == StoredMove::None;
+        self.verdict.as_ref().filter(|_| is_plain).map(cause_of)
+    }
+
     pub fn is_last_attempt(&self) -> bool {
         self.last_attempt
     }
@@ -406,9 +422,18 @@ impl Outcome {
         self.order_stop(stop);
     }
 
-    /// Records the verdict, unless an earlier failure has decided it.
+    fn is_recalled(&self) -> bool {
+        self.verdict.as_ref().is_some_and(|verdict| verdict.message == RECALLED)
+    }
+
+    /// Records the verdict, unless an earlier failure has decided it. A recalled one gets its message back
+    /// when the same fault is heard of again.
     fn blame(&mut self, verdict: pb::Verdict) {
-        if self.verdict.is_none() && self.ended_at.is_none() {
+        let is_open = self
+            .verdict
+            .as_ref()
+            .is_none_or(|earlier| self.is_recalled() && cause_of(earlier) == cause_of(&verdict));
+        if is_open && self.ended_at.is_none() {
             self.verdict = Some(verdict);
             self.verdicts += 1;
         }
@@ -440,6 +465,17 @@ pub fn reported_in(report: &pb::Report) -> impl Iterator<Item = Fault> {
     let first = report.failure.iter().filter(|_| report.failures.is_empty());
     let all = listed.chain(first.map(move |verdict| (kind, Some(verdict.clone()))));
     all.map(|(kind, verdict)| Fault::Reported(kind, verdict.unwrap_or_default()))
+}
+
+/// The fault that a share's report recalls, if the share was told why it must stop.
+pub fn recalled_in(report: &pb::Report) -> Option<Fault> {
+    let pb::Stop { signal, hurried, cause, .. } = report.stop?;
+    let stop = Stop { signal: signal.try_into().unwrap_or(Signal::TERM), skip_grace: hurried };
+    Some(Fault::Recalled(cause?, stop))
+}
+
+fn cause_of(verdict: &pb::Verdict) -> pb::StopCause {
+    pb::StopCause { reason: verdict.reason, exit_code: verdict.exit_code }
 }
 
 /// Cuts a text from a node to a size that is fit to store.
@@ -515,7 +551,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn every_stored_change_is_a_new_revision(steps in proptest::collection::vec(0..11u32, 0..12)) {
+        fn every_stored_change_is_a_new_revision(steps in proptest::collection::vec(0..12u32, 0..12)) {
             let policy = pb::RestartPolicy { restarts: 2, on_any_failure: true, ..Default::default() };
             let (spec, mut outcome) = (spec(1, |it| it.restart = Some(policy)), Outcome::default());
             let stored = |outcome: &Outcome| {
@@ -538,6 +574,7 @@ mod tests {
                     5 => outcome.judge(Fault::StoppedForLostCause, &spec),
                     6 => outcome.judge(Fault::RanksUnreachable(node_lost), &spec),
                     7 => outcome.judge(Fault::Died { verdict: exit(index), ranks_left: 0 }, &spec),
+                    8 => outcome.judge(Fault::Recalled(cause_of(&exit(index + 1)), Stop::TERM), &spec),
                     _ if outcome.will_restart(&spec) => drop(outcome.restart()),
                     _ => outcome.finalise(Time(index.into())),
                 }

@@ -397,6 +397,9 @@ impl RankSet {
 
     fn stop(&mut self, stop: pb::Stop, now: Duration, effects: &mut Vec<Effect>) {
         let deadline = now.saturating_add(Duration::from_millis(stop.grace_ms));
+        if stop.cause.is_some() && self.stopping != Stopping::Killed {
+            self.summary.stop = Some(stop);
+        }
         match self.stopping {
             Stopping::No => {
                 self.stopping = Stopping::Grace { kill_at: deadline };

@@ -31,7 +31,7 @@ fn a_running_job_is_killed_while_no_write_succeeds() {
         run.clients[0].kill = Kill::At(run.env.now);
         run.run_for(3000);
         run.restart_coordinator();
-        run.finish();
+        assert_eq!(run.end_of(0), (Reason::Killed, 1));
     });
 }
 

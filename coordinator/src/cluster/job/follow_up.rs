@@ -1,5 +1,6 @@
 //! Stores a job, and then acts on it. An order or an answer follows the storing of the decision
-//! behind it, so that nobody acts on something that a restarted coordinator would not know.
+//! behind it, so that nobody acts on something that a restarted coordinator would not know. Only a stop
+//! goes ahead. It carries its cause, which the shares then tell such a coordinator.
 
 use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::millis;
@@ -30,8 +31,8 @@ impl Job {
         } else if let Some(cause) = self.saving.failure(self.revision()) {
             context.effects.push(Effect::Unstored(self.id, cause.to_owned()));
         }
-        // A broken disk must not keep ranks from being stopped. Only their end is kept from users.
-        if is_stored || self.saving.is_failing() {
+        // A slow or broken disk must not keep ranks from being stopped. Only their end is kept from users.
+        if is_stored || self.saving.is_failing() || self.outcome.stop_cause().is_some() {
             self.send_orders(context);
         }
         // A job that has left its nodes is shown as ended once they are clean.
@@ -124,6 +125,7 @@ impl Job {
                 keep_results: upload_failed && salvage.is_none(),
                 hurried: stop.skip_grace,
                 salvage,
+                cause: self.outcome.stop_cause(),
             }),
             suspended: self.client.is_suspended(),
             is_stored: self.is_stored(),

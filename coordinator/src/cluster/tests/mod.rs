@@ -37,6 +37,8 @@ struct Rig {
     disk: Result<(), String>,
     /// The disk has only its reserve left.
     is_full: bool,
+    /// No write of a job ends.
+    is_stalled: bool,
     orders: Vec<(String, order::Kind)>,
     ended: HashMap<JobId, pb::JobStatus>,
     rejected: Vec<JobId>,
@@ -55,12 +57,13 @@ impl Rig {
         );
         let (orders, ended, rejected, jobs, bytes_written, node_answers) = Default::default();
         let (now, disk) = (Time(0), Ok(()));
-        let is_full = false;
+        let (is_full, is_stalled) = (false, false);
         let mut rig = Self {
             cluster,
             now,
             disk,
             is_full,
+            is_stalled,
             orders,
             ended,
             rejected,
@@ -80,6 +83,7 @@ impl Rig {
     fn drain(&mut self) {
         for effect in self.cluster.drain_effects(self.now) {
             match effect {
+                Effect::Save(..) if self.is_stalled => {}
                 Effect::Save(job, record) if self.is_full && record.begins_work() => {
                     self.send(Event::Saved(job, Err("disk full".into())));
                 }

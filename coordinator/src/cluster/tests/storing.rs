@@ -31,6 +31,41 @@ fn a_broken_disk_refuses_new_jobs_and_stops_old_ones_but_shows_no_end() {
 }
 
 #[test]
+fn ranks_are_stopped_while_the_disk_is_still_taking_the_cause() {
+    let kill = |rig: &mut Rig, id| rig.kill(id, "");
+    let fail = |rig: &mut Rig, id| rig.fail(1, id, 3);
+    for (end, reason, exit_code) in
+        [(kill as fn(&mut Rig, AttemptId), Reason::Killed, 143), (fail, Reason::RankExit, 3)]
+    {
+        let mut rig = Rig::new(2);
+        let id = rig.submit(spec(2, |_| ()));
+        rig.is_stalled = true;
+        end(&mut rig, id);
+        let Some((node, order::Kind::Stop(stop))) = rig.orders.pop() else { panic!("no stop") };
+        let cause = pb::StopCause { reason: reason.into(), exit_code };
+        assert_eq!((node.as_str(), stop.cause), ("n2", Some(cause)));
+        assert_eq!(rig.cluster.summary(id.job).unwrap().verdict, None);
+    }
+}
+
+#[test]
+fn a_cause_that_was_never_stored_is_learnt_from_a_stopped_share() {
+    let cause = pb::StopCause { reason: Reason::RankExit.into(), exit_code: 3 };
+    let stop = pb::Stop { signal: Signal::TERM.number(), cause: Some(cause), ..Default::default() };
+    // The message comes back only with the failure that was the cause.
+    for (other_code, message) in [(3, "exited"), (4, "lost the details")] {
+        let mut rig = Rig::new(2);
+        let id = rig.submit(spec(2, |_| ()));
+        rig.report(2, id, ShareState::ErrorFinished, |it| {
+            (it.stopped, it.stop) = (true, Some(stop))
+        });
+        rig.fail(1, id, other_code);
+        assert_eq!(rig.verdict(id), (Reason::RankExit, 3));
+        assert!(rig.ended[&id.job].verdict.as_ref().unwrap().message.ends_with(message));
+    }
+}
+
+#[test]
 fn a_published_name_is_answered_only_once_it_is_stored() {
     let mut rig = Rig::new(1);
     let id = rig.submit(spec(1, |_| ()));

@@ -16,10 +16,12 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{OnceLock, mpsc};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::task::Poll;
+use std::thread::ThreadId;
 use std::time::Duration;
 
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep};
 
@@ -30,6 +32,8 @@ const MAX_BLOCKING: usize = 512;
 /// How long blocking work waits for the kernel to allow a thread, as at a limit on pids.
 const THREAD_TIMEOUT: Duration = Duration::from_secs(3);
 const THREAD_RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// How long a thread waits for more blocking work before it ends.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long the last message may wait for a stalled stderr. SIGALRM then ends the process.
 const LAST_MESSAGE_SECONDS: u32 = 5;
 
@@ -121,7 +125,13 @@ pub async fn catch<T>(work: impl Future<Output = T>) -> Result<T, TaskError> {
     .await
 }
 
-/// Runs work that may block on a thread of its own, and waits for its result. Once the work has
+/// Runs a future in the caller's task, and polls it only when it has itself been woken. Use it for the quiet
+/// branches of a `select!` that has a busy one.
+pub async fn when_woken<T>(future: impl Future<Output = T>) -> T {
+    FuturesUnordered::from_iter([future]).select_next_some().await
+}
+
+/// Runs work that may block on another thread, and waits for its result. Once the work has
 /// begun, it carries on even if the caller stops waiting.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
@@ -155,25 +165,46 @@ pub async fn lookup_host(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     blocking(move || name.to_socket_addrs().map(Iterator::collect)).await?
 }
 
-/// A thread that waits for one piece of work. It is started first, so that a failure to start it
+/// A thread that waits for one piece of work. It is found or started first, so that a failure to start it
 /// does not use the work up.
-struct Worker(mpsc::SyncSender<Box<dyn FnOnce() + Send>>);
+struct Worker(mpsc::SyncSender<Work>);
+
+type Work = Box<dyn FnOnce() + Send>;
 
 impl Worker {
     async fn start() -> Result<Self, TaskError> {
         let deadline = Instant::now() + THREAD_TIMEOUT;
         loop {
-            let (sender, given) = mpsc::sync_channel::<Box<dyn FnOnce() + Send>>(1);
-            let serve = move || {
-                if let Ok(work) = given.recv() {
-                    work();
-                }
-            };
-            match thread("blocking", serve) {
+            if let Some((_, idle)) = Self::idle().pop() {
+                return Ok(idle);
+            }
+            let (sender, given) = mpsc::sync_channel(1);
+            match thread("blocking", move || Self::serve(given)) {
                 Ok(_) => return Ok(Self(sender)),
                 Err(error) if Instant::now() >= deadline => return Err(error),
                 Err(_) => sleep(THREAD_RETRY_PAUSE).await,
             }
+        }
+    }
+
+    /// Locks the list of threads that wait for more work.
+    fn idle() -> MutexGuard<'static, Vec<(ThreadId, Self)>> {
+        static IDLE: Mutex<Vec<(ThreadId, Worker)>> = Mutex::new(Vec::new());
+        IDLE.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Does one piece of work after another, until none has come for [`IDLE_TIMEOUT`].
+    fn serve(first: mpsc::Receiver<Work>) {
+        let (id, mut next) = (std::thread::current().id(), first.recv());
+        while let Ok(work) = next {
+            work();
+            let (sender, given) = mpsc::sync_channel(1);
+            Self::idle().push((id, Self(sender)));
+            next = given.recv_timeout(IDLE_TIMEOUT).or_else(|_| {
+                // This closes the channel, unless a caller has just taken it.
+                Self::idle().retain(|(other, _)| *other != id);
+                given.recv()
+            });
         }
     }
 
@@ -227,6 +258,20 @@ mod tests {
             _ => drop(catch(async { drop(spawn(async { panic!("two\nlines") })) }).await),
         }
         sleep(Duration::from_secs(90)).await;
+    }
+
+    #[tokio::test]
+    async fn blocking_work_shares_threads_and_never_waits_for_other_work() {
+        let mut threads = std::collections::HashSet::new();
+        while threads.insert(blocking(|| std::thread::current().id()).await.unwrap()) {
+            assert!(threads.len() < 10_000, "no thread was used twice");
+        }
+        let all_running = std::sync::Arc::new(std::sync::Barrier::new(8));
+        let meet = |barrier: std::sync::Arc<std::sync::Barrier>| {
+            blocking(move || barrier.wait().is_leader())
+        };
+        let met = futures_util::future::try_join_all(vec![all_running; 8].into_iter().map(meet));
+        assert_eq!(met.await.unwrap().into_iter().filter(|is_leader| *is_leader).count(), 1);
     }
 
     #[tokio::test]

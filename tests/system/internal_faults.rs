@@ -12,7 +12,7 @@ fn an_agent_that_cannot_start_a_thread_fails_the_job_and_stays_in_service() {
     cluster.adopt("n1", agent.start_resident());
     let admin = cluster.admin();
 
-    cgroup.limit_pids(Some(1));
+    cgroup.deny_threads();
     let outcome = admin.run("true").finish();
     outcome.ended().assert_is(125, "internal");
     assert_mentions(&outcome.stderr, &["node n1", "cannot start a thread"]);
@@ -31,7 +31,7 @@ fn an_agent_that_cannot_start_a_thread_still_cleans_up() {
     let mut run = admin.run("").sh("setsid sleep 600 & echo $PPID; wait").start();
     run.wait_for_output("\n", 1);
 
-    cgroup.limit_pids(Some(1));
+    cgroup.deny_threads();
     sandbox.command("sh -c").arg(format!("kill -KILL {}", run.stdout())).succeed();
     admin.assert_failed(&run.finish(), 125, "internal");
 }
@@ -43,7 +43,7 @@ fn a_coordinator_that_cannot_start_a_thread_fails_the_request_and_stays_in_servi
     let cluster = Cluster::start(cgroup.client(), Cluster::free_address(), "coordinator", "");
     let admin = sandbox.client().with_profile(cluster.admin_profile());
 
-    cgroup.limit_pids(Some(1));
+    cgroup.deny_threads();
     assert_mentions(admin.mpictl("status").finish().refusal(125), &["cannot start a thread"]);
     cgroup.limit_pids(None);
     assert_eq!(admin.json("status"), serde_json::json!([]));

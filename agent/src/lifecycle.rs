@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use futures_util::future::OptionFuture;
-use mpictl_common::task;
+use mpictl_common::task::{self, when_woken};
 use mpictl_common::transport::Route;
 use mpictl_proto::v1::{Container, Hello};
 
@@ -96,16 +96,16 @@ pub async fn run(
             Presence::start(link.route(), config.presence_timeout, link_watch.clone()).await;
         let name = link.name().clone();
         tokio::select! {
-            never = context.health.keep_checking(&name) => match never {},
+            never = when_woken(context.health.keep_checking(&name)) => match never {},
             outcome = link.keep_connected(&mut shares, config.give_up_after) => outcome,
             Some(never) = OptionFuture::from(presence.map(Presence::watch)) => match never {},
         }
     };
     let outcome = tokio::select! {
         biased;
-        () = shutdown => Ok(()),
+        () = when_woken(shutdown) => Ok(()),
         outcome = serve => outcome,
-        never = link_watch.send_beats() => match never {},
+        never = when_woken(link_watch.send_beats()) => match never {},
     };
     context.spare.kill().await;
     let removed = matches!(&outcome, Err(AgentError::Refused(error)) if error.is_revoked());

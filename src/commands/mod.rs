@@ -160,7 +160,8 @@ impl Cli {
             Command::Coordinator(_) => Builder::new_multi_thread(),
             _ => Builder::new_current_thread(),
         };
-        block_on(builder, self.command.execute(Profiles::new(self.profile)))
+        // The future is large, and each move of it would touch new pages of the stack.
+        block_on(builder, Box::pin(self.command.execute(Profiles::new(self.profile))))
     }
 }
 

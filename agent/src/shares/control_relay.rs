@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use futures_util::StreamExt;
 use mpictl_common::states::State;
+use mpictl_common::task::when_woken;
 use mpictl_proto::v1::to_shepherd::Message;
 use mpictl_proto::v1::{self as pb, Reason, Verdict, news, order};
 use mpictl_shepherd::frame::Codec;
@@ -72,9 +73,9 @@ pub async fn run(
     };
     tokio::select! {
         biased;
-        () = write => {}
+        () = when_woken(write) => {}
         () = forward_news(share, reader, lost, watchdog) => {}
-        () = watchdog.hung(&share.mailbox) => {
+        () = when_woken(watchdog.hung(&share.mailbox)) => {
             tracing::warn!(share = %share.id, "the shepherd does not answer, and will be killed");
         }
     }

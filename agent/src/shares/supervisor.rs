@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mpictl_common::ids::{AttemptId, NodeName};
-use mpictl_common::task::{self, TaskError};
+use mpictl_common::task::{self, TaskError, when_woken};
 use mpictl_common::{capability, verdict};
 use mpictl_proto::v1::{self as pb, Verdict, news};
 use mpictl_shepherd::frame;
@@ -319,15 +319,23 @@ impl ShareSupervisor {
             resources.remove_job_dir_if_empty();
             sleep(EXIT_TIMEOUT).await;
         };
+        let streams =
+            on_each_link(&self.link_watch, |link| stream_relay::run(self.id, &socket, link));
         let relay_until_exit = async {
+            let others = async {
+                tokio::select! {
+                    biased;
+                    () = shepherd.exit() => EXIT_TIMEOUT,
+                    () = overdue => Duration::ZERO,
+                    never = streams => match never {},
+                    never = exec_relay::run(self, &socket) => match never {},
+                    never = file_relay::run(self.id, &socket, &self.link_watch), if has_files => match never {},
+                }
+            };
             let exit_timeout = tokio::select! {
                 biased;
                 () = control_relay::run(self, control, setup, &watchdog, &mut lost) => EXIT_TIMEOUT,
-                () = shepherd.exit() => EXIT_TIMEOUT,
-                () = overdue => Duration::ZERO,
-                never = on_each_link(&self.link_watch, |link| stream_relay::run(self.id, &socket, link)) => match never {},
-                never = exec_relay::run(self, &socket) => match never {},
-                never = file_relay::run(self.id, &socket, &self.link_watch), if has_files => match never {},
+                exit_timeout = when_woken(others) => exit_timeout,
             };
             timeout(exit_timeout, shepherd.exit()).await.is_ok()
         };
@@ -340,7 +348,7 @@ impl ShareSupervisor {
         let exited = tokio::select! {
             biased;
             exited = relay_until_exit => exited,
-            () = stuck => {
+            () = when_woken(stuck) => {
                 lost.get_or_insert_with(|| verdict::node_lost(node, STUCK_SHEPHERD));
                 false
             }

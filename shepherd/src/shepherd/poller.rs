@@ -27,6 +27,8 @@ pub enum PollToken {
     Wake,
     /// A rank's PMI socket, by slot.
     Pmi(usize),
+    /// The poller of all the ranks' output streams.
+    Output,
     /// A rank's output pipe, by its index among the streams.
     Pipe(usize),
     /// The loopback port that ranks connect to for PMIx.
@@ -46,6 +48,7 @@ impl PollToken {
             Self::Pmi(slot) => (4, slot),
             Self::Pipe(index) => (5, index),
             Self::Wake => (6, 0),
+            Self::Output => (7, 0),
             Self::PmixPort => (16, 0),
             Self::Sidecar => (17, 0),
             Self::Relay(number) => (18, number),
@@ -62,6 +65,7 @@ impl PollToken {
             3 => Self::Signals,
             4 => Self::Pmi(index),
             5 => Self::Pipe(index),
+            7 => Self::Output,
             16 => Self::PmixPort,
             17 => Self::Sidecar,
             18 => Self::Relay(index),

@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::{mem, ptr};
+use std::ptr;
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -23,7 +23,9 @@ pub(super) const SHELL: &CStr = c"/bin/sh";
 const STACK_BYTES: usize = 64 << 10;
 
 #[repr(align(16))]
-struct Stack(mem::MaybeUninit<[u8; STACK_BYTES]>);
+struct Stack {
+    _bytes: [u8; STACK_BYTES],
+}
 
 /// Everything that the child needs, made in advance, and the fields in which it reports.
 pub(super) struct ExecPlan<'a> {
@@ -44,8 +46,9 @@ pub(super) struct ExecPlan<'a> {
 
 /// Starts the child, and returns once it has passed `exec` or exited.
 pub(super) fn launch(plan: &mut ExecPlan<'_>) -> Result<Pid, Errno> {
-    let mut stack = Stack(mem::MaybeUninit::uninit());
-    let top = stack.0.as_mut_ptr().wrapping_add(1).cast();
+    // On our own stack every page of it would be touched, and the child uses few.
+    let mut stack = Box::<Stack>::new_uninit();
+    let top = stack.as_mut_ptr().wrapping_add(1).cast();
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
     // SAFETY: CLONE_VFORK suspends this thread for as long as the child uses the stack and the
     // plan, so both outlive that use and have a single user.

@@ -141,6 +141,7 @@ impl Driver {
             for &token in &tokens {
                 match token {
                     PollToken::Signals => signalled = true,
+                    PollToken::Output => self.output.mark_ready(),
                     PollToken::Pmi(slot) => self.pmi.serve(slot)?,
                     PollToken::PmixPort | PollToken::Sidecar | PollToken::Relay(_) => {
                         self.pmix.mark_ready(token)

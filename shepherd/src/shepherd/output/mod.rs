@@ -65,6 +65,8 @@ pub struct RankOutput {
     terminals: usize,
     /// The streams to read, in turn. Any that are left after a pump are waiting for room.
     read_queue: VecDeque<usize>,
+    /// Whether `outer` has said that a stream is ready, since `channels` was last asked which.
+    is_ready: bool,
     paused: bool,
     /// Whether something has been read since [`Self::take_activity`].
     has_read: bool,
@@ -81,7 +83,7 @@ impl RankOutput {
     /// Starts with no streams. `has_other_ranks` says that the job has more than one rank.
     pub fn new(window_bytes: usize, has_other_ranks: bool, outer: &Rc<Poller>) -> io::Result<Self> {
         let channels = Poller::new()?;
-        outer.add(&channels, PollToken::Wake, READ)?;
+        outer.add(&channels, PollToken::Output, READ)?;
         let blocks = (window_bytes / 2).clamp(STDIO_BLOCK, MAX_LINE_BYTES) / STDIO_BLOCK;
         Ok(Self {
             outer: Rc::clone(outer),
@@ -90,6 +92,7 @@ impl RankOutput {
             open: 0,
             terminals: 0,
             read_queue: VecDeque::new(),
+            is_ready: false,
             paused: false,
             has_read: false,
             timers: BTreeSet::new(),
@@ -174,12 +177,19 @@ impl RankOutput {
         self.open == 0 && self.window.is_empty() && is_logged()
     }
 
+    /// Notes that the main poller has reported [`PollToken::Output`].
+    pub fn mark_ready(&mut self) {
+        self.is_ready = true;
+    }
+
     /// Moves what it can from the streams to the window.
     pub fn pump(&mut self, now: Duration) -> io::Result<()> {
         if self.open > 0 && self.read_queue.front().is_none_or(|index| self.has_room(*index)) {
-            for token in self.channels.ready(false)? {
-                if let PollToken::Pipe(index) = token {
-                    self.enqueue(index);
+            if std::mem::take(&mut self.is_ready) || self.paused {
+                for token in self.channels.ready(false)? {
+                    if let PollToken::Pipe(index) = token {
+                        self.enqueue(index);
+                    }
                 }
             }
             while let Some(&(due, index)) = self.timers.first()
@@ -199,7 +209,7 @@ impl RankOutput {
         if self.paused == self.read_queue.is_empty() {
             self.paused = !self.paused;
             let interest = if self.paused { EpollFlags::empty() } else { READ };
-            self.outer.change(&self.channels, PollToken::Wake, interest)?;
+            self.outer.change(&self.channels, PollToken::Output, interest)?;
         }
         Ok(())
     }
@@ -309,6 +319,7 @@ mod tests {
 
     /// Pumps once and acknowledges the pieces, each given with its rank.
     fn exchange(output: &mut RankOutput, now: Duration) -> Vec<(u32, Vec<u8>)> {
+        output.mark_ready();
         output.pump(now).unwrap();
         let batches: Vec<_> = std::iter::from_fn(|| output.window.next_to_send()).collect();
         output.window.delivered(u64::MAX);

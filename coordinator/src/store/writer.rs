@@ -20,11 +20,6 @@ const ERASE_WHEN_QUIET: Duration = Duration::from_millis(100);
 /// Under steady load, the write-ahead log is emptied this often.
 const ERASE_AT_LEAST: Duration = Duration::from_secs(5);
 
-/// After a commit of this many writes, the next waits as long as that one took, up to the limit. Under load more
-/// writes then share each commit, and a single job never waits.
-const BUSY_WRITES: usize = 3;
-const LONGEST_GATHERING: Duration = Duration::from_millis(10);
-
 /// Why new work is refused while the reserve is in use.
 const DISK_FULL: &str = "its disk is full";
 /// Why a job is refused whose request has made a job before.
@@ -72,14 +67,10 @@ pub fn start(
                         unerased_since.get_or_insert_with(Instant::now);
                     }
                     let asked: Vec<_> = batch.iter().filter_map(Write::job_to_look_up).collect();
-                    let (began, is_busy) = (Instant::now(), batch.len() >= BUSY_WRITES);
                     let mut outcomes = commit_what_fits(&db, &mut reserve, batch);
                     outcomes.extend(asked.into_iter().map(|job| look_up_end(&db, job)));
                     log_failures(&outcomes, &mut failing);
                     report(outcomes);
-                    if is_busy {
-                        std::thread::sleep(began.elapsed().min(LONGEST_GATHERING));
-                    }
                     false
                 }
             };

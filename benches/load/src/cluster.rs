@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use mpictl_common::task;
 use mpictl_common::transport::{Route, Transport};
 use mpictl_common::trust::{Credentials, JoinToken};
 use tempfile::TempDir;
@@ -137,19 +138,22 @@ impl Cluster {
 
     /// Runs an mpictl command, and returns its output if it succeeds.
     pub async fn output_of(&self, words: &str) -> Result<String> {
-        let output = self.command(words).output().await?;
-        match output.status.success() {
-            true => Ok(String::from_utf8(output.stdout)?),
-            false => {
-                Err(format!("mpictl {words}: {}", String::from_utf8_lossy(&output.stderr)).into())
-            }
-        }
+        text_of(words, self.command(words).output().await?)
     }
 
     /// Runs an mpictl command, and returns how many seconds it took.
     pub async fn time(&self, words: &str) -> Result<f64> {
-        let start = Instant::now();
-        self.output_of(words).await.map(|_| start.elapsed().as_secs_f64())
+        task::blocking(self.timer(words)).await?
+    }
+
+    /// Returns a function that does the same, and blocks. A task would hear of the command's end only after
+    /// thousands of simulated agents have had their turn.
+    pub fn timer(&self, words: &str) -> impl FnMut() -> Result<f64> + use<> {
+        let (mut command, words) = (self.command(words).into_std(), words.to_owned());
+        move || {
+            let start = Instant::now();
+            text_of(&words, command.output()?).map(|_| start.elapsed().as_secs_f64())
+        }
     }
 
     fn daemon(&self, words: &str) -> Result<Command> {
@@ -158,6 +162,13 @@ impl Cluster {
             fs::File::options().append(true).create(true).open(self.home.path().join("log"))?,
         );
         Ok(command)
+    }
+}
+
+fn text_of(words: &str, output: std::process::Output) -> Result<String> {
+    match output.status.success() {
+        true => Ok(String::from_utf8(output.stdout)?),
+        false => Err(format!("mpictl {words}: {}", String::from_utf8_lossy(&output.stderr)).into()),
     }
 }
 

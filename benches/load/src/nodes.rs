@@ -1,11 +1,12 @@
 //! Measures the figures that need many nodes, with simulated agents.
 
-use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use mpictl_common::task;
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
@@ -15,6 +16,7 @@ use crate::{Result, table};
 
 const IDLE: Duration = Duration::from_secs(12);
 const RUNS: usize = 5;
+const STATUS_PAUSE: Duration = Duration::from_millis(20);
 
 pub async fn enrolment(mpictl: &Path) -> Result<()> {
     table(
@@ -51,32 +53,38 @@ fn random_contributions(bytes: usize) -> Vec<Bytes> {
 }
 
 pub async fn launch(mpictl: &Path) -> Result<()> {
-    let columns = ["Agents", "Ranks", "Submission to exit", "Slowest `status`", "Peak memory"];
+    let columns =
+        ["Agents", "Ranks", "Submission to exit", "Median `status`", "Slowest", "Peak memory"];
     table("Simulated agents: a job through one barrier of 100 bytes a node", &columns);
     let (cluster, mut agents) = (Cluster::start(mpictl).await?, SimulatedAgents::default());
     agents.contribute(random_contributions(100));
     for size in [16, 102, 256, 1024, 2048, 4096] {
         agents.grow_to(&cluster, size).await?;
         cluster.coordinator().reset_peak()?;
-        let (mut times, mut slowest, words) = (Vec::new(), 0.0f64, job(size));
+        let (mut times, mut answers, words) = (Vec::new(), Vec::new(), job(size));
         for _ in 0..RUNS {
-            let has_ended = Cell::new(false);
-            let run = async { (cluster.time(&words).await, has_ended.set(true)).0 };
-            let watch = async {
-                while !has_ended.get() {
-                    slowest = slowest.max(cluster.time("status").await?);
-                    sleep(Duration::from_millis(20)).await;
+            let (running, ended) = mpsc::channel::<()>();
+            let run = async { (cluster.time(&words).await, drop(running)).0 };
+            let mut time_status = cluster.timer("status");
+            let watch = task::blocking(move || {
+                let mut times = vec![time_status()?];
+                while ended.recv_timeout(STATUS_PAUSE) == Err(RecvTimeoutError::Timeout) {
+                    times.push(time_status()?);
                 }
-                Ok(())
-            };
-            times.push(tokio::try_join!(run, watch)?.0);
+                Result::Ok(times)
+            });
+            let (time, answered) = tokio::join!(run, watch);
+            times.push(time?);
+            answers.extend(answered??);
         }
+        answers.sort_by(f64::total_cmp);
         times.sort_by(f64::total_cmp);
         let (ranks, peak) = (size as u32 * CORES, cluster.coordinator().peak()?);
         println!(
-            "| {size} | {ranks} | {:.0} ms | {:.0} ms | {peak:.0} MB |",
+            "| {size} | {ranks} | {:.0} ms | {:.0} ms | {:.0} ms | {peak:.0} MB |",
             times[RUNS / 2] * 1e3,
-            slowest * 1e3
+            answers[answers.len() / 2] * 1e3,
+            answers[answers.len() - 1] * 1e3
         );
     }
     Ok(())

@@ -3,15 +3,16 @@
 //! The engine knows only live jobs. A job that has ended must be looked for in the store.
 
 use std::collections::HashSet;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use mpictl_common::demand::{Roster, Wanted};
 use mpictl_common::files::Digest;
 use mpictl_common::ids::{AttemptId, JobId, NodeName, ProcessId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
+use mpictl_common::task;
 use mpictl_proto::v1 as pb;
-use tokio::sync::{Mutex, mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::commands::{
@@ -19,7 +20,7 @@ use super::commands::{
 };
 use super::job_watchers::{AttachmentId, SaveReceipt};
 use super::node_links::{LinkId, NodeLink};
-use super::{Engine, MAX_QUEUED_COMMANDS};
+use super::{Engine, MAX_QUEUED_COMMANDS, lock};
 use crate::cluster::{
     ClientChange, ExecRefusal, Hello, JobQuery, LiveUsage, ProviderNews, Refusal, Rules,
     RunningJob, Time,
@@ -27,7 +28,7 @@ use crate::cluster::{
 use crate::metrics::MetricsSnapshot;
 use crate::store::WriteOutcome;
 
-/// The engine's task has ended. That happens only when the runtime stops.
+/// The engine's task has ended. That happens only when the runtime stops, or the coordinator steps down.
 #[derive(Debug, thiserror::Error)]
 #[error("the coordinator is shutting down")]
 pub struct EngineStopped;
@@ -311,12 +312,20 @@ impl EngineHandle {
         answer.await.map_err(|_| EngineStopped)
     }
 
-    /// Runs a command that only shows a user something, on the caller's task. The engine's own task may be waiting
+    /// Runs a command that only shows a user something, without queueing it. The engine's own task may be waiting
     /// for its turn behind those of thousands of nodes.
     async fn ask<T>(&self, question: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
         let (reply, answer) = oneshot::channel();
         let engine = self.engine.get().and_then(Weak::upgrade).ok_or(EngineStopped)?;
-        engine.lock().await.run_batch([question(reply)]).await;
+        let mut question = Some(question(reply));
+        let at_once = engine.try_lock().ok().map(|mut engine| engine.run_batch(question.take()));
+        match at_once {
+            Some(asked) => asked?,
+            None => {
+                let ask = move || lock(&engine).run_batch(question);
+                task::blocking_or_inline(ask).await.unwrap_or_else(|bug| task::fatal(bug))?;
+            }
+        }
         answer.await.map_err(|_| EngineStopped)
     }
 }

@@ -16,14 +16,14 @@ mod job_watchers;
 mod node_links;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures_util::future::OptionFuture;
 use mpictl_common::demand::Wanted;
 use mpictl_common::ids::{AttemptId, JobId, NodeName};
 use mpictl_common::task;
 use mpictl_proto::v1 as pb;
-use tokio::sync::{Mutex, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 
 use self::commands::Command;
@@ -124,17 +124,26 @@ impl Engine {
 
     /// Runs commands and wakes the cluster at its deadlines, until every handle is dropped.
     async fn run(engine: Arc<Mutex<Self>>, mut inbox: Inbox) {
-        let (mut commands, mut wake) = (Vec::new(), engine.lock().await.next_wake());
+        let (mut commands, mut wake) = (Vec::new(), lock(&engine).next_wake());
         loop {
             tokio::select! {
                 count = inbox.commands.recv_many(&mut commands, MAX_QUEUED_COMMANDS) => if count == 0 { return },
                 Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}
             }
-            let mut engine = engine.lock().await;
-            engine.run_batch(commands.drain(..)).await;
-            engine.drain_effects();
-            wake = engine.next_wake();
+            let Ok(next) = lock(&engine).take_turn(commands.drain(..)) else { break };
+            wake = next;
         }
+        std::future::pending().await
+    }
+
+    /// Runs commands and carries out their effects. Returns when the cluster must next be woken.
+    fn take_turn(
+        &mut self,
+        commands: impl IntoIterator<Item = Command>,
+    ) -> Result<Option<Instant>, EngineStopped> {
+        self.run_batch(commands)?;
+        self.drain_effects();
+        Ok(self.next_wake())
     }
 
     fn next_wake(&self) -> Option<Instant> {
@@ -142,15 +151,17 @@ impl Engine {
     }
 
     /// Runs commands. Their effects are left for the engine's task.
-    async fn run_batch(&mut self, commands: impl IntoIterator<Item = Command>) {
+    fn run_batch(
+        &mut self,
+        commands: impl IntoIterator<Item = Command>,
+    ) -> Result<(), EngineStopped> {
         // A coordinator that may have been replaced must renew no lease. Its process is about to step down.
         if self.store.database().is_some_and(|database| !database.is_ours()) {
-            return std::future::pending().await;
+            return Err(EngineStopped);
         }
         self.due = self.cluster.next_deadline();
-        for command in commands {
-            self.execute(command);
-        }
+        commands.into_iter().for_each(|command| self.execute(command));
+        Ok(())
     }
 
     /// Gives the cluster one event, at the present time.
@@ -190,4 +201,10 @@ impl Engine {
             self.apply(Event::LinkDown(node.clone()));
         }
     }
+}
+
+/// Locks the engine. A lock that tasks queue for would be handed to the engine's task while that waits for its turn
+/// behind those of thousands of nodes, and every question would wait with it.
+fn lock(engine: &Mutex<Engine>) -> MutexGuard<'_, Engine> {
+    engine.lock().unwrap_or_else(PoisonError::into_inner)
 }

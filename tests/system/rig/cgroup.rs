@@ -96,6 +96,18 @@ impl<'a> TestCgroup<'a> {
         fs::write(files.find(|file| file.exists()).unwrap(), most).unwrap();
     }
 
+    /// Allows no new thread, and waits until those that were kept for more work have ended.
+    pub fn deny_threads(&self) {
+        self.limit_pids(Some(1));
+        let tasks = |pid| fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let is_kept = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name == "blocking\n")
+        };
+        wait_until("idle threads to end", || {
+            !self.processes().into_iter().flat_map(tasks).any(is_kept)
+        });
+    }
+
     /// Lets a user make groups beneath the cgroup.
     pub fn delegate(&self, user: &str) {
         for group in &self.groups {

@@ -1,30 +1,30 @@
 //! The options of `mpictl run`, and how they become a checked [`Launch`].
 
+mod limits;
 mod locales;
 mod node_count;
 mod programs;
 mod queueing;
+mod timing;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::time::Duration;
 
 use bytes::Bytes;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, ValueEnum, value_parser};
+use clap::{Args, Parser, value_parser};
 use mpictl_common::process_settings;
-use mpictl_common::signal::Signal;
 use mpictl_common::spec::{MAX_RANKS, Spec};
-use mpictl_common::units::{Size, millis, parse_duration};
 use mpictl_proto::v1 as pb;
 use mpictl_providers::Submitter;
-use mpictl_storage::Uri;
 
+use self::limits::Limits;
 use self::node_count::NodeCount;
 use self::programs::NamedHosts;
 use self::queueing::Queueing;
+use self::timing::Timing;
 use super::Launch;
 use super::environment::{self, Assignment};
 use super::leaving::OnDisconnect;
@@ -156,95 +156,6 @@ struct Surroundings {
     on_disconnect: OnDisconnect,
 }
 
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Time and restarts")]
-struct Timing {
-    /// End the job this long after it first runs, with exit code 124
-    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
-    timeout: Option<Duration>,
-    /// When the timeout passes, first say where each rank is
-    #[arg(long, requires = "timeout")]
-    stacks_on_timeout: bool,
-    /// Fail an attempt in which no rank writes anything for this long, with exit code 124
-    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
-    stall_timeout: Option<Duration>,
-    /// Time between asking ranks to stop and SIGKILL
-    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "10s")]
-    grace: Duration,
-    /// The longest wait for nodes, including ones that have not joined yet
-    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
-    queue_timeout: Option<Duration>,
-    /// The longest time from placement until every rank has started
-    #[arg(long, value_name = "DUR", value_parser = parse_duration, default_value = "5m")]
-    start_timeout: Duration,
-    /// How many more attempts may follow the first
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    restarts: u32,
-    /// Which failures lead to another attempt; --torch makes the default any
-    #[arg(long, value_name = "CAUSE", ignore_case = true, default_value = "node-loss")]
-    #[arg(default_value_if("torch", "true", "any"))]
-    restart_on: RestartOn,
-    /// Stop an attempt of --nodes MIN:MAX that has run this long and could be larger, and restart it larger
-    #[arg(long, value_name = "DUR", value_parser = parse_duration)]
-    grow_after: Option<Duration>,
-    /// What happens when a rank dies or a node is lost
-    #[arg(long, value_name = "ACTION", ignore_case = true, default_value = "abort")]
-    on_rank_failure: OnRankFailure,
-    /// With --on-rank-failure continue, fail when fewer ranks are left [default: 1]
-    #[arg(long, value_name = "N", value_parser = rank_count())]
-    min_ranks: Option<u32>,
-    /// Send this instead of SIGTERM when the timeout passes, or before the job grows
-    #[arg(long, value_name = "SIG")]
-    checkpoint_signal: Option<Signal>,
-    /// A directory that outlives attempts, given to ranks as MPICTL_CHECKPOINT_DIR; for a URI, each
-    /// node has a copy that is saved to it
-    #[arg(long, value_name = "DIR|URI", value_parser = OsStringValueParser::new().try_map(path_or_uri))]
-    checkpoint_dir: Option<Uri>,
-}
-
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Limits for each rank")]
-struct Limits {
-    /// Memory, such as 512M or 4G
-    #[arg(long, value_name = "SIZE")]
-    mem_per_rank: Option<Size>,
-    /// Logical CPUs, and the default of OMP_NUM_THREADS
-    #[arg(long, value_name = "N")]
-    cpus_per_rank: Option<u32>,
-    /// Processes and threads
-    #[arg(long, value_name = "N")]
-    pids_per_rank: Option<u32>,
-    /// GPUs, named in CUDA_VISIBLE_DEVICES or its like for the node's vendor
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    gpus_per_rank: u32,
-    /// Use only nodes that enforce limits with cgroups
-    #[arg(long)]
-    require_limits: bool,
-    /// Keep each rank on CPUs of its own
-    #[arg(long, value_name = "UNIT", ignore_case = true, default_value = "none")]
-    bind_to: BindTo,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum RestartOn {
-    NodeLoss,
-    Any,
-}
-
-#[derive(Debug, Clone, Copy, ValueEnum)]
-enum OnRankFailure {
-    Abort,
-    Continue,
-}
-
-#[derive(Debug, Clone, Copy, ValueEnum)]
-enum BindTo {
-    None,
-    Core,
-    Socket,
-    Numa,
-}
-
 #[derive(Debug, Clone, Copy)]
 struct Stdin(Option<u32>);
 
@@ -258,11 +169,6 @@ impl FromStr for Stdin {
             Err(_) => Err("write a rank's number, or none"),
         }
     }
-}
-
-/// Parses a URI, or a path that need not be UTF-8.
-fn path_or_uri(text: OsString) -> Result<Uri, String> {
-    text.to_str().map_or_else(|| Ok(Uri::local(&text)), super::files::parse_uri)
 }
 
 /// Returns the parser for a path on a host, which refuses a URI.
@@ -336,7 +242,6 @@ impl Options {
         if let Some(term) = std::env::var("TERM").ok().filter(|_| surroundings.pty) {
             environment::set_default(&mut env, "TERM", term);
         }
-        let saved_to = timing.checkpoint_dir.as_ref().filter(|uri| uri.is_reached_by_nodes());
         let ranks: u64 = apps.iter().map(|app| u64::from(app.ranks)).sum();
         Ok(pb::JobSpec {
             queueing: self
@@ -352,25 +257,8 @@ impl Options {
             env,
             layout: Some(layout),
             limits: Some(limits.message()),
-            timing: Some(pb::Timing {
-                timeout_ms: timing.timeout.map(millis),
-                grace_ms: millis(timing.grace),
-                // No further node can join this machine.
-                queue_timeout_ms: timing
-                    .queue_timeout
-                    .filter(|_| !place.is_this_machine())
-                    .map(millis),
-                start_timeout_ms: millis(timing.start_timeout),
-                stacks_on_timeout: timing.stacks_on_timeout,
-                stall_timeout_ms: timing.stall_timeout.map(millis),
-            }),
-            restart: Some(pb::RestartPolicy {
-                restarts: timing.restarts,
-                on_any_failure: timing.restart_on == RestartOn::Any,
-                checkpoint_signal: timing.checkpoint_signal.map(Signal::number),
-                checkpoint_dir: absolute(timing.checkpoint_dir.as_ref().and_then(Uri::local_path))?,
-                grow_after_ms: timing.grow_after.map(millis),
-            }),
+            timing: Some(timing.message(place)),
+            restart: Some(timing.restart_policy()?),
             min_ranks: timing.min_ranks()?,
             stdin_rank: surroundings.stdin_rank(self.queueing.is_array())?,
             stdout: stdout::choice(surroundings.stdout).into(),
@@ -379,7 +267,8 @@ impl Options {
             detached: surroundings.detach,
             detach_on_disconnect: surroundings.on_disconnect == OnDisconnect::Detach,
             pty: surroundings.pty.then(terminal::size),
-            files: saved_to
+            files: timing
+                .checkpoint_storage()
                 .map(|uri| pb::JobFiles { checkpoints: uri.to_string(), ..Default::default() }),
             storage_env: Vec::new(),
         })
@@ -425,38 +314,6 @@ impl Surroundings {
             }
             (Some(Stdin(rank)), _) => Ok(rank),
             (None, detach) => Ok((!detach && !is_array).then_some(0)),
-        }
-    }
-}
-
-impl Timing {
-    fn min_ranks(&self) -> Result<Option<u32>, Failure> {
-        match (self.on_rank_failure, self.min_ranks) {
-            (OnRankFailure::Continue, fewest) => Ok(Some(fewest.unwrap_or(1))),
-            (OnRankFailure::Abort, None) => Ok(None),
-            (OnRankFailure::Abort, Some(_)) => {
-                Err(Failure::usage("--min-ranks needs --on-rank-failure continue"))
-            }
-        }
-    }
-}
-
-impl Limits {
-    fn message(&self) -> pb::RankLimits {
-        let binding = match self.bind_to {
-            BindTo::None => pb::Binding::None,
-            BindTo::Core => pb::Binding::Core,
-            BindTo::Socket => pb::Binding::Socket,
-            BindTo::Numa => pb::Binding::Numa,
-        };
-        pb::RankLimits {
-            memory_bytes: self.mem_per_rank.map(|size| size.0),
-            cpus: self.cpus_per_rank,
-            pids: self.pids_per_rank,
-            require_cgroups: self.require_limits,
-            gpus: self.gpus_per_rank,
-            binding: binding.into(),
-            rotation: None,
         }
     }
 }

@@ -93,6 +93,7 @@ pub struct RankUsage {
 
 /// Something that the driver must do.
 #[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "only a few exist at a time")]
 pub enum Effect {
     /// Send this to the agent. It may be dropped while there is no connection.
     Send(news::Kind),

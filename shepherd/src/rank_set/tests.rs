@@ -1,7 +1,9 @@
 use std::collections::BTreeMap;
 
 use mpictl_common::collective;
-use mpictl_proto::v1::{RankState, Reason};
+use mpictl_common::signal::Signal;
+use mpictl_proto::v1::{RankState, Reason, order};
+use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -2,19 +2,20 @@
 //! [`Fault`]. This module alone decides the verdict, whether the ranks are stopped, and whether the
 //! job restarts.
 
-use std::time::Duration;
+mod fault;
+#[cfg(test)]
+mod tests;
 
-use mpictl_common::ids::UserName;
 use mpictl_common::signal::{Signal, SignalError};
 use mpictl_common::spec::{MAX_GROWTHS, MAX_MOVES, Spec};
 use mpictl_common::units::count;
 use mpictl_common::verdict;
 use mpictl_proto::v1::{self as pb, FailureKind, Reason, StoredMove};
 
+use self::fault::sanitised;
+pub use self::fault::{Fault, recalled_in, reported_in, shortened};
 use super::Time;
 
-/// Texts from a node are cut to this many characters.
-const MAX_TEXT_CHARS: usize = 2000;
 /// The message of a verdict that was learnt from [`Fault::Recalled`].
 const RECALLED: &str =
     "the job was stopped just before the coordinator restarted, which lost the details";
@@ -24,57 +25,6 @@ const RECALLED: &str =
 pub fn tolerated(spec: &Spec) -> impl Iterator<Item = FailureKind> {
     let deaths = spec.min_ranks().map(|_| FailureKind::RankEnded);
     [FailureKind::RankEndedAfterFinalize].into_iter().chain(deaths)
-}
-
-/// Something that went wrong for a job.
-pub enum Fault {
-    /// A node reported this.
-    Reported(FailureKind, pb::Verdict),
-    /// A node could not prepare its share, and the other nodes could hold the job.
-    Unprepared(pb::Verdict),
-    /// The fate of other jobs has decided this one's: its predecessors', its array's or its members'.
-    Inherited(pb::Verdict, Stop),
-    /// Ranks have died in a job that may go on without them, and this many are left.
-    Died {
-        verdict: pb::Verdict,
-        ranks_left: u32,
-    },
-    /// An elastic attempt that has run long enough could have more nodes.
-    TooSmall {
-        nodes: u32,
-        possible: u32,
-    },
-    /// The coordinator found that the attempt cannot go on: it does not fit, it is slow to start, it has
-    /// stalled, or one of its barriers can never end.
-    CannotProceed(pb::Verdict),
-    /// A node with a share of the attempt is lost. `was_silent_first` means that it had gone quiet
-    /// before any rank failed.
-    NodeLost {
-        verdict: pb::Verdict,
-        was_silent_first: bool,
-    },
-    /// A lost share has no lease that runs out, so its ranks may never end and no other attempt is safe.
-    RanksUnreachable(pb::Verdict),
-    /// A provider is about to take away a node with a share of the attempt.
-    Preempted(pb::Verdict),
-    /// The ranks that were left to finish have done so, and their shares wait to upload results.
-    NothingLeftToFinish,
-    /// A share was told to stop for this cause, and the coordinator restarted before that was stored.
-    Recalled(pb::StopCause, Stop),
-    /// The same, where the share does not know the cause either.
-    StoppedForLostCause,
-    /// The job's submission could not be stored.
-    NotStored(String),
-    ProviderFailed(pb::Verdict),
-    TimedOut(Duration),
-    /// The attached client has been silent for this long.
-    ClientLost(Duration),
-    Killed {
-        signal: Signal,
-        skip_grace: bool,
-        by: UserName,
-        request_id: String,
-    },
 }
 
 /// How the ranks are to be stopped.
@@ -456,133 +406,6 @@ pub fn series_of(attempt: u32, spec: &Spec) -> u32 {
     attempt.saturating_sub(1) / spec.most_attempts()
 }
 
-/// The failures in a share's report, in the order that they happened.
-pub fn reported_in(report: &pb::Report) -> impl Iterator<Item = Fault> {
-    // A kind from a later release reads as `Share`, which is never tolerated.
-    let listed = report.failures.iter().map(|failure| (failure.kind(), failure.verdict.clone()));
-    // A shepherd of protocol 1 sends no list, and tells only these two kinds apart.
-    let kind = if report.fatal { FailureKind::Share } else { FailureKind::RankEndedAfterFinalize };
-    let first = report.failure.iter().filter(|_| report.failures.is_empty());
-    let all = listed.chain(first.map(move |verdict| (kind, Some(verdict.clone()))));
-    all.map(|(kind, verdict)| Fault::Reported(kind, verdict.unwrap_or_default()))
-}
-
-/// The fault that a share's report recalls, if the share was told why it must stop.
-pub fn recalled_in(report: &pb::Report) -> Option<Fault> {
-    let pb::Stop { signal, hurried, cause, .. } = report.stop?;
-    let stop = Stop { signal: signal.try_into().unwrap_or(Signal::TERM), skip_grace: hurried };
-    Some(Fault::Recalled(cause?, stop))
-}
-
 fn cause_of(verdict: &pb::Verdict) -> pb::StopCause {
     pb::StopCause { reason: verdict.reason, exit_code: verdict.exit_code }
-}
-
-/// Cuts a text from a node to a size that is fit to store.
-pub fn shortened(text: &str) -> String {
-    text.chars().take(MAX_TEXT_CHARS).collect()
-}
-
-/// Makes a verdict from a node fit to store and to exit with.
-fn sanitised(verdict: pb::Verdict) -> pb::Verdict {
-    match verdict.reason() {
-        // This is also how a reason from a later release reads.
-        Reason::None => {
-            verdict::internal("a node reported a failure that this coordinator does not know")
-        }
-        _ => pb::Verdict {
-            message: shortened(&verdict.message),
-            exit_code: verdict.exit_code.min(255),
-            ..verdict
-        },
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-    use crate::cluster::tests::spec;
-
-    fn exit(code: u32) -> pb::Verdict {
-        pb::Verdict { reason: Reason::RankExit.into(), exit_code: code, message: "exited".into() }
-    }
-
-    /// The exit code, and whether the ranks are stopped, after this report.
-    fn judged(report: pb::Report) -> (u32, bool) {
-        let mut outcome = Outcome::default();
-        reported_in(&report).for_each(|fault| outcome.judge(fault, &spec(1, |_| ())));
-        (outcome.verdict().unwrap().exit_code, outcome.stop().is_some())
-    }
-
-    #[test]
-    fn only_a_failure_after_finalizing_lets_the_others_finish() {
-        let listing = |failures: &[(i32, u32)]| {
-            let failure = |&(kind, code)| pb::Failure { kind, verdict: Some(exit(code)) };
-            judged(pb::Report {
-                failures: failures.iter().map(failure).collect(),
-                ..Default::default()
-            })
-        };
-        let finalized = FailureKind::RankEndedAfterFinalize.into();
-        assert_eq!(listing(&[(finalized, 3)]), (3, false));
-        assert_eq!(listing(&[(finalized, 3), (FailureKind::RankEnded.into(), 4)]), (3, true));
-        assert_eq!(listing(&[(FailureKind::RankAlive.into(), 5)]), (5, true));
-        assert_eq!(listing(&[(1000, 6)]), (6, true));
-    }
-
-    #[test]
-    fn the_list_outranks_what_a_shepherd_calls_fatal() {
-        let old = |fatal| pb::Report { failure: Some(exit(3)), fatal, ..Default::default() };
-        assert_eq!([judged(old(true)), judged(old(false))], [(3, true), (3, false)]);
-        let failure = pb::Failure { kind: FailureKind::RankEnded.into(), verdict: Some(exit(3)) };
-        assert_eq!(judged(pb::Report { failures: vec![failure], ..old(false) }), (3, true));
-    }
-
-    #[test]
-    fn a_reason_from_a_later_release_is_a_failure() {
-        let failure = Some(pb::Verdict { reason: 1000, ..Default::default() });
-        assert_eq!(judged(pb::Report { failure, fatal: true, ..Default::default() }), (125, true));
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-        #[test]
-        fn every_stored_change_is_a_new_revision(steps in proptest::collection::vec(0..12u32, 0..12)) {
-            let policy = pb::RestartPolicy { restarts: 2, on_any_failure: true, ..Default::default() };
-            let (spec, mut outcome) = (spec(1, |it| it.restart = Some(policy)), Outcome::default());
-            let stored = |outcome: &Outcome| {
-                let mut stored = pb::StoredJob::default();
-                outcome.write_to(&mut stored);
-                stored
-            };
-            for (index, step) in (1..).zip(steps) {
-                let (before, revision) = (stored(&outcome), outcome.revision());
-                let node_lost = verdict::node_lost(&"n1".parse().unwrap(), index);
-                let by = "user".parse().unwrap();
-                match step {
-                    0 => outcome.judge(Fault::Reported(FailureKind::RankEndedAfterFinalize, exit(index)), &spec),
-                    1 => outcome.judge(Fault::Reported(FailureKind::RankEnded, exit(index)), &spec),
-                    2 | 3 => {
-                        let fault = Fault::NodeLost { verdict: node_lost, was_silent_first: step == 2 };
-                        outcome.judge(fault, &spec);
-                    }
-                    4 => outcome.judge(Fault::Killed { signal: Signal::TERM, skip_grace: false, by, request_id: index.to_string() }, &spec),
-                    5 => outcome.judge(Fault::StoppedForLostCause, &spec),
-                    6 => outcome.judge(Fault::RanksUnreachable(node_lost), &spec),
-                    7 => outcome.judge(Fault::Died { verdict: exit(index), ranks_left: 0 }, &spec),
-                    8 => outcome.judge(Fault::Recalled(cause_of(&exit(index + 1)), Stop::TERM), &spec),
-                    _ if outcome.will_restart(&spec) => drop(outcome.restart()),
-                    _ => outcome.finalise(Time(index.into())),
-                }
-                let after = stored(&outcome);
-                prop_assert!(after == before || outcome.revision() != revision);
-                prop_assert!(before.ended_at_ms.is_none() || after.verdict == before.verdict);
-                prop_assert!(after.attempt <= 3);
-            }
-        }
-    }
 }

@@ -12,15 +12,22 @@ use super::Time;
 
 /// The pause before a failed write is tried again.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// A write that takes longer is slow. A disk that keeps up needs a few milliseconds.
+const SLOW_WRITE: Duration = Duration::from_millis(50);
 
 /// `R` is the revision. It must differ after each decision, and never return to an earlier value.
 pub struct Saving<R>(State<R>);
 
 enum State<R> {
     Unwritten,
-    Writing(R, Write),
+    /// The write began at this time.
+    Writing(R, Write, Time),
     Stored(R),
-    Failed { revision: R, cause: String, retry_at: Time },
+    Failed {
+        revision: R,
+        cause: String,
+        retry_at: Time,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,12 +64,17 @@ impl<R: Copy + PartialEq> Saving<R> {
 
     /// Whether the last write failed.
     pub fn is_failing(&self) -> bool {
-        matches!(self.0, State::Failed { .. } | State::Writing(_, Write::Retry))
+        matches!(self.0, State::Failed { .. } | State::Writing(_, Write::Retry, _))
     }
 
     /// Whether no write has ended yet.
     pub fn is_new(&self) -> bool {
-        matches!(self.0, State::Unwritten | State::Writing(_, Write::First))
+        matches!(self.0, State::Unwritten | State::Writing(_, Write::First, _))
+    }
+
+    /// When the write in progress counts as slow.
+    pub fn slow_at(&self) -> Option<Time> {
+        if let State::Writing(.., began) = self.0 { Some(began + SLOW_WRITE) } else { None }
     }
 
     /// When a failed write is to be tried again.
@@ -82,13 +94,13 @@ impl<R: Copy + PartialEq> Saving<R> {
             }
             State::Stored(_) | State::Failed { .. } | State::Writing(..) => return false,
         };
-        self.0 = State::Writing(revision, write);
+        self.0 = State::Writing(revision, write, now);
         true
     }
 
     /// Takes in the result of the write in progress.
     pub fn finish(&mut self, result: Result<(), String>, now: Time) {
-        if let State::Writing(revision, _) = self.0 {
+        if let State::Writing(revision, ..) = self.0 {
             self.0 = match result {
                 Ok(()) => State::Stored(revision),
                 Err(cause) => State::Failed { revision, cause, retry_at: now + RETRY_PAUSE },

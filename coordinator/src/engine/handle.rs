@@ -10,7 +10,6 @@ use mpictl_common::files::Digest;
 use mpictl_common::ids::{AttemptId, JobId, NodeName, ProcessId, UserName};
 use mpictl_common::signal::Signal;
 use mpictl_common::spec::Spec;
-use mpictl_common::task;
 use mpictl_proto::v1 as pb;
 use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
@@ -312,20 +311,12 @@ impl EngineHandle {
         answer.await.map_err(|_| EngineStopped)
     }
 
-    /// Runs a command that only shows a user something, without queueing it. The engine's own task may be waiting
+    /// Runs a command that only shows a user something, on the caller's task. The engine's own task may be waiting
     /// for its turn behind those of thousands of nodes.
     async fn ask<T>(&self, question: impl FnOnce(Reply<T>) -> Command) -> Answer<T> {
         let (reply, answer) = oneshot::channel();
         let engine = self.engine.get().and_then(Weak::upgrade).ok_or(EngineStopped)?;
-        let mut question = Some(question(reply));
-        let at_once = engine.try_lock().ok().map(|mut engine| engine.run_batch(question.take()));
-        match at_once {
-            Some(asked) => asked?,
-            None => {
-                let ask = move || lock(&engine).run_batch(question);
-                task::blocking_or_inline(ask).await.unwrap_or_else(|bug| task::fatal(bug))?;
-            }
-        }
+        lock(&engine).run_batch([question(reply)])?;
         answer.await.map_err(|_| EngineStopped)
     }
 }

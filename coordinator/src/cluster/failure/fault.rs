@@ -45,9 +45,9 @@ pub enum Fault {
     Preempted(pb::Verdict),
     /// The ranks that were left to finish have done so, and their shares wait to upload results.
     NothingLeftToFinish,
-    /// A share was told to stop for this cause, and the coordinator restarted before that was stored.
+    /// A share was told to stop for this cause. That is news if the coordinator restarted before it was stored.
     Recalled(pb::StopCause, Stop),
-    /// The same, where the share does not know the cause either.
+    /// A share was told to stop, and neither it nor the coordinator knows why.
     StoppedForLostCause,
     /// The job's submission could not be stored.
     NotStored(String),

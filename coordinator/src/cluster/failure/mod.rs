@@ -150,9 +150,13 @@ impl Outcome {
             }
             Fault::Preempted(verdict) => self.end_attempt(verdict, Stop::by(spec.timeout_signal())),
             Fault::NothingLeftToFinish => self.order_stop(Stop::TERM),
-            Fault::Recalled(pb::StopCause { reason, exit_code }, stop) => {
+            Fault::Recalled(pb::StopCause { reason, exit_code, ends_job }, stop) => {
                 let verdict = pb::Verdict { reason, exit_code, message: RECALLED.to_owned() };
-                self.end_attempt(sanitised(verdict), stop);
+                if ends_job && !self.last_attempt {
+                    self.end_job(sanitised(verdict), stop, spec);
+                } else if self.stop.is_none() {
+                    self.end_attempt(sanitised(verdict), stop);
+                }
             }
             Fault::StoppedForLostCause => {
                 self.last_attempt = true;
@@ -171,7 +175,9 @@ impl Outcome {
                 self.end_job(verdict::client_lost(silence), Stop::TERM, spec);
             }
             Fault::Killed { signal, skip_grace, by, request_id } => {
-                let was_killed = self.reason() == Some(Reason::Killed) && !self.is_recalled();
+                // The kill behind a recalled verdict may be the one that is now repeated.
+                let was_killed = self.reason() == Some(Reason::Killed)
+                    && !(self.is_recalled() && self.kill_request_id.is_empty());
                 let is_repeat = !request_id.is_empty() && request_id == self.kill_request_id;
                 let stop = Stop {
                     signal: if signal == Signal::PIPE { Signal::TERM } else { signal },
@@ -303,7 +309,8 @@ impl Outcome {
     pub fn stop_cause(&self) -> Option<pb::StopCause> {
         let is_plain =
             self.stop.is_some() && !self.is_growing && self.next_move == StoredMove::None;
-        self.verdict.as_ref().filter(|_| is_plain).map(cause_of)
+        let &pb::Verdict { reason, exit_code, .. } = self.verdict.as_ref().filter(|_| is_plain)?;
+        Some(pb::StopCause { reason, exit_code, ends_job: self.last_attempt })
     }
 
     pub fn is_last_attempt(&self) -> bool {
@@ -379,10 +386,10 @@ impl Outcome {
     /// Records the verdict, unless an earlier failure has decided it. A recalled one gets its message back
     /// when the same fault is heard of again.
     fn blame(&mut self, verdict: pb::Verdict) {
-        let is_open = self
-            .verdict
-            .as_ref()
-            .is_none_or(|earlier| self.is_recalled() && cause_of(earlier) == cause_of(&verdict));
+        let is_open = self.verdict.as_ref().is_none_or(|earlier| {
+            self.is_recalled()
+                && (earlier.reason, earlier.exit_code) == (verdict.reason, verdict.exit_code)
+        });
         if is_open && self.ended_at.is_none() {
             self.verdict = Some(verdict);
             self.verdicts += 1;
@@ -404,8 +411,4 @@ pub fn can_go_on_with(ranks_left: u32, spec: &Spec) -> bool {
 /// backup, after which a job counts its attempts in a new series.
 pub fn series_of(attempt: u32, spec: &Spec) -> u32 {
     attempt.saturating_sub(1) / spec.most_attempts()
-}
-
-fn cause_of(verdict: &pb::Verdict) -> pb::StopCause {
-    pb::StopCause { reason: verdict.reason, exit_code: verdict.exit_code }
 }

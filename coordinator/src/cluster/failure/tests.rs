@@ -72,7 +72,10 @@ proptest! {
                 5 => outcome.judge(Fault::StoppedForLostCause, &spec),
                 6 => outcome.judge(Fault::RanksUnreachable(node_lost), &spec),
                 7 => outcome.judge(Fault::Died { verdict: exit(index), ranks_left: 0 }, &spec),
-                8 => outcome.judge(Fault::Recalled(cause_of(&exit(index + 1)), Stop::TERM), &spec),
+                8 => {
+                    let cause = pb::StopCause { reason: Reason::RankExit.into(), exit_code: index + 1, ends_job: index % 2 == 0 };
+                    outcome.judge(Fault::Recalled(cause, Stop::TERM), &spec);
+                }
                 _ if outcome.will_restart(&spec) => drop(outcome.restart()),
                 _ => outcome.finalise(Time(index.into())),
             }

@@ -1,6 +1,6 @@
 //! Stores a job, and then acts on it. An order or an answer follows the storing of the decision
 //! behind it, so that nobody acts on something that a restarted coordinator would not know. Only a stop
-//! goes ahead. It carries its cause, which the shares then tell such a coordinator.
+//! does not wait for a slow or broken disk. It carries its cause, which the shares then tell such a coordinator.
 
 use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::millis;
@@ -32,7 +32,9 @@ impl Job {
             context.effects.push(Effect::Unstored(self.id, cause.to_owned()));
         }
         // A slow or broken disk must not keep ranks from being stopped. Only their end is kept from users.
-        if is_stored || self.saving.is_failing() || self.outcome.stop_cause().is_some() {
+        let mut stop_at = self.outcome.stop_cause().and(self.saving.slow_at());
+        let is_stop_due = stop_at.take_if(|at| *at <= context.now).is_some();
+        if is_stored || self.saving.is_failing() || is_stop_due {
             self.send_orders(context);
         }
         // A job that has left its nodes is shown as ended once they are clean.
@@ -47,7 +49,8 @@ impl Job {
             context.ended.push((self.id, self.outcome.verdict().cloned().unwrap_or_default()));
         }
         let deadlines = self.deadlines(context.settings).map(|(at, _)| at);
-        context.alarms.set(Alarm::Job(self.id), deadlines.chain(self.saving.retry_at()).min());
+        let next = deadlines.chain(self.saving.retry_at()).chain(stop_at).min();
+        context.alarms.set(Alarm::Job(self.id), next);
     }
 
     /// Whether the store has every decision about the job.

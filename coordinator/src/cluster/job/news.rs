@@ -30,8 +30,8 @@ impl Job {
         let ranks_left = if report.deaths.is_empty() { 0 } else { attempt.ranks_left() };
         attempt.update(share, report);
         let knows_later_world = attempt.node_with_unknown_world(share, report);
-        let recalled = failure::recalled_in(report).filter(|_| self.outcome.stop().is_none());
-        let faults: Vec<Fault> = recalled.into_iter().chain(failure::reported_in(report)).collect();
+        let recalled = failure::recalled_in(report).into_iter();
+        let faults: Vec<Fault> = recalled.chain(failure::reported_in(report)).collect();
         let (missed, warning) = (attempt.missed_barrier(), attempt.take_unwired_warning());
         let discarded = attempt.warn_of_discarded_files(share, report);
         if self.outcome.verdict().is_none() && (!faults.is_empty() || missed.is_some()) {

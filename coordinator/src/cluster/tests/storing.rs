@@ -40,9 +40,15 @@ fn ranks_are_stopped_while_the_disk_is_still_taking_the_cause() {
         let mut rig = Rig::new(2);
         let id = rig.submit(spec(2, |_| ()));
         rig.is_stalled = true;
+        rig.orders();
         end(&mut rig, id);
+        assert_eq!(rig.orders(), [""; 0]);
+        rig.now = rig.cluster.next_deadline().unwrap();
+        assert_eq!(rig.now, Time(50));
+        rig.drain();
         let Some((node, order::Kind::Stop(stop))) = rig.orders.pop() else { panic!("no stop") };
-        let cause = pb::StopCause { reason: reason.into(), exit_code };
+        let ends_job = reason == Reason::Killed;
+        let cause = pb::StopCause { reason: reason.into(), exit_code, ends_job };
         assert_eq!((node.as_str(), stop.cause), ("n2", Some(cause)));
         assert_eq!(rig.cluster.summary(id.job).unwrap().verdict, None);
     }
@@ -50,7 +56,7 @@ fn ranks_are_stopped_while_the_disk_is_still_taking_the_cause() {
 
 #[test]
 fn a_cause_that_was_never_stored_is_learnt_from_a_stopped_share() {
-    let cause = pb::StopCause { reason: Reason::RankExit.into(), exit_code: 3 };
+    let cause = pb::StopCause { reason: Reason::RankExit.into(), exit_code: 3, ends_job: false };
     let stop = pb::Stop { signal: Signal::TERM.number(), cause: Some(cause), ..Default::default() };
     // The message comes back only with the failure that was the cause.
     for (other_code, message) in [(3, "exited"), (4, "lost the details")] {
@@ -63,6 +69,18 @@ fn a_cause_that_was_never_stored_is_learnt_from_a_stopped_share() {
         assert_eq!(rig.verdict(id), (Reason::RankExit, 3));
         assert!(rig.ended[&id.job].verdict.as_ref().unwrap().message.ends_with(message));
     }
+}
+
+#[test]
+fn a_kill_that_was_never_stored_is_not_undone_by_a_lost_node() {
+    let cause = pb::StopCause { reason: Reason::Killed.into(), exit_code: 143, ends_job: true };
+    let stop = pb::Stop { signal: Signal::TERM.number(), cause: Some(cause), ..Default::default() };
+    let mut rig = Rig::new(3);
+    let id = rig.submit(spec(2, restartable));
+    rig.send(Event::LinkDown(name(2)));
+    rig.report(1, id, ShareState::ErrorFinished, |it| (it.stopped, it.stop) = (true, Some(stop)));
+    rig.wait(60, &[1, 3]);
+    assert_eq!(rig.verdict(id), (Reason::Killed, 143));
 }
 
 #[test]

@@ -350,7 +350,9 @@ impl Shepherd {
     fn note_report(&mut self, report: &pb::Report, env: &mut Environment) {
         let verdicts = || report.failures.iter().filter_map(|failure| failure.verdict.as_ref());
         self.is_leaving |= verdicts().any(|verdict| verdict.reason() == pb::Reason::NodeLost);
-        if report.state().is_final() && !self.is_leaving {
+        // A share that was stopped before it had its inputs is gone before a salvage writes anything.
+        let has_results = report.milestone() != pb::Milestone::None;
+        if report.state().is_final() && has_results && !self.is_leaving {
             env.storage.share_ended_in_order(self.id);
         }
     }

@@ -22,7 +22,7 @@ pub struct Storage {
     drafts: BTreeSet<(AttemptId, u32)>,
     /// What is at the destination of each job's ranks.
     named: BTreeMap<(JobId, u32), Named>,
-    /// The attempts of which a share stayed until the coordinator let it end.
+    /// The attempts of which a share with results stayed until the coordinator let it end.
     ended_in_order: BTreeSet<AttemptId>,
     /// The jobs that had begun their results, and that a restore then took back to before their end.
     rolled_back: BTreeSet<JobId>,
@@ -86,7 +86,7 @@ impl Storage {
     /// Checks that a job's results agree with its verdict: all of its last attempt's, or none, or some that
     /// it says are partial. Those of its `dead` ranks may be missing.
     ///
-    /// An attempt that loses every share has nobody left to undo it. Its results are then never final,
+    /// An attempt that loses every share with results has nobody left to undo it. Its results are then never final,
     /// so that the next run can tell.
     pub fn judge(&self, job: JobId, status: &pb::JobStatus, dead: usize) {
         let (verdict, named) = (status.verdict.as_ref().unwrap(), || self.named_of(job));

@@ -213,6 +213,8 @@ impl Client {
             }
             // The job may have run before, and made its results then.
             Reason::Staging if env.storage.was_rolled_back(job) => true,
+            // The rank that would have failed first may be among the dead.
+            Reason::Staging if dead > 0 && !unharmed && self.program.refused.is_some() => true,
             Reason::NodeLost | Reason::Internal | Reason::Unschedulable => !unharmed,
             Reason::None => status.attempt > 1 || flaw.is_none() || (dead > 0 && !unharmed),
             Reason::RankExit if verdict.message.ends_with("leaves no rank") => !unharmed,

@@ -75,8 +75,9 @@ impl Job {
         let can_time_out =
             has_work_left && !self.outcome.is_last_attempt() && !self.traces.delay_timeout();
         let timeout = self.started_at().zip(self.spec.timeout()).filter(|_| can_time_out);
-        // A member's client speaks only to its array.
+        // A member's client speaks only to its array, and no client can speak before it has the job's id.
         let needs_client = settings.policy.watches_clients
+            && self.is_accepted()
             && self.attachment.is_attached()
             && self.array_id().is_none();
         let client = self.client.silent_since().filter(|_| needs_client);

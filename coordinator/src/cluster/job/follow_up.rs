@@ -81,6 +81,9 @@ impl Job {
         if self.saving.is_failing() && self.phase.attempt().is_some_and(|it| !it.has_run()) {
             self.since = context.now;
         }
+        if was_submission {
+            self.client.forgive_silence(context.now);
+        }
         // A provider hears of a job only once it is accepted.
         if was_submission && context.settings.policy.has_provider {
             context.queue.request_pass();

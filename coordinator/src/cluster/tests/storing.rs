@@ -84,6 +84,20 @@ fn a_kill_that_was_never_stored_is_not_undone_by_a_lost_node() {
 }
 
 #[test]
+fn a_client_is_not_missed_while_it_waits_for_its_submission_to_be_stored() {
+    let mut rig = Rig::new(1);
+    rig.is_stalled = true;
+    let id = rig.submit(spec(1, |it| it.detached = false));
+    rig.wait(60, &[1]);
+    rig.is_stalled = false;
+    rig.send(Event::Saved(id.job, Ok(())));
+    rig.wait(37, &[1]);
+    assert_eq!(rig.orders(), ["n1 Assign"]);
+    rig.wait(1, &[1]);
+    assert_eq!(rig.orders(), ["n1 Stop"]);
+}
+
+#[test]
 fn a_published_name_is_answered_only_once_it_is_stored() {
     let mut rig = Rig::new(1);
     let id = rig.submit(spec(1, |_| ()));

@@ -133,6 +133,7 @@ impl Engine {
             let Ok(next) = lock(&engine).take_turn(commands.drain(..)) else { break };
             wake = next;
         }
+        // Another coordinator may have taken over. Later commands wait until this process steps down.
         std::future::pending().await
     }
 
@@ -203,8 +204,8 @@ impl Engine {
     }
 }
 
-/// Locks the engine. A lock that tasks queue for would be handed to the engine's task while that waits for its turn
-/// behind those of thousands of nodes, and every question would wait with it.
+/// Locks the engine, and blocks the thread meanwhile. An async lock would be handed to the engine's task while that
+/// task still waits to be run, behind those of thousands of nodes. Every `status` would then wait with it.
 fn lock(engine: &Mutex<Engine>) -> MutexGuard<'_, Engine> {
     engine.lock().unwrap_or_else(PoisonError::into_inner)
 }

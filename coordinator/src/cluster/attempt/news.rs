@@ -147,7 +147,7 @@ impl Attempt {
     }
 
     /// Moves a share forward to `state`, and keeps the tally.
-    pub(super) fn raise(&mut self, number: u32, state: ShareState, done: bool) {
+    fn raise(&mut self, number: u32, state: ShareState, done: bool) {
         let Some(share) = self.shares.get_mut(number as usize) else { return };
         if !share.state.is_final() && state > share.state {
             let starts = share.state < ShareState::Running && state >= ShareState::Running;

@@ -1,6 +1,7 @@
 //! Stores a job, and then acts on it. An order or an answer follows the storing of the decision
-//! behind it, so that nobody acts on something that a restarted coordinator would not know. Only a stop
-//! does not wait for a slow or broken disk. It carries its cause, which the shares then tell such a coordinator.
+//! behind it, so that nobody acts on something that a restarted coordinator would not know. The exception is an
+//! order to stop, which does not wait for a slow or broken disk. It carries its cause, so a restarted coordinator can
+//! learn that from the shares.
 
 use mpictl_common::ids::{AttemptId, NodeName};
 use mpictl_common::units::millis;
@@ -81,6 +82,7 @@ impl Job {
         if self.saving.is_failing() && self.phase.attempt().is_some_and(|it| !it.has_run()) {
             self.since = context.now;
         }
+        // The client learns the job's id only now, so it could not have spoken before.
         if was_submission {
             self.client.forgive_silence(context.now);
         }
